@@ -1,0 +1,171 @@
+"""Compiles CUDA sources with nvcc, incrementally and in parallel. Used by setup.py."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+OLDEST_ARCHITECTURE = 75
+OLDEST_TOOLKIT = (13, 0)
+
+NVCC_FLAGS = (
+    "-std=c++17",
+    "-O3",  # Never fast-math: the error bounds assume IEEE arithmetic.
+    "--expt-relaxed-constexpr",
+    "--compress-mode=size",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage",
+)
+
+
+class BuildError(Exception):
+    """A failure whose message is meant for the person running the build."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The architectures that get machine code, and the one, if any, whose PTX is kept."""
+
+    sass: tuple[str, ...]
+    ptx: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Targets:
+        """Read a list such as ``"sm_80, 9.0"``. A blank one selects the default."""
+        names = {_architecture(word) for word in re.findall(r"[^\s,;]+", text)}
+        if not names:
+            return DEFAULT_TARGETS
+        sass = tuple(sorted(names, key=lambda name: (int(name.rstrip("a")), name)))
+        # PTX for an "a" target runs on that one architecture, which already has machine code.
+        return cls(sass, ptx=None if sass[0].endswith("a") else sass[0])
+
+    def __str__(self) -> str:
+        ptx = [f"compute_{self.ptx}"] if self.ptx else []
+        return " ".join([*(f"sm_{name}" for name in self.sass), *ptx])
+
+    def nvcc_flags(self) -> list[str]:
+        """The flags that select these targets and name them to the code."""
+        flags = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in self.sass]
+        if self.ptx:
+            flags.append(f"-gencode=arch=compute_{self.ptx},code=compute_{self.ptx}")
+        return [*flags, f'-DGPUKNN_ARCHITECTURES="{self}"']
+
+
+# compute_80 shares its front-end pass with sm_80, and every later card can compile it.
+DEFAULT_TARGETS = Targets(sass=("75", "80", "86", "90a", "100", "120"), ptx="80")
+
+
+def _architecture(word: str) -> str:
+    """Turn ``"sm_86"`` or ``"8.6"`` into ``"86"``."""
+    match = re.fullmatch(r"(?:sm_?)?([1-9]\d?)\.?(\d)(a?)", word.lower())
+    if not match or int(match[1] + match[2]) < OLDEST_ARCHITECTURE:
+        raise BuildError(
+            f"GPUKNN_CUDA_ARCHS: {word!r} is not a supported architecture. Give compute "
+            f'capabilities of {OLDEST_ARCHITECTURE / 10} or later, as in "80,90a" or "8.6".'
+        )
+    name = "".join(match.groups())
+    return "90a" if name == "90" else name  # The Hopper kernels need wgmma, which is sm_90a only.
+
+
+def find_nvcc() -> Path:
+    """Look in NVIDIA's Python packages, then in ``CUDA_HOME``, then on ``PATH``."""
+    folders = [Path(entry, "nvidia", "cu13", "bin") for entry in sys.path]
+    if home := os.environ.get("CUDA_HOME"):
+        folders.append(Path(home, "bin"))
+    if nvcc := shutil.which(
+        "nvcc", path=os.pathsep.join(map(str, [*folders, *os.get_exec_path()]))
+    ):
+        return Path(nvcc)
+    raise BuildError(
+        "nvcc was not found. Install the build requirements in pyproject.toml, or set CUDA_HOME "
+        "to a CUDA 13 toolkit, or set GPUKNN_NO_CUDA=1 to build without GPU support."
+    )
+
+
+class Nvcc:
+    """One CUDA toolkit's compiler."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        match = re.search(r"V(\d+)\.(\d+)\.(\d+)", self._run("--version"))
+        self.version = tuple(map(int, match.groups())) if match else ()
+        if self.version < OLDEST_TOOLKIT:
+            raise BuildError(f"{path} is too old: gpuknn needs CUDA {OLDEST_TOOLKIT[0]} or later.")
+
+    def library_dirs(self) -> list[str]:
+        """The folders of this toolkit that hold the static CUDA runtime."""
+        # The nvcc on PATH may be a wrapper script, so ask it where its toolkit is.
+        settings = self._run("--dryrun", "-E", "-x", "cu", os.devnull)
+        return [
+            str(library.parent.resolve())
+            for top in re.findall(r"^#\$ TOP=(.+)$", settings, re.MULTILINE)
+            for pattern in ("lib*", "targets/*/lib")
+            for library in Path(top).glob(f"{pattern}/libcudart_static.a")
+        ]
+
+    def compile(
+        self,
+        sources: Sequence[Path],
+        flags: Sequence[str],
+        cache: Path,
+        *,
+        jobs: int,
+        force: bool = False,
+    ) -> list[Path]:
+        """Bring the object file of each source, a relative path, up to date, and return them all.
+
+        Each combination of compiler version and flags has its own folder under `cache`, so going
+        back to an earlier one compiles nothing.
+        """
+        folder = cache / hashlib.sha256(repr((self.version, *flags)).encode()).hexdigest()[:12]
+        objects = {source: folder / source.with_suffix(".o") for source in sources}
+        stale = [source for source in sources if force or is_stale(objects[source])]
+        if stale:
+            # nvcc's own threads, one per architecture, fill the cores that whole files leave idle.
+            threads = min(jobs, max(2, jobs // len(stale)))
+            flags = [*flags, f"--threads={threads}"]
+            with ThreadPoolExecutor(jobs) as pool:
+                list(pool.map(lambda path: self._compile_one(path, objects[path], flags), stale))
+        return list(objects.values())
+
+    def _compile_one(self, source: Path, target: Path, flags: Sequence[str]) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
+        partial, depfile = target.with_suffix(".partial"), target.with_suffix(".d")
+        start = time.time()
+        warnings = self._run(*flags, "-MMD", "-MF", depfile, "-c", source, "-o", partial)
+        os.utime(partial, (start, start))  # An edit made while nvcc ran leaves the object stale.
+        partial.replace(target)
+        print(f"{warnings}compiled {source} in {time.time() - start:.0f} s", flush=True)
+
+    def _run(self, *arguments: str | Path) -> str:
+        command = [str(part) for part in (self.path, *arguments)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        if done.returncode:
+            raise BuildError(f"nvcc failed:\n{shlex.join(command)}\n{done.stdout}")
+        return done.stdout
+
+
+def is_stale(target: Path) -> bool:
+    """Whether an object file is missing, or older than a project file named in its depfile.
+
+    Absolute paths are ignored. They are the toolkit's headers, which pip installs in a new place
+    for every build, and the toolkit's version is part of the object's path already.
+    """
+    try:
+        built = target.stat().st_mtime_ns
+        rule = target.with_suffix(".d").read_text().replace("\\\n", " ")
+        inputs = [path for path in shlex.split(rule.partition(":")[2]) if not os.path.isabs(path)]
+        return any(os.stat(path).st_mtime_ns > built for path in inputs)
+    except FileNotFoundError:
+        return True

@@ -1,0 +1,86 @@
+"""Builds gpuknn's one extension: the Cython wrapper, linked with every kernel under cuda/.
+
+doc/install.md describes the GPUKNN_* environment variables read here.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+sys.path.insert(0, str(Path(__file__).parent))  # Build front ends leave it off the path.
+
+from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc
+
+CUDA_SOURCES = Path("cuda")
+OBJECT_CACHE = Path("build", "nvcc")  # Not build_temp, which editable installs throw away.
+
+NATIVE = Extension(
+    "gpuknn._backends.gpu._native",
+    sources=["gpuknn/_backends/gpu/_native.pyx"],
+    depends=["cuda/api.h"],
+    language="c++",
+    include_dirs=[str(CUDA_SOURCES)],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    extra_compile_args=["-std=c++17", "-g0", "-fvisibility=hidden"],
+    libraries=["cudart_static", "dl", "pthread", "rt"],
+    # Keeps our copy of the CUDA runtime apart from those of CuPy and torch.
+    extra_link_args=["-Wl,--exclude-libs,ALL"],
+)
+
+
+class BuildWithCuda(build_ext):
+    """Runs Cython and nvcc, then leaves compiling the wrapper and linking to setuptools."""
+
+    def build_extension(self, ext: Extension) -> None:
+        from Cython.Build import cythonize
+
+        (wrapper,) = cythonize(ext, build_dir=self.build_temp, force=self.force, language_level=3)
+        ext = copy.copy(ext)  # The original lists the files that belong in the sdist.
+        ext.sources = wrapper.sources
+        try:
+            nvcc = Nvcc(find_nvcc())
+            ext.extra_objects = self._compile_kernels(nvcc)
+            ext.library_dirs = nvcc.library_dirs()
+        except BuildError as error:
+            raise CompileError(str(error)) from None
+        ext.depends = [*ext.depends, *ext.extra_objects, self._record(ext.extra_objects)]
+        super().build_extension(ext)
+
+    def _compile_kernels(self, nvcc: Nvcc) -> list[str]:
+        targets = Targets.parse(os.environ.get("GPUKNN_CUDA_ARCHS", ""))
+        extra_flags = shlex.split(os.environ.get("GPUKNN_NVCC_FLAGS", ""))
+        print(f"building kernels for {targets} with {nvcc.path}", flush=True)
+        objects = nvcc.compile(
+            sorted(CUDA_SOURCES.rglob("*.cu")),
+            [*NVCC_FLAGS, f"-I{CUDA_SOURCES}", *targets.nvcc_flags(), *extra_flags],
+            OBJECT_CACHE,
+            jobs=self.parallel or len(os.sched_getaffinity(0)),
+            force=bool(self.force),
+        )
+        return [str(path) for path in objects]
+
+    def _record(self, objects: list[str]) -> str:
+        """Return a file that changes with the list of objects, so that a new list is linked."""
+        path, text = Path(self.build_temp, "objects.txt"), "\n".join(objects)
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+        return str(path)
+
+
+if sys.platform == "linux" and os.environ.get("GPUKNN_NO_CUDA", "") in ("", "0"):
+    setup(
+        ext_modules=[NATIVE],
+        cmdclass={"build_ext": BuildWithCuda},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )
+else:
+    setup()
