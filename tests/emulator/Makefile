@@ -1,0 +1,39 @@
+# Compiles the kernels and their Cython wrapper for the CPU. build() in toolchain.py runs this from
+# the repository's root, and sets OUT, PYTHON, PYTHON_INCLUDE and SANITIZE.
+
+HERE := tests/emulator
+FLAGS := -std=c++17 -g1 -fPIC -ffp-contract=off -fno-strict-aliasing -fcf-protection=none -MMD -MP \
+	-DGPUKNN_EMULATOR -I$(HERE)/include -Icuda
+# `bounds` covers the arrays that `address` puts no guard after: members of a struct, and
+# `__shared__` arrays that belong to an inline function or are aligned to more than 64 bytes.
+CHECKS := -fsanitize=address,alignment,bounds -fno-sanitize-recover=all \
+	-fno-sanitize-address-use-after-scope
+KERNEL_FLAGS := -O1 -fvisibility=hidden $(if $(SANITIZE),$(CHECKS))
+
+ENGINE := $(OUT)/scheduler.o $(OUT)/tensor_core.o
+KERNELS := $(patsubst cuda/kernels/%.cu,$(OUT)/%.cu.o,$(wildcard cuda/kernels/*.cu))
+vpath %.cu cuda/kernels $(HERE)
+
+# The rename keeps a half-written file from a process that is loading it.
+LINK = g++ $(KERNEL_FLAGS) -pthread $(filter %.o,$^) -o $@.tmp $(1) && mv $@.tmp $@
+
+$(OUT)/_native.so: $(OUT)/_native.o $(KERNELS) $(ENGINE) $(OUT)/device.o cuda/kernels
+	$(call LINK,-shared -Xlinker -Bsymbolic)
+
+$(OUT)/selftest: $(OUT)/selftest.cu.o $(ENGINE)
+	$(call LINK)
+
+$(OUT)/%.cu.o: %.cu $(HERE)/Makefile
+	g++ $(FLAGS) $(KERNEL_FLAGS) -x c++ -c $< -o $@
+
+$(OUT)/%.o: $(HERE)/%.cpp $(HERE)/Makefile
+	g++ $(FLAGS) -O3 -fvisibility=hidden -Wall -c $< -o $@
+
+$(OUT)/_native.o: $(OUT)/_native.cpp $(HERE)/Makefile
+	g++ $(FLAGS) -I"$(PYTHON_INCLUDE)" -c $< -o $@
+
+$(OUT)/_native.cpp: gpuknn/_backends/gpu/_native.pyx $(wildcard gpuknn/_backends/gpu/*.pxd)
+	"$(PYTHON)" -m cython -3 --cplus $< -o $@
+
+.DELETE_ON_ERROR:
+-include $(wildcard $(OUT)/*.d)

@@ -1,0 +1,188 @@
+// Stands in for CUDA's keywords, vector types, intrinsics and stream calls.
+#pragma once
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <type_traits>
+
+#include "emulator.h"
+
+#define __global__ static  // or AddressSanitizer does not guard a template's `__shared__` arrays
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __shared__ static  // one block runs at a time
+
+// Streams: all work is done by the time the call returns.
+
+using cudaStream_t = struct CUstream_st*;
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorInvalidConfiguration };
+enum cudaMemcpyKind {
+  cudaMemcpyHostToDevice,
+  cudaMemcpyDeviceToHost,
+  cudaMemcpyDeviceToDevice,
+  cudaMemcpyDefault
+};
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline const char* cudaGetErrorName(cudaError_t) { return "cudaError"; }
+inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+
+inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
+  memset(to, byte, bytes);
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
+                                   cudaStream_t) {
+  memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
+// Vectors, aligned as on the GPU so that the sanitizer sees a misaligned access.
+
+#define EMULATOR_VECTOR2(name, T)      \
+  struct alignas(2 * sizeof(T)) name { \
+    T x, y;                            \
+  };                                   \
+  inline name make_##name(T x, T y) { return {x, y}; }
+#define EMULATOR_VECTOR4(name, T)      \
+  struct alignas(4 * sizeof(T)) name { \
+    T x, y, z, w;                      \
+  };                                   \
+  inline name make_##name(T x, T y, T z, T w) { return {x, y, z, w}; }
+
+EMULATOR_VECTOR2(float2, float)
+EMULATOR_VECTOR2(double2, double)
+EMULATOR_VECTOR2(int2, int)
+EMULATOR_VECTOR2(uint2, unsigned)
+EMULATOR_VECTOR4(float4, float)
+EMULATOR_VECTOR4(int4, int)
+EMULATOR_VECTOR4(uint4, unsigned)
+
+namespace emulator {
+
+template <class To, class From>
+To bit_cast(From from) {
+  To to{};
+  memcpy(static_cast<void*>(&to), &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+  return to;
+}
+
+// A parameter that converts to T and takes no part in deducing it.
+template <class T>
+using Same = std::common_type_t<T>;
+
+inline int lane() { return threadIdx.x % 32; }
+
+// A source outside the caller's group of `width` lanes gives the caller its own value.
+template <class T>
+T shuffle_within(unsigned mask, T value, int source, int width, Site site) {
+  static_assert(sizeof(T) <= 8);
+  if ((source & -width) != (lane() & -width)) source = lane();
+  return bit_cast<T>(shuffle(mask, bit_cast<uint64_t>(value), source, site));
+}
+
+}  // namespace emulator
+
+// Barriers, votes and shuffles.
+
+inline void __syncthreads(emulator::Site site = {}) { emulator::sync_block(false, site); }
+inline int __syncthreads_count(int vote, emulator::Site site = {}) {
+  return emulator::sync_block(vote, site);
+}
+inline int __syncthreads_or(int vote, emulator::Site site = {}) {
+  return emulator::sync_block(vote, site) > 0;
+}
+inline void __syncwarp(unsigned mask = ~0u, emulator::Site site = {}) {
+  emulator::sync_warp(mask, site);
+}
+inline void __threadfence() {}
+
+inline unsigned __ballot_sync(unsigned mask, int vote, emulator::Site site = {}) {
+  return emulator::warp_or(mask, unsigned{vote != 0} << emulator::lane(), site);
+}
+inline int __any_sync(unsigned mask, int vote, emulator::Site site = {}) {
+  return __ballot_sync(mask, vote, site) != 0;
+}
+inline int __all_sync(unsigned mask, int vote, emulator::Site site = {}) {
+  return __ballot_sync(mask, !vote, site) == 0;
+}
+
+#define EMULATOR_SHUFFLE(name, source)                                              \
+  template <class T>                                                                \
+  T name(unsigned mask, T value, int n, int width = 32, emulator::Site site = {}) { \
+    const int lane = emulator::lane();                                              \
+    return emulator::shuffle_within(mask, value, source, width, site);              \
+  }
+
+EMULATOR_SHUFFLE(__shfl_sync, (lane & -width) | (n & (width - 1)))
+EMULATOR_SHUFFLE(__shfl_xor_sync, lane ^ n)
+EMULATOR_SHUFFLE(__shfl_up_sync, lane - n)
+EMULATOR_SHUFFLE(__shfl_down_sync, lane + n)
+
+// Arithmetic.
+
+template <class A, class B, class T = std::common_type_t<A, B>>
+T min(A a, B b) {
+  return a != a || T(b) < T(a) ? b : a;  // a NaN loses, as in fmin
+}
+template <class A, class B, class T = std::common_type_t<A, B>>
+T max(A a, B b) {
+  return a != a || T(b) > T(a) ? b : a;
+}
+
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+
+inline unsigned __float_as_uint(float x) { return emulator::bit_cast<unsigned>(x); }
+inline int __float_as_int(float x) { return emulator::bit_cast<int>(x); }
+inline float __uint_as_float(unsigned x) { return emulator::bit_cast<float>(x); }
+inline float __int_as_float(int x) { return emulator::bit_cast<float>(x); }
+inline long long __double_as_longlong(double x) { return emulator::bit_cast<long long>(x); }
+inline double __longlong_as_double(long long x) { return emulator::bit_cast<double>(x); }
+
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
+inline float __double2float_ru(double x) {
+  const float nearest = x;
+  return nearest < x ? nextafterf(nearest, INFINITY) : nearest;
+}
+inline float __double2float_rd(double x) { return -__double2float_ru(-x); }
+
+// Memory. Threads switch only where they wait, so plain updates are atomic.
+
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
+template <class T>
+T __ldcg(const T* from) {
+  return *from;
+}
+template <class T>
+void __stcs(T* to, emulator::Same<T> value) {
+  *to = value;
+}
+
+#define EMULATOR_ATOMIC(name, updated)     \
+  template <class T>                       \
+  T name(T* at, emulator::Same<T> value) { \
+    const T old = *at;                     \
+    *at = updated;                         \
+    return old;                            \
+  }
+
+EMULATOR_ATOMIC(atomicAdd, old + value)
+EMULATOR_ATOMIC(atomicOr, old | value)
+EMULATOR_ATOMIC(atomicMin, min(old, value))
+EMULATOR_ATOMIC(atomicMax, max(old, value))
+EMULATOR_ATOMIC(atomicExch, value)
