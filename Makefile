@@ -1,0 +1,69 @@
+# Development tasks. Each installs what it needs into $(VENV); the machine supplies only
+# Python 3.11 or later, make and g++. The GPUKNN_* variables of doc/install.md apply.
+
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?=
+BENCH_SUITES ?= knn
+BENCH_CASES ?= ^knn
+
+BIN := $(VENV)/bin
+CXX_FILES = $(shell find cuda tests -type f \
+	\( -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' -o -name '*.cpp' \))
+
+.PHONY: help build demo test lint format bench dist clean distclean
+.NOTPARALLEL:  # Targets share one environment, and the kernel build is parallel by itself.
+
+help:  ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+
+build: $(VENV)/.with-test  ## Compile the extension in place
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+demo: build  ## Run examples/quickstart.py
+	$(BIN)/python examples/quickstart.py
+
+test: build  ## Run the tests on every available backend
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.with-lint  ## Check style and types
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
+
+format: $(VENV)/.with-lint  ## Reformat the Python and C++ sources
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: build $(VENV)/.with-bench photos  ## Time gpuknn against the bars in benchmarks/
+	mkdir -p build
+	$(BIN)/python benchmarks/measure.py gpuknn build/bench.jsonl $(BENCH_SUITES)
+	$(BIN)/python benchmarks/compare.py --only '$(BENCH_CASES)' build/bench.jsonl
+
+dist: $(VENV)/.with-dist  ## Build the sdist, and a wheel from it, into dist/
+	$(BIN)/python -m build
+
+clean:  ## Remove what the build and the tools wrote
+	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	find gpuknn -name '*.so' -delete
+
+distclean: clean  ## Remove .venv as well
+	rm -rf .venv
+
+photos:
+	benchmarks/get-photos $@
+
+# The build requirements, nvcc among them, stay installed so that rebuilds need no network.
+$(VENV)/.build-requirements: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("$<", "rb")); \
+		print(*project["build-system"]["requires"], sep="\n")' > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	touch $@
+
+# An editable install with one extra. It skips the extension, which `make build` keeps current.
+$(VENV)/.with-%: $(VENV)/.build-requirements
+	GPUKNN_NO_CUDA=1 $(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]'
+	touch $@

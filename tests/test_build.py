@@ -1,0 +1,144 @@
+"""The build's own logic, with a shell script standing in for nvcc."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from build_cuda import BuildError, Nvcc, Targets, find_nvcc
+
+ROOT = Path(__file__).parents[1]
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="nvcc is used on Linux only")
+
+# Is called with "... -MF DEPFILE -c SOURCE -o OBJECT". A source lists the headers it includes.
+FAKE_NVCC = r"""#!/bin/sh
+[ "$1" = --version ] && echo "Cuda compilation tools, V{version}" && exit
+while [ "$1" != -MF ]; do shift; done
+echo "$4" >> compiled.log
+grep error "$4" && exit 1
+printf '%s : %s \\\n  /moved/cuda_runtime.h %s\n' "$6" "$4" "$(cat "$4")" > "$2"
+touch "$6"
+"""
+
+
+def fake_nvcc(folder: Path, version: str = "13.0.88") -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / "nvcc"
+    path.write_text(FAKE_NVCC.format(version=version))
+    path.chmod(0o755)
+    return path
+
+
+def edit(name: str, text: str = "") -> None:
+    """Write a file, dated by the precise clock: the file system's own can lag by a few ms."""
+    Path(name).write_text(text)
+    os.utime(name, ns=(time.time_ns(),) * 2)
+
+
+def compiled(*flags: str, version: str = "13.0.88", force: bool = False) -> list[str]:
+    """Build a.cu and b.cu, and return those that nvcc was asked to compile."""
+    log = Path("compiled.log")
+    log.write_text("")
+    nvcc = Nvcc(fake_nvcc(Path.cwd(), version))
+    objects = nvcc.compile([Path("a.cu"), Path("b.cu")], flags, Path("cache"), jobs=2, force=force)
+    assert [path.name for path in objects if path.exists()] == ["a.o", "b.o"]
+    return sorted(log.read_text().split())
+
+
+@pytest.fixture
+def built_project(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    edit("a.cu", r"my\ header.cuh")
+    edit("b.cu")
+    edit("my header.cuh")
+    assert compiled() == ["a.cu", "b.cu"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", "sm_75 sm_80 sm_86 sm_90a sm_100 sm_120 compute_80"),
+        (" ,", "sm_75 sm_80 sm_86 sm_90a sm_100 sm_120 compute_80"),
+        ("90a", "sm_90a"),
+        ("90 9.0 sm_90 SM_90A 9.0a", "sm_90a"),
+        ("8.6", "sm_86 compute_86"),
+        ("120;sm_75, 10.0", "sm_75 sm_100 sm_120 compute_75"),
+        ("90,100", "sm_90a sm_100"),
+    ],
+)
+def test_architecture_list(text: str, expected: str) -> None:
+    assert str(Targets.parse(text)) == expected
+
+
+@pytest.mark.parametrize("word", ["hopper", "9", "70", "8.6+PTX", "compute_80", "90b", "8086"])
+def test_bad_architecture_is_named(word: str) -> None:
+    with pytest.raises(BuildError, match="GPUKNN_CUDA_ARCHS") as caught:
+        Targets.parse(f"80,{word}")
+    assert repr(word) in str(caught.value)
+
+
+def test_architecture_flags() -> None:
+    assert Targets.parse("80,90").nvcc_flags() == [
+        "-gencode=arch=compute_80,code=sm_80",
+        "-gencode=arch=compute_90a,code=sm_90a",
+        "-gencode=arch=compute_80,code=compute_80",
+        '-DGPUKNN_ARCHITECTURES="sm_80 sm_90a compute_80"',
+    ]
+
+
+def test_cuda_folder_holds_no_python() -> None:
+    """An __init__.py there would hide NVIDIA's `cuda` namespace package, and break CuPy."""
+    assert not list((ROOT / "cuda").rglob("*.py"))
+
+
+@linux_only
+def test_nvcc_search_order(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path / "site")])
+        patch.setenv("CUDA_HOME", str(tmp_path / "home"))
+        patch.setenv("PATH", str(tmp_path / "path"))
+        with pytest.raises(BuildError, match="GPUKNN_NO_CUDA"):
+            find_nvcc()
+        for folder in ("path", "home/bin", "site/nvidia/cu13/bin"):
+            preferred = fake_nvcc(tmp_path / folder)
+            assert find_nvcc() == preferred
+
+
+@linux_only
+def test_old_toolkit_is_refused(tmp_path: Path) -> None:
+    with pytest.raises(BuildError, match="CUDA 13"):
+        Nvcc(fake_nvcc(tmp_path, "12.9.41"))
+
+
+@linux_only
+@pytest.mark.usefixtures("built_project")
+class TestRebuild:
+    def test_nothing_changed(self) -> None:
+        assert compiled() == []
+        assert compiled(force=True) == ["a.cu", "b.cu"]
+
+    def test_source_changed(self) -> None:
+        edit("b.cu")
+        assert compiled() == ["b.cu"]
+
+    def test_header_changed_or_removed(self) -> None:
+        edit("my header.cuh")
+        assert compiled() == ["a.cu"]
+        os.remove("my header.cuh")
+        assert compiled() == ["a.cu"]
+
+    def test_each_configuration_keeps_its_objects(self) -> None:
+        assert compiled("-lineinfo") == ["a.cu", "b.cu"]
+        assert compiled(version="13.1.0") == ["a.cu", "b.cu"]
+        assert compiled() == []
+
+    def test_failure_shows_the_diagnostic_and_leaves_no_object(self) -> None:
+        edit("b.cu", "error: expected a semicolon")
+        with pytest.raises(BuildError, match="expected a semicolon"):
+            compiled()
+        assert not list(Path("cache").rglob("b.o"))
