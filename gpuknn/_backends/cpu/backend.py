@@ -1,0 +1,93 @@
+"""The operations of the backend protocol, on NumPy arrays."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..protocol import Metric, NonFiniteError, Precision
+from .parallel import map_tasks, split_search
+from .screens import Frame, choose_frame
+from .search import merge_answers, search
+
+
+class CpuIndex(NamedTuple):
+    """Rows and the frame that they are screened in. It holds no second copy of them."""
+
+    rows: np.ndarray
+    metric: Metric
+    frame: Frame
+
+
+class CpuBackend:
+    """Exact search on up to ``n_threads`` threads, or on every usable core for None."""
+
+    def __init__(self, n_threads: int | None = None) -> None:
+        self.n_threads = n_threads
+
+    @property
+    def name(self) -> str:
+        return "cpu"
+
+    def scope(self, X: object) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> np.ndarray:
+        if not isinstance(X, np.ndarray):
+            X, copy = X.get(), False
+        if copy:
+            return np.array(X, dtype=dtype, order="C")
+        return np.require(X, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+
+    def to_numpy(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def prepare(self, rows: np.ndarray, metric: Metric) -> CpuIndex:
+        _check_finite(rows)
+        return CpuIndex(rows, metric, choose_frame(rows, metric))
+
+    def knn(
+        self, index: CpuIndex, queries: np.ndarray, k: int, precision: Precision
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Search exactly, whatever the ``precision``."""
+        _check_finite(queries)
+        rows, metric, frame = index
+        blocks, shards, n_workers = split_search(len(queries), *rows.shape, k, self.n_threads)
+
+        def search_shard(task: tuple[slice, slice]) -> tuple[np.ndarray, np.ndarray]:
+            block, shard = task
+            distances, indices = search(queries[block], rows[shard], k, metric, frame)
+            return distances, indices + shard.start
+
+        distances = np.empty((len(queries), k), queries.dtype)
+        indices = np.empty((len(queries), k), np.int64)
+        tasks = [(block, shard) for block in blocks for shard in shards]
+        with map_tasks(search_shard, tasks, n_workers) as answers:
+            for block in blocks:
+                distances[block], indices[block] = merge_answers([next(answers) for _ in shards])
+        return distances, indices
+
+    def drop_self(
+        self, distances: np.ndarray, indices: np.ndarray, first: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        n_queries, k = indices.shape
+        keep = indices != np.arange(first, first + n_queries)[:, None]
+        absent = np.flatnonzero(keep.all(axis=1))
+        # Copies all tie. Otherwise, as under inner product, the row is just not that near itself.
+        crowded_out = distances[absent, 0] == distances[absent, -1]
+        keep[absent, np.where(crowded_out, 0, -1)] = False
+        shape = (n_queries, k - 1)
+        return distances[keep].reshape(shape), indices[keep].reshape(shape)
+
+
+def _check_finite(X: np.ndarray) -> None:
+    """Raise `NonFiniteError` for NaN or infinity, in one pass as a rule and with no temporary."""
+    with np.errstate(all="ignore"):
+        if np.isfinite(np.einsum("ij->", X)):
+            return
+        extremes = np.array([X.min(), X.max()])  # The sum may only have overflowed.
+    if not np.isfinite(extremes).all():
+        raise NonFiniteError(has_nan=bool(np.isnan(extremes).any()))

@@ -1,0 +1,113 @@
+"""The distance between given pairs of vectors, by direct subtraction.
+
+These functions define what the backend returns. They work in float64 and round once at the end.
+Each pair is summed on its own in a fixed order, so its bits do not depend on the other pairs.
+Callers silence NumPy's overflow and underflow warnings: both are expected, and repaired.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..protocol import Metric
+
+# Values per operand in one step: the float64 temporaries stay in the cache.
+_CHUNK_VALUES = 2**16
+
+# A smaller sum may have lost terms to underflow.
+_SMALLEST_SAFE_SUM = 2.0**-900
+
+
+def paired_distances(
+    queries: np.ndarray,
+    rows: np.ndarray,
+    query_ids: np.ndarray,
+    row_ids: np.ndarray,
+    metric: Metric,
+) -> np.ndarray:
+    """Return the distance from each ``queries[query_ids]`` to its ``rows[row_ids]``.
+
+    The result has the type of the queries.
+    """
+    distance = _DISTANCES[metric.name]
+    result = np.empty(len(query_ids), queries.dtype)
+    queries = queries.astype(np.float64, copy=False)
+    step = max(1, _CHUNK_VALUES // rows.shape[1])
+    for start in range(0, len(result), step):
+        chunk = slice(start, start + step)
+        result[chunk] = distance(
+            queries.take(query_ids[chunk], axis=0),
+            rows.take(row_ids[chunk], axis=0).astype(np.float64, copy=False),
+        )
+    return result
+
+
+def split_exponents(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Write each row as ``mantissas * 2**exponent``, with the largest mantissa in [0.5, 1)."""
+    _, exponents = np.frexp(np.abs(X).max(axis=1))
+    return np.ldexp(X, -exponents[:, None]), exponents
+
+
+def unit_vectors(X: np.ndarray) -> np.ndarray:
+    """Scale each row to length 1, in float64. Zero vectors stay zero."""
+    X = X.astype(np.float64, copy=False)
+    squares, unsafe = _sum_products(X, X)
+    result = X / np.sqrt(squares)[:, None]
+    if unsafe.size:
+        mantissas, _ = split_exponents(X[unsafe])
+        lengths = np.sqrt(np.square(mantissas).sum(axis=1, keepdims=True))
+        result[unsafe] = mantissas / np.where(lengths == 0, 1, lengths)
+    return result
+
+
+def _sum_products(A: np.ndarray, B: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each pair's dot product, and the pairs for which it overflowed or underflowed."""
+    sums = (A * B).sum(axis=1)
+    sizes = np.abs(sums)
+    return sums, np.flatnonzero(~((sizes >= _SMALLEST_SAFE_SUM) & (sizes < np.inf)))
+
+
+def _squared_lengths(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's squared length as ``sums * 4**exponents``."""
+    sums, unsafe = _sum_products(X, X)
+    exponents = np.zeros(len(X), np.intc)
+    if unsafe.size:
+        mantissas, exponents[unsafe] = split_exponents(X[unsafe])
+        sums[unsafe] = np.square(mantissas).sum(axis=1)
+    return sums, exponents
+
+
+def _euclidean(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    sums, exponents = _squared_lengths(A - B)
+    return np.ldexp(np.sqrt(sums), exponents)
+
+
+def _sqeuclidean(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    sums, exponents = _squared_lengths(A - B)
+    return np.ldexp(sums, 2 * exponents)
+
+
+def _cosine(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    """Half the squared distance between unit vectors: unlike ``1 - a.b``, it does not cancel."""
+    halves = np.square(unit_vectors(A) - unit_vectors(B)).sum(axis=1) / 2
+    return np.where(A.any(axis=1) & B.any(axis=1), np.minimum(halves, 2), 1)
+
+
+def _inner_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    sums, _ = _sum_products(A, B)
+    overflowed = np.flatnonzero(~np.isfinite(sums))
+    if overflowed.size:
+        A, a_exponents = split_exponents(A[overflowed])
+        B, b_exponents = split_exponents(B[overflowed])
+        sums[overflowed] = np.ldexp((A * B).sum(axis=1), a_exponents + b_exponents)
+    return 0 - sums  # Negation would turn 0 into -0.
+
+
+_DISTANCES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "euclidean": _euclidean,
+    "sqeuclidean": _sqeuclidean,
+    "cosine": _cosine,
+    "inner_product": _inner_product,
+}

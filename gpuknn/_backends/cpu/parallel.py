@@ -1,0 +1,125 @@
+"""Cutting a search into tasks, and running them on threads that each call BLAS alone."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+from joblib import cpu_count
+from threadpoolctl import ThreadpoolController
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+# Each block converts every row once, so blocks are not made smaller merely to occupy threads.
+_MIN_BLOCK = 128
+_MAX_BLOCK = 512
+
+# A block's workspace grows with the number of neighbours that it returns.
+_MAX_BLOCK_NEIGHBORS = 2**17
+
+# Each shard of the rows ranks k of its own, which must stay cheap beside screening it.
+_MIN_SHARD_ROWS_PER_NEIGHBOR = 64
+
+# In multiply-adds of the matrix product: about two milliseconds, ten times a thread's start-up.
+_MIN_WORK_PER_THREAD = 10**8
+
+
+class Split(NamedTuple):
+    """Each block of queries meets each shard of rows in one task."""
+
+    blocks: list[slice]
+    shards: list[slice]
+    n_workers: int
+    """Zero for a search so small that it runs on the calling thread."""
+
+
+def split_search(n_queries: int, n_rows: int, width: int, k: int, n_threads: int | None) -> Split:
+    """Split by queries where there are enough of them, and by rows too where there are not."""
+    converting = 32 * n_rows * (width + 16)
+    screening = n_queries * n_rows * (width + 32)
+    ranking = 64 * n_queries * k * (width + 128)
+    n_workers = (converting + screening + ranking) // _MIN_WORK_PER_THREAD
+    if n_workers:
+        n_workers = min(n_workers, n_threads or _usable_cores())
+    lanes = max(1, n_workers)
+
+    most_shards = max(1, n_rows // (_MIN_SHARD_ROWS_PER_NEIGHBOR * k))
+    n_shards = min(most_shards, max(1, lanes // _ceil_div(n_queries, _MIN_BLOCK)))
+    lanes //= n_shards
+    largest_block = max(1, min(_MAX_BLOCK, _MAX_BLOCK_NEIGHBORS // k))
+    n_blocks = min(n_queries, lanes * _ceil_div(n_queries, lanes * largest_block))
+    return Split(_even_slices(n_queries, n_blocks), _even_slices(n_rows, n_shards), n_workers)
+
+
+@contextmanager
+def map_tasks(
+    function: Callable[[Task], Result], tasks: Sequence[Task], n_workers: int
+) -> Iterator[Iterator[Result]]:
+    """Give the results in order. Leaving early, as on Ctrl-C, cancels the tasks not yet begun."""
+    if n_workers == 0:
+        yield map(function, tasks)
+        return
+
+    def run(task: Task) -> Result:
+        with _single_threaded_blas:
+            return function(task)
+
+    pool = ThreadPoolExecutor(n_workers, thread_name_prefix="gpuknn")
+    try:
+        yield pool.map(run, tasks)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class _SingleThreadedBlas:
+    """Holds BLAS to one thread while any worker, of any caller, is inside.
+
+    With most libraries the limit is process-wide, so plain nested limits would restore each
+    other's values. With some it is per thread, so every worker sets it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._n_inside = 0
+        self._first_limit: Any = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            limit = _blas().limit(limits=1)
+            if self._n_inside == 0:
+                self._first_limit = limit
+            self._n_inside += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._n_inside -= 1
+            if self._n_inside == 0:
+                self._first_limit.restore_original_limits()
+
+
+_single_threaded_blas = _SingleThreadedBlas()
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@functools.cache
+def _usable_cores() -> int:
+    """The cores left by the affinity mask and by a container's quota."""
+    return int(cpu_count())
+
+
+def _even_slices(length: int, count: int) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(length * i // count for i in range(count + 1))]
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,219 @@
+"""Estimates of distances from one matrix product, each with a bound on its error.
+
+A screen scores a block of queries against a tile of rows. Let ``v`` be the distance that
+``distances`` returns for a pair, in the units of the score (scaled, and squared for euclidean).
+Unless the score or its margin is NaN, or that distance has overflowed::
+
+    |score - v| <= margin + relative * v
+
+NaN means "unknown": vectors too large for the screen's type get it, and are never discarded.
+
+The bounds rest on one fact, which holds for any order of summation, fused or not: a dot product
+of ``n`` terms is off by at most ``gamma(n) * sum(|a_i * b_i|)``, plus ``n`` underflows, where
+``gamma(n) = n u / (1 - n u)`` and ``u`` is the unit roundoff. `_gamma` counts 16 terms more than
+the width, which pays for rounding the operands, for the extra columns, and for the arithmetic on
+the bounds themselves.
+
+Tiles are converted as they are scored, while they are in the cache. That costs little beside the
+product, and a fitted model needs no second copy of its rows.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..protocol import Metric
+from .distances import split_exponents, unit_vectors
+
+_FRAME_SAMPLE = 64
+
+# Data within this many powers of two of 1 is left unscaled, which saves a pass over each tile.
+_HARMLESS_EXPONENT = 20
+
+
+class Frame(NamedTuple):
+    """``(x - centre) * 2**exponent`` is of moderate size for a typical row.
+
+    Any frame gives the same neighbours. A good one lets the screen discard more rows.
+    """
+
+    centre: np.ndarray
+    exponent: int
+
+
+class Screen(Protocol):
+    """A block of queries, ready to be scored."""
+
+    relative: float
+    """The part of the error bound that is proportional to the distance."""
+
+    ceiling: np.ndarray | float
+    """From this size on, in the units of the score, a distance may be returned as infinite."""
+
+    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Write the scores to ``out``, one line per query, and return each query's margin."""
+
+
+def choose_frame(rows: np.ndarray, metric: Metric) -> Frame:
+    """Take the frame from the medians of a sample, so that outliers do not move it."""
+    sample = rows[:: -(-len(rows) // _FRAME_SAMPLE)]
+    if metric.name in ("euclidean", "sqeuclidean"):
+        centre = np.sort(sample, axis=0)[len(sample) // 2].copy()
+    else:
+        centre = np.zeros_like(rows[0])
+    with np.errstate(all="ignore"):
+        sizes = np.abs(sample / 2 - centre / 2).max(axis=1)  # Halves cannot overflow.
+    sizes = np.sort(sizes[sizes > 0])
+    exponent = -int(np.frexp(sizes[len(sizes) // 2])[1]) if sizes.size else 0
+    if abs(exponent) <= _HARMLESS_EXPONENT:
+        return Frame(centre, 0)
+    largest = -np.finfo(rows.dtype).minexp  # The scale itself must be a normal number.
+    return Frame(centre, max(-largest, min(exponent, largest)))
+
+
+def make_screen(queries: np.ndarray, metric: Metric, frame: Frame, dtype: DTypeLike) -> Screen:
+    """Return the screen for ``metric`` whose product runs in ``dtype``."""
+    dtype = np.dtype(dtype)
+    if metric.name == "cosine":
+        return _CosineScreen(queries, dtype)
+    if metric.name == "inner_product":
+        return _InnerProductScreen(queries, frame.exponent, dtype)
+    return _EuclideanScreen(queries, frame, dtype, squared=metric.name == "sqeuclidean")
+
+
+class _EuclideanScreen:
+    """Scores ``|a|^2 + |b|^2 - 2 a.b`` for a query ``a`` and a row ``b`` in the frame.
+
+    The two norms are off by ``gamma (|a|^2 + |b|^2)`` and the product by ``gamma (|a| + |b|)^2``,
+    together at most ``3 gamma (|a|^2 + |b|^2)``. A row at distance ``D`` has ``|b| <= |a| + D``,
+    so that is at most ``gamma (9 |a|^2 + 6 D^2)``: no row's norm widens the bound for another.
+    """
+
+    def __init__(self, queries: np.ndarray, frame: Frame, dtype: np.dtype, squared: bool) -> None:
+        width = queries.shape[1]
+        self._frame = frame
+        self._queries = self._embed(queries, dtype)
+        norms = self._queries[:, width].copy()
+        self._queries[:, :width] *= -2
+        self._queries[:, width] = 1
+        self._queries[:, width + 1] = norms
+
+        returned = np.finfo(queries.dtype)
+        step, top = np.float64(returned.smallest_subnormal), np.float64(returned.max) / 2
+        if squared:
+            floor, self.ceiling = np.ldexp([step, top], 2 * frame.exponent)
+        else:
+            # Rounding D by a subnormal step s moves D^2 by 2 D s + s^2 <= eps D^2 + 2 s^2 / eps.
+            step, top = np.ldexp([step, top], frame.exponent)
+            floor, self.ceiling = 2 * (step / np.sqrt(returned.eps)) ** 2, top**2
+        gamma = _gamma(width, dtype)
+        self.relative = 7 * gamma + 4 * _final_error(width, queries.dtype)
+        self._margin = (10 * gamma * norms + 2 * floor + _underflow(width, dtype)).astype(dtype)
+
+    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+        np.matmul(self._queries, self._embed(rows, out.dtype).T, out=out)
+        return self._margin
+
+    def _embed(self, X: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Return ``[b, |b|^2, 1]`` for each row ``b`` in the frame."""
+        centre, exponent = self._frame
+        width = X.shape[1]
+        result = np.empty((len(X), width + 2), dtype)
+        vectors = result[:, :width]
+        wide = np.promote_types(X.dtype, dtype)
+        if exponent:
+            np.multiply(np.subtract(X, centre, dtype=wide), 2.0**exponent, out=vectors)
+        else:
+            np.subtract(X, centre, out=vectors, dtype=wide)
+        result[:, width] = _squared_norms(vectors)
+        result[:, width + 1] = 1
+        return result
+
+
+class _CosineScreen:
+    """Scores ``1 - a.b`` for unit or zero vectors.
+
+    Normalising a row costs ``gamma / 2`` and the product ``2 gamma``. The returned distance
+    carries the errors of normalising both vectors in float64, each at most doubled.
+    """
+
+    ceiling: np.ndarray | float = np.inf
+
+    def __init__(self, queries: np.ndarray, dtype: np.dtype) -> None:
+        n_queries, width = queries.shape
+        self._queries = np.ones((n_queries, width + 1), dtype)
+        self._queries[:, :width] = -unit_vectors(queries)
+        self.relative = 2 * _final_error(width, queries.dtype)
+        margin = 3 * _gamma(width, dtype) + 3 * _gamma(width, np.float64)
+        self._margin = np.full(n_queries, margin, dtype)
+
+    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+        vectors = rows.astype(out.dtype, copy=False)
+        norms = _squared_norms(vectors)
+        tile = np.empty((len(rows), rows.shape[1] + 1), out.dtype)
+        np.multiply(vectors, 1 / np.sqrt(norms)[:, None], out=tile[:, :-1])
+        tile[:, -1] = 1
+        unsafe = np.flatnonzero(~(norms > np.sqrt(np.finfo(out.dtype).tiny)))
+        if unsafe.size:
+            tile[unsafe, :-1] = unit_vectors(rows[unsafe])
+        np.matmul(self._queries, tile.T, out=out)
+        return self._margin
+
+
+class _InnerProductScreen:
+    """Scores ``-a.b``, with each query scaled on its own.
+
+    Both the score and the returned distance are off by a multiple of ``|a| |b|``. The longest row
+    of a tile stands in for ``|b|``, so an outlier widens the bound for its own tile only.
+    """
+
+    relative = 0.0
+
+    def __init__(self, queries: np.ndarray, exponent: int, dtype: np.dtype) -> None:
+        width = queries.shape[1]
+        mantissas, exponents = split_exponents(queries.astype(np.float64, copy=False))
+        self._queries = (-mantissas).astype(dtype)
+        self._exponent = exponent
+        error = 2 * (_gamma(width, dtype) + _final_error(width, queries.dtype))
+        self._slope = error * np.sqrt(_squared_norms(self._queries))
+
+        returned = np.finfo(queries.dtype)
+        units = exponent - exponents
+        floor = np.ldexp(width * np.float64(returned.smallest_subnormal), units)
+        self._floor = (2 * floor + _underflow(width, dtype)).astype(dtype)
+        self.ceiling: np.ndarray | float = np.ldexp(np.float64(returned.max) / 2, units)
+
+    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+        if self._exponent:
+            rows = np.multiply(rows, 2.0**self._exponent, dtype=np.result_type(rows, out))
+        vectors = rows.astype(out.dtype, copy=False)
+        norms = _squared_norms(vectors)
+        np.matmul(self._queries, vectors.T, out=out)
+        out[:, np.isnan(norms)] = np.nan
+        longest = np.sqrt(np.fmax.reduce(norms) + _underflow(rows.shape[1], out.dtype))
+        return self._slope * longest + self._floor
+
+
+def _squared_norms(X: np.ndarray) -> np.ndarray:
+    """Return each row's squared norm, or NaN where a product with that row might overflow."""
+    norms = np.einsum("ij,ij->i", X, X)
+    norms[norms > np.finfo(X.dtype).max / 16] = np.nan
+    return norms
+
+
+def _gamma(width: int, dtype: DTypeLike) -> float:
+    roundoff = (width + 16) * float(np.finfo(np.dtype(dtype)).eps) / 2
+    return roundoff / (1 - roundoff)
+
+
+def _final_error(width: int, dtype: np.dtype) -> float:
+    """The relative error of a sum taken in float64 and returned as ``dtype``."""
+    return _gamma(width, np.float64) + float(np.finfo(dtype).eps)
+
+
+def _underflow(width: int, dtype: np.dtype) -> float:
+    """What underflow can add to a score, even if BLAS flushes subnormal numbers to zero."""
+    return 8 * (width + 2) * float(np.finfo(dtype).tiny)

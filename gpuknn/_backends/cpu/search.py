@@ -1,0 +1,213 @@
+"""Exact search for one block of queries: screen the rows tile by tile, then rank the survivors.
+
+A row is discarded only when ``k`` others are certain to be returned as strictly nearer. The answer
+is therefore the one that ranking every row would give, however the work is cut up and whatever
+BLAS does with the last bits of a score.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..protocol import Metric
+from .distances import paired_distances
+from .screens import Frame, Screen, make_screen
+
+# A tile is large enough that its few dozen NumPy calls leave the GIL free most of the time.
+_TILE_SCORES = 2**21
+_TILE_VALUES = 2**19
+
+# Survivors wait to be ranked, since later tiles rule most of them out, but only this many.
+_WAITING_PAIRS = 2**18
+
+# Ranking one pair takes about as long as screening this many in float64.
+_RANKING_COST = 64
+
+# Beyond this width the error bound of a float32 product is too wide to discard much.
+_FLOAT32_MAX_WIDTH = 2**15
+
+
+class _Pairs(NamedTuple):
+    """(query, row) pairs with one value each. For one query, equal values are in row order."""
+
+    queries: np.ndarray
+    rows: np.ndarray
+    values: np.ndarray
+
+    def take(self, positions: np.ndarray) -> _Pairs:
+        return _Pairs(*(column.take(positions) for column in self))
+
+
+def search(
+    queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric, frame: Frame
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distances and numbers of each query's ``k`` nearest rows.
+
+    A float32 screen settles ordinary data. If it lets too many rows through, as tight clusters and
+    duplicates make it do, the block starts again in float64, without the surplus copies.
+    """
+    with np.errstate(all="ignore"):
+        best = None
+        if rows.shape[1] <= _FLOAT32_MAX_WIDTH:
+            budget = len(rows) + len(queries) * (4 * k + len(rows) // _RANKING_COST)
+            screen = make_screen(queries, metric, frame, np.float32)
+            survivors = _survivors(screen, len(queries), rows, k, np.float32, skip_copies=False)
+            best = _rank(survivors, queries, rows, k, metric, budget)
+        if best is None:
+            screen = make_screen(queries, metric, frame, np.float64)
+            survivors = _survivors(screen, len(queries), rows, k, np.float64, skip_copies=True)
+            best = _rank(survivors, queries, rows, k, metric, np.inf)
+    assert best is not None
+    return best.values.reshape(-1, k), best.rows.reshape(-1, k)
+
+
+def merge_answers(answers: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Combine the answers to the same queries from consecutive ranges of rows."""
+    if len(answers) == 1:
+        return answers[0]
+    k = answers[0][0].shape[1]
+    distances, indices = (np.hstack(parts) for parts in zip(*answers, strict=True))
+    order = np.argsort(distances, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(distances, order, axis=1), np.take_along_axis(indices, order, axis=1)
+
+
+def _rank(
+    survivors: Iterator[_Pairs],
+    queries: np.ndarray,
+    rows: np.ndarray,
+    k: int,
+    metric: Metric,
+    budget: float,
+) -> _Pairs | None:
+    """Return each query's ``k`` nearest survivors, or None if there are more than ``budget``."""
+    best: list[_Pairs] = []
+    for pairs in survivors:
+        budget -= len(pairs.rows)
+        if budget < 0:
+            return None
+        distances = paired_distances(queries, rows, pairs.queries, pairs.rows, metric)
+        best = [_smallest(_concatenate([*best, pairs._replace(values=distances)]), k)]
+    return best[0]
+
+
+def _smallest(pairs: _Pairs, k: int) -> _Pairs:
+    """Keep each query's ``k`` smallest values, sorted by (query, value, row)."""
+    order = np.lexsort((pairs.values, pairs.queries))
+    counts = np.bincount(pairs.queries)
+    ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return pairs.take(order[ranks < k])
+
+
+def _survivors(
+    screen: Screen, n_queries: int, rows: np.ndarray, k: int, dtype: type, skip_copies: bool
+) -> Iterator[_Pairs]:
+    """Yield, in bounded batches, the pairs that the screen cannot rule out."""
+    n_rows, width = rows.shape
+    step = max(1, min(n_rows, _TILE_SCORES // n_queries, _TILE_VALUES // width))
+    workspace: np.ndarray = np.empty(n_queries * step, dtype)
+    cutoff = _Cutoff(screen, n_queries, k, dtype)
+    waiting = _WaitingList(cutoff, capacity=max(_WAITING_PAIRS, 4 * n_queries * k))
+    for start in range(0, n_rows, step):
+        tile = rows[start : start + step]
+        numbers = np.arange(start, start + len(tile))
+        if skip_copies:
+            needed = _among_first_copies(tile, k)
+            tile, numbers = tile[needed], numbers[needed]
+        scores = workspace[: n_queries * len(tile)].reshape(n_queries, len(tile))
+        margin = screen.score(tile, scores)
+        cutoff.tighten(scores, margin)
+        for pairs in cutoff.passing(scores, margin, numbers):
+            yield from waiting.add(pairs)
+    yield from waiting.drain()
+
+
+class _Cutoff:
+    """For each query, the largest ``score - margin`` that one of its ``k`` nearest can have."""
+
+    def __init__(self, screen: Screen, n_queries: int, k: int, dtype: type) -> None:
+        self._screen = screen
+        self._smallest: np.ndarray = np.full((n_queries, k), np.inf, dtype)
+        self.limit: np.ndarray = np.full(n_queries, np.inf, dtype)
+
+    def tighten(self, scores: np.ndarray, margin: np.ndarray) -> None:
+        """Lower the limit to what the ``k`` best rows seen so far allow.
+
+        Any ``k`` distinct rows give a valid limit, so only the best row of each of several
+        interleaved groups is considered: a minimum is far cheaper than a selection.
+        """
+        n_queries, k = self._smallest.shape
+        n_groups = 4 * k + 127  # Odd, so that data in a short cycle still spreads over the groups.
+        depth = scores.shape[1] // n_groups
+        if depth > 1:
+            grouped = scores[:, : depth * n_groups].reshape(n_queries, depth, n_groups)
+            scores = np.hstack([grouped.min(axis=1), scores[:, depth * n_groups :]])
+        merged = np.hstack([self._smallest, scores + margin[:, None]])
+        merged.partition(k - 1, axis=1)  # NaN goes last.
+        self._smallest = merged[:, :k]
+
+        relative, ceiling = self._screen.relative, self._screen.ceiling
+        limit = merged[:, k - 1] * ((1 + relative) / (1 - relative))
+        # Distances that overflow all tie, however far apart their scores are.
+        self.limit[:] = np.where(limit < ceiling, np.maximum(limit, -ceiling), np.inf)
+
+    def passing(
+        self, scores: np.ndarray, margin: np.ndarray, numbers: np.ndarray
+    ) -> Iterator[_Pairs]:
+        """Yield the pairs of a tile that are within the limit, with ``score - margin``."""
+        beyond = scores > (self.limit + margin)[:, None]
+        hits = np.flatnonzero(np.logical_not(beyond, out=beyond))  # NaN passes.
+        for start in range(0, len(hits), _WAITING_PAIRS):
+            positions = hits[start : start + _WAITING_PAIRS]
+            queries = positions // len(numbers)
+            rows = numbers.take(positions - queries * len(numbers))
+            values = scores.take(positions) - margin.take(queries)
+            yield _Pairs(queries.astype(np.uint16), rows, values)  # 16-bit keys sort by radix.
+
+
+class _WaitingList:
+    """Pairs that passed an earlier limit, and may yet fail a tighter one."""
+
+    def __init__(self, cutoff: _Cutoff, capacity: int) -> None:
+        self._cutoff = cutoff
+        self._capacity = capacity
+        self._batches: list[_Pairs] = []
+        self._size = 0
+
+    def add(self, pairs: _Pairs) -> Iterator[_Pairs]:
+        """Take ``pairs`` in, and yield the list if pruning does not free enough of it."""
+        self._batches.append(pairs)
+        self._size += len(pairs.rows)
+        if self._size > self._capacity:
+            self._prune()
+            if self._size > self._capacity // 2:
+                yield from self.drain()
+
+    def drain(self) -> Iterator[_Pairs]:
+        """Yield the pairs that are still within the limit, if any, and forget them."""
+        if self._batches:
+            self._prune()
+            self._size = 0
+            yield self._batches.pop()
+
+    def _prune(self) -> None:
+        pairs = _concatenate(self._batches)
+        beyond = pairs.values > self._cutoff.limit.take(pairs.queries)
+        self._batches = [pairs.take(np.flatnonzero(~beyond))]
+        self._size = len(self._batches[0].rows)
+
+
+def _concatenate(batches: list[_Pairs]) -> _Pairs:
+    return _Pairs(*(np.concatenate(columns) for columns in zip(*batches, strict=True)))
+
+
+def _among_first_copies(rows: np.ndarray, k: int) -> np.ndarray:
+    """Mark the rows that have fewer than ``k`` earlier copies. No other can be returned."""
+    keys = rows.view(np.dtype((np.void, rows[0].nbytes))).ravel()
+    order = np.argsort(keys, kind="stable")
+    ordered = rows.take(order, axis=0).view(f"u{rows.itemsize}")  # As sorted: 0 differs from -0.
+    needed = np.ones(len(rows), bool)
+    needed[order[k:]] = (ordered[k:] != ordered[:-k]).any(axis=1)
+    return needed
