@@ -1,0 +1,100 @@
+"""Fixtures that run one suite on every available backend.
+
+``GPUKNN_REQUIRE_GPU=1`` turns a missing GPU from a skip into a failure. ``GPUKNN_EMULATOR=1`` runs
+the GPU backend on the kernel emulator, in place of every other backend; select ``-m small`` then.
+"""
+
+import functools
+import os
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+
+import gpuknn
+
+pytest.register_assert_rewrite("oracle")
+
+EMULATED = os.environ.get("GPUKNN_EMULATOR") == "1"
+
+# Small data would not reach every kernel by itself, so these force the plan's choice.
+GPU_ROUTES = {
+    "cuda": {},
+    "cuda-screen": {"search": "screen"},
+    "cuda-mma": {"search": "screen", "tile_loop": "mma"},
+    "cuda-mma-64k": {"search": "screen", "tile_loop": "mma", "shared_memory": 65536},
+    "cuda-direct": {"search": "direct"},
+}
+EMULATOR_ROUTES = {
+    "emulator": {},
+    "emulator-screen": {"search": "screen"},
+    "emulator-direct": {"search": "direct"},
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a usable GPU")
+    config.addinivalue_line("markers", "small: cheap enough for the emulator and the sanitizers")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        if os.environ.get("GPUKNN_REQUIRE_GPU") == "1":
+            pytest.fail(f"GPUKNN_REQUIRE_GPU is set, but {reason}", pytrace=False)
+        pytest.skip(reason)
+
+
+@functools.cache
+def _why_no_gpu():
+    try:
+        gpuknn.NearestNeighbors(device="cuda").fit(np.eye(2))
+    except RuntimeError as error:
+        return f"no usable GPU: {error}"
+    return None
+
+
+def _on_gpu(names):
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+
+
+@contextmanager
+def _running_on(route):
+    """Make ``route`` this thread's default, and give the name of its device."""
+    device = "cpu" if route == "cpu" else "cuda"
+    with ExitStack() as stack:
+        if route in EMULATOR_ROUTES:
+            from emulator import emulated_gpu
+
+            stack.enter_context(emulated_gpu())
+        if forced := (GPU_ROUTES | EMULATOR_ROUTES).get(route):
+            from gpuknn._backends import plan
+
+            stack.enter_context(plan.override(**forced))
+        stack.enter_context(gpuknn.config_context(device=device))
+        yield device
+
+
+@pytest.fixture(params=["emulator"] if EMULATED else ["cpu", *_on_gpu(["cuda"])])
+def device(request):
+    """Each backend in turn, as the default device. The value is ``"cpu"`` or ``"cuda"``."""
+    with _running_on(request.param) as name:
+        yield name
+
+
+@pytest.fixture(params=list(EMULATOR_ROUTES) if EMULATED else ["cpu", *_on_gpu(GPU_ROUTES)])
+def route(request):
+    """Like `device`, but once for each way in which the GPU backend can search."""
+    with _running_on(request.param) as name:
+        yield name
+
+
+@pytest.fixture(params=_on_gpu(GPU_ROUTES))
+def gpu_route(request):
+    """Like `route`, for data that only a real GPU searches quickly."""
+    with _running_on(request.param) as name:
+        yield name
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
