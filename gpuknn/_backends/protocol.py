@@ -46,6 +46,9 @@ class Backend(Protocol):
         Every other method is called inside such a scope.
         """
 
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Allocate an array, or raise MemoryError."""
+
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> Array:
         """Bring a 2-D NumPy or CuPy array of any layout into this backend's memory."""
 

@@ -1,0 +1,136 @@
+// The native interface. Callers own all memory: functions take device pointers, sizes and a stream,
+// queue their work, and throw std::runtime_error if CUDA refuses it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gpuknn {
+
+using Stream = void*;
+
+// ---- The card (device.cu) -----------------------------------------------------------------------
+
+struct Card {
+  char name[256];
+  int major, minor;
+  int multiprocessors;
+  int shared_memory;  // the most bytes that one block can have
+  bool wgmma;         // whether the code that this card loads has Hopper's tensor-core loop
+};
+
+const char* compiled_architectures();
+int driver_version();  // 0 without a driver
+int device_count();
+Card current_card();  // throws if no compiled code runs on it
+
+// ---- Arrays (kernels/arrays.cu) -----------------------------------------------------------------
+
+// Some rows of a C-contiguous float or double array. Row i of the view is row first + i of the
+// array or, with ids, row ids[first + i].
+struct Matrix {
+  const void* data;
+  int width;
+  bool is_double;
+  int first, count;
+  const int* ids;
+  const double* inverse_norms;  // for cosine: one for each row of the array, 0 for a zero row
+};
+
+// A two-dimensional array of any layout. kind and item_size are those of its NumPy dtype.
+struct Strided {
+  const void* data;
+  int64_t rows, width, row_stride, column_stride;  // strides are in bytes
+  char kind;
+  int item_size;
+};
+
+// What kernels report to the host.
+struct Status {
+  int has_nan, has_infinity;
+  int unanswered;  // the length of the list that screened_search appends to
+};
+
+void clear_status(Status* status, Stream stream);
+Status read_status(const Status* status, Stream stream);  // waits for the stream
+void check_finite(Matrix matrix, Status* status, Stream stream);
+void convert(Strided from, void* to, bool to_double, Stream stream);
+void inverse_norms(Matrix matrix, double* out, Stream stream);
+// order[i] = i * stride mod count, where stride and count are coprime.
+void scatter_order(int* order, int count, int stride, Stream stream);
+
+// ---- The 16-bit copy (kernels/frame.cu, kernels/pack.cu) ----------------------------------------
+
+enum class Metric : int { euclidean, sqeuclidean, cosine, inner_product };
+
+// Rows are rounded to fp16 as scale * (row - centre).
+struct Frame {
+  void* centre;   // one row, of the rows' type
+  double* scale;  // a power of two
+};
+
+void choose_frame(Matrix rows, Frame frame, Stream stream);
+size_t packed_rows_bytes(int count, int width);
+void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream);
+
+// ---- Exact search -------------------------------------------------------------------------------
+
+// A line of k for each row of the query array. Distances have the queries' type.
+struct Answers {
+  void* distances;
+  int64_t* indices;
+  int k;
+};
+
+// How a block keeps its best k. See gpuknn/_backends/plan for this and the other plans.
+struct SelectPlan {
+  int threads;
+  int capacity;
+  bool in_shared;  // else the buffers are in the workspace
+};
+
+struct TilePlan {
+  bool wgmma;
+  int blocks, cluster;
+  int span, band;
+  int stages, stage_steps;
+  int query_slots, lead;
+};
+
+struct ScreenPlan {
+  int sample_tiles;
+  int sample_group;  // the sample pass keeps the best score of every 8 or 64 rows
+  int rank;          // which of those becomes the threshold
+  int list_capacity;
+  TilePlan sample, scan;
+  SelectPlan threshold, finish;
+};
+
+struct Screen {
+  Matrix rows;  // in the order in which they were packed
+  Metric metric;
+  Frame frame;
+  void* packed;
+};
+
+// kernels/screen.cu. Appends the numbers of the queries that it could not settle to `unanswered`.
+size_t screened_search_bytes(Matrix queries, ScreenPlan plan);
+void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan plan,
+                     void* workspace, int* unanswered, Status* status, Stream stream);
+
+// kernels/direct.cu. Computes every distance, `chunk` rows at a time.
+size_t direct_search_bytes(Matrix queries, int chunk, SelectPlan plan);
+void direct_search(Matrix rows, Metric metric, Matrix queries, Answers answers, int chunk,
+                   SelectPlan plan, void* workspace, Stream stream);
+
+// kernels/tree_build.cu and kernels/tree_search.cu, for Euclidean rows up to four wide.
+size_t tree_bytes(Matrix rows);
+size_t build_tree_bytes(Matrix rows);
+void build_tree(Matrix rows, void* tree, void* workspace, Stream stream);
+void tree_search(Matrix rows, void* tree, Metric metric, Matrix queries, Answers answers,
+                 SelectPlan plan, Stream stream);
+
+// kernels/arrays.cu. Copies the answers for rows first, first + 1, ... without their own numbers.
+void drop_self(Answers from, Answers to, bool is_double, int first, int count, Stream stream);
+
+}  // namespace gpuknn

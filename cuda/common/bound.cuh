@@ -1,0 +1,58 @@
+// The error bound of the 16-bit product. doc/exactness.md derives it.
+//
+// The last five columns of each packed vector make the product itself a bound on the cost
+// gain * |y|^2 / 2 - z.y, where y is a row and z a query in the frame:
+//
+//   row     high part of |y|^2/2   low part   its error    |y|         rounding error of y
+//   query   gain                   gain       +- gain      +- error    +- |z|
+//
+// With the plus signs a score is at least the true cost; with the minus signs at most.
+#pragma once
+
+#include "common/distance.cuh"
+#include "common/tile.cuh"
+
+namespace gpuknn {
+
+constexpr int kBoundColumns = 5;
+constexpr int kErrorColumns = 3;
+
+__host__ __device__ constexpr int screen_steps(int width) {
+  return ceil_div(width + kBoundColumns, kStep);
+}
+
+// How one query's distances relate to its costs.
+struct QueryBound {
+  double root_gain;  // 0 if the query cannot be screened
+  double gain, offset;
+  double slack;     // the error of the offset
+  double relative;  // the error of a distance computed directly
+
+  // No row whose computed distance is at most `distance` has a higher cost than this.
+  template <class Real>
+  __device__ double highest_cost(Metric metric, Real distance) const {
+    const double reach =
+        double{fmax(distance, -kLargest<Real>)} + 2.0 * std::numeric_limits<Real>::denorm_min();
+    const double part = metric == Metric::euclidean ? (reach * root_gain) * (reach * root_gain)
+                                                    : reach * root_gain * root_gain;
+    return gain * (part + fabs(part) * relative) + offset + slack;
+  }
+
+  // A threshold above highest_cost for the distance of any row whose cost is at most `cost`.
+  __device__ double with_margin(double cost) const {
+    return cost + 4 * (relative * fabs(cost - offset) + slack);
+  }
+};
+
+// Packs queries for upper bounds, with zero rows up to `padded`. (kernels/pack.cu)
+void pack_queries(Matrix queries, int padded, const Screen& screen, void* packed,
+                  QueryBound* bounds, Stream stream);
+
+// Turns a packed query from giving upper bounds to giving lower bounds.
+__device__ inline void turn_to_lower_bounds(void* packed, int query, int steps) {
+  auto& last = static_cast<Vector<__half>*>(
+      packed)[packed_index(query, steps * kStep - 8, kQueryTile, steps)];
+  for (int i = 8 - kErrorColumns; i < 8; ++i) last.at[i] = __hneg(last.at[i]);
+}
+
+}  // namespace gpuknn

@@ -1,0 +1,144 @@
+// Sorting and selection by (value, row), for any k.
+#pragma once
+
+#include <climits>
+
+#include "common/basics.cuh"
+
+namespace gpuknn {
+
+template <class Real>
+struct alignas(2 * sizeof(Real)) Entry {
+  Real value;
+  int row;
+
+  // Comes after every real entry, even one at an infinite distance.
+  __device__ static Entry last() { return {kInfinity<Real>, INT_MAX}; }
+
+  __device__ bool operator<(const Entry& other) const {
+    return value < other.value || (value == other.value && row < other.row);
+  }
+};
+
+// One comparator of a bitonic network whose comparators all point the same way, so that entries
+// past `size` need not exist. The first stage of each merge mirrors the upper half.
+template <class Real, class Index>
+__device__ void compare_and_swap(Entry<Real>* entries, Index size, Index pair, Index stride,
+                                 bool mirror) {
+  const Index low = 2 * pair - (pair & (stride - 1));
+  const Index high = low ^ (mirror ? 2 * stride - 1 : stride);
+  if (high >= size) return;
+  const Entry<Real> a = entries[low], b = entries[high];
+  if (b < a) entries[low] = b, entries[high] = a;
+}
+
+// The stages of a merge from `stride` down to 1. Ends with a barrier.
+template <class Real>
+__device__ void block_merge(Entry<Real>* entries, unsigned size, unsigned stride, bool mirror) {
+  for (; stride > 0; stride /= 2, mirror = false) {
+    for (unsigned pair = threadIdx.x; 2 * pair < size + stride; pair += blockDim.x) {
+      compare_and_swap(entries, size, pair, stride, mirror);
+    }
+    __syncthreads();
+  }
+}
+
+// Sorts each aligned segment of `segment` entries, which is a power of two or else all of them.
+template <class Real>
+__device__ void block_sort(Entry<Real>* entries, unsigned size, unsigned segment) {
+  for (unsigned half = 1; half < segment; half *= 2) block_merge(entries, size, half, true);
+}
+
+// The k smallest of the entries that a block offers. Those that beat the bound collect in a buffer;
+// when it is full it is sorted and cut to k, which tightens the bound. All threads call every
+// method. A kernel has one Best at a time.
+template <class Real>
+class Best {
+ public:
+  // `spilled` holds the buffers of all blocks, if the plan keeps them out of shared memory.
+  __device__ Best(int k, SelectPlan plan, void* spilled)
+      : entries_(plan.in_shared
+                     ? reinterpret_cast<Entry<Real>*>(dynamic_shared())
+                     : static_cast<Entry<Real>*>(spilled) + int64_t{blockIdx.x} * plan.capacity),
+        k_(k),
+        full_(plan.capacity - blockDim.x) {
+    if (threadIdx.x == 0) tail() = 0;
+    __syncthreads();
+  }
+
+  __device__ Entry<Real>* entries() const { return entries_; }
+  __device__ int size() const { return size_; }
+
+  // Only entries before this can still be among the best.
+  __device__ Entry<Real> bound() const { return bound_; }
+
+  __device__ void offer(bool valid, Entry<Real> entry) {
+    const bool passes = valid && entry < bound_;
+    if (passes) entries_[atomicAdd(&tail(), 1)] = entry;
+    size_ += __syncthreads_count(passes);
+    if (size_ > full_) settle();
+  }
+
+  // Offers entry_at(0) to entry_at(count - 1), several loads at a time.
+  template <class EntryAt>
+  __device__ void offer_all(int count, EntryAt entry_at) {
+    constexpr int kLoads = 4;
+    for (int64_t first = 0; first < count; first += kLoads * blockDim.x) {
+      Entry<Real> loaded[kLoads];
+      bool any = false;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const int64_t at = first + i * blockDim.x + threadIdx.x;
+        loaded[i] = at < count ? entry_at(static_cast<int>(at)) : Entry<Real>::last();
+        any |= loaded[i] < bound_;
+      }
+      if (!__syncthreads_or(any)) continue;
+#pragma unroll 1
+      for (int i = 0; i < kLoads; ++i) {
+        offer(true, loaded[0]);
+#pragma unroll
+        for (int j = 1; j < kLoads; ++j) loaded[j - 1] = loaded[j];  // keeps them in registers
+      }
+    }
+  }
+
+  // Leaves the best k so far in order at the start of entries().
+  __device__ void settle() {
+    block_sort(entries_, size_, size_);
+    if (size_ >= k_) size_ = k_, bound_ = entries_[k_ - 1];
+    if (threadIdx.x == 0) tail() = size_;
+    __syncthreads();
+  }
+
+  // Writes the settled entries as the answer to a query.
+  __device__ void write(Answers answers, int query) const {
+    const int64_t line = int64_t{query} * answers.k;
+    for (int i = threadIdx.x; i < size_; i += blockDim.x) {
+      static_cast<Real*>(answers.distances)[line + i] = entries_[i].value;
+      answers.indices[line + i] = entries_[i].row;
+    }
+  }
+
+ private:
+  __device__ static int& tail() {
+    __shared__ int tail;
+    return tail;
+  }
+
+  Entry<Real>* entries_;
+  int k_, full_, size_ = 0;
+  Entry<Real> bound_ = Entry<Real>::last();
+};
+
+// The launch of a kernel in which each block keeps a Best<Real>.
+template <class Real>
+Grid select_grid(int blocks, SelectPlan plan) {
+  return {blocks, plan.threads, plan.in_shared ? plan.capacity * sizeof(Entry<Real>) : 0};
+}
+
+inline size_t spilled_bytes(int blocks, SelectPlan plan, bool is_double) {
+  const size_t entry = is_double ? sizeof(Entry<double>) : sizeof(Entry<float>);
+  return plan.in_shared ? 0 : entry * plan.capacity * blocks;
+}
+
+}  // namespace gpuknn

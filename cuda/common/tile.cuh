@@ -1,0 +1,90 @@
+// What the two tile loops share: the layout of their operands, the order of their work, and the
+// contract with their consumers.
+//
+// A block multiplies a tile of 128 queries by a tile of 256 rows, 16 columns (a step) at a time.
+// A tile is stored as [column / 8][row][column % 8] in fp16. Any run of steps is then one
+// contiguous copy, and lands as the 8 x 8 core matrices that wgmma and ldmatrix read.
+//
+// Each of eight warps ends up with the scores of 16 queries against all 256 rows, in the same
+// registers under both loops, and hands them to its own consumer:
+//
+//   struct Consumer {
+//     struct Arguments;                      // passed from the host
+//     struct Scratch;                        // this warp's shared memory
+//     Consumer(const Arguments&, Scratch&);
+//     void begin(int query);                 // this lane now has queries `query` and `query + 8`
+//     void consume(Scores&, int row_tile);
+//     void end();                            // no more tiles follow for these queries in this item
+//   };
+#pragma once
+
+#include "common/basics.cuh"
+
+namespace gpuknn {
+
+constexpr int kQueryTile = 128;
+constexpr int kRowTile = 256;
+constexpr int kStep = 16;
+constexpr int kQueryStepBytes = kQueryTile * kStep * 2;
+constexpr int kRowStepBytes = kRowTile * kStep * 2;
+constexpr int kConsumerWarps = kQueryTile / 16;
+
+// Where the eight halves from `column`, a multiple of 8, of a row are: in units of 16 bytes.
+__device__ inline int64_t packed_index(int64_t row, int column, int tile, int steps) {
+  return (row / tile * (2 * steps) + column / 8) * tile + row % tile;
+}
+
+// A lane's share of a tile: 64 scores for each of its two queries.
+struct Scores {
+  static constexpr int kEach = kRowTile / 4;
+  float registers[2 * kEach];
+
+  // Score i of query `half`. Both must be known at compile time.
+  __device__ float& at(int half, int i) { return registers[i / 2 * 4 + half * 2 + i % 2]; }
+
+  // Score i belongs to row first_row() + row_offset(i) of the tile.
+  __device__ static int first_row() { return threadIdx.x % 4 * 2; }
+  __device__ static constexpr int row_offset(int i) { return i / 2 * 8 + i % 2; }
+};
+
+struct Product {
+  const char* queries;
+  const char* rows;
+  int steps;
+  int query_tiles;  // a multiple of the plan's cluster
+  int row_tiles;
+};
+
+// A tile of queries against a span of row tiles.
+struct Item {
+  int query_tile, first_tile, last_tile;
+
+  __device__ int first_query(int warp) const {
+    return query_tile * kQueryTile + warp * 16 + threadIdx.x % kWarp / 4;
+  }
+};
+
+// Calls body(item) for this block's items. The blocks of a cluster take neighbouring query tiles
+// against the same rows. Items run band by band of queries and, within a band, span by span of
+// rows, so what is in flight at one time fits in the L2 cache.
+template <class Body>
+__device__ __forceinline__ void for_each_item(const Product& product, const TilePlan& plan,
+                                              Body body) {
+  const int groups = product.query_tiles / plan.cluster;
+  const int spans = ceil_div(product.row_tiles, plan.span);
+  for (int i = blockIdx.x / plan.cluster; i < groups * spans; i += gridDim.x / plan.cluster) {
+    const int first_group = i / (plan.band * spans) * plan.band;
+    const int band = min(plan.band, groups - first_group);
+    const int within = i - first_group * spans;
+    const int first_tile = within / band * plan.span;
+    const int rank = blockIdx.x % plan.cluster;
+    body(Item{(first_group + within % band) * plan.cluster + rank, first_tile,
+              min(first_tile + plan.span, product.row_tiles)});
+  }
+}
+
+template <class Consumer>
+constexpr int kScratchBytes =
+    round_up(kConsumerWarps * static_cast<int>(sizeof(typename Consumer::Scratch)), 128);
+
+}  // namespace gpuknn

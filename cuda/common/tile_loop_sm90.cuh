@@ -1,0 +1,179 @@
+// The tile loop for Hopper, on the copy engine and wgmma.
+//
+// One thread feeds a ring of stages. Two warpgroups, with 64 queries each, multiply from it and
+// take turns, so that one consumes its scores while the other keeps the tensor cores busy. In a
+// cluster of two, each block fetches half of every stage of rows for both.
+//
+// Shared memory: barriers, the consumers' scratch, query_slots whole query tiles, then the stages.
+// With no slots the queries are too wide to stay, and follow the rows in each stage.
+#pragma once
+
+#include "common/ptx_sm90.cuh"
+#include "common/tile.cuh"
+
+namespace gpuknn::sm90 {
+
+constexpr int kWarpgroup = 4 * kWarp;
+constexpr int kThreads = 3 * kWarpgroup;
+constexpr int kMostStages = 14;
+constexpr int kBarrierBytes = 16 * (kMostStages + 2);
+
+__host__ __device__ inline int stage_bytes(const TilePlan& plan) {
+  return plan.stage_steps * (kRowStepBytes + (plan.query_slots ? 0 : kQueryStepBytes));
+}
+
+// A place in a ring of buffers, each with a barrier for "full" and one for "empty".
+struct Ring {
+  uint32_t barriers, buffers;
+  int size, bytes;
+  int slot = 0, parity = 0;
+
+  __device__ uint32_t buffer() const { return buffers + slot * bytes; }
+  __device__ uint32_t full() const { return barriers + slot * 16; }
+  __device__ uint32_t empty() const { return full() + 8; }
+
+  __device__ void advance() {
+    if (++slot == size) slot = 0, parity ^= 1;
+  }
+
+  __device__ void init(int readers) const {
+    for (int i = 0; i < size; ++i) {
+      barrier_init(barriers + i * 16, 1);
+      barrier_init(barriers + i * 16 + 8, readers);
+    }
+  }
+
+  // For the producer: waits until the buffer is free, and announces what will arrive in it.
+  __device__ void claim(int arriving) const {
+    barrier_wait(empty(), parity ^ 1);
+    barrier_expect(full(), arriving);
+  }
+};
+
+__device__ inline void produce(const Product& product, const TilePlan& plan, Ring stages,
+                               Ring slots) {
+  for_each_item(product, plan, [&](Item item) {
+    const char* const queries =
+        product.queries + int64_t{item.query_tile} * product.steps * kQueryStepBytes;
+    if (plan.query_slots) {
+      slots.claim(slots.bytes);
+      bulk_copy(slots.buffer(), queries, slots.bytes, slots.full());
+      slots.advance();
+    }
+    const char* rows = product.rows + int64_t{item.first_tile} * product.steps * kRowStepBytes;
+    for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
+      for (int step = 0; step < product.steps; step += plan.stage_steps) {
+        const int steps = min(plan.stage_steps, product.steps - step);
+        const int row_bytes = steps * kRowStepBytes;
+        const int query_bytes = plan.query_slots ? 0 : steps * kQueryStepBytes;
+        stages.claim(row_bytes + query_bytes);
+        if (plan.cluster == 1) {
+          bulk_copy(stages.buffer(), rows, row_bytes, stages.full());
+        } else {
+          const int offset = blockIdx.x % 2 * row_bytes / 2;
+          bulk_copy_to_pair(stages.buffer() + offset, rows + offset, row_bytes / 2, stages.full());
+        }
+        if (query_bytes) {
+          bulk_copy(stages.buffer() + row_bytes, queries + int64_t{step} * kQueryStepBytes,
+                    query_bytes, stages.full());
+        }
+        rows += row_bytes;
+        stages.advance();
+      }
+    }
+  });
+}
+
+// Computes one warpgroup's scores for the next tile of rows in the ring.
+__device__ __forceinline__ void multiply_tile(Scores& scores, const Product& product,
+                                              const TilePlan& plan, Ring& stages,
+                                              uint32_t resident_queries, int group) {
+  const int lane = threadIdx.x % kWarp;
+  const auto release = [&](uint32_t barrier) {
+    if (lane < plan.cluster) barrier_arrive_at(barrier, lane);
+  };
+  uint32_t in_use = 0;
+  wait_turn(1 + group);
+  pin(scores.registers);
+  for (int step = 0, issued = 1; step < product.steps; step += plan.stage_steps, ++issued) {
+    const int steps = min(plan.stage_steps, product.steps - step);
+    const uint32_t queries = plan.query_slots ? resident_queries + step * kQueryStepBytes
+                                              : stages.buffer() + steps * kRowStepBytes;
+    uint64_t a = describe(queries + group * 64 * 16, kQueryTile * 16);
+    uint64_t b = describe(stages.buffer(), kRowTile * 16);
+    barrier_wait(stages.full(), stages.parity);
+    wgmma_fence();
+#pragma unroll 1
+    for (int i = 0; i < steps; ++i, a += kQueryStepBytes / 16, b += kRowStepBytes / 16) {
+      wgmma_64x256x16(scores.registers, a, b, step + i);
+    }
+    wgmma_commit();
+    if (issued == plan.lead) give_turn(2 - group);
+    wgmma_wait<1>();  // the stage before this one has been read
+    if (in_use) release(in_use);
+    in_use = stages.empty();
+    stages.advance();
+  }
+  wgmma_wait<0>();
+  pin(scores.registers);
+  release(in_use);
+}
+
+template <class Consumer>
+__global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePlan plan,
+                                                         typename Consumer::Arguments arguments) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  const uint32_t base = shared_address(dynamic_shared());
+  Ring slots{base, base + kBarrierBytes + kScratchBytes<Consumer>, plan.query_slots,
+             product.steps * kQueryStepBytes};
+  Ring stages{base + 2 * 16, slots.buffers + slots.size * slots.bytes, plan.stages,
+              stage_bytes(plan)};
+  if (threadIdx.x == 0) {
+    slots.init(kConsumerWarps);
+    stages.init(kConsumerWarps * plan.cluster);
+    publish_barriers();
+  }
+  __syncthreads();
+  cluster_sync();
+
+  // The shuffle tells the compiler that the whole warp agrees, which keeps descriptors uniform.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  if (warp >= kConsumerWarps) {
+    shrink_registers<40>();
+    if (threadIdx.x == kConsumerWarps * kWarp) produce(product, plan, stages, slots);
+    __syncwarp();
+  } else {
+    grow_registers<232>();
+    auto* scratch = reinterpret_cast<typename Consumer::Scratch*>(dynamic_shared() + kBarrierBytes);
+    Consumer consumer(arguments, scratch[warp]);
+    const int group = warp / 4;
+    if (group == 1) give_turn(1);
+    Scores scores{};
+    for_each_item(product, plan, [&](Item item) {
+      consumer.begin(item.first_query(warp));
+      if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
+      for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
+        multiply_tile(scores, product, plan, stages, slots.buffer(), group);
+        if (plan.query_slots && tile == item.last_tile - 1) {
+          if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
+          slots.advance();
+        }
+        consumer.consume(scores, tile);
+      }
+      consumer.end();
+    });
+    if (group == 0) wait_turn(1);  // takes the turn that the other group gave last
+  }
+  cluster_sync();  // no block leaves while its partner can still signal it
+#endif
+}
+
+template <class Consumer>
+void run(Product product, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
+  const size_t shared = kBarrierBytes + kScratchBytes<Consumer> + plan.stages * stage_bytes(plan) +
+                        plan.query_slots * product.steps * kQueryStepBytes;
+  launch<tile_loop<Consumer>>({plan.blocks, kThreads, shared, plan.cluster}, stream, product, plan,
+                              arguments);
+}
+
+}  // namespace gpuknn::sm90

@@ -1,0 +1,150 @@
+// Element-wise and row-wise chores, which keep CuPy's run-time compiler off every path.
+#include "common/matrix.cuh"
+
+namespace gpuknn {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Eight elements a thread, for the kernels that loop over their grid.
+Grid looping_grid(int64_t elements) { return {ceil_div(elements, 8 * kThreads), kThreads}; }
+
+__device__ int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
+
+template <class Real>
+__global__ void check_finite_kernel(const Real* values, int64_t count, Status* status) {
+  bool nan = false, infinity = false;
+#pragma unroll 8
+  for (int64_t i = global_thread(); i < count; i += grid_threads()) {
+    nan |= values[i] != values[i];
+    infinity |= fabs(values[i]) > kLargest<Real>;
+  }
+  if (nan) atomicOr(&status->has_nan, 1);
+  if (infinity) atomicOr(&status->has_infinity, 1);
+}
+
+// Reads `size` bytes as a little-endian integer, from any address.
+__device__ uint64_t load_bits(const unsigned char* from, int size) {
+  if (reinterpret_cast<uintptr_t>(from) % size == 0) {
+    if (size == 4) return *reinterpret_cast<const uint32_t*>(from);
+    if (size == 8) return *reinterpret_cast<const uint64_t*>(from);
+  }
+  uint64_t bits = 0;
+  for (int i = 0; i < size; ++i) bits |= uint64_t{from[i]} << 8 * i;
+  return bits;
+}
+
+template <class Real>
+__device__ Real decode(uint64_t bits, char kind, int size) {
+  const int unused = 64 - 8 * size;
+  if (kind == 'i') return static_cast<Real>(static_cast<int64_t>(bits << unused) >> unused);
+  if (kind != 'f') return static_cast<Real>(bits);
+  if (size == 2) return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+  if (size == 4) return __uint_as_float(static_cast<uint32_t>(bits));
+  return static_cast<Real>(__longlong_as_double(bits));
+}
+
+template <class Real>
+__global__ void convert_kernel(Strided from, Real* to) {
+  for (int64_t i = global_thread(); i < from.rows * from.width; i += grid_threads()) {
+    const int64_t offset = i / from.width * from.row_stride + i % from.width * from.column_stride;
+    const auto* address = static_cast<const unsigned char*>(from.data) + offset;
+    to[i] = decode<Real>(load_bits(address, from.item_size), from.kind, from.item_size);
+  }
+}
+
+// A team of lanes for each row. Squares are taken after dividing by the largest magnitude.
+template <class Real>
+__global__ void inverse_norms_kernel(Matrix matrix, int lanes, double* out) {
+  const int64_t index = global_thread() / lanes;
+  const int number = row_number(matrix, index < matrix.count ? index : 0);
+  const Row<Real> row(matrix, number);
+  Real largest = 0;
+  for (int i = threadIdx.x % lanes; i < matrix.width; i += lanes) {
+    largest = fmax(largest, fabs(row[i]));
+  }
+  largest = team_max(largest, lanes);
+  const double shrink = largest >= std::numeric_limits<Real>::min() ? 1.0 / largest : 0;
+  double sum = 0;
+  for (int i = threadIdx.x % lanes; i < matrix.width; i += lanes) {
+    sum = fma(row[i] * shrink, row[i] * shrink, sum);
+  }
+  sum = team_sum(sum, lanes);
+  if (index < matrix.count && threadIdx.x % lanes == 0) {
+    out[number] = shrink > 0 ? shrink / sqrt(sum) : 0;
+  }
+}
+
+__global__ void scatter_order_kernel(int* order, int count, int stride) {
+  for (int64_t i = global_thread(); i < count; i += grid_threads()) order[i] = i * stride % count;
+}
+
+// A warp for each query.
+template <class Real>
+__global__ void drop_self_kernel(Answers from, Answers to, int first, int count) {
+  const int64_t query = global_thread() / kWarp;
+  if (query >= count) return;
+  int dropped = 0;
+  for (int i = threadIdx.x % kWarp; i < from.k; i += kWarp) {
+    if (from.indices[query * from.k + i] == first + query) dropped = i;
+  }
+  dropped = team_max(dropped);
+  for (int i = threadIdx.x % kWarp; i < to.k; i += kWarp) {
+    const int64_t source = query * from.k + i + (i >= dropped);
+    to.indices[query * to.k + i] = from.indices[source];
+    static_cast<Real*>(to.distances)[query * to.k + i] = static_cast<Real*>(from.distances)[source];
+  }
+}
+
+}  // namespace
+
+void clear_status(Status* status, Stream stream) {
+  check(cudaMemsetAsync(status, 0, sizeof(Status), static_cast<cudaStream_t>(stream)));
+}
+
+Status read_status(const Status* status, Stream stream) {
+  Status copy;
+  const auto cuda_stream = static_cast<cudaStream_t>(stream);
+  check(cudaMemcpyAsync(&copy, status, sizeof copy, cudaMemcpyDeviceToHost, cuda_stream));
+  check(cudaStreamSynchronize(cuda_stream));
+  return copy;
+}
+
+void check_finite(Matrix matrix, Status* status, Stream stream) {
+  with_real(matrix.is_double, [&](auto real) {
+    using Real = decltype(real);
+    const int64_t count = int64_t{matrix.count} * matrix.width;
+    const Real* values =
+        static_cast<const Real*>(matrix.data) + int64_t{matrix.first} * matrix.width;
+    launch<check_finite_kernel<Real>>(looping_grid(count), stream, values, count, status);
+  });
+}
+
+void convert(Strided from, void* to, bool to_double, Stream stream) {
+  with_real(to_double, [&](auto real) {
+    using Real = decltype(real);
+    launch<convert_kernel<Real>>(looping_grid(from.rows * from.width), stream, from,
+                                 static_cast<Real*>(to));
+  });
+}
+
+void inverse_norms(Matrix matrix, double* out, Stream stream) {
+  const int lanes = lanes_for(ceil_div(matrix.width, 4));
+  const Grid grid{ceil_div(int64_t{matrix.count} * lanes, kThreads), kThreads};
+  with_real(matrix.is_double, [&](auto real) {
+    launch<inverse_norms_kernel<decltype(real)>>(grid, stream, matrix, lanes, out);
+  });
+}
+
+void scatter_order(int* order, int count, int stride, Stream stream) {
+  launch<scatter_order_kernel>(looping_grid(count), stream, order, count, stride);
+}
+
+void drop_self(Answers from, Answers to, bool is_double, int first, int count, Stream stream) {
+  const Grid grid{ceil_div(int64_t{count} * kWarp, kThreads), kThreads};
+  with_real(is_double, [&](auto real) {
+    launch<drop_self_kernel<decltype(real)>>(grid, stream, from, to, first, count);
+  });
+}
+
+}  // namespace gpuknn

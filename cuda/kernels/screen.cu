@@ -1,0 +1,172 @@
+// Exact search in which fp16 products discard the rows that cannot win.
+//
+//   1. Pack the queries.
+//   2. Tile loop over a sample of the rows: upper bounds on their costs.
+//   3. A block for each query: take one of the lowest as its threshold.
+//   4. Tile loop over all rows: list those whose lower bound is within the threshold.
+//   5. A block for each query: decide among them by direct subtraction, and check that no row
+//      outside the list could have won. If one could, report the query as unanswered.
+//
+// The threshold is a guess that only affects speed: step 5 proves each answer.
+#include "common/bound.cuh"
+#include "common/consumers.cuh"
+#include "common/tile_loop.cuh"
+
+namespace gpuknn {
+namespace {
+
+constexpr int kMostThreads = 512;
+
+struct Workspace {
+  int padded, minima_per_query;
+  char* packed;
+  QueryBound* bounds;
+  float* minima;
+  Lists lists;
+  void* spilled;
+  size_t bytes;
+
+  Workspace(void* base, Matrix queries, const ScreenPlan& plan) {
+    Carver carver(base);
+    const size_t count = queries.count;
+    padded = round_up(queries.count, kQueryTile * plan.scan.cluster);
+    minima_per_query = plan.sample_tiles * (kRowTile / plan.sample_group);
+    packed = carver.take<char>(size_t{2} * padded * screen_steps(queries.width) * kStep);
+    bounds = carver.take<QueryBound>(count);
+    lists.thresholds = carver.take<float>(count);
+    lists.sizes = carver.take<int>(count);
+    // The minima are done with before the lists fill.
+    lists.entries =
+        carver.take<Entry<float>>(count * std::max(plan.list_capacity, minima_per_query / 2));
+    minima = reinterpret_cast<float*>(lists.entries);
+    lists.queries = queries.count;
+    lists.capacity = plan.list_capacity;
+    spilled = carver.take<char>(std::max(spilled_bytes(count, plan.threshold, false),
+                                         spilled_bytes(count, plan.finish, queries.is_double)));
+    bytes = carver.bytes();
+  }
+};
+
+__global__ __launch_bounds__(kMostThreads) void threshold_kernel(Workspace work, int rank,
+                                                                 int steps, SelectPlan plan) {
+  const int query = blockIdx.x;
+  const float* const minima = work.minima + int64_t{query} * work.minima_per_query;
+  Best<float> best(rank, plan, work.spilled);
+  best.offer_all(work.minima_per_query, [&](int i) { return Entry<float>{minima[i], i}; });
+  best.settle();
+  if (threadIdx.x != 0) return;
+  const QueryBound bound = work.bounds[query];
+  // The padding rows score infinity, and must not pass.
+  const float threshold =
+      fminf(__double2float_ru(bound.with_margin(best.bound().value)), kLargest<float>);
+  work.lists.thresholds[query] =
+      bound.root_gain > 0 ? threshold : std::numeric_limits<float>::quiet_NaN();
+  work.lists.sizes[query] = 0;
+  turn_to_lower_bounds(work.packed, query, steps);
+}
+
+// Turns each entry's packed position into its row number, and its value into the distance.
+template <class Real>
+__device__ void measure(Entry<Real>* entries, int count, const Row<Real>& query,
+                        const Screen& screen) {
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    entries[i].row = row_number(screen.rows, entries[i].row);
+  }
+  __syncthreads();
+  const int lanes = lanes_for(ceil_div(query.width(), kRun));
+  const int team = threadIdx.x % kWarp / lanes;
+  for (int first = threadIdx.x / kWarp * (kWarp / lanes); first < count;
+       first += blockDim.x / lanes) {
+    Entry<Real>& entry = entries[min(first + team, count - 1)];
+    const Real distance =
+        team_distance(screen.metric, query, Row<Real>(screen.rows, entry.row), lanes);
+    if (first + team < count && threadIdx.x % lanes == 0) entry.value = distance;
+  }
+  __syncthreads();
+}
+
+// Leaves the query's k nearest rows in `best`, and returns whether that is proven.
+template <class Real>
+__device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Screen& screen,
+                       const Workspace& work) {
+  __shared__ Entry<Real> waiting[kMostThreads];
+  __shared__ int tail;
+  const int size = work.lists.sizes[blockIdx.x];
+  if (size < k || size > work.lists.capacity) return false;
+  const Entry<float>* const list = work.lists.entries + int64_t{blockIdx.x} * work.lists.capacity;
+  const auto listed = [&](int i) {
+    const Entry<float> entry = list[i];
+    return Entry<Real>{entry.value, entry.row};
+  };
+  const QueryBound bound = work.bounds[blockIdx.x];
+  const auto highest_cost = [&] { return bound.highest_cost(screen.metric, best.bound().value); };
+
+  // The k lowest scores are nearly the answer, and their distances rule out most of the others.
+  best.offer_all(size, listed);
+  best.settle();
+  const Entry<Real> last_measured = best.bound();
+  if (threadIdx.x == 0) tail = 0;
+  measure(best.entries(), k, query, screen);
+  best.settle();
+
+  float limit = __double2float_ru(highest_cost());
+  int measured = 0;
+  for (int first = 0; first < size; first += blockDim.x) {
+    const int i = first + threadIdx.x;
+    const Entry<Real> entry = i < size ? listed(i) : last_measured;
+    const bool can_win = last_measured < entry && entry.value <= limit;
+    if (can_win) waiting[atomicAdd(&tail, 1) - measured] = entry;
+    const int count = __syncthreads_count(can_win);
+    if (count == 0) continue;
+    measured += count;
+    measure(waiting, count, query, screen);
+    best.offer(threadIdx.x < count, waiting[min(static_cast<int>(threadIdx.x), count - 1)]);
+    limit = __double2float_ru(highest_cost());
+  }
+  if (best.size() > k) best.settle();
+  return highest_cost() <= work.lists.thresholds[blockIdx.x];
+}
+
+template <class Real>
+__global__ __launch_bounds__(kMostThreads) void finish_kernel(Workspace work, Screen screen,
+                                                              Matrix queries, Answers answers,
+                                                              SelectPlan plan, int* unanswered,
+                                                              Status* status) {
+  const int number = row_number(queries, blockIdx.x);
+  Best<Real> best(answers.k, plan, work.spilled);
+  if (decide(best, answers.k, Row<Real>(queries, number), screen, work)) {
+    best.write(answers, number);
+  } else if (threadIdx.x == 0) {
+    unanswered[atomicAdd(&status->unanswered, 1)] = number;
+  }
+}
+
+}  // namespace
+
+size_t screened_search_bytes(Matrix queries, ScreenPlan plan) {
+  return Workspace(nullptr, queries, plan).bytes;
+}
+
+void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan plan,
+                     void* workspace, int* unanswered, Status* status, Stream stream) {
+  const Workspace work(workspace, queries, plan);
+  pack_queries(queries, work.padded, screen, work.packed, work.bounds, stream);
+
+  Product product{work.packed, static_cast<const char*>(screen.packed), screen_steps(queries.width),
+                  work.padded / kQueryTile, plan.sample_tiles};
+  run_tile_loop<StoreMinima>(
+      product, plan.sample,
+      {work.minima, queries.count, work.minima_per_query, plan.sample_group == kGroup}, stream);
+  launch<threshold_kernel>(select_grid<float>(queries.count, plan.threshold), stream, work,
+                           plan.rank, product.steps, plan.threshold);
+
+  product.row_tiles = ceil_div(screen.rows.count, kRowTile);
+  run_tile_loop<AppendPassing>(product, plan.scan, work.lists, stream);
+  with_real(queries.is_double, [&](auto real) {
+    using Real = decltype(real);
+    launch<finish_kernel<Real>>(select_grid<Real>(queries.count, plan.finish), stream, work, screen,
+                                queries, answers, plan.finish, unanswered, status);
+  });
+}
+
+}  // namespace gpuknn

@@ -1,0 +1,1 @@
+"""The CPU and GPU backends, behind one protocol."""

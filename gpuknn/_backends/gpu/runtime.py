@@ -1,0 +1,178 @@
+"""Memory, streams and the extension: the GPU backend's only contact with CuPy and with CUDA.
+
+The rest of the backend gets a `Runtime` from `open_runtime`, and reads only ``shape``, ``strides``,
+``dtype`` and ``flags`` of the arrays that it hands out. The emulator in tests/ replaces
+`open_runtime` with one whose arrays are NumPy's.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..plan import Card
+from ..protocol import Array
+from . import staging
+
+_NO_CHANGE = nullcontext()
+_owner: int | None = None  # the process that first used CUDA
+
+
+class UnusableGpuError(RuntimeError):
+    """No GPU can be used. ``present`` tells whether there is one all the same."""
+
+    def __init__(self, reason: str, present: bool = True) -> None:
+        super().__init__(reason)
+        self.present = present
+
+
+class Runtime:
+    """One card, as CuPy sees it."""
+
+    def __init__(self, native: Any, cupy: Any, ordinal: int) -> None:
+        self.native = native
+        self.ordinal = ordinal
+        self._cupy = cupy
+        with cupy.cuda.Device(ordinal):
+            self.card = Card(*native.current_card())
+
+    def scope(self, X: object) -> AbstractContextManager[object]:
+        """Make this card current and, if ``X`` is a torch tensor on it, torch's stream."""
+        _refuse_fork()
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(X, torch.Tensor) and X.get_device() == self.ordinal:
+            return self._on_stream(torch.cuda.current_stream(self.ordinal))
+        if self._cupy.cuda.runtime.getDevice() == self.ordinal:
+            return _NO_CHANGE
+        device: AbstractContextManager[object] = self._cupy.cuda.Device(self.ordinal)
+        return device
+
+    @contextmanager
+    def _on_stream(self, stream: Any) -> Iterator[None]:
+        cuda = self._cupy.cuda
+        with cuda.Device(self.ordinal), cuda.Stream.from_external(_Handle(stream.cuda_stream)):
+            yield
+
+    def stream(self) -> int:
+        """The handle of the current stream."""
+        handle: int = self._cupy.cuda.get_current_stream(self.ordinal).ptr
+        return handle
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> Array:
+        """Allocate from CuPy's pool, or raise MemoryError."""
+        try:
+            return self._cupy.ndarray(shape, dtype)
+        except self._cupy.cuda.memory.OutOfMemoryError:
+            needed = int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize
+            free = self._cupy.cuda.runtime.memGetInfo()[0]
+        raise MemoryError(
+            f"gpuknn needs {needed / 2**20:,.1f} MiB more on cuda:{self.ordinal}, which has "
+            f"{free / 2**20:,.1f} MiB free, or less under a limit on CuPy's memory pool. Free some "
+            "GPU memory, pass fewer rows or float32 data, or use device='cpu'."
+        )
+
+    @staticmethod
+    def pointer(array: Array) -> int:
+        """The address of an array's first element."""
+        address: int = array.data.ptr
+        return address
+
+    def is_resident(self, X: Any) -> bool:
+        """Whether a NumPy or CuPy array is in this card's memory."""
+        return not isinstance(X, np.ndarray) and X.device.id == self.ordinal
+
+    def upload(self, X: Any, dtype: DTypeLike) -> Array:
+        """Bring an array from the host as ``dtype``, or from another card as it is."""
+        if not isinstance(X, np.ndarray):
+            with X.device:
+                X = self._cupy.ascontiguousarray(X)
+                self._cupy.cuda.get_current_stream().synchronize()
+            return self._cupy.asarray(X)
+        array = self.empty(X.shape, dtype)
+        staging.upload(self._cupy, X, array)
+        return array
+
+    def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        """Copy a C-contiguous array to the host, and wait for it."""
+        copy: np.ndarray = array.get(out=out)
+        return copy
+
+
+class _Handle:
+    """A foreign stream, by the CUDA stream protocol."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+def open_runtime(ordinal: int | None) -> Runtime:
+    """Return the runtime of a card (by default the current one), or raise `UnusableGpuError`."""
+    global _owner
+    _refuse_fork()
+    native, cupy, count = _libraries()
+    _owner = os.getpid()
+    if ordinal is None:
+        ordinal = cupy.cuda.runtime.getDevice()
+    if ordinal >= count:
+        raise UnusableGpuError(f"there is no cuda:{ordinal}; {count} GPU(s) are visible")
+    try:
+        return _runtime(native, cupy, ordinal)
+    except RuntimeError as error:
+        raise UnusableGpuError(
+            f"cuda:{ordinal} cannot run this build ({error}), which has code for "
+            f"{native.compiled_architectures()}"
+        ) from None
+
+
+_runtime = functools.cache(Runtime)
+
+
+def import_native() -> Any:
+    """Return the extension, or raise `UnusableGpuError`. This makes no CUDA call."""
+    try:
+        return importlib.import_module("._native", __package__)
+    except ImportError as error:
+        reason = f"gpuknn was built without its CUDA extension ({error})"
+        raise UnusableGpuError(reason, present=os.path.exists("/dev/nvidiactl")) from None
+
+
+@functools.cache
+def _libraries() -> tuple[Any, Any, int]:
+    """The extension, CuPy and the number of cards. CuPy is slow to import, so it comes last."""
+    native = import_native()
+    driver = native.driver_version()
+    if driver == 0:
+        raise UnusableGpuError("no NVIDIA driver is installed", present=False)
+    try:
+        count = native.device_count()
+    except RuntimeError as error:
+        if "cudaErrorNoDevice" in str(error):
+            raise UnusableGpuError("no GPU is visible", present=False) from None
+        if "cudaErrorInsufficientDriver" in str(error):
+            hint = f"the driver supports CUDA {driver // 1000}; CUDA 13 needs driver 580 or later"
+        else:
+            hint = "if this process was forked from one that used CUDA, use the 'spawn' method"
+        raise UnusableGpuError(f"CUDA did not start ({error}): {hint}") from None
+    try:
+        return native, importlib.import_module("cupy"), count
+    except ImportError as error:
+        raise UnusableGpuError(f"CuPy cannot be imported ({error})") from None
+
+
+def _refuse_fork() -> None:
+    if _owner is not None and _owner != os.getpid():
+        raise RuntimeError(
+            "CUDA cannot be used after fork, and this process was forked from one that had used "
+            "it. Start processes with the 'spawn' or 'forkserver' method, or use device='cpu'."
+        )

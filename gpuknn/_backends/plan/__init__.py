@@ -1,0 +1,32 @@
+"""Pure functions from a problem and a card to a choice of kernels, tiles and workspace.
+
+Nothing here touches a GPU, so plans can be printed and tested for any card.
+"""
+
+from .search import (
+    DirectPlan,
+    ScreenPlan,
+    Search,
+    SearchPlan,
+    TreePlan,
+    plan_search,
+    plan_structure,
+)
+from .target import Card, Overrides, current_overrides, override
+from .tiles import TilePlan, plan_tiles
+
+__all__ = [
+    "Card",
+    "DirectPlan",
+    "Overrides",
+    "ScreenPlan",
+    "Search",
+    "SearchPlan",
+    "TilePlan",
+    "TreePlan",
+    "current_overrides",
+    "override",
+    "plan_search",
+    "plan_structure",
+    "plan_tiles",
+]

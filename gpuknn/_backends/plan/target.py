@@ -1,0 +1,76 @@
+"""What a plan is made for: the card, and any choices forced on the planner."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+_CHOICES = {"search": ("screen", "direct"), "tile_loop": ("mma",)}
+_LEAST_SHARED_MEMORY = 48 << 10
+
+
+class Card(NamedTuple):
+    """The properties that plans depend on."""
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory: int
+    """The most bytes that one block can have."""
+    wgmma: bool
+    """Whether the code that the card loads has the Hopper tile loop."""
+
+
+class Overrides(NamedTuple):
+    """Choices taken away from the planner. None of them changes an exact answer."""
+
+    search: str | None = None
+    """``"screen"`` or ``"direct"``. It must also hold during ``fit``."""
+    tile_loop: str | None = None
+    """``"mma"`` runs the portable loop on Hopper too."""
+    shared_memory: int | None = None
+    """Plans as if a block could have only this many bytes."""
+
+    def restrict(self, card: Card) -> Card:
+        """Return the card without what these overrides take from it."""
+        return card._replace(
+            shared_memory=min(card.shared_memory, self.shared_memory or card.shared_memory),
+            wgmma=card.wgmma and self.tile_loop != "mma",
+        )
+
+    def checked(self) -> Overrides:
+        """Return self, or raise ValueError if a choice does not exist."""
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ValueError(f"{name} must be None or one of {choices}. Got {value!r} instead.")
+        if self.shared_memory is not None and self.shared_memory < _LEAST_SHARED_MEMORY:
+            raise ValueError(f"shared_memory must be at least {_LEAST_SHARED_MEMORY} bytes.")
+        return self
+
+
+class _State(threading.local):
+    overrides: Overrides | None = None
+
+
+_state = _State()
+
+
+def current_overrides() -> Overrides:
+    """Return this thread's overrides, which start from ``GPUKNN_TILE_LOOP``."""
+    if _state.overrides is None:
+        _state.overrides = Overrides(tile_loop=os.environ.get("GPUKNN_TILE_LOOP") or None).checked()
+    return _state.overrides
+
+
+@contextmanager
+def override(**choices: Any) -> Iterator[None]:
+    """Force fields of `Overrides` on the plans that this thread makes."""
+    before = current_overrides()
+    _state.overrides = before._replace(**choices).checked()
+    try:
+        yield
+    finally:
+        _state.overrides = before

@@ -1,0 +1,100 @@
+"""Plans for the tile loops. cuda/common/tile.cuh defines the terms and the sizes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .target import Card
+
+QUERY_TILE = 128
+ROW_TILE = 256
+STEP = 16
+
+_QUERY_STEP_BYTES = QUERY_TILE * STEP * 2
+_ROW_STEP_BYTES = ROW_TILE * STEP * 2
+_RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest consumer's scratch
+_MMA_STAGES = 3
+_MOST_STAGES = 14
+_MOST_STAGE_STEPS = 4
+_SPAN_BYTES = 4 << 20
+_BAND_BYTES = 6 << 20
+
+
+class TilePlan(NamedTuple):
+    """How one product runs on a tile loop."""
+
+    wgmma: bool
+    blocks: int
+    cluster: int
+    """Blocks that share each load of rows."""
+    span: int
+    """Row tiles in an item of work."""
+    band: int
+    """Clusters' worth of query tiles that pass over all the rows together."""
+    stages: int
+    stage_steps: int
+    query_slots: int
+    """Whole query tiles kept in shared memory; with 0, queries come through the stages."""
+    lead: int
+    """Stages of a tile that one warpgroup issues before the other may start."""
+
+    def shared_bytes(self, steps: int) -> int:
+        """The most shared memory that a block asks for."""
+        step_bytes = _ROW_STEP_BYTES + (0 if self.query_slots else _QUERY_STEP_BYTES)
+        resident = self.query_slots * steps * _QUERY_STEP_BYTES
+        return _RESERVED_BYTES + resident + self.stages * self.stage_steps * step_bytes
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def plan_tiles(card: Card, n_queries: int, row_tiles: int, steps: int) -> TilePlan:
+    """Plan the product of ``n_queries`` with ``row_tiles`` tiles, both ``steps`` steps wide."""
+    query_tiles = ceil_div(n_queries, QUERY_TILE)
+    room = card.shared_memory - _RESERVED_BYTES
+    if card.wgmma:
+        # A cluster pads an odd count of query tiles, which only pays when there are many.
+        cluster = 2 if query_tiles % 2 == 0 or query_tiles > 16 else 1
+        stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps)
+    else:
+        cluster, stages, query_slots, lead = 1, _MMA_STAGES, 0, 0
+        most = room // (stages * (_QUERY_STEP_BYTES + _ROW_STEP_BYTES))
+        stage_steps = _even_stage(steps, min(most, _MOST_STAGE_STEPS))
+
+    groups = ceil_div(query_tiles, cluster)
+    workers = card.multiprocessors // cluster
+    span = _balanced_span(groups, row_tiles, workers, steps)
+    blocks = cluster * min(workers, groups * ceil_div(row_tiles, span))
+    widest = max(1, _BAND_BYTES // (cluster * steps * _QUERY_STEP_BYTES))
+    band = ceil_div(groups, ceil_div(groups, widest))
+    return TilePlan(card.wgmma, blocks, cluster, span, band, stages, stage_steps, query_slots, lead)
+
+
+def _even_stage(steps: int, most: int) -> int:
+    """The size of the fewest equal stages, of at most ``most`` steps, that cover a tile."""
+    return ceil_div(steps, ceil_div(steps, most))
+
+
+def _wgmma_ring(room: int, steps: int) -> tuple[int, int, int, int]:
+    """Share out Hopper's shared memory: (stages, stage_steps, query_slots, lead)."""
+    query_bytes = steps * _QUERY_STEP_BYTES
+    query_slots = 2 if query_bytes <= room // 8 else 1 if query_bytes <= room // 3 else 0
+    room -= query_slots * query_bytes
+    step_bytes = _ROW_STEP_BYTES + (0 if query_slots else _QUERY_STEP_BYTES)
+    stage_steps = _even_stage(steps, min(room // (3 * step_bytes), _MOST_STAGE_STEPS))
+    stages = min(room // (stage_steps * step_bytes), _MOST_STAGES)
+    # The stages between the two warpgroups are not free for loads in flight.
+    lead = max(1, min(ceil_div(steps, stage_steps), stages - 3))
+    return stages, stage_steps, query_slots, lead
+
+
+def _balanced_span(groups: int, row_tiles: int, workers: int, steps: int) -> int:
+    """The span with which the busiest worker finishes first."""
+    start_cost = 6 / steps  # of an item, in tiles
+
+    def finish(span: int) -> float:
+        return ceil_div(groups * ceil_div(row_tiles, span), workers) * (span + start_cost)
+
+    longest = max(1, min(row_tiles, 128, _SPAN_BYTES // (steps * _ROW_STEP_BYTES)))
+    return min(range(1, longest + 1), key=finish)

@@ -1,0 +1,92 @@
+"""Thread-local defaults for the whole library."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ._backends.protocol import Precision
+from ._parameters import DEVICE, NONE, PRECISION, check_parameter, instance_of, int_from
+
+_KEEP: Any = object()
+_RULES = {
+    "device": (DEVICE,),
+    "precision": (PRECISION,),
+    "memory_limit": (int_from(1 << 20), NONE),
+    "progress": (instance_of(bool),),
+}
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = {
+            "device": "auto",
+            "precision": "exact",
+            "memory_limit": None,
+            "progress": True,
+        }
+
+
+_state = _State()
+
+
+def get_config() -> dict[str, Any]:
+    """Return a copy of this thread's settings: see `set_config`."""
+    return dict(_state.settings)
+
+
+def get_setting(name: str) -> Any:
+    return _state.settings[name]
+
+
+def set_config(
+    *,
+    device: str | None = None,
+    precision: str | None = None,
+    memory_limit: int | None = _KEEP,
+    progress: bool | None = None,
+) -> None:
+    """Set this thread's defaults. A setting that is left out keeps its value.
+
+    Parameters
+    ----------
+    device : {"auto", "cpu", "cuda", "cuda:N"}, optional
+        Where estimators and functions with ``device="auto"`` run. Starts as ``"auto"``.
+    precision : {"exact", "3xtf32", "tf32"}, optional
+        The precision of those with ``precision=None``. Starts as ``"exact"``.
+    memory_limit : int or None, optional
+        The most bytes of GPU memory that a call takes as workspace, from 1 MiB. Starts as None,
+        which leaves only the library's own limit.
+    progress : bool, optional
+        Whether long work may show its progress. Starts as True.
+    """
+    given = {"device": device, "precision": precision, "progress": progress}
+    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if memory_limit is not _KEEP:
+        changes["memory_limit"] = memory_limit
+    for name, value in changes.items():
+        check_parameter("set_config", name, value, *_RULES[name])
+    _state.settings.update(changes)
+
+
+@contextmanager
+def config_context(**settings: Any) -> Iterator[None]:
+    """Apply the settings of `set_config` inside a ``with`` block."""
+    before = get_config()
+    set_config(**settings)
+    try:
+        yield
+    finally:
+        _state.settings = before
+
+
+def resolve_precision(requested: str | None) -> Precision:
+    """Return the precision that runs: the environment wins, then the argument, then the setting."""
+    precision: Any = _state.settings["precision"] if requested is None else requested
+    if precision != "exact" and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0":
+        return "exact"
+    resolved: Precision = precision
+    return resolved

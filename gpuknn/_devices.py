@@ -1,0 +1,33 @@
+"""Turns a ``device`` argument into a backend."""
+
+from __future__ import annotations
+
+import warnings
+
+from ._backends.cpu import CpuBackend
+from ._backends.gpu import GpuBackend
+from ._backends.gpu.runtime import UnusableGpuError
+from ._backends.protocol import Backend
+from ._config import get_setting
+
+_warned: set[str] = set()
+
+
+def select_backend(device: str, data_on: int | None = None, n_jobs: int | None = None) -> Backend:
+    """Return the backend for a valid ``device``.
+
+    Unless ``device`` names a card, the one that holds the data (``data_on``) is preferred.
+    """
+    if device == "auto":
+        device = get_setting("device")
+    if device != "cpu":
+        _, _, ordinal = device.partition(":")
+        try:
+            return GpuBackend(int(ordinal) if ordinal else data_on)
+        except UnusableGpuError as error:
+            if device != "auto":
+                raise RuntimeError(f"device={device!r} cannot be used: {error}.") from None
+            if error.present and str(error) not in _warned:
+                _warned.add(str(error))
+                warnings.warn(f"gpuknn runs on the CPU: {error}.", RuntimeWarning, stacklevel=4)
+    return CpuBackend(int(n_jobs) if n_jobs is not None and n_jobs > 0 else None)

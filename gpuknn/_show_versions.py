@@ -1,0 +1,34 @@
+"""A report for bug reports."""
+
+from __future__ import annotations
+
+import platform
+from importlib import metadata
+
+from ._backends.gpu import runtime
+
+
+def show_versions() -> None:
+    """Print the libraries' versions, the card and driver, and why the GPU is unusable if it is."""
+    from . import __version__
+
+    lines = {"gpuknn": __version__, "python": platform.python_version()}
+    lines["platform"] = platform.platform()
+    for package in ("scikit-learn", "numpy", "scipy", "cupy-cuda13x"):
+        try:
+            lines[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            lines[package] = "not installed"
+    try:
+        native = runtime.import_native()
+        lines["compiled for"] = native.compiled_architectures()
+        driver = native.driver_version()
+        lines["driver"] = f"for CUDA {driver // 1000}.{driver % 1000 // 10}" if driver else "none"
+        card = runtime.open_runtime(None).card
+        major, minor = card.capability
+        lines["GPU"] = f"{card.name} (sm_{major}{minor}, {card.multiprocessors} multiprocessors)"
+        lines["tile loop"] = "wgmma" if card.wgmma else "mma.sync"
+    except RuntimeError as error:
+        lines["GPU"] = f"unusable: {error}"
+    for name, value in lines.items():
+        print(f"{name:>13}: {value}")

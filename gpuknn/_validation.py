@@ -1,0 +1,80 @@
+"""Checks of input data, by scikit-learn itself wherever that needs no trip through the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from sklearn.utils import assert_all_finite, check_array
+from sklearn.utils.validation import validate_data
+
+from ._backends.protocol import NonFiniteError
+from ._interchange import Origin, unwrap
+
+# The first is what anything else becomes. The backends convert the rest as they copy them.
+_DTYPES = [np.dtype(code) for code in "f8 f4 f2 i8 i4 i2 i1 u8 u4 u2 u1 ?".split()]
+_FLOAT64, _FLOAT32 = _DTYPES[:2]
+
+
+def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
+    """Return ``X`` as a non-empty 2-D NumPy or CuPy array of real numbers.
+
+    As ``validate_data``, this records or checks the estimator's width and feature names. Whether
+    the values are finite is left to the backend: see `reworded`.
+    """
+    X = unwrap(X, origin)
+    is_array = origin.gpu is not None or type(X) is np.ndarray
+    if is_array and X.ndim == 2 and X.size > 0 and X.dtype in _DTYPES:
+        # validate_data takes as long as a small search, so it is skipped when it has nothing to say.
+        if reset or X.shape[1] != estimator.n_features_in_ or _has_names(estimator):
+            validate_data(estimator, X, reset=reset, skip_check_array=True)
+        return X
+    if origin.gpu is not None:
+        _refuse_device_array(estimator, X)
+    if getattr(X, "dtype", None) in (np.dtype(">f4"), np.dtype(">f2")):
+        X = X.astype(_FLOAT32)
+    return validate_data(estimator, X, reset=reset, dtype=_DTYPES, ensure_all_finite=False)
+
+
+def _has_names(estimator: Any) -> bool:
+    return "feature_names_in_" in vars(estimator)
+
+
+def _refuse_device_array(estimator: Any, X: Any) -> None:
+    """Raise the error that scikit-learn has for an array of this shape and type."""
+    if X.dtype.kind in "biufc":
+        check_array(np.broadcast_to(X.dtype.type(0), X.shape), estimator=estimator, input_name="X")
+    raise ValueError(f"Arrays of {X.dtype} are not supported on a GPU; convert them to float32.")
+
+
+def working_dtype(*arrays: Any) -> np.dtype:
+    """Return float32 if that holds all the arrays' floats exactly, and otherwise float64."""
+    for array in arrays:
+        if array.dtype.kind != "f" or array.dtype.itemsize > 4:
+            return _FLOAT64
+    return _FLOAT32
+
+
+def reworded(error: NonFiniteError, owner: str, dtype: np.dtype, name: str = "X") -> ValueError:
+    """Return scikit-learn's error for the value that a backend refused."""
+    try:
+        value = np.array([np.nan if error.has_nan else np.inf], dtype)
+        assert_all_finite(value, estimator_name=owner, input_name=name)
+    except ValueError as worded:
+        return worded.with_traceback(None)
+    # scikit-learn is configured to assume that input is finite.
+    return ValueError(f"Input {name} contains {'NaN' if error.has_nan else 'infinity'}.")
+
+
+@contextmanager
+def unchanged_on_failure(estimator: object) -> Iterator[None]:
+    """Put the estimator's attributes back if the block raises."""
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        vars(estimator).clear()
+        vars(estimator).update(before)
+        raise

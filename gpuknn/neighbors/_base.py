@@ -1,0 +1,100 @@
+"""The query methods that every neighbour estimator shares."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import sklearn
+from sklearn.utils.validation import check_is_fitted
+
+
+class KNeighborsMixin(ABC):
+    """``kneighbors`` and ``kneighbors_graph``, over a subclass's ``_search``."""
+
+    n_neighbors: int | None
+    n_samples_fit_: int
+
+    @abstractmethod
+    def _search(self, X: Any | None, k: int, *, as_numpy: bool) -> tuple[Any, Any]:
+        """Return distances and row numbers, where ``X`` lives unless ``as_numpy``."""
+
+    def kneighbors(
+        self, X: Any | None = None, n_neighbors: int | None = None, return_distance: bool = True
+    ) -> Any:
+        """Find the nearest fitted rows of each query.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features), default=None
+            The queries, on the host or on a GPU. By default each fitted row is a query, and is not
+            its own neighbour.
+        n_neighbors : int, default=None
+            How many neighbours to find; by default, the constructor's.
+        return_distance : bool, default=True
+            Whether to return the distances too.
+
+        Returns
+        -------
+        distances : array of shape (n_queries, n_neighbors)
+            Ascending; only if ``return_distance``. They are float32 if the fitted rows and the
+            queries are both float32 or float16, and otherwise float64.
+        indices : int64 array of shape (n_queries, n_neighbors)
+            Row numbers; at equal distances the lowest comes first. Both arrays are of the same
+            library, and on the same device, as the queries.
+        """
+        result = self._search(X, self._checked_k(X, n_neighbors), as_numpy=False)
+        return result if return_distance else result[1]
+
+    def kneighbors_graph(
+        self, X: Any | None = None, n_neighbors: int | None = None, mode: str = "connectivity"
+    ) -> Any:
+        """Compute the graph from each query to its nearest fitted rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features), default=None
+            The queries, as for `kneighbors`.
+        n_neighbors : int, default=None
+            How many neighbours to find; by default, the constructor's.
+        mode : {"connectivity", "distance"}, default="connectivity"
+            Whether an edge holds 1 or its distance.
+
+        Returns
+        -------
+        graph : SciPy CSR matrix of shape (n_queries, n_samples_fit_)
+            On the host, with each row's entries in order of distance.
+        """
+        k = self._checked_k(X, n_neighbors)
+        if mode not in ("connectivity", "distance"):
+            raise ValueError(
+                'Unsupported mode, must be one of "connectivity", or "distance" '
+                f'but got "{mode}" instead'
+            )
+        distances, indices = self._search(X, k, as_numpy=True)
+        values = distances.ravel() if mode == "distance" else np.ones(indices.size)
+        as_array = sklearn.get_config().get("sparse_interface") == "sparray"
+        return (scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix)(
+            (values, indices.ravel(), np.arange(0, indices.size + 1, k)),
+            shape=(len(indices), self.n_samples_fit_),
+        )
+
+    def _checked_k(self, X: Any | None, n_neighbors: Any) -> int:
+        if not hasattr(self, "n_samples_fit_"):
+            check_is_fitted(self)
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        if not isinstance(k, int | Integral):
+            raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
+        if k <= 0:
+            raise ValueError(f"Expected n_neighbors > 0. Got {k}")
+        if int(k) + (X is None) > self.n_samples_fit_:
+            n_queries = self.n_samples_fit_ if X is None else operator.length_hint(X)
+            raise ValueError(
+                f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but "
+                f"n_neighbors = {k}, n_samples_fit = {self.n_samples_fit_}, n_samples = {n_queries}"
+            )
+        return int(k)
