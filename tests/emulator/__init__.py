@@ -1,0 +1,89 @@
+"""Runs the GPU backend, its Cython wrapper and its kernels on the CPU.
+
+The kernels are compiled by g++ against the stand-in headers in include/, and scheduler.cpp runs
+them. `emulated_gpu` gives the backend that build, and NumPy's memory, in place of a card.
+``python -m tests.emulator`` runs a script or some tests that way, under the sanitizers.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import os
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import numpy as np
+
+from .toolchain import build
+
+
+class DeviceArray(np.ndarray):
+    """An array in the emulated card's memory."""
+
+
+class EmulatedRuntime:
+    """Stands in for `gpuknn._backends.gpu.runtime.Runtime`."""
+
+    ordinal = 0
+
+    def __init__(self, native, card):
+        self.native = native
+        self.card = card
+
+    def scope(self, X):
+        return nullcontext()
+
+    def stream(self):
+        return 0
+
+    def empty(self, shape, dtype=np.uint8):
+        array = DeviceArray(shape, dtype)
+        reverse = os.environ.get("GPUKNN_EMULATOR_ORDER") == "reverse"
+        ctypes.memset(self.pointer(array), 0xFF if reverse else 0xF5, array.nbytes)  # garbage
+        return array
+
+    @staticmethod
+    def pointer(array):
+        return array.ctypes.data
+
+    def is_resident(self, X):
+        return isinstance(X, DeviceArray)
+
+    def upload(self, X, dtype):
+        array = DeviceArray(X.shape, dtype)
+        array[...] = X
+        return array
+
+    def download(self, array, out=None):
+        if out is None:
+            return np.array(array)
+        np.copyto(out, array, casting="no")
+        return out
+
+
+@functools.cache
+def _load_native():
+    """The wrapper, with the sanitizers if this process was started with their library."""
+    path = build("_native.so", sanitize=hasattr(ctypes.CDLL(None), "__asan_init"))
+    spec = importlib.util.spec_from_file_location("emulator._native", path)
+    native = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(native)
+    return native
+
+
+@contextmanager
+def emulated_gpu():
+    """Make ``device="cuda"`` run on the emulator, in every thread. Input stays on the host."""
+    from gpuknn._backends.gpu import runtime
+    from gpuknn._backends.plan import Card
+
+    native = _load_native()
+    emulated = EmulatedRuntime(native, Card(*native.current_card()))
+
+    def open_runtime(ordinal):
+        if ordinal:
+            raise runtime.UnusableGpuError(f"there is no cuda:{ordinal}; 1 GPU(s) are visible")
+        return emulated
+
+    with mock.patch.multiple(runtime, open_runtime=open_runtime, import_native=lambda: native):
+        yield

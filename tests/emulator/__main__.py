@@ -7,6 +7,7 @@ python -m tests.emulator [--no-asan] [--reverse] -m pytest [arguments]
 import os
 import runpy
 import sys
+from contextlib import nullcontext
 
 from .toolchain import ROOT, build, environment, why_unavailable
 
@@ -15,7 +16,8 @@ def run(arguments):
     """Run a script or module as Python would, inside `emulated_gpu`."""
     from emulator import emulated_gpu
 
-    with emulated_gpu():
+    # The tests' fixtures choose the emulator themselves, and leave out tests that need a real GPU.
+    with nullcontext() if arguments[:2] == ["-m", "pytest"] else emulated_gpu():
         if arguments[0] == "-m":
             sys.argv = arguments[1:]
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

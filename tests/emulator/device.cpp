@@ -1,0 +1,16 @@
+// Stands in for cuda/device.cu: one small card of compute capability 8.0.
+
+#include "api.h"
+#include "emulator.h"
+
+namespace gpuknn {
+
+const char* compiled_architectures() { return "80"; }
+int driver_version() { return 13000; }
+int device_count() { return 1; }
+
+Card current_card() {
+  return {"CPU emulator", 8, 0, emulator::kMultiprocessors, emulator::kSharedBytes, false};
+}
+
+}  // namespace gpuknn
