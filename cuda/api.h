@@ -73,6 +73,12 @@ void choose_frame(Matrix rows, Frame frame, Stream stream);
 size_t packed_rows_bytes(int count, int width);
 void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream);
 
+// ---- Distance matrices --------------------------------------------------------------------------
+
+// kernels/distances.cu. Line i of `out`, of the queries' type, gets query i's distances.
+void direct_distances(Matrix queries, Matrix rows, Metric metric, void* out, int64_t stride,
+                      Stream stream);
+
 // ---- Exact search -------------------------------------------------------------------------------
 
 // A line of k for each row of the query array. Distances have the queries' type.

@@ -41,20 +41,27 @@ class Row {
   // Reads the N features from `first`, a multiple of four. Those past the width are 0.
   template <int N>
   __device__ void load(Real (&values)[N], int first) const {
+    load_unscaled(values, first);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = scaled(values[i]);
+  }
+
+  // The two halves of load, for callers that have other work to do while the values arrive.
+  template <int N>
+  __device__ void load_unscaled(Real (&values)[N], int first) const {
     if (sizeof(Real) == 8 && is_double_) {
       load_as<Real>(values, first);
     } else {
       load_as<float>(values, first);
     }
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = rounded_product(values[i], factor_);
   }
+  __device__ Real scaled(Real value) const { return rounded_product(value, factor_); }
 
   __device__ Real operator[](int feature) const {
     const Real value = sizeof(Real) == 8 && is_double_
                            ? reinterpret_cast<const Real*>(data_)[feature]
                            : reinterpret_cast<const float*>(data_)[feature];
-    return rounded_product(value, factor_);
+    return scaled(value);
   }
 
  private:

@@ -16,6 +16,7 @@ namespace gpuknn::sm90 {
 constexpr int kWarpgroup = 4 * kWarp;
 constexpr int kThreads = 3 * kWarpgroup;
 constexpr int kMostStages = 14;
+constexpr int kMostStageSteps = 4;
 constexpr int kBarrierBytes = 16 * (kMostStages + 2);
 
 __host__ __device__ inline int stage_bytes(const TilePlan& plan) {
@@ -84,6 +85,23 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
   });
 }
 
+// Starts a stage's products as one group. In a loop of unknown length, ptxas would make a group of
+// each, and the wait for the stage before would become a wait for this one.
+template <int Steps>
+__device__ __forceinline__ void issue_steps(Scores& scores, uint64_t a, uint64_t b, int steps,
+                                            int accumulate) {
+  if constexpr (Steps > 1) {
+    if (steps < Steps) return issue_steps<Steps - 1>(scores, a, b, steps, accumulate);
+  }
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < Steps; ++i) {
+    wgmma_64x256x16(scores.registers, a + i * kQueryStepBytes / 16, b + i * kRowStepBytes / 16,
+                    i > 0 || accumulate);
+  }
+  wgmma_commit();
+}
+
 // Computes one warpgroup's scores for the next tile of rows in the ring.
 __device__ __forceinline__ void multiply_tile(Scores& scores, const Product& product,
                                               const TilePlan& plan, Ring& stages,
@@ -99,15 +117,10 @@ __device__ __forceinline__ void multiply_tile(Scores& scores, const Product& pro
     const int steps = min(plan.stage_steps, product.steps - step);
     const uint32_t queries = plan.query_slots ? resident_queries + step * kQueryStepBytes
                                               : stages.buffer() + steps * kRowStepBytes;
-    uint64_t a = describe(queries + group * 64 * 16, kQueryTile * 16);
-    uint64_t b = describe(stages.buffer(), kRowTile * 16);
+    const uint64_t a = describe(queries + group * 64 * 16, kQueryTile * 16);
+    const uint64_t b = describe(stages.buffer(), kRowTile * 16);
     barrier_wait(stages.full(), stages.parity);
-    wgmma_fence();
-#pragma unroll 1
-    for (int i = 0; i < steps; ++i, a += kQueryStepBytes / 16, b += kRowStepBytes / 16) {
-      wgmma_64x256x16(scores.registers, a, b, step + i);
-    }
-    wgmma_commit();
+    issue_steps<kMostStageSteps>(scores, a, b, steps, step);
     if (issued == plan.lead) give_turn(2 - group);
     wgmma_wait<1>();  // the stage before this one has been read
     if (in_use) release(in_use);

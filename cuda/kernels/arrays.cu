@@ -84,15 +84,17 @@ template <class Real>
 __global__ void drop_self_kernel(Answers from, Answers to, int first, int count) {
   const int64_t query = global_thread() / kWarp;
   if (query >= count) return;
-  int dropped = 0;
+  int dropped = -1;
   for (int i = threadIdx.x % kWarp; i < from.k; i += kWarp) {
     if (from.indices[query * from.k + i] == first + query) dropped = i;
   }
   dropped = team_max(dropped);
+  const Real* const distances = static_cast<const Real*>(from.distances) + query * from.k;
+  if (dropped < 0) dropped = distances[0] == distances[to.k] ? 0 : to.k;
   for (int i = threadIdx.x % kWarp; i < to.k; i += kWarp) {
-    const int64_t source = query * from.k + i + (i >= dropped);
-    to.indices[query * to.k + i] = from.indices[source];
-    static_cast<Real*>(to.distances)[query * to.k + i] = static_cast<Real*>(from.distances)[source];
+    const int source = i + (i >= dropped);
+    to.indices[query * to.k + i] = from.indices[query * from.k + source];
+    static_cast<Real*>(to.distances)[query * to.k + i] = distances[source];
   }
 }
 

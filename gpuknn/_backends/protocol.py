@@ -74,7 +74,8 @@ class Backend(Protocol):
     def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:
         """Take one column out of the answers for rows ``first``, ``first + 1``, and so on.
 
-        Each loses its own number or, if copies have crowded that out, its first entry.
+        Each loses its own number. If copies have crowded that out, so that all its distances are
+        equal, it loses its first entry; if nearer rows have, as under inner product, its last.
         """
 
 

@@ -100,9 +100,9 @@ class Runtime:
         staging.upload(self._cupy, X, array)
         return array
 
-    def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+    def download(self, array: Array) -> np.ndarray:
         """Copy a C-contiguous array to the host, and wait for it."""
-        copy: np.ndarray = array.get(out=out)
+        copy: np.ndarray = array.get()
         return copy
 
 
