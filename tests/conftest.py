@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import gpuknn
+from gpuknn._backends import plan
+from gpuknn._devices import select_backend
 
 pytest.register_assert_rewrite("oracle")
 
@@ -46,10 +48,11 @@ def pytest_runtest_setup(item):
 
 @functools.cache
 def _why_no_gpu():
+    """Runs no kernel, so that a broken one fails tests rather than skipping them."""
     try:
-        gpuknn.NearestNeighbors(device="cuda").fit(np.eye(2))
+        select_backend("cuda")
     except RuntimeError as error:
-        return f"no usable GPU: {error}"
+        return str(error)
     return None
 
 
@@ -67,8 +70,6 @@ def _running_on(route):
 
             stack.enter_context(emulated_gpu())
         if forced := (GPU_ROUTES | EMULATOR_ROUTES).get(route):
-            from gpuknn._backends import plan
-
             stack.enter_context(plan.override(**forced))
         stack.enter_context(gpuknn.config_context(device=device))
         yield device

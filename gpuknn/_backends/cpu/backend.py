@@ -35,6 +35,9 @@ class CpuBackend:
     def scope(self, X: object) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return np.empty(shape, dtype)
+
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> np.ndarray:
         if not isinstance(X, np.ndarray):
             X, copy = X.get(), False
@@ -55,7 +58,8 @@ class CpuBackend:
         """Search exactly, whatever the ``precision``."""
         _check_finite(queries)
         rows, metric, frame = index
-        blocks, shards, n_workers = split_search(len(queries), *rows.shape, k, self.n_threads)
+        n_rows, width = rows.shape
+        blocks, shards, n_workers = split_search(len(queries), n_rows, width, k, self.n_threads)
 
         def search_shard(task: tuple[slice, slice]) -> tuple[np.ndarray, np.ndarray]:
             block, shard = task

@@ -204,8 +204,8 @@ def _squared_norms(X: np.ndarray) -> np.ndarray:
     return norms
 
 
-def _gamma(width: int, dtype: DTypeLike) -> float:
-    roundoff = (width + 16) * float(np.finfo(np.dtype(dtype)).eps) / 2
+def _gamma(width: int, dtype: np.dtype | type[np.float64]) -> float:
+    roundoff = (width + 16) * float(np.finfo(dtype).eps) / 2
     return roundoff / (1 - roundoff)
 
 

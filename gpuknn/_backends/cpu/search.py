@@ -7,7 +7,8 @@ BLAS does with the last bits of a score.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -41,27 +42,24 @@ class _Pairs(NamedTuple):
         return _Pairs(*(column.take(positions) for column in self))
 
 
+class _TooManySurvivorsError(Exception):
+    """Ranking them all would take longer than a more precise screen."""
+
+
 def search(
     queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric, frame: Frame
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the distances and numbers of each query's ``k`` nearest rows.
-
-    A float32 screen settles ordinary data. If it lets too many rows through, as tight clusters and
-    duplicates make it do, the block starts again in float64, without the surplus copies.
-    """
-    with np.errstate(all="ignore"):
-        best = None
-        if rows.shape[1] <= _FLOAT32_MAX_WIDTH:
-            budget = len(rows) + len(queries) * (4 * k + len(rows) // _RANKING_COST)
-            screen = make_screen(queries, metric, frame, np.float32)
-            survivors = _survivors(screen, len(queries), rows, k, np.float32, skip_copies=False)
-            best = _rank(survivors, queries, rows, k, metric, budget)
-        if best is None:
-            screen = make_screen(queries, metric, frame, np.float64)
-            survivors = _survivors(screen, len(queries), rows, k, np.float64, skip_copies=True)
-            best = _rank(survivors, queries, rows, k, metric, np.inf)
-    assert best is not None
-    return best.values.reshape(-1, k), best.rows.reshape(-1, k)
+    """Return the distances and numbers of each query's ``k`` nearest rows."""
+    # Under these metrics every row ties for a zero query, so no screen could discard any.
+    ties = ~queries.any(axis=1) & (metric.name in ("cosine", "inner_product"))
+    distances = np.empty((len(queries), k), queries.dtype)
+    indices = np.empty((len(queries), k), np.int64)
+    for group, candidates in ((ties, rows[:k]), (~ties, rows)):
+        if group.any():
+            with np.errstate(all="ignore"):
+                best = _screen_and_rank(queries[group], candidates, k, metric, frame)
+            distances[group], indices[group] = best.values.reshape(-1, k), best.rows.reshape(-1, k)
+    return distances, indices
 
 
 def merge_answers(answers: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
@@ -74,6 +72,26 @@ def merge_answers(answers: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndar
     return np.take_along_axis(distances, order, axis=1), np.take_along_axis(indices, order, axis=1)
 
 
+def _screen_and_rank(
+    queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric, frame: Frame
+) -> _Pairs:
+    """Screen in float32, which settles ordinary data.
+
+    If that lets too many rows through, as tight clusters and duplicates make it do, start again in
+    float64, without the surplus copies, and rank whatever survives.
+    """
+    if rows.shape[1] <= _FLOAT32_MAX_WIDTH:
+        budget = len(rows) + len(queries) * (4 * k + len(rows) // _RANKING_COST)
+        screen = make_screen(queries, metric, frame, np.float32)
+        survivors = _survivors(screen, len(queries), rows, k, np.float32, skip_copies=False)
+        with suppress(_TooManySurvivorsError):
+            return _rank(survivors, queries, rows, k, metric, budget)
+        survivors.close()  # Frees its workspace before the next one is allocated.
+    screen = make_screen(queries, metric, frame, np.float64)
+    survivors = _survivors(screen, len(queries), rows, k, np.float64, skip_copies=True)
+    return _rank(survivors, queries, rows, k, metric, budget=np.inf)
+
+
 def _rank(
     survivors: Iterator[_Pairs],
     queries: np.ndarray,
@@ -81,13 +99,13 @@ def _rank(
     k: int,
     metric: Metric,
     budget: float,
-) -> _Pairs | None:
-    """Return each query's ``k`` nearest survivors, or None if there are more than ``budget``."""
+) -> _Pairs:
+    """Return each query's ``k`` nearest survivors, unless there are more than ``budget``."""
     best: list[_Pairs] = []
     for pairs in survivors:
         budget -= len(pairs.rows)
         if budget < 0:
-            return None
+            raise _TooManySurvivorsError
         distances = paired_distances(queries, rows, pairs.queries, pairs.rows, metric)
         best = [_smallest(_concatenate([*best, pairs._replace(values=distances)]), k)]
     return best[0]
@@ -103,7 +121,7 @@ def _smallest(pairs: _Pairs, k: int) -> _Pairs:
 
 def _survivors(
     screen: Screen, n_queries: int, rows: np.ndarray, k: int, dtype: type, skip_copies: bool
-) -> Iterator[_Pairs]:
+) -> Generator[_Pairs, None, None]:
     """Yield, in bounded batches, the pairs that the screen cannot rule out."""
     n_rows, width = rows.shape
     step = max(1, min(n_rows, _TILE_SCORES // n_queries, _TILE_VALUES // width))
@@ -205,9 +223,9 @@ def _concatenate(batches: list[_Pairs]) -> _Pairs:
 
 def _among_first_copies(rows: np.ndarray, k: int) -> np.ndarray:
     """Mark the rows that have fewer than ``k`` earlier copies. No other can be returned."""
-    keys = rows.view(np.dtype((np.void, rows[0].nbytes))).ravel()
-    order = np.argsort(keys, kind="stable")
-    ordered = rows.take(order, axis=0).view(f"u{rows.itemsize}")  # As sorted: 0 differs from -0.
+    bits = (rows + 0).view(f"u{rows.itemsize}")  # Adding zero turns -0 into 0.
+    order = np.argsort(bits.view((np.void, bits[0].nbytes)).ravel(), kind="stable")
+    ordered = bits.take(order, axis=0)
     needed = np.ones(len(rows), bool)
     needed[order[k:]] = (ordered[k:] != ordered[:-k]).any(axis=1)
     return needed

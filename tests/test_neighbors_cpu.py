@@ -1,0 +1,54 @@
+"""The CPU backend's tiles, shards and workspace, which data of a test's size would not strain."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from gpuknn import NearestNeighbors
+from gpuknn._backends.cpu import parallel, search
+from oracle import METRICS, assert_same_bits
+from test_exactness import CASES, DTYPES, N_QUERIES, make_data
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("case", CASES)
+def test_cutting_up_the_work_changes_no_bit(monkeypatch, case, metric, dtype):
+    Q, X = make_data(case, 900, 5, dtype)
+    model = NearestNeighbors(n_neighbors=3, metric=metric, device="cpu", n_jobs=2).fit(X)
+    distances, indices = model.kneighbors(Q, len(X))
+    monkeypatch.setattr(search, "_TILE_SCORES", N_QUERIES * 97)
+    monkeypatch.setattr(search, "_WAITING_PAIRS", 500)
+    monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
+    assert_same_bits(model.kneighbors(Q), (distances[:, :3], indices[:, :3]))
+
+
+@pytest.mark.parametrize("n_threads", [1, 2, 7, 64])
+@pytest.mark.parametrize("n_queries", [1, 5, 129, 100_000])
+@pytest.mark.parametrize("n_rows, k", [(1, 1), (3000, 3000), (10**6, 10), (10**6, 10**6)])
+def test_split_covers_everything_once(n_rows, k, n_queries, n_threads):
+    blocks, shards, n_workers = parallel.split_search(n_queries, n_rows, 128, k, n_threads)
+    for parts, length, shortest in ((blocks, n_queries, 1), (shards, n_rows, k)):
+        assert [0] + [part.stop for part in parts] == [part.start for part in parts] + [length]
+        assert min(part.stop - part.start for part in parts) >= shortest
+    assert n_workers <= n_threads
+
+
+def test_small_search_starts_no_thread():
+    assert parallel.split_search(10, 1000, 16, 5, None).n_workers == 0
+
+
+def test_workspace_is_bounded_when_every_row_ties(rng):
+    """From so far away, all 12 million distances round to the same number."""
+    X = rng.normal(size=(100_000, 2)).astype(np.float32)
+    Q = np.full((120, 2), 1e20, np.float32)
+    model = NearestNeighbors(device="cpu", n_jobs=1).fit(X)
+    tracemalloc.start()
+    try:
+        indices = model.kneighbors(Q, return_distance=False)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (indices == np.arange(5)).all()
+    assert peak < 128 * 2**20
