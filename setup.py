@@ -30,7 +30,8 @@ NATIVE = Extension(
     include_dirs=[str(CUDA_SOURCES)],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
-    extra_compile_args=["-std=c++17", "-g0", "-fvisibility=hidden"],
+    # Cython generates struct converters that nothing calls.
+    extra_compile_args=["-std=c++17", "-g0", "-fvisibility=hidden", "-Wno-unused-function"],
     libraries=["cudart_static", "dl", "pthread", "rt"],
     # Keeps our copy of the CUDA runtime apart from those of CuPy and torch.
     extra_link_args=["-Wl,--exclude-libs,ALL"],
