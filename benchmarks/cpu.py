@@ -21,7 +21,7 @@ from threadpoolctl import threadpool_info
 
 import gpuknn
 
-ROWS_BY_WIDTH = {3: 50_000, 32: 40_000, 128: 20_000, 768: 6_000}
+ROWS_BY_WIDTH = {3: 30_000, 32: 30_000, 128: 20_000, 768: 6_000}
 NEIGHBORS = (1, 10, 100)
 BATCHES = (1, 50, 2000)
 

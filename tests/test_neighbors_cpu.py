@@ -7,7 +7,7 @@ import pytest
 
 from gpuknn import NearestNeighbors
 from gpuknn._backends.cpu import parallel, search
-from oracle import METRICS, assert_same_bits
+from oracle import METRICS, assert_same_bits, check_neighbors
 from test_exactness import CASES, DTYPES, N_QUERIES, make_data
 
 
@@ -22,6 +22,7 @@ def test_cutting_up_the_work_changes_no_bit(monkeypatch, case, metric, dtype):
     monkeypatch.setattr(search, "_WAITING_PAIRS", 500)
     monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
     assert_same_bits(model.kneighbors(Q), (distances[:, :3], indices[:, :3]))
+    assert_same_bits(model.kneighbors(Q[:6]), (distances[:6, :3], indices[:6, :3]))
 
 
 @pytest.mark.parametrize("n_threads", [1, 2, 7, 64])
@@ -33,6 +34,17 @@ def test_split_covers_everything_once(n_rows, k, n_queries, n_threads):
         assert [0] + [part.stop for part in parts] == [part.start for part in parts] + [length]
         assert min(part.stop - part.start for part in parts) >= shortest
     assert n_workers <= n_threads
+
+
+@pytest.mark.parametrize("row", [0, 99])
+def test_threads_copy_and_check_every_row(monkeypatch, rng, row):
+    monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
+    X = np.asfortranarray(rng.normal(size=(100, 4)))
+    model = NearestNeighbors(device="cpu", n_jobs=3).fit(X)
+    check_neighbors(model.kneighbors(X), X, X, 5)
+    X[row, 2] = np.nan
+    with pytest.raises(ValueError, match="Input X contains NaN"):
+        model.fit(X)
 
 
 def test_small_search_starts_no_thread():

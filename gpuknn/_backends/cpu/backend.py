@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..protocol import Metric, NonFiniteError, Precision
-from .parallel import map_tasks, split_search
+from .parallel import map_row_ranges, map_tasks, split_search
 from .screens import Frame, choose_frame
 from .search import merge_answers, search
 
@@ -41,22 +41,28 @@ class CpuBackend:
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> np.ndarray:
         if not isinstance(X, np.ndarray):
             X, copy = X.get(), False
-        if copy:
-            return np.array(X, dtype=dtype, order="C")
-        return np.require(X, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+        if not copy and X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned:
+            return np.asarray(X)
+        result = np.empty(X.shape, dtype)
+
+        def copy_range(rows: slice) -> None:
+            result[rows] = X[rows]
+
+        map_row_ranges(copy_range, X.shape, self.n_threads)
+        return result
 
     def to_numpy(self, array: np.ndarray) -> np.ndarray:
         return array
 
     def prepare(self, rows: np.ndarray, metric: Metric) -> CpuIndex:
-        _check_finite(rows)
+        self._check_finite(rows)
         return CpuIndex(rows, metric, choose_frame(rows, metric))
 
     def knn(
         self, index: CpuIndex, queries: np.ndarray, k: int, precision: Precision
     ) -> tuple[np.ndarray, np.ndarray]:
         """Search exactly, whatever the ``precision``."""
-        _check_finite(queries)
+        self._check_finite(queries)
         rows, metric, frame = index
         n_rows, width = rows.shape
         blocks, shards, n_workers = split_search(len(queries), n_rows, width, k, self.n_threads)
@@ -86,12 +92,11 @@ class CpuBackend:
         shape = (n_queries, k - 1)
         return distances[keep].reshape(shape), indices[keep].reshape(shape)
 
-
-def _check_finite(X: np.ndarray) -> None:
-    """Raise `NonFiniteError` for NaN or infinity, in one pass as a rule and with no temporary."""
-    with np.errstate(all="ignore"):
-        if np.isfinite(np.einsum("ij->", X)):
+    def _check_finite(self, X: np.ndarray) -> None:
+        """Raise `NonFiniteError` for NaN or infinity, as a rule in one pass and with no copy."""
+        sums = map_row_ranges(lambda rows: np.einsum("ij->", X[rows]), X.shape, self.n_threads)
+        if np.isfinite(sums).all():
             return
-        extremes = np.array([X.min(), X.max()])  # The sum may only have overflowed.
-    if not np.isfinite(extremes).all():
-        raise NonFiniteError(has_nan=bool(np.isnan(extremes).any()))
+        extremes = np.array([X.min(), X.max()])  # A sum may only have overflowed.
+        if not np.isfinite(extremes).all():
+            raise NonFiniteError(has_nan=bool(np.isnan(extremes).any()))

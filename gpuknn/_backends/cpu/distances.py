@@ -80,12 +80,12 @@ def _squared_lengths(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _euclidean(A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    sums, exponents = _squared_lengths(A - B)
+    sums, exponents = _squared_lengths(np.subtract(A, B, out=A))
     return np.ldexp(np.sqrt(sums), exponents)
 
 
 def _sqeuclidean(A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    sums, exponents = _squared_lengths(A - B)
+    sums, exponents = _squared_lengths(np.subtract(A, B, out=A))
     return np.ldexp(sums, 2 * exponents)
 
 
@@ -105,6 +105,7 @@ def _inner_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:
     return 0 - sums  # Negation would turn 0 into -0.
 
 
+# Each takes two float64 arrays of the same shape, and may overwrite them.
 _DISTANCES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "euclidean": _euclidean,
     "sqeuclidean": _sqeuclidean,

@@ -1,4 +1,4 @@
-"""Cutting a search into tasks, and running them on threads that each call BLAS alone."""
+"""Cutting work into tasks, and running them on threads that each call BLAS alone."""
 
 from __future__ import annotations
 
@@ -26,8 +26,10 @@ _MAX_BLOCK_NEIGHBORS = 2**17
 # Each shard of the rows ranks k of its own, which must stay cheap beside screening it.
 _MIN_SHARD_ROWS_PER_NEIGHBOR = 64
 
-# In multiply-adds of the matrix product: about two milliseconds, ten times a thread's start-up.
+# Work is counted in multiply-adds of the matrix product. A thread gets at least two milliseconds
+# or so, and a pass over an array costs as much per value as dozens of them.
 _MIN_WORK_PER_THREAD = 10**8
+_WORK_PER_VALUE = 64
 
 
 class Split(NamedTuple):
@@ -41,12 +43,10 @@ class Split(NamedTuple):
 
 def split_search(n_queries: int, n_rows: int, width: int, k: int, n_threads: int | None) -> Split:
     """Split by queries where there are enough of them, and by rows too where there are not."""
-    converting = 32 * n_rows * (width + 16)
+    converting = _WORK_PER_VALUE * n_rows * (width + 16)
     screening = n_queries * n_rows * (width + 32)
-    ranking = 64 * n_queries * k * (width + 128)
-    n_workers = (converting + screening + ranking) // _MIN_WORK_PER_THREAD
-    if n_workers:
-        n_workers = min(n_workers, n_threads or _usable_cores())
+    ranking = _WORK_PER_VALUE * n_queries * k * (width + 128)
+    n_workers = _count_workers(converting + screening + ranking, n_threads)
     lanes = max(1, n_workers)
 
     most_shards = max(1, n_rows // (_MIN_SHARD_ROWS_PER_NEIGHBOR * k))
@@ -55,6 +55,18 @@ def split_search(n_queries: int, n_rows: int, width: int, k: int, n_threads: int
     largest_block = max(1, min(_MAX_BLOCK, _MAX_BLOCK_NEIGHBORS // k))
     n_blocks = min(n_queries, lanes * _ceil_div(n_queries, lanes * largest_block))
     return Split(_even_slices(n_queries, n_blocks), _even_slices(n_rows, n_shards), n_workers)
+
+
+def map_row_ranges(
+    function: Callable[[slice], Result], shape: tuple[int, ...], n_threads: int | None
+) -> list[Result]:
+    """Make one pass over an array of this ``shape``, with a range of rows for each thread."""
+    n_rows, width = shape
+    n_workers = min(n_rows, _count_workers(_WORK_PER_VALUE * n_rows * width, n_threads))
+    if n_workers <= 1:
+        return [function(slice(None))]
+    with map_tasks(function, _even_slices(n_rows, n_workers), n_workers) as results:
+        return list(results)
 
 
 @contextmanager
@@ -109,6 +121,11 @@ _single_threaded_blas = _SingleThreadedBlas()
 @functools.cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
+
+
+def _count_workers(work: int, n_threads: int | None) -> int:
+    worthwhile = work // _MIN_WORK_PER_THREAD
+    return min(worthwhile, n_threads or _usable_cores()) if worthwhile else 0
 
 
 @functools.cache

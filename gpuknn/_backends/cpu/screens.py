@@ -20,10 +20,11 @@ product, and a fitted model needs no second copy of its rows.
 
 from __future__ import annotations
 
+import math
+import sys
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ..protocol import Metric
 from .distances import split_exponents, unit_vectors
@@ -32,6 +33,15 @@ _FRAME_SAMPLE = 64
 
 # Data within this many powers of two of 1 is left unscaled, which saves a pass over each tile.
 _HARMLESS_EXPONENT = 20
+
+# Rows may stay uncentred while that adds at most this much of their squared spread to the error.
+_HARMLESS_ERROR = 2.0**-14
+
+# For this many queries or fewer, converting a tile takes longer than multiplying by it.
+_FEW_QUERIES = 16
+
+# Beyond this width the error bound of a float32 product is too wide to discard much.
+_FLOAT32_MAX_WIDTH = 2**15
 
 
 class Frame(NamedTuple):
@@ -42,10 +52,15 @@ class Frame(NamedTuple):
 
     centre: np.ndarray
     exponent: int
+    offset: float = 0.0
+    """How far the centre is from the origin, over how far a typical row is from the centre."""
 
 
 class Screen(Protocol):
     """A block of queries, ready to be scored."""
+
+    dtype: np.dtype
+    """The type of the product and of the scores."""
 
     relative: float
     """The part of the error bound that is proportional to the distance."""
@@ -65,18 +80,33 @@ def choose_frame(rows: np.ndarray, metric: Metric) -> Frame:
     else:
         centre = np.zeros_like(rows[0])
     with np.errstate(all="ignore"):
-        sizes = np.abs(sample / 2 - centre / 2).max(axis=1)  # Halves cannot overflow.
+        sizes = np.abs(sample - centre).max(axis=1)
     sizes = np.sort(sizes[sizes > 0])
-    exponent = -int(np.frexp(sizes[len(sizes) // 2])[1]) if sizes.size else 0
+    spread = min(float(sizes[len(sizes) // 2]), sys.float_info.max) if sizes.size else 1.0
+    exponent = -math.frexp(spread)[1]
     if abs(exponent) <= _HARMLESS_EXPONENT:
-        return Frame(centre, 0)
+        exponent = 0
     largest = -np.finfo(rows.dtype).minexp  # The scale itself must be a normal number.
-    return Frame(centre, max(-largest, min(exponent, largest)))
+    return Frame(centre, max(-largest, min(exponent, largest)), float(abs(centre).max()) / spread)
 
 
-def make_screen(queries: np.ndarray, metric: Metric, frame: Frame, dtype: DTypeLike) -> Screen:
-    """Return the screen for ``metric`` whose product runs in ``dtype``."""
-    dtype = np.dtype(dtype)
+def fastest_screen(queries: np.ndarray, rows: np.ndarray, metric: Metric, frame: Frame) -> Screen:
+    """Return a screen that is precise enough for ordinary data."""
+    n_queries, width = queries.shape
+    if width > _FLOAT32_MAX_WIDTH:
+        return tightest_screen(queries, metric, frame)
+    harmless_offset = math.sqrt(_HARMLESS_ERROR / _gamma(width, rows.dtype))
+    if n_queries <= _FEW_QUERIES and frame.exponent == 0 and frame.offset <= harmless_offset:
+        return _make_screen(queries, metric, Frame(np.zeros_like(frame.centre), 0), rows.dtype)
+    return _make_screen(queries, metric, frame, np.dtype(np.float32))
+
+
+def tightest_screen(queries: np.ndarray, metric: Metric, frame: Frame) -> Screen:
+    """Return the screen with the smallest error."""
+    return _make_screen(queries, metric, frame, np.dtype(np.float64))
+
+
+def _make_screen(queries: np.ndarray, metric: Metric, frame: Frame, dtype: np.dtype) -> Screen:
     if metric.name == "cosine":
         return _CosineScreen(queries, dtype)
     if metric.name == "inner_product":
@@ -94,7 +124,9 @@ class _EuclideanScreen:
 
     def __init__(self, queries: np.ndarray, frame: Frame, dtype: np.dtype, squared: bool) -> None:
         width = queries.shape[1]
+        self.dtype = dtype
         self._frame = frame
+        self._as_given = len(queries) <= _FEW_QUERIES and not (frame.exponent or frame.centre.any())
         self._queries = self._embed(queries, dtype)
         norms = self._queries[:, width].copy()
         self._queries[:, :width] *= -2
@@ -114,12 +146,17 @@ class _EuclideanScreen:
         self._margin = (10 * gamma * norms + 2 * floor + _underflow(width, dtype)).astype(dtype)
 
     def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
-        np.matmul(self._queries, self._embed(rows, out.dtype).T, out=out)
+        if self._as_given and rows.dtype == out.dtype:
+            np.matmul(self._queries[:, :-2], rows.T, out=out)
+            out += _squared_norms(rows)
+            out += self._queries[:, -1:]
+        else:
+            np.matmul(self._queries, self._embed(rows, out.dtype).T, out=out)
         return self._margin
 
     def _embed(self, X: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Return ``[b, |b|^2, 1]`` for each row ``b`` in the frame."""
-        centre, exponent = self._frame
+        centre, exponent, _ = self._frame
         width = X.shape[1]
         result = np.empty((len(X), width + 2), dtype)
         vectors = result[:, :width]
@@ -144,6 +181,7 @@ class _CosineScreen:
 
     def __init__(self, queries: np.ndarray, dtype: np.dtype) -> None:
         n_queries, width = queries.shape
+        self.dtype = dtype
         self._queries = np.ones((n_queries, width + 1), dtype)
         self._queries[:, :width] = -unit_vectors(queries)
         self.relative = 2 * _final_error(width, queries.dtype)
@@ -175,6 +213,7 @@ class _InnerProductScreen:
     def __init__(self, queries: np.ndarray, exponent: int, dtype: np.dtype) -> None:
         width = queries.shape[1]
         mantissas, exponents = split_exponents(queries.astype(np.float64, copy=False))
+        self.dtype = dtype
         self._queries = (-mantissas).astype(dtype)
         self._exponent = exponent
         error = 2 * (_gamma(width, dtype) + _final_error(width, queries.dtype))

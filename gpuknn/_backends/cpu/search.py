@@ -7,7 +7,7 @@ BLAS does with the last bits of a score.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from ..protocol import Metric
 from .distances import paired_distances
-from .screens import Frame, Screen, make_screen
+from .screens import Frame, Screen, fastest_screen, tightest_screen
 
 # A tile is large enough that its few dozen NumPy calls leave the GIL free most of the time.
 _TILE_SCORES = 2**21
@@ -26,9 +26,6 @@ _WAITING_PAIRS = 2**18
 
 # Ranking one pair takes about as long as screening this many in float64.
 _RANKING_COST = 64
-
-# Beyond this width the error bound of a float32 product is too wide to discard much.
-_FLOAT32_MAX_WIDTH = 2**15
 
 
 class _Pairs(NamedTuple):
@@ -75,20 +72,18 @@ def merge_answers(answers: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndar
 def _screen_and_rank(
     queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric, frame: Frame
 ) -> _Pairs:
-    """Screen in float32, which settles ordinary data.
+    """Try the fastest screen, which settles ordinary data.
 
-    If that lets too many rows through, as tight clusters and duplicates make it do, start again in
-    float64, without the surplus copies, and rank whatever survives.
+    If that lets too many rows through, as tight clusters and duplicates make it do, start again
+    with the tightest one, without the surplus copies, and rank whatever survives.
     """
-    if rows.shape[1] <= _FLOAT32_MAX_WIDTH:
-        budget = len(rows) + len(queries) * (4 * k + len(rows) // _RANKING_COST)
-        screen = make_screen(queries, metric, frame, np.float32)
-        survivors = _survivors(screen, len(queries), rows, k, np.float32, skip_copies=False)
-        with suppress(_TooManySurvivorsError):
-            return _rank(survivors, queries, rows, k, metric, budget)
-        survivors.close()  # Frees its workspace before the next one is allocated.
-    screen = make_screen(queries, metric, frame, np.float64)
-    survivors = _survivors(screen, len(queries), rows, k, np.float64, skip_copies=True)
+    budget = len(rows) + len(queries) * (4 * k + len(rows) // _RANKING_COST)
+    screen = fastest_screen(queries, rows, metric, frame)
+    survivors = _survivors(screen, len(queries), rows, k, skip_copies=False)
+    with suppress(_TooManySurvivorsError):
+        return _rank(survivors, queries, rows, k, metric, budget)
+    screen = tightest_screen(queries, metric, frame)
+    survivors = _survivors(screen, len(queries), rows, k, skip_copies=True)
     return _rank(survivors, queries, rows, k, metric, budget=np.inf)
 
 
@@ -120,13 +115,13 @@ def _smallest(pairs: _Pairs, k: int) -> _Pairs:
 
 
 def _survivors(
-    screen: Screen, n_queries: int, rows: np.ndarray, k: int, dtype: type, skip_copies: bool
-) -> Generator[_Pairs, None, None]:
+    screen: Screen, n_queries: int, rows: np.ndarray, k: int, skip_copies: bool
+) -> Iterator[_Pairs]:
     """Yield, in bounded batches, the pairs that the screen cannot rule out."""
     n_rows, width = rows.shape
     step = max(1, min(n_rows, _TILE_SCORES // n_queries, _TILE_VALUES // width))
-    workspace: np.ndarray = np.empty(n_queries * step, dtype)
-    cutoff = _Cutoff(screen, n_queries, k, dtype)
+    workspace = np.empty(n_queries * step, screen.dtype)
+    cutoff = _Cutoff(screen, n_queries, k)
     waiting = _WaitingList(cutoff, capacity=max(_WAITING_PAIRS, 4 * n_queries * k))
     for start in range(0, n_rows, step):
         tile = rows[start : start + step]
@@ -145,10 +140,10 @@ def _survivors(
 class _Cutoff:
     """For each query, the largest ``score - margin`` that one of its ``k`` nearest can have."""
 
-    def __init__(self, screen: Screen, n_queries: int, k: int, dtype: type) -> None:
+    def __init__(self, screen: Screen, n_queries: int, k: int) -> None:
         self._screen = screen
-        self._smallest: np.ndarray = np.full((n_queries, k), np.inf, dtype)
-        self.limit: np.ndarray = np.full(n_queries, np.inf, dtype)
+        self._smallest = np.full((n_queries, k), np.inf, screen.dtype)
+        self.limit = np.full(n_queries, np.inf, screen.dtype)
 
     def tighten(self, scores: np.ndarray, margin: np.ndarray) -> None:
         """Lower the limit to what the ``k`` best rows seen so far allow.
