@@ -45,14 +45,13 @@ struct Strided {
   int item_size;
 };
 
-// What kernels report to the host.
+// Flags that kernels raise, in pinned host memory. The caller clears them, and reads them after
+// wait_for.
 struct Status {
-  int has_nan, has_infinity;
-  int unanswered;  // the length of the list that screened_search appends to
+  bool has_nan, has_infinity, has_unanswered;
 };
 
-void clear_status(Status* status, Stream stream);
-Status read_status(const Status* status, Stream stream);  // waits for the stream
+void wait_for(Stream stream);
 void check_finite(Matrix matrix, Status* status, Stream stream);
 void convert(Strided from, void* to, bool to_double, Stream stream);
 void inverse_norms(Matrix matrix, double* out, Stream stream);
@@ -106,8 +105,10 @@ struct TilePlan {
 struct ScreenPlan {
   int sample_tiles;
   int sample_group;  // the sample pass keeps the best score of every 8 or 64 rows
-  int rank;          // which of those becomes the threshold
+  int rank;          // which of the folds becomes the threshold
+  int folds;         // the threshold is chosen among this many minima of those
   int list_capacity;
+  float caution;  // the share of the error bound that the threshold allows for: a power of two
   TilePlan sample, scan;
   SelectPlan threshold, finish;
 };
@@ -119,10 +120,23 @@ struct Screen {
   void* packed;
 };
 
-// kernels/screen.cu. Appends the numbers of the queries that it could not settle to `unanswered`.
+// kernels/screen.cu. A query that it cannot settle gets kUnanswered as its first index.
+constexpr int64_t kUnanswered = -2;
 size_t screened_search_bytes(Matrix queries, ScreenPlan plan);
 void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan plan,
-                     void* workspace, int* unanswered, Status* status, Stream stream);
+                     void* workspace, Status* status, Stream stream);
+
+// The points whose distance from `middle` is at most `ratio` times that of `reference`.
+struct Ball {
+  Matrix middle, reference;  // one row each
+  Metric metric;
+  double ratio;
+};
+
+// kernels/subsets.cu. These list row numbers, wait, and return how many. The list needs room for
+// one more than the view has.
+int list_unanswered(Matrix queries, Answers answers, int* list, Stream stream);
+int list_within(Matrix rows, Ball ball, int* list, Stream stream);
 
 // kernels/direct.cu. Computes every distance, `chunk` rows at a time.
 size_t direct_search_bytes(Matrix queries, int chunk, SelectPlan plan);

@@ -14,7 +14,7 @@ from ._backends.protocol import NonFiniteError
 from ._interchange import Origin, unwrap
 
 # The first is what anything else becomes. The backends convert the rest as they copy them.
-_DTYPES = [np.dtype(code) for code in "f8 f4 f2 i8 i4 i2 i1 u8 u4 u2 u1 ?".split()]
+_DTYPES = [np.dtype(code) for code in "dfe?" + np.typecodes["AllInteger"]]
 _FLOAT64, _FLOAT32 = _DTYPES[:2]
 
 
@@ -27,7 +27,7 @@ def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
     X = unwrap(X, origin)
     is_array = origin.gpu is not None or type(X) is np.ndarray
     if is_array and X.ndim == 2 and X.size > 0 and X.dtype in _DTYPES:
-        # validate_data takes as long as a small search, so it is skipped when it has nothing to say.
+        # validate_data takes as long as a small search, so it runs only with something to say.
         if reset or X.shape[1] != estimator.n_features_in_ or _has_names(estimator):
             validate_data(estimator, X, reset=reset, skip_check_array=True)
         return X

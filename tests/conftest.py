@@ -82,6 +82,13 @@ def device(request):
         yield name
 
 
+@pytest.fixture(params=["emulator"] if EMULATED else _on_gpu(["cuda"]))
+def gpu_device(request):
+    """Like `device`, for tests of the GPU backend alone."""
+    with _running_on(request.param) as name:
+        yield name
+
+
 @pytest.fixture(params=list(EMULATOR_ROUTES) if EMULATED else ["cpu", *_on_gpu(GPU_ROUTES)])
 def route(request):
     """Like `device`, but once for each way in which the GPU backend can search."""

@@ -44,15 +44,18 @@ struct QueryBound {
   }
 };
 
-// Packs queries for upper bounds, with zero rows up to `padded`. (kernels/pack.cu)
-void pack_queries(Matrix queries, int padded, const Screen& screen, void* packed,
+// Packs queries for upper bounds, with zero rows up to `padded`. A `caution` below 1 shrinks the
+// error columns, which gives estimates instead. (kernels/pack.cu)
+void pack_queries(Matrix queries, int padded, const Screen& screen, float caution, void* packed,
                   QueryBound* bounds, Stream stream);
 
-// Turns a packed query from giving upper bounds to giving lower bounds.
-__device__ inline void turn_to_lower_bounds(void* packed, int query, int steps) {
+// Makes a query that was packed with this caution give true lower bounds.
+__device__ inline void turn_to_lower_bounds(void* packed, int query, int steps, float caution) {
   auto& last = static_cast<Vector<__half>*>(
       packed)[packed_index(query, steps * kStep - 8, kQueryTile, steps)];
-  for (int i = 8 - kErrorColumns; i < 8; ++i) last.at[i] = __hneg(last.at[i]);
+  for (int i = 8 - kErrorColumns; i < 8; ++i) {
+    last.at[i] = __float2half_rn(-__half2float(last.at[i]) / caution);  // exact
+  }
 }
 
 }  // namespace gpuknn

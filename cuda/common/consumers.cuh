@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/ptx.cuh"
-#include "common/select.cuh"
+#include "common/sort.cuh"
 #include "common/tile.cuh"
 
 namespace gpuknn {

@@ -1,53 +1,9 @@
-// Sorting and selection by (value, row), for any k.
+// Selection by (value, row), for any k.
 #pragma once
 
-#include <climits>
-
-#include "common/basics.cuh"
+#include "common/sort.cuh"
 
 namespace gpuknn {
-
-template <class Real>
-struct alignas(2 * sizeof(Real)) Entry {
-  Real value;
-  int row;
-
-  // Comes after every real entry, even one at an infinite distance.
-  __device__ static Entry last() { return {kInfinity<Real>, INT_MAX}; }
-
-  __device__ bool operator<(const Entry& other) const {
-    return value < other.value || (value == other.value && row < other.row);
-  }
-};
-
-// One comparator of a bitonic network whose comparators all point the same way, so that entries
-// past `size` need not exist. The first stage of each merge mirrors the upper half.
-template <class Real, class Index>
-__device__ void compare_and_swap(Entry<Real>* entries, Index size, Index pair, Index stride,
-                                 bool mirror) {
-  const Index low = 2 * pair - (pair & (stride - 1));
-  const Index high = low ^ (mirror ? 2 * stride - 1 : stride);
-  if (high >= size) return;
-  const Entry<Real> a = entries[low], b = entries[high];
-  if (b < a) entries[low] = b, entries[high] = a;
-}
-
-// The stages of a merge from `stride` down to 1. Ends with a barrier.
-template <class Real>
-__device__ void block_merge(Entry<Real>* entries, unsigned size, unsigned stride, bool mirror) {
-  for (; stride > 0; stride /= 2, mirror = false) {
-    for (unsigned pair = threadIdx.x; 2 * pair < size + stride; pair += blockDim.x) {
-      compare_and_swap(entries, size, pair, stride, mirror);
-    }
-    __syncthreads();
-  }
-}
-
-// Sorts each aligned segment of `segment` entries, which is a power of two or else all of them.
-template <class Real>
-__device__ void block_sort(Entry<Real>* entries, unsigned size, unsigned segment) {
-  for (unsigned half = 1; half < segment; half *= 2) block_merge(entries, size, half, true);
-}
 
 // The k smallest of the entries that a block offers. Those that beat the bound collect in a buffer;
 // when it is full it is sorted and cut to k, which tightens the bound. All threads call every

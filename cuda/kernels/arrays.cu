@@ -19,8 +19,10 @@ __global__ void check_finite_kernel(const Real* values, int64_t count, Status* s
     nan |= values[i] != values[i];
     infinity |= fabs(values[i]) > kLargest<Real>;
   }
-  if (nan) atomicOr(&status->has_nan, 1);
-  if (infinity) atomicOr(&status->has_infinity, 1);
+  // One write a warp, since they cross the bus.
+  nan = __any_sync(kAllLanes, nan), infinity = __any_sync(kAllLanes, infinity);
+  if (nan && threadIdx.x % kWarp == 0) status->has_nan = true;
+  if (infinity && threadIdx.x % kWarp == 0) status->has_infinity = true;
 }
 
 // Reads `size` bytes as a little-endian integer, from any address.
@@ -100,17 +102,7 @@ __global__ void drop_self_kernel(Answers from, Answers to, int first, int count)
 
 }  // namespace
 
-void clear_status(Status* status, Stream stream) {
-  check(cudaMemsetAsync(status, 0, sizeof(Status), static_cast<cudaStream_t>(stream)));
-}
-
-Status read_status(const Status* status, Stream stream) {
-  Status copy;
-  const auto cuda_stream = static_cast<cudaStream_t>(stream);
-  check(cudaMemcpyAsync(&copy, status, sizeof copy, cudaMemcpyDeviceToHost, cuda_stream));
-  check(cudaStreamSynchronize(cuda_stream));
-  return copy;
-}
+void wait_for(Stream stream) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); }
 
 void check_finite(Matrix matrix, Status* status, Stream stream) {
   with_real(matrix.is_double, [&](auto real) {
@@ -123,6 +115,12 @@ void check_finite(Matrix matrix, Status* status, Stream stream) {
 }
 
 void convert(Strided from, void* to, bool to_double, Stream stream) {
+  const int size = to_double ? 8 : 4;
+  if (from.kind == 'f' && from.item_size == size && from.column_stride == size &&
+      from.row_stride == from.width * size) {
+    return check(cudaMemcpyAsync(to, from.data, from.rows * from.row_stride,
+                                 cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(stream)));
+  }
   with_real(to_double, [&](auto real) {
     using Real = decltype(real);
     launch<convert_kernel<Real>>(looping_grid(from.rows * from.width), stream, from,

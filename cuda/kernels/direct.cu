@@ -17,7 +17,7 @@ __global__ __launch_bounds__(512, 2) void merge_kernel(const Real* distances, in
   distances += blockIdx.x * stride;
   Best<Real> best(answers.k, plan, spilled);
   best.offer_all(earlier + rows.count, [&](int i) {
-    if (i >= earlier) return Entry<Real>{distances[i - earlier], rows.first + i - earlier};
+    if (i >= earlier) return Entry<Real>{distances[i - earlier], row_number(rows, i - earlier)};
     return Entry<Real>{static_cast<const Real*>(answers.distances)[line + i],
                        static_cast<int>(answers.indices[line + i])};
   });

@@ -122,7 +122,8 @@ __device__ double fitting_factor(Real largest, int width) {
 }
 
 template <class Real>
-__global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, QueryBound* bounds) {
+__global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, float caution,
+                                                                QueryBound* bounds) {
   const int index = global_thread() / job.lanes;
   const bool real = index < job.source.count;
   const Row<Real> query(job.source, row_number(job.source, real ? index : 0));
@@ -164,11 +165,12 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, Que
 
   bounds[index] = bound;
   if (factor == 0) return;
-  const __half low = __float2half_rn(static_cast<float>(gain) * kLowUnit);
+
   const double error = z.error + (sum_error(job.steps) + (centred ? 0 : relative)) * z.norm;
   store_bound_columns(job, index, kQueryTile,
-                      {__float2half_rn(static_cast<float>(gain) * kHighUnit), low, low,
-                       half_above(error), half_above(z.norm)});
+                      {half_above(gain * kHighUnit), half_above(gain * kLowUnit),
+                       half_above(gain * kLowUnit * caution), half_above(error * caution),
+                       half_above(z.norm * caution)});
 }
 
 Packing describe(Matrix source, const Screen& screen, void* packed) {
@@ -192,12 +194,12 @@ void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream str
             [&](auto real) { launch<pack_rows_kernel<decltype(real)>>(grid, stream, job); });
 }
 
-void pack_queries(Matrix queries, int padded, const Screen& screen, void* packed,
+void pack_queries(Matrix queries, int padded, const Screen& screen, float caution, void* packed,
                   QueryBound* bounds, Stream stream) {
   const Packing job = describe(queries, screen, packed);
   const Grid grid{int64_t{padded} * job.lanes / kThreads, kThreads};
   with_real(queries.is_double, [&](auto real) {
-    launch<pack_queries_kernel<decltype(real)>>(grid, stream, job, bounds);
+    launch<pack_queries_kernel<decltype(real)>>(grid, stream, job, caution, bounds);
   });
 }
 

@@ -10,6 +10,7 @@
 // The threshold is a guess that only affects speed: step 5 proves each answer.
 #include "common/bound.cuh"
 #include "common/consumers.cuh"
+#include "common/select.cuh"
 #include "common/tile_loop.cuh"
 
 namespace gpuknn {
@@ -47,12 +48,19 @@ struct Workspace {
   }
 };
 
-__global__ __launch_bounds__(kMostThreads) void threshold_kernel(Workspace work, int rank,
-                                                                 int steps, SelectPlan plan) {
+__global__ __launch_bounds__(kMostThreads) void threshold_kernel(Workspace work, int steps,
+                                                                 ScreenPlan plan) {
   const int query = blockIdx.x;
   const float* const minima = work.minima + int64_t{query} * work.minima_per_query;
-  Best<float> best(rank, plan, work.spilled);
-  best.offer_all(work.minima_per_query, [&](int i) { return Entry<float>{minima[i], i}; });
+  Best<float> best(plan.rank, plan.threshold, work.spilled);
+  for (int first = 0; first < plan.folds; first += blockDim.x) {
+    const int fold = first + threadIdx.x;
+    float lowest = kInfinity<float>;
+#pragma unroll 8
+    for (int i = fold; i < work.minima_per_query; i += plan.folds)
+      lowest = fminf(lowest, minima[i]);
+    best.offer(fold < plan.folds, {lowest, fold});
+  }
   best.settle();
   if (threadIdx.x != 0) return;
   const QueryBound bound = work.bounds[query];
@@ -62,7 +70,7 @@ __global__ __launch_bounds__(kMostThreads) void threshold_kernel(Workspace work,
   work.lists.thresholds[query] =
       bound.root_gain > 0 ? threshold : std::numeric_limits<float>::quiet_NaN();
   work.lists.sizes[query] = 0;
-  turn_to_lower_bounds(work.packed, query, steps);
+  turn_to_lower_bounds(work.packed, query, steps, plan.caution);
 }
 
 // Turns each entry's packed position into its row number, and its value into the distance.
@@ -130,14 +138,14 @@ __device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Sc
 template <class Real>
 __global__ __launch_bounds__(kMostThreads) void finish_kernel(Workspace work, Screen screen,
                                                               Matrix queries, Answers answers,
-                                                              SelectPlan plan, int* unanswered,
-                                                              Status* status) {
+                                                              SelectPlan plan, Status* status) {
   const int number = row_number(queries, blockIdx.x);
   Best<Real> best(answers.k, plan, work.spilled);
   if (decide(best, answers.k, Row<Real>(queries, number), screen, work)) {
     best.write(answers, number);
   } else if (threadIdx.x == 0) {
-    unanswered[atomicAdd(&status->unanswered, 1)] = number;
+    answers.indices[int64_t{number} * answers.k] = kUnanswered;
+    status->has_unanswered = true;
   }
 }
 
@@ -148,9 +156,9 @@ size_t screened_search_bytes(Matrix queries, ScreenPlan plan) {
 }
 
 void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan plan,
-                     void* workspace, int* unanswered, Status* status, Stream stream) {
+                     void* workspace, Status* status, Stream stream) {
   const Workspace work(workspace, queries, plan);
-  pack_queries(queries, work.padded, screen, work.packed, work.bounds, stream);
+  pack_queries(queries, work.padded, screen, plan.caution, work.packed, work.bounds, stream);
 
   Product product{work.packed, static_cast<const char*>(screen.packed), screen_steps(queries.width),
                   work.padded / kQueryTile, plan.sample_tiles};
@@ -158,14 +166,14 @@ void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan 
       product, plan.sample,
       {work.minima, queries.count, work.minima_per_query, plan.sample_group == kGroup}, stream);
   launch<threshold_kernel>(select_grid<float>(queries.count, plan.threshold), stream, work,
-                           plan.rank, product.steps, plan.threshold);
+                           product.steps, plan);
 
   product.row_tiles = ceil_div(screen.rows.count, kRowTile);
   run_tile_loop<AppendPassing>(product, plan.scan, work.lists, stream);
   with_real(queries.is_double, [&](auto real) {
     using Real = decltype(real);
     launch<finish_kernel<Real>>(select_grid<Real>(queries.count, plan.finish), stream, work, screen,
-                                queries, answers, plan.finish, unanswered, status);
+                                queries, answers, plan.finish, status);
   });
 }
 

@@ -4,7 +4,7 @@
 // two leaves, each along its own widest feature. It depends on ranks alone, so offsets, outliers
 // and uneven density do it no harm.
 #include "common/matrix.cuh"
-#include "common/select.cuh"
+#include "common/sort.cuh"
 #include "common/tree.cuh"
 
 namespace gpuknn {

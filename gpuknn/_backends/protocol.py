@@ -61,9 +61,7 @@ class Backend(Protocol):
         Raises `NonFiniteError` if they hold NaN or infinity.
         """
 
-    def knn(
-        self, index: Any, queries: Array, k: int, precision: Precision
-    ) -> tuple[Array, Array]:
+    def knn(self, index: Any, queries: Array, k: int, precision: Precision) -> tuple[Array, Array]:
         """Return the distances and int64 row numbers of each query's ``k`` nearest rows.
 
         ``queries`` are at least as precise as the rows, and give the distances their type. Each

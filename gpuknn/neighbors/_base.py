@@ -13,6 +13,9 @@ import sklearn
 from sklearn.utils.validation import check_is_fitted
 
 
+_INTEGERS = (int, Integral)  # the first is much quicker to test
+
+
 class KNeighborsMixin(ABC):
     """``kneighbors`` and ``kneighbors_graph``, over a subclass's ``_search``."""
 
@@ -87,7 +90,7 @@ class KNeighborsMixin(ABC):
         if not hasattr(self, "n_samples_fit_"):
             check_is_fitted(self)
         k = self.n_neighbors if n_neighbors is None else n_neighbors
-        if not isinstance(k, int | Integral):
+        if not isinstance(k, _INTEGERS):
             raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
         if k <= 0:
             raise ValueError(f"Expected n_neighbors > 0. Got {k}")

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import threading
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -29,12 +30,17 @@ class EmulatedRuntime:
     def __init__(self, native, card):
         self.native = native
         self.card = card
+        self._of_thread = threading.local()
 
     def scope(self, X):
         return nullcontext()
 
     def stream(self):
         return 0
+
+    def status(self):
+        flags = vars(self._of_thread).setdefault("flags", np.ones(3, np.uint8))
+        return self.pointer(flags), flags.data
 
     def empty(self, shape, dtype=np.uint8):
         array = DeviceArray(shape, dtype)
@@ -54,11 +60,8 @@ class EmulatedRuntime:
         array[...] = X
         return array
 
-    def download(self, array, out=None):
-        if out is None:
-            return np.array(array)
-        np.copyto(out, array, casting="no")
-        return out
+    def download(self, array):
+        return np.array(array)
 
 
 @functools.cache

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..protocol import Array, Metric, Precision
-from . import exact, runtime
+from . import runtime
 from .call import Call
+from .index import GpuIndex, prepare
+from .search import find_neighbors
 from .views import Answers
 
 
@@ -42,14 +44,16 @@ class GpuBackend:
     def to_numpy(self, array: Array) -> np.ndarray:
         return self._runtime.download(array)
 
-    def prepare(self, rows: Array, metric: Metric) -> exact.GpuIndex:
-        return exact.prepare(Call(self._runtime), rows, metric)
+    def prepare(self, rows: Array, metric: Metric) -> GpuIndex:
+        with Call(self._runtime) as call:
+            return prepare(call, rows, metric)
 
     def knn(
-        self, index: exact.GpuIndex, queries: Array, k: int, precision: Precision
+        self, index: GpuIndex, queries: Array, k: int, precision: Precision
     ) -> tuple[Array, Array]:
         result = self._new_answers(len(queries), k, queries.dtype)
-        exact.search(Call(self._runtime), index, queries, self._view(*result))
+        with Call(self._runtime) as call:
+            find_neighbors(call, index, queries, self._view(*result))
         return result
 
     def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:

@@ -30,7 +30,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         int item_size
 
     cdef struct Status:
-        int has_nan, has_infinity, unanswered
+        pass
 
     cdef struct Frame:
         void* centre
@@ -50,7 +50,8 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         int blocks, cluster, span, band, stages, stage_steps, query_slots, lead
 
     cdef struct ScreenPlan:
-        int sample_tiles, sample_group, rank, list_capacity
+        int sample_tiles, sample_group, rank, folds, list_capacity
+        float caution
         TilePlan sample, scan
         SelectPlan threshold, finish
 
@@ -60,13 +61,17 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         Frame frame
         void* packed
 
+    cdef struct Ball:
+        Matrix middle, reference
+        Metric metric
+        double ratio
+
     const char* c_compiled_architectures "gpuknn::compiled_architectures"()
     int c_driver_version "gpuknn::driver_version"() except +
     int c_device_count "gpuknn::device_count"() except +
     Card c_current_card "gpuknn::current_card"() except +
 
-    void c_clear_status "gpuknn::clear_status"(Status*, Stream) except +
-    Status c_read_status "gpuknn::read_status"(const Status*, Stream) except +
+    void c_wait_for "gpuknn::wait_for"(Stream) except +
     void c_check_finite "gpuknn::check_finite"(Matrix, Status*, Stream) except +
     void c_convert "gpuknn::convert"(Strided, void*, bool, Stream) except +
     void c_inverse_norms "gpuknn::inverse_norms"(Matrix, double*, Stream) except +
@@ -78,7 +83,9 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
     void c_pack_rows "gpuknn::pack_rows"(Matrix, Metric, Frame, void*, Stream) except +
     size_t c_screened_search_bytes "gpuknn::screened_search_bytes"(Matrix, ScreenPlan)
     void c_screened_search "gpuknn::screened_search"(
-        Screen, Matrix, Answers, ScreenPlan, void*, int*, Status*, Stream) except +
+        Screen, Matrix, Answers, ScreenPlan, void*, Status*, Stream) except +
+    int c_list_unanswered "gpuknn::list_unanswered"(Matrix, Answers, int*, Stream) except +
+    int c_list_within "gpuknn::list_within"(Matrix, Ball, int*, Stream) except +
 
     size_t c_direct_search_bytes "gpuknn::direct_search_bytes"(Matrix, int, SelectPlan)
     void c_direct_search "gpuknn::direct_search"(
@@ -128,7 +135,8 @@ cdef TilePlan as_tile_plan(plan) except *:
 
 
 cdef ScreenPlan as_screen_plan(plan) except *:
-    return ScreenPlan(plan.sample_tiles, plan.sample_group, plan.rank, plan.list_capacity,
+    return ScreenPlan(plan.sample_tiles, plan.sample_group, plan.rank, plan.folds,
+                      plan.list_capacity, plan.caution,
                       as_tile_plan(plan.sample), as_tile_plan(plan.scan),
                       as_select_plan(plan.threshold), as_select_plan(plan.finish))
 
@@ -156,20 +164,9 @@ def current_card():
 
 # ---- Arrays --------------------------------------------------------------------------------------
 
-STATUS_BYTES = sizeof(Status)
-
-
-def clear_status(uintptr_t status, uintptr_t stream):
+def wait_for(uintptr_t stream):
     with nogil:
-        c_clear_status(<Status*>status, address(stream))
-
-
-def read_status(uintptr_t status, uintptr_t stream):
-    """Wait for the stream, and return (has NaN, has infinity, unanswered queries)."""
-    cdef Status copy
-    with nogil:
-        copy = c_read_status(<Status*>status, address(stream))
-    return copy.has_nan != 0, copy.has_infinity != 0, copy.unanswered
+        c_wait_for(address(stream))
 
 
 def check_finite(matrix, uintptr_t status, uintptr_t stream):
@@ -221,15 +218,31 @@ def screened_search_bytes(queries, plan):
     return c_screened_search_bytes(as_matrix(queries), as_screen_plan(plan))
 
 
-def screened_search(screen, queries, answers, plan, uintptr_t workspace, uintptr_t unanswered,
-                    uintptr_t status, uintptr_t stream):
+def screened_search(screen, queries, answers, plan, uintptr_t workspace, uintptr_t status,
+                    uintptr_t stream):
     cdef Screen c_screen = as_screen(screen)
     cdef Matrix c_queries = as_matrix(queries)
     cdef Answers c_answers = as_answers(answers)
     cdef ScreenPlan c_plan = as_screen_plan(plan)
     with nogil:
         c_screened_search(c_screen, c_queries, c_answers, c_plan, address(workspace),
-                          <int*>unanswered, <Status*>status, address(stream))
+                          <Status*>status, address(stream))
+
+
+def list_unanswered(queries, answers, uintptr_t out, uintptr_t stream):
+    cdef Matrix c_queries = as_matrix(queries)
+    cdef Answers c_answers = as_answers(answers)
+    with nogil:
+        count = c_list_unanswered(c_queries, c_answers, <int*>out, address(stream))
+    return count
+
+
+def list_within(rows, middle, reference, int metric, double ratio, uintptr_t out, uintptr_t stream):
+    cdef Matrix c_rows = as_matrix(rows)
+    cdef Ball ball = Ball(as_matrix(middle), as_matrix(reference), <Metric>metric, ratio)
+    with nogil:
+        count = c_list_within(c_rows, ball, <int*>out, address(stream))
+    return count
 
 
 # ---- Direct search -------------------------------------------------------------------------------

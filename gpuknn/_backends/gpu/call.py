@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,51 +12,76 @@ from numpy.typing import DTypeLike
 from ..._config import get_setting
 from ..protocol import Array, Metric, NonFiniteError
 from .runtime import Runtime
-from .views import Matrix
+from .views import STATUS_BYTES, Matrix
 
 Plan = TypeVar("Plan")
 
 _MOST_WORKSPACE = 704 << 20  # with a batch of queries and answers, under 1 GiB
 _LEAST_WORKSPACE = 1 << 20
 _MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit inside the kernels, which round counts up
+_CLEAR = bytes(STATUS_BYTES)
 
 
 class Call:
-    """The stream that an operation runs on, the memory that it holds, and its kernels' status."""
+    """The stream that an operation runs on, the memory that it holds, and its kernels' status.
+
+    Memory may be dropped while kernels still use it: the pool hands it out again only on the same
+    stream.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.native = runtime.native
         self.stream = runtime.stream()
         self.held: list[Array] = []
-        self._status = runtime.empty(self.native.STATUS_BYTES)
-        self.status = runtime.pointer(self._status)
-        self.native.clear_status(self.status, self.stream)
+        self.budget: int = min(_MOST_WORKSPACE, get_setting("memory_limit") or _MOST_WORKSPACE)
+        self.status, self._flags = runtime.status()
+        self._flags[:] = _CLEAR
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self.native.wait_for(self.stream)  # no kernel may raise a flag in a later call
 
     def allocate(self, size: int, dtype: DTypeLike = np.uint8) -> int:
         """Return the address of new memory, which lives as long as `held`."""
         self.held.append(self.runtime.empty(size, dtype))
         return self.runtime.pointer(self.held[-1])
 
+    @contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """Free what the block allocates, and give back what it takes from the budget."""
+        count, budget = len(self.held), self.budget
+        try:
+            yield
+        finally:
+            del self.held[count:]
+            self.budget = budget
+
     def view(self, array: Array, metric: Metric) -> Matrix:
-        """Describe an array to the kernels. `finish` raises if it is not finite."""
+        """Describe an array to the kernels."""
         count, width = array.shape
         if count > _MOST_ROWS:
             raise ValueError(f"The GPU takes at most {_MOST_ROWS:,} rows at once; got {count:,}.")
-        matrix = Matrix(self.runtime.pointer(array), width, array.dtype.itemsize == 8, 0, count)
-        self.native.check_finite(matrix, self.status, self.stream)
+        matrix = Matrix(self.runtime.pointer(array), width, array.itemsize == 8, 0, count)
         if metric.name != "cosine":
             return matrix
         inverse_norms = self.allocate(count, np.float64)
         self.native.inverse_norms(matrix, inverse_norms, self.stream)
         return matrix._replace(inverse_norms=inverse_norms)
 
+    def check_finite(self, matrix: Matrix) -> None:
+        """Have `finish` raise `NonFiniteError` if the matrix holds NaN or infinity."""
+        self.native.check_finite(matrix, self.status, self.stream)
+
     def workspace(self, plan_for: Callable[[int], tuple[Plan, int]]) -> tuple[Plan, Array]:
         """Return the roomiest plan whose workspace can be had, and that workspace.
 
         ``plan_for`` takes a budget in bytes, and gives a plan with the bytes that it needs.
         """
-        budget = min(_MOST_WORKSPACE, get_setting("memory_limit") or _MOST_WORKSPACE)
+        budget = self.budget
         while True:
             plan, size = plan_for(budget)
             try:
@@ -65,11 +91,13 @@ class Call:
                     raise
                 budget = size // 2
 
-    def finish(self) -> int:
-        """Wait for the kernels, and return how many queries they left unanswered."""
-        has_nan, has_infinity, unanswered = self.native.read_status(self.status, self.stream)
+    def finish(self) -> bool:
+        """Wait for the kernels, and return whether they left a query unanswered."""
+        self.native.wait_for(self.stream)
+        if self._flags == _CLEAR:
+            return False
+        has_nan, has_infinity, _ = self._flags
         if has_nan or has_infinity:
-            raise NonFiniteError(has_nan)
-        if unanswered:
-            self.native.clear_status(self.status, self.stream)
-        return int(unanswered)
+            raise NonFiniteError(bool(has_nan))
+        self._flags[:] = _CLEAR
+        return True

@@ -11,6 +11,7 @@ import functools
 import importlib
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -21,9 +22,14 @@ from numpy.typing import DTypeLike
 from ..plan import Card
 from ..protocol import Array
 from . import staging
+from .views import STATUS_BYTES
 
 _NO_CHANGE = nullcontext()
-_owner: int | None = None  # the process that first used CUDA
+_FORKED = (
+    "CUDA cannot be used after fork, and this process was forked from one that had used it. Start "
+    "processes with the 'spawn' or 'forkserver' method, or use device='cpu'."
+)
+_started = _forked = False  # whether CUDA has been used: at all, and in a parent process
 
 
 class UnusableGpuError(RuntimeError):
@@ -41,12 +47,14 @@ class Runtime:
         self.native = native
         self.ordinal = ordinal
         self._cupy = cupy
+        self._of_thread = threading.local()
         with cupy.cuda.Device(ordinal):
             self.card = Card(*native.current_card())
 
     def scope(self, X: object) -> AbstractContextManager[object]:
         """Make this card current and, if ``X`` is a torch tensor on it, torch's stream."""
-        _refuse_fork()
+        if _forked:
+            raise RuntimeError(_FORKED)
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(X, torch.Tensor) and X.get_device() == self.ordinal:
             return self._on_stream(torch.cuda.current_stream(self.ordinal))
@@ -65,6 +73,16 @@ class Runtime:
         """The handle of the current stream."""
         handle: int = self._cupy.cuda.get_current_stream(self.ordinal).ptr
         return handle
+
+    def status(self) -> tuple[int, memoryview]:
+        """The address and the bytes of this thread's ``Status``, in pinned host memory."""
+        try:
+            status: tuple[int, memoryview] = self._of_thread.status
+        except AttributeError:
+            memory = self._cupy.cuda.alloc_pinned_memory(STATUS_BYTES)
+            flags = np.frombuffer(memory, np.uint8, STATUS_BYTES)
+            status = self._of_thread.status = memory.ptr, flags.data
+        return status
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> Array:
         """Allocate from CuPy's pool, or raise MemoryError."""
@@ -118,10 +136,11 @@ class _Handle:
 
 def open_runtime(ordinal: int | None) -> Runtime:
     """Return the runtime of a card (by default the current one), or raise `UnusableGpuError`."""
-    global _owner
-    _refuse_fork()
+    global _started
+    if _forked:
+        raise RuntimeError(_FORKED)
     native, cupy, count = _libraries()
-    _owner = os.getpid()
+    _started = True
     if ordinal is None:
         ordinal = cupy.cuda.runtime.getDevice()
     if ordinal >= count:
@@ -170,9 +189,10 @@ def _libraries() -> tuple[Any, Any, int]:
         raise UnusableGpuError(f"CuPy cannot be imported ({error})") from None
 
 
-def _refuse_fork() -> None:
-    if _owner is not None and _owner != os.getpid():
-        raise RuntimeError(
-            "CUDA cannot be used after fork, and this process was forked from one that had used "
-            "it. Start processes with the 'spawn' or 'forkserver' method, or use device='cpu'."
-        )
+def _after_fork() -> None:
+    global _forked
+    _forked = _started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

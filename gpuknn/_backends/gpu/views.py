@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+STATUS_BYTES = 3
 METRIC_CODES = {
     name: code for code, name in enumerate(["euclidean", "sqeuclidean", "cosine", "inner_product"])
 }
@@ -17,6 +18,16 @@ class Matrix(NamedTuple):
     size: int
     ids: int = 0
     inverse_norms: int = 0
+
+    def part(self, start: int, most: int) -> Matrix:
+        """Up to ``most`` rows of this view, from ``start``."""
+        if start == 0 and most >= self.size:
+            return self
+        return self._replace(first=self.first + start, size=min(most, self.size - start))
+
+    def subset(self, ids: int, size: int) -> Matrix:
+        """The rows of the array that a list of row numbers names."""
+        return self._replace(first=0, size=size, ids=ids)
 
 
 class Answers(NamedTuple):

@@ -59,7 +59,9 @@ class ScreenPlan(NamedTuple):
     sample_tiles: int
     sample_group: int
     rank: int
+    folds: int
     list_capacity: int
+    caution: float
     sample: TilePlan
     scan: TilePlan
     threshold: SelectPlan
@@ -128,9 +130,10 @@ def _worth_screening(search: Search) -> bool:
     return work > _SMALL_PROBLEM and 16 * search.k <= search.n_rows
 
 
-def _plan_select(k: int, threads: int, itemsize: int, card: Card) -> SelectPlan:
+def _plan_select(k: int, threads: int, itemsize: int, card: Card, room: int = 0) -> SelectPlan:
     """A buffer for k, some room to collect in, and one more entry from every thread."""
-    capacity = min(1 << (k + k // 2 + threads - 1).bit_length(), 2**31 - 1)
+    capacity = 1 << (k + k // 2 + threads - 1).bit_length()
+    capacity = min(max(capacity, min(room, 2048) + threads), 2**31 - 1)
     in_shared = 2 * itemsize * capacity <= card.shared_memory - _STATIC_SHARED_BYTES
     return SelectPlan(threads, capacity, in_shared)
 
@@ -187,7 +190,12 @@ def _plan_screen(search: Search, card: Card, workspace: int, careful: bool) -> S
     capacity = min(search.n_rows, max(longest, math.ceil(3 * sample.listed)))
 
     threads = _select_threads(search.k, search.n_queries, card)
-    threshold = _plan_select(sample.rank, 256 if sample.rank > 256 else 128, 4, card)
+    # Few of the lowest minima share a fold, so folding barely loosens the threshold.
+    folds = min(sample.minima, max(64, 1 << (5 * sample.rank).bit_length()))
+    threshold = _plan_select(sample.rank, 64 if folds <= 64 else 128, 4, card, room=folds)
+    # The real error of a wide product is a small part of its bound, and a thin sample's threshold
+    # has room to spare. Allowing for all of the bound would only lengthen the lists.
+    caution = 1 / 8 if steps >= 16 and 4 * sample.tiles <= row_tiles else 1.0
     finish = _plan_select(search.k, threads, search.itemsize, card)
     packed = 2 * steps * STEP
     spilled = max(threshold.spilled_bytes(4), finish.spilled_bytes(search.itemsize))
@@ -199,7 +207,9 @@ def _plan_screen(search: Search, card: Card, workspace: int, careful: bool) -> S
         sample_tiles=sample.tiles,
         sample_group=sample.group,
         rank=sample.rank,
+        folds=folds,
         list_capacity=capacity,
+        caution=caution,
         sample=plan_tiles(card, batch, sample.tiles, steps),
         scan=plan_tiles(card, batch, row_tiles, steps),
         threshold=threshold,

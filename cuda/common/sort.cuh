@@ -1,0 +1,93 @@
+// Sorting by (value, row), with a bitonic network whose comparators all point the same way, so that
+// the size need not be a power of two. The first stage of each merge mirrors the upper half.
+//
+// Stages within 64 entries run in a warp's registers; wider ones go through memory.
+#pragma once
+
+#include <climits>
+
+#include "common/basics.cuh"
+
+namespace gpuknn {
+
+template <class Real>
+struct alignas(2 * sizeof(Real)) Entry {
+  Real value;
+  int row;
+
+  // Comes after every real entry, even one at an infinite distance.
+  __device__ static Entry last() { return {kInfinity<Real>, INT_MAX}; }
+
+  __device__ bool operator<(const Entry& other) const {
+    return value < other.value || (value == other.value && row < other.row);
+  }
+};
+
+// One comparator. Entries past `size` behave as Entry::last().
+template <class Real, class Index>
+__device__ void compare_and_swap(Entry<Real>* entries, Index size, Index pair, Index stride,
+                                 bool mirror) {
+  const Index low = 2 * pair - (pair & (stride - 1));
+  const Index high = low ^ (mirror ? 2 * stride - 1 : stride);
+  if (high >= size) return;
+  const Entry<Real> a = entries[low], b = entries[high];
+  if (b < a) entries[low] = b, entries[high] = a;
+}
+
+// The lower or the higher of `mine` and what lane ^ mask offers.
+template <class Real>
+__device__ Entry<Real> exchange(Entry<Real> mine, Entry<Real> offered, int mask, bool lower) {
+  const Entry<Real> other{__shfl_xor_sync(kAllLanes, offered.value, mask),
+                          __shfl_xor_sync(kAllLanes, offered.row, mask)};
+  return (other < mine) == lower ? other : mine;
+}
+
+// Sorts each aligned 64 entries or, if they are `bitonic` already, only merges them.
+template <class Real>
+__device__ void sort_in_warps(Entry<Real>* entries, unsigned size, bool bitonic) {
+  const int lane = threadIdx.x % kWarp;
+  for (unsigned i = 2 * threadIdx.x - lane; i - lane < size; i += 2 * blockDim.x) {
+    Entry<Real> a = i < size ? entries[i] : Entry<Real>::last();
+    Entry<Real> b = i + kWarp < size ? entries[i + kWarp] : Entry<Real>::last();
+    const auto merge = [&](int stride, bool mirror) {
+#pragma unroll
+      for (; stride > 0; stride /= 2, mirror = false) {
+        const int mask = mirror ? 2 * stride - 1 : stride;
+        a = exchange(a, a, mask, !(lane & stride));
+        b = exchange(b, b, mask, !(lane & stride));
+      }
+    };
+    if (!bitonic) {
+#pragma unroll
+      for (int half = 1; half < kWarp; half *= 2) merge(half, true);
+    }
+    const int across = bitonic ? 0 : kWarp - 1;
+    const Entry<Real> low = exchange(a, b, across, true);
+    b = exchange(b, a, across, false), a = low;
+    merge(kWarp / 2, false);
+    if (i < size) entries[i] = a;
+    if (i + kWarp < size) entries[i + kWarp] = b;
+  }
+  __syncthreads();
+}
+
+// The stages of a merge from `stride`, at least 64, down to 1. Ends with a barrier.
+template <class Real>
+__device__ void block_merge(Entry<Real>* entries, unsigned size, unsigned stride, bool mirror) {
+  for (; stride > kWarp; stride /= 2, mirror = false) {
+    for (unsigned pair = threadIdx.x; 2 * pair < size + stride; pair += blockDim.x) {
+      compare_and_swap(entries, size, pair, stride, mirror);
+    }
+    __syncthreads();
+  }
+  sort_in_warps(entries, size, true);
+}
+
+// Sorts each aligned `segment` of entries: a power of two from 64, or else all of them.
+template <class Real>
+__device__ __noinline__ void block_sort(Entry<Real>* entries, unsigned size, unsigned segment) {
+  sort_in_warps(entries, size, false);
+  for (unsigned half = 2 * kWarp; half < segment; half *= 2) block_merge(entries, size, half, true);
+}
+
+}  // namespace gpuknn

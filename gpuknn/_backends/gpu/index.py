@@ -1,0 +1,65 @@
+"""Prepares rows for exact search on the GPU."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..plan import current_overrides, plan_structure
+from ..plan.search import Structure
+from ..protocol import Array, Metric
+from .call import Call
+from .views import METRIC_CODES, Frame, Matrix, Screen
+
+
+class GpuIndex(NamedTuple):
+    """The rows, and a 16-bit copy or a tree of them."""
+
+    rows: Array
+    metric: Metric
+    matrix: Matrix
+    """The rows that are searched: all of them, except in a search of one region."""
+    structure: Structure
+    screen: Screen | None
+    tree: int | None
+    held: list[Array]
+    """The memory behind the addresses above."""
+
+
+def prepare(call: Call, rows: Array, metric: Metric) -> GpuIndex:
+    matrix = call.view(rows, metric)
+    call.check_finite(matrix)
+    call.finish()  # the building kernels sort, and must not meet NaN
+    structure = plan_structure(matrix.width, metric.name, current_overrides())
+    screen = build_screen(call, scattered(call, matrix), metric) if structure == "screen" else None
+    tree = _build_tree(call, matrix) if structure == "tree" else None
+    call.finish()  # any stream may use the index from here on
+    return GpuIndex(rows, metric, matrix, structure, screen, tree, call.held)
+
+
+def scattered(call: Call, rows: Matrix) -> Matrix:
+    """Reorder rows in steps of the golden ratio, so that every prefix is an even sample."""
+    stride = max(1, round(rows.size * (math.sqrt(5) - 1) / 2))
+    while math.gcd(stride, rows.size) != 1:
+        stride += 1
+    order = call.allocate(rows.size, np.int32)
+    call.native.scatter_order(order, rows.size, stride, call.stream)
+    return rows._replace(ids=order)
+
+
+def build_screen(call: Call, rows: Matrix, metric: Metric) -> Screen:
+    """Round rows to fp16, in a frame of their own."""
+    frame = Frame(call.allocate(rows.width, np.float64), call.allocate(1, np.float64))
+    packed = call.allocate(call.native.packed_rows_bytes(rows.size, rows.width))
+    screen = Screen(rows, METRIC_CODES[metric.name], frame, packed)
+    call.native.build_screen(screen, call.stream)
+    return screen
+
+
+def _build_tree(call: Call, rows: Matrix) -> int:
+    tree = call.allocate(call.native.tree_bytes(rows))
+    workspace = call.runtime.empty(call.native.build_tree_bytes(rows))
+    call.native.build_tree(rows, tree, call.runtime.pointer(workspace), call.stream)
+    return tree

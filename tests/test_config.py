@@ -1,0 +1,78 @@
+"""The thread-local settings, and the choice of a device."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gpuknn
+from gpuknn import _devices
+from gpuknn._backends.gpu import runtime
+
+DEFAULTS = {"device": "auto", "precision": "exact", "memory_limit": None, "progress": True}
+
+
+def fit(**params):
+    return gpuknn.NearestNeighbors(**params).fit(np.eye(3))
+
+
+def test_context_nests_and_restores_even_after_an_error():
+    assert gpuknn.get_config() == DEFAULTS
+    with pytest.raises(KeyError), gpuknn.config_context(device="cpu", memory_limit=1 << 30):
+        with gpuknn.config_context(precision="tf32", memory_limit=None):
+            assert gpuknn.get_config() == DEFAULTS | {"device": "cpu", "precision": "tf32"}
+        assert gpuknn.get_config() == DEFAULTS | {"device": "cpu", "memory_limit": 1 << 30}
+        raise KeyError
+    assert gpuknn.get_config() == DEFAULTS
+
+
+def test_settings_belong_to_one_thread():
+    with gpuknn.config_context(device="cpu"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(gpuknn.get_config).result() == DEFAULTS
+        pool.submit(gpuknn.set_config, precision="tf32").result()
+        assert gpuknn.get_config()["precision"] == "exact"
+
+
+@pytest.mark.parametrize(
+    "name, value", [("device", "gpu"), ("precision", "fp8"), ("memory_limit", 5), ("progress", 1)]
+)
+def test_a_bad_setting_names_itself_and_changes_nothing(name, value):
+    with pytest.raises(ValueError, match=f"The '{name}' parameter of set_config must be"):
+        gpuknn.set_config(**{"device": "cpu", name: value})
+    assert gpuknn.get_config() == DEFAULTS
+
+
+@pytest.fixture
+def make_unusable(monkeypatch):
+    def make(present):
+        def refuse(ordinal):
+            raise runtime.UnusableGpuError("the driver is too old", present)
+
+        monkeypatch.setattr(runtime, "open_runtime", refuse)
+        monkeypatch.setattr(_devices, "_warned", set())
+
+    return make
+
+
+@pytest.mark.parametrize("present", [False, True])
+def test_auto_warns_once_and_only_if_a_gpu_is_there(make_unusable, present):
+    make_unusable(present)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert fit().device_ == fit().device_ == "cpu"
+    assert ["driver is too old" in str(warning.message) for warning in caught] == [True] * present
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0"])
+def test_cuda_raises_with_the_reason(make_unusable, device):
+    make_unusable(False)
+    with pytest.raises(RuntimeError, match="driver is too old"):
+        fit(device=device)
+
+
+def test_show_versions_says_why_the_gpu_is_unusable(make_unusable, capsys):
+    make_unusable(True)
+    gpuknn.show_versions()
+    report = capsys.readouterr().out
+    assert f"gpuknn: {gpuknn.__version__}" in report and "GPU: unusable: " in report
