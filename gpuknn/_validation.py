@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
-from ._backends.protocol import NonFiniteError
+from ._backends.protocol import BadValueError, Metric
 from ._interchange import Origin, unwrap
 
 # The first is what anything else becomes. The backends convert the rest as they copy them.
@@ -18,34 +18,42 @@ _DTYPES = [np.dtype(code) for code in "dfe?" + np.typecodes["AllInteger"]]
 _FLOAT64, _FLOAT32 = _DTYPES[:2]
 
 
-def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
+def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
     """Return ``X`` as a non-empty 2-D NumPy or CuPy array of real numbers.
 
-    As ``validate_data``, this records or checks the estimator's width and feature names. Whether
-    the values are finite is left to the backend: see `reworded`.
+    Its values are left for the backend to check: see `reworded`.
     """
     X = unwrap(X, origin)
     is_array = origin.gpu is not None or type(X) is np.ndarray
     if is_array and X.ndim == 2 and X.size > 0 and X.dtype in _DTYPES:
-        # validate_data takes as long as a small search, so it runs only with something to say.
-        if reset or X.shape[1] != estimator.n_features_in_ or _has_names(estimator):
-            validate_data(estimator, X, reset=reset, skip_check_array=True)
         return X
     if origin.gpu is not None:
-        _refuse_device_array(estimator, X)
-    if getattr(X, "dtype", None) in (np.dtype(">f4"), np.dtype(">f2")):
-        X = X.astype(_FLOAT32)
-    return validate_data(estimator, X, reset=reset, dtype=_DTYPES, ensure_all_finite=False)
+        _refuse_device_array(X, owner, name)
+    if isinstance(X, np.ndarray) and not X.dtype.isnative:
+        X = X.astype(X.dtype.newbyteorder())
+    return check_array(X, dtype=_DTYPES, ensure_all_finite=False, estimator=owner, input_name=name)
+
+
+def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
+    """As `check_matrix`, and record or check the estimator's width and feature names."""
+    # validate_data takes as long as a small search, so it runs only with something to say.
+    if hasattr(X, "columns"):
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+        return check_matrix(X, origin, estimator)
+    rows = check_matrix(X, origin, estimator)
+    if reset or rows.shape[1] != estimator.n_features_in_ or _has_names(estimator):
+        validate_data(estimator, rows, reset=reset, skip_check_array=True)
+    return rows
 
 
 def _has_names(estimator: Any) -> bool:
     return "feature_names_in_" in vars(estimator)
 
 
-def _refuse_device_array(estimator: Any, X: Any) -> None:
+def _refuse_device_array(X: Any, owner: Any, name: str) -> None:
     """Raise the error that scikit-learn has for an array of this shape and type."""
     if X.dtype.kind in "biufc":
-        check_array(np.broadcast_to(X.dtype.type(0), X.shape), estimator=estimator, input_name="X")
+        check_array(np.broadcast_to(X.dtype.type(0), X.shape), estimator=owner, input_name=name)
     raise ValueError(f"Arrays of {X.dtype} are not supported on a GPU; convert them to float32.")
 
 
@@ -57,15 +65,19 @@ def working_dtype(*arrays: Any) -> np.dtype:
     return _FLOAT32
 
 
-def reworded(error: NonFiniteError, owner: str, dtype: np.dtype, name: str = "X") -> ValueError:
+def reworded(
+    error: BadValueError, owner: str | None, dtype: np.dtype, metric: Metric, name: str = "X"
+) -> ValueError:
     """Return scikit-learn's error for the value that a backend refused."""
+    if error.kind == "negative":
+        return ValueError(f"Negative values in data passed to the {metric.name} metric.")
     try:
-        value = np.array([np.nan if error.has_nan else np.inf], dtype)
+        value = np.array([np.nan if error.kind == "nan" else np.inf], dtype)
         assert_all_finite(value, estimator_name=owner, input_name=name)
     except ValueError as worded:
         return worded.with_traceback(None)
     # scikit-learn is configured to assume that input is finite.
-    return ValueError(f"Input {name} contains {'NaN' if error.has_nan else 'infinity'}.")
+    return ValueError(f"Input contains {'NaN' if error.kind == 'nan' else 'infinity'}.")
 
 
 @contextmanager

@@ -20,6 +20,11 @@ class Metric(NamedTuple):
     name: str
     p: float = 2.0
 
+    @property
+    def takes_distributions(self) -> bool:
+        """Whether rows must not be negative, and are divided by their sums."""
+        return self.name in ("hellinger", "jensenshannon")
+
 
 class ExactIndex(Protocol):
     """Rows prepared for exact search. Never changed once built, so threads can share it."""
@@ -52,13 +57,13 @@ class Backend(Protocol):
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> Array:
         """Bring a 2-D NumPy or CuPy array of any layout into this backend's memory."""
 
-    def to_numpy(self, array: Array) -> np.ndarray:
-        """Bring one of this backend's arrays to the host."""
+    def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        """Bring one of this backend's arrays to the host, into a C-contiguous ``out`` if given."""
 
     def prepare(self, rows: Array, metric: Metric) -> ExactIndex:
         """Prepare ``rows`` for `knn`. The index keeps a reference to them.
 
-        Raises `NonFiniteError` if they hold NaN or infinity.
+        Raises `BadValueError` if the metric cannot take one of their values.
         """
 
     def knn(self, index: Any, queries: Array, k: int, precision: Precision) -> tuple[Array, Array]:
@@ -66,7 +71,7 @@ class Backend(Protocol):
 
         ``queries`` are at least as precise as the rows, and give the distances their type. Each
         answer is sorted by (distance, row) and does not depend on the other queries. Raises
-        `NonFiniteError` if the queries hold NaN or infinity.
+        `BadValueError` if the metric cannot take one of their values.
         """
 
     def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:
@@ -76,10 +81,20 @@ class Backend(Protocol):
         equal, it loses its first entry; if nearer rows have, as under inner product, its last.
         """
 
+    def pairwise(
+        self, X: Array, Y: Array, metric: Metric, precision: Precision, first: int | None = None
+    ) -> Array:
+        """Return the distances from each row of ``X`` to each row of ``Y``, both of one type.
 
-class NonFiniteError(ValueError):
-    """A backend met NaN or infinity. The estimators reword it as scikit-learn would."""
+        If ``X`` is the rows of ``Y`` from ``first`` on, a row's distance to itself is exact at any
+        precision. A row of the result does not depend on the other rows of ``X``. Raises
+        `BadValueError` if the metric cannot take a value.
+        """
 
-    def __init__(self, has_nan: bool) -> None:
-        super().__init__(has_nan)
-        self.has_nan = has_nan
+
+class BadValueError(ValueError):
+    """A backend met a value that it cannot take. The caller rewords it as scikit-learn would."""
+
+    def __init__(self, kind: Literal["nan", "infinity", "negative"]) -> None:
+        super().__init__(kind)
+        self.kind = kind

@@ -11,11 +11,11 @@ from sklearn.neighbors import VALID_METRICS, BallTree, KDTree
 
 from .. import _parameters as rules
 from .._algorithms import exact
-from .._backends.protocol import Backend, Metric, NonFiniteError
+from .._backends.protocol import Backend, BadValueError, Metric
 from .._config import resolve_precision
 from .._devices import select_backend
 from .._interchange import origin_of
-from .._metrics import METRIC_NAMES, resolve_metric
+from .._metrics import METRIC_NAMES, check_width, resolve_metric
 from .._validation import check_rows, reworded, unchanged_on_failure, working_dtype
 from ._base import KNeighborsMixin
 from ._fitted import FittedRows
@@ -38,9 +38,7 @@ class NearestNeighbors(KNeighborsMixin, BaseEstimator):
     leaf_size : int, default=30
         Changes no result.
     metric : str, default="minkowski"
-        ``"euclidean"`` (also ``"l2"``, and ``"minkowski"`` with ``p=2``), ``"sqeuclidean"``,
-        ``"cosine"`` or ``"inner_product"``. The last is minus the dot product, so that smaller is
-        nearer. The cosine distance to a zero vector is 1.
+        Any metric of `pairwise_distances`. The default, with ``p=2``, is Euclidean.
     p : float, default=2
         The power of the Minkowski metric.
     metric_params : dict, default=None
@@ -48,7 +46,8 @@ class NearestNeighbors(KNeighborsMixin, BaseEstimator):
     n_jobs : int, default=None
         Threads for the CPU backend; all cores unless it is positive.
     precision : {"exact", "3xtf32", "tf32"}, default=None
-        By default, the one from `set_config`.
+        By default, the one from `set_config`. ``"tf32"`` takes the rows that one tensor-core
+        product ranks first. ``"3xtf32"`` searches exactly, which is faster than three products.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
         ``"auto"`` takes the one from `set_config`, which by default is a usable GPU or else the
         CPU. The model stays where ``fit`` put it.
@@ -136,15 +135,16 @@ class NearestNeighbors(KNeighborsMixin, BaseEstimator):
         backend = select_backend(self.device, origin.gpu, self.n_jobs)
         with unchanged_on_failure(self), backend.scope(X):
             X = check_rows(self, X, origin, reset=True)
+            check_width(metric, X.shape[1])
             dtype = working_dtype(X)
             try:
                 index = backend.prepare(backend.asarray(X, dtype, copy=True), metric)
-            except NonFiniteError as error:
-                raise reworded(error, type(self).__name__, dtype) from None
+            except BadValueError as error:
+                raise reworded(error, type(self).__name__, dtype, metric) from None
             self._fitted = FittedRows(backend, index, origin)
             self.device_ = backend.name
             self.effective_metric_ = metric.name
-            self.effective_metric_params_: dict[str, Any] = {}
+            self.effective_metric_params_ = {"p": metric.p} if metric.name == "minkowski" else {}
             self.n_samples_fit_ = X.shape[0]
         return self
 
@@ -202,8 +202,8 @@ class NearestNeighbors(KNeighborsMixin, BaseEstimator):
             to_host = as_numpy or origin.gpu is None
             try:
                 found = exact.kneighbors(backend, index, X, dtype, k, precision, to_host=to_host)
-            except NonFiniteError as error:
-                raise reworded(error, type(self).__name__, dtype) from None
+            except BadValueError as error:
+                raise reworded(error, type(self).__name__, dtype, index.metric) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..protocol import Metric, NonFiniteError, Precision
+from ..protocol import BadValueError, Metric, Precision
 from .parallel import map_row_ranges, map_tasks, split_search
 from .screens import Frame, choose_frame
 from .search import merge_answers, search
@@ -93,10 +93,10 @@ class CpuBackend:
         return distances[keep].reshape(shape), indices[keep].reshape(shape)
 
     def _check_finite(self, X: np.ndarray) -> None:
-        """Raise `NonFiniteError` for NaN or infinity, as a rule in one pass and with no copy."""
+        """Raise `BadValueError` for NaN or infinity, as a rule in one pass and with no copy."""
         sums = map_row_ranges(lambda rows: np.einsum("ij->", X[rows]), X.shape, self.n_threads)
         if np.isfinite(sums).all():
             return
         extremes = np.array([X.min(), X.max()])  # A sum may only have overflowed.
         if not np.isfinite(extremes).all():
-            raise NonFiniteError(has_nan=bool(np.isnan(extremes).any()))
+            raise BadValueError("nan" if np.isnan(extremes).any() else "infinity")

@@ -1,0 +1,68 @@
+"""Distance matrices of any size."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend, Metric, Precision
+
+_TILE_BYTES = 256 << 20
+"""The most that a tile of a host result, with its rows of X, takes in the backend's memory."""
+
+
+def distance_matrix(
+    backend: Backend,
+    X: Any,
+    Y: Any,
+    dtype: np.dtype,
+    metric: Metric,
+    precision: Precision,
+    *,
+    to_host: bool,
+    memory_limit: int | None,
+) -> Array:
+    """Return all the distances: in a NumPy array if ``to_host``, and otherwise in the backend's.
+
+    A host result is made in tiles of rows, so it may be larger than the backend's memory.
+    """
+    count, width = X.shape
+    if to_host:
+        _check_host_room(count, len(Y), dtype)
+    y = backend.asarray(Y, dtype)
+
+    def tile(first: int, size: int) -> Array:
+        source = y if X is Y else X
+        x = backend.asarray(source if size >= count else source[first : first + size], dtype)
+        return backend.pairwise(x, y, metric, precision, first if X is Y else None)
+
+    if not to_host or backend.name == "cpu":
+        return tile(0, count)
+    distances = np.empty((count, len(Y)), dtype)
+    room = min(_TILE_BYTES, (memory_limit or 2 * _TILE_BYTES) // 2)
+    first, size = 0, min(count, max(1, room // ((len(Y) + width) * dtype.itemsize)))
+    while first < count:
+        try:
+            backend.to_numpy(tile(first, size), out=distances[first : first + size])
+            first += size
+        except MemoryError:
+            if size == 1:
+                raise
+            size //= 2
+    return distances
+
+
+def _check_host_room(count: int, columns: int, dtype: np.dtype) -> None:
+    """The system may grant such an array, and kill the process only as it fills."""
+    size = count * columns * dtype.itemsize
+    if size < _TILE_BYTES or not hasattr(os, "sysconf"):
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > memory:
+        raise MemoryError(
+            f"A {count:,} x {columns:,} matrix of {dtype} takes {size / 2**30:,.1f} GiB, and this "
+            f"machine has {memory / 2**30:,.1f} GiB. Pass fewer rows at a time, or use "
+            "NearestNeighbors, which never stores the matrix."
+        )

@@ -1,0 +1,81 @@
+"""Distance matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._algorithms.pairwise import distance_matrix
+from .._backends.protocol import BadValueError
+from .._config import get_setting
+from .._validation import reworded, working_dtype
+from ._operands import check_metric, check_pair, check_precision, choose_backend
+
+
+def pairwise_distances(
+    X: Any,
+    Y: Any | None = None,
+    metric: str = "euclidean",
+    *,
+    precision: str | None = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+    **kwds: Any,
+) -> Any:
+    """Compute the distance from each row of ``X`` to each row of ``Y``.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_samples_X, n_features)
+        Rows on the host or on a GPU.
+    Y : array-like of shape (n_samples_Y, n_features), default=None
+        Other rows; by default, ``X``.
+    metric : str, default="euclidean"
+        ``"euclidean"`` (``"l2"``), ``"sqeuclidean"``, ``"cosine"``, ``"inner_product"`` (minus the
+        dot product), ``"correlation"``, ``"manhattan"`` (``"l1"``, ``"cityblock"``),
+        ``"chebyshev"``, ``"minkowski"``, ``"canberra"``, ``"braycurtis"``, ``"hamming"``,
+        ``"jaccard"``, ``"hellinger"``, ``"jensenshannon"`` or ``"haversine"``.
+    precision : {"exact", "3xtf32", "tf32"}, default=None
+        By default, the one from `set_config`, which starts as ``"exact"``. The others only affect
+        float32 data on a GPU, under the first five metrics.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        ``"auto"`` takes the one from `set_config`, which by default is a usable GPU or else the CPU.
+    n_jobs : int, default=None
+        Threads for the CPU backend; all cores unless it is positive.
+    **kwds
+        ``p`` for ``"minkowski"``, and ``squared`` for ``"euclidean"``.
+
+    Returns
+    -------
+    distances : array of shape (n_samples_X, n_samples_Y)
+        Of the same library, and on the same device, as ``X``. It is float32 if both inputs are
+        float32 or float16, and otherwise float64.
+
+    Examples
+    --------
+    >>> from gpuknn import pairwise_distances
+    >>> pairwise_distances([[0, 0], [3, 4]])
+    array([[0., 5.],
+           [5., 0.]])
+    """
+    owner = "pairwise_distances"
+    resolved = check_metric(owner, metric, kwds)
+    level = check_precision(owner, precision)
+    Y = X if Y is None else Y
+    backend, of_x, of_y = choose_backend(owner, device, n_jobs, X, Y)
+    with backend.scope(Y if of_x.gpu is None else X):
+        X, Y = check_pair(owner, X, Y, of_x, of_y, resolved)
+        dtype = working_dtype(X, Y)
+        try:
+            distances = distance_matrix(
+                backend,
+                X,
+                Y,
+                dtype,
+                resolved,
+                level,
+                to_host=of_x.gpu is None,
+                memory_limit=get_setting("memory_limit"),
+            )
+        except BadValueError as error:
+            raise reworded(error, None, dtype, resolved, name="") from None
+        return of_x.deliver(distances)
