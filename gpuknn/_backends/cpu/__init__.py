@@ -1,8 +1,9 @@
 """The backend in plain NumPy: the fallback for users, and the reference for the GPU.
 
-``distances`` defines each metric by direct subtraction. ``screens`` estimates it with a matrix
-product and bounds the error. ``search`` uses the estimates to discard rows and the definition to
-rank the rest, and ``parallel`` spreads that over the cores.
+``distances`` defines the metrics that a matrix product can estimate, and ``direct`` the others.
+``screens`` makes such estimates and bounds their error; ``search`` uses them to discard rows and
+the definitions to rank the rest. ``matrix`` fills distance matrices from ``products`` or
+``direct``, and ``parallel`` spreads the work over the cores.
 """
 
 from .backend import CpuBackend

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..protocol import BadValueError, Metric, Precision
+from .matrix import distance_matrix
 from .parallel import map_row_ranges, map_tasks, split_search
 from .screens import Frame, choose_frame
 from .search import merge_answers, search
@@ -23,7 +24,7 @@ class CpuIndex(NamedTuple):
 
 
 class CpuBackend:
-    """Exact search on up to ``n_threads`` threads, or on every usable core for None."""
+    """Exact distances on up to ``n_threads`` threads, or on every usable core for None."""
 
     def __init__(self, n_threads: int | None = None) -> None:
         self.n_threads = n_threads
@@ -51,21 +52,26 @@ class CpuBackend:
         map_row_ranges(copy_range, X.shape, self.n_threads)
         return result
 
-    def to_numpy(self, array: np.ndarray) -> np.ndarray:
-        return array
+    def to_numpy(self, array: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            return array
+        out[...] = array
+        return out
 
     def prepare(self, rows: np.ndarray, metric: Metric) -> CpuIndex:
-        self._check_finite(rows)
+        self._check_values(rows, metric)
         return CpuIndex(rows, metric, choose_frame(rows, metric))
 
     def knn(
         self, index: CpuIndex, queries: np.ndarray, k: int, precision: Precision
     ) -> tuple[np.ndarray, np.ndarray]:
         """Search exactly, whatever the ``precision``."""
-        self._check_finite(queries)
         rows, metric, frame = index
+        self._check_values(queries, metric)
         n_rows, width = rows.shape
-        blocks, shards, n_workers = split_search(len(queries), n_rows, width, k, self.n_threads)
+        blocks, shards, n_workers = split_search(
+            len(queries), n_rows, width, k, metric, self.n_threads
+        )
 
         def search_shard(task: tuple[slice, slice]) -> tuple[np.ndarray, np.ndarray]:
             block, shard = task
@@ -91,6 +97,25 @@ class CpuBackend:
         keep[absent, np.where(crowded_out, 0, -1)] = False
         shape = (n_queries, k - 1)
         return distances[keep].reshape(shape), indices[keep].reshape(shape)
+
+    def pairwise(
+        self,
+        X: np.ndarray,
+        Y: np.ndarray,
+        metric: Metric,
+        precision: Precision,
+        first: int | None = None,
+    ) -> np.ndarray:
+        """Measure exactly, whatever the ``precision``."""
+        self._check_values(Y, metric)
+        if first is None:
+            self._check_values(X, metric)
+        return distance_matrix(X, Y, metric, self.n_threads)
+
+    def _check_values(self, X: np.ndarray, metric: Metric) -> None:
+        self._check_finite(X)
+        if metric.takes_distributions and X.min() < 0:
+            raise BadValueError("negative")
 
     def _check_finite(self, X: np.ndarray) -> None:
         """Raise `BadValueError` for NaN or infinity, as a rule in one pass and with no copy."""

@@ -1,4 +1,4 @@
-"""The distance between given pairs of vectors, by direct subtraction.
+"""The distance between given pairs of vectors, under the metrics that a product can estimate.
 
 These functions define what the backend returns. They work in float64 and round once at the end.
 Each pair is summed on its own in a fixed order, so its bits do not depend on the other pairs.
@@ -62,6 +62,14 @@ def unit_vectors(X: np.ndarray) -> np.ndarray:
     return result
 
 
+def centred(X: np.ndarray) -> np.ndarray:
+    """Return a multiple of each row less its mean, in float64. Constant rows become zero."""
+    result, _ = split_exponents(X.astype(np.float64, copy=False))
+    result -= result[:, :1].copy()  # Exact for a row far from the origin, unlike its mean.
+    result -= result.mean(axis=1, keepdims=True)
+    return result
+
+
 def _sum_products(A: np.ndarray, B: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each pair's dot product, and the pairs for which it overflowed or underflowed."""
     sums = (A * B).sum(axis=1)
@@ -95,6 +103,10 @@ def _cosine(A: np.ndarray, B: np.ndarray) -> np.ndarray:
     return np.where(A.any(axis=1) & B.any(axis=1), np.minimum(halves, 2), 1)
 
 
+def _correlation(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return _cosine(centred(A), centred(B))
+
+
 def _inner_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:
     sums, _ = _sum_products(A, B)
     overflowed = np.flatnonzero(~np.isfinite(sums))
@@ -110,5 +122,8 @@ _DISTANCES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "euclidean": _euclidean,
     "sqeuclidean": _sqeuclidean,
     "cosine": _cosine,
+    "correlation": _correlation,
     "inner_product": _inner_product,
 }
+
+PRODUCT_METRICS = frozenset(_DISTANCES)

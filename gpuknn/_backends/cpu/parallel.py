@@ -13,6 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
 
+from ..protocol import Metric
+from .distances import PRODUCT_METRICS
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -30,6 +33,7 @@ _MIN_SHARD_ROWS_PER_NEIGHBOR = 64
 # or so, and a pass over an array costs as much per value as dozens of them.
 _MIN_WORK_PER_THREAD = 10**8
 _WORK_PER_VALUE = 64
+_WORK_PER_DIRECT_TERM = 16
 
 
 class Split(NamedTuple):
@@ -41,12 +45,14 @@ class Split(NamedTuple):
     """Zero for a search so small that it runs on the calling thread."""
 
 
-def split_search(n_queries: int, n_rows: int, width: int, k: int, n_threads: int | None) -> Split:
+def split_search(
+    n_queries: int, n_rows: int, width: int, k: int, metric: Metric, n_threads: int | None
+) -> Split:
     """Split by queries where there are enough of them, and by rows too where there are not."""
     converting = _WORK_PER_VALUE * n_rows * (width + 16)
-    screening = n_queries * n_rows * (width + 32)
+    screening = n_queries * n_rows * pair_work(width, metric)
     ranking = _WORK_PER_VALUE * n_queries * k * (width + 128)
-    n_workers = _count_workers(converting + screening + ranking, n_threads)
+    n_workers = count_workers(converting + screening + ranking, n_threads)
     lanes = max(1, n_workers)
 
     most_shards = max(1, n_rows // (_MIN_SHARD_ROWS_PER_NEIGHBOR * k))
@@ -62,7 +68,7 @@ def map_row_ranges(
 ) -> list[Result]:
     """Make one pass over an array of this ``shape``, with a range of rows for each thread."""
     n_rows, width = shape
-    n_workers = min(n_rows, _count_workers(_WORK_PER_VALUE * n_rows * width, n_threads))
+    n_workers = min(n_rows, count_workers(_WORK_PER_VALUE * n_rows * width, n_threads))
     if n_workers <= 1:
         return [function(slice(None))]
     with map_tasks(function, _even_slices(n_rows, n_workers), n_workers) as results:
@@ -79,7 +85,7 @@ def map_tasks(
         return
 
     def run(task: Task) -> Result:
-        with _single_threaded_blas:
+        with single_threaded_blas:
             return function(task)
 
     pool = ThreadPoolExecutor(n_workers, thread_name_prefix="gpuknn")
@@ -115,7 +121,7 @@ class _SingleThreadedBlas:
                 self._first_limit.restore_original_limits()
 
 
-_single_threaded_blas = _SingleThreadedBlas()
+single_threaded_blas = _SingleThreadedBlas()
 
 
 @functools.cache
@@ -123,7 +129,13 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-def _count_workers(work: int, n_threads: int | None) -> int:
+def pair_work(width: int, metric: Metric) -> int:
+    """The work of scoring one pair among many."""
+    return (width + 32) * (1 if metric.name in PRODUCT_METRICS else _WORK_PER_DIRECT_TERM)
+
+
+def count_workers(work: int, n_threads: int | None) -> int:
+    """The threads that this much work is worth: none if it is best left on the calling one."""
     worthwhile = work // _MIN_WORK_PER_THREAD
     return min(worthwhile, n_threads or _usable_cores()) if worthwhile else 0
 

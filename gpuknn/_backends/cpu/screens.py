@@ -10,7 +10,7 @@ NaN means "unknown": vectors too large for the screen's type get it, and are nev
 
 The bounds rest on one fact, which holds for any order of summation, fused or not: a dot product
 of ``n`` terms is off by at most ``gamma(n) * sum(|a_i * b_i|)``, plus ``n`` underflows, where
-``gamma(n) = n u / (1 - n u)`` and ``u`` is the unit roundoff. `_gamma` counts 16 terms more than
+``gamma(n) = n u / (1 - n u)`` and ``u`` is the unit roundoff. `gamma` counts 16 terms more than
 the width, which pays for rounding the operands, for the extra columns, and for the arithmetic on
 the bounds themselves.
 
@@ -27,7 +27,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..protocol import Metric
-from .distances import split_exponents, unit_vectors
+from .distances import centred, split_exponents, unit_vectors
 
 _FRAME_SAMPLE = 64
 
@@ -95,7 +95,7 @@ def fastest_screen(queries: np.ndarray, rows: np.ndarray, metric: Metric, frame:
     n_queries, width = queries.shape
     if width > _FLOAT32_MAX_WIDTH:
         return tightest_screen(queries, metric, frame)
-    harmless_offset = math.sqrt(_HARMLESS_ERROR / _gamma(width, rows.dtype))
+    harmless_offset = math.sqrt(_HARMLESS_ERROR / gamma(width, rows.dtype))
     if n_queries <= _FEW_QUERIES and frame.exponent == 0 and frame.offset <= harmless_offset:
         return _make_screen(queries, metric, Frame(np.zeros_like(frame.centre), 0), rows.dtype)
     return _make_screen(queries, metric, frame, np.dtype(np.float32))
@@ -109,6 +109,8 @@ def tightest_screen(queries: np.ndarray, metric: Metric, frame: Frame) -> Screen
 def _make_screen(queries: np.ndarray, metric: Metric, frame: Frame, dtype: np.dtype) -> Screen:
     if metric.name == "cosine":
         return _CosineScreen(queries, dtype)
+    if metric.name == "correlation":
+        return _CorrelationScreen(queries, dtype)
     if metric.name == "inner_product":
         return _InnerProductScreen(queries, frame.exponent, dtype)
     return _EuclideanScreen(queries, frame, dtype, squared=metric.name == "sqeuclidean")
@@ -141,14 +143,14 @@ class _EuclideanScreen:
             # Rounding D by a subnormal step s moves D^2 by 2 D s + s^2 <= eps D^2 + 2 s^2 / eps.
             step, top = np.ldexp([step, top], frame.exponent)
             floor, self.ceiling = 2 * (step / np.sqrt(returned.eps)) ** 2, top**2
-        gamma = _gamma(width, dtype)
-        self.relative = 7 * gamma + 4 * _final_error(width, queries.dtype)
-        self._margin = (10 * gamma * norms + 2 * floor + _underflow(width, dtype)).astype(dtype)
+        error = gamma(width, dtype)
+        self.relative = 7 * error + 4 * _final_error(width, queries.dtype)
+        self._margin = (10 * error * norms + 2 * floor + underflow(width, dtype)).astype(dtype)
 
     def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         if self._as_given and rows.dtype == out.dtype:
             np.matmul(self._queries[:, :-2], rows.T, out=out)
-            out += _squared_norms(rows)
+            out += squared_norms(rows)
             out += self._queries[:, -1:]
         else:
             np.matmul(self._queries, self._embed(rows, out.dtype).T, out=out)
@@ -165,7 +167,7 @@ class _EuclideanScreen:
             np.multiply(np.subtract(X, centre, dtype=wide), 2.0**exponent, out=vectors)
         else:
             np.subtract(X, centre, out=vectors, dtype=wide)
-        result[:, width] = _squared_norms(vectors)
+        result[:, width] = squared_norms(vectors)
         result[:, width + 1] = 1
         return result
 
@@ -185,12 +187,12 @@ class _CosineScreen:
         self._queries = np.ones((n_queries, width + 1), dtype)
         self._queries[:, :width] = -unit_vectors(queries)
         self.relative = 2 * _final_error(width, queries.dtype)
-        margin = 3 * _gamma(width, dtype) + 3 * _gamma(width, np.float64)
+        margin = 3 * gamma(width, dtype) + 3 * gamma(width, np.float64)
         self._margin = np.full(n_queries, margin, dtype)
 
     def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         vectors = rows.astype(out.dtype, copy=False)
-        norms = _squared_norms(vectors)
+        norms = squared_norms(vectors)
         tile = np.empty((len(rows), rows.shape[1] + 1), out.dtype)
         np.multiply(vectors, 1 / np.sqrt(norms)[:, None], out=tile[:, :-1])
         tile[:, -1] = 1
@@ -199,6 +201,17 @@ class _CosineScreen:
             tile[unsafe, :-1] = unit_vectors(rows[unsafe])
         np.matmul(self._queries, tile.T, out=out)
         return self._margin
+
+
+class _CorrelationScreen(_CosineScreen):
+    """Scores the cosine distance of the same centred vectors that ``distances`` measures."""
+
+    def __init__(self, queries: np.ndarray, dtype: np.dtype) -> None:
+        super().__init__(centred(queries), dtype)
+        self.relative = 2 * _final_error(queries.shape[1], queries.dtype)
+
+    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+        return super().score(centred(rows), out)
 
 
 class _InnerProductScreen:
@@ -216,43 +229,44 @@ class _InnerProductScreen:
         self.dtype = dtype
         self._queries = (-mantissas).astype(dtype)
         self._exponent = exponent
-        error = 2 * (_gamma(width, dtype) + _final_error(width, queries.dtype))
-        self._slope = error * np.sqrt(_squared_norms(self._queries))
+        error = 2 * (gamma(width, dtype) + _final_error(width, queries.dtype))
+        self._slope = error * np.sqrt(squared_norms(self._queries))
 
         returned = np.finfo(queries.dtype)
         units = exponent - exponents
         floor = np.ldexp(width * np.float64(returned.smallest_subnormal), units)
-        self._floor = (2 * floor + _underflow(width, dtype)).astype(dtype)
+        self._floor = (2 * floor + underflow(width, dtype)).astype(dtype)
         self.ceiling: np.ndarray | float = np.ldexp(np.float64(returned.max) / 2, units)
 
     def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         if self._exponent:
             rows = np.multiply(rows, 2.0**self._exponent, dtype=np.result_type(rows, out))
         vectors = rows.astype(out.dtype, copy=False)
-        norms = _squared_norms(vectors)
+        norms = squared_norms(vectors)
         np.matmul(self._queries, vectors.T, out=out)
         out[:, np.isnan(norms)] = np.nan
-        longest = np.sqrt(np.fmax.reduce(norms) + _underflow(rows.shape[1], out.dtype))
+        longest = np.sqrt(np.fmax.reduce(norms) + underflow(rows.shape[1], out.dtype))
         return self._slope * longest + self._floor
 
 
-def _squared_norms(X: np.ndarray) -> np.ndarray:
+def squared_norms(X: np.ndarray) -> np.ndarray:
     """Return each row's squared norm, or NaN where a product with that row might overflow."""
     norms = np.einsum("ij,ij->i", X, X)
     norms[norms > np.finfo(X.dtype).max / 16] = np.nan
     return norms
 
 
-def _gamma(width: int, dtype: np.dtype | type[np.float64]) -> float:
+def gamma(width: int, dtype: np.dtype | type[np.float64]) -> float:
+    """The error of a dot product, relative to the sum of its terms' sizes."""
     roundoff = (width + 16) * float(np.finfo(dtype).eps) / 2
     return roundoff / (1 - roundoff)
 
 
 def _final_error(width: int, dtype: np.dtype) -> float:
     """The relative error of a sum taken in float64 and returned as ``dtype``."""
-    return _gamma(width, np.float64) + float(np.finfo(dtype).eps)
+    return gamma(width, np.float64) + float(np.finfo(dtype).eps)
 
 
-def _underflow(width: int, dtype: np.dtype) -> float:
+def underflow(width: int, dtype: np.dtype) -> float:
     """What underflow can add to a score, even if BLAS flushes subnormal numbers to zero."""
     return 8 * (width + 2) * float(np.finfo(dtype).tiny)

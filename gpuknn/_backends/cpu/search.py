@@ -2,7 +2,7 @@
 
 A row is discarded only when ``k`` others are certain to be returned as strictly nearer. The answer
 is therefore the one that ranking every row would give, however the work is cut up and whatever
-BLAS does with the last bits of a score.
+BLAS does with the last bits of a score. Metrics that have no screen measure every row.
 """
 
 from __future__ import annotations
@@ -14,12 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..protocol import Metric
-from .distances import paired_distances
+from .direct import fill_directly
+from .distances import PRODUCT_METRICS, paired_distances
 from .screens import Frame, Screen, fastest_screen, tightest_screen
 
 # A tile is large enough that its few dozen NumPy calls leave the GIL free most of the time.
 _TILE_SCORES = 2**21
 _TILE_VALUES = 2**19
+_TILE_DISTANCES = 2**18
 
 # Survivors wait to be ranked, since later tiles rule most of them out, but only this many.
 _WAITING_PAIRS = 2**18
@@ -47,14 +49,16 @@ def search(
     queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric, frame: Frame
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the distances and numbers of each query's ``k`` nearest rows."""
-    # Under these metrics every row ties for a zero query, so no screen could discard any.
-    ties = ~queries.any(axis=1) & (metric.name in ("cosine", "inner_product"))
+    ties = _ties_with_every_row(queries, metric)
     distances = np.empty((len(queries), k), queries.dtype)
     indices = np.empty((len(queries), k), np.int64)
     for group, candidates in ((ties, rows[:k]), (~ties, rows)):
         if group.any():
             with np.errstate(all="ignore"):
-                best = _screen_and_rank(queries[group], candidates, k, metric, frame)
+                if metric.name in PRODUCT_METRICS:
+                    best = _screen_and_rank(queries[group], candidates, k, metric, frame)
+                else:
+                    best = _measure_and_rank(queries[group], candidates, k, metric)
             distances[group], indices[group] = best.values.reshape(-1, k), best.rows.reshape(-1, k)
     return distances, indices
 
@@ -67,6 +71,31 @@ def merge_answers(answers: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndar
     distances, indices = (np.hstack(parts) for parts in zip(*answers, strict=True))
     order = np.argsort(distances, axis=1, kind="stable")[:, :k]
     return np.take_along_axis(distances, order, axis=1), np.take_along_axis(indices, order, axis=1)
+
+
+def _ties_with_every_row(queries: np.ndarray, metric: Metric) -> np.ndarray:
+    """Mark the queries that have no direction, for which no screen could discard any row."""
+    if metric.name == "correlation":
+        return (queries == queries[:, :1]).all(axis=1)
+    return ~queries.any(axis=1) & (metric.name in ("cosine", "inner_product"))
+
+
+def _measure_and_rank(queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric) -> _Pairs:
+    """Measure every pair, and keep only each query's ``k`` nearest from one tile to the next."""
+    step = max(k, _TILE_DISTANCES // len(queries))
+    best: list[_Pairs] = []
+    for start in range(0, len(rows), step):
+        tile = rows[start : start + step]
+        distances = np.empty((len(queries), len(tile)), queries.dtype)
+        fill_directly(distances, queries, tile, metric)
+        if best:  # An earlier row wins a tie.
+            wanted = distances < best[0].values.reshape(-1, k)[:, -1:]
+        else:
+            wanted = distances <= np.partition(distances, k - 1, axis=1)[:, k - 1, None]
+        query_ids, row_ids = np.nonzero(wanted)
+        pairs = _Pairs(query_ids.astype(np.uint16), start + row_ids, distances[wanted])
+        best = [_smallest(_concatenate([*best, pairs]), k)]
+    return best[0]
 
 
 def _screen_and_rank(
