@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
-from gpuknn import NearestNeighbors
-from oracle import METRICS, check_neighbors
+from gpuknn import NearestNeighbors, pairwise_distances
+from oracle import METRICS, check_matrix, check_neighbors
 
 # About 50 ms: far longer than the host takes to queue a search behind it.
 STALL_CYCLES = 100_000_000
@@ -93,6 +93,66 @@ def test_cpu_tensors_that_are_strided_or_require_grad(device, torch, X, Q):
 
 def test_bare_dlpack_on_the_host(device, X, Q):
     check_neighbors(NearestNeighbors().fit(OnlyDLPack(X)).kneighbors(OnlyDLPack(Q)), Q, X, 5)
+
+
+def test_matrix_of_cpu_tensors_is_a_cpu_tensor(device, torch, X, Q):
+    queries = torch.from_numpy(Q)
+    result = pairwise_distances(queries, torch.from_numpy(X))
+    check_matrix(*from_torch(torch, [result], queries.device), Q, X)
+    check_matrix(pairwise_distances(Q, torch.from_numpy(X)), Q, X)
+
+
+@pytest.mark.gpu
+class TestCuPyMatrices:
+    @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+    @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32", "bool"])
+    def test_types(self, cp, X, Q, dtype, metric):
+        X, Q = (np.floor(np.abs(A) * 2).astype(dtype) for A in (X, Q))
+        result = pairwise_distances(cp.asarray(Q), cp.asarray(X), metric, device="cuda")
+        check_matrix(*from_cupy(cp, [result]), Q, X, metric)
+
+    @pytest.mark.parametrize("backend", ["cpu", "cuda"])
+    def test_output_lives_where_x_lives(self, cp, X, Q, backend):
+        check_matrix(pairwise_distances(Q, cp.asarray(X), device=backend), Q, X)
+        check_matrix(*from_cupy(cp, [pairwise_distances(cp.asarray(Q), X, device=backend)]), Q, X)
+        check_matrix(*from_cupy(cp, [pairwise_distances(cp.asarray(Q), device=backend)]), Q, Q)
+
+    @pytest.mark.parametrize("view", [np.s_[1:], np.s_[:, 1:9], np.s_[::-1, ::-3]], ids=str)
+    def test_views(self, gpu_route, cp, X, Q, view):
+        result = pairwise_distances(cp.asarray(Q)[view], cp.asarray(X)[view])
+        check_matrix(*from_cupy(cp, [result]), Q[view], X[view])
+
+    @pytest.mark.parametrize(
+        "metric, value, message",
+        [
+            ("euclidean", np.nan, "NaN"),
+            ("manhattan", np.inf, "infinity"),
+            ("hellinger", -1, "Negative values"),
+        ],
+    )
+    def test_bad_values(self, cp, X, Q, metric, value, message):
+        good, bad = cp.asarray(np.abs(Q)), cp.asarray(np.abs(X))
+        bad[-1, -1] = value
+        for pair in ((good, bad), (bad, good)):
+            with pytest.raises(ValueError, match=message):
+                pairwise_distances(*pair, metric, device="cuda")
+
+    def test_output_that_fits_no_gpu(self, cp, Q):
+        with pytest.raises(MemoryError, match=r"[\d,.]+ [GT]iB"):
+            pairwise_distances(cp.ones((2_000_000, 2), np.float32), device="cuda")
+        check_matrix(*from_cupy(cp, [pairwise_distances(cp.asarray(Q), device="cuda")]), Q, Q)
+
+    def test_more_entries_than_32_bits_count(self, cp, rng):
+        X = rng.normal(size=(46_403, 24)).astype(np.float32)
+        cp.get_default_memory_pool().free_all_blocks()
+        if cp.cuda.runtime.memGetInfo()[0] < 5 * len(X) ** 2:
+            pytest.skip("needs 10 GiB of free GPU memory")
+        crossing = 2**31 // len(X)
+        rows = [0, crossing // 4, crossing // 2, crossing, crossing + 1, len(X) - 1]
+        for metric in ("euclidean", "manhattan"):
+            sampled = pairwise_distances(cp.asarray(X), metric=metric, device="cuda")[rows].get()
+            cp.get_default_memory_pool().free_all_blocks()
+            check_matrix(sampled, X[rows], X, metric)
 
 
 @pytest.mark.gpu
@@ -254,6 +314,14 @@ class TestTorch:
         queries = cuda_torch.from_numpy(Q)
         check_neighbors(from_torch(cuda_torch, model.kneighbors(queries), queries.device), Q, X, 5)
 
+    @pytest.mark.parametrize("backend", ["cpu", "cuda"])
+    def test_matrix_lives_where_x_lives(self, cuda_torch, cp, X, Q, backend):
+        rows, queries = (cuda_torch.from_numpy(A).cuda() for A in (X, Q))
+        for other in (rows, cp.asarray(X), X):
+            result = pairwise_distances(queries, other, device=backend)
+            check_matrix(*from_torch(cuda_torch, [result], queries.device), Q, X)
+        check_matrix(pairwise_distances(Q, rows, device=backend), Q, X)
+
     def test_nan(self, cuda_torch, X, Q):
         Q[-1, -1] = np.nan
         with pytest.raises(ValueError, match="Input X contains NaN"):
@@ -270,4 +338,7 @@ class TestTorch:
         with cuda_torch.cuda.stream(cuda_torch.cuda.Stream()):
             model = on_gpu().fit(late_copy(rows))
             result = from_torch(cuda_torch, model.kneighbors(late_copy(queries)), rows.device)
+            matrix = pairwise_distances(late_copy(queries), late_copy(rows), device="cuda")
+            matrix = matrix.cpu().numpy()
         check_neighbors(result, Q, X, 5)
+        check_matrix(matrix, Q, X)

@@ -7,12 +7,16 @@ import pytest
 
 from gpuknn import NearestNeighbors
 from gpuknn._backends.cpu import parallel, search
-from oracle import METRICS, assert_same_bits, check_neighbors
+from gpuknn._backends.protocol import Metric
+from oracle import ALL_METRICS, PRODUCT_METRICS, assert_same_bits, check_neighbors
 from test_exactness import CASES, DTYPES, N_QUERIES, make_data
+from test_metrics import options, sample
+
+EUCLIDEAN = Metric("euclidean")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("metric", PRODUCT_METRICS)
 @pytest.mark.parametrize("case", CASES)
 def test_cutting_up_the_work_changes_no_bit(monkeypatch, case, metric, dtype):
     Q, X = make_data(case, 900, 5, dtype)
@@ -25,11 +29,24 @@ def test_cutting_up_the_work_changes_no_bit(monkeypatch, case, metric, dtype):
     assert_same_bits(model.kneighbors(Q[:6]), (distances[:6, :3], indices[:6, :3]))
 
 
+@pytest.mark.parametrize("k", [1, 4, 150])
+@pytest.mark.parametrize("metric", ALL_METRICS)
+def test_every_metric_selects_from_tiles_and_shards_alike(monkeypatch, rng, metric, k):
+    Q, X = (np.round(sample(rng, n, 5, metric)) for n in (9, 900))  # Rounded, so that many tie.
+    model = NearestNeighbors(metric=metric, device="cpu", n_jobs=3, **options(metric)).fit(X)
+    distances, indices = model.kneighbors(Q, len(X))
+    monkeypatch.setattr(search, "_TILE_DISTANCES", len(Q) * 97)
+    monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
+    assert_same_bits(model.kneighbors(Q, k), (distances[:, :k], indices[:, :k]))
+
+
 @pytest.mark.parametrize("n_threads", [1, 2, 7, 64])
 @pytest.mark.parametrize("n_queries", [1, 5, 129, 100_000])
 @pytest.mark.parametrize("n_rows, k", [(1, 1), (3000, 3000), (10**6, 10), (10**6, 10**6)])
 def test_split_covers_everything_once(n_rows, k, n_queries, n_threads):
-    blocks, shards, n_workers = parallel.split_search(n_queries, n_rows, 128, k, n_threads)
+    blocks, shards, n_workers = parallel.split_search(
+        n_queries, n_rows, 128, k, EUCLIDEAN, n_threads
+    )
     for parts, length, shortest in ((blocks, n_queries, 1), (shards, n_rows, k)):
         assert [0] + [part.stop for part in parts] == [part.start for part in parts] + [length]
         assert min(part.stop - part.start for part in parts) >= shortest
@@ -48,14 +65,15 @@ def test_threads_copy_and_check_every_row(monkeypatch, rng, row):
 
 
 def test_small_search_starts_no_thread():
-    assert parallel.split_search(10, 1000, 16, 5, None).n_workers == 0
+    assert parallel.split_search(10, 1000, 16, 5, EUCLIDEAN, None).n_workers == 0
 
 
-def test_workspace_is_bounded_when_every_row_ties(rng):
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_workspace_is_bounded_when_every_row_ties(rng, metric):
     """From so far away, all 12 million distances round to the same number."""
     X = rng.normal(size=(100_000, 2)).astype(np.float32)
     Q = np.full((120, 2), 1e20, np.float32)
-    model = NearestNeighbors(device="cpu", n_jobs=1).fit(X)
+    model = NearestNeighbors(metric=metric, device="cpu", n_jobs=1).fit(X)
     tracemalloc.start()
     try:
         indices = model.kneighbors(Q, return_distance=False)

@@ -252,7 +252,15 @@ def test_tree_algorithms_refuse_the_metrics_that_scikit_learns_do(X, algorithm):
         NearestNeighbors(algorithm=algorithm, metric="cosine").fit(X)
 
 
-@pytest.mark.parametrize("params", [{"metric": "manhattan"}, {"p": 3}])
-def test_unsupported_metric_is_not_taken_for_euclidean(X, params):
-    with pytest.raises(ValueError, match=r"[Mm]etric"):
-        NearestNeighbors(**params).fit(X)
+@pytest.mark.parametrize("p, metric", [(1, "manhattan"), (3, "minkowski"), (np.inf, "chebyshev")])
+def test_p_chooses_the_metric(X, Q, p, metric):
+    model = NearestNeighbors(p=p).fit(X)
+    assert model.effective_metric_ == metric
+    check_neighbors(model.kneighbors(Q), Q, X, 5, metric, p)
+    other = NearestNeighbors(p=None, metric_params={"p": p}).fit(X)
+    assert_same_bits(other.kneighbors(Q), model.kneighbors(Q))
+
+
+def test_other_metric_params_are_not_ignored(X):
+    with pytest.raises(ValueError, match="metric_params may hold only 'p'"):
+        NearestNeighbors(metric_params={"w": np.ones(6)}).fit(X)

@@ -78,6 +78,7 @@ def test_point_cloud_far_from_origin(dtype, offset):
     full = oracle(Q, X)
     model = gpuknn.NearestNeighbors(n_neighbors=6, algorithm="brute").fit(X)
     check("NearestNeighbors", model.kneighbors(Q), full, 6)
+    assert_allclose(gpuknn.pairwise_distances(Q, X), full, rtol=1e-4, atol=1e-5)
 
 
 def test_sizes_around_powers_of_two():
@@ -131,6 +132,7 @@ def test_zero_vectors_under_cosine(name):
     dist, ind = make(name, 8, metric="cosine").fit(X).kneighbors(Q)
     check(name, (dist, ind), full, 8)
     assert_allclose(dist[::20], 1, atol=1e-6)
+    assert_allclose(gpuknn.pairwise_distances(Q, X, metric="cosine"), full, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", INDEXES)
