@@ -13,12 +13,12 @@ import tempfile
 import cupy
 import numpy as np
 import torch
-import workloads as w
-from measure import timed
 
 import gpuknn
+import workloads as w
 from gpuknn._backends import plan
 from gpuknn._backends.gpu import GpuBackend
+from measure import timed
 
 FIRST_CALL = """
 import time, numpy as np, gpuknn

@@ -26,6 +26,11 @@ Card current_card();  // throws if no compiled code runs on it
 
 // ---- Arrays (kernels/arrays.cu) -----------------------------------------------------------------
 
+// A row is read as (row - mean) * factor. The factor is 0 for a row that cannot be normalised.
+struct Normaliser {
+  double mean, factor;
+};
+
 // Some rows of a C-contiguous float or double array. Row i of the view is row first + i of the
 // array or, with ids, row ids[first + i].
 struct Matrix {
@@ -34,7 +39,7 @@ struct Matrix {
   bool is_double;
   int first, count;
   const int* ids;
-  const double* inverse_norms;  // for cosine: one for each row of the array, 0 for a zero row
+  const Normaliser* normalisers;  // if any, one for each row of the array
 };
 
 // A two-dimensional array of any layout. kind and item_size are those of its NumPy dtype.
@@ -48,19 +53,48 @@ struct Strided {
 // Flags that kernels raise, in pinned host memory. The caller clears them, and reads them after
 // wait_for.
 struct Status {
-  bool has_nan, has_infinity, has_unanswered;
+  bool has_nan, has_infinity, has_negative, has_unanswered;
 };
 
 void wait_for(Stream stream);
 void check_finite(Matrix matrix, Status* status, Stream stream);
 void convert(Strided from, void* to, bool to_double, Stream stream);
-void inverse_norms(Matrix matrix, double* out, Stream stream);
+
 // order[i] = i * stride mod count, where stride and count are coprime.
 void scatter_order(int* order, int count, int stride, Stream stream);
 
-// ---- The 16-bit copy (kernels/frame.cu, kernels/pack.cu) ----------------------------------------
+// ---- Metrics ------------------------------------------------------------------------------------
 
-enum class Metric : int { euclidean, sqeuclidean, cosine, inner_product };
+// Correlation is cosine, with rows normalised about their means.
+enum class Metric : int {
+  euclidean,
+  sqeuclidean,
+  cosine,
+  inner_product,  // the last with a product form
+  manhattan,
+  chebyshev,
+  minkowski,
+  canberra,
+  braycurtis,
+  hamming,
+  jaccard,
+  hellinger,
+  jensenshannon,
+  haversine,
+};
+
+struct Formula {
+  Metric metric;
+  double p;  // for minkowski
+};
+
+enum class Normalising : int { unit, centred_unit, unit_sum };
+
+// kernels/normalisers.cu. Under unit_sum, reports negative values.
+void find_normalisers(Matrix matrix, Normalising kind, Normaliser* out, Status* status,
+                      Stream stream);
+
+// ---- The 16-bit copy (kernels/frame.cu, kernels/pack.cu) ----------------------------------------
 
 // Rows are rounded to fp16 as scale * (row - centre).
 struct Frame {
@@ -68,15 +102,53 @@ struct Frame {
   double* scale;  // a power of two
 };
 
+void choose_centre(Matrix rows, void* centre, Stream stream);
 void choose_frame(Matrix rows, Frame frame, Stream stream);
 size_t packed_rows_bytes(int count, int width);
 void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream);
 
 // ---- Distance matrices --------------------------------------------------------------------------
 
-// kernels/distances.cu. Line i of `out`, of the queries' type, gets query i's distances.
-void direct_distances(Matrix queries, Matrix rows, Metric metric, void* out, int64_t stride,
-                      Stream stream);
+// Line i, of the queries' type, gets query i's distances.
+struct Output {
+  void* data;
+  int64_t stride;
+};
+
+// kernels/distances.cu
+void direct_distances(Matrix queries, Matrix rows, Formula formula, Output out, Stream stream);
+
+// See gpuknn/_backends/plan for this and the other plans.
+struct TilePlan {
+  bool wgmma;
+  int blocks, cluster;
+  int span, band;
+  int stages, stage_steps;
+  int query_slots, lead;
+};
+
+struct ProductPlan {
+  bool split, repair;
+  TilePlan tiles;
+};
+
+constexpr int kNoSelf = INT32_MIN;
+
+// A part of a float matrix, under a metric with a product form.
+struct Pairwise {
+  Matrix queries, rows;
+  Matrix all_rows;  // they choose the centre, so that the parts agree
+  Metric metric;
+  Output out;
+  int self;  // query i is row self + i, unless this is kNoSelf
+};
+
+// kernels/pairwise.cu. If the first reports has_unanswered, some entries are NaN until the second
+// has run on the same workspace.
+size_t product_distances_bytes(Pairwise job, ProductPlan plan);
+void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* status,
+                       Stream stream);
+void repair_distances(Pairwise job, ProductPlan plan, void* workspace, Stream stream);
 
 // ---- Exact search -------------------------------------------------------------------------------
 
@@ -87,19 +159,11 @@ struct Answers {
   int k;
 };
 
-// How a block keeps its best k. See gpuknn/_backends/plan for this and the other plans.
+// How a block keeps its best k.
 struct SelectPlan {
   int threads;
   int capacity;
   bool in_shared;  // else the buffers are in the workspace
-};
-
-struct TilePlan {
-  bool wgmma;
-  int blocks, cluster;
-  int span, band;
-  int stages, stage_steps;
-  int query_slots, lead;
 };
 
 struct ScreenPlan {
@@ -109,6 +173,7 @@ struct ScreenPlan {
   int folds;         // the threshold is chosen among this many minima of those
   int list_capacity;
   float caution;  // the share of the error bound that the threshold allows for: a power of two
+  bool trusting;  // take the k lowest scores, with no proof
   TilePlan sample, scan;
   SelectPlan threshold, finish;
 };
@@ -140,7 +205,7 @@ int list_within(Matrix rows, Ball ball, int* list, Stream stream);
 
 // kernels/direct.cu. Computes every distance, `chunk` rows at a time.
 size_t direct_search_bytes(Matrix queries, int chunk, SelectPlan plan);
-void direct_search(Matrix rows, Metric metric, Matrix queries, Answers answers, int chunk,
+void direct_search(Matrix rows, Formula formula, Matrix queries, Answers answers, int chunk,
                    SelectPlan plan, void* workspace, Stream stream);
 
 // kernels/tree_build.cu and kernels/tree_search.cu, for Euclidean rows up to four wide.

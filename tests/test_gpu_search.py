@@ -100,8 +100,8 @@ def test_a_threshold_that_falls_short_is_caught(steps, rng):
     n, k = 20_011, 20
     X = rng.normal(size=(n, 8)).astype(np.float32)
 
-    in_own_groups = np.add.outer(np.arange(0, 5 * 256, 256), [0, 2, 4, 6]).ravel()
-    X[in_own_groups * round(n * (5**0.5 - 1) / 2) % n] *= 0.1
+    packed_early = rng.choice(1024, k, replace=False)
+    X[packed_early * round(n * (5**0.5 - 1) / 2) % n] *= 0.1
     Q = np.zeros((1, 8), np.float32)
     result = find(X, Q, k, search="screen")
     assert steps == 2 * [("ScreenPlan", 1, n)]

@@ -8,6 +8,7 @@ from gpuknn._backends import plan
 from gpuknn._backends.gpu import runtime
 from gpuknn._backends.gpu.views import Matrix
 from gpuknn._backends.plan import Card, Overrides, Search, plan_search, plan_tiles
+from gpuknn._backends.protocol import Metric
 
 KIB = 1024
 CARDS = {
@@ -27,7 +28,7 @@ WORKSPACE = 704 << 20
 
 def plan_for(n_queries=10_000, n_rows=10**6, width=128, k=10, attempt=0, **forced):
     overrides = Overrides(**forced)
-    structure = plan.plan_structure(width, "euclidean", overrides)
+    structure = plan.plan_structure(width, Metric("euclidean"), overrides)
     search = Search(n_queries, n_rows, width, k, 4, structure)
     return plan_search(search, H100, overrides, WORKSPACE, attempt)
 

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "common/matrix.cuh"
+#include "common/operators.cuh"
 
 namespace gpuknn {
 
@@ -21,19 +22,9 @@ __host__ __device__ double direct_error(int width) {
   return (128 + width / kStretch) * (0.5 * std::numeric_limits<Real>::epsilon()) + width * 0x1p-52;
 }
 
-struct SquaredGap {
-  template <class Real>
-  __device__ static Real add(Real sum, Real a, Real b) {
-    return fma(a - b, a - b, sum);
-  }
-};
-
-struct NegatedProduct {
-  template <class Real>
-  __device__ static Real add(Real sum, Real a, Real b) {
-    return fma(-a, b, sum);
-  }
-};
+__host__ __device__ inline bool has_product_form(Metric metric) {
+  return metric <= Metric::inner_product;
+}
 
 // A sum of squares below this may have lost terms to underflow.
 template <class Real>
@@ -87,6 +78,13 @@ __device__ Real distance_of(Metric metric, Real sum, bool no_direction) {
   return sum;
 }
 
+template <class Real>
+__device__ Real finished_distance(Metric metric, Real sum, bool may_differ, const Row<Real>& a,
+                                  const Row<Real>& b) {
+  if (left_range(metric, sum, may_differ)) return rescaled_row_distance(metric, sum, a, b);
+  return distance_of(metric, sum, a.has_no_direction() || b.has_no_direction());
+}
+
 // The distance between two rows, computed by a team of `lanes` lanes, a run each at a time, and
 // returned to the team's first lane. The whole warp must call it, with rows of one width.
 template <class Real>
@@ -114,8 +112,18 @@ __device__ Real team_distance(Metric metric, const Row<Real>& a, const Row<Real>
   sum += stretch;
   const unsigned team = (kAllLanes >> (kWarp - lanes)) << (threadIdx.x % kWarp - lane);
   differ = __ballot_sync(kAllLanes, differ) & team;
-  if (lane == 0 && left_range(metric, sum, differ)) return rescaled_row_distance(metric, sum, a, b);
-  return distance_of(metric, sum, a.has_no_direction() || b.has_no_direction());
+  return lane == 0 ? finished_distance(metric, sum, differ, a, b) : 0;
+}
+
+// Shares out `count` pairs of rows of this width among the block's teams, and calls
+// body(pair, lanes, writes). Whole warps call it; `writes` holds in one lane for each pair.
+template <class Body>
+__device__ void for_each_in_teams(int count, int width, Body body) {
+  const int lanes = lanes_for(ceil_div(width, kRun));
+  const int team = threadIdx.x % kWarp / lanes;
+  for (int i = threadIdx.x / lanes; i - team < count; i += blockDim.x / lanes) {
+    body(min(i, count - 1), lanes, i < count && threadIdx.x % lanes == 0);
+  }
 }
 
 }  // namespace gpuknn

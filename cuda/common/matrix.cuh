@@ -10,17 +10,13 @@ __device__ inline int row_number(const Matrix& matrix, int i) {
   return matrix.ids ? matrix.ids[matrix.first + i] : matrix.first + i;
 }
 
-// Products that the compiler may not fuse into a later sum, so that every kernel rounds alike.
-__device__ inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
-__device__ inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }
-
 template <class T>
 struct alignas(16) Vector {
   static constexpr int kSize = 16 / sizeof(T);
   T at[kSize];
 };
 
-// One row of an array, read as Real. Rows with an inverse norm are read as unit vectors.
+// One row of an array, read as Real, and normalised if the matrix says so.
 template <class Real>
 class Row {
  public:
@@ -31,40 +27,55 @@ class Row {
               number * matrix.width * (matrix.is_double ? 8 : 4)),
         width_(matrix.width),
         is_double_(matrix.is_double),
-        factor_(matrix.inverse_norms ? static_cast<Real>(matrix.inverse_norms[number]) : 1) {}
+        is_normalised_(matrix.normalisers),
+        mean_(0),
+        factor_(1),
+        rest_(0) {
+    if (!is_normalised_) return;
+    const Normaliser normaliser = matrix.normalisers[number];
+    mean_ = static_cast<Real>(normaliser.mean);
+    factor_ = static_cast<Real>(normaliser.factor);
+    rest_ = static_cast<Real>((mean_ - normaliser.mean) * normaliser.factor);
+  }
 
   __device__ int width() const { return width_; }
 
-  // True only for a zero row under cosine.
+  // True only for a row that cannot be normalised, such as a zero row under cosine.
   __device__ bool has_no_direction() const { return factor_ == 0; }
 
   // Reads the N features from `first`, a multiple of four. Those past the width are 0.
   template <int N>
   __device__ void load(Real (&values)[N], int first) const {
-    load_unscaled(values, first);
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = scaled(values[i]);
+    load_raw(values, first);
+    normalise(values, first);
   }
 
   // The two halves of load, for callers that have other work to do while the values arrive.
   template <int N>
-  __device__ void load_unscaled(Real (&values)[N], int first) const {
+  __device__ void load_raw(Real (&values)[N], int first) const {
     if (sizeof(Real) == 8 && is_double_) {
       load_as<Real>(values, first);
     } else {
       load_as<float>(values, first);
     }
   }
-  __device__ Real scaled(Real value) const { return rounded_product(value, factor_); }
+
+  template <int N>
+  __device__ void normalise(Real (&values)[N], int first) const {
+    if (!is_normalised_) return;
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = first + i < width_ ? normalised(values[i]) : 0;
+  }
 
   __device__ Real operator[](int feature) const {
-    const Real value = sizeof(Real) == 8 && is_double_
-                           ? reinterpret_cast<const Real*>(data_)[feature]
-                           : reinterpret_cast<const float*>(data_)[feature];
-    return scaled(value);
+    return normalised(sizeof(Real) == 8 && is_double_
+                          ? reinterpret_cast<const Real*>(data_)[feature]
+                          : reinterpret_cast<const float*>(data_)[feature]);
   }
 
  private:
+  __device__ Real normalised(Real value) const { return fma(value - mean_, factor_, rest_); }
+
   template <class Stored, int N>
   __device__ void load_as(Real (&values)[N], int first) const {
     constexpr int kSize = Vector<Stored>::kSize;
@@ -84,8 +95,8 @@ class Row {
 
   const char* data_;
   int width_;
-  bool is_double_;
-  Real factor_;
+  bool is_double_, is_normalised_;
+  Real mean_, factor_, rest_;  // rest_ makes up for the rounding of mean_
 };
 
 }  // namespace gpuknn

@@ -19,6 +19,12 @@ __device__ inline uint32_t warp_or(uint32_t bits) {
 #endif
 }
 
+// Within 2^-23, in one instruction. Subnormals count as 0.
+__device__ inline float approximate_sqrt(float value) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Loads four 8 x 8 matrices of halves. Lane i names row i % 8 of matrix i / 8.
 __device__ inline void load_matrices(uint32_t (&to)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

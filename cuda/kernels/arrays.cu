@@ -55,28 +55,6 @@ __global__ void convert_kernel(Strided from, Real* to) {
   }
 }
 
-// A team of lanes for each row. Squares are taken after dividing by the largest magnitude.
-template <class Real>
-__global__ void inverse_norms_kernel(Matrix matrix, int lanes, double* out) {
-  const int64_t index = global_thread() / lanes;
-  const int number = row_number(matrix, index < matrix.count ? index : 0);
-  const Row<Real> row(matrix, number);
-  Real largest = 0;
-  for (int i = threadIdx.x % lanes; i < matrix.width; i += lanes) {
-    largest = fmax(largest, fabs(row[i]));
-  }
-  largest = team_max(largest, lanes);
-  const double shrink = largest >= std::numeric_limits<Real>::min() ? 1.0 / largest : 0;
-  double sum = 0;
-  for (int i = threadIdx.x % lanes; i < matrix.width; i += lanes) {
-    sum = fma(row[i] * shrink, row[i] * shrink, sum);
-  }
-  sum = team_sum(sum, lanes);
-  if (index < matrix.count && threadIdx.x % lanes == 0) {
-    out[number] = shrink > 0 ? shrink / sqrt(sum) : 0;
-  }
-}
-
 __global__ void scatter_order_kernel(int* order, int count, int stride) {
   for (int64_t i = global_thread(); i < count; i += grid_threads()) order[i] = i * stride % count;
 }
@@ -125,14 +103,6 @@ void convert(Strided from, void* to, bool to_double, Stream stream) {
     using Real = decltype(real);
     launch<convert_kernel<Real>>(looping_grid(from.rows * from.width), stream, from,
                                  static_cast<Real*>(to));
-  });
-}
-
-void inverse_norms(Matrix matrix, double* out, Stream stream) {
-  const int lanes = lanes_for(ceil_div(matrix.width, 4));
-  const Grid grid{ceil_div(int64_t{matrix.count} * lanes, kThreads), kThreads};
-  with_real(matrix.is_double, [&](auto real) {
-    launch<inverse_norms_kernel<decltype(real)>>(grid, stream, matrix, lanes, out);
   });
 }
 

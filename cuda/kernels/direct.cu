@@ -46,7 +46,7 @@ size_t direct_search_bytes(Matrix queries, int chunk, SelectPlan plan) {
   return Workspace(nullptr, queries, chunk, plan).bytes;
 }
 
-void direct_search(Matrix rows, Metric metric, Matrix queries, Answers answers, int chunk,
+void direct_search(Matrix rows, Formula formula, Matrix queries, Answers answers, int chunk,
                    SelectPlan plan, void* workspace, Stream stream) {
   const Workspace work(workspace, queries, chunk, plan);
   with_real(queries.is_double, [&](auto real) {
@@ -54,7 +54,7 @@ void direct_search(Matrix rows, Metric metric, Matrix queries, Answers answers, 
     Real* const distances = static_cast<Real*>(work.distances);
     for (Matrix part = rows; part.first < rows.count; part.first += part.count) {
       part.count = std::min(chunk, rows.count - part.first);
-      direct_distances(queries, part, metric, distances, work.stride, stream);
+      direct_distances(queries, part, formula, {distances, work.stride}, stream);
       launch<merge_kernel<Real>>(select_grid<Real>(queries.count, plan), stream, distances,
                                  work.stride, part, queries, answers, plan, work.spilled);
     }

@@ -1,14 +1,28 @@
-// Distance matrices by direct subtraction, in the order of common/distance.cuh.
+// Distance matrices from the rows themselves, for every metric, summed in the order of
+// common/distance.cuh.
 //
 // A block of 16 x 16 threads computes 64 queries by 128 rows (64 in double). It stages one run of
-// features at a time in shared memory, feature-major, while the next run is in flight.
-#include "common/distance.cuh"
+// features at a time in shared memory, feature-major, while the next run is in flight. The two
+// commonest operators have kernels of their own; the others share one, and branch once a run.
+#include <type_traits>
+
+#include "common/formula.cuh"
+#include "common/marks.cuh"
 
 namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kPanel = 64;  // rows that the block loads at once: four features a thread
+
+struct AnyOperator {};
+
+struct Job {
+  Matrix queries, rows;
+  Formula formula;
+  Output out;
+  Marks marks;  // if it has counts, only marked entries are written
+};
 
 template <class Real>
 struct alignas(16) Four {
@@ -20,8 +34,15 @@ template <class Real>
 struct Block {
   static constexpr int kRowPanels = sizeof(Real) == 4 ? 2 : 1;
   static constexpr int kPanels = 1 + kRowPanels;  // the queries come first
+  static constexpr int kColumns = kRowPanels * kPanel;
   static constexpr int kPairs = 16 * kRowPanels;
   using Stage = Four<Real>[kPanels][kRun][kPanel / 4 + 1];
+
+  union {
+    Stage stages[2];
+    Four<Real> sums[kPanel][kColumns / 4];
+  };
+  Row<Real> sources[kPanels * kPanel];
 
   __device__ static int y() { return threadIdx.x / 16; }
   __device__ static int x() { return threadIdx.x % 16; }
@@ -30,124 +51,197 @@ struct Block {
   __device__ static int row(int i) { return i / 16 * kPanel + 4 * x() + i % 4; }
 };
 
-template <class Op, class Real>
-__device__ __forceinline__ void add_run(Real (&sums)[Block<Real>::kPairs],
+// Adds a staged run to the sums, in groups of Unrolled features. Those past the width are zeros.
+template <int Unrolled, class Op, class Real>
+__device__ __forceinline__ void add_run(Op op, Real (&sums)[Block<Real>::kPairs],
                                         const typename Block<Real>::Stage& stage, int features) {
   using B = Block<Real>;
-  Real run[B::kPairs] = {};
-#pragma unroll 1
-  for (int first = 0; first < features; first += 4) {
+  Real run[B::kPairs];
 #pragma unroll
-    for (int f = 0; f < 4; ++f) {
+  for (Real& sum : run) sum = -Real{0};  // adding to this is free: it changes nothing
+#pragma unroll 1
+  for (int first = 0; first < (Unrolled == kRun ? 1 : features); first += Unrolled) {
+#pragma unroll
+    for (int f = 0; f < Unrolled; ++f) {
       const Four<Real> a = stage[0][first + f][B::y()];
 #pragma unroll
       for (int panel = 0; panel < B::kRowPanels; ++panel) {
         const Four<Real> b = stage[1 + panel][first + f][B::x()];
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
-          run[16 * panel + i] = Op::add(run[16 * panel + i], a.at[i / 4], b.at[i % 4]);
+          run[16 * panel + i] = op.add(run[16 * panel + i], a.at[i / 4], b.at[i % 4]);
         }
       }
     }
   }
 #pragma unroll
-  for (int i = 0; i < B::kPairs; ++i) sums[i] += run[i];
+  for (int i = 0; i < B::kPairs; ++i) sums[i] = op.join(sums[i], run[i]);
 }
 
+// Adds up features `start` to `stop`. Returns whether this thread staged a tiny value.
 template <class Op, class Real>
-__global__ __launch_bounds__(kThreads, 2) void distances_kernel(Matrix queries, Matrix rows,
-                                                                Metric metric, Real* out,
-                                                                int64_t stride) {
+__device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Block<Real>::kPairs],
+                                             Formula formula, bool denominator, int start,
+                                             int stop) {
   using B = Block<Real>;
-  constexpr int kColumns = kPanel * B::kRowPanels;
-  __shared__ union {
-    typename B::Stage stages[2];
-    Four<Real> sums[kPanel][kColumns / 4];
-  } shared;
-  __shared__ Row<Real> sources[B::kPanels * kPanel];
-  const int query_tiles = ceil_div(queries.count, kPanel);
-  const int first_query = blockIdx.x % query_tiles * kPanel;
-  const int first_row = blockIdx.x / query_tiles * kPanel * B::kRowPanels;
-  if (const int i = threadIdx.x; i < kPanel) {
-    sources[i] = Row<Real>(queries, row_number(queries, min(first_query + i, queries.count - 1)));
-  } else if (i < B::kPanels * kPanel) {
-    sources[i] = Row<Real>(rows, row_number(rows, min(first_row + i - kPanel, rows.count - 1)));
-  }
-
   // As a loader, a thread has four features of one row in each panel.
   const int my_row = threadIdx.x / 4, my_feature = threadIdx.x % 4 * 4;
   Real next[B::kPanels][4];
   const auto fetch = [&](int first) {
 #pragma unroll
     for (int p = 0; p < B::kPanels; ++p) {
-      sources[p * kPanel + my_row].load_unscaled(next[p], first + my_feature);
+      block.sources[p * kPanel + my_row].load_raw(next[p], first + my_feature);
     }
   };
-
   bool saw_tiny = false;
-  for (int start = 0; start < rows.width; start += kStretch) {
-    const int stop = min(start + kStretch, rows.width);
+  fetch(start);
+  for (int first = start; first < stop; first += kRun) {
+    auto& stage = block.stages[first / kRun % 2];
+#pragma unroll
+    for (int p = 0; p < B::kPanels; ++p) {
+      if constexpr (!std::is_same_v<Op, AbsoluteGap>) {
+        block.sources[p * kPanel + my_row].normalise(next[p], first + my_feature);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        Real value = next[p][i];
+        if constexpr (std::is_same_v<Op, AnyOperator>) value = operand(formula.metric, value);
+        if constexpr (!std::is_same_v<Op, AbsoluteGap>) saw_tiny |= is_tiny(value);
+        stage[p][my_feature + i][my_row / 4].at[my_row % 4] = value;
+      }
+    }
+    __syncthreads();
+    if (first + kRun < stop) fetch(first + kRun);
+    const int features = min(kRun, stop - first);
+    if constexpr (std::is_same_v<Op, AnyOperator>) {
+      with_operator(formula, denominator, [&](auto op) { add_run<1>(op, sums, stage, features); });
+    } else if (features == kRun) {
+      add_run<kRun>(Op{}, sums, stage, kRun);
+    } else {
+      add_run<1>(Op{}, sums, stage, features);
+    }
+  }
+  return saw_tiny;
+}
+
+template <class Op, class Real>
+__global__ __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1) void distances_kernel(Job job) {
+  using B = Block<Real>;
+  constexpr bool kAny = std::is_same_v<Op, AnyOperator>;
+  __shared__ B block;
+  const Matrix &queries = job.queries, &rows = job.rows;
+  const Metric metric = std::is_same_v<Op, AbsoluteGap> ? Metric::manhattan : job.formula.metric;
+  const int query_tiles = ceil_div(queries.count, kPanel);
+  const int first_query = blockIdx.x % query_tiles * kPanel;
+  const int first_row = blockIdx.x / query_tiles * B::kColumns;
+  const int n_queries = min(kPanel, queries.count - first_query);
+  const int n_rows = min(B::kColumns, rows.count - first_row);
+  const int64_t stride = job.out.stride;
+  Real* const out = static_cast<Real*>(job.out.data) + first_query * stride + first_row;
+  if (job.marks.counts && job.marks.in_region(first_query, first_row) <= Marks::kMostSparse) return;
+
+  const auto query_number = [&](int i) { return row_number(queries, first_query + i); };
+  const auto number_of_row = [&](int i) { return row_number(rows, first_row + i); };
+  bool unusual = false;
+  if (const int i = threadIdx.x; i < B::kPanels * kPanel) {
+    block.sources[i] = i < kPanel ? Row<Real>(queries, query_number(min(i, n_queries - 1)))
+                                  : Row<Real>(rows, number_of_row(min(i - kPanel, n_rows - 1)));
+    unusual = block.sources[i].has_no_direction();
+  }
+
+  // The sum of the earlier passes, or the denominator of a ratio, waits in the output.
+  const bool ratio = kAny && is_ratio(metric);
+  const int passes = ratio ? 2 : ceil_div(rows.width, kStretch);
+  uint32_t unmarked = 0;
+  bool saw_tiny = false;
+  for (int pass = 0; pass < passes; ++pass) {
+    const int start = ratio ? 0 : pass * kStretch;
+    const int stop = ratio ? rows.width : min(start + kStretch, rows.width);
     Real sums[B::kPairs] = {};
     __syncthreads();
-    fetch(start);
-    for (int first = start; first < stop; first += kRun) {
-      auto& stage = shared.stages[first / kRun % 2];
+    saw_tiny |= add_features<Op>(block, sums, job.formula, ratio && pass == 0, start, stop);
+
+    // As a rule, the sums go straight from the registers to the output.
+    unusual |= kAny || saw_tiny || passes > 1 || job.marks.counts || n_rows < B::kColumns ||
+               stride % 4 != 0 || reinterpret_cast<uintptr_t>(out) % 16 != 0;
+    if constexpr (std::is_same_v<Op, SquaredGap>) {
 #pragma unroll
-      for (int i = 0; i < 4 * B::kPanels; ++i) {
-        const Real value = sources[i / 4 * kPanel + my_row].scaled(next[i / 4][i % 4]);
-        stage[i / 4][my_feature + i % 4][my_row / 4].at[my_row % 4] = value;
-        saw_tiny |= is_tiny(value);
+      for (const Real sum : sums) unusual |= left_range(metric, sum, false);
+    }
+    if (!__syncthreads_or(unusual) && !kAny) {
+#pragma unroll
+      for (int i = 0; i < B::kPairs; i += 4) {
+        const auto at = [&](int j) { return distance_of(metric, sums[i + j], false); };
+        if (B::query(i) >= n_queries) continue;
+        *reinterpret_cast<Four<Real>*>(out + B::query(i) * stride +
+                                       B::row(i)) = {{at(0), at(1), at(2), at(3)}};
       }
-      __syncthreads();
-      if (first + kRun < stop) fetch(first + kRun);
-      add_run<Op>(sums, stage, min(kRun, stop - first));
+      return;
     }
 
-    // The sums pass through shared memory, so that one short loop finishes them, with a warp on
-    // consecutive rows. Those of the earlier stretches wait in the output.
-    const bool may_differ = __syncthreads_or(saw_tiny);
+    // Otherwise they pass through shared memory, so that one short loop can finish them.
 #pragma unroll
     for (int i = 0; i < B::kPairs; i += 4) {
-      shared.sums[B::query(i)][B::row(i) / 4] = {{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}};
+      block.sums[B::query(i)][B::row(i) / 4] = {{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}};
     }
-    __syncthreads();
-    const int row = threadIdx.x % kColumns;
-    if (first_row + row >= rows.count) continue;
-    const bool no_direction = sources[kPanel + row].has_no_direction();
-    const int n_queries = min(kPanel, queries.count - first_query);
-#pragma unroll 2
-    for (int query = threadIdx.x / kColumns; query < n_queries; query += kThreads / kColumns) {
-      Real& place = out[(first_query + query) * stride + first_row + row];
-      const Real sum = (start > 0 ? place : 0) + shared.sums[query][row / 4].at[row % 4];
-      if (stop < rows.width) {
+    const bool may_differ = __syncthreads_or(saw_tiny);
+    const int row = threadIdx.x % B::kColumns;
+    uint32_t bit = 1;
+#pragma unroll 1
+    for (int query = threadIdx.x / B::kColumns; query < n_queries && row < n_rows;
+         query += kThreads / B::kColumns, bit *= 2) {
+      Real& place = out[query * stride + row];
+      const Real earlier = pass > 0 || job.marks.counts ? place : 0;
+      if (pass == 0 && job.marks.counts && earlier == earlier) unmarked |= bit;
+      if (unmarked & bit) continue;
+      Real sum = block.sums[query][row / 4].at[row % 4];
+      if (pass > 0 && !ratio)
+        sum = metric == Metric::chebyshev ? fmax(earlier, sum) : earlier + sum;
+      const Row<Real>&a = block.sources[query], &b = block.sources[kPanel + row];
+      if (pass < passes - 1 || metric == Metric::manhattan) {
         place = sum;
-      } else if (left_range(metric, sum, may_differ)) {
-        place = rescaled_row_distance(metric, sum, sources[query], sources[kPanel + row]);
+      } else if (!kAny || has_product_form(metric)) {
+        place = finished_distance(metric, sum, may_differ, a, b);
+      } else if (const Real distance = formula_distance(job.formula, sum, earlier, a, b);
+                 distance >= 0) {
+        place = distance;
       } else {
-        place = distance_of(metric, sum, no_direction || sources[query].has_no_direction());
+        place = static_cast<Real>(careful_distance(job.formula, {queries, query_number(query)},
+                                                   {rows, number_of_row(row)}));
       }
     }
   }
 }
 
 template <class Op, class Real>
-void run(Matrix queries, Matrix rows, Metric metric, void* out, int64_t stride, Stream stream) {
-  const int64_t blocks = int64_t{ceil_div(queries.count, kPanel)} *
-                         ceil_div(rows.count, kPanel * Block<Real>::kRowPanels);
-  launch<distances_kernel<Op, Real>>({blocks, kThreads}, stream, queries, rows, metric,
-                                     static_cast<Real*>(out), stride);
+void start(const Job& job, Stream stream) {
+  const int64_t blocks = int64_t{ceil_div(job.queries.count, kPanel)} *
+                         ceil_div(job.rows.count, Block<Real>::kColumns);
+  launch<distances_kernel<Op, Real>>({blocks, kThreads}, stream, job);
+}
+
+void run(const Job& job, Stream stream) {
+  const Metric metric = job.formula.metric;
+  const bool squares = has_product_form(metric) && metric != Metric::inner_product;
+  if (job.queries.is_double) {
+    squares ? start<SquaredGap, double>(job, stream) : start<AnyOperator, double>(job, stream);
+  } else if (metric == Metric::manhattan) {
+    start<AbsoluteGap, float>(job, stream);
+  } else {
+    squares ? start<SquaredGap, float>(job, stream) : start<AnyOperator, float>(job, stream);
+  }
 }
 
 }  // namespace
 
-void direct_distances(Matrix queries, Matrix rows, Metric metric, void* out, int64_t stride,
-                      Stream stream) {
-  with_real(queries.is_double, [&](auto real) {
-    using Real = decltype(real);
-    const auto start =
-        metric == Metric::inner_product ? run<NegatedProduct, Real> : run<SquaredGap, Real>;
-    start(queries, rows, metric, out, stride, stream);
-  });
+void direct_distances(Matrix queries, Matrix rows, Formula formula, Output out, Stream stream) {
+  run({queries, rows, formula, out, {}}, stream);
+}
+
+void repair_crowded(Matrix queries, Matrix rows, Metric metric, Output out, Marks marks,
+                    Stream stream) {
+  static_assert(Marks::kRegionQueries == kPanel && Marks::kRows == Block<float>::kColumns);
+  run({queries, rows, {metric}, out, marks}, stream);
 }
 
 }  // namespace gpuknn

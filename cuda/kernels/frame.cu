@@ -1,67 +1,58 @@
-// Chooses the centre and scale in which rows are rounded to fp16, from the first 256 rows of a
-// view.
+// Chooses the centre and scale in which rows are rounded to fp16, from a sample of them.
 //
 // Any frame gives exact answers; a good one gives tight bounds. Both statistics therefore ignore
 // outliers, which would otherwise cost every other row its precision.
 #include "common/matrix.cuh"
+#include "common/sort.cuh"
 
 namespace gpuknn {
 namespace {
 
 constexpr int kSample = 256;
 
-// Sorts the first `count` of the values, one for each thread, by counting.
+// The golden ratio spreads a sample evenly, however the rows are sorted or repeat.
 template <class Real>
-__device__ void sort_sample(Real (&values)[kSample], int count) {
-  __syncthreads();
-  const int mine = threadIdx.x;
-  const Real value = mine < count ? values[mine] : 0;
-  int rank = 0;
-  for (int i = 0; i < count && mine < count; ++i) {
-    rank += values[i] < value || (values[i] == value && i < mine);
-  }
-  __syncthreads();
-  if (mine < count) values[rank] = value;
-  __syncthreads();
+__device__ Row<Real> sampled_row(const Matrix& rows, int i) {
+  return Row<Real>(rows, row_number(rows, uint64_t{i * 0x9e3779b9u} * rows.count >> 32));
 }
 
-// A block for each feature: its mean without the highest and the lowest sixteenth.
+// A warp for each feature: the mean of 32 rows, without the highest and the lowest four.
 template <class Real>
-__global__ __launch_bounds__(kSample) void centre_kernel(Matrix rows, Real* centre) {
-  __shared__ Real values[kSample];
-  const int count = min(rows.count, kSample);
-  if (threadIdx.x < count) {
-    values[threadIdx.x] = Row<Real>(rows, row_number(rows, threadIdx.x))[blockIdx.x];
+__global__ void centre_kernel(Matrix rows, Real* centre) {
+  const int64_t feature = global_thread() / kWarp;
+  if (feature >= rows.width) return;
+  const int lane = threadIdx.x % kWarp;
+  const Real value = sampled_row<Real>(rows, lane)[feature];
+  int rank = 0;
+  for (int i = 0; i < kWarp; ++i) {
+    const Real other = __shfl_sync(kAllLanes, value, i);
+    rank += other < value || (other == value && i < lane);
   }
-  sort_sample(values, count);
-  if (threadIdx.x >= kWarp) return;
-  const int low = count / 16, high = count - low;
-  double mean = 0;
-  for (int i = low + threadIdx.x; i < high; i += kWarp) mean += values[i] * (1.0 / (high - low));
-  mean = team_sum(mean);
-  if (threadIdx.x == 0) {
-    centre[blockIdx.x] = fmin(fmax(static_cast<Real>(mean), values[low]), values[high - 1]);
-  }
+  const bool kept = rank >= 4 && rank < kWarp - 4;
+  const Real low = team_min(kept ? value : kLargest<Real>);
+  const Real high = team_max(kept ? value : -kLargest<Real>);
+  const Real mean = team_sum(kept ? value * (Real{1} / 24) : 0);
+  if (lane == 0) centre[feature] = fmin(fmax(mean, low), high);  // exact for a constant feature
 }
 
 // One block. Brings the sample's norms to at most 2^10, which leaves the other rows a factor of 32.
 template <class Real>
 __global__ __launch_bounds__(1024) void scale_kernel(Matrix rows, const Real* centre,
                                                      double* scale) {
-  __shared__ Real extents[kSample];
-  const int count = min(rows.count, kSample);
-  for (int i = threadIdx.x / kWarp; i < count; i += blockDim.x / kWarp) {
-    const Row<Real> row(rows, row_number(rows, i));
+  __shared__ Entry<Real> extents[kSample];
+  for (int i = threadIdx.x / kWarp; i < kSample; i += blockDim.x / kWarp) {
+    const Row<Real> row = sampled_row<Real>(rows, i);
     Real extent = 0;
     for (int feature = threadIdx.x % kWarp; feature < rows.width; feature += kWarp) {
       extent = fmax(extent, fabs(row[feature] - centre[feature]));
     }
     extent = team_max(extent);
-    if (threadIdx.x % kWarp == 0) extents[i] = fmin(extent, kLargest<Real>);
+    if (threadIdx.x % kWarp == 0) extents[i] = {fmin(extent, kLargest<Real>), i};
   }
-  sort_sample(extents, count);
+  __syncthreads();
+  block_sort(extents, kSample, kSample);
   if (threadIdx.x != 0) return;
-  const Real usual = extents[count * 7 / 8], largest = extents[count - 1];
+  const Real usual = extents[kSample * 7 / 8].value, largest = extents[kSample - 1].value;
   const Real extent = usual > 0 ? fmin(largest, 64 * usual) : largest;
   constexpr int kLimit = std::numeric_limits<Real>::max_exponent - 2;
   const int exponent = extent > 0 ? 9 - ilogb(extent) - (ilogb(double(rows.width)) + 2) / 2 : 0;
@@ -70,12 +61,20 @@ __global__ __launch_bounds__(1024) void scale_kernel(Matrix rows, const Real* ce
 
 }  // namespace
 
-void choose_frame(Matrix rows, Frame frame, Stream stream) {
+void choose_centre(Matrix rows, void* centre, Stream stream) {
   with_real(rows.is_double, [&](auto real) {
     using Real = decltype(real);
-    Real* const centre = static_cast<Real*>(frame.centre);
-    launch<centre_kernel<Real>>({rows.width, kSample}, stream, rows, centre);
-    launch<scale_kernel<Real>>({1, 1024}, stream, rows, centre, frame.scale);
+    launch<centre_kernel<Real>>({ceil_div(rows.width, 8), 8 * kWarp}, stream, rows,
+                                static_cast<Real*>(centre));
+  });
+}
+
+void choose_frame(Matrix rows, Frame frame, Stream stream) {
+  choose_centre(rows, frame.centre, stream);
+  with_real(rows.is_double, [&](auto real) {
+    using Real = decltype(real);
+    launch<scale_kernel<Real>>({1, 1024}, stream, rows, static_cast<const Real*>(frame.centre),
+                               frame.scale);
   });
 }
 

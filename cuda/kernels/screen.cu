@@ -70,7 +70,7 @@ __global__ __launch_bounds__(kMostThreads) void threshold_kernel(Workspace work,
   work.lists.thresholds[query] =
       bound.root_gain > 0 ? threshold : std::numeric_limits<float>::quiet_NaN();
   work.lists.sizes[query] = 0;
-  turn_to_lower_bounds(work.packed, query, steps, plan.caution);
+  turn_to_lower_bounds(work.packed, query, steps, plan.trusting ? 1 : plan.caution);
 }
 
 // Turns each entry's packed position into its row number, and its value into the distance.
@@ -81,22 +81,18 @@ __device__ void measure(Entry<Real>* entries, int count, const Row<Real>& query,
     entries[i].row = row_number(screen.rows, entries[i].row);
   }
   __syncthreads();
-  const int lanes = lanes_for(ceil_div(query.width(), kRun));
-  const int team = threadIdx.x % kWarp / lanes;
-  for (int first = threadIdx.x / kWarp * (kWarp / lanes); first < count;
-       first += blockDim.x / lanes) {
-    Entry<Real>& entry = entries[min(first + team, count - 1)];
-    const Real distance =
-        team_distance(screen.metric, query, Row<Real>(screen.rows, entry.row), lanes);
-    if (first + team < count && threadIdx.x % lanes == 0) entry.value = distance;
-  }
+  for_each_in_teams(count, query.width(), [&](int i, int lanes, bool writes) {
+    const Row<Real> row(screen.rows, entries[i].row);
+    const Real distance = team_distance(screen.metric, query, row, lanes);
+    if (writes) entries[i].value = distance;
+  });
   __syncthreads();
 }
 
 // Leaves the query's k nearest rows in `best`, and returns whether that is proven.
 template <class Real>
 __device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Screen& screen,
-                       const Workspace& work) {
+                       const Workspace& work, bool trusting) {
   __shared__ Entry<Real> waiting[kMostThreads];
   __shared__ int tail;
   const int size = work.lists.sizes[blockIdx.x];
@@ -110,8 +106,14 @@ __device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Sc
   const auto highest_cost = [&] { return bound.highest_cost(screen.metric, best.bound().value); };
 
   // The k lowest scores are nearly the answer, and their distances rule out most of the others.
-  best.offer_all(size, listed);
+  // Rows too far out for fp16 score minus infinity, which says nothing about them.
+  const auto is_outlier = [](Entry<Real> entry) { return entry.value == -kInfinity<Real>; };
+  best.offer_all(size, [&](int i) {
+    const Entry<Real> entry = listed(i);
+    return is_outlier(entry) ? Entry<Real>::last() : entry;
+  });
   best.settle();
+  if (best.size() < k) return false;
   const Entry<Real> last_measured = best.bound();
   if (threadIdx.x == 0) tail = 0;
   measure(best.entries(), k, query, screen);
@@ -122,7 +124,8 @@ __device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Sc
   for (int first = 0; first < size; first += blockDim.x) {
     const int i = first + threadIdx.x;
     const Entry<Real> entry = i < size ? listed(i) : last_measured;
-    const bool can_win = last_measured < entry && entry.value <= limit;
+    const bool can_win =
+        is_outlier(entry) || (!trusting && last_measured < entry && entry.value <= limit);
     if (can_win) waiting[atomicAdd(&tail, 1) - measured] = entry;
     const int count = __syncthreads_count(can_win);
     if (count == 0) continue;
@@ -132,16 +135,17 @@ __device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Sc
     limit = __double2float_ru(highest_cost());
   }
   if (best.size() > k) best.settle();
-  return highest_cost() <= work.lists.thresholds[blockIdx.x];
+  return trusting || highest_cost() <= work.lists.thresholds[blockIdx.x];
 }
 
 template <class Real>
 __global__ __launch_bounds__(kMostThreads) void finish_kernel(Workspace work, Screen screen,
                                                               Matrix queries, Answers answers,
-                                                              SelectPlan plan, Status* status) {
+                                                              SelectPlan plan, bool trusting,
+                                                              Status* status) {
   const int number = row_number(queries, blockIdx.x);
   Best<Real> best(answers.k, plan, work.spilled);
-  if (decide(best, answers.k, Row<Real>(queries, number), screen, work)) {
+  if (decide(best, answers.k, Row<Real>(queries, number), screen, work, trusting)) {
     best.write(answers, number);
   } else if (threadIdx.x == 0) {
     answers.indices[int64_t{number} * answers.k] = kUnanswered;
@@ -173,7 +177,7 @@ void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan 
   with_real(queries.is_double, [&](auto real) {
     using Real = decltype(real);
     launch<finish_kernel<Real>>(select_grid<Real>(queries.count, plan.finish), stream, work, screen,
-                                queries, answers, plan.finish, status);
+                                queries, answers, plan.finish, plan.trusting, status);
   });
 }
 

@@ -21,6 +21,11 @@ class Metric(NamedTuple):
     p: float = 2.0
 
     @property
+    def has_product_form(self) -> bool:
+        """Whether the distance can be written with one dot product."""
+        return self.name in ("euclidean", "sqeuclidean", "cosine", "correlation", "inner_product")
+
+    @property
     def takes_distributions(self) -> bool:
         """Whether rows must not be negative, and are divided by their sums."""
         return self.name in ("hellinger", "jensenshannon")

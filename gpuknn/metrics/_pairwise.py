@@ -38,7 +38,7 @@ def pairwise_distances(
         By default, the one from `set_config`, which starts as ``"exact"``. The others only affect
         float32 data on a GPU, under the first five metrics.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        ``"auto"`` takes the one from `set_config`, which by default is a usable GPU or else the CPU.
+        ``"auto"`` takes the one from `set_config`: by default a usable GPU, or else the CPU.
     n_jobs : int, default=None
         Threads for the CPU backend; all cores unless it is positive.
     **kwds

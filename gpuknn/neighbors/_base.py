@@ -12,7 +12,6 @@ import scipy.sparse
 import sklearn
 from sklearn.utils.validation import check_is_fitted
 
-
 _INTEGERS = (int, Integral)  # the first is much quicker to test
 
 

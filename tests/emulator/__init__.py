@@ -39,7 +39,7 @@ class EmulatedRuntime:
         return 0
 
     def status(self):
-        flags = vars(self._of_thread).setdefault("flags", np.ones(3, np.uint8))
+        flags = vars(self._of_thread).setdefault("flags", np.ones(4, np.uint8))
         return self.pointer(flags), flags.data
 
     def empty(self, shape, dtype=np.uint8):
@@ -60,8 +60,10 @@ class EmulatedRuntime:
         array[...] = X
         return array
 
-    def download(self, array):
-        return np.array(array)
+    def download(self, array, out=None):
+        out = np.empty(array.shape, array.dtype) if out is None else out
+        np.copyto(out, array, casting="no")
+        return out
 
 
 @functools.cache

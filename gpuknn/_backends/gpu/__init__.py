@@ -12,6 +12,7 @@ from ..protocol import Array, Metric, Precision
 from . import runtime
 from .call import Call
 from .index import GpuIndex, prepare
+from .pairwise import fill_distances, workspace_budget
 from .search import find_neighbors
 from .views import Answers
 
@@ -41,8 +42,8 @@ class GpuBackend:
         card.native.convert(*source, card.pointer(array), array.itemsize == 8, card.stream())
         return array
 
-    def to_numpy(self, array: Array) -> np.ndarray:
-        return self._runtime.download(array)
+    def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        return self._runtime.download(array, out)
 
     def prepare(self, rows: Array, metric: Metric) -> GpuIndex:
         with Call(self._runtime) as call:
@@ -53,7 +54,7 @@ class GpuBackend:
     ) -> tuple[Array, Array]:
         result = self._new_answers(len(queries), k, queries.dtype)
         with Call(self._runtime) as call:
-            find_neighbors(call, index, queries, self._view(*result))
+            find_neighbors(call, index, queries, self._view(*result), precision)
         return result
 
     def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:
@@ -63,6 +64,14 @@ class GpuBackend:
         is_double = distances.itemsize == 8
         self._runtime.native.drop_self(*views, is_double, first, count, self._runtime.stream())
         return result
+
+    def pairwise(
+        self, X: Array, Y: Array, metric: Metric, precision: Precision, first: int | None = None
+    ) -> Array:
+        distances = self._runtime.empty((len(X), len(Y)), X.dtype)
+        with Call(self._runtime, workspace_budget(X, Y)) as call:
+            fill_distances(call, X, Y, metric, precision, first, distances)
+        return distances
 
     def _new_answers(self, count: int, k: int, dtype: DTypeLike) -> tuple[Array, Array]:
         return self._runtime.empty((count, k), dtype), self._runtime.empty((count, k), np.int64)

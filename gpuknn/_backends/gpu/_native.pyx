@@ -9,11 +9,16 @@ from libcpp cimport bool
 cdef extern from "api.h" namespace "gpuknn" nogil:
     ctypedef void* Stream
     ctypedef int Metric "gpuknn::Metric"
+    ctypedef int Normalising "gpuknn::Normalising"
+    const int kNoSelf
 
     cdef struct Card:
         char name[256]
         int major, minor, multiprocessors, shared_memory
         bool wgmma
+
+    cdef struct Normaliser:
+        pass
 
     cdef struct Matrix:
         const void* data
@@ -21,7 +26,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         bool is_double
         int first, count
         const int* ids
-        const double* inverse_norms
+        const Normaliser* normalisers
 
     cdef struct Strided:
         const void* data
@@ -49,9 +54,28 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         bool wgmma
         int blocks, cluster, span, band, stages, stage_steps, query_slots, lead
 
+    cdef struct Formula:
+        Metric metric
+        double p
+
+    cdef struct Output:
+        void* data
+        int64_t stride
+
+    cdef struct ProductPlan:
+        bool split, repair
+        TilePlan tiles
+
+    cdef struct Pairwise:
+        Matrix queries, rows, all_rows
+        Metric metric
+        Output out
+        int self
+
     cdef struct ScreenPlan:
         int sample_tiles, sample_group, rank, folds, list_capacity
         float caution
+        bool trusting
         TilePlan sample, scan
         SelectPlan threshold, finish
 
@@ -74,9 +98,18 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
     void c_wait_for "gpuknn::wait_for"(Stream) except +
     void c_check_finite "gpuknn::check_finite"(Matrix, Status*, Stream) except +
     void c_convert "gpuknn::convert"(Strided, void*, bool, Stream) except +
-    void c_inverse_norms "gpuknn::inverse_norms"(Matrix, double*, Stream) except +
+    void c_find_normalisers "gpuknn::find_normalisers"(
+        Matrix, Normalising, Normaliser*, Status*, Stream) except +
     void c_scatter_order "gpuknn::scatter_order"(int*, int, int, Stream) except +
     void c_drop_self "gpuknn::drop_self"(Answers, Answers, bool, int, int, Stream) except +
+
+    void c_direct_distances "gpuknn::direct_distances"(
+        Matrix, Matrix, Formula, Output, Stream) except +
+    size_t c_product_distances_bytes "gpuknn::product_distances_bytes"(Pairwise, ProductPlan)
+    void c_product_distances "gpuknn::product_distances"(
+        Pairwise, ProductPlan, void*, Status*, Stream) except +
+    void c_repair_distances "gpuknn::repair_distances"(
+        Pairwise, ProductPlan, void*, Stream) except +
 
     void c_choose_frame "gpuknn::choose_frame"(Matrix, Frame, Stream) except +
     size_t c_packed_rows_bytes "gpuknn::packed_rows_bytes"(int, int)
@@ -89,7 +122,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
 
     size_t c_direct_search_bytes "gpuknn::direct_search_bytes"(Matrix, int, SelectPlan)
     void c_direct_search "gpuknn::direct_search"(
-        Matrix, Metric, Matrix, Answers, int, SelectPlan, void*, Stream) except +
+        Matrix, Formula, Matrix, Answers, int, SelectPlan, void*, Stream) except +
 
     size_t c_tree_bytes "gpuknn::tree_bytes"(Matrix)
     size_t c_build_tree_bytes "gpuknn::build_tree_bytes"(Matrix)
@@ -105,9 +138,9 @@ cdef void* address(uintptr_t value) noexcept nogil:
 
 
 cdef Matrix as_matrix(view) except *:
-    data, width, is_double, first, count, ids, inverse_norms = view
+    data, width, is_double, first, count, ids, normalisers = view
     return Matrix(address(data), width, is_double, first, count, <int*>address(ids),
-                  <double*>address(inverse_norms))
+                  <Normaliser*>address(normalisers))
 
 
 cdef Frame as_frame(view) except *:
@@ -125,6 +158,17 @@ cdef Screen as_screen(view) except *:
     return Screen(as_matrix(rows), <Metric><int>metric, as_frame(frame), address(packed))
 
 
+cdef Output as_output(view) except *:
+    data, stride = view
+    return Output(address(data), stride)
+
+
+cdef Pairwise as_pairwise(part) except *:
+    queries, rows, all_rows, metric, out, own = part
+    return Pairwise(as_matrix(queries), as_matrix(rows), as_matrix(all_rows), <Metric><int>metric,
+                    as_output(out), kNoSelf if own is None else <int>own)
+
+
 cdef SelectPlan as_select_plan(plan) except *:
     return SelectPlan(plan.threads, plan.capacity, plan.in_shared)
 
@@ -134,9 +178,13 @@ cdef TilePlan as_tile_plan(plan) except *:
                     plan.stage_steps, plan.query_slots, plan.lead)
 
 
+cdef ProductPlan as_product_plan(plan) except *:
+    return ProductPlan(plan.split, plan.repair, as_tile_plan(plan.tiles))
+
+
 cdef ScreenPlan as_screen_plan(plan) except *:
     return ScreenPlan(plan.sample_tiles, plan.sample_group, plan.rank, plan.folds,
-                      plan.list_capacity, plan.caution,
+                      plan.list_capacity, plan.caution, plan.trusting,
                       as_tile_plan(plan.sample), as_tile_plan(plan.scan),
                       as_select_plan(plan.threshold), as_select_plan(plan.finish))
 
@@ -182,10 +230,11 @@ def convert(uintptr_t data, shape, strides, dtype, uintptr_t to, bool to_double,
         c_convert(source, address(to), to_double, address(stream))
 
 
-def inverse_norms(matrix, uintptr_t out, uintptr_t stream):
+def find_normalisers(matrix, int kind, uintptr_t out, uintptr_t status, uintptr_t stream):
     cdef Matrix c_matrix = as_matrix(matrix)
     with nogil:
-        c_inverse_norms(c_matrix, <double*>out, address(stream))
+        c_find_normalisers(c_matrix, <Normalising>kind, <Normaliser*>out, <Status*>status,
+                           address(stream))
 
 
 def scatter_order(uintptr_t order, int count, int stride, uintptr_t stream):
@@ -197,6 +246,33 @@ def drop_self(source, target, bool is_double, int first, int count, uintptr_t st
     cdef Answers c_source = as_answers(source), c_target = as_answers(target)
     with nogil:
         c_drop_self(c_source, c_target, is_double, first, count, address(stream))
+
+
+# ---- Distance matrices ---------------------------------------------------------------------------
+
+def direct_distances(queries, rows, int metric, double p, out, uintptr_t stream):
+    cdef Matrix c_queries = as_matrix(queries), c_rows = as_matrix(rows)
+    cdef Output c_out = as_output(out)
+    with nogil:
+        c_direct_distances(c_queries, c_rows, Formula(<Metric>metric, p), c_out, address(stream))
+
+
+def product_distances_bytes(part, plan):
+    return c_product_distances_bytes(as_pairwise(part), as_product_plan(plan))
+
+
+def product_distances(part, plan, uintptr_t workspace, uintptr_t status, uintptr_t stream):
+    cdef Pairwise job = as_pairwise(part)
+    cdef ProductPlan c_plan = as_product_plan(plan)
+    with nogil:
+        c_product_distances(job, c_plan, address(workspace), <Status*>status, address(stream))
+
+
+def repair_distances(part, plan, uintptr_t workspace, uintptr_t stream):
+    cdef Pairwise job = as_pairwise(part)
+    cdef ProductPlan c_plan = as_product_plan(plan)
+    with nogil:
+        c_repair_distances(job, c_plan, address(workspace), address(stream))
 
 
 # ---- Screened search -----------------------------------------------------------------------------
@@ -251,13 +327,14 @@ def direct_search_bytes(queries, plan):
     return c_direct_search_bytes(as_matrix(queries), plan.chunk, as_select_plan(plan.select))
 
 
-def direct_search(rows, int metric, queries, answers, plan, uintptr_t workspace, uintptr_t stream):
+def direct_search(rows, int metric, double p, queries, answers, plan, uintptr_t workspace,
+                  uintptr_t stream):
     cdef Matrix c_rows = as_matrix(rows), c_queries = as_matrix(queries)
     cdef Answers c_answers = as_answers(answers)
     cdef SelectPlan select = as_select_plan(plan.select)
     cdef int chunk = plan.chunk
     with nogil:
-        c_direct_search(c_rows, <Metric>metric, c_queries, c_answers, chunk, select,
+        c_direct_search(c_rows, Formula(<Metric>metric, p), c_queries, c_answers, chunk, select,
                         address(workspace), address(stream))
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..._config import get_setting
-from ..protocol import Array, Metric, NonFiniteError
+from ..protocol import Array, BadValueError, Metric
 from .runtime import Runtime
-from .views import STATUS_BYTES, Matrix
+from .views import NORMALISING_CODES, STATUS_BYTES, Matrix
 
 Plan = TypeVar("Plan")
 
@@ -29,12 +29,12 @@ class Call:
     stream.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, budget: int = _MOST_WORKSPACE) -> None:
         self.runtime = runtime
         self.native = runtime.native
         self.stream = runtime.stream()
         self.held: list[Array] = []
-        self.budget: int = min(_MOST_WORKSPACE, get_setting("memory_limit") or _MOST_WORKSPACE)
+        self.budget: int = min(budget, get_setting("memory_limit") or budget)
         self.status, self._flags = runtime.status()
         self._flags[:] = _CLEAR
 
@@ -66,22 +66,24 @@ class Call:
         if count > _MOST_ROWS:
             raise ValueError(f"The GPU takes at most {_MOST_ROWS:,} rows at once; got {count:,}.")
         matrix = Matrix(self.runtime.pointer(array), width, array.itemsize == 8, 0, count)
-        if metric.name != "cosine":
+        if (kind := NORMALISING_CODES.get(metric.name)) is None:
             return matrix
-        inverse_norms = self.allocate(count, np.float64)
-        self.native.inverse_norms(matrix, inverse_norms, self.stream)
-        return matrix._replace(inverse_norms=inverse_norms)
+        normalisers = self.allocate(2 * count, np.float64)
+        self.budget -= 16 * count
+        self.native.find_normalisers(matrix, kind, normalisers, self.status, self.stream)
+        return matrix._replace(normalisers=normalisers)
 
-    def check_finite(self, matrix: Matrix) -> None:
-        """Have `finish` raise `NonFiniteError` if the matrix holds NaN or infinity."""
-        self.native.check_finite(matrix, self.status, self.stream)
+    def check_finite(self, *matrices: Matrix) -> None:
+        """Have `finish` raise `BadValueError` if a matrix holds NaN or infinity."""
+        for matrix in matrices:
+            self.native.check_finite(matrix, self.status, self.stream)
 
     def workspace(self, plan_for: Callable[[int], tuple[Plan, int]]) -> tuple[Plan, Array]:
         """Return the roomiest plan whose workspace can be had, and that workspace.
 
         ``plan_for`` takes a budget in bytes, and gives a plan with the bytes that it needs.
         """
-        budget = self.budget
+        budget = max(self.budget, _LEAST_WORKSPACE)
         while True:
             plan, size = plan_for(budget)
             try:
@@ -92,12 +94,12 @@ class Call:
                 budget = size // 2
 
     def finish(self) -> bool:
-        """Wait for the kernels, and return whether they left a query unanswered."""
+        """Wait for the kernels, and return whether they left anything unanswered."""
         self.native.wait_for(self.stream)
         if self._flags == _CLEAR:
             return False
-        has_nan, has_infinity, _ = self._flags
-        if has_nan or has_infinity:
-            raise NonFiniteError(bool(has_nan))
+        has_nan, has_infinity, has_negative, _ = self._flags
+        if has_nan or has_infinity or has_negative:
+            raise BadValueError("nan" if has_nan else "infinity" if has_infinity else "negative")
         self._flags[:] = _CLEAR
         return True

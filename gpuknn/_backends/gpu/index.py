@@ -32,7 +32,7 @@ def prepare(call: Call, rows: Array, metric: Metric) -> GpuIndex:
     matrix = call.view(rows, metric)
     call.check_finite(matrix)
     call.finish()  # the building kernels sort, and must not meet NaN
-    structure = plan_structure(matrix.width, metric.name, current_overrides())
+    structure = plan_structure(matrix.width, metric, current_overrides())
     screen = build_screen(call, scattered(call, matrix), metric) if structure == "screen" else None
     tree = _build_tree(call, matrix) if structure == "tree" else None
     call.finish()  # any stream may use the index from here on

@@ -92,9 +92,10 @@ class Runtime:
             needed = int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize
             free = self._cupy.cuda.runtime.memGetInfo()[0]
         raise MemoryError(
-            f"gpuknn needs {needed / 2**20:,.1f} MiB more on cuda:{self.ordinal}, which has "
-            f"{free / 2**20:,.1f} MiB free, or less under a limit on CuPy's memory pool. Free some "
-            "GPU memory, pass fewer rows or float32 data, or use device='cpu'."
+            f"gpuknn needs {_readable(needed)} more on cuda:{self.ordinal}, which has "
+            f"{_readable(free)} free, or less under a limit on CuPy's memory pool. Free some GPU "
+            "memory, pass fewer rows, use float32, or use device='cpu'. With NumPy input, results "
+            "go to the host and need not fit on the GPU."
         )
 
     @staticmethod
@@ -118,10 +119,15 @@ class Runtime:
         staging.upload(self._cupy, X, array)
         return array
 
-    def download(self, array: Array) -> np.ndarray:
+    def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """Copy a C-contiguous array to the host, and wait for it."""
-        copy: np.ndarray = array.get()
-        return copy
+        out = np.empty(array.shape, array.dtype) if out is None else out
+        staging.download(self._cupy, array, out)
+        return out
+
+
+def _readable(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
 class _Handle:

@@ -11,7 +11,7 @@ from contextlib import suppress
 import numpy as np
 
 from ..plan import DirectPlan, ScreenPlan, Search, SearchPlan, current_overrides, plan_search
-from ..protocol import Array
+from ..protocol import Array, Precision
 from .call import Call
 from .index import GpuIndex, build_screen
 from .views import METRIC_CODES, Answers, Matrix
@@ -24,19 +24,29 @@ _MOST_MISSES = 3
 _MOST_NESTING = 3
 
 
-def find_neighbors(call: Call, index: GpuIndex, array: Array, answers: Answers) -> None:
+def find_neighbors(
+    call: Call, index: GpuIndex, array: Array, answers: Answers, precision: Precision
+) -> None:
     """Fill in ``answers`` for an array of queries."""
     queries = call.view(array, index.metric)
-    _run_plan(call, index, queries, answers, 0)
+    trusting = precision == "tf32" and not queries.is_double
+    _run_plan(call, index, queries, answers, 0, trusting)
     call.check_finite(queries)  # queued last, since the kernels above are in more of a hurry
     if call.finish():
         _settle(call, index, queries, answers, _MOST_NESTING)
 
 
-def _run_plan(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, attempt: int) -> None:
+def _run_plan(
+    call: Call,
+    index: GpuIndex,
+    queries: Matrix,
+    answers: Answers,
+    attempt: int,
+    trusting: bool = False,
+) -> None:
     native, rows, total = call.native, index.matrix, queries.size
     itemsize = 8 if queries.is_double else 4
-    shape = Search(total, rows.size, rows.width, answers.k, itemsize, index.structure)
+    shape = Search(total, rows.size, rows.width, answers.k, itemsize, index.structure, trusting)
 
     def plan_for(budget: int) -> tuple[SearchPlan, int]:
         plan = plan_search(shape, call.runtime.card, current_overrides(), budget, attempt)
@@ -54,7 +64,9 @@ def _run_plan(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, at
                 index.screen, batch, answers, plan, workspace, call.status, call.stream
             )
         elif isinstance(plan, DirectPlan):
-            native.direct_search(rows, metric, batch, answers, plan, workspace, call.stream)
+            native.direct_search(
+                rows, metric, index.metric.p, batch, answers, plan, workspace, call.stream
+            )
         else:
             native.tree_search(rows, index.tree, metric, batch, answers, plan, call.stream)
 

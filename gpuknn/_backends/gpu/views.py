@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-STATUS_BYTES = 3
-METRIC_CODES = {
-    name: code for code, name in enumerate(["euclidean", "sqeuclidean", "cosine", "inner_product"])
-}
+STATUS_BYTES = 4
+
+_METRICS = (
+    *("euclidean", "sqeuclidean", "cosine", "inner_product", "manhattan", "chebyshev", "minkowski"),
+    *("canberra", "braycurtis", "hamming", "jaccard", "hellinger", "jensenshannon", "haversine"),
+)
+METRIC_CODES = {name: code for code, name in enumerate(_METRICS)}
+METRIC_CODES["correlation"] = METRIC_CODES["cosine"]
+NORMALISING_CODES = {"cosine": 0, "correlation": 1, "hellinger": 2, "jensenshannon": 2}
 
 
 class Matrix(NamedTuple):
@@ -17,7 +22,7 @@ class Matrix(NamedTuple):
     first: int
     size: int
     ids: int = 0
-    inverse_norms: int = 0
+    normalisers: int = 0
 
     def part(self, start: int, most: int) -> Matrix:
         """Up to ``most`` rows of this view, from ``start``."""
@@ -28,6 +33,22 @@ class Matrix(NamedTuple):
     def subset(self, ids: int, size: int) -> Matrix:
         """The rows of the array that a list of row numbers names."""
         return self._replace(first=0, size=size, ids=ids)
+
+
+class Output(NamedTuple):
+    data: int
+    stride: int
+
+
+class Part(NamedTuple):
+    """The struct ``Pairwise``."""
+
+    queries: Matrix
+    rows: Matrix
+    all_rows: Matrix
+    metric: int
+    out: Output
+    own: int | None
 
 
 class Answers(NamedTuple):

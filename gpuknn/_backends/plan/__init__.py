@@ -3,6 +3,7 @@
 Nothing here touches a GPU, so plans can be printed and tested for any card.
 """
 
+from .pairwise import Pairwise, ProductPlan, plan_pairwise
 from .search import (
     DirectPlan,
     ScreenPlan,
@@ -19,6 +20,8 @@ __all__ = [
     "Card",
     "DirectPlan",
     "Overrides",
+    "Pairwise",
+    "ProductPlan",
     "ScreenPlan",
     "Search",
     "SearchPlan",
@@ -26,6 +29,7 @@ __all__ = [
     "TreePlan",
     "current_overrides",
     "override",
+    "plan_pairwise",
     "plan_search",
     "plan_structure",
     "plan_tiles",

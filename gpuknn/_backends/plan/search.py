@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from scipy.special import bdtrc
 
+from ..protocol import Metric
 from .target import Card, Overrides
 from .tiles import QUERY_TILE, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles
 
@@ -39,6 +40,8 @@ class Search(NamedTuple):
     """Of the queries, and so of the distances."""
     structure: Structure
     """What ``fit`` built."""
+    trusting: bool = False
+    """Whether one fp16 product may decide the neighbours."""
 
 
 class SelectPlan(NamedTuple):
@@ -62,6 +65,7 @@ class ScreenPlan(NamedTuple):
     folds: int
     list_capacity: int
     caution: float
+    trusting: bool
     sample: TilePlan
     scan: TilePlan
     threshold: SelectPlan
@@ -98,11 +102,15 @@ class _Sample(NamedTuple):
         return self.tiles * ROW_TILE // self.group
 
 
-def plan_structure(width: int, metric: str, overrides: Overrides) -> Structure:
+def plan_structure(width: int, metric: Metric, overrides: Overrides) -> Structure:
     """Choose what ``fit`` builds beside the rows."""
+    if not metric.has_product_form:
+        return None
     if overrides.search is not None:
         return "screen" if overrides.search == "screen" else None
-    return "tree" if width <= _TREE_WIDTH and metric in ("euclidean", "sqeuclidean") else "screen"
+    return (
+        "tree" if width <= _TREE_WIDTH and metric.name in ("euclidean", "sqeuclidean") else "screen"
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -127,7 +135,8 @@ def plan_search(
 
 def _worth_screening(search: Search) -> bool:
     work = max(search.n_queries, 64) * search.n_rows * (search.width + 16)
-    return work > _SMALL_PROBLEM and 16 * search.k <= search.n_rows
+    # A trusting search always screens, so that its answers do not depend on the batch.
+    return (search.trusting or work > _SMALL_PROBLEM) and 16 * search.k <= search.n_rows
 
 
 def _plan_select(k: int, threads: int, itemsize: int, card: Card, room: int = 0) -> SelectPlan:
@@ -209,7 +218,8 @@ def _plan_screen(search: Search, card: Card, workspace: int, careful: bool) -> S
         rank=sample.rank,
         folds=folds,
         list_capacity=capacity,
-        caution=caution,
+        caution=2**-10 if search.trusting else caution,
+        trusting=search.trusting,
         sample=plan_tiles(card, batch, sample.tiles, steps),
         scan=plan_tiles(card, batch, row_tiles, steps),
         threshold=threshold,

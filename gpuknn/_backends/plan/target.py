@@ -25,10 +25,10 @@ class Card(NamedTuple):
 
 
 class Overrides(NamedTuple):
-    """Choices taken away from the planner. None of them changes an exact answer."""
+    """Choices taken away from the planner. None of them changes a query's exact neighbours."""
 
     search: str | None = None
-    """``"screen"`` or ``"direct"``. It must also hold during ``fit``."""
+    """``"screen"`` (tensor cores) or ``"direct"``. For a search, it must hold in ``fit`` too."""
     tile_loop: str | None = None
     """``"mma"`` runs the portable loop on Hopper too."""
     shared_memory: int | None = None

@@ -151,6 +151,16 @@ inline long long __double_as_longlong(double x) { return emulator::bit_cast<long
 inline double __longlong_as_double(long long x) { return emulator::bit_cast<double>(x); }
 
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __frcp_rn(float a) { return 1 / a; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline double sinpi(double x) { return static_cast<double>(sinl(x * M_PIl)); }
+inline double cospi(double x) { return static_cast<double>(cosl(x * M_PIl)); }
+inline void sincospi(double x, double* sine, double* cosine) {
+  *sine = sinpi(x), *cosine = cospi(x);
+}
+inline float rsqrtf(float a) { return 1 / sqrtf(a); }
+#define __powf(a, b) exp2f((b) * log2f(a))  // glibc declares these two names itself
+#define __logf(a) logf(a)
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline float __double2float_ru(double x) {
   const float nearest = x;

@@ -10,6 +10,10 @@ inline uint32_t warp_or(uint32_t bits, emulator::Site site = {}) {
   return emulator::warp_or(~0u, bits, site);
 }
 
+inline float approximate_sqrt(float value) {
+  return std::isnormal(value) || std::isinf(value) ? sqrtf(value) : 0;
+}
+
 inline void load_matrices(uint32_t (&to)[4], const void* row, emulator::Site site = {}) {
   const auto& halves = *static_cast<const emulator::Bytes16*>(row);
   emulator::load_matrices(to, halves.low, halves.high, site);

@@ -1,0 +1,28 @@
+// Entries of a distance matrix that the tensor cores could not give are left as NaN, and counted by
+// region, so that the repair finds them without reading the whole matrix.
+#pragma once
+
+#include "common/basics.cuh"
+
+namespace gpuknn {
+
+struct Marks {
+  static constexpr int kQueries = 16, kRows = 128;     // one count
+  static constexpr int kRegionQueries = 4 * kQueries;  // one block of a repair
+  // With more marks than this in a region, computing all of it beats fetching two rows for each.
+  static constexpr int kMostSparse = 192;
+
+  uint16_t* counts;
+  int per_line;
+
+  __device__ int in_region(int first_query, int first_row) const {
+    const uint16_t* count = counts + int64_t{first_query / kQueries} * per_line + first_row / kRows;
+    return count[0] + count[per_line] + count[2 * per_line] + count[3 * per_line];
+  }
+};
+
+// Recomputes the marked entries of the crowded regions. (kernels/distances.cu)
+void repair_crowded(Matrix queries, Matrix rows, Metric metric, Output out, Marks marks,
+                    Stream stream);
+
+}  // namespace gpuknn

@@ -1,0 +1,68 @@
+"""Plans for distance matrices."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from ..protocol import Metric, Precision
+from .target import Card, Overrides
+from .tiles import QUERY_TILE, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles
+
+_NARROW = 20
+"""Up to this width, subtracting takes no longer than storing the result."""
+_FEW_ROWS = 64
+
+
+class Pairwise(NamedTuple):
+    """The shape of a distance matrix."""
+
+    n_queries: int
+    n_rows: int
+    width: int
+    itemsize: int
+    metric: Metric
+    precision: Precision
+
+
+class ProductPlan(NamedTuple):
+    """The expanded form on the tile loop, a part at a time: see cuda/kernels/pairwise.cu."""
+
+    batch: int
+    chunk: int
+    """A part is ``batch`` queries by ``chunk`` rows."""
+    split: bool
+    repair: bool
+    tiles: TilePlan
+
+
+@functools.lru_cache(maxsize=256)
+def plan_pairwise(
+    shape: Pairwise, card: Card, overrides: Overrides, workspace: int
+) -> ProductPlan | None:
+    """Plan a matrix within ``workspace`` bytes, or return None for direct subtraction.
+
+    That choice ignores the number of queries, so that a row's result does not depend on its batch.
+    """
+    if shape.itemsize == 8 or not shape.metric.has_product_form or overrides.search == "direct":
+        return None
+    exact, split = shape.precision == "exact", shape.precision != "tf32"
+    if exact and not overrides.search and (shape.width <= _NARROW or shape.n_rows <= _FEW_ROWS):
+        return None
+
+    steps = ceil_div((3 if split else 1) * 8 * ceil_div(shape.width, 8), STEP)
+    unit = max(ROW_TILE, 2 * QUERY_TILE)
+    queries, rows = ceil_div(shape.n_queries, unit), ceil_div(shape.n_rows, unit)
+
+    def size() -> int:
+        operands = (queries + rows) * unit * (2 * STEP * steps + 8)
+        return operands + queries * rows * unit * unit // 1024 + 4 * shape.width + 2048
+
+    while size() > workspace and max(queries, rows) > 1:
+        if queries >= rows:
+            queries = ceil_div(queries, 2)
+        else:
+            rows = ceil_div(rows, 2)
+    batch, chunk = min(shape.n_queries, queries * unit), min(shape.n_rows, rows * unit)
+    tiles = plan_tiles(overrides.restrict(card), batch, ceil_div(chunk, ROW_TILE), steps)
+    return ProductPlan(batch, chunk, split, exact, tiles)
