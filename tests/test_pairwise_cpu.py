@@ -1,10 +1,12 @@
 """The CPU backend's distance matrices: tiles, threads and workspace."""
 
+import threading
 import tracemalloc
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from threadpoolctl import threadpool_info
 
 from gpuknn import pairwise_distances
 from gpuknn._backends.cpu import CpuBackend, parallel
@@ -48,3 +50,21 @@ def test_to_numpy_fills_the_array_that_it_is_given():
     out = np.zeros((3, 3))
     assert CpuBackend().to_numpy(np.eye(3), out=out) is out
     assert_array_equal(out, np.eye(3))
+
+
+def test_blas_gets_its_threads_back_when_the_first_worker_is_not_the_last():
+    def blas_threads():
+        return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+
+    both_inside, first_left = threading.Barrier(2, timeout=60), threading.Event()
+
+    def task(waits):
+        both_inside.wait()
+        return first_left.wait(60) if waits else True
+
+    before = blas_threads()
+    with parallel.map_tasks(task, [False, True], 2) as results:
+        assert next(results)
+        first_left.set()
+        assert next(results)
+    assert blas_threads() == before

@@ -102,7 +102,7 @@ def _divergence(P: np.ndarray, Q: np.ndarray) -> np.ndarray:
 
 def _root(squares: np.ndarray, P: np.ndarray, Q: np.ndarray, largest: float) -> np.ndarray:
     """Turn squares into distances. A zero row is as far as can be from any distribution."""
-    squares[P.any(axis=1)[:, None] != Q.any(axis=1)] = largest
+    squares[np.not_equal.outer(P.any(axis=1), Q.any(axis=1))] = largest
     return np.sqrt(np.clip(squares, 0, largest))
 
 

@@ -32,7 +32,8 @@ def distance_matrix(
                 fill_directly(distances[tile], X[rows], Y[columns], metric)
 
     work = max(len(X), PANEL) * len(Y) * pair_work(X.shape[1], metric)
-    n_workers = count_workers(work, n_threads)
+    # Even a small matrix takes a worker, since only there is BLAS held to one thread.
+    n_workers = max(1, count_workers(work, n_threads))
     with map_tasks(fill, _tiles(len(X), len(Y), X.shape[1], n_workers), n_workers) as results:
         list(results)
     return distances
@@ -42,7 +43,7 @@ def _tiles(n_rows: int, n_columns: int, width: int, n_workers: int) -> list[tupl
     """Cut up the matrix. The columns are cut alike whatever the rows and the workers."""
     side = max(1, min(_TILE_SIDE, _TILE_VALUES // width))
     columns = _slices(n_columns, side)
-    share = n_rows * len(columns) // max(1, n_workers)
+    share = n_rows * len(columns) // n_workers
     panels = max(1, min(side // PANEL, -(-share // PANEL)))
     return [(rows, part) for rows in _slices(n_rows, panels * PANEL) for part in columns]
 

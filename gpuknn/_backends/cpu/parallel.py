@@ -85,7 +85,7 @@ def map_tasks(
         return
 
     def run(task: Task) -> Result:
-        with single_threaded_blas:
+        with _single_threaded_blas:
             return function(task)
 
     pool = ThreadPoolExecutor(n_workers, thread_name_prefix="gpuknn")
@@ -113,15 +113,26 @@ class _SingleThreadedBlas:
             if self._n_inside == 0:
                 self._first_limit = limit
             self._n_inside += 1
+            _give_up_control()
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._n_inside -= 1
             if self._n_inside == 0:
                 self._first_limit.restore_original_limits()
+                _give_up_control()
 
 
-single_threaded_blas = _SingleThreadedBlas()
+_single_threaded_blas = _SingleThreadedBlas()
+
+
+def _give_up_control() -> None:
+    """Let any thread set the limit, since the last worker to leave need not be the first to enter.
+
+    threadpoolctl 3.8 heeds only the thread that last set it, until that leaves a ``with`` block.
+    """
+    with _blas().limit():
+        pass
 
 
 @functools.cache

@@ -5,7 +5,7 @@ which are near pairs and vectors too large or small to multiply, come from ``dis
 
 BLAS picks its order of summation by the shape of a product, by its threads, and at ragged edges.
 So that a row's bits do not depend on the other rows, every product takes `PANEL` of them, padded
-if need be, on one thread.
+if need be, and callers hold BLAS to one thread.
 """
 
 from __future__ import annotations
@@ -17,10 +17,9 @@ import numpy as np
 
 from ..protocol import Metric
 from .distances import centred, paired_distances, unit_vectors
-from .parallel import single_threaded_blas
 from .screens import Frame, gamma, squared_norms, underflow
 
-PANEL = 96
+PANEL = 48
 """A multiple of the sides of the register tiles that BLAS libraries use."""
 
 _TOLERANCE = {np.dtype(np.float32): 1e-7, np.dtype(np.float64): 5e-11}
@@ -33,12 +32,11 @@ def fill_by_product(
     out: np.ndarray, X: np.ndarray, Y: np.ndarray, metric: Metric, frame: Frame
 ) -> None:
     """Write the distance from each row of ``X`` to each row of ``Y`` to ``out``."""
-    with single_threaded_blas:
-        for rows, distances, trusted in _estimates(X, Y, metric, frame):
-            out[rows] = distances
-            if not trusted.all():
-                i, j = np.divmod(np.flatnonzero(~trusted), len(Y))
-                out[rows][i, j] = paired_distances(X[rows], Y, i, j, metric)
+    for rows, distances, trusted in _estimates(X, Y, metric, frame):
+        out[rows] = distances
+        if not trusted.all():
+            i, j = np.divmod(np.flatnonzero(~trusted), len(Y))
+            out[rows][i, j] = paired_distances(X[rows], Y, i, j, metric)
 
 
 def _estimates(X: np.ndarray, Y: np.ndarray, metric: Metric, frame: Frame) -> _Panels:
