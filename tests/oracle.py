@@ -89,11 +89,11 @@ def check_matrix(distances, Q, X, metric="euclidean", p=None):
         assert not distances[zero].any(), f"{metric}: not 0 between equal rows"
 
 
-def assert_same_bits(result, expected):
+def assert_same_bits(result, expected, message=""):
     """Assert that two ``(distances, indices)`` answers are identical."""
-    assert_array_equal(result[1], expected[1], strict=True)
-    assert_array_equal(result[0], expected[0], strict=True)
-    assert_array_equal(np.signbit(result[0]), np.signbit(expected[0]))
+    assert_array_equal(result[1], expected[1], message, strict=True)
+    assert_array_equal(result[0], expected[0], message, strict=True)
+    assert_array_equal(np.signbit(result[0]), np.signbit(expected[0]), message)
 
 
 def distance_dtype(*arrays):

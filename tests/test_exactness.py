@@ -9,7 +9,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.spatial.distance import cdist
 
+from conftest import EMULATED, EMULATOR_ROUTES, GPU_ROUTES
 from gpuknn import NearestNeighbors
+from gpuknn._backends import plan
 from oracle import METRICS, assert_same_bits, check_neighbors
 
 N_QUERIES = 36
@@ -195,6 +197,23 @@ def make_data(case, n_rows, width, dtype, seed=0):
     return data[:N_QUERIES], data[N_QUERIES:]
 
 
+def search(device, Q, X, metric, *counts):
+    """Return the answer for each k in ``counts``, once every route has given the same bits.
+
+    That leaves the oracle, which takes far longer than the searches, one answer to check.
+    """
+    routes = {"cpu": {}} if device == "cpu" else EMULATOR_ROUTES if EMULATED else GPU_ROUTES
+    first = None
+    for name, forced in routes.items():
+        with plan.override(**forced):
+            model = NearestNeighbors(metric=metric).fit(X)
+            answers = [model.kneighbors(Q, k) for k in counts]
+        first = first or answers
+        for k, answer, expected in zip(counts, answers, first, strict=True):
+            assert_same_bits(answer, expected, f"k={k} on {name}, against the first route")
+    return first
+
+
 def every_combination():
     """Each case is `small` under euclidean in both types, and under one other metric in turn."""
     others = [(metric, dtype) for metric in METRICS[1:] for dtype in DTYPES]
@@ -206,34 +225,38 @@ def every_combination():
 
 
 @pytest.mark.parametrize("case, metric, dtype", list(every_combination()))
-def test_hostile_data(route, case, metric, dtype):
+def test_hostile_data(device, case, metric, dtype):
     Q, X = make_data(case, 1100, 20, dtype)
-    result = NearestNeighbors(n_neighbors=10, metric=metric).fit(X).kneighbors(Q)
-    check_neighbors(result, Q, X, 10, metric)
+    check_neighbors(*search(device, Q, X, metric, 10), Q, X, 10, metric)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_hostile_data_under_correlation(device, case):
+    Q, X = make_data(case, 1100, 20, "float32")
+    check_neighbors(*search(device, Q, X, "correlation", 10), Q, X, 10, "correlation")
 
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("case", CASES)
-def test_hostile_data_of_random_shape(route, case, seed):
+def test_hostile_data_of_random_shape(device, case, seed):
     rng = np.random.default_rng([CASES.index(case), seed])
     n_rows, width = rng.integers(300, 5000), rng.choice([1, 2, 3, 7, 33, 64, 130])
     metric, dtype = METRICS[seed], str(rng.choice(DTYPES))
     Q, X = make_data(case, n_rows, width, dtype, seed)
-    model = NearestNeighbors(metric=metric).fit(X)
-    for k in (1, int(rng.integers(2, 300))):
-        check_neighbors(model.kneighbors(Q, k), Q, X, k, metric)
+    counts = (1, int(rng.integers(2, 300)))
+    for k, result in zip(counts, search(device, Q, X, metric, *counts), strict=True):
+        check_neighbors(result, Q, X, k, metric)
 
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("case", CASES)
-def test_screening_changes_no_bit(route, case, metric):
+def test_screening_changes_no_bit(device, case, metric):
     """With k = n nothing is discarded, so a smaller k must give the start of that answer."""
     Q, X = make_data(case, 700, 9, "float32")
-    model = NearestNeighbors(metric=metric).fit(X)
-    distances, indices = model.kneighbors(Q, len(X))
+    (distances, indices), *results = search(device, Q, X, metric, len(X), 1, 7)
     check_neighbors((distances, indices), Q, X, len(X), metric)
-    for k in (1, 7):
-        assert_same_bits(model.kneighbors(Q, k), (distances[:, :k], indices[:, :k]))
+    for k, result in zip((1, 7), results, strict=True):
+        assert_same_bits(result, (distances[:, :k], indices[:, :k]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -250,20 +273,18 @@ def test_answer_does_not_depend_on_the_batch(route, case, metric, dtype):
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("case", [ordinary, large_offset, tight_distant_clusters, near_copies])
-def test_float64_queries_are_not_rounded_to_float32_rows(route, case, metric):
+def test_float64_queries_are_not_rounded_to_float32_rows(device, case, metric):
     Q, X = make_data(case, 1100, 20, "float32")
     Q = Q * (1 + 1e-8 * np.random.default_rng(1).normal(size=Q.shape))
-    result = NearestNeighbors(n_neighbors=10, metric=metric).fit(X).kneighbors(Q)
-    check_neighbors(result, Q, X, 10, metric)
+    check_neighbors(*search(device, Q, X, metric, 10), Q, X, 10, metric)
 
 
 @pytest.mark.parametrize("scale", [1e-120, 1e120])
 @pytest.mark.parametrize("metric", METRICS)
-def test_float64_queries_beyond_the_range_of_float32_rows(route, metric, scale):
+def test_float64_queries_beyond_the_range_of_float32_rows(device, metric, scale):
     Q, X = make_data(ordinary, 1100, 20, "float32")
     Q = Q.astype(np.float64) * scale
-    result = NearestNeighbors(n_neighbors=10, metric=metric).fit(X).kneighbors(Q)
-    check_neighbors(result, Q, X, 10, metric)
+    check_neighbors(*search(device, Q, X, metric, 10), Q, X, 10, metric)
 
 
 @pytest.mark.small
@@ -288,10 +309,9 @@ def test_first_copies_are_returned_at_distance_zero(route, metric, dtype):
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("case", [ordinary, all_rows_equal, tight_distant_clusters, ever_nearer])
-def test_more_survivors_than_a_workspace_holds(route, case, metric):
+def test_more_survivors_than_a_workspace_holds(device, case, metric):
     Q, X = make_data(case, 30_000, 8, "float32")
-    result = NearestNeighbors(n_neighbors=20, metric=metric).fit(X).kneighbors(Q)
-    check_neighbors(result, Q, X, 20, metric)
+    check_neighbors(*search(device, Q, X, metric, 20), Q, X, 20, metric)
 
 
 LARGE = [
@@ -319,13 +339,14 @@ LARGE = [
 ]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("case, n_rows, width, dtype, metric, k", LARGE)
-def test_hostile_data_at_scale(gpu_route, case, n_rows, width, dtype, metric, k):
+def test_hostile_data_at_scale(gpu_device, case, n_rows, width, dtype, metric, k):
     """Several tiles of queries are searched, and a sample from each of them is checked."""
     Q, X = make_data(case, n_rows, width, dtype)
     rng = np.random.default_rng(1)
     pairs = X[rng.integers(n_rows, size=(2, 700))]
     Q = np.vstack([Q, 0.9 * pairs[0] + 0.1 * pairs[1]])
-    distances, indices = NearestNeighbors(n_neighbors=k, metric=metric).fit(X).kneighbors(Q)
+    [(distances, indices)] = search(gpu_device, Q, X, metric, k)
     sample = np.r_[:N_QUERIES, N_QUERIES : len(Q) : 7, len(Q) - 1]
     check_neighbors((distances[sample], indices[sample]), Q[sample], X, k, metric)
