@@ -76,7 +76,7 @@ def merge_answers(answers: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndar
 def _ties_with_every_row(queries: np.ndarray, metric: Metric) -> np.ndarray:
     """Mark the queries that have no direction, for which no screen could discard any row."""
     if metric.name == "correlation":
-        return queries.min(axis=1) == queries.max(axis=1)
+        return np.equal(queries.min(axis=1), queries.max(axis=1))
     return ~queries.any(axis=1) & (metric.name in ("cosine", "inner_product"))
 
 
