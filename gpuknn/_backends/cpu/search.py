@@ -77,7 +77,7 @@ def _ties_with_every_row(queries: np.ndarray, metric: Metric) -> np.ndarray:
     """Mark the queries that have no direction, for which no screen could discard any row."""
     if metric.name == "correlation":
         return np.equal(queries.min(axis=1), queries.max(axis=1))
-    return ~queries.any(axis=1) & (metric.name in ("cosine", "inner_product"))
+    return np.logical_and(~queries.any(axis=1), metric.name in ("cosine", "inner_product"))
 
 
 def _measure_and_rank(queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric) -> _Pairs:
