@@ -128,7 +128,8 @@ struct TilePlan {
 };
 
 struct ProductPlan {
-  bool split, repair;
+  int batch, chunk;  // the most queries and rows in a part
+  bool split, repair, reports;
   TilePlan tiles;
 };
 
@@ -143,9 +144,10 @@ struct Pairwise {
   int self;  // query i is row self + i, unless this is kNoSelf
 };
 
-// kernels/pairwise.cu. If the first reports has_unanswered, some entries are NaN until the second
-// has run on the same workspace.
-size_t product_distances_bytes(Pairwise job, ProductPlan plan);
+// kernels/pairwise.cu. The first may leave entries NaN, for the second to compute from the same
+// workspace. It returns once it has read the rows, with has_unanswered raised if it refused any.
+// If the plan `reports`, the work that is still queued raises that flag for any other such entry.
+size_t product_distances_bytes(int width, ProductPlan plan);
 void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* status,
                        Stream stream);
 void repair_distances(Pairwise job, ProductPlan plan, void* workspace, Stream stream);

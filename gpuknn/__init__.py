@@ -7,4 +7,11 @@ from .neighbors import NearestNeighbors
 
 __version__ = "0.1.0"
 
-__all__ = ["NearestNeighbors", "config_context", "get_config", "pairwise_distances", "set_config", "show_versions"]
+__all__ = [
+    "NearestNeighbors",
+    "config_context",
+    "get_config",
+    "pairwise_distances",
+    "set_config",
+    "show_versions",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any, Literal, NamedTuple
@@ -14,12 +15,13 @@ _DLPACK_GPUS = (2, 13)  # CUDA memory, and managed CUDA memory
 class Origin(NamedTuple):
     """Where an input lives, and so where the answers to it go."""
 
-    library: Literal["numpy", "cupy", "torch"] = "numpy"
+    library: Literal["numpy", "cupy", "torch", "other"] = "numpy"
+    """Other libraries' GPU arrays are answered with CuPy's."""
     gpu: int | None = None
 
     def deliver(self, array: Any) -> Any:
         """Convert a NumPy array or, for an origin on a GPU, a CuPy array."""
-        if self.gpu is not None and getattr(array.device, "id", None) != self.gpu:
+        if self.gpu is not None and getattr(array.data, "device_id", None) != self.gpu:
             cupy = importlib.import_module("cupy")
             cupy.cuda.get_current_stream().synchronize()
             with cupy.cuda.Device(self.gpu):
@@ -33,23 +35,32 @@ class Origin(NamedTuple):
 HOST = Origin()
 
 
-def _is_instance(X: object, module: str, name: str) -> bool:
-    """``isinstance``, without importing a library that the caller does not use."""
-    return isinstance(X, getattr(sys.modules.get(module), name, ()))
+@functools.cache
+def _library_of(kind: type) -> str | None:
+    """Which library's array a type is, without importing one that the caller does not use."""
+    for library, name in (("numpy", "ndarray"), ("cupy", "ndarray"), ("torch", "Tensor")):
+        if issubclass(kind, getattr(sys.modules.get(library), name, ())):
+            return library
+    return None
+
+
+_origin = functools.cache(Origin)
 
 
 def origin_of(X: Any) -> Origin:
-    if isinstance(X, np.ndarray):
+    kind: type = type(X)
+    library = _library_of(kind)
+    if library == "numpy":
         return HOST
-    if _is_instance(X, "cupy", "ndarray"):
-        return Origin("cupy", X.device.id)
-    if _is_instance(X, "torch", "Tensor"):
-        return Origin("torch", X.get_device() if X.is_cuda else None)
+    if library == "cupy":
+        return _origin("cupy", X.data.device_id)
+    if library == "torch":
+        return _origin("torch", X.get_device() if X.is_cuda else None)
     if hasattr(X, "__dlpack_device__"):
-        kind, ordinal = X.__dlpack_device__()
-        return Origin("cupy", ordinal) if kind in _DLPACK_GPUS else HOST
+        memory, ordinal = X.__dlpack_device__()
+        return _origin("other", ordinal) if memory in _DLPACK_GPUS else HOST
     if hasattr(X, "__cuda_array_interface__"):
-        return Origin("cupy", importlib.import_module("cupy").asarray(X).device.id)
+        return _origin("other", importlib.import_module("cupy").asarray(X).device.id)
     return HOST
 
 
@@ -58,6 +69,8 @@ def unwrap(X: Any, origin: Origin) -> Any:
 
     The producer of a GPU array is made to finish before the current stream reads it.
     """
+    if origin.library == "cupy":
+        return X
     if origin.library == "torch":
         X = X.detach()
         if X.is_floating_point() and X.dtype.itemsize < 4 and str(X.dtype) != "torch.float16":
@@ -67,8 +80,7 @@ def unwrap(X: Any, origin: Origin) -> Any:
     if origin.gpu is None:
         only_dlpack = hasattr(X, "__dlpack__") and not hasattr(X, "__array__")
         return np.from_dlpack(X) if only_dlpack else X
-    if _is_instance(X, "cupy", "ndarray"):
-        return X
+
     cupy = importlib.import_module("cupy")
     with cupy.cuda.Device(origin.gpu):
         return cupy.from_dlpack(X) if hasattr(X, "__dlpack__") else cupy.asarray(X)

@@ -49,8 +49,9 @@ DEVICE = Rule(
 
 def check_parameter(owner: str, name: str, value: object, *rules: Rule) -> None:
     """Raise `InvalidParameterError` unless one of the rules accepts the value."""
-    if any(rule.accepts(value) for rule in rules):
-        return
+    for rule in rules:
+        if rule.accepts(value):
+            return
     *others, last = (rule.description for rule in rules)
     valid = f"{', '.join(others)} or {last}" if others else last
     raise InvalidParameterError(

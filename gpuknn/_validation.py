@@ -37,17 +37,13 @@ def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
 def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
     """As `check_matrix`, and record or check the estimator's width and feature names."""
     # validate_data takes as long as a small search, so it runs only with something to say.
-    if hasattr(X, "columns"):
+    if origin.gpu is None and hasattr(X, "columns"):
         validate_data(estimator, X, reset=reset, skip_check_array=True)
         return check_matrix(X, origin, estimator)
     rows = check_matrix(X, origin, estimator)
-    if reset or rows.shape[1] != estimator.n_features_in_ or _has_names(estimator):
+    if reset or rows.shape[1] != estimator.n_features_in_ or "feature_names_in_" in vars(estimator):
         validate_data(estimator, rows, reset=reset, skip_check_array=True)
     return rows
-
-
-def _has_names(estimator: Any) -> bool:
-    return "feature_names_in_" in vars(estimator)
 
 
 def _refuse_device_array(X: Any, owner: Any, name: str) -> None:

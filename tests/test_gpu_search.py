@@ -19,12 +19,13 @@ def steps(gpu_device, monkeypatch):
     """The (kind of plan, queries, rows) of every plan that is carried out."""
     made = []
 
-    def recording(shape, *arguments):
-        chosen = plan.plan_search(shape, *arguments)
+    def recording(runtime, shape, *arguments):
+        chosen, size = sized_plan(runtime, shape, *arguments)
         made.append((type(chosen).__name__, shape.n_queries, shape.n_rows))
-        return chosen
+        return chosen, size
 
-    monkeypatch.setattr(search, "plan_search", recording)
+    sized_plan = search._sized_plan
+    monkeypatch.setattr(search, "_sized_plan", recording)
     return made
 
 

@@ -23,14 +23,14 @@ CARDS = {
     "sm_121": Card("GB10", (12, 1), 48, 99 * KIB, False),
 }
 H100 = CARDS["sm_90"]
-WORKSPACE = 704 << 20
+WORKSPACE = 400 << 20
 
 
 def plan_for(n_queries=10_000, n_rows=10**6, width=128, k=10, attempt=0, **forced):
     overrides = Overrides(**forced)
     structure = plan.plan_structure(width, Metric("euclidean"), overrides)
-    search = Search(n_queries, n_rows, width, k, 4, structure)
-    return plan_search(search, H100, overrides, WORKSPACE, attempt)
+    search = Search(n_queries, n_rows, width, k, 4, structure, attempt)
+    return plan_search(search, H100, overrides, WORKSPACE)
 
 
 @pytest.mark.parametrize("limit", [None, 48 * KIB, 64 * KIB])
@@ -59,8 +59,8 @@ def test_workspace_stays_within_its_budget(card):
     for n_queries, n_rows, width, k, itemsize, attempt in itertools.product(
         [1, 10**4, 10**7], [10**5, 10**8], [5, 4097], [1, 100, 50_000], [4, 8], [0, 1, 2]
     ):
-        search = Search(n_queries, n_rows, width, k, itemsize, "screen")
-        chosen = plan_search(search, card, Overrides(), WORKSPACE, attempt)
+        search = Search(n_queries, n_rows, width, k, itemsize, "screen", attempt)
+        chosen = plan_search(search, card, Overrides(), WORKSPACE)
         batch = Matrix(0, width, itemsize == 8, 0, min(n_queries, chosen.batch))
         screened = isinstance(chosen, plan.ScreenPlan)
         size = native.screened_search_bytes if screened else native.direct_search_bytes

@@ -33,8 +33,9 @@ struct Operand {
   float* units;    // what a packed 1 stands for
 };
 
-// `centre` has no data if the metric allows no centring. (kernels/split.cu)
+// `centre` has no data if the metric allows no centring. A row that the tensor cores cannot take
+// raises has_unanswered. (kernels/split.cu)
 void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, bool split,
-                   Stream stream);
+                   Status* status, Stream stream);
 
 }  // namespace gpuknn

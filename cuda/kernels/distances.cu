@@ -44,8 +44,9 @@ struct Block {
   };
   Row<Real> sources[kPanels * kPanel];
 
-  __device__ static int y() { return threadIdx.x / 16; }
-  __device__ static int x() { return threadIdx.x % 16; }
+  // Shared memory serves a 16-byte load twice as fast if close lanes share its addresses.
+  __device__ static int y() { return threadIdx.x / kWarp * 2 + threadIdx.x % 2; }
+  __device__ static int x() { return threadIdx.x % kWarp / 2; }
   // Pair i is of this query and this row of the block.
   __device__ static int query(int i) { return 4 * y() + i / 4 % 4; }
   __device__ static int row(int i) { return i / 16 * kPanel + 4 * x() + i % 4; }

@@ -4,6 +4,7 @@
 // form cancels too far it leaves a mark (common/marks.cuh), and repair_distances recomputes those
 // entries by direct subtraction: one by one if they are few, and otherwise a region at a time.
 #include "common/distance.cuh"
+#include "common/event.cuh"
 #include "common/marks.cuh"
 #include "common/split.cuh"
 #include "common/tile_loop.cuh"
@@ -13,7 +14,7 @@ namespace {
 
 // The expanded form is off by up to about 5e-7 of the two squared norms. Above the first share of
 // them, a squared distance is therefore within 1e-5. Cosine only needs its zeros.
-constexpr float kLeastShare = 1.f / 16, kLeastCosineShare = 0x1p-16f;
+constexpr float kLeastShare = 1.f / 12, kLeastCosineShare = 0x1p-16f;
 
 class StoreDistances {
  public:
@@ -98,7 +99,7 @@ class StoreDistances {
     if (threadIdx.x % kWarp != 0) return;
     const int64_t place = int64_t{query_ / Marks::kQueries} * job_.marks.per_line + 2 * row_tile;
     *reinterpret_cast<uint32_t*>(job_.marks.counts + place) = marked;
-    if (marked != 0 && !reported_) job_.status->has_unanswered = reported_ = true;
+    if (marked != 0 && job_.status && !reported_) job_.status->has_unanswered = reported_ = true;
   }
 
  private:
@@ -162,8 +163,10 @@ struct Workspace {
 
 }  // namespace
 
-size_t product_distances_bytes(Pairwise job, ProductPlan plan) {
-  return Workspace(nullptr, job, plan).bytes;
+size_t product_distances_bytes(int width, ProductPlan plan) {
+  const Pairwise largest{{nullptr, width, false, 0, plan.batch},
+                         {nullptr, width, false, 0, plan.chunk}};
+  return Workspace(nullptr, largest, plan).bytes;
 }
 
 void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* status,
@@ -172,13 +175,15 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   const bool dot = job.metric == Metric::inner_product, cosine = job.metric == Metric::cosine;
   if (!dot) choose_centre(job.all_rows, work.centre, stream);
   const Matrix centre{dot ? nullptr : work.centre, job.rows.width, false, 0, 1};
-  pack_operands(work.queries, work.rows, centre, job.metric, plan.split, stream);
+  pack_operands(work.queries, work.rows, centre, job.metric, plan.split, status, stream);
+  const Event packed(stream);
 
   constexpr float kEndless = kInfinity<float>;
   const Product product{work.queries.packed, work.rows.packed,
                         product_steps(job.rows.width, plan.split), work.queries.padded / kQueryTile,
                         work.rows.padded / kRowTile};
-  StoreDistances::Arguments arguments{work.queries, work.rows, job.out, work.marks, status};
+  StoreDistances::Arguments arguments{work.queries, work.rows, job.out, work.marks};
+  arguments.status = plan.reports ? status : nullptr;
   arguments.self = dot ? kNoSelf : job.self;
   arguments.twice = dot || cosine ? -1 : -2;
   arguments.share = cosine ? kLeastCosineShare : kLeastShare;
@@ -187,6 +192,7 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   arguments.highest = cosine ? 2 : kEndless;
   arguments.root = job.metric == Metric::euclidean;
   run_tile_loop<StoreDistances>(product, plan.tiles, arguments, stream);
+  packed.wait();
 }
 
 void repair_distances(Pairwise job, ProductPlan plan, void* workspace, Stream stream) {

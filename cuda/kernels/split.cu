@@ -15,14 +15,17 @@ constexpr float kLargestNorm = 3480;  // times itself, and times the largest dit
 struct Job {
   Operand sides[2];  // the queries, then the rows
   Matrix centre;
+  Status* status;
   float gain;  // of a squared norm, in the distance
   int rows_per_block, steps;
 };
 
 // Rounding errors average out only if they are unrelated, which those of a constant or binary row
 // are not. So a feature is multiplied by this on one side, and divided by it on the other.
-__device__ float dither(int feature) {
-  return __uint_as_float(0x3f800000 | feature * 0x9e3779b9u >> 12);
+// Two terms give it a triangular density, under which the remainders average to zero as well.
+__device__ float dither(unsigned feature) {
+  return __uint_as_float(0x3f800000 + (feature * 0xc13fa9a9u >> 13) +
+                         (feature * 0x91e10da5u >> 13));
 }
 
 // The sum over the threads that share this thread's row.
@@ -83,6 +86,10 @@ __global__ __launch_bounds__(kMostThreads,
     side.units[index] = scale > 0 ? 1 / scale : 0;
   }
 
+  if (__any_sync(kAllLanes, real && !usable) && threadIdx.x % kWarp == 0 && lane == 0) {
+    job.status->has_unanswered = true;
+  }
+
   const int tile = is_row ? kRowTile : kQueryTile;
   auto* const packed =
       reinterpret_cast<Vector<__half>*>(side.packed) + packed_index(position, 0, tile, job.steps);
@@ -113,13 +120,14 @@ __global__ __launch_bounds__(kMostThreads,
 }  // namespace
 
 void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, bool split,
-                   Stream stream) {
+                   Status* status, Stream stream) {
   const int width = rows.source.width;
   int lanes = 2;  // they depend on the width alone, and so does the order of a norm's sum
   while (lanes < kMostThreads / 2 && 32 * lanes < width) lanes *= 2;
   const int threads = std::max(256, 2 * lanes);
   const float gain = metric == Metric::inner_product ? 0 : metric == Metric::cosine ? 0.5f : 1;
-  const Job job{{queries, rows}, centre, gain, threads / lanes, product_steps(width, split)};
+  const Job job{
+      {queries, rows}, centre, status, gain, threads / lanes, product_steps(width, split)};
   const Grid grid{(int64_t{queries.padded} + rows.padded) / job.rows_per_block, threads};
   split ? launch<operands_kernel<true>>(grid, stream, job)
         : launch<operands_kernel<false>>(grid, stream, job);

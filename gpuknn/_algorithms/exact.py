@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from .._backends.protocol import Array, Backend, ExactIndex, Precision
 
-_BATCH_BYTES = 128 << 20
+_BATCH_BYTES = 96 << 20
 """The most that a batch's converted queries and its answers take in the backend's memory."""
 
 
@@ -17,7 +16,7 @@ def kneighbors(
     backend: Backend,
     index: ExactIndex,
     queries: Any | None,
-    dtype: DTypeLike,
+    dtype: np.dtype,
     k: int,
     precision: Precision,
     *,
@@ -30,7 +29,7 @@ def kneighbors(
     """
     source = index.rows if queries is None else queries
     count, width = source.shape
-    itemsize = np.dtype(dtype).itemsize
+    itemsize = dtype.itemsize
     size = max(1, _BATCH_BYTES // (width * itemsize + (k + 1) * (itemsize + 8) + 16))
     if size > 256:
         size -= size % 256  # whole tiles

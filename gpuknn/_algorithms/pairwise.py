@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Precision
+from .._config import get_setting
 
 _TILE_BYTES = 256 << 20
 """The most that a tile of a host result, with its rows of X, takes in the backend's memory."""
@@ -22,7 +23,6 @@ def distance_matrix(
     precision: Precision,
     *,
     to_host: bool,
-    memory_limit: int | None,
 ) -> Array:
     """Return all the distances: in a NumPy array if ``to_host``, and otherwise in the backend's.
 
@@ -41,7 +41,7 @@ def distance_matrix(
     if not to_host or backend.name == "cpu":
         return tile(0, count)
     distances = np.empty((count, len(Y)), dtype)
-    room = min(_TILE_BYTES, (memory_limit or 2 * _TILE_BYTES) // 2)
+    room = min(_TILE_BYTES, (get_setting("memory_limit") or 2 * _TILE_BYTES) // 2)
     first, size = 0, min(count, max(1, room // ((len(Y) + width) * dtype.itemsize)))
     while first < count:
         try:

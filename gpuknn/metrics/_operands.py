@@ -2,47 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from .. import _parameters as rules
-from .._backends.protocol import Backend, Metric, Precision
-from .._config import resolve_precision
-from .._devices import select_backend
-from .._interchange import Origin, origin_of
+from .._backends.protocol import Metric
+from .._interchange import Origin
 from .._metrics import METRIC_NAMES, check_width, resolve_metric
 from .._validation import check_matrix
 
-_METRIC = rules.one_of(METRIC_NAMES)
+_RULES = {
+    "metric": (rules.one_of(METRIC_NAMES),),
+    "precision": (rules.PRECISION, rules.NONE),
+    "device": (rules.DEVICE,),
+    "n_jobs": (rules.INT, rules.NONE),
+}
+_OPTIONS = {"minkowski": ["p"], "euclidean": ["squared"], "l2": ["squared"]}
 
 
-def check_metric(owner: str, name: Any, options: dict[str, Any]) -> Metric:
-    """Return the metric that a name and its keyword arguments stand for."""
-    rules.check_parameter(owner, "metric", name, _METRIC)
-    if not options:
-        return resolve_metric(name)
-    known = {"minkowski": ["p"], "euclidean": ["squared"], "l2": ["squared"]}.get(name, [])
+def check_arguments(owner: str, *arguments: Any, **options: Any) -> Metric:
+    """Check (metric, precision, device, n_jobs) and the metric's options, and return the metric."""
+    try:
+        return _remembered(owner, *arguments, **options)
+    except TypeError:  # a value is wrong, or cannot be hashed
+        pass
+    return _check_arguments(owner, *arguments, **options)
+
+
+def _check_arguments(owner: str, *arguments: Any, **options: Any) -> Metric:
+    for (name, valid), value in zip(_RULES.items(), arguments, strict=True):
+        rules.check_parameter(owner, name, value, *valid)
+    metric = arguments[0]
+    known = _OPTIONS.get(metric, [])
     if unknown := sorted(set(options).difference(known)):
         raise rules.InvalidParameterError(
-            f"{owner} got unexpected keyword arguments {unknown}; the {name} metric takes "
+            f"{owner} got unexpected keyword arguments {unknown}; the {metric} metric takes "
             f"{known or 'none'}."
         )
-    return resolve_metric("sqeuclidean" if options.get("squared") else name, options.get("p", 2))
+    return resolve_metric("sqeuclidean" if options.get("squared") else metric, options.get("p", 2))
 
 
-def check_precision(owner: str, precision: Any) -> Precision:
-    rules.check_parameter(owner, "precision", precision, rules.PRECISION, rules.NONE)
-    return resolve_precision(precision)
-
-
-def choose_backend(
-    owner: str, device: Any, n_jobs: Any, X: Any, Y: Any
-) -> tuple[Backend, Origin, Origin]:
-    """Return the backend, and where ``X`` and ``Y`` live."""
-    rules.check_parameter(owner, "device", device, rules.DEVICE)
-    if n_jobs is not None:
-        rules.check_parameter(owner, "n_jobs", n_jobs, rules.INT, rules.NONE)
-    of_x, of_y = origin_of(X), origin_of(Y)
-    return select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs), of_x, of_y
+_remembered = functools.lru_cache(maxsize=64, typed=True)(_check_arguments)
 
 
 def check_pair(

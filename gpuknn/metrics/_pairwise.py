@@ -6,9 +6,11 @@ from typing import Any
 
 from .._algorithms.pairwise import distance_matrix
 from .._backends.protocol import BadValueError
-from .._config import get_setting
+from .._config import resolve_precision
+from .._devices import select_backend
+from .._interchange import origin_of
 from .._validation import reworded, working_dtype
-from ._operands import check_metric, check_pair, check_precision, choose_backend
+from ._operands import check_arguments, check_pair
 
 
 def pairwise_distances(
@@ -58,10 +60,10 @@ def pairwise_distances(
            [5., 0.]])
     """
     owner = "pairwise_distances"
-    resolved = check_metric(owner, metric, kwds)
-    level = check_precision(owner, precision)
+    resolved = check_arguments(owner, metric, precision, device, n_jobs, **kwds)
     Y = X if Y is None else Y
-    backend, of_x, of_y = choose_backend(owner, device, n_jobs, X, Y)
+    of_x, of_y = origin_of(X), origin_of(Y)
+    backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)
     with backend.scope(Y if of_x.gpu is None else X):
         X, Y = check_pair(owner, X, Y, of_x, of_y, resolved)
         dtype = working_dtype(X, Y)
@@ -72,9 +74,8 @@ def pairwise_distances(
                 Y,
                 dtype,
                 resolved,
-                level,
+                resolve_precision(precision),
                 to_host=of_x.gpu is None,
-                memory_limit=get_setting("memory_limit"),
             )
         except BadValueError as error:
             raise reworded(error, None, dtype, resolved, name="") from None

@@ -16,13 +16,18 @@ from .pairwise import fill_distances, workspace_budget
 from .search import find_neighbors
 from .views import Answers
 
+_INT64 = np.dtype(np.int64)
+
 
 class GpuBackend:
     """`Backend` on one card. Raises `UnusableGpuError` if that card cannot be used."""
 
     def __init__(self, ordinal: int | None = None) -> None:
         self._runtime = runtime.open_runtime(ordinal)
-        self.name = f"cuda:{self._runtime.ordinal}"
+
+    @property
+    def name(self) -> str:
+        return f"cuda:{self._runtime.ordinal}"
 
     def scope(self, X: object) -> AbstractContextManager[object]:
         return self._runtime.scope(X)
@@ -34,8 +39,12 @@ class GpuBackend:
         card = self._runtime
         if not card.is_resident(X):
             X, copy = card.upload(X, dtype), False
-        usable = X.dtype == dtype and X.flags.c_contiguous and card.pointer(X) % X.itemsize == 0
-        if usable and not copy:
+        if (
+            not copy
+            and X.dtype == dtype
+            and X.flags.c_contiguous
+            and not card.pointer(X) % X.itemsize
+        ):
             return X
         array = card.empty(X.shape, dtype)
         source = card.pointer(X), X.shape, X.strides, X.dtype
@@ -52,30 +61,27 @@ class GpuBackend:
     def knn(
         self, index: GpuIndex, queries: Array, k: int, precision: Precision
     ) -> tuple[Array, Array]:
-        result = self._new_answers(len(queries), k, queries.dtype)
+        distances, indices, answers = self._new_answers(len(queries), k, queries.dtype)
         with Call(self._runtime) as call:
-            find_neighbors(call, index, queries, self._view(*result), precision)
-        return result
+            find_neighbors(call, index, queries, answers, precision)
+        return distances, indices
 
     def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:
-        count, k = indices.shape
-        result = self._new_answers(count, k - 1, distances.dtype)
-        views = self._view(distances, indices), self._view(*result)
-        is_double = distances.itemsize == 8
-        self._runtime.native.drop_self(*views, is_double, first, count, self._runtime.stream())
-        return result
+        card, (count, k) = self._runtime, indices.shape
+        source = Answers(card.pointer(distances), card.pointer(indices), k)
+        *result, target = self._new_answers(count, k - 1, distances.dtype)
+        card.native.drop_self(source, target, distances.itemsize == 8, first, count, card.stream())
+        return result[0], result[1]
 
     def pairwise(
         self, X: Array, Y: Array, metric: Metric, precision: Precision, first: int | None = None
     ) -> Array:
         distances = self._runtime.empty((len(X), len(Y)), X.dtype)
         with Call(self._runtime, workspace_budget(X, Y)) as call:
-            fill_distances(call, X, Y, metric, precision, first, distances)
+            fill_distances(call, X, Y, metric, precision, first, self._runtime.pointer(distances))
         return distances
 
-    def _new_answers(self, count: int, k: int, dtype: DTypeLike) -> tuple[Array, Array]:
-        return self._runtime.empty((count, k), dtype), self._runtime.empty((count, k), np.int64)
-
-    def _view(self, distances: Array, indices: Array) -> Answers:
-        pointer = self._runtime.pointer
-        return Answers(pointer(distances), pointer(indices), indices.shape[1])
+    def _new_answers(self, count: int, k: int, dtype: DTypeLike) -> tuple[Array, Array, Answers]:
+        card = self._runtime
+        distances, indices = card.empty((count, k), dtype), card.empty((count, k), _INT64)
+        return distances, indices, Answers(card.pointer(distances), card.pointer(indices), k)

@@ -63,7 +63,8 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         int64_t stride
 
     cdef struct ProductPlan:
-        bool split, repair
+        int batch, chunk
+        bool split, repair, reports
         TilePlan tiles
 
     cdef struct Pairwise:
@@ -105,7 +106,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
 
     void c_direct_distances "gpuknn::direct_distances"(
         Matrix, Matrix, Formula, Output, Stream) except +
-    size_t c_product_distances_bytes "gpuknn::product_distances_bytes"(Pairwise, ProductPlan)
+    size_t c_product_distances_bytes "gpuknn::product_distances_bytes"(int, ProductPlan)
     void c_product_distances "gpuknn::product_distances"(
         Pairwise, ProductPlan, void*, Status*, Stream) except +
     void c_repair_distances "gpuknn::repair_distances"(
@@ -158,15 +159,11 @@ cdef Screen as_screen(view) except *:
     return Screen(as_matrix(rows), <Metric><int>metric, as_frame(frame), address(packed))
 
 
-cdef Output as_output(view) except *:
-    data, stride = view
-    return Output(address(data), stride)
-
-
 cdef Pairwise as_pairwise(part) except *:
     queries, rows, all_rows, metric, out, own = part
-    return Pairwise(as_matrix(queries), as_matrix(rows), as_matrix(all_rows), <Metric><int>metric,
-                    as_output(out), kNoSelf if own is None else <int>own)
+    cdef Matrix whole = as_matrix(all_rows)
+    return Pairwise(as_matrix(queries), as_matrix(rows), whole, <Metric><int>metric,
+                    Output(address(out), whole.count), kNoSelf if own is None else <int>own)
 
 
 cdef SelectPlan as_select_plan(plan) except *:
@@ -179,7 +176,8 @@ cdef TilePlan as_tile_plan(plan) except *:
 
 
 cdef ProductPlan as_product_plan(plan) except *:
-    return ProductPlan(plan.split, plan.repair, as_tile_plan(plan.tiles))
+    return ProductPlan(plan.batch, plan.chunk, plan.split, plan.repair, plan.reports,
+                       as_tile_plan(plan.tiles))
 
 
 cdef ScreenPlan as_screen_plan(plan) except *:
@@ -250,15 +248,16 @@ def drop_self(source, target, bool is_double, int first, int count, uintptr_t st
 
 # ---- Distance matrices ---------------------------------------------------------------------------
 
-def direct_distances(queries, rows, int metric, double p, out, uintptr_t stream):
+def direct_distances(queries, rows, int metric, double p, uintptr_t out, int64_t stride,
+                     uintptr_t stream):
     cdef Matrix c_queries = as_matrix(queries), c_rows = as_matrix(rows)
-    cdef Output c_out = as_output(out)
+    cdef Output c_out = Output(address(out), stride)
     with nogil:
         c_direct_distances(c_queries, c_rows, Formula(<Metric>metric, p), c_out, address(stream))
 
 
-def product_distances_bytes(part, plan):
-    return c_product_distances_bytes(as_pairwise(part), as_product_plan(plan))
+def product_distances_bytes(int width, plan):
+    return c_product_distances_bytes(width, as_product_plan(plan))
 
 
 def product_distances(part, plan, uintptr_t workspace, uintptr_t status, uintptr_t stream):

@@ -10,13 +10,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..._config import get_setting
+from ..plan import Overrides, current_overrides
 from ..protocol import Array, BadValueError, Metric
 from .runtime import Runtime
 from .views import NORMALISING_CODES, STATUS_BYTES, Matrix
 
 Plan = TypeVar("Plan")
+Shape = TypeVar("Shape")
 
-_MOST_WORKSPACE = 704 << 20  # with a batch of queries and answers, under 1 GiB
+# The pool may come to hold two of these. With a batch of queries and answers, that is under 1 GiB.
+_MOST_WORKSPACE = 400 << 20
 _LEAST_WORKSPACE = 1 << 20
 _MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit inside the kernels, which round counts up
 _CLEAR = bytes(STATUS_BYTES)
@@ -35,6 +38,7 @@ class Call:
         self.stream = runtime.stream()
         self.held: list[Array] = []
         self.budget: int = min(budget, get_setting("memory_limit") or budget)
+        self._workspace: Array | None = None
         self.status, self._flags = runtime.status()
         self._flags[:] = _CLEAR
 
@@ -78,24 +82,35 @@ class Call:
         for matrix in matrices:
             self.native.check_finite(matrix, self.status, self.stream)
 
-    def workspace(self, plan_for: Callable[[int], tuple[Plan, int]]) -> tuple[Plan, Array]:
-        """Return the roomiest plan whose workspace can be had, and that workspace.
+    def workspace(
+        self, sized_plan: Callable[[Runtime, Shape, Overrides, int], tuple[Plan, int]], shape: Shape
+    ) -> tuple[Plan, int]:
+        """Return the roomiest plan whose workspace can be had, and that workspace's address.
 
-        ``plan_for`` takes a budget in bytes, and gives a plan with the bytes that it needs.
+        ``sized_plan`` takes a budget in bytes, and gives a plan with the bytes that it needs. The
+        workspace lasts until the next one is asked for.
         """
+        self.drop_workspace()
         budget = max(self.budget, _LEAST_WORKSPACE)
         while True:
-            plan, size = plan_for(budget)
+            plan, size = sized_plan(self.runtime, shape, current_overrides(), budget)
+            if size == 0:
+                return plan, 0
             try:
-                return plan, self.runtime.empty(size)
+                self._workspace = self.runtime.empty(size)
+                return plan, self.runtime.pointer(self._workspace)
             except MemoryError:
                 if size > budget or budget <= _LEAST_WORKSPACE:
                     raise
                 budget = size // 2
 
-    def finish(self) -> bool:
+    def drop_workspace(self) -> None:
+        self._workspace = None
+
+    def finish(self, wait: bool = True) -> bool:
         """Wait for the kernels, and return whether they left anything unanswered."""
-        self.native.wait_for(self.stream)
+        if wait:
+            self.native.wait_for(self.stream)
         if self._flags == _CLEAR:
             return False
         has_nan, has_infinity, has_negative, _ = self._flags

@@ -24,6 +24,7 @@ from ..protocol import Array
 from . import staging
 from .views import STATUS_BYTES
 
+_BYTE = np.dtype(np.uint8)
 _NO_CHANGE = nullcontext()
 _FORKED = (
     "CUDA cannot be used after fork, and this process was forked from one that had used it. Start "
@@ -84,7 +85,7 @@ class Runtime:
             status = self._of_thread.status = memory.ptr, flags.data
         return status
 
-    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> Array:
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = _BYTE) -> Array:
         """Allocate from CuPy's pool, or raise MemoryError."""
         try:
             return self._cupy.ndarray(shape, dtype)
@@ -106,7 +107,7 @@ class Runtime:
 
     def is_resident(self, X: Any) -> bool:
         """Whether a NumPy or CuPy array is in this card's memory."""
-        return not isinstance(X, np.ndarray) and X.device.id == self.ordinal
+        return not isinstance(X, np.ndarray) and X.data.device_id == self.ordinal
 
     def upload(self, X: Any, dtype: DTypeLike) -> Array:
         """Bring an array from the host as ``dtype``, or from another card as it is."""

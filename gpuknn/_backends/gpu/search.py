@@ -6,14 +6,16 @@ data, then with longer lists, and last against every row directly. See doc/exact
 
 from __future__ import annotations
 
+import functools
 from contextlib import suppress
 
 import numpy as np
 
-from ..plan import DirectPlan, ScreenPlan, Search, SearchPlan, current_overrides, plan_search
+from ..plan import DirectPlan, Overrides, ScreenPlan, Search, SearchPlan, plan_search
 from ..protocol import Array, Precision
 from .call import Call
 from .index import GpuIndex, build_screen
+from .runtime import Runtime
 from .views import METRIC_CODES, Answers, Matrix
 
 _REGION = 1 / 5
@@ -36,6 +38,19 @@ def find_neighbors(
         _settle(call, index, queries, answers, _MOST_NESTING)
 
 
+@functools.lru_cache(maxsize=256)
+def _sized_plan(
+    runtime: Runtime, shape: Search, overrides: Overrides, budget: int
+) -> tuple[SearchPlan, int]:
+    plan = plan_search(shape, runtime.card, overrides, budget)
+    batch = Matrix(0, shape.width, shape.itemsize == 8, 0, plan.batch)
+    if isinstance(plan, ScreenPlan):
+        return plan, runtime.native.screened_search_bytes(batch, plan)
+    if isinstance(plan, DirectPlan):
+        return plan, runtime.native.direct_search_bytes(batch, plan)
+    return plan, 0
+
+
 def _run_plan(
     call: Call,
     index: GpuIndex,
@@ -45,18 +60,11 @@ def _run_plan(
     trusting: bool = False,
 ) -> None:
     native, rows, total = call.native, index.matrix, queries.size
-    itemsize = 8 if queries.is_double else 4
-    shape = Search(total, rows.size, rows.width, answers.k, itemsize, index.structure, trusting)
-
-    def plan_for(budget: int) -> tuple[SearchPlan, int]:
-        plan = plan_search(shape, call.runtime.card, current_overrides(), budget, attempt)
-        batch = queries.part(0, plan.batch)
-        if isinstance(plan, ScreenPlan):
-            return plan, native.screened_search_bytes(batch, plan)
-        return plan, native.direct_search_bytes(batch, plan) if isinstance(plan, DirectPlan) else 0
-
-    plan, memory = call.workspace(plan_for)
-    workspace, metric = call.runtime.pointer(memory), METRIC_CODES[index.metric.name]
+    itemsize, metric = 8 if queries.is_double else 4, METRIC_CODES[index.metric.name]
+    shape = Search(
+        total, rows.size, rows.width, answers.k, itemsize, index.structure, attempt, trusting
+    )
+    plan, workspace = call.workspace(_sized_plan, shape)
     for first in range(0, total, plan.batch):
         batch = queries.part(first, plan.batch)
         if isinstance(plan, ScreenPlan):
@@ -115,6 +123,7 @@ def _search_region(
         ball = leader, centre, screen.metric, (radii * _REGION) ** power
         return points.subset(ids, call.native.list_within(points, *ball, ids, call.stream))
 
+    call.drop_workspace()
     most = call.budget * 3 // 4
     queries = within(pending, 1)
     if queries.size < _FEWEST_IN_REGION or 8 * screen.rows.size > most:

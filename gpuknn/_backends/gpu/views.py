@@ -35,22 +35,6 @@ class Matrix(NamedTuple):
         return self._replace(first=0, size=size, ids=ids)
 
 
-class Output(NamedTuple):
-    data: int
-    stride: int
-
-
-class Part(NamedTuple):
-    """The struct ``Pairwise``."""
-
-    queries: Matrix
-    rows: Matrix
-    all_rows: Matrix
-    metric: int
-    out: Output
-    own: int | None
-
-
 class Answers(NamedTuple):
     distances: int
     indices: int

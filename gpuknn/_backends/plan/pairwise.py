@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from ..protocol import Metric, Precision
@@ -12,6 +11,8 @@ from .tiles import QUERY_TILE, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles
 _NARROW = 20
 """Up to this width, subtracting takes no longer than storing the result."""
 _FEW_ROWS = 64
+_QUICK_REPAIR = 1 << 23
+"""Up to this many entries, a repair that finds nothing takes less time than a wait."""
 
 
 class Pairwise(NamedTuple):
@@ -33,10 +34,12 @@ class ProductPlan(NamedTuple):
     """A part is ``batch`` queries by ``chunk`` rows."""
     split: bool
     repair: bool
+    """Whether entries that cancel are marked, and computed again."""
+    reports: bool
+    """Whether the host waits to learn of marks. Otherwise it queues any repair unasked."""
     tiles: TilePlan
 
 
-@functools.lru_cache(maxsize=256)
 def plan_pairwise(
     shape: Pairwise, card: Card, overrides: Overrides, workspace: int
 ) -> ProductPlan | None:
@@ -65,4 +68,4 @@ def plan_pairwise(
             rows = ceil_div(rows, 2)
     batch, chunk = min(shape.n_queries, queries * unit), min(shape.n_rows, rows * unit)
     tiles = plan_tiles(overrides.restrict(card), batch, ceil_div(chunk, ROW_TILE), steps)
-    return ProductPlan(batch, chunk, split, exact, tiles)
+    return ProductPlan(batch, chunk, split, exact, exact and batch * chunk > _QUICK_REPAIR, tiles)

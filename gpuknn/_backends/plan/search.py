@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from bisect import bisect_left
 from typing import Literal, NamedTuple, TypeAlias
@@ -24,7 +23,7 @@ _SHORTFALL = 1e-6
 """The chance that a sampled threshold lets too few rows through, which costs a second attempt."""
 _LISTED_COST = 50
 """The multiprocessor cycles that one listed row costs, in the scan and afterwards."""
-_SHORT_LIST, _LONG_LIST = 1 << 13, 1 << 17
+
 _SMALL_PROBLEM = 1 << 27
 """Multiply-adds that take less time than the launches of a screened search."""
 
@@ -40,6 +39,8 @@ class Search(NamedTuple):
     """Of the queries, and so of the distances."""
     structure: Structure
     """What ``fit`` built."""
+    attempt: int = 0
+    """How many plans have left these queries unanswered."""
     trusting: bool = False
     """Whether one fp16 product may decide the neighbours."""
 
@@ -113,10 +114,7 @@ def plan_structure(width: int, metric: Metric, overrides: Overrides) -> Structur
     )
 
 
-@functools.lru_cache(maxsize=256)
-def plan_search(
-    search: Search, card: Card, overrides: Overrides, workspace: int, attempt: int = 0
-) -> SearchPlan:
+def plan_search(search: Search, card: Card, overrides: Overrides, workspace: int) -> SearchPlan:
     """Plan a search within ``workspace`` bytes, or for one query at a time if that is too few.
 
     A `ScreenPlan` may leave queries unanswered. Those are planned again with the next ``attempt``:
@@ -128,8 +126,12 @@ def plan_search(
         select = _plan_select(search.k, 32, search.itemsize, card)
         if 2 * search.itemsize * select.capacity <= _TREE_BUFFER_BYTES:
             return TreePlan(search.n_queries, select)
-    if structure == "screen" and attempt < 2 and (overrides.search or _worth_screening(search)):
-        return _plan_screen(search, card, workspace, careful=attempt > 0)
+    if (
+        structure == "screen"
+        and search.attempt < 2
+        and (overrides.search or _worth_screening(search))
+    ):
+        return _plan_screen(search, card, workspace)
     return _plan_direct(search, card, workspace)
 
 
@@ -190,12 +192,14 @@ def _cheapest_sample(search: Search, row_tiles: int, steps: int) -> _Sample:
     return min(samples, key=lambda s: s.tiles * tile_cost + s.minima + s.listed * _LISTED_COST)
 
 
-def _plan_screen(search: Search, card: Card, workspace: int, careful: bool) -> ScreenPlan:
+def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
+    careful = search.attempt > 0
     row_tiles = ceil_div(search.n_rows, ROW_TILE)
     steps = ceil_div(search.width + _BOUND_COLUMNS, STEP)
     sample = _sample(search, row_tiles) if careful else _cheapest_sample(search, row_tiles, steps)
-    # Past a sixteenth of the rows, measuring a list costs more than a direct search.
-    longest = max(min(search.n_rows // 16, _LONG_LIST), 2 * _SHORT_LIST) if careful else _SHORT_LIST
+    # Past a sixteenth of the rows, measuring a list costs more than a direct search. Wide rows
+    # have more near-ties, and their scan costs too much to repeat.
+    longest = min(max(search.n_rows // 16, 1 << 14), 1 << 17) if careful else 4096 << (steps >= 16)
     capacity = min(search.n_rows, max(longest, math.ceil(3 * sample.listed)))
 
     threads = _select_threads(search.k, search.n_queries, card)
