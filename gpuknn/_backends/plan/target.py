@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-_CHOICES = {"search": ("screen", "direct"), "tile_loop": ("mma",)}
+_CHOICES = {
+    "search": ("screen", "direct"),
+    "tile_loop": ("mma",),
+    "nearest": ("direct", "tensor", "unfused", "search"),
+}
 _LEAST_SHARED_MEMORY = 48 << 10
 
 
@@ -33,6 +37,8 @@ class Overrides(NamedTuple):
     """``"mma"`` runs the portable loop on Hopper too."""
     shared_memory: int | None = None
     """Plans as if a block could have only this many bytes."""
+    nearest: str | None = None
+    """The nearest-centre kernel, wherever it can run: see `NearestPlan`."""
 
     def restrict(self, card: Card) -> Card:
         """Return the card without what these overrides take from it."""
