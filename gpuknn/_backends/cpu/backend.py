@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from ..protocol import BadValueError, Metric, Precision
 from .matrix import distance_matrix
 from .parallel import map_row_ranges, map_tasks, split_search
+from .partition import CpuPartition
 from .screens import Frame, choose_frame
 from .search import merge_answers, search
 
@@ -111,6 +112,23 @@ class CpuBackend:
         if first is None:
             self._check_values(X, metric)
         return distance_matrix(X, Y, metric, self.n_threads)
+
+    def nearest(
+        self, X: np.ndarray, Y: np.ndarray, metric: Metric, precision: Precision
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Search exactly, whatever the ``precision``."""
+        distances, indices = self.knn(self.prepare(Y, metric), X, 1, precision)
+        return distances[:, 0], indices[:, 0]
+
+    def take(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return array.take(rows, axis=0)
+
+    def partition(
+        self, rows: np.ndarray, weights: np.ndarray | None, metric: Metric, precision: Precision
+    ) -> CpuPartition:
+        """Label exactly, whatever the ``precision``."""
+        self._check_finite(rows)
+        return CpuPartition(rows, weights, metric)
 
     def _check_values(self, X: np.ndarray, metric: Metric) -> None:
         self._check_finite(X)
