@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from gpuknn import NearestNeighbors
-from gpuknn._backends.cpu import parallel, search
+from gpuknn._backends.cpu import CpuBackend, labels, parallel, search, sums
+from gpuknn._backends.cpu.seeding import CpuSeeding
 from gpuknn._backends.protocol import Metric
 from oracle import ALL_METRICS, PRODUCT_METRICS, assert_same_bits, check_neighbors
 from test_exactness import CASES, DTYPES, N_QUERIES, make_data
@@ -82,3 +83,58 @@ def test_workspace_is_bounded_when_every_row_ties(rng, metric):
         tracemalloc.stop()
     assert (indices == np.arange(5)).all()
     assert peak < 128 * 2**20
+
+
+def cluster(X, weights, metric, n_threads, n_clusters=6):
+    """Seed and take a few steps, and return all that can be seen of it."""
+    rng = np.random.default_rng(0)
+    partition = CpuBackend(n_threads).partition(X, weights, Metric(metric), "exact")
+    seeding, chosen = partition.seeding(0), [0]
+    while len(chosen) < n_clusters:
+        rows, _ = seeding.draw(rng.random(4))
+        chosen.append(rows[seeding.choose(np.arange(4))])
+    del seeding
+    partition.place(X[chosen])
+    steps = [partition.step() for _ in range(4)]
+    totals = partition.variance, partition.inertia()
+    return chosen, steps, totals, partition.sums(), partition.centres(), partition.labels()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("case", CASES)
+def test_threads_change_no_bit_of_kmeans(monkeypatch, rng, case, metric, dtype):
+    _, X = make_data(case, 700, 5, dtype)
+    weights = rng.random(len(X))
+    monkeypatch.setattr(labels, "_TILE_ROWS", 150)
+    monkeypatch.setattr(sums, "_CHUNK_ROWS", 90)
+    monkeypatch.setattr(sums, "_ROUND_CHUNKS", 5)
+    expected = cluster(X, weights, metric, n_threads=1)
+    monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
+    np.testing.assert_equal(cluster(X, weights, metric, n_threads=3), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("case", CASES)
+def test_seeding_bounds_hide_no_saving(case, metric, dtype):
+    """With unknown norms, every candidate is measured on every row."""
+    _, X = make_data(case, 400, 5, dtype)
+    bounded, unbounded = (labels.FramedRows(X, Metric(metric), 1) for _ in range(2))
+    unbounded.norms[:] = np.nan
+    first, second = (CpuSeeding(framed, None, 0) for framed in (bounded, unbounded))
+    for fractions in np.random.default_rng(0).random((10, 4)):
+        np.testing.assert_equal(first.draw(fractions), second.draw(fractions))
+        assert first.choose(np.arange(4)) == second.choose(np.arange(4))
+
+
+@pytest.mark.parametrize("n_rows, width", [(1_000_000, 2), (60_000, 256)])
+def test_kmeans_keeps_no_copy_of_the_rows(rng, n_rows, width):
+    X = rng.random((n_rows, width), np.float32) + 100
+    tracemalloc.start()
+    try:
+        cluster(X, None, "euclidean", n_threads=1, n_clusters=3)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.7 * X.nbytes + 32 * n_rows + 4 * 2**20

@@ -4,6 +4,9 @@
 ``screens`` makes such estimates and bounds their error; ``search`` uses them to discard rows and
 the definitions to rank the rest. ``matrix`` fills distance matrices from ``products`` or
 ``direct``, and ``parallel`` spreads the work over the cores.
+
+For k-means, ``labels`` finds each row's nearest centre, ``sums`` adds up the clusters, ``seeding``
+keeps the costs of k-means++, and ``partition`` holds them together.
 """
 
 from .backend import CpuBackend

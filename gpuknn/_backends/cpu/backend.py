@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..protocol import BadValueError, Metric, Precision
+from .labels import LABELLED_METRICS, MOST_CENTRES, FramedRows, label_rows, labelled_distances
 from .matrix import distance_matrix
 from .parallel import map_row_ranges, map_tasks, split_search
 from .partition import CpuPartition
@@ -117,8 +118,13 @@ class CpuBackend:
         self, X: np.ndarray, Y: np.ndarray, metric: Metric, precision: Precision
     ) -> tuple[np.ndarray, np.ndarray]:
         """Search exactly, whatever the ``precision``."""
-        distances, indices = self.knn(self.prepare(Y, metric), X, 1, precision)
-        return distances[:, 0], indices[:, 0]
+        if metric.name not in LABELLED_METRICS or len(Y) > MOST_CENTRES:
+            distances, indices = self.knn(self.prepare(Y, metric), X, 1, precision)
+            return distances[:, 0], indices[:, 0]
+        self._check_finite(Y)
+        framed, Y = self._frame_rows(X, metric), Y.astype(X.dtype, copy=False)
+        labels = label_rows(framed, Y)
+        return labelled_distances(framed, Y, labels, metric, X.dtype), labels.astype(np.int64)
 
     def take(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return array.take(rows, axis=0)
@@ -127,8 +133,13 @@ class CpuBackend:
         self, rows: np.ndarray, weights: np.ndarray | None, metric: Metric, precision: Precision
     ) -> CpuPartition:
         """Label exactly, whatever the ``precision``."""
-        self._check_finite(rows)
-        return CpuPartition(rows, weights, metric)
+        return CpuPartition(self._frame_rows(rows, metric), weights)
+
+    def _frame_rows(self, rows: np.ndarray, metric: Metric) -> FramedRows:
+        framed = FramedRows(rows, metric, self.n_threads)
+        if np.isnan(framed.norms).any():  # Finite norms save a pass over the rows.
+            self._check_finite(rows)
+        return framed
 
     def _check_values(self, X: np.ndarray, metric: Metric) -> None:
         self._check_finite(X)

@@ -44,6 +44,26 @@ def paired_distances(
     return result
 
 
+def distances_to_centres(
+    rows: np.ndarray, centres: np.ndarray, labels: np.ndarray | None, metric: Metric
+) -> np.ndarray:
+    """Return the distance from each row to ``centres[labels]``, in float64.
+
+    ``labels`` may be None for a single centre.
+    """
+    distance = _DISTANCES[metric.name]
+    result = np.empty(len(rows))
+    step = max(1, _CHUNK_VALUES // rows.shape[1])
+    labels = np.zeros(len(rows), np.intp) if labels is None else labels
+    for start in range(0, len(rows), step):
+        chunk = slice(start, start + step)
+        result[chunk] = distance(
+            rows[chunk].astype(np.float64),
+            centres.take(labels[chunk], axis=0).astype(np.float64, copy=False),
+        )
+    return result
+
+
 def split_exponents(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Write each row as ``mantissas * 2**exponent``, with the largest mantissa in [0.5, 1)."""
     _, exponents = np.frexp(np.abs(X).max(axis=1))

@@ -7,7 +7,7 @@ import numpy as np
 from ..protocol import Metric
 from .direct import fill_directly
 from .distances import PRODUCT_METRICS
-from .parallel import count_workers, map_tasks, pair_work
+from .parallel import count_workers, map_tasks, pair_work, slices
 from .products import PANEL, fill_by_product
 from .screens import choose_frame
 
@@ -42,11 +42,7 @@ def distance_matrix(
 def _tiles(n_rows: int, n_columns: int, width: int, n_workers: int) -> list[tuple[slice, slice]]:
     """Cut up the matrix. The columns are cut alike whatever the rows and the workers."""
     side = max(1, min(_TILE_SIDE, _TILE_VALUES // width))
-    columns = _slices(n_columns, side)
+    columns = slices(n_columns, side)
     share = n_rows * len(columns) // n_workers
     panels = max(1, min(side // PANEL, -(-share // PANEL)))
-    return [(rows, part) for rows in _slices(n_rows, panels * PANEL) for part in columns]
-
-
-def _slices(length: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, length, step)]
+    return [(rows, part) for rows in slices(n_rows, panels * PANEL) for part in columns]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
 
@@ -32,6 +33,7 @@ _MIN_SHARD_ROWS_PER_NEIGHBOR = 64
 # Work is counted in multiply-adds of the matrix product. A thread gets at least two milliseconds
 # or so, and a pass over an array costs as much per value as dozens of them.
 _MIN_WORK_PER_THREAD = 10**8
+_MAX_WORK_PER_BATCH = 4 * _MIN_WORK_PER_THREAD
 _WORK_PER_VALUE = 64
 _WORK_PER_DIRECT_TERM = 16
 
@@ -49,7 +51,7 @@ def split_search(
     n_queries: int, n_rows: int, width: int, k: int, metric: Metric, n_threads: int | None
 ) -> Split:
     """Split by queries where there are enough of them, and by rows too where there are not."""
-    converting = _WORK_PER_VALUE * n_rows * (width + 16)
+    converting = pass_work(n_rows, width)
     screening = n_queries * n_rows * pair_work(width, metric)
     ranking = _WORK_PER_VALUE * n_queries * k * (width + 128)
     n_workers = count_workers(converting + screening + ranking, n_threads)
@@ -73,6 +75,23 @@ def map_row_ranges(
         return [function(slice(None))]
     with map_tasks(function, _even_slices(n_rows, n_workers), n_workers) as results:
         return list(results)
+
+
+def map_in_batches(
+    function: Callable[[Task], Result], tasks: Sequence[Task], work: int, n_threads: int | None
+) -> list[Result]:
+    """Run many short tasks that together take this much ``work``, with NumPy's warnings off."""
+
+    def run(batch: slice) -> list[Result]:
+        with np.errstate(all="ignore"):
+            return [function(task) for task in tasks[batch]]
+
+    n_workers = min(len(tasks), count_workers(work, n_threads))
+    if n_workers == 0:
+        return run(slice(None))
+    n_batches = min(len(tasks), n_workers * _ceil_div(work, n_workers * _MAX_WORK_PER_BATCH))
+    with map_tasks(run, _even_slices(len(tasks), n_batches), n_workers) as batches:
+        return [result for batch in batches for result in batch]
 
 
 @contextmanager
@@ -145,6 +164,11 @@ def pair_work(width: int, metric: Metric) -> int:
     return (width + 32) * (1 if metric.name in PRODUCT_METRICS else _WORK_PER_DIRECT_TERM)
 
 
+def pass_work(n_rows: int, width: int) -> int:
+    """The work of one pass over each of these rows."""
+    return _WORK_PER_VALUE * n_rows * (width + 16)
+
+
 def count_workers(work: int, n_threads: int | None) -> int:
     """The threads that this much work is worth: none if it is best left on the calling one."""
     worthwhile = work // _MIN_WORK_PER_THREAD
@@ -155,6 +179,10 @@ def count_workers(work: int, n_threads: int | None) -> int:
 def _usable_cores() -> int:
     """The cores left by the affinity mask and by a container's quota."""
     return int(cpu_count())
+
+
+def slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
 
 
 def _even_slices(length: int, count: int) -> list[slice]:

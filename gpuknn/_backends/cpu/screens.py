@@ -41,7 +41,7 @@ _HARMLESS_ERROR = 2.0**-14
 _FEW_QUERIES = 16
 
 # Beyond this width the error bound of a float32 product is too wide to discard much.
-_FLOAT32_MAX_WIDTH = 2**15
+FLOAT32_MAX_WIDTH = 2**15
 
 
 class Frame(NamedTuple):
@@ -93,7 +93,7 @@ def choose_frame(rows: np.ndarray, metric: Metric) -> Frame:
 def fastest_screen(queries: np.ndarray, rows: np.ndarray, metric: Metric, frame: Frame) -> Screen:
     """Return a screen that is precise enough for ordinary data."""
     n_queries, width = queries.shape
-    if width > _FLOAT32_MAX_WIDTH:
+    if width > FLOAT32_MAX_WIDTH:
         return tightest_screen(queries, metric, frame)
     harmless_offset = math.sqrt(_HARMLESS_ERROR / gamma(width, rows.dtype))
     if n_queries <= _FEW_QUERIES and frame.exponent == 0 and frame.offset <= harmless_offset:
@@ -135,16 +135,10 @@ class _EuclideanScreen:
         self._queries[:, width] = 1
         self._queries[:, width + 1] = norms
 
-        returned = np.finfo(queries.dtype)
-        step, top = np.float64(returned.smallest_subnormal), np.float64(returned.max) / 2
-        if squared:
-            floor, self.ceiling = np.ldexp([step, top], 2 * frame.exponent)
-        else:
-            # Rounding D by a subnormal step s moves D^2 by 2 D s + s^2 <= eps D^2 + 2 s^2 / eps.
-            step, top = np.ldexp([step, top], frame.exponent)
-            floor, self.ceiling = 2 * (step / np.sqrt(returned.eps)) ** 2, top**2
+        self.ceiling: np.ndarray | float
+        floor, self.ceiling = returned_range(queries.dtype, frame.exponent, squared)
         error = gamma(width, dtype)
-        self.relative = 7 * error + 4 * _final_error(width, queries.dtype)
+        self.relative = 7 * error + 4 * final_error(width, queries.dtype)
         self._margin = (10 * error * norms + 2 * floor + underflow(width, dtype)).astype(dtype)
 
     def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -186,7 +180,7 @@ class _CosineScreen:
         self.dtype = dtype
         self._queries = np.ones((n_queries, width + 1), dtype)
         self._queries[:, :width] = -unit_vectors(queries)
-        self.relative = 2 * _final_error(width, queries.dtype)
+        self.relative = 2 * final_error(width, queries.dtype)
         margin = 3 * gamma(width, dtype) + 3 * gamma(width, np.float64)
         self._margin = np.full(n_queries, margin, dtype)
 
@@ -208,7 +202,7 @@ class _CorrelationScreen(_CosineScreen):
 
     def __init__(self, queries: np.ndarray, dtype: np.dtype) -> None:
         super().__init__(centred(queries), dtype)
-        self.relative = 2 * _final_error(queries.shape[1], queries.dtype)
+        self.relative = 2 * final_error(queries.shape[1], queries.dtype)
 
     def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         return super().score(centred(rows), out)
@@ -229,7 +223,7 @@ class _InnerProductScreen:
         self.dtype = dtype
         self._queries = (-mantissas).astype(dtype)
         self._exponent = exponent
-        error = 2 * (gamma(width, dtype) + _final_error(width, queries.dtype))
+        error = 2 * (gamma(width, dtype) + final_error(width, queries.dtype))
         self._slope = error * np.sqrt(squared_norms(self._queries))
 
         returned = np.finfo(queries.dtype)
@@ -249,6 +243,20 @@ class _InnerProductScreen:
         return self._slope * longest + self._floor
 
 
+def returned_range(dtype: np.dtype, exponent: int, squared: bool) -> tuple[float, float]:
+    """What underflow can do to a returned euclidean distance, and from where it may overflow.
+
+    Both are squared distances in a frame with this ``exponent``.
+    """
+    returned = np.finfo(dtype)
+    step, top = np.float64(returned.smallest_subnormal), np.float64(returned.max) / 2
+    if squared:
+        return np.ldexp(step, 2 * exponent), np.ldexp(top, 2 * exponent)
+    # Rounding D by a subnormal step s moves D^2 by 2 D s + s^2 <= eps D^2 + 2 s^2 / eps.
+    step, top = np.ldexp([step, top], exponent)
+    return 2 * (step / np.sqrt(returned.eps)) ** 2, top**2
+
+
 def squared_norms(X: np.ndarray) -> np.ndarray:
     """Return each row's squared norm, or NaN where a product with that row might overflow."""
     norms = np.einsum("ij,ij->i", X, X)
@@ -262,7 +270,7 @@ def gamma(width: int, dtype: np.dtype | type[np.float64]) -> float:
     return roundoff / (1 - roundoff)
 
 
-def _final_error(width: int, dtype: np.dtype) -> float:
+def final_error(width: int, dtype: np.dtype) -> float:
     """The relative error of a sum taken in float64 and returned as ``dtype``."""
     return gamma(width, np.float64) + float(np.finfo(dtype).eps)
 

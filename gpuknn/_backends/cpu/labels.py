@@ -1,0 +1,227 @@
+"""The nearest of a few centres, for each of many rows.
+
+One product scores a tile of rows against every centre. It settles the rows whose runner-up is
+beyond the bound on its error, and ``search`` settles the rest, so the labels are those of a search
+with ``k=1``. Where ``screens`` converts every row for each use, this multiplies by the rows as they
+are if it can, since k-means meets the same rows again and again, each time with few centres.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..protocol import Metric
+from .distances import distances_to_centres, paired_distances, unit_vectors
+from .parallel import map_in_batches, pair_work, pass_work, slices
+from .screens import (
+    FLOAT32_MAX_WIDTH,
+    choose_frame,
+    final_error,
+    gamma,
+    returned_range,
+    squared_norms,
+    underflow,
+)
+from .search import search
+
+LABELLED_METRICS = frozenset({"euclidean", "sqeuclidean", "cosine"})
+
+MOST_CENTRES = 2**13
+"""With more, a tile has too few rows for a fast product, and ``search`` is the better tool."""
+
+# A tile's NumPy calls are long enough to leave the GIL free most of the time.
+_TILE_SCORES = 2**19
+_TILE_VALUES = 2**19
+_TILE_ROWS = 2**14
+
+# Up to this many centres, reductions run across the rows of a tile rather than along each one.
+_FEW_CENTRES = 128
+
+# Rows stay uncentred while their centre is within this many spreads of the origin.
+_HARMLESS_OFFSET = 8
+
+_SEARCH_BLOCK = 256
+
+# Measuring pairs with this many values in all takes about as long as starting a search.
+_FEW_VALUES = 2**15
+
+
+class FramedRows:
+    """Rows with a frame to multiply them in, and their squared norms there."""
+
+    def __init__(self, rows: np.ndarray, metric: Metric, n_threads: int | None) -> None:
+        self.rows, self.metric, self.n_threads = rows, metric, n_threads
+        self.width = rows.shape[1]
+        self.dtype = rows.dtype if self.width <= FLOAT32_MAX_WIDTH else np.dtype(np.float64)
+        self.frame = choose_frame(rows, metric)
+        self._centred = self.frame.offset > _HARMLESS_OFFSET
+
+        self.norms = np.empty(len(rows), self.dtype)
+        """NaN for a row that is too large to multiply, or is not finite."""
+
+        def measure(tile: slice) -> None:
+            self.norms[tile] = squared_norms(self.embed(rows[tile]))
+
+        map_in_batches(measure, self.tiles(1), pass_work(*rows.shape), n_threads)
+
+    def embed(self, X: np.ndarray) -> np.ndarray:
+        """Return vectors in the frame, without a copy if that changes nothing."""
+        if self._centred:
+            X = np.subtract(X, self.frame.centre, dtype=self.dtype)
+        return self.scale(X)
+
+    def scale(self, X: np.ndarray) -> np.ndarray:
+        """Return differences between vectors in the units of the frame."""
+        X = X.astype(self.dtype, copy=False)
+        return X * 2.0**self.frame.exponent if self.frame.exponent else X
+
+    def tiles(self, n_centres: int) -> list[slice]:
+        """Cut up the rows, alike for any number of threads."""
+        step = min(_TILE_ROWS, _TILE_SCORES // n_centres, _TILE_VALUES // self.width)
+        return slices(len(self.rows), max(1, step))
+
+    def work(self, n_centres: int) -> int:
+        """The work of scoring every row against this many centres."""
+        return len(self.rows) * (n_centres + 16) * pair_work(self.width, self.metric)
+
+
+def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
+    """Return the int32 number of each row's nearest centre. Both are of one type."""
+    labels = np.full(len(framed.rows), -1, np.int32)
+    if len(centres) <= MOST_CENTRES:
+        with np.errstate(all="ignore"):
+            screen = (_Cosine if framed.metric.name == "cosine" else _Euclidean)(framed, centres)
+        settle = _settle_among_few if len(centres) <= _FEW_CENTRES else _settle_among_many
+
+        def label_tile(tile: slice) -> None:
+            vectors, gaps = framed.embed(framed.rows[tile]), screen.gaps(framed.norms[tile])
+            settle(vectors, screen, gaps, out=labels[tile])
+
+        tiles, work = framed.tiles(len(centres)), framed.work(len(centres))
+        map_in_batches(label_tile, tiles, work, framed.n_threads)
+    _settle_close_calls(framed, centres, labels)
+    return labels
+
+
+def labelled_distances(
+    framed: FramedRows, centres: np.ndarray, labels: np.ndarray, metric: Metric, dtype: np.dtype
+) -> np.ndarray:
+    """Return the distance from each row to its centre."""
+    distances = np.empty(len(labels), dtype)
+
+    def measure(tile: slice) -> None:
+        distances[tile] = distances_to_centres(framed.rows[tile], centres, labels[tile], metric)
+
+    work = 4 * pass_work(*framed.rows.shape)
+    map_in_batches(measure, framed.tiles(1), work, framed.n_threads)
+    return distances
+
+
+class _Euclidean:
+    """Scores ``|c|^2 + 2 m.c - 2 x.c``: the squared distance, less a constant for each row ``x``.
+
+    ``m`` lies amid the centres, and ``c`` is a centre less ``m``, so that centres which are close
+    together are told apart even where the rows are far from them or from the origin. With
+    ``L = |x| + |m|``, a score is off by at most ``gamma |c| (|c| + 2 L)``.
+
+    A centre with ``|c| > 3 (L + shortest |c|)`` is twice as far from the row as the shortest one,
+    which no rounding hides. An outlying centre therefore does not widen the bound beyond that.
+    """
+
+    def __init__(self, framed: FramedRows, centres: np.ndarray) -> None:
+        width, dtype = framed.width, framed.dtype
+        middle = choose_frame(centres, framed.metric).centre[None]
+        vectors = framed.scale(np.subtract(centres, middle, dtype=dtype))
+        middle, norms = framed.embed(middle), squared_norms(vectors)
+        self.factors = -2 * vectors
+        self.biases = norms - np.einsum("ij,j->i", self.factors, middle[0])
+
+        self._underflow = underflow(width, dtype)
+        self._middle, self._shortest, self._longest = np.sqrt(
+            np.array([squared_norms(middle)[0], norms.min(), norms.max()]) + self._underflow
+        )
+        squared = framed.metric.name == "sqeuclidean"
+        floor, ceiling = returned_range(centres.dtype, framed.frame.exponent, squared)
+        self._floor, self._ceiling = np.array([4 * floor + 2 * self._underflow, ceiling], dtype)
+        self._error = 3 * gamma(width, dtype)  # For two scores, and for the lengths' own error.
+        self._relative = 4 * final_error(width, centres.dtype)
+
+    def gaps(self, norms: np.ndarray) -> np.ndarray:
+        """How far each row's runner-up must trail its best score to be returned as farther."""
+        lengths = np.sqrt(norms + self._underflow) + self._middle
+        reach = np.minimum(3 * (lengths + self._shortest), self._longest)
+        span = lengths + reach
+        farthest = np.square(span)
+        gaps = self._error * reach * (span + lengths) + self._relative * farthest + self._floor
+        gaps[farthest >= self._ceiling] = np.nan  # Distances that overflow all tie.
+        return gaps
+
+
+class _Cosine:
+    """Scores ``-x.c``, where ``c`` is a unit or zero centre less the mean of them all.
+
+    That is ``|x|`` times the distance, less a constant for each row, and is off by at most
+    ``gamma |x| |c|``. The returned distances, of up to 2, carry the errors of normalising.
+    """
+
+    def __init__(self, framed: FramedRows, centres: np.ndarray) -> None:
+        width, dtype = framed.width, framed.dtype
+        units = unit_vectors(centres)
+        self.factors = (units.mean(axis=0) - units).astype(dtype)
+        self.biases = np.zeros(len(centres), dtype)
+
+        self._underflow = underflow(width, dtype)
+        longest = float(np.sqrt(squared_norms(self.factors).max() + self._underflow))
+        returned = 4 * final_error(width, centres.dtype) + 8 * gamma(width, np.float64)
+        self._slope = 3 * gamma(width, dtype) * longest + returned
+
+    def gaps(self, norms: np.ndarray) -> np.ndarray:
+        """How far each row's runner-up must trail its best score to be returned as farther."""
+        return self._slope * np.sqrt(norms + self._underflow)
+
+
+def _settle_among_few(
+    vectors: np.ndarray, screen: _Euclidean | _Cosine, gaps: np.ndarray, out: np.ndarray
+) -> None:
+    """Label the rows that have just one score within their gap of the best. NaN leaves none."""
+    scores = screen.factors @ vectors.T
+    scores += screen.biases[:, None]
+    close = (scores <= scores.min(axis=0) + gaps).view(np.uint8)
+    settled = close.sum(axis=0, dtype=np.uint8) == 1
+    close *= np.arange(len(scores), dtype=np.uint8)[:, None]
+    np.copyto(out, close.max(axis=0), where=settled)
+
+
+def _settle_among_many(
+    vectors: np.ndarray, screen: _Euclidean | _Cosine, gaps: np.ndarray, out: np.ndarray
+) -> None:
+    """Label the rows whose runner-up is beyond their gap. NaN is beyond nothing."""
+    scores = vectors @ screen.factors.T
+    scores += screen.biases
+    starts = np.arange(0, scores.size, scores.shape[1])
+    labels = scores.argmin(axis=1)
+    best = scores.take(starts + labels)
+    scores.put(starts + labels, np.inf)
+    runner_up = scores.take(starts + scores.argmin(axis=1))
+    np.copyto(out, labels, where=runner_up > best + gaps)
+
+
+def _settle_close_calls(framed: FramedRows, centres: np.ndarray, labels: np.ndarray) -> None:
+    """Replace each label of -1."""
+    rows, metric = framed.rows, framed.metric
+    unsettled = np.flatnonzero(labels < 0)
+    if len(unsettled) * len(centres) * (framed.width + 16) <= _FEW_VALUES:
+        i, j = np.divmod(np.arange(len(unsettled) * len(centres)), len(centres))
+        with np.errstate(all="ignore"):
+            distances = paired_distances(rows[unsettled], centres, i, j, metric)
+        labels[unsettled] = distances.reshape(-1, len(centres)).argmin(axis=1)
+        return
+    frame = choose_frame(centres, metric)
+
+    def search_block(block: slice) -> None:
+        ids = unsettled[block]
+        labels[ids] = search(rows[ids], centres, 1, metric, frame)[1][:, 0]
+
+    work = framed.work(len(centres)) * len(unsettled) // len(rows)
+    work += 16 * pass_work(len(unsettled), framed.width)
+    map_in_batches(search_block, slices(len(unsettled), _SEARCH_BLOCK), work, framed.n_threads)

@@ -1,0 +1,149 @@
+"""Each cluster's weighted sum of rows, kept up to date by visiting only the rows that move."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from .distances import unit_vectors
+from .parallel import map_in_batches, map_row_ranges, pass_work, slices
+
+# Rows are added up in chunks that do not depend on the threads, and so neither do the bits.
+_CHUNK_VALUES = 2**17
+_CHUNK_ROWS = 2**13
+
+# A round's partial sums wait in memory, so it has only this many chunks.
+_ROUND_CHUNKS = 512
+
+# A cluster is added up afresh once the rows that have left it outweigh its own by this much.
+_MOST_TURNOVER = 16
+
+
+class ClusterSums:
+    """Sums in float64, of the rows or, if ``unit``, of the rows as unit vectors.
+
+    A row that leaves a cluster leaves its rounding error behind, which would swamp the sum if it
+    was an outlier. Each feature therefore also has the sum of the sizes of its terms, for the rows
+    that are in the cluster and for those that have left.
+    """
+
+    def __init__(
+        self, rows: np.ndarray, weights: np.ndarray | None, unit: bool, n_threads: int | None
+    ) -> None:
+        self._rows, self._weights, self._unit, self._n_threads = rows, weights, unit, n_threads
+        has_spare_bits = unit or rows.dtype == np.float32
+        self._origin = None if has_spare_bits else _common_offset(rows, n_threads)
+        # Weights are scaled to add up to less than 1, so that no sum overflows.
+        heaviest = 1.0 if weights is None else float(np.abs(weights).max())
+        self._exponent = math.frexp(heaviest)[1] + len(rows).bit_length()
+        self._labels = np.empty(0, np.int32)
+        self._present = self._departed = np.empty((0, 2, rows.shape[1]))
+        self.weights = np.empty(0)
+
+    def update(self, labels: np.ndarray, n_clusters: int) -> None:
+        """Follow the rows to these labels, which the caller must not change afterwards."""
+        if labels is self._labels:
+            return
+        if n_clusters != len(self.weights):
+            self._present = self._add_up(np.arange(len(labels)), labels, n_clusters)
+            self._departed = np.zeros((n_clusters, self._rows.shape[1]))
+        else:
+            self._move(labels, n_clusters)
+        self._labels = labels
+        self.weights = np.bincount(labels, self._weights, n_clusters).astype(np.float64)
+
+    def sums(self) -> np.ndarray:
+        sums = np.ldexp(self._present[:, 0], self._exponent)
+        return sums if self._origin is None else sums + np.outer(self.weights, self._origin)
+
+    def means(self) -> np.ndarray:
+        means = self._present[:, 0] / np.ldexp(self.weights, -self._exponent)[:, None]
+        return means if self._origin is None else means + self._origin
+
+    def _move(self, labels: np.ndarray, n_clusters: int) -> None:
+        moved = np.flatnonzero(labels != self._labels)
+        leaving = self._add_up(moved, self._labels, n_clusters)
+        self._present -= leaving
+        self._present += self._add_up(moved, labels, n_clusters)
+        self._departed += leaving[:, 1]
+        stale = np.asarray((self._departed > _MOST_TURNOVER * self._present[:, 1]).any(axis=1))
+        if stale.any():
+            members = np.flatnonzero(stale[labels])
+            self._present[stale] = self._add_up(members, labels, n_clusters)[stale]
+            self._departed[stale] = 0
+
+    def _add_up(self, ids: np.ndarray, labels: np.ndarray, n_clusters: int) -> np.ndarray:
+        """Return the sums of these rows at ``[:, 0]``, and of their sizes at ``[:, 1]``."""
+        width = self._rows.shape[1]
+        keys = labels[ids].astype(np.min_scalar_type(n_clusters))  # Short keys sort by radix.
+        ids = ids[np.argsort(keys, kind="stable")]
+        totals = np.zeros((n_clusters, 2, width))
+        step = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // width))
+        for part in slices(len(ids), step * _ROUND_CHUNKS):
+            chunks = [ids[part][chunk] for chunk in slices(len(ids[part]), step)]
+            work = 2 * pass_work(len(ids[part]), width)
+            for clusters, sums in map_in_batches(
+                lambda chunk: self._add_up_sorted(chunk, labels), chunks, work, self._n_threads
+            ):
+                totals[clusters] += sums
+        return totals
+
+    def _add_up_sorted(self, ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the clusters of rows that are in order of label, and their part of the totals."""
+        points = as_points(self._rows.take(ids, axis=0), self._unit)
+        if self._origin is not None:
+            points -= self._origin
+        labels = labels[ids]
+        ends = np.flatnonzero(np.concatenate(([True], labels[1:] != labels[:-1], [True])))
+        weights = np.ones(len(ids)) if self._weights is None else self._weights[ids]
+        members = csr_array(
+            (np.ldexp(weights, -self._exponent), np.arange(len(ids)), ends),
+            shape=(len(ends) - 1, len(ids)),
+        )
+        sums = members @ points
+        np.abs(members.data, out=members.data)
+        return labels[ends[:-1]], np.stack([sums, members @ np.abs(points, out=points)], axis=1)
+
+
+def as_points(rows: np.ndarray, unit: bool) -> np.ndarray:
+    """Return what is averaged, in float64. It may be ``rows`` itself."""
+    return unit_vectors(rows) if unit else rows.astype(np.float64, copy=False)
+
+
+def mean_variance(rows: np.ndarray, unit: bool, n_threads: int | None) -> float:
+    """Return the variance of a feature, averaged over the features."""
+    n_rows, width = rows.shape
+
+    def moments(chunk: slice) -> tuple[int, np.ndarray, float]:
+        points = unit_vectors(rows[chunk]) if unit else rows[chunk]
+        deviations = np.subtract(points, origin, dtype=np.float64)
+        mean = np.einsum("ij->j", deviations) / len(points)
+        deviations -= mean
+        return len(points), mean, np.einsum("ij,ij->", deviations, deviations)
+
+    chunks = slices(n_rows, max(_CHUNK_VALUES // width, 64))
+    with np.errstate(all="ignore"):
+        origin = as_points(rows[:1], unit)
+        parts = map_in_batches(moments, chunks, 2 * pass_work(n_rows, width), n_threads)
+        counts, means, within = map(np.array, zip(*parts, strict=True))
+        between = counts[:, None] * np.square(means - np.average(means, axis=0, weights=counts))
+        return float((within.sum() + between.sum()) / rows.size)
+
+
+def _common_offset(rows: np.ndarray, n_threads: int | None) -> np.ndarray | None:
+    """The point of the rows' bounding box that is nearest to zero, or None if that is zero.
+
+    Unlike a mean, subtracting it makes no value larger, so it costs no cluster any precision.
+    """
+    sample = rows[:: -(-len(rows) // 64)]
+    if ((sample.min(axis=0) <= 0) & (sample.max(axis=0) >= 0)).all():
+        return None
+    lows, highs = zip(
+        *map_row_ranges(
+            lambda r: (rows[r].min(axis=0), rows[r].max(axis=0)), rows.shape, n_threads
+        ),
+        strict=True,
+    )
+    return np.clip(0, np.min(lows, axis=0), np.max(highs, axis=0))
