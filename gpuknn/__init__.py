@@ -1,17 +1,22 @@
-"""Nearest-neighbour search for scikit-learn users, on the GPU."""
+"""k-means and nearest-neighbour search for scikit-learn users, on the GPU."""
 
 from ._config import config_context, get_config, set_config
 from ._show_versions import show_versions
-from .metrics import pairwise_distances
+from .cluster import KMeans, kmeans_plusplus
+from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
 from .neighbors import NearestNeighbors
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "KMeans",
     "NearestNeighbors",
     "config_context",
     "get_config",
+    "kmeans_plusplus",
     "pairwise_distances",
+    "pairwise_distances_argmin",
+    "pairwise_distances_argmin_min",
     "set_config",
     "show_versions",
 ]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class InvalidParameterError(ValueError, TypeError):
@@ -39,6 +42,23 @@ INT = Rule("an instance of 'int'", lambda v: isinstance(v, Integral))
 POSITIVE = Rule("a float in the range (0.0, inf]", lambda v: isinstance(v, Real) and float(v) > 0)
 NOT_NEGATIVE = Rule(
     "a float in the range [0.0, inf]", lambda v: isinstance(v, Real) and float(v) >= 0
+)
+FINITE_NOT_NEGATIVE = Rule(
+    "a float in the range [0.0, inf)", lambda v: isinstance(v, Real) and 0 <= float(v) < math.inf
+)
+BOOL = Rule("an instance of 'bool'", lambda v: isinstance(v, bool | np.bool_))
+CALLABLE = Rule("a callable", callable)
+_ARRAY_MARKS = ("__len__", "__array__", "__dlpack__", "__cuda_array_interface__")
+ARRAY_LIKE = Rule(
+    "an array-like", lambda v: not np.isscalar(v) and any(hasattr(v, name) for name in _ARRAY_MARKS)
+)
+RANDOM_STATE = (
+    Rule(
+        "an int in the range [0, 4294967295]",
+        lambda v: isinstance(v, Integral) and 0 <= int(v) < 2**32,
+    ),
+    instance_of(np.random.RandomState),
+    NONE,
 )
 PRECISION = one_of(["exact", "3xtf32", "tf32"])
 DEVICE = Rule(

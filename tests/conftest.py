@@ -32,6 +32,28 @@ EMULATOR_ROUTES = {
     "emulator-screen": {"search": "screen"},
     "emulator-direct": {"search": "direct"},
 }
+# The same for the kernels that find each row's nearest centre.
+GPU_NEAREST_ROUTES = {
+    "cuda": {},
+    "cuda-nearest-direct": {"nearest": "direct"},
+    "cuda-nearest-tensor": {"nearest": "tensor"},
+    "cuda-nearest-mma-64k": {"nearest": "tensor", "tile_loop": "mma", "shared_memory": 65536},
+    "cuda-nearest-unfused": {"nearest": "unfused"},
+    "cuda-nearest-search": {"nearest": "search"},
+}
+EMULATOR_NEAREST_ROUTES = {
+    "emulator": {},
+    "emulator-nearest-direct": {"nearest": "direct"},
+    "emulator-nearest-tensor": {"nearest": "tensor"},
+    "emulator-nearest-unfused": {"nearest": "unfused"},
+}
+_FORCED = GPU_ROUTES | EMULATOR_ROUTES | GPU_NEAREST_ROUTES | EMULATOR_NEAREST_ROUTES
+
+
+def nearest_routes(device):
+    """A device's routes to the nearest centre, for a test that compares them on one input."""
+    routes = EMULATOR_NEAREST_ROUTES if EMULATED else GPU_NEAREST_ROUTES
+    return {"cpu": {}} if device == "cpu" else routes
 
 
 def pytest_configure(config):
@@ -65,11 +87,11 @@ def _running_on(route):
     """Make ``route`` this thread's default, and give the name of its device."""
     device = "cpu" if route == "cpu" else "cuda"
     with ExitStack() as stack:
-        if route in EMULATOR_ROUTES:
+        if route.startswith("emulator"):
             from emulator import emulated_gpu
 
             stack.enter_context(emulated_gpu())
-        if forced := (GPU_ROUTES | EMULATOR_ROUTES).get(route):
+        if forced := _FORCED.get(route):
             stack.enter_context(plan.override(**forced))
         stack.enter_context(gpuknn.config_context(device=device))
         yield device
@@ -99,6 +121,15 @@ def route(request):
 @pytest.fixture(params=_on_gpu(GPU_ROUTES))
 def gpu_route(request):
     """Like `route`, for data that only a real GPU searches quickly."""
+    with _running_on(request.param) as name:
+        yield name
+
+
+@pytest.fixture(
+    params=list(EMULATOR_NEAREST_ROUTES) if EMULATED else ["cpu", *_on_gpu(GPU_NEAREST_ROUTES)]
+)
+def nearest_route(request):
+    """Like `device`, but once for each way in which the GPU backend finds the nearest centre."""
     with _running_on(request.param) as name:
         yield name
 

@@ -170,6 +170,54 @@ def test_pickle_opens_in_a_new_process(tmp_path):
         assert_array_equal(new[1], old[1])
 
 
+def test_kmeans_weights_reach_inertia_and_score():
+    """Sample weights: inertia and score ignore or renormalise them."""
+    rng = np.random.default_rng(111)
+    seeds = 20 * np.eye(4, 6)
+    group = rng.integers(0, 4, 900)
+    X = seeds[group] + rng.normal(size=(900, 6))
+    w = rng.choice([0, 0.5, 3, 11], 900)
+    model = gpuknn.KMeans(4, init=seeds, n_init=1).fit(X, sample_weight=w)
+    means = [np.average(X[group == g], axis=0, weights=w[group == g]) for g in range(4)]
+    full = oracle(X, means)
+    cost = w @ full.min(axis=1) ** 2
+    assert_allclose(model.cluster_centers_, means, atol=1e-5)
+    assert_allclose(model.inertia_, cost, rtol=1e-5)
+    assert_allclose(model.score(X, sample_weight=2 * w), -2 * cost, rtol=1e-5)
+    assert_allclose(model.transform(X), full, rtol=1e-4)
+
+
+@pytest.mark.parametrize("init", ["k-means++", "random"])
+def test_kmeans_more_clusters_than_distinct_rows(init):
+    """Empty clusters: too few distinct rows give no warning, NaN or endless reseeding."""
+    rng = np.random.default_rng(112)
+    points = rng.normal(size=(6, 5)).astype(np.float32)
+    X = points[rng.integers(0, 6, 600)]
+    model = gpuknn.KMeans(10, init=init, n_init=1, max_iter=200, random_state=0)
+    with pytest.warns(UserWarning):
+        model.fit(X)
+    assert model.cluster_centers_.shape == (10, 5)
+    assert np.isfinite(model.cluster_centers_).all()
+    assert_allclose(model.cluster_centers_[model.labels_], X, atol=1e-4)
+    assert 0 <= model.inertia_ < 1e-4
+    assert model.n_iter_ < 200
+
+
+def test_kmeans_refuses_one_bad_value():
+    """Silent garbage: one NaN or infinity poisons the centres instead of raising."""
+    rng = np.random.default_rng(113)
+    X = embeddings(rng, 701, 9)
+    model = gpuknn.KMeans(3, random_state=0).fit(X)
+    for value in (np.nan, np.inf, -np.inf):
+        bad = X.copy()
+        bad[-1, -1] = value
+        for call in (gpuknn.KMeans(3, random_state=0).fit, model.predict, model.transform):
+            with pytest.raises(ValueError):
+                call(bad)
+    Q = X[:60] + np.float32(0.1)
+    assert_array_equal(model.predict(Q), oracle(Q, model.cluster_centers_).argmin(1))
+
+
 @pytest.mark.parametrize("name", INDEXES)
 def test_one_bad_value_is_refused(name):
     """Silent garbage: one NaN or infinity poisons the result instead of raising."""

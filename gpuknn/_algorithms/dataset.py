@@ -1,0 +1,99 @@
+"""The rows that k-means works on, and random draws from them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend, Metric, Precision
+
+
+class Dataset:
+    """Weighted rows in a backend's memory, with their `Partition`.
+
+    ``weights`` are on the host, not negative and not all zero. None stands for ones. Raises
+    `BadValueError` if the rows are not finite.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        rows: Array,
+        weights: np.ndarray | None,
+        metric: Metric,
+        precision: Precision,
+    ) -> None:
+        self.backend = backend
+        self.rows = rows
+        self.weights = weights
+        self.metric = metric
+        self.precision = precision
+        self.partition = backend.partition(rows, weights, metric, precision)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def is_spherical(self) -> bool:
+        return self.metric.name == "cosine"
+
+    def fetch(self, numbers: np.ndarray) -> np.ndarray:
+        """Return some rows on the host."""
+        return self.backend.to_numpy(self.backend.take(self.rows, numbers))
+
+    def host_labels(self) -> np.ndarray:
+        """Return each row's centre on the host."""
+        return self.backend.to_numpy(self.partition.labels())
+
+    def subset(self, numbers: np.ndarray, *, weighted: bool = True) -> Dataset:
+        """Copy some rows. If none of them has any weight, they all count alike."""
+        weights = self.weights[numbers] if weighted and self.weights is not None else None
+        if weights is not None and not weights.any():
+            weights = None
+        rows = self.backend.take(self.rows, numbers)
+        return Dataset(self.backend, rows, weights, self.metric, self.precision)
+
+    def as_centres(self, points: np.ndarray) -> np.ndarray:
+        """Give host points the rows' type and, under cosine, unit length."""
+        if self.is_spherical:
+            points = unit_vectors(points)
+        return np.ascontiguousarray(points, self.rows.dtype)
+
+    def draw(self, count: int, random_state: np.random.RandomState) -> np.ndarray:
+        """Draw row numbers by weight, with replacement.
+
+        Like `draw_distinct`, this uses the random state as ``RandomState.choice`` does when it is
+        given probabilities, but needs no array of them for unweighted rows.
+        """
+        fractions = random_state.random_sample(count)
+        if self.weights is None:
+            return (fractions * len(self)).astype(np.int64)
+        return self._running_shares.searchsorted(fractions, side="right")
+
+    def draw_distinct(self, count: int, random_state: np.random.RandomState) -> np.ndarray:
+        """Draw row numbers by weight, without replacement."""
+        if self.weights is not None:
+            shares = self.weights / self.weights.sum()
+            return random_state.choice(len(self), count, replace=False, p=shares)
+        drawn = np.empty(0, np.int64)
+        while (done := len(drawn)) < count:
+            ranks = (random_state.random_sample(count - done) * (len(self) - done)).astype(np.int64)
+            ranks = ranks[np.sort(np.unique(ranks, return_index=True)[1])]
+            # A rank counts only the rows that are left, so step over those already drawn.
+            skipped = (np.sort(drawn) - np.arange(done)).searchsorted(ranks, side="right")
+            drawn = np.concatenate([drawn, ranks + skipped])
+        return drawn
+
+    @cached_property
+    def _running_shares(self) -> np.ndarray:
+        assert self.weights is not None
+        sums = self.weights.cumsum()
+        return sums / sums[-1]
+
+
+def unit_vectors(points: np.ndarray) -> np.ndarray:
+    """Scale each row to length 1 in float64, whatever its size. Zero rows stay zero."""
+    largest = np.abs(points).max(axis=1, keepdims=True).astype(np.float64)
+    points = points / np.where(largest == 0, 1, largest)
+    return points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1)

@@ -1,0 +1,271 @@
+"""What `KMeans` and `MiniBatchKMeans` share: their start, and all that follows a fit."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    ClusterMixin,
+    TransformerMixin,
+)
+from sklearn.utils.validation import check_is_fitted
+
+from .. import _parameters as rules
+from .._algorithms.assignment import inertia_of, labels_of
+from .._algorithms.dataset import Dataset
+from .._algorithms.pairwise import distance_matrix
+from .._algorithms.seeding import Seeder, plusplus_centres, random_centres
+from .._backends.protocol import Backend, BadValueError, Metric, Precision
+from .._config import resolve_precision
+from .._devices import select_backend
+from .._interchange import Origin, origin_of
+from .._validation import check_matrix, check_rows, reworded, unchanged_on_failure, working_dtype
+from ._inputs import (
+    METRIC,
+    check_centres,
+    check_enough_rows,
+    check_start,
+    check_weights,
+    deliver,
+    load_dataset,
+    on_host,
+)
+
+_FORMAT = 1
+_SEEDERS: dict[str, Seeder] = {"k-means++": plusplus_centres, "random": random_centres}
+
+
+class _Query(NamedTuple):
+    """Checked rows, and the centres on the host in the type to work in."""
+
+    backend: Backend
+    origin: Origin
+    X: Any
+    centres: np.ndarray
+    metric: Metric
+    precision: Precision
+
+
+class BaseKMeans(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator, ABC
+):
+    """Every query reads ``cluster_centers_`` afresh, so callers may change or replace it."""
+
+    _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {
+        "n_clusters": (rules.int_from(1),),
+        "init": (rules.one_of(_SEEDERS), rules.CALLABLE, rules.ARRAY_LIKE),
+        "n_init": (rules.one_of(["auto"]), rules.int_from(1)),
+        "max_iter": (rules.int_from(1),),
+        "tol": (rules.FINITE_NOT_NEGATIVE,),
+        "verbose": (rules.int_from(0), rules.BOOL),
+        "random_state": rules.RANDOM_STATE,
+        "metric": (METRIC,),
+        "precision": (rules.PRECISION, rules.NONE),
+        "device": (rules.DEVICE,),
+    }
+
+    n_clusters: int
+    init: Any
+    n_init: int | str
+    metric: str
+    precision: str | None
+    device: str
+    cluster_centers_: Any
+    labels_: Any
+
+    _fitted_metric: str | None = None
+    _fitted_device: str | None = None
+    """Like ``device_``, but left out of a pickle, which may open on another machine."""
+
+    @abstractmethod
+    def fit(self, X: Any, y: object = None, sample_weight: Any | None = None) -> Self:
+        """Find the centres."""
+
+    def fit_predict(self, X: Any, y: object = None, sample_weight: Any | None = None) -> Any:
+        """Fit, with the same arguments as `fit`, and return each row's cluster.
+
+        Returns
+        -------
+        labels : int32 array of shape (n_samples,)
+        """
+        self.fit(X, sample_weight=sample_weight)
+        return self.labels_ if hasattr(self, "labels_") else self.predict(X)
+
+    def fit_transform(self, X: Any, y: object = None, sample_weight: Any | None = None) -> Any:
+        """Fit, with the same arguments as `fit`, and return each row's distance to each centre.
+
+        Returns
+        -------
+        distances : array of shape (n_samples, n_clusters)
+        """
+        return self.fit(X, sample_weight=sample_weight).transform(X)
+
+    def predict(self, X: Any) -> Any:
+        """Return the number of each row's nearest centre; at equal distances, the lowest.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            Rows on the host or on a GPU.
+
+        Returns
+        -------
+        labels : int32 array of shape (n_samples,)
+            Of the same library, and on the same device, as ``X``.
+        """
+        with self._querying(X) as (backend, origin, X, centres, metric, precision):
+            to_host = origin.gpu is None
+            labels = labels_of(backend, X, centres, metric, precision, to_host=to_host)
+            return origin.deliver(labels)
+
+    def transform(self, X: Any) -> Any:
+        """Return the distance from each row to each centre.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            Rows on the host or on a GPU.
+
+        Returns
+        -------
+        distances : array of shape (n_samples, n_clusters)
+            Of the same library, and on the same device, as ``X``.
+        """
+        with self._querying(X) as (backend, origin, X, centres, metric, precision):
+            distances = distance_matrix(
+                backend, X, centres, centres.dtype, metric, precision, to_host=origin.gpu is None
+            )
+            return origin.deliver(distances)
+
+    def score(self, X: Any, y: object = None, sample_weight: Any | None = None) -> float:
+        """Return minus the inertia of the rows, so that higher is better.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            Rows on the host or on a GPU.
+        y : None
+            Ignored.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each row counts.
+
+        Returns
+        -------
+        score : float
+        """
+        with self._querying(X) as (backend, _, X, centres, metric, precision):
+            weights = check_weights(sample_weight, len(X))
+            return -inertia_of(backend, X, weights, centres, metric, precision)
+
+    @property
+    def _n_features_out(self) -> int:
+        """What `ClassNamePrefixFeaturesOutMixin` asks of its subclasses."""
+        return len(self.cluster_centers_)
+
+    @contextmanager
+    def _fitting(self, X: Any, sample_weight: Any) -> Iterator[tuple[Dataset, Origin]]:
+        """Check everything for a new fit, and undo that fit if the block raises."""
+        rules.check_parameters(self, self._rules)
+        origin = origin_of(X)
+        backend = select_backend(self.device, origin.gpu)
+        with unchanged_on_failure(self), backend.scope(X):
+            X = check_rows(self, X, origin, reset=True)
+            check_enough_rows(len(X), self.n_clusters)
+            self._fitted_metric = self.metric
+            self._fitted_device = self.device_ = backend.name
+            dtype, metric, owner = working_dtype(X), Metric(self.metric), type(self).__name__
+            data = load_dataset(backend, X, sample_weight, dtype, metric, self.precision, owner)
+            yield data, origin
+
+    def _seeder(self, origin: Origin) -> Seeder:
+        init = self.init
+        if isinstance(init, str):
+            return _SEEDERS[init]
+
+        def given(data: Dataset, count: int, random_state: np.random.RandomState) -> np.ndarray:
+            if not callable(init):
+                return check_start(init, data, count)
+            rows = deliver(data.backend, data.rows, origin)
+            return check_start(init(rows, count, random_state=random_state), data, count)
+
+        return given
+
+    def _count_runs(self, if_random: int) -> int:
+        """Resolve ``n_init``."""
+        is_named = isinstance(self.init, str)
+        is_array = not is_named and not callable(self.init)
+        if self.n_init == "auto":
+            return 1 if is_array or (is_named and self.init == "k-means++") else if_random
+        if is_array and self.n_init != 1:
+            warnings.warn(
+                "Explicit initial center position passed: performing only one init in "
+                f"{type(self).__name__} instead of n_init={self.n_init}.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            return 1
+        return int(self.n_init)
+
+    @contextmanager
+    def _querying(self, X: Any) -> Iterator[_Query]:
+        """Check rows against the fitted model, and reword what the backend refuses in them."""
+        if not hasattr(self, "cluster_centers_"):
+            check_is_fitted(self, "cluster_centers_")
+        if self.precision is not None:
+            rules.check_parameters(self, {"precision": self._rules["precision"]})
+        origin = origin_of(X)
+        backend = self._fitted_backend(origin)
+        metric = Metric(self._fitted_metric or self.metric)
+        with backend.scope(X):
+            centres = check_centres(self.cluster_centers_, "cluster_centers_")
+            X = self._check_query(X, origin, centres.shape[1])
+            centres = centres.astype(working_dtype(X, centres), copy=False)
+            try:
+                yield _Query(backend, origin, X, centres, metric, resolve_precision(self.precision))
+            except BadValueError as error:
+                raise reworded(error, type(self).__name__, centres.dtype, metric) from None
+
+    def _fitted_backend(self, origin: Origin) -> Backend:
+        if self._fitted_device is not None:
+            return select_backend(self._fitted_device)
+        rules.check_parameters(self, self._rules)
+        backend = select_backend(self.device, origin.gpu)
+        self._fitted_device = self.device_ = backend.name
+        return backend
+
+    def _check_query(self, X: Any, origin: Origin, width: int) -> Any:
+        if hasattr(self, "n_features_in_"):
+            X = check_rows(self, X, origin, reset=False)
+        else:  # The centres were assigned, and never fitted.
+            X = check_matrix(X, origin, self)
+        if X.shape[1] != width:
+            raise ValueError(f"X has {X.shape[1]} features, but cluster_centers_ has {width}.")
+        return X
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__(), _format=_FORMAT)
+        state.pop("_fitted_device", None)
+        for name in state.keys() & {"init", "cluster_centers_", "labels_"}:
+            state[name] = on_host(state[name])
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if (version := state.pop("_format")) > _FORMAT:
+            raise ValueError(
+                f"This model was pickled in format {version} by a newer gpuknn; this version "
+                f"reads formats up to {_FORMAT}. Upgrade gpuknn to open it."
+            )
+        super().__setstate__(state)

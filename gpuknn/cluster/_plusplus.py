@@ -1,0 +1,89 @@
+"""k-means++ seeding on its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sklearn.utils import check_random_state
+
+from .. import _parameters as rules
+from .._algorithms.seeding import plusplus_rows
+from .._backends.protocol import Metric
+from .._devices import select_backend
+from .._interchange import origin_of
+from .._validation import check_matrix, working_dtype
+from ._inputs import METRIC, check_enough_rows, deliver, load_dataset
+
+
+def kmeans_plusplus(
+    X: Any,
+    n_clusters: int,
+    *,
+    sample_weight: Any | None = None,
+    x_squared_norms: Any | None = None,
+    random_state: Any = None,
+    n_local_trials: int | None = None,
+    metric: str = "euclidean",
+    precision: str | None = None,
+    device: str = "auto",
+) -> tuple[Any, Any]:
+    """Choose rows that are spread over the data, to start k-means from.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_samples, n_features)
+        Rows on the host or on a GPU.
+    n_clusters : int
+        How many rows to choose.
+    sample_weight : array-like of shape (n_samples,), default=None
+        How much each row counts. No weight may be negative.
+    x_squared_norms : array-like of shape (n_samples,), default=None
+        Accepted as in scikit-learn. Only its length is read.
+    random_state : int, RandomState instance or None, default=None
+        The source of the draws. A seed picks the rows that it picks in scikit-learn, except for
+        large problems on a GPU, which draw from the same distribution in another order.
+    n_local_trials : int, default=None
+        How many candidates compete for each choice; by default ``2 + log(n_clusters)``. With 1,
+        this is plain k-means++ and not the greedy kind.
+    metric : {"euclidean", "cosine"}, default="euclidean"
+        Candidates are drawn by their squared Euclidean distance, or by their cosine distance.
+    precision : {"exact", "3xtf32", "tf32"}, default=None
+        By default, the one from `set_config`, which starts as ``"exact"``.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        ``"auto"`` takes the one from `set_config`: by default a usable GPU, or else the CPU.
+
+    Returns
+    -------
+    centers : array of shape (n_clusters, n_features)
+        The chosen rows.
+    indices : int64 array of shape (n_clusters,)
+        Their numbers. Both arrays are of the same library, and on the same device, as ``X``.
+
+    Examples
+    --------
+    >>> from gpuknn import kmeans_plusplus
+    >>> kmeans_plusplus([[0, 0], [0, 1], [9, 9], [9, 8]], 2, random_state=0)[1]
+    array([2, 1])
+    """
+    owner = "kmeans_plusplus"
+    rules.check_parameter(owner, "n_clusters", n_clusters, rules.int_from(1))
+    rules.check_parameter(owner, "random_state", random_state, *rules.RANDOM_STATE)
+    rules.check_parameter(owner, "n_local_trials", n_local_trials, rules.int_from(1), rules.NONE)
+    rules.check_parameter(owner, "metric", metric, METRIC)
+    rules.check_parameter(owner, "precision", precision, rules.PRECISION, rules.NONE)
+    rules.check_parameter(owner, "device", device, rules.DEVICE)
+    origin = origin_of(X)
+    backend = select_backend(device, origin.gpu)
+    with backend.scope(X):
+        X = check_matrix(X, origin, owner)
+        check_enough_rows(len(X), n_clusters)
+        if x_squared_norms is not None and len(x_squared_norms) != len(X):
+            raise ValueError(
+                f"The length of x_squared_norms {len(x_squared_norms)} should be equal to the "
+                f"length of n_samples {len(X)}."
+            )
+        dtype = working_dtype(X)
+        data = load_dataset(backend, X, sample_weight, dtype, Metric(metric), precision, None)
+        trials = None if n_local_trials is None else int(n_local_trials)
+        numbers = plusplus_rows(data, int(n_clusters), check_random_state(random_state), trials)
+        return deliver(backend, backend.take(data.rows, numbers), origin), origin.deliver(numbers)

@@ -1,0 +1,136 @@
+"""The nearest row of one array to each row of another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import _parameters as rules
+from .._algorithms.assignment import nearest_rows
+from .._backends.protocol import BadValueError
+from .._config import resolve_precision
+from .._devices import select_backend
+from .._interchange import origin_of
+from .._validation import reworded, working_dtype
+from ._operands import check_arguments, check_pair
+
+_AXIS = rules.Rule("0 or 1", lambda v: rules.INT.accepts(v) and v in (0, 1))
+_METRIC_KWARGS = (rules.NONE, rules.instance_of(dict))
+
+
+def pairwise_distances_argmin_min(
+    X: Any,
+    Y: Any,
+    *,
+    axis: int = 1,
+    metric: str = "euclidean",
+    metric_kwargs: dict[str, Any] | None = None,
+    precision: str | None = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+) -> tuple[Any, Any]:
+    """Find the nearest row of ``Y`` to each row of ``X``, and the distance to it.
+
+    The answer is that of `NearestNeighbors` with one neighbour. The whole distance matrix is never
+    stored.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_samples_X, n_features)
+        Rows on the host or on a GPU.
+    Y : array-like of shape (n_samples_Y, n_features)
+        The rows to search among.
+    axis : {0, 1}, default=1
+        The axis of the distance matrix to reduce. With 0, ``X`` and ``Y`` swap roles.
+    metric : str, default="euclidean"
+        Any metric of `pairwise_distances`.
+    metric_kwargs : dict, default=None
+        ``"p"`` for ``"minkowski"``, and ``"squared"`` for ``"euclidean"``.
+    precision : {"exact", "3xtf32", "tf32"}, default=None
+        By default, the one from `set_config`, which starts as ``"exact"``.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        ``"auto"`` takes the one from `set_config`: by default a usable GPU, or else the CPU.
+    n_jobs : int, default=None
+        Threads for the CPU backend; all cores unless it is positive.
+
+    Returns
+    -------
+    argmin : int64 array of shape (n_samples_X,)
+        Row numbers in ``Y``; at equal distances, the lowest.
+    distances : array of shape (n_samples_X,)
+        float32 if both inputs are float32 or float16, and otherwise float64. Both arrays are of
+        the same library, and on the same device, as ``X``.
+
+    Examples
+    --------
+    >>> from gpuknn import pairwise_distances_argmin_min
+    >>> pairwise_distances_argmin_min([[0, 0], [9, 9]], [[9, 8], [3, 4]])
+    (array([1, 0]), array([5., 1.]))
+    """
+    owner = "pairwise_distances_argmin_min"
+    return _nearest(owner, X, Y, axis, metric, metric_kwargs, precision, device, n_jobs)
+
+
+def pairwise_distances_argmin(
+    X: Any,
+    Y: Any,
+    *,
+    axis: int = 1,
+    metric: str = "euclidean",
+    metric_kwargs: dict[str, Any] | None = None,
+    precision: str | None = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+) -> Any:
+    """Find the nearest row of ``Y`` to each row of ``X``.
+
+    The parameters are those of `pairwise_distances_argmin_min`.
+
+    Returns
+    -------
+    argmin : int64 array of shape (n_samples_X,)
+        Row numbers in ``Y``; at equal distances, the lowest. It is of the same library, and on the
+        same device, as ``X``.
+
+    Examples
+    --------
+    >>> from gpuknn import pairwise_distances_argmin
+    >>> pairwise_distances_argmin([[0, 0], [9, 9]], [[9, 8], [3, 4]])
+    array([1, 0])
+    """
+    owner = "pairwise_distances_argmin"
+    return _nearest(owner, X, Y, axis, metric, metric_kwargs, precision, device, n_jobs)[0]
+
+
+def _nearest(
+    owner: str,
+    X: Any,
+    Y: Any,
+    axis: int,
+    metric: str,
+    metric_kwargs: dict[str, Any] | None,
+    precision: str | None,
+    device: str,
+    n_jobs: int | None,
+) -> tuple[Any, Any]:
+    rules.check_parameter(owner, "axis", axis, _AXIS)
+    rules.check_parameter(owner, "metric_kwargs", metric_kwargs, *_METRIC_KWARGS)
+    resolved = check_arguments(owner, metric, precision, device, n_jobs, **(metric_kwargs or {}))
+    of_x, of_y = origin_of(X), origin_of(Y)
+    backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)
+    with backend.scope(Y if of_x.gpu is None else X):
+        X, Y = check_pair(owner, X, Y, of_x, of_y, resolved)
+        queries, rows, origin = (X, Y, of_x) if axis == 1 else (Y, X, of_y)
+        dtype = working_dtype(X, Y)
+        try:
+            distances, numbers = nearest_rows(
+                backend,
+                queries,
+                rows,
+                dtype,
+                resolved,
+                resolve_precision(precision),
+                to_host=origin.gpu is None,
+            )
+        except BadValueError as error:
+            raise reworded(error, None, dtype, resolved, name="") from None
+        return origin.deliver(numbers), origin.deliver(distances)
