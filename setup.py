@@ -25,7 +25,7 @@ OBJECT_CACHE = Path("build", "nvcc")  # Not build_temp, which editable installs 
 NATIVE = Extension(
     "gpuknn._backends.gpu._native",
     sources=["gpuknn/_backends/gpu/_native.pyx"],
-    depends=["cuda/api.h"],
+    depends=["cuda/api.h", "gpuknn/_backends/gpu/_native.pxd"],
     language="c++",
     include_dirs=[str(CUDA_SOURCES)],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],

@@ -16,7 +16,7 @@ import torch
 
 import gpuknn
 import workloads as w
-from gpuknn._backends import plan
+from gpuknn import planning
 from gpuknn._backends.gpu import GpuBackend
 from measure import timed
 
@@ -72,7 +72,7 @@ def routes() -> None:
         print(f"{name}: {timed(lambda: model.kneighbors(Q), 30)[0]:.1f} ms")
 
     report("Gaussian", noise)
-    with plan.override(tile_loop="mma"):
+    with planning.override(tile_loop="mma"):
         report("Gaussian, portable tile loop", noise)
     report("Gaussian, float64", noise.double())
     report("Gaussian, offset by 10,000", noise + 1e4)

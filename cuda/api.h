@@ -54,12 +54,18 @@ struct Strided {
 // wait_for.
 struct Status {
   bool has_nan, has_infinity, has_negative, has_unanswered;
+  double report[4];  // what a function says that it reports
 };
 
 void wait_for(Stream stream);
+void* record_event(Stream stream);
+void wait_for_event(void* event);  // once for each, since it frees the event
 void check_finite(Matrix matrix, Status* status, Stream stream);
 void convert(Strided from, void* to, bool to_double, Stream stream);
 
+void gather(Matrix rows, void* out, Stream stream);
+void narrow(const int64_t* from, int* to, int count, Stream stream);
+void fill_zero(void* memory, size_t bytes, Stream stream);
 // order[i] = i * stride mod count, where stride and count are coprime.
 void scatter_order(int* order, int count, int stride, Stream stream);
 
@@ -106,6 +112,8 @@ void choose_centre(Matrix rows, void* centre, Stream stream);
 void choose_frame(Matrix rows, Frame frame, Stream stream);
 size_t packed_rows_bytes(int count, int width);
 void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream);
+// The other side of the product, for the nearest centre. It takes packed_rows_bytes too.
+void pack_points(Matrix points, Metric metric, Frame frame, void* packed, Stream stream);
 
 // ---- Distance matrices --------------------------------------------------------------------------
 
@@ -219,5 +227,83 @@ void tree_search(Matrix rows, void* tree, Metric metric, Matrix queries, Answers
 
 // kernels/arrays.cu. Copies the answers for rows first, first + 1, ... without their own numbers.
 void drop_self(Answers from, Answers to, bool is_double, int first, int count, Stream stream);
+
+// ---- The nearest centre -------------------------------------------------------------------------
+
+// Points and centres have one type. The metric is euclidean, sqeuclidean or cosine.
+struct Nearest {
+  Matrix points, centres;
+  Metric metric;
+  int64_t* out;    // for each row of the points' array: its centre, or kUnanswered
+  Status* status;  // may be null
+};
+
+// kernels/nearest_direct.cu, for Euclidean rows of up to 64 bytes.
+void nearest_direct(Nearest job, Stream stream);
+// The distance to the centre in `out`. One that is not finite raises has_unanswered.
+void nearest_distances(Nearest job, void* distances, Stream stream);
+
+// kernels/nearest_tensor.cu, for up to 65,536 centres. `trusting` takes the lowest score unproven.
+size_t nearest_tensor_bytes(int points, int centres, int width);
+void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePlan plan,
+                    bool trusting, void* workspace, Stream stream);
+
+// ---- k-means ------------------------------------------------------------------------------------
+
+// kernels/columns.cu. Each feature times its shrink, a power of two, is within 1.
+size_t describe_columns_bytes(Matrix rows);
+void describe_columns(Matrix rows, double* variances, double* shrinks, void* workspace,
+                      Stream stream);
+
+struct Clusters {
+  Matrix points;
+  int count;
+  const double* weights;  // may be null
+  double weight_shrink;
+  const double* shrinks;
+  const int64_t* nearest;
+  int* labels;  // the cluster that each point is counted in
+  void* table;
+};
+
+// kernels/cluster_sums.cu
+size_t cluster_table_bytes(Matrix points, int clusters);
+void clear_sums(Clusters job, Stream stream);
+void update_sums(Clusters job, Stream stream);
+// Reports the points that changed cluster, the squared shift, the empty clusters, and whether
+// update_sums had to leave unanswered points out.
+void move_centres(Clusters job, bool unit, const void* from, void* to, Status* status,
+                  Stream stream);
+// A line for each cluster: its sums from `first_feature` on, then its weight.
+void read_sums(Clusters job, int first_feature, double* out, Stream stream);
+
+// A point costs its weight times its distance, or its squared distance.
+struct Costs {
+  void* distances;
+  bool is_double, squared;
+  int count;
+  const double* weights;  // may be null
+};
+
+struct Seeding {
+  Matrix points;
+  Metric metric;
+  Costs costs;
+  int* candidates;
+};
+
+// kernels/seeding.cu. `fractions` and `slots` are on the host.
+int cost_sums_count(int points);
+void sum_costs(Costs costs, double* sums, Stream stream);
+void draw_candidates(Seeding job, const double* fractions, int count, double* sums, double* drawn,
+                     Stream stream);
+// For up to 256 candidates.
+size_t mark_candidates_bytes(Matrix points);
+void mark_candidates(Seeding job, int count, Frame frame, const void* packed_points, TilePlan plan,
+                     void* marks, Stream stream);
+// Reports the slot that it chose, and returns once it has. `marks` may be null.
+size_t choose_candidate_bytes(int points, int trials);
+void choose_candidate(Seeding job, const int* slots, int count, void* marks, void* workspace,
+                      Status* status, Stream stream);
 
 }  // namespace gpuknn

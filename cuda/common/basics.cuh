@@ -61,6 +61,16 @@ __device__ T team_max(T value, int lanes = kWarp) {
   return team_reduce(value, lanes, [](T a, T b) { return b > a ? b : a; });
 }
 
+// The sum over a block of whole warps, in a fixed order, for every thread.
+__device__ inline double block_sum(double value) {
+  __shared__ double parts[kWarp];
+  value = team_sum(value);
+  __syncthreads();
+  if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  return team_sum(threadIdx.x % kWarp < blockDim.x / kWarp ? parts[threadIdx.x % kWarp] : 0);
+}
+
 // Calls body(double{}) or body(float{}).
 template <class Body>
 void with_real(bool is_double, Body body) {

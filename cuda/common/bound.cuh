@@ -16,6 +16,8 @@ namespace gpuknn {
 
 constexpr int kBoundColumns = 5;
 constexpr int kErrorColumns = 3;
+// The two parts of |y|^2 / 2 are stored divided by these, to fit fp16's range.
+constexpr float kHighUnit = 0x1p14f, kLowUnit = 0x1p3f;
 
 __host__ __device__ constexpr int screen_steps(int width) {
   return ceil_div(width + kBoundColumns, kStep);
@@ -44,8 +46,27 @@ struct QueryBound {
   }
 };
 
-// Packs queries for upper bounds, with zero rows up to `padded`. A `caution` below 1 shrinks the
-// error columns, which gives estimates instead. (kernels/pack.cu)
+// The last five columns of a packed row or query, read back.
+class BoundColumns {
+ public:
+  BoundColumns() = default;
+  __device__ BoundColumns(const void* packed, int64_t index, int tile, int steps)
+      : last_(static_cast<const Vector<__half>*>(
+            packed)[packed_index(index, steps * kStep - 8, tile, steps)]) {}
+
+  // Of a query; 0 if it cannot be screened.
+  __device__ float gain() const { return __half2float(last_.at[8 - kBoundColumns]) / kHighUnit; }
+  // The magnitude of error column i.
+  __device__ float error(int i) const {
+    return fabsf(__half2float(last_.at[8 - kErrorColumns + i]));
+  }
+
+ private:
+  Vector<__half> last_;
+};
+
+// Packs queries, with zero rows up to `padded`. `caution` multiplies their error columns: 1 gives
+// upper bounds, -1 lower bounds, and less than 1 estimates. `bounds` may be null. (kernels/pack.cu)
 void pack_queries(Matrix queries, int padded, const Screen& screen, float caution, void* packed,
                   QueryBound* bounds, Stream stream);
 

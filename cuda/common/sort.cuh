@@ -42,6 +42,13 @@ __device__ Entry<Real> exchange(Entry<Real> mine, Entry<Real> offered, int mask,
   return (other < mine) == lower ? other : mine;
 }
 
+// The first of the warp's entries, for every lane.
+template <class Real>
+__device__ Entry<Real> warp_first(Entry<Real> mine) {
+  for (int mask = kWarp / 2; mask > 0; mask /= 2) mine = exchange(mine, mine, mask, true);
+  return mine;
+}
+
 // Sorts each aligned 64 entries or, if they are `bitonic` already, only merges them.
 template <class Real>
 __device__ void sort_in_warps(Entry<Real>* entries, unsigned size, bool bitonic) {

@@ -55,6 +55,13 @@ struct Product {
   int row_tiles;
 };
 
+// The product of packed queries and rows, by their counts.
+inline Product packed_product(const void* queries, int n_queries, const void* rows, int n_rows,
+                              int steps, const TilePlan& plan) {
+  return {static_cast<const char*>(queries), static_cast<const char*>(rows), steps,
+          round_up(ceil_div(n_queries, kQueryTile), plan.cluster), ceil_div(n_rows, kRowTile)};
+}
+
 // A tile of queries against a span of row tiles.
 struct Item {
   int query_tile, first_tile, last_tile;

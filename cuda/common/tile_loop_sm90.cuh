@@ -57,6 +57,11 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
     const char* const queries =
         product.queries + int64_t{item.query_tile} * product.steps * kQueryStepBytes;
     if (plan.query_slots) {
+      // With few rows, items are too short to hide a trip to memory for the next queries.
+      const int64_t ahead = 2 * gridDim.x;
+      if (plan.span >= product.row_tiles && item.query_tile + ahead < product.query_tiles) {
+        prefetch_to_l2(queries + ahead * slots.bytes, slots.bytes);
+      }
       slots.claim(slots.bytes);
       bulk_copy(slots.buffer(), queries, slots.bytes, slots.full());
       slots.advance();

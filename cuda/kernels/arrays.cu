@@ -1,4 +1,7 @@
 // Element-wise and row-wise chores, which keep CuPy's run-time compiler off every path.
+#include <memory>
+
+#include "common/event.cuh"
 #include "common/matrix.cuh"
 
 namespace gpuknn {
@@ -59,6 +62,19 @@ __global__ void scatter_order_kernel(int* order, int count, int stride) {
   for (int64_t i = global_thread(); i < count; i += grid_threads()) order[i] = i * stride % count;
 }
 
+template <class Real>
+__global__ void gather_kernel(Matrix rows, Real* out) {
+  for (int64_t i = global_thread(); i < int64_t{rows.count} * rows.width; i += grid_threads()) {
+    const int64_t row = row_number(rows, i / rows.width);
+    out[i] = static_cast<const Real*>(rows.data)[row * rows.width + i % rows.width];
+  }
+}
+
+__global__ void narrow_kernel(const int64_t* from, int* to, int count) {
+  for (int64_t i = global_thread(); i < count; i += grid_threads())
+    to[i] = static_cast<int>(from[i]);
+}
+
 // A warp for each query.
 template <class Real>
 __global__ void drop_self_kernel(Answers from, Answers to, int first, int count) {
@@ -82,6 +98,10 @@ __global__ void drop_self_kernel(Answers from, Answers to, int first, int count)
 
 void wait_for(Stream stream) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); }
 
+void* record_event(Stream stream) { return new Event(stream); }
+
+void wait_for_event(void* event) { std::unique_ptr<Event>(static_cast<Event*>(event))->wait(); }
+
 void check_finite(Matrix matrix, Status* status, Stream stream) {
   with_real(matrix.is_double, [&](auto real) {
     using Real = decltype(real);
@@ -104,6 +124,22 @@ void convert(Strided from, void* to, bool to_double, Stream stream) {
     launch<convert_kernel<Real>>(looping_grid(from.rows * from.width), stream, from,
                                  static_cast<Real*>(to));
   });
+}
+
+void gather(Matrix rows, void* out, Stream stream) {
+  with_real(rows.is_double, [&](auto real) {
+    using Real = decltype(real);
+    launch<gather_kernel<Real>>(looping_grid(int64_t{rows.count} * rows.width), stream, rows,
+                                static_cast<Real*>(out));
+  });
+}
+
+void narrow(const int64_t* from, int* to, int count, Stream stream) {
+  launch<narrow_kernel>(looping_grid(count), stream, from, to, count);
+}
+
+void fill_zero(void* memory, size_t bytes, Stream stream) {
+  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(stream)));
 }
 
 void scatter_order(int* order, int count, int stride, Stream stream) {

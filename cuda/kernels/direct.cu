@@ -25,6 +25,25 @@ __global__ __launch_bounds__(512, 2) void merge_kernel(const Real* distances, in
   best.write(answers, number);
 }
 
+// The same for k = 1, where a warp is enough.
+template <class Real>
+__global__ void nearest_kernel(const Real* distances, int64_t stride, Matrix rows, Matrix queries,
+                               Answers answers) {
+  const int64_t query = global_thread() / kWarp;
+  if (query >= queries.count) return;
+  const int number = row_number(queries, query);
+  Real& distance = static_cast<Real*>(answers.distances)[number];
+  Entry<Real> best = Entry<Real>::last();
+  if (rows.first > 0) best = {distance, static_cast<int>(answers.indices[number])};
+#pragma unroll 8
+  for (int i = threadIdx.x % kWarp; i < rows.count; i += kWarp) {
+    if (const Entry<Real> mine{distances[query * stride + i], row_number(rows, i)}; mine < best)
+      best = mine;
+  }
+  best = warp_first(best);
+  if (threadIdx.x % kWarp == 0) distance = best.value, answers.indices[number] = best.row;
+}
+
 struct Workspace {
   int64_t stride;
   void* distances;
@@ -55,8 +74,13 @@ void direct_search(Matrix rows, Formula formula, Matrix queries, Answers answers
     for (Matrix part = rows; part.first < rows.count; part.first += part.count) {
       part.count = std::min(chunk, rows.count - part.first);
       direct_distances(queries, part, formula, {distances, work.stride}, stream);
-      launch<merge_kernel<Real>>(select_grid<Real>(queries.count, plan), stream, distances,
-                                 work.stride, part, queries, answers, plan, work.spilled);
+      if (answers.k == 1 && part.count <= 8192) {
+        launch<nearest_kernel<Real>>({ceil_div(queries.count, 8), 8 * kWarp}, stream, distances,
+                                     work.stride, part, queries, answers);
+      } else {
+        launch<merge_kernel<Real>>(select_grid<Real>(queries.count, plan), stream, distances,
+                                   work.stride, part, queries, answers, plan, work.spilled);
+      }
     }
   });
 }

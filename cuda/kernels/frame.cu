@@ -35,7 +35,7 @@ __global__ void centre_kernel(Matrix rows, Real* centre) {
   if (lane == 0) centre[feature] = fmin(fmax(mean, low), high);  // exact for a constant feature
 }
 
-// One block. Brings the sample's norms to at most 2^10, which leaves the other rows a factor of 32.
+// One block. Brings the sample's norms to at most 2^7, which leaves the other rows a factor of 256.
 template <class Real>
 __global__ __launch_bounds__(1024) void scale_kernel(Matrix rows, const Real* centre,
                                                      double* scale) {
@@ -55,7 +55,7 @@ __global__ __launch_bounds__(1024) void scale_kernel(Matrix rows, const Real* ce
   const Real usual = extents[kSample * 7 / 8].value, largest = extents[kSample - 1].value;
   const Real extent = usual > 0 ? fmin(largest, 64 * usual) : largest;
   constexpr int kLimit = std::numeric_limits<Real>::max_exponent - 2;
-  const int exponent = extent > 0 ? 9 - ilogb(extent) - (ilogb(double(rows.width)) + 2) / 2 : 0;
+  const int exponent = extent > 0 ? 6 - ilogb(extent) - (ilogb(double(rows.width)) + 2) / 2 : 0;
   *scale = ldexp(1.0, max(-kLimit, min(exponent, kLimit)));
 }
 

@@ -9,8 +9,6 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// The two parts of |y|^2 / 2 are stored divided by these, to fit fp16's range.
-constexpr float kHighUnit = 0x1p14f, kLowUnit = 0x1p3f;
 constexpr double kLargestBias = 0x1p29;
 constexpr double kSmallestGain = 0x1p-17;  // keeps gain * kLowUnit a normal fp16 number
 // Tensor cores may align a subnormal as if it were this large.
@@ -130,16 +128,25 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, flo
   const bool centred = job.metric != Metric::inner_product;
   const double scale = *job.scale;
 
-  Real largest = 0;
-  for_each_eight(job, query, centred, [&](int, const Real(&values)[8]) {
+  // Most queries fit in the rows' own scale. If one in the warp does not, it gets its own.
+  const bool usable = real && !query.has_no_direction();
+  double factor = centred && usable ? scale : 0;
+  Rounded z{};
+  for (bool fitted = !centred;; fitted = true) {
+    if (fitted) {
+      Real largest = 0;
+      for_each_eight(job, query, centred, [&](int, const Real(&values)[8]) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) largest = fmax(largest, fabs(values[i]));
-  });
-  double factor = fitting_factor(team_max(largest, job.lanes), query.width());
-  if (centred) factor = fmin(factor, scale);
+        for (int i = 0; i < 8; ++i) largest = fmax(largest, fabs(values[i]));
+      });
+      const double own = fitting_factor(team_max(largest, job.lanes), query.width());
+      if (!centred) factor = usable ? own : 0;
+      if (!(z.norm <= 0x1p15)) factor = own < scale && own >= scale * kSmallestGain ? own : 0;
+    }
+    z = store_rounded<Real>(job, query, centred, -factor, index, kQueryTile);
+    if (fitted || __all_sync(kAllLanes, z.norm <= 0x1p15)) break;
+  }
   const double gain = centred ? factor / scale : 1;
-  if (!real || query.has_no_direction() || gain < kSmallestGain) factor = 0;
-  const Rounded z = store_rounded<Real>(job, query, centred, -factor, index, kQueryTile);
 
   const double relative = direct_error<Real>(query.width());
   QueryBound bound{factor == 0 ? 0 : scale, gain / 2, -z.square / (2 * gain), 0, relative};
@@ -163,19 +170,22 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, flo
   }
   if (threadIdx.x % job.lanes != 0 || !real) return;
 
-  bounds[index] = bound;
+  if (bounds) bounds[index] = bound;
   if (factor == 0) return;
 
   const double error = z.error + (sum_error(job.steps) + (centred ? 0 : relative)) * z.norm;
+  const auto cautious = [&](double value) {
+    const __half magnitude = half_above(value * fabsf(caution));
+    return caution < 0 ? __hneg(magnitude) : magnitude;
+  };
   store_bound_columns(job, index, kQueryTile,
                       {half_above(gain * kHighUnit), half_above(gain * kLowUnit),
-                       half_above(gain * kLowUnit * caution), half_above(error * caution),
-                       half_above(z.norm * caution)});
+                       cautious(gain * kLowUnit), cautious(error), cautious(z.norm)});
 }
 
 Packing describe(Matrix source, const Screen& screen, void* packed) {
   const int steps = screen_steps(source.width);
-  const int lanes = lanes_for(source.count < 4096 ? 2 * steps : std::min(2 * steps, 4));
+  const int lanes = lanes_for(std::min(2 * steps, source.count <= 8192 ? kWarp : 4));
   const Matrix centre{screen.frame.centre, source.width, screen.rows.is_double, 0, 1};
   return {source, centre, screen.frame.scale, screen.metric, static_cast<Vector<__half>*>(packed),
           steps,  lanes};
@@ -192,6 +202,12 @@ void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream str
   const Grid grid{round_up<int64_t>(rows.count, kRowTile) * job.lanes / kThreads, kThreads};
   with_real(rows.is_double,
             [&](auto real) { launch<pack_rows_kernel<decltype(real)>>(grid, stream, job); });
+}
+
+void pack_points(Matrix points, Metric metric, Frame frame, void* packed, Stream stream) {
+  static_assert(kRowTile == 2 * kQueryTile, "padding to a row tile must suit a cluster too");
+  pack_queries(points, round_up(points.count, kRowTile), {points, metric, frame}, -1, packed,
+               nullptr, stream);
 }
 
 void pack_queries(Matrix queries, int padded, const Screen& screen, float caution, void* packed,

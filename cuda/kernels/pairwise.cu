@@ -179,9 +179,9 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   const Event packed(stream);
 
   constexpr float kEndless = kInfinity<float>;
-  const Product product{work.queries.packed, work.rows.packed,
-                        product_steps(job.rows.width, plan.split), work.queries.padded / kQueryTile,
-                        work.rows.padded / kRowTile};
+  const Product product =
+      packed_product(work.queries.packed, job.queries.count, work.rows.packed, job.rows.count,
+                     product_steps(job.rows.width, plan.split), plan.tiles);
   StoreDistances::Arguments arguments{work.queries, work.rows, job.out, work.marks};
   arguments.status = plan.reports ? status : nullptr;
   arguments.self = dot ? kNoSelf : job.self;

@@ -164,16 +164,17 @@ void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan 
   const Workspace work(workspace, queries, plan);
   pack_queries(queries, work.padded, screen, plan.caution, work.packed, work.bounds, stream);
 
-  Product product{work.packed, static_cast<const char*>(screen.packed), screen_steps(queries.width),
-                  work.padded / kQueryTile, plan.sample_tiles};
+  const int steps = screen_steps(queries.width);
+  const auto with_rows = [&](int count) {
+    return packed_product(work.packed, queries.count, screen.packed, count, steps, plan.scan);
+  };
   run_tile_loop<StoreMinima>(
-      product, plan.sample,
+      with_rows(plan.sample_tiles * kRowTile), plan.sample,
       {work.minima, queries.count, work.minima_per_query, plan.sample_group == kGroup}, stream);
-  launch<threshold_kernel>(select_grid<float>(queries.count, plan.threshold), stream, work,
-                           product.steps, plan);
+  launch<threshold_kernel>(select_grid<float>(queries.count, plan.threshold), stream, work, steps,
+                           plan);
 
-  product.row_tiles = ceil_div(screen.rows.count, kRowTile);
-  run_tile_loop<AppendPassing>(product, plan.scan, work.lists, stream);
+  run_tile_loop<AppendPassing>(with_rows(screen.rows.count), plan.scan, work.lists, stream);
   with_real(queries.is_double, [&](auto real) {
     using Real = decltype(real);
     launch<finish_kernel<Real>>(select_grid<Real>(queries.count, plan.finish), stream, work, screen,

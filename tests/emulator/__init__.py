@@ -39,7 +39,7 @@ class EmulatedRuntime:
         return 0
 
     def status(self):
-        flags = vars(self._of_thread).setdefault("flags", np.ones(4, np.uint8))
+        flags = vars(self._of_thread).setdefault("flags", np.ones(5).view(np.uint8))
         return self.pointer(flags), flags.data
 
     def empty(self, shape, dtype=np.uint8):

@@ -12,9 +12,12 @@ from ..protocol import Array, Metric, Precision
 from . import runtime
 from .call import Call
 from .index import GpuIndex, prepare
-from .pairwise import fill_distances, workspace_budget
+from .nearest import find_nearest
+from .pairwise import fill_distances, most_workspace
+from .partition import GpuPartition
+from .points import Points
 from .search import find_neighbors
-from .views import Answers
+from .views import Answers, Matrix
 
 _INT64 = np.dtype(np.int64)
 
@@ -63,7 +66,7 @@ class GpuBackend:
     ) -> tuple[Array, Array]:
         distances, indices, answers = self._new_answers(len(queries), k, queries.dtype)
         with Call(self._runtime) as call:
-            find_neighbors(call, index, queries, answers, precision)
+            find_neighbors(call, index, call.view(queries, index.metric), answers, precision)
         return distances, indices
 
     def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:
@@ -77,9 +80,41 @@ class GpuBackend:
         self, X: Array, Y: Array, metric: Metric, precision: Precision, first: int | None = None
     ) -> Array:
         distances = self._runtime.empty((len(X), len(Y)), X.dtype)
-        with Call(self._runtime, workspace_budget(X, Y)) as call:
+        with Call(self._runtime, most_workspace(X, Y)) as call:
             fill_distances(call, X, Y, metric, precision, first, self._runtime.pointer(distances))
         return distances
+
+    def nearest(
+        self, X: Array, Y: Array, metric: Metric, precision: Precision
+    ) -> tuple[Array, Array]:
+        card = self._runtime
+        distances, indices = card.empty(len(X), X.dtype), card.empty(len(X), _INT64)
+        answers = Answers(card.pointer(distances), card.pointer(indices), 1)
+        with Call(card) as call:
+            find_nearest(
+                call, call.view(X, metric), call.view(Y, metric), metric, precision, answers
+            )
+        return distances, indices
+
+    def take(self, array: Array, rows: np.ndarray) -> Array:
+        card, (count, width) = self._runtime, array.shape
+        if len(rows) and not 0 <= rows.min() <= rows.max() < count:
+            raise IndexError(f"Row numbers must be from 0 to {count - 1}.")
+        ids, taken = (
+            card.upload(rows[:, None], np.int32),
+            card.empty((len(rows), width), array.dtype),
+        )
+        source = Matrix(
+            card.pointer(array), width, array.itemsize == 8, 0, len(rows), card.pointer(ids)
+        )
+        card.native.gather(source, card.pointer(taken), card.stream())
+        return taken
+
+    def partition(
+        self, rows: Array, weights: np.ndarray | None, metric: Metric, precision: Precision
+    ) -> GpuPartition:
+        with Call(self._runtime) as call:
+            return GpuPartition(Points(call, rows, weights, metric, precision))
 
     def _new_answers(self, count: int, k: int, dtype: DTypeLike) -> tuple[Array, Array, Answers]:
         card = self._runtime

@@ -4,132 +4,7 @@
 
 from libc.stdint cimport int64_t, uintptr_t
 from libcpp cimport bool
-
-
-cdef extern from "api.h" namespace "gpuknn" nogil:
-    ctypedef void* Stream
-    ctypedef int Metric "gpuknn::Metric"
-    ctypedef int Normalising "gpuknn::Normalising"
-    const int kNoSelf
-
-    cdef struct Card:
-        char name[256]
-        int major, minor, multiprocessors, shared_memory
-        bool wgmma
-
-    cdef struct Normaliser:
-        pass
-
-    cdef struct Matrix:
-        const void* data
-        int width
-        bool is_double
-        int first, count
-        const int* ids
-        const Normaliser* normalisers
-
-    cdef struct Strided:
-        const void* data
-        int64_t rows, width, row_stride, column_stride
-        char kind
-        int item_size
-
-    cdef struct Status:
-        pass
-
-    cdef struct Frame:
-        void* centre
-        double* scale
-
-    cdef struct Answers:
-        void* distances
-        int64_t* indices
-        int k
-
-    cdef struct SelectPlan:
-        int threads, capacity
-        bool in_shared
-
-    cdef struct TilePlan:
-        bool wgmma
-        int blocks, cluster, span, band, stages, stage_steps, query_slots, lead
-
-    cdef struct Formula:
-        Metric metric
-        double p
-
-    cdef struct Output:
-        void* data
-        int64_t stride
-
-    cdef struct ProductPlan:
-        int batch, chunk
-        bool split, repair, reports
-        TilePlan tiles
-
-    cdef struct Pairwise:
-        Matrix queries, rows, all_rows
-        Metric metric
-        Output out
-        int self
-
-    cdef struct ScreenPlan:
-        int sample_tiles, sample_group, rank, folds, list_capacity
-        float caution
-        bool trusting
-        TilePlan sample, scan
-        SelectPlan threshold, finish
-
-    cdef struct Screen:
-        Matrix rows
-        Metric metric
-        Frame frame
-        void* packed
-
-    cdef struct Ball:
-        Matrix middle, reference
-        Metric metric
-        double ratio
-
-    const char* c_compiled_architectures "gpuknn::compiled_architectures"()
-    int c_driver_version "gpuknn::driver_version"() except +
-    int c_device_count "gpuknn::device_count"() except +
-    Card c_current_card "gpuknn::current_card"() except +
-
-    void c_wait_for "gpuknn::wait_for"(Stream) except +
-    void c_check_finite "gpuknn::check_finite"(Matrix, Status*, Stream) except +
-    void c_convert "gpuknn::convert"(Strided, void*, bool, Stream) except +
-    void c_find_normalisers "gpuknn::find_normalisers"(
-        Matrix, Normalising, Normaliser*, Status*, Stream) except +
-    void c_scatter_order "gpuknn::scatter_order"(int*, int, int, Stream) except +
-    void c_drop_self "gpuknn::drop_self"(Answers, Answers, bool, int, int, Stream) except +
-
-    void c_direct_distances "gpuknn::direct_distances"(
-        Matrix, Matrix, Formula, Output, Stream) except +
-    size_t c_product_distances_bytes "gpuknn::product_distances_bytes"(int, ProductPlan)
-    void c_product_distances "gpuknn::product_distances"(
-        Pairwise, ProductPlan, void*, Status*, Stream) except +
-    void c_repair_distances "gpuknn::repair_distances"(
-        Pairwise, ProductPlan, void*, Stream) except +
-
-    void c_choose_frame "gpuknn::choose_frame"(Matrix, Frame, Stream) except +
-    size_t c_packed_rows_bytes "gpuknn::packed_rows_bytes"(int, int)
-    void c_pack_rows "gpuknn::pack_rows"(Matrix, Metric, Frame, void*, Stream) except +
-    size_t c_screened_search_bytes "gpuknn::screened_search_bytes"(Matrix, ScreenPlan)
-    void c_screened_search "gpuknn::screened_search"(
-        Screen, Matrix, Answers, ScreenPlan, void*, Status*, Stream) except +
-    int c_list_unanswered "gpuknn::list_unanswered"(Matrix, Answers, int*, Stream) except +
-    int c_list_within "gpuknn::list_within"(Matrix, Ball, int*, Stream) except +
-
-    size_t c_direct_search_bytes "gpuknn::direct_search_bytes"(Matrix, int, SelectPlan)
-    void c_direct_search "gpuknn::direct_search"(
-        Matrix, Formula, Matrix, Answers, int, SelectPlan, void*, Stream) except +
-
-    size_t c_tree_bytes "gpuknn::tree_bytes"(Matrix)
-    size_t c_build_tree_bytes "gpuknn::build_tree_bytes"(Matrix)
-    void c_build_tree "gpuknn::build_tree"(Matrix, void*, void*, Stream) except +
-    void c_tree_search "gpuknn::tree_search"(
-        Matrix, void*, Metric, Matrix, Answers, SelectPlan, Stream) except +
+from libcpp.vector cimport vector
 
 
 # ---- From tuples to structs ----------------------------------------------------------------------
@@ -215,6 +90,31 @@ def wait_for(uintptr_t stream):
         c_wait_for(address(stream))
 
 
+def record_event(uintptr_t stream):
+    return <uintptr_t>c_record_event(address(stream))
+
+
+def wait_for_event(uintptr_t event):
+    with nogil:
+        c_wait_for_event(address(event))
+
+
+def gather(rows, uintptr_t out, uintptr_t stream):
+    cdef Matrix c_rows = as_matrix(rows)
+    with nogil:
+        c_gather(c_rows, address(out), address(stream))
+
+
+def narrow(uintptr_t source, uintptr_t target, int count, uintptr_t stream):
+    with nogil:
+        c_narrow(<int64_t*>source, <int*>target, count, address(stream))
+
+
+def fill_zero(uintptr_t memory, size_t size, uintptr_t stream):
+    with nogil:
+        c_fill_zero(address(memory), size, address(stream))
+
+
 def check_finite(matrix, uintptr_t status, uintptr_t stream):
     cdef Matrix c_matrix = as_matrix(matrix)
     with nogil:
@@ -280,13 +180,23 @@ def packed_rows_bytes(int count, int width):
     return c_packed_rows_bytes(count, width)
 
 
-def build_screen(screen, uintptr_t stream):
-    """Fill in the frame and the packed rows."""
-    cdef Screen c_screen = as_screen(screen)
+def choose_frame(rows, frame, uintptr_t stream):
+    cdef Matrix c_rows = as_matrix(rows)
+    cdef Frame c_frame = as_frame(frame)
     with nogil:
-        c_choose_frame(c_screen.rows, c_screen.frame, address(stream))
-        c_pack_rows(c_screen.rows, c_screen.metric, c_screen.frame, c_screen.packed,
-                    address(stream))
+        c_choose_frame(c_rows, c_frame, address(stream))
+
+
+def pack_rows(screen, uintptr_t stream):
+    cdef Screen c = as_screen(screen)
+    with nogil:
+        c_pack_rows(c.rows, c.metric, c.frame, c.packed, address(stream))
+
+
+def pack_points(screen, uintptr_t stream):
+    cdef Screen c = as_screen(screen)
+    with nogil:
+        c_pack_points(c.rows, c.metric, c.frame, c.packed, address(stream))
 
 
 def screened_search_bytes(queries, plan):
@@ -360,3 +270,145 @@ def tree_search(rows, uintptr_t tree, int metric, queries, answers, plan, uintpt
     with nogil:
         c_tree_search(c_rows, address(tree), <Metric>metric, c_queries, c_answers, select,
                       address(stream))
+
+
+# ---- The nearest centre --------------------------------------------------------------------------
+
+cdef Nearest as_nearest(view) except *:
+    points, centres, metric, out, status = view
+    return Nearest(as_matrix(points), as_matrix(centres), <Metric><int>metric,
+                   <int64_t*>address(out), <Status*>address(status))
+
+
+def nearest_direct(job, uintptr_t stream):
+    cdef Nearest c_job = as_nearest(job)
+    with nogil:
+        c_nearest_direct(c_job, address(stream))
+
+
+def nearest_distances(job, uintptr_t out, uintptr_t stream):
+    cdef Nearest c_job = as_nearest(job)
+    with nogil:
+        c_nearest_distances(c_job, address(out), address(stream))
+
+
+def nearest_tensor_bytes(int points, int centres, int width):
+    return c_nearest_tensor_bytes(points, centres, width)
+
+
+def nearest_tensor(job, frame, uintptr_t packed, plan, bool trusting, uintptr_t workspace,
+                   uintptr_t stream):
+    cdef Nearest c_job = as_nearest(job)
+    cdef Frame c_frame = as_frame(frame)
+    cdef TilePlan tiles = as_tile_plan(plan)
+    with nogil:
+        c_nearest_tensor(c_job, c_frame, address(packed), tiles, trusting, address(workspace),
+                         address(stream))
+
+
+# ---- Cluster sums --------------------------------------------------------------------------------
+
+cdef Clusters as_clusters(view) except *:
+    points, count, weights, weight_shrink, shrinks, nearest, labels, table = view
+    return Clusters(as_matrix(points), count, <double*>address(weights), weight_shrink,
+                    <double*>address(shrinks), <int64_t*>address(nearest), <int*>address(labels),
+                    address(table))
+
+
+def describe_columns_bytes(rows):
+    return c_describe_columns_bytes(as_matrix(rows))
+
+
+def describe_columns(rows, uintptr_t variances, uintptr_t shrinks, uintptr_t workspace,
+                     uintptr_t stream):
+    cdef Matrix c_rows = as_matrix(rows)
+    with nogil:
+        c_describe_columns(c_rows, <double*>variances, <double*>shrinks, address(workspace),
+                           address(stream))
+
+
+def cluster_table_bytes(points, int clusters):
+    return c_cluster_table_bytes(as_matrix(points), clusters)
+
+
+def clear_sums(clusters, uintptr_t stream):
+    cdef Clusters job = as_clusters(clusters)
+    with nogil:
+        c_clear_sums(job, address(stream))
+
+
+def update_sums(clusters, uintptr_t stream):
+    cdef Clusters job = as_clusters(clusters)
+    with nogil:
+        c_update_sums(job, address(stream))
+
+
+def move_centres(clusters, bool unit, uintptr_t source, uintptr_t target, uintptr_t status,
+                 uintptr_t stream):
+    cdef Clusters job = as_clusters(clusters)
+    with nogil:
+        c_move_centres(job, unit, address(source), address(target), <Status*>status,
+                       address(stream))
+
+
+def read_sums(clusters, int first_feature, uintptr_t out, uintptr_t stream):
+    cdef Clusters job = as_clusters(clusters)
+    with nogil:
+        c_read_sums(job, first_feature, <double*>out, address(stream))
+
+
+# ---- Seeding -------------------------------------------------------------------------------------
+
+cdef Costs as_costs(view) except *:
+    distances, is_double, squared, count, weights = view
+    return Costs(address(distances), is_double, squared, count, <double*>address(weights))
+
+
+cdef Seeding as_seeding(view) except *:
+    points, metric, costs, candidates = view
+    return Seeding(as_matrix(points), <Metric><int>metric, as_costs(costs),
+                   <int*>address(candidates))
+
+
+def cost_sums_count(int points):
+    return c_cost_sums_count(points)
+
+
+def sum_costs(costs, uintptr_t sums, uintptr_t stream):
+    cdef Costs c_costs = as_costs(costs)
+    with nogil:
+        c_sum_costs(c_costs, <double*>sums, address(stream))
+
+
+def draw_candidates(seeding, vector[double] fractions, uintptr_t sums, uintptr_t drawn,
+                    uintptr_t stream):
+    cdef Seeding job = as_seeding(seeding)
+    with nogil:
+        c_draw_candidates(job, fractions.data(), fractions.size(), <double*>sums, <double*>drawn,
+                          address(stream))
+
+
+def mark_candidates_bytes(points):
+    return c_mark_candidates_bytes(as_matrix(points))
+
+
+def mark_candidates(seeding, int count, frame, uintptr_t packed, plan, uintptr_t marks,
+                    uintptr_t stream):
+    cdef Seeding job = as_seeding(seeding)
+    cdef Frame c_frame = as_frame(frame)
+    cdef TilePlan tiles = as_tile_plan(plan)
+    with nogil:
+        c_mark_candidates(job, count, c_frame, address(packed), tiles, address(marks),
+                          address(stream))
+
+
+def choose_candidate_bytes(int points, int trials):
+    return c_choose_candidate_bytes(points, trials)
+
+
+def choose_candidate(seeding, vector[int] slots, uintptr_t marks, uintptr_t workspace,
+                     uintptr_t status, uintptr_t stream):
+    cdef Seeding job = as_seeding(seeding)
+    with nogil:
+        c_choose_candidate(job, slots.data(), slots.size(), address(marks), address(workspace),
+                           <Status*>status, address(stream))

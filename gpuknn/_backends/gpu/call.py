@@ -13,7 +13,7 @@ from ..._config import get_setting
 from ..plan import Overrides, current_overrides
 from ..protocol import Array, BadValueError, Metric
 from .runtime import Runtime
-from .views import NORMALISING_CODES, STATUS_BYTES, Matrix
+from .views import NORMALISING_CODES, STATUS, Matrix
 
 Plan = TypeVar("Plan")
 Shape = TypeVar("Shape")
@@ -22,7 +22,12 @@ Shape = TypeVar("Shape")
 _MOST_WORKSPACE = 400 << 20
 _LEAST_WORKSPACE = 1 << 20
 _MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit inside the kernels, which round counts up
-_CLEAR = bytes(STATUS_BYTES)
+_CLEAR = bytes(STATUS.size)
+
+
+def workspace_budget(most: int = _MOST_WORKSPACE) -> int:
+    """The bytes that a call may take, under the configured limit."""
+    return min(most, get_setting("memory_limit") or most)
 
 
 class Call:
@@ -37,7 +42,7 @@ class Call:
         self.native = runtime.native
         self.stream = runtime.stream()
         self.held: list[Array] = []
-        self.budget: int = min(budget, get_setting("memory_limit") or budget)
+        self.budget = workspace_budget(budget)
         self._workspace: Array | None = None
         self.status, self._flags = runtime.status()
         self._flags[:] = _CLEAR
@@ -113,8 +118,14 @@ class Call:
             self.native.wait_for(self.stream)
         if self._flags == _CLEAR:
             return False
-        has_nan, has_infinity, has_negative, _ = self._flags
+        has_nan, has_infinity, has_negative = self._flags[:3]
         if has_nan or has_infinity or has_negative:
             raise BadValueError("nan" if has_nan else "infinity" if has_infinity else "negative")
         self._flags[:] = _CLEAR
         return True
+
+    def report(self) -> tuple[float, ...]:
+        """Take what a kernel has reported, once it is known to have finished."""
+        numbers = STATUS.unpack(self._flags)[4:]
+        self._flags[:] = _CLEAR
+        return numbers

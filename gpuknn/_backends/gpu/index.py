@@ -32,11 +32,16 @@ def prepare(call: Call, rows: Array, metric: Metric) -> GpuIndex:
     matrix = call.view(rows, metric)
     call.check_finite(matrix)
     call.finish()  # the building kernels sort, and must not meet NaN
-    structure = plan_structure(matrix.width, metric, current_overrides())
+    index = build(call, matrix, metric, plan_structure(matrix.width, metric, current_overrides()))
+    call.finish()  # any stream may use the index from here on
+    return index._replace(rows=rows)
+
+
+def build(call: Call, matrix: Matrix, metric: Metric, structure: Structure) -> GpuIndex:
+    """Index finite rows, which the caller keeps alive."""
     screen = build_screen(call, scattered(call, matrix), metric) if structure == "screen" else None
     tree = _build_tree(call, matrix) if structure == "tree" else None
-    call.finish()  # any stream may use the index from here on
-    return GpuIndex(rows, metric, matrix, structure, screen, tree, call.held)
+    return GpuIndex(None, metric, matrix, structure, screen, tree, call.held)
 
 
 def scattered(call: Call, rows: Matrix) -> Matrix:
@@ -49,12 +54,20 @@ def scattered(call: Call, rows: Matrix) -> Matrix:
     return rows._replace(ids=order)
 
 
+def choose_frame(call: Call, rows: Matrix) -> Frame:
+    """Find a centre and a scale in which these rows round well to fp16."""
+    scale = call.allocate(2 + rows.width, np.float64)
+    frame = Frame(scale + 16, scale)
+    call.native.choose_frame(rows, frame, call.stream)
+    return frame
+
+
 def build_screen(call: Call, rows: Matrix, metric: Metric) -> Screen:
     """Round rows to fp16, in a frame of their own."""
-    frame = Frame(call.allocate(rows.width, np.float64), call.allocate(1, np.float64))
+    frame = choose_frame(call, rows)
     packed = call.allocate(call.native.packed_rows_bytes(rows.size, rows.width))
     screen = Screen(rows, METRIC_CODES[metric.name], frame, packed)
-    call.native.build_screen(screen, call.stream)
+    call.native.pack_rows(screen, call.stream)
     return screen
 
 

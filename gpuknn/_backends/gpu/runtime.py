@@ -22,7 +22,7 @@ from numpy.typing import DTypeLike
 from ..plan import Card
 from ..protocol import Array
 from . import staging
-from .views import STATUS_BYTES
+from .views import STATUS
 
 _BYTE = np.dtype(np.uint8)
 _NO_CHANGE = nullcontext()
@@ -80,8 +80,8 @@ class Runtime:
         try:
             status: tuple[int, memoryview] = self._of_thread.status
         except AttributeError:
-            memory = self._cupy.cuda.alloc_pinned_memory(STATUS_BYTES)
-            flags = np.frombuffer(memory, np.uint8, STATUS_BYTES)
+            memory = self._cupy.cuda.alloc_pinned_memory(STATUS.size)
+            flags = np.frombuffer(memory, np.uint8, STATUS.size)
             status = self._of_thread.status = memory.ptr, flags.data
         return status
 

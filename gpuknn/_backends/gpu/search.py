@@ -12,9 +12,9 @@ from contextlib import suppress
 import numpy as np
 
 from ..plan import DirectPlan, Overrides, ScreenPlan, Search, SearchPlan, plan_search
-from ..protocol import Array, Precision
+from ..protocol import Metric, Precision
 from .call import Call
-from .index import GpuIndex, build_screen
+from .index import GpuIndex, build, build_screen
 from .runtime import Runtime
 from .views import METRIC_CODES, Answers, Matrix
 
@@ -27,10 +27,9 @@ _MOST_NESTING = 3
 
 
 def find_neighbors(
-    call: Call, index: GpuIndex, array: Array, answers: Answers, precision: Precision
+    call: Call, index: GpuIndex, queries: Matrix, answers: Answers, precision: Precision
 ) -> None:
-    """Fill in ``answers`` for an array of queries."""
-    queries = call.view(array, index.metric)
+    """Fill in ``answers``, and wait for them."""
     trusting = precision == "tf32" and not queries.is_double
     _run_plan(call, index, queries, answers, 0, trusting)
     call.check_finite(queries)  # queued last, since the kernels above are in more of a hurry
@@ -77,6 +76,16 @@ def _run_plan(
             )
         else:
             native.tree_search(rows, index.tree, metric, batch, answers, plan, call.stream)
+
+
+def search_unanswered(
+    call: Call, queries: Matrix, rows: Matrix, metric: Metric, answers: Answers
+) -> None:
+    """Answer by direct search the queries that another kernel has marked as unanswered."""
+    with call.temporaries():
+        ids = call.allocate(queries.size + 1, np.int32)
+        if count := call.native.list_unanswered(queries, answers, ids, call.stream):
+            _run_plan(call, build(call, rows, metric, None), queries.subset(ids, count), answers, 0)
 
 
 def _settle(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, nesting: int) -> None:

@@ -36,10 +36,11 @@ def upload(cupy: Any, source: np.ndarray, target: Array) -> None:
 
 
 def download(cupy: Any, source: Array, target: np.ndarray) -> None:
-    """Copy a C-contiguous 2-D array into another, after the work on the current stream."""
+    """Copy a C-contiguous 1-D or 2-D array into another, after the work on the current stream."""
     if source.nbytes <= _SMALL_BYTES:
         source.get(out=target)
         return
+    source, target = source.reshape(len(source), -1), target.reshape(len(source), -1)
     stream = cupy.cuda.get_current_stream()
 
     def move(rows: slice, buffer: np.ndarray, place: Any, wait: Callable[[], None]) -> None:

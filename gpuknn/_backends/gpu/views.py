@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
-STATUS_BYTES = 4
+STATUS = struct.Struct("4?4d")
 
 _METRICS = (
     *("euclidean", "sqeuclidean", "cosine", "inner_product", "manhattan", "chebyshev", "minkowski"),
@@ -51,3 +52,30 @@ class Screen(NamedTuple):
     metric: int
     frame: Frame
     packed: int
+
+
+class Nearest(NamedTuple):
+    points: Matrix
+    centres: Matrix
+    metric: int
+    out: int
+    status: int
+
+
+class Clusters(NamedTuple):
+    points: Matrix
+    size: int
+    weights: int
+    weight_shrink: float
+    shrinks: int
+    nearest: int
+    labels: int
+    table: int
+
+
+class Costs(NamedTuple):
+    distances: int
+    is_double: bool
+    squared: bool
+    size: int
+    weights: int

@@ -3,6 +3,7 @@
 Nothing here touches a GPU, so plans can be printed and tested for any card.
 """
 
+from .nearest import NearestCentre, NearestPlan, plan_nearest
 from .pairwise import Pairwise, ProductPlan, plan_pairwise
 from .search import (
     DirectPlan,
@@ -19,6 +20,8 @@ from .tiles import TilePlan, plan_tiles
 __all__ = [
     "Card",
     "DirectPlan",
+    "NearestCentre",
+    "NearestPlan",
     "Overrides",
     "Pairwise",
     "ProductPlan",
@@ -29,6 +32,7 @@ __all__ = [
     "TreePlan",
     "current_overrides",
     "override",
+    "plan_nearest",
     "plan_pairwise",
     "plan_search",
     "plan_structure",

@@ -10,13 +10,13 @@ from scipy.special import bdtrc
 
 from ..protocol import Metric
 from .target import Card, Overrides
-from .tiles import QUERY_TILE, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles
+from .tiles import QUERY_TILE, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
 
 Structure: TypeAlias = Literal["tree", "screen"] | None
 
 _TREE_WIDTH = 4
 _TREE_BUFFER_BYTES = 32 << 10
-_BOUND_COLUMNS = 5
+
 _STATIC_SHARED_BYTES = 9 << 10  # the most that a selecting kernel declares itself
 
 _SHORTFALL = 1e-6
@@ -195,7 +195,7 @@ def _cheapest_sample(search: Search, row_tiles: int, steps: int) -> _Sample:
 def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
     careful = search.attempt > 0
     row_tiles = ceil_div(search.n_rows, ROW_TILE)
-    steps = ceil_div(search.width + _BOUND_COLUMNS, STEP)
+    steps = screen_steps(search.width)
     sample = _sample(search, row_tiles) if careful else _cheapest_sample(search, row_tiles, steps)
     # Past a sixteenth of the rows, measuring a list costs more than a direct search. Wide rows
     # have more near-ties, and their scan costs too much to repeat.

@@ -73,7 +73,19 @@ def current_overrides() -> Overrides:
 
 @contextmanager
 def override(**choices: Any) -> Iterator[None]:
-    """Force fields of `Overrides` on the plans that this thread makes."""
+    """Force choices on the plans that this thread makes, inside a ``with`` block.
+
+    Parameters
+    ----------
+    nearest : {"direct", "tensor", "unfused", "search"}, optional
+        The nearest-centre kernel, for the shapes that it can run.
+    search : {"screen", "direct"}, optional
+        Tensor cores or direct subtraction, for searches and distance matrices.
+    tile_loop : {"mma"}, optional
+        The portable tile loop, even on Hopper.
+    shared_memory : int, optional
+        Plan as if a block could have only this many bytes.
+    """
     before = current_overrides()
     _state.overrides = before._replace(**choices).checked()
     try:

@@ -49,14 +49,24 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def plan_tiles(card: Card, n_queries: int, row_tiles: int, steps: int) -> TilePlan:
-    """Plan the product of ``n_queries`` with ``row_tiles`` tiles, both ``steps`` steps wide."""
+def screen_steps(width: int) -> int:
+    """The steps of a row with the five columns of cuda/common/bound.cuh."""
+    return ceil_div(width + 5, STEP)
+
+
+def plan_tiles(
+    card: Card, n_queries: int, row_tiles: int, steps: int, whole_rows: bool = False
+) -> TilePlan:
+    """Plan the product of ``n_queries`` with ``row_tiles`` tiles, both ``steps`` steps wide.
+
+    With ``whole_rows``, one item covers all the rows, for consumers that reduce over them.
+    """
     query_tiles = ceil_div(n_queries, QUERY_TILE)
     room = card.shared_memory - _RESERVED_BYTES
     if card.wgmma:
         # A cluster pads an odd count of query tiles, which only pays when there are many.
         cluster = 2 if query_tiles % 2 == 0 or query_tiles > 16 else 1
-        stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps)
+        stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps, row_tiles)
     else:
         cluster, stages, query_slots, lead = 1, _MMA_STAGES, 0, 0
         most = room // (stages * (_QUERY_STEP_BYTES + _ROW_STEP_BYTES))
@@ -64,7 +74,7 @@ def plan_tiles(card: Card, n_queries: int, row_tiles: int, steps: int) -> TilePl
 
     groups = ceil_div(query_tiles, cluster)
     workers = card.multiprocessors // cluster
-    span = _balanced_span(groups, row_tiles, workers, steps)
+    span = row_tiles if whole_rows else _balanced_span(groups, row_tiles, workers, steps)
     blocks = cluster * min(workers, groups * ceil_div(row_tiles, span))
     widest = max(1, _BAND_BYTES // (cluster * steps * _QUERY_STEP_BYTES))
     band = ceil_div(groups, ceil_div(groups, widest))
@@ -76,10 +86,17 @@ def _even_stage(steps: int, most: int) -> int:
     return ceil_div(steps, ceil_div(steps, most))
 
 
-def _wgmma_ring(room: int, steps: int) -> tuple[int, int, int, int]:
+def _wgmma_ring(room: int, steps: int, row_tiles: int) -> tuple[int, int, int, int]:
     """Share out Hopper's shared memory: (stages, stage_steps, query_slots, lead)."""
     query_bytes = steps * _QUERY_STEP_BYTES
-    query_slots = 2 if query_bytes <= room // 8 else 1 if query_bytes <= room // 3 else 0
+    # A second slot hides the change of queries, which matters more the sooner it comes.
+    query_slots = (
+        2
+        if query_bytes <= room // (5 if row_tiles <= 16 else 8)
+        else 1
+        if query_bytes <= room // 3
+        else 0
+    )
     room -= query_slots * query_bytes
     step_bytes = _ROW_STEP_BYTES + (0 if query_slots else _QUERY_STEP_BYTES)
     stage_steps = _even_stage(steps, min(room // (3 * step_bytes), _MOST_STAGE_STEPS))
