@@ -2,7 +2,7 @@
 
 from ._config import config_context, get_config, set_config
 from ._show_versions import show_versions
-from .cluster import KMeans, kmeans_plusplus
+from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
 from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
 from .neighbors import NearestNeighbors
 
@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "KMeans",
+    "MiniBatchKMeans",
     "NearestNeighbors",
     "config_context",
     "get_config",

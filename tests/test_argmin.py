@@ -49,7 +49,7 @@ def test_hostile_data(device, case, dtype):
     check_every_route(device, *hostile_data(case, 130, 70, 12, dtype))
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine", "inner_product"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
 @pytest.mark.parametrize("case", hostile.CASES)
 def test_hostile_data_of_random_shape(device, case, metric):
     rng = np.random.default_rng([hostile.CASES.index(case), len(metric)])

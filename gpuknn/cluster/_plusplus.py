@@ -40,8 +40,8 @@ def kmeans_plusplus(
     x_squared_norms : array-like of shape (n_samples,), default=None
         Accepted as in scikit-learn. Only its length is read.
     random_state : int, RandomState instance or None, default=None
-        The source of the draws. A seed picks the rows that it picks in scikit-learn, except for
-        large problems on a GPU, which draw from the same distribution in another order.
+        The source of the draws. A seed picks the rows that it picks in scikit-learn, up to
+        rounding. Large problems on a GPU draw from the same distribution in another order.
     n_local_trials : int, default=None
         How many candidates compete for each choice; by default ``2 + log(n_clusters)``. With 1,
         this is plain k-means++ and not the greedy kind.
