@@ -65,7 +65,7 @@ def _balance(
     partition.place(centres)
     if verbose:
         print("Initialization complete")
-    best, least, failures = centres, math.inf, 0
+    best, least, failures = centres, (math.inf, math.inf), 0
     for n_iter in range(1, max_iter + 1):
         if verbose:
             print(f"Iteration {n_iter - 1}, inertia {partition.inertia()}.")
@@ -74,13 +74,10 @@ def _balance(
             continue
         centres, weights = partition.centres(), partition.weights()
         loads = weights / weights.mean()
-        # In proportion to the weight of the cluster that the average row is in.
-        imbalance = float(loads @ loads)
+        imbalance = _imbalance(loads)
+        failures = 0 if imbalance < least else failures + 1
         if imbalance <= least:
-            failures = failures + 1 if imbalance == least else 0
             best, least = centres, imbalance
-        else:
-            failures += 1
         if n_iter == max_iter or failures == _PATIENCE:
             break
         light, heavy = _pair_off(loads)
@@ -91,6 +88,11 @@ def _balance(
     if best is not centres:
         partition.place(best)
     return n_iter
+
+
+def _imbalance(loads: np.ndarray) -> tuple[float, float]:
+    """The empty clusters first, and then the load of the cluster that the average row is in."""
+    return float((loads == 0).sum()), float(np.square(loads).mean())
 
 
 def _pair_off(loads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
