@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from scipy.spatial.distance import cdist
-from scipy.stats import chisquare, ttest_ind
+from scipy.stats import ttest_ind
 from sklearn import cluster
 from sklearn.preprocessing import normalize
 
@@ -148,20 +148,21 @@ def test_pools_outlast_the_distinct_rows(rng):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_pooled_choices_have_the_distribution_of_k_means_plus_plus(metric):
-    """Four heavy rows go first. One pool then serves two choices among three that interact."""
-    angles = np.array([1.5, 2.5, 3.5, 4.5, 0, 0.45, 0.8])
-    X = np.column_stack([np.cos(angles), np.sin(angles)])
-    weights = np.array([1e24, 1e18, 1e12, 1e6, 1, 3, 2])
-    costs = cdist(X[4:], X, "sqeuclidean")  # twice the cosine distances
-    before = costs[:, :4].min(axis=1)
-    first, second = weights[4:] * before, weights[4:] * np.minimum(before, costs[:, 4:])
-    expected = normalize([first], "l1").T * normalize(second, "l1")
-
-    pooling, found = Pooling(X, 256, weights, metric), np.zeros((3, 3))
-    for seed in range(400):
-        found[tuple(pooling.rows(6, seed, trials=1)[4:] - 4)] += 1
-    assert chisquare(found[expected > 0], 400 * expected[expected > 0]).pvalue > 1e-3
+def test_pooled_choices_have_the_distribution_of_k_means_plus_plus(rng, metric):
+    """A wrong rule for rejection takes too many, or too few, rows whose cost has just fallen."""
+    X, weights = normalize(rng.normal(size=(300, 8))), rng.uniform(0.2, 2, 300)
+    squares = cdist(X, X, "sqeuclidean")  # twice the cosine distances
+    pooling, surplus, variance = Pooling(X, 256, weights, metric), 0, 0
+    for seed in range(40):
+        numbers = pooling.rows(100, seed, trials=1)
+        costs = np.minimum.accumulate(squares[numbers])
+        for choice in range(4, len(numbers)):
+            now, earlier = costs[choice - 1], costs[choice * 2 // 3 - 1]
+            fallen = now < earlier
+            chance = np.average(fallen, weights=weights * now)
+            surplus += fallen[numbers[choice]] - chance
+            variance += chance * (1 - chance)
+    assert abs(surplus) < 3.3 * np.sqrt(variance)
 
 
 def test_pooled_greedy_seeding_costs_what_the_plain_kind_does(rng):
