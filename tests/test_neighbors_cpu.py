@@ -1,5 +1,6 @@
 """The CPU backend's tiles, shards and workspace, which data of a test's size would not strain."""
 
+import threading
 import tracemalloc
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from gpuknn import NearestNeighbors
 from gpuknn._backends.cpu import CpuBackend, labels, parallel, search, sums
+from gpuknn._backends.cpu.distances import paired_distances
 from gpuknn._backends.cpu.seeding import CpuSeeding
 from gpuknn._backends.protocol import Metric
 from oracle import ALL_METRICS, PRODUCT_METRICS, assert_same_bits, check_neighbors
@@ -110,7 +112,7 @@ def test_threads_change_no_bit_of_kmeans(monkeypatch, rng, case, metric, dtype):
     monkeypatch.setattr(sums, "_CHUNK_ROWS", 90)
     monkeypatch.setattr(sums, "_ROUND_CHUNKS", 5)
     expected = cluster(X, weights, metric, n_threads=1)
-    monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(parallel, "_WORK_TO_WAKE_A_THREAD", 1)
     np.testing.assert_equal(cluster(X, weights, metric, n_threads=3), expected)
 
 
@@ -138,3 +140,36 @@ def test_kmeans_keeps_no_copy_of_the_rows(rng, n_rows, width):
     finally:
         tracemalloc.stop()
     assert peak < 0.7 * X.nbytes + 32 * n_rows + 4 * 2**20
+
+
+@pytest.mark.parametrize("metric", PRODUCT_METRICS)
+@pytest.mark.parametrize("width", [3, 37, 4096, 4097, 20_000])
+def test_distance_does_not_depend_on_the_other_pairs(rng, width, metric):
+    X, ids = rng.normal(size=(8, width)), np.arange(7)
+    together = paired_distances(X, X, ids, ids + 1, Metric(metric))
+    alone = [paired_distances(X, X, i, i + 1, Metric(metric))[0] for i in ids[:, None]]
+    assert together.tolist() == alone
+
+
+def test_workers_report_an_error_from_another_thread():
+    caller, both_inside = threading.current_thread(), threading.Barrier(2, timeout=60)
+
+    def task(_):
+        both_inside.wait()
+        if threading.current_thread() is not caller:
+            raise IndexError("from the helper")
+
+    with pytest.raises(IndexError, match="from the helper"):
+        parallel.Workers(2).map(task, range(2), work=10**12)
+
+
+def test_threads_end_with_the_partition(rng):
+    before = set(threading.enumerate())
+    X = rng.random((100_000, 8), np.float32)
+    partition = CpuBackend(2).partition(X, None, EUCLIDEAN, "exact")
+    partition.place(X[:20])
+    partition.step()
+    (thread,) = set(threading.enumerate()) - before
+    del partition
+    thread.join(timeout=60)
+    assert not thread.is_alive()

@@ -16,6 +16,9 @@ from ..protocol import Metric
 # Values per operand in one step: the float64 temporaries stay in the cache.
 _CHUNK_VALUES = 2**16
 
+# einsum is the faster, but may cut a longer row at places that depend on the other rows.
+_EINSUM_MAX_WIDTH = 2**12
+
 # A smaller sum may have lost terms to underflow.
 _SMALLEST_SAFE_SUM = 2.0**-900
 
@@ -38,8 +41,7 @@ def paired_distances(
     for start in range(0, len(result), step):
         chunk = slice(start, start + step)
         result[chunk] = distance(
-            queries.take(query_ids[chunk], axis=0),
-            rows.take(row_ids[chunk], axis=0).astype(np.float64, copy=False),
+            queries.take(query_ids[chunk], axis=0), rows.take(row_ids[chunk], axis=0)
         )
     return result
 
@@ -54,13 +56,11 @@ def distances_to_centres(
     distance = _DISTANCES[metric.name]
     result = np.empty(len(rows))
     step = max(1, _CHUNK_VALUES // rows.shape[1])
+    centres = centres.astype(np.float64, copy=False)
     labels = np.zeros(len(rows), np.intp) if labels is None else labels
     for start in range(0, len(rows), step):
         chunk = slice(start, start + step)
-        result[chunk] = distance(
-            rows[chunk].astype(np.float64),
-            centres.take(labels[chunk], axis=0).astype(np.float64, copy=False),
-        )
+        result[chunk] = distance(centres.take(labels[chunk], axis=0), rows[chunk])
     return result
 
 
@@ -77,7 +77,7 @@ def unit_vectors(X: np.ndarray) -> np.ndarray:
     result = X / np.sqrt(squares)[:, None]
     if unsafe.size:
         mantissas, _ = split_exponents(X[unsafe])
-        lengths = np.sqrt(np.square(mantissas).sum(axis=1, keepdims=True))
+        lengths = np.sqrt(_dots(mantissas, mantissas))[:, None]
         result[unsafe] = mantissas / np.where(lengths == 0, 1, lengths)
     return result
 
@@ -90,36 +90,46 @@ def centred(X: np.ndarray) -> np.ndarray:
     return result
 
 
+def _dots(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    if A.shape[1] <= _EINSUM_MAX_WIDTH:
+        return np.einsum("ij,ij->i", A, B)
+    return (A * B).sum(axis=1)
+
+
 def _sum_products(A: np.ndarray, B: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each pair's dot product, and the pairs for which it overflowed or underflowed."""
-    sums = (A * B).sum(axis=1)
+    sums = _dots(A, B)
     sizes = np.abs(sums)
     return sums, np.flatnonzero(~((sizes >= _SMALLEST_SAFE_SUM) & (sizes < np.inf)))
 
 
-def _squared_lengths(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's squared length as ``sums * 4**exponents``."""
+def _squared_lengths(X: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each row's squared length as ``sums``, or as ``sums[unsafe] * 4**exponents``."""
     sums, unsafe = _sum_products(X, X)
-    exponents = np.zeros(len(X), np.intc)
+    exponents = np.empty(0, np.intc)
     if unsafe.size:
-        mantissas, exponents[unsafe] = split_exponents(X[unsafe])
-        sums[unsafe] = np.square(mantissas).sum(axis=1)
-    return sums, exponents
+        mantissas, exponents = split_exponents(X[unsafe])
+        sums[unsafe] = _dots(mantissas, mantissas)
+    return sums, unsafe, exponents
 
 
 def _euclidean(A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    sums, exponents = _squared_lengths(np.subtract(A, B, out=A))
-    return np.ldexp(np.sqrt(sums), exponents)
+    sums, unsafe, exponents = _squared_lengths(np.subtract(A, B, out=A))
+    lengths = np.sqrt(sums)
+    lengths[unsafe] = np.ldexp(lengths[unsafe], exponents)
+    return lengths
 
 
 def _sqeuclidean(A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    sums, exponents = _squared_lengths(np.subtract(A, B, out=A))
-    return np.ldexp(sums, 2 * exponents)
+    sums, unsafe, exponents = _squared_lengths(np.subtract(A, B, out=A))
+    sums[unsafe] = np.ldexp(sums[unsafe], 2 * exponents)
+    return sums
 
 
 def _cosine(A: np.ndarray, B: np.ndarray) -> np.ndarray:
     """Half the squared distance between unit vectors: unlike ``1 - a.b``, it does not cancel."""
-    halves = np.square(unit_vectors(A) - unit_vectors(B)).sum(axis=1) / 2
+    gaps = unit_vectors(A) - unit_vectors(B)
+    halves = _dots(gaps, gaps) / 2
     return np.where(A.any(axis=1) & B.any(axis=1), np.minimum(halves, 2), 1)
 
 
@@ -128,16 +138,17 @@ def _correlation(A: np.ndarray, B: np.ndarray) -> np.ndarray:
 
 
 def _inner_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    B = B.astype(np.float64, copy=False)
     sums, _ = _sum_products(A, B)
     overflowed = np.flatnonzero(~np.isfinite(sums))
     if overflowed.size:
         A, a_exponents = split_exponents(A[overflowed])
         B, b_exponents = split_exponents(B[overflowed])
-        sums[overflowed] = np.ldexp((A * B).sum(axis=1), a_exponents + b_exponents)
+        sums[overflowed] = np.ldexp(_dots(A, B), a_exponents + b_exponents)
     return 0 - sums  # Negation would turn 0 into -0.
 
 
-# Each takes two float64 arrays of the same shape, and may overwrite them.
+# Each takes two arrays of the same shape. The first is float64, and may be overwritten.
 _DISTANCES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "euclidean": _euclidean,
     "sqeuclidean": _sqeuclidean,

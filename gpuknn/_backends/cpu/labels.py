@@ -12,13 +12,15 @@ import numpy as np
 
 from ..protocol import Metric
 from .distances import distances_to_centres, paired_distances, unit_vectors
-from .parallel import map_in_batches, pair_work, pass_work, slices
+from .parallel import Workers, balanced_slices, pair_work, pass_work, slices
 from .screens import (
     FLOAT32_MAX_WIDTH,
     choose_frame,
     final_error,
     gamma,
+    median_row,
     returned_range,
+    sample_rows,
     squared_norms,
     underflow,
 )
@@ -40,6 +42,8 @@ _FEW_CENTRES = 128
 # Rows stay uncentred while their centre is within this many spreads of the origin.
 _HARMLESS_OFFSET = 8
 
+_HARMLESS_NORM_RATIO = 16
+
 _SEARCH_BLOCK = 256
 
 # Measuring pairs with this many values in all takes about as long as starting a search.
@@ -50,7 +54,7 @@ class FramedRows:
     """Rows with a frame to multiply them in, and their squared norms there."""
 
     def __init__(self, rows: np.ndarray, metric: Metric, n_threads: int | None) -> None:
-        self.rows, self.metric, self.n_threads = rows, metric, n_threads
+        self.rows, self.metric, self.workers = rows, metric, Workers(n_threads)
         self.width = rows.shape[1]
         self.dtype = rows.dtype if self.width <= FLOAT32_MAX_WIDTH else np.dtype(np.float64)
         self.frame = choose_frame(rows, metric)
@@ -62,7 +66,7 @@ class FramedRows:
         def measure(tile: slice) -> None:
             self.norms[tile] = squared_norms(self.embed(rows[tile]))
 
-        map_in_batches(measure, self.tiles(1), pass_work(*rows.shape), n_threads)
+        self.workers.map(measure, self.tiles(1), pass_work(*rows.shape))
 
     def embed(self, X: np.ndarray) -> np.ndarray:
         """Return vectors in the frame, without a copy if that changes nothing."""
@@ -75,14 +79,22 @@ class FramedRows:
         X = X.astype(self.dtype, copy=False)
         return X * 2.0**self.frame.exponent if self.frame.exponent else X
 
+    def norm_bounds(self, tile: slice) -> np.ndarray:
+        """At least each row's squared norm: a single value, if that is not too loose for most."""
+        norms = self.norms[tile]
+        largest = norms.max(keepdims=True)
+        is_close = 2 * np.count_nonzero(norms >= largest / _HARMLESS_NORM_RATIO) > len(norms)
+        return largest if is_close else norms
+
     def tiles(self, n_centres: int) -> list[slice]:
         """Cut up the rows, alike for any number of threads."""
         step = min(_TILE_ROWS, _TILE_SCORES // n_centres, _TILE_VALUES // self.width)
-        return slices(len(self.rows), max(1, step))
+        return balanced_slices(len(self.rows), max(1, step))
 
     def work(self, n_centres: int) -> int:
         """The work of scoring every row against this many centres."""
-        return len(self.rows) * (n_centres + 16) * pair_work(self.width, self.metric)
+        n_pairs = len(self.rows) * (n_centres + 16)
+        return n_pairs * pair_work(self.width, self.metric) * self.dtype.itemsize // 2
 
 
 def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
@@ -94,11 +106,11 @@ def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
         settle = _settle_among_few if len(centres) <= _FEW_CENTRES else _settle_among_many
 
         def label_tile(tile: slice) -> None:
-            vectors, gaps = framed.embed(framed.rows[tile]), screen.gaps(framed.norms[tile])
-            settle(vectors, screen, gaps, out=labels[tile])
+            gaps = screen.gaps(framed.norm_bounds(tile))
+            settle(framed.embed(framed.rows[tile]), screen, gaps, out=labels[tile])
 
         tiles, work = framed.tiles(len(centres)), framed.work(len(centres))
-        map_in_batches(label_tile, tiles, work, framed.n_threads)
+        framed.workers.map(label_tile, tiles, work)
     _settle_close_calls(framed, centres, labels)
     return labels
 
@@ -107,13 +119,13 @@ def labelled_distances(
     framed: FramedRows, centres: np.ndarray, labels: np.ndarray, metric: Metric, dtype: np.dtype
 ) -> np.ndarray:
     """Return the distance from each row to its centre."""
-    distances = np.empty(len(labels), dtype)
+    distances, centres = np.empty(len(labels), dtype), centres.astype(np.float64, copy=False)
 
     def measure(tile: slice) -> None:
         distances[tile] = distances_to_centres(framed.rows[tile], centres, labels[tile], metric)
 
     work = 4 * pass_work(*framed.rows.shape)
-    map_in_batches(measure, framed.tiles(1), work, framed.n_threads)
+    framed.workers.map(measure, framed.tiles(1), work)
     return distances
 
 
@@ -130,7 +142,7 @@ class _Euclidean:
 
     def __init__(self, framed: FramedRows, centres: np.ndarray) -> None:
         width, dtype = framed.width, framed.dtype
-        middle = choose_frame(centres, framed.metric).centre[None]
+        middle = median_row(sample_rows(centres))[None]
         vectors = framed.scale(np.subtract(centres, middle, dtype=dtype))
         middle, norms = framed.embed(middle), squared_norms(vectors)
         self.factors = -2 * vectors
@@ -224,4 +236,4 @@ def _settle_close_calls(framed: FramedRows, centres: np.ndarray, labels: np.ndar
 
     work = framed.work(len(centres)) * len(unsettled) // len(rows)
     work += 16 * pass_work(len(unsettled), framed.width)
-    map_in_batches(search_block, slices(len(unsettled), _SEARCH_BLOCK), work, framed.n_threads)
+    framed.workers.map(search_block, slices(len(unsettled), _SEARCH_BLOCK), work)

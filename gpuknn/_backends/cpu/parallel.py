@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,9 +35,10 @@ _MIN_SHARD_ROWS_PER_NEIGHBOR = 64
 # Work is counted in multiply-adds of the matrix product. A thread gets at least two milliseconds
 # or so, and a pass over an array costs as much per value as dozens of them.
 _MIN_WORK_PER_THREAD = 10**8
-_MAX_WORK_PER_BATCH = 4 * _MIN_WORK_PER_THREAD
 _WORK_PER_VALUE = 64
 _WORK_PER_DIRECT_TERM = 16
+_WORK_TO_WAKE_A_THREAD = 10**7
+_TRIVIAL_WORK = 10**6
 
 
 class Split(NamedTuple):
@@ -77,21 +80,47 @@ def map_row_ranges(
         return list(results)
 
 
-def map_in_batches(
-    function: Callable[[Task], Result], tasks: Sequence[Task], work: int, n_threads: int | None
-) -> list[Result]:
-    """Run many short tasks that together take this much ``work``, with NumPy's warnings off."""
+class Workers:
+    """Threads for a series of short passes. They start on demand, and end with this object."""
 
-    def run(batch: slice) -> list[Result]:
-        with np.errstate(all="ignore"):
-            return [function(task) for task in tasks[batch]]
+    def __init__(self, n_threads: int | None) -> None:
+        self._n_threads = n_threads or _usable_cores()
+        self._pool = ThreadPoolExecutor(max(1, self._n_threads - 1), thread_name_prefix="gpuknn")
 
-    n_workers = min(len(tasks), count_workers(work, n_threads))
-    if n_workers == 0:
-        return run(slice(None))
-    n_batches = min(len(tasks), n_workers * _ceil_div(work, n_workers * _MAX_WORK_PER_BATCH))
-    with map_tasks(run, _even_slices(len(tasks), n_batches), n_workers) as batches:
-        return [result for batch in batches for result in batch]
+    def map(
+        self, function: Callable[[Task], Result], tasks: Sequence[Task], work: int
+    ) -> list[Result]:
+        """Run tasks that together take this much ``work``, with NumPy's warnings off.
+
+        The calling thread takes its turn at them, so it never waits for a thread to wake up.
+        """
+        waiting, results = deque(enumerate(tasks)), {}
+        # BLAS's own threads would spin on after a product, and slow the next pass.
+        blas = _single_threaded_blas if work > _TRIVIAL_WORK else nullcontext()
+
+        def drain() -> None:
+            try:
+                with blas, np.errstate(all="ignore"):
+                    for number, task in _pop_all(waiting):
+                        results[number] = function(task)
+            finally:
+                waiting.clear()  # After an error or Ctrl-C, the others stop too.
+
+        # Threads wake one after another, so the best number grows as the root of the work.
+        n_lanes = min(len(tasks), self._n_threads, math.isqrt(work // _WORK_TO_WAKE_A_THREAD))
+        helpers = [self._pool.submit(drain) for _ in range(n_lanes - 1)]
+        drain()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+        return [results[number] for number in range(len(tasks))]
+
+
+def _pop_all(queue: deque[Task]) -> Iterator[Task]:
+    """Yield items until the queue, which other threads also take from, is empty."""
+    with suppress(IndexError):
+        while True:
+            yield queue.popleft()
 
 
 @contextmanager
@@ -179,6 +208,11 @@ def count_workers(work: int, n_threads: int | None) -> int:
 def _usable_cores() -> int:
     """The cores left by the affinity mask and by a container's quota."""
     return int(cpu_count())
+
+
+def balanced_slices(length: int, longest: int) -> list[slice]:
+    """The fewest slices that are no longer than ``longest``, all of about one length."""
+    return _even_slices(length, _ceil_div(length, longest)) if length else []
 
 
 def slices(length: int, step: int) -> list[slice]:

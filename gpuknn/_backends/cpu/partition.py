@@ -25,7 +25,7 @@ class CpuPartition:
 
     @cached_property
     def variance(self) -> float:
-        return mean_variance(self._framed.rows, self._cosine, self._framed.n_threads)
+        return mean_variance(self._framed.rows, self._cosine, self._framed.workers)
 
     def seeding(self, first: int) -> CpuSeeding:
         return CpuSeeding(self._framed, self._weights, first)
@@ -34,7 +34,9 @@ class CpuPartition:
         centres = np.array(centres, self._framed.rows.dtype, order="C")
         if len(centres) != len(self._centres):
             self._seen = None
-        self._centres, self._labels = centres, label_rows(self._framed, centres)
+        if not np.array_equal(centres, self._centres):
+            self._labels = label_rows(self._framed, centres)
+        self._centres = centres
 
     @np.errstate(all="ignore")
     def step(self) -> Step:
@@ -84,4 +86,4 @@ class CpuPartition:
 
     @cached_property
     def _sums(self) -> ClusterSums:
-        return ClusterSums(self._framed.rows, self._weights, self._cosine, self._framed.n_threads)
+        return ClusterSums(self._framed.rows, self._weights, self._cosine, self._framed.workers)

@@ -74,9 +74,9 @@ class Screen(Protocol):
 
 def choose_frame(rows: np.ndarray, metric: Metric) -> Frame:
     """Take the frame from the medians of a sample, so that outliers do not move it."""
-    sample = rows[:: -(-len(rows) // _FRAME_SAMPLE)]
+    sample = sample_rows(rows)
     if metric.name in ("euclidean", "sqeuclidean"):
-        centre = np.sort(sample, axis=0)[len(sample) // 2].copy()
+        centre = median_row(sample)
     else:
         centre = np.zeros_like(rows[0])
     with np.errstate(all="ignore"):
@@ -88,6 +88,16 @@ def choose_frame(rows: np.ndarray, metric: Metric) -> Frame:
         exponent = 0
     largest = -np.finfo(rows.dtype).minexp  # The scale itself must be a normal number.
     return Frame(centre, max(-largest, min(exponent, largest)), float(abs(centre).max()) / spread)
+
+
+def sample_rows(rows: np.ndarray) -> np.ndarray:
+    """Return a few dozen rows, evenly spaced."""
+    return rows[:: -(-len(rows) // _FRAME_SAMPLE)]
+
+
+def median_row(rows: np.ndarray) -> np.ndarray:
+    """Return a median of each feature. It is one of the values, so it cannot overflow."""
+    return np.sort(rows, axis=0)[len(rows) // 2].copy()
 
 
 def fastest_screen(queries: np.ndarray, rows: np.ndarray, metric: Metric, frame: Frame) -> Screen:

@@ -15,7 +15,7 @@ import numpy as np
 from ..protocol import Metric
 from .distances import distances_to_centres, unit_vectors
 from .labels import FramedRows
-from .parallel import map_in_batches, pass_work
+from .parallel import pass_work
 from .screens import gamma, squared_norms, underflow
 
 # Tiles are sized for this many candidates, which is what a million clusters ask for.
@@ -54,7 +54,7 @@ class CpuSeeding:
         def measure(tile: slice) -> None:
             self._costs[tile] = self._measure(framed.rows[tile], first)
 
-        map_in_batches(measure, self._tiles, 4 * pass_work(*framed.rows.shape), framed.n_threads)
+        framed.workers.map(measure, self._tiles, 4 * pass_work(*framed.rows.shape))
 
     def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         with np.errstate(all="ignore"):
@@ -107,7 +107,7 @@ class CpuSeeding:
             return _Prospects(rounding * most_saved.astype(float), np.packbits(hopeful, axis=1))
 
         work = framed.work(len(candidates)) + pass_work(len(framed.rows), len(candidates))
-        return map_in_batches(survey, self._tiles, work, framed.n_threads)
+        return framed.workers.map(survey, self._tiles, work)
 
     def _add_up(self, savings: np.ndarray, tile: slice) -> np.ndarray:
         return savings.sum(axis=1) if self._weights is None else savings @ self._weights[tile]
@@ -124,7 +124,7 @@ class CpuSeeding:
 
         n_pairs = int(np.bitwise_count(np.concatenate(masks)).sum())
         tasks = list(zip(self._tiles, masks, strict=True))
-        map_in_batches(lower, tasks, 4 * pass_work(n_pairs, framed.width), framed.n_threads)
+        framed.workers.map(lower, tasks, 4 * pass_work(n_pairs, framed.width))
         return lowered
 
     def _measure(self, rows: np.ndarray, candidate: int) -> np.ndarray:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from .distances import unit_vectors
-from .parallel import map_in_batches, map_row_ranges, pass_work, slices
+from .parallel import Workers, balanced_slices, pass_work, slices
+from .screens import sample_rows
 
 # Rows are added up in chunks that do not depend on the threads, and so neither do the bits.
 _CHUNK_VALUES = 2**17
@@ -30,11 +32,11 @@ class ClusterSums:
     """
 
     def __init__(
-        self, rows: np.ndarray, weights: np.ndarray | None, unit: bool, n_threads: int | None
+        self, rows: np.ndarray, weights: np.ndarray | None, unit: bool, workers: Workers
     ) -> None:
-        self._rows, self._weights, self._unit, self._n_threads = rows, weights, unit, n_threads
+        self._rows, self._weights, self._unit, self._workers = rows, weights, unit, workers
         has_spare_bits = unit or rows.dtype == np.float32
-        self._origin = None if has_spare_bits else _common_offset(rows, n_threads)
+        self._origin = None if has_spare_bits else _common_offset(rows, workers)
         # Weights are scaled to add up to less than 1, so that no sum overflows.
         heaviest = 1.0 if weights is None else float(np.abs(weights).max())
         self._exponent = math.frexp(heaviest)[1] + len(rows).bit_length()
@@ -81,12 +83,11 @@ class ClusterSums:
         ids = ids[np.argsort(keys, kind="stable")]
         totals = np.zeros((n_clusters, 2, width))
         step = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // width))
+        add_up_chunk = partial(self._add_up_sorted, labels=labels)
         for part in slices(len(ids), step * _ROUND_CHUNKS):
-            chunks = [ids[part][chunk] for chunk in slices(len(ids[part]), step)]
-            work = 2 * pass_work(len(ids[part]), width)
-            for clusters, sums in map_in_batches(
-                lambda chunk: self._add_up_sorted(chunk, labels), chunks, work, self._n_threads
-            ):
+            chunks = [ids[part][chunk] for chunk in balanced_slices(len(ids[part]), step)]
+            work = 3 * pass_work(len(ids[part]), width)
+            for clusters, sums in self._workers.map(add_up_chunk, chunks, work):
                 totals[clusters] += sums
         return totals
 
@@ -112,7 +113,7 @@ def as_points(rows: np.ndarray, unit: bool) -> np.ndarray:
     return unit_vectors(rows) if unit else rows.astype(np.float64, copy=False)
 
 
-def mean_variance(rows: np.ndarray, unit: bool, n_threads: int | None) -> float:
+def mean_variance(rows: np.ndarray, unit: bool, workers: Workers) -> float:
     """Return the variance of a feature, averaged over the features."""
     n_rows, width = rows.shape
 
@@ -126,24 +127,24 @@ def mean_variance(rows: np.ndarray, unit: bool, n_threads: int | None) -> float:
     chunks = slices(n_rows, max(_CHUNK_VALUES // width, 64))
     with np.errstate(all="ignore"):
         origin = as_points(rows[:1], unit)
-        parts = map_in_batches(moments, chunks, 2 * pass_work(n_rows, width), n_threads)
+        parts = workers.map(moments, chunks, 2 * pass_work(n_rows, width))
         counts, means, within = map(np.array, zip(*parts, strict=True))
         between = counts[:, None] * np.square(means - np.average(means, axis=0, weights=counts))
         return float((within.sum() + between.sum()) / rows.size)
 
 
-def _common_offset(rows: np.ndarray, n_threads: int | None) -> np.ndarray | None:
+def _common_offset(rows: np.ndarray, workers: Workers) -> np.ndarray | None:
     """The point of the rows' bounding box that is nearest to zero, or None if that is zero.
 
     Unlike a mean, subtracting it makes no value larger, so it costs no cluster any precision.
     """
-    sample = rows[:: -(-len(rows) // 64)]
+    sample = sample_rows(rows)
     if ((sample.min(axis=0) <= 0) & (sample.max(axis=0) >= 0)).all():
         return None
-    lows, highs = zip(
-        *map_row_ranges(
-            lambda r: (rows[r].min(axis=0), rows[r].max(axis=0)), rows.shape, n_threads
-        ),
-        strict=True,
-    )
+
+    def extremes(chunk: slice) -> tuple[np.ndarray, np.ndarray]:
+        return rows[chunk].min(axis=0), rows[chunk].max(axis=0)
+
+    chunks = slices(len(rows), _CHUNK_ROWS)
+    lows, highs = zip(*workers.map(extremes, chunks, pass_work(*rows.shape)), strict=True)
     return np.clip(0, np.min(lows, axis=0), np.max(highs, axis=0))
