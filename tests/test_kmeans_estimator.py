@@ -94,12 +94,12 @@ def test_bad_weights_are_refused(model, X, weights, message):
             method(X, sample_weight=weights)
 
 
-def test_sparse_input_is_refused(model, X):
+def test_sparse_input_is_refused(device, model, X):
     with pytest.raises(TypeError, match="dense data is required"):
         model.fit(sparse.csr_array(X))
 
 
-def test_array_start_runs_once_with_a_warning(model, X):
+def test_array_start_runs_once_with_a_warning(device, model, X):
     with pytest.warns(RuntimeWarning, match="only one init"):
         model.set_params(init=X[:4], n_init=3).fit(X)
 
@@ -196,7 +196,7 @@ def check_pickles_without_a_gpu(models, X, expected):
         assert device == "cpu"
 
 
-def test_pickle_opens_in_a_process_with_no_gpu(X):
+def test_pickle_opens_in_a_process_with_no_gpu(device, X):
     models = [kind(4, metric="cosine", random_state=0).fit(X) for kind in (KMeans, MiniBatchKMeans)]
     check_pickles_without_a_gpu(models, X, [model.labels_ for model in models])
 
