@@ -238,8 +238,8 @@ struct Nearest {
   Status* status;  // may be null
 };
 
-// kernels/nearest_direct.cu, for Euclidean rows of up to 64 bytes.
-void nearest_direct(Nearest job, Stream stream);
+// kernels/nearest_direct.cu, for Euclidean rows of up to 64 bytes. `distances` may be null.
+void nearest_direct(Nearest job, void* distances, Stream stream);
 // The distance to the centre in `out`. One that is not finite raises has_unanswered.
 void nearest_distances(Nearest job, void* distances, Stream stream);
 
@@ -264,6 +264,7 @@ struct Clusters {
   const int64_t* nearest;
   int* labels;  // the cluster that each point is counted in
   void* table;
+  int block_points;  // how many one block of update_sums takes
 };
 
 // kernels/cluster_sums.cu

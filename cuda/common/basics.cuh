@@ -61,6 +61,15 @@ __device__ T team_max(T value, int lanes = kWarp) {
   return team_reduce(value, lanes, [](T a, T b) { return b > a ? b : a; });
 }
 
+// The sum over this lane and those below it.
+__device__ inline int running_sum(int value) {
+  for (int step = 1; step < kWarp; step *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, step);
+    if (threadIdx.x % kWarp >= step) value += below;
+  }
+  return value;
+}
+
 // The sum over a block of whole warps, in a fixed order, for every thread.
 __device__ inline double block_sum(double value) {
   __shared__ double parts[kWarp];

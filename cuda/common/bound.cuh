@@ -1,12 +1,13 @@
 // The error bound of the 16-bit product. doc/exactness.md derives it.
 //
-// The last five columns of each packed vector make the product itself a bound on the cost
+// The last six columns of each packed vector make the product itself a bound on the cost
 // gain * |y|^2 / 2 - z.y, where y is a row and z a query in the frame:
 //
-//   row     high part of |y|^2/2   low part   its error    |y|         rounding error of y
-//   query   gain                   gain       +- gain      +- error    +- |z|
+//   row     1      high part of |y|^2/2   low part   its error   |y|        rounding error of y
+//   query   lift   gain                   gain       +- gain     +- error   +- |z|
 //
-// With the plus signs a score is at least the true cost; with the minus signs at most.
+// With the plus signs a score is at least the true cost; with the minus signs at most. The lift is
+// 0 in a search. For the nearest centre it is above |z|^2 / (2 gain), which makes costs positive.
 #pragma once
 
 #include "common/distance.cuh"
@@ -14,9 +15,9 @@
 
 namespace gpuknn {
 
-constexpr int kBoundColumns = 5;
+constexpr int kBoundColumns = 6;
 constexpr int kErrorColumns = 3;
-// The two parts of |y|^2 / 2 are stored divided by these, to fit fp16's range.
+// The lift and the two parts of |y|^2 / 2 are stored divided by these, to fit fp16's range.
 constexpr float kHighUnit = 0x1p14f, kLowUnit = 0x1p3f;
 
 __host__ __device__ constexpr int screen_steps(int width) {
@@ -46,7 +47,7 @@ struct QueryBound {
   }
 };
 
-// The last five columns of a packed row or query, read back.
+// The last columns of a packed row or query, read back.
 class BoundColumns {
  public:
   BoundColumns() = default;
@@ -55,7 +56,10 @@ class BoundColumns {
             packed)[packed_index(index, steps * kStep - 8, tile, steps)]) {}
 
   // Of a query; 0 if it cannot be screened.
-  __device__ float gain() const { return __half2float(last_.at[8 - kBoundColumns]) / kHighUnit; }
+  __device__ float gain() const { return __half2float(last_.at[3]) / kHighUnit; }
+  __device__ float lift() const { return __half2float(last_.at[2]) * kHighUnit; }
+  // What adding the lift can change a score by. It enters in the last step only.
+  __device__ float lift_error() const { return (lift() + 1) * 0x1p-17f; }
   // The magnitude of error column i.
   __device__ float error(int i) const {
     return fabsf(__half2float(last_.at[8 - kErrorColumns + i]));
@@ -66,7 +70,8 @@ class BoundColumns {
 };
 
 // Packs queries, with zero rows up to `padded`. `caution` multiplies their error columns: 1 gives
-// upper bounds, -1 lower bounds, and less than 1 estimates. `bounds` may be null. (kernels/pack.cu)
+// upper bounds, -1 lower bounds, and less than 1 estimates. Without `bounds`, they are lifted.
+// (kernels/pack.cu)
 void pack_queries(Matrix queries, int padded, const Screen& screen, float caution, void* packed,
                   QueryBound* bounds, Stream stream);
 

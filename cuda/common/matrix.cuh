@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/basics.cuh"
+#include "common/ptx.cuh"
 
 namespace gpuknn {
 
@@ -71,6 +72,10 @@ class Row {
     return normalised(sizeof(Real) == 8 && is_double_
                           ? reinterpret_cast<const Real*>(data_)[feature]
                           : reinterpret_cast<const float*>(data_)[feature]);
+  }
+
+  __device__ void prefetch(int feature) const {
+    prefetch_line(data_ + feature * (is_double_ ? 8 : 4));
   }
 
  private:

@@ -19,6 +19,11 @@ __device__ inline uint32_t warp_or(uint32_t bits) {
 #endif
 }
 
+// Asks for a line of global memory to be brought into the L2 cache.
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Within 2^-23, in one instruction. Subnormals count as 0.
 __device__ inline float approximate_sqrt(float value) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));

@@ -98,10 +98,11 @@ __device__ inline void bulk_copy_to_pair(uint32_t to, const void* from, int byte
 
 // ---- wgmma --------------------------------------------------------------------------------------
 
-// Describes unswizzled core matrices: 128 bytes apart along the rows, and `column_bytes` apart
-// along the columns.
-__device__ inline uint64_t describe(uint32_t address, int column_bytes) {
-  return (address & 0x3ffff) >> 4 | uint64_t(column_bytes >> 4) << 16 | uint64_t{128 >> 4} << 32;
+// The low word of a descriptor for unswizzled core matrices that are `column_bytes` apart along the
+// columns. Adding n moves it on by 16 n bytes. The high word puts them 128 bytes apart along the
+// rows.
+__device__ inline uint32_t describe(uint32_t address, int column_bytes) {
+  return (address & 0x3ffff) >> 4 | column_bytes >> 4 << 16;
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -126,10 +127,13 @@ __device__ __forceinline__ void pin(float (&d)[128]) {
 #define GPUKNN_64(i) GPUKNN_16(i), GPUKNN_16(i + 16), GPUKNN_16(i + 32), GPUKNN_16(i + 48)
 
 // d (64 x 256) = a (64 x 16) times b (16 x 256), plus d if `accumulate`.
-__device__ __forceinline__ void wgmma_64x256x16(float (&d)[128], uint64_t a, uint64_t b,
+__device__ __forceinline__ void wgmma_64x256x16(float (&d)[128], uint32_t a, uint32_t b,
                                                 int accumulate) {
   asm volatile(
       "{ .reg .pred keep;\n"
+      ".reg .b64 a, b;\n"
+      "mov.b64 a, {%128, 8};\n"
+      "mov.b64 b, {%129, 8};\n"
       "setp.ne.b32 keep, %130, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {"
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
@@ -140,9 +144,9 @@ __device__ __forceinline__ void wgmma_64x256x16(float (&d)[128], uint64_t a, uin
       "%87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, "
       "%104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, "
       "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127 "
-      "}, %128, %129, keep, 1, 1, 0, 0; }"
+      "}, a, b, keep, 1, 1, 0, 0; }"
       : GPUKNN_64(0), GPUKNN_64(64)
-      : "l"(a), "l"(b), "r"(accumulate));
+      : "r"(a), "r"(b), "r"(accumulate));
 }
 
 #undef GPUKNN_4

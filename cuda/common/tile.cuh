@@ -30,8 +30,8 @@ constexpr int kRowStepBytes = kRowTile * kStep * 2;
 constexpr int kConsumerWarps = kQueryTile / 16;
 
 // Where the eight halves from `column`, a multiple of 8, of a row are: in units of 16 bytes.
-__device__ inline int64_t packed_index(int64_t row, int column, int tile, int steps) {
-  return (row / tile * (2 * steps) + column / 8) * tile + row % tile;
+__device__ inline int64_t packed_index(unsigned row, unsigned column, unsigned tile, int steps) {
+  return (int64_t{row / tile} * (2 * steps) + column / 8) * tile + row % tile;
 }
 
 // A lane's share of a tile: 64 scores for each of its two queries.
@@ -79,13 +79,15 @@ __device__ __forceinline__ void for_each_item(const Product& product, const Tile
                                               Body body) {
   const int groups = product.query_tiles / plan.cluster;
   const int spans = ceil_div(product.row_tiles, plan.span);
-  for (int i = blockIdx.x / plan.cluster; i < groups * spans; i += gridDim.x / plan.cluster) {
-    const int first_group = i / (plan.band * spans) * plan.band;
-    const int band = min(plan.band, groups - first_group);
-    const int within = i - first_group * spans;
-    const int first_tile = within / band * plan.span;
-    const int rank = blockIdx.x % plan.cluster;
-    body(Item{(first_group + within % band) * plan.cluster + rank, first_tile,
+  const int rank = blockIdx.x & (plan.cluster - 1), workers = gridDim.x / plan.cluster;
+  for (int i = blockIdx.x / plan.cluster; i < groups * spans; i += workers) {
+    int group = i, first_tile = 0;
+    if (spans > 1) {
+      const int first_group = i / (plan.band * spans) * plan.band;
+      const int band = min(plan.band, groups - first_group), within = i - first_group * spans;
+      group = first_group + within % band, first_tile = within / band * plan.span;
+    }
+    body(Item{group * plan.cluster + rank, first_tile,
               min(first_tile + plan.span, product.row_tiles)});
   }
 }

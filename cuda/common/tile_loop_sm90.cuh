@@ -80,8 +80,8 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
           bulk_copy_to_pair(stages.buffer() + offset, rows + offset, row_bytes / 2, stages.full());
         }
         if (query_bytes) {
-          bulk_copy(stages.buffer() + row_bytes, queries + int64_t{step} * kQueryStepBytes,
-                    query_bytes, stages.full());
+          bulk_copy(stages.buffer() + plan.stage_steps * kRowStepBytes,
+                    queries + int64_t{step} * kQueryStepBytes, query_bytes, stages.full());
         }
         rows += row_bytes;
         stages.advance();
@@ -93,7 +93,7 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
 // Starts a stage's products as one group. In a loop of unknown length, ptxas would make a group of
 // each, and the wait for the stage before would become a wait for this one.
 template <int Steps>
-__device__ __forceinline__ void issue_steps(Scores& scores, uint64_t a, uint64_t b, int steps,
+__device__ __forceinline__ void issue_steps(Scores& scores, uint32_t a, uint32_t b, int steps,
                                             int accumulate) {
   if constexpr (Steps > 1) {
     if (steps < Steps) return issue_steps<Steps - 1>(scores, a, b, steps, accumulate);
@@ -107,34 +107,34 @@ __device__ __forceinline__ void issue_steps(Scores& scores, uint64_t a, uint64_t
   wgmma_commit();
 }
 
-// Computes one warpgroup's scores for the next tile of rows in the ring.
-__device__ __forceinline__ void multiply_tile(Scores& scores, const Product& product,
-                                              const TilePlan& plan, Ring& stages,
-                                              uint32_t resident_queries, int group) {
+// Computes one warpgroup's scores for the next tile of rows in the ring. `rows` describes the first
+// stage, and `queries` this warpgroup's resident queries or their place in that stage.
+//
+// Only two warps share a scheduler, so every scalar instruction here shows in the run time.
+__device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, const TilePlan& plan,
+                                              Ring& stages, uint32_t queries, uint32_t rows,
+                                              int group) {
   const int lane = threadIdx.x % kWarp;
-  const auto release = [&](uint32_t barrier) {
-    if (lane < plan.cluster) barrier_arrive_at(barrier, lane);
-  };
   uint32_t in_use = 0;
-  wait_turn(1 + group);
+  int step = 0, until_turn = plan.lead;
   pin(scores.registers);
-  for (int step = 0, issued = 1; step < product.steps; step += plan.stage_steps, ++issued) {
-    const int steps = min(plan.stage_steps, product.steps - step);
-    const uint32_t queries = plan.query_slots ? resident_queries + step * kQueryStepBytes
-                                              : stages.buffer() + steps * kRowStepBytes;
-    const uint64_t a = describe(queries + group * 64 * 16, kQueryTile * 16);
-    const uint64_t b = describe(stages.buffer(), kRowTile * 16);
+  do {
+    const uint32_t stage = stages.slot * (stages.bytes / 16);
+    const uint32_t a = queries + (plan.query_slots ? step * (kQueryStepBytes / 16) : stage);
     barrier_wait(stages.full(), stages.parity);
-    issue_steps<kMostStageSteps>(scores, a, b, steps, step);
-    if (issued == plan.lead) give_turn(2 - group);
+    if (step == 0 && plan.lead) wait_turn(1 + group);
+    issue_steps<kMostStageSteps>(scores, a, rows + stage, min(plan.stage_steps, all_steps - step),
+                                 step);
+    if (--until_turn == 0) give_turn(2 - group);
     wgmma_wait<1>();  // the stage before this one has been read
-    if (in_use) release(in_use);
+    if (step > 0 && lane < plan.cluster) barrier_arrive_at(in_use, lane);
     in_use = stages.empty();
     stages.advance();
-  }
+    step += plan.stage_steps;
+  } while (step < all_steps);
   wgmma_wait<0>();
   pin(scores.registers);
-  release(in_use);
+  if (lane < plan.cluster) barrier_arrive_at(in_use, lane);
 }
 
 template <class Consumer>
@@ -165,13 +165,18 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
     auto* scratch = reinterpret_cast<typename Consumer::Scratch*>(dynamic_shared() + kBarrierBytes);
     Consumer consumer(arguments, scratch[warp]);
     const int group = warp / 4;
-    if (group == 1) give_turn(1);
+    const uint32_t rows = describe(stages.buffers, kRowTile * 16);
+    const uint32_t first_queries =
+        plan.query_slots ? slots.buffers : stages.buffers + plan.stage_steps * kRowStepBytes;
+    const uint32_t queries = describe(first_queries + group * 64 * 16, kQueryTile * 16);
+    if (group == 1 && plan.lead) give_turn(1);
     Scores scores{};
     for_each_item(product, plan, [&](Item item) {
       consumer.begin(item.first_query(warp));
       if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-        multiply_tile(scores, product, plan, stages, slots.buffer(), group);
+        multiply_tile(scores, product.steps, plan, stages,
+                      queries + slots.slot * (slots.bytes / 16), rows, group);
         if (plan.query_slots && tile == item.last_tile - 1) {
           if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
           slots.advance();
@@ -180,7 +185,7 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
       }
       consumer.end();
     });
-    if (group == 0) wait_turn(1);  // takes the turn that the other group gave last
+    if (group == 0 && plan.lead) wait_turn(1);  // takes the turn that the other group gave last
   }
   cluster_sync();  // no block leaves while its partner can still signal it
 #endif

@@ -7,13 +7,14 @@
 //
 // Memory: [copy][cluster][limb][feature]. Small tables have several copies, which spread the
 // atomics.
-#include "common/gather.cuh"
+
 #include "common/matrix.cuh"
 
 namespace gpuknn {
 namespace {
 
 constexpr int kLimbs = 3;
+constexpr int kUpdateThreads = 1024, kMostPerThread = 8;
 constexpr int kMoveThreads = 128;
 
 struct Counters {
@@ -31,10 +32,10 @@ struct Table {
 
   Table(void* memory, Matrix points, int clusters) : clusters(clusters) {
     line = round_up(points.width + 1, 4);
-    copies = static_cast<int>(std::clamp<int64_t>((1 << 15) / (int64_t{clusters} * line), 1, 64));
+    copies = static_cast<int>(std::clamp<int64_t>((1 << 12) / (int64_t{clusters} * line), 1, 16));
     int bits = 62;
     while ((int64_t{1} << (62 - bits)) < points.count) --bits;
-    base = std::ldexp(1.0, std::min(bits, 52));
+    base = std::ldexp(1.0, std::min(bits, 50));
     Carver carver(memory);
     counters = carver.take<Counters>(1);
     shifts = carver.take<double>(clusters);
@@ -44,18 +45,6 @@ struct Table {
 
   __device__ unsigned long long* at(int copy, int cluster) const {
     return limbs + (int64_t{copy} * clusters + cluster) * kLimbs * line;
-  }
-
-  // Moves a value of magnitude at most 1 from one cluster, if any, to another.
-  __device__ void move(double value, unsigned long long* from, unsigned long long* to) const {
-    for (int limb = 0; limb < kLimbs && value != 0; ++limb) {
-      const double whole = rint(value *= base);
-      value -= whole;
-      if (whole == 0) continue;
-      const auto amount = static_cast<unsigned long long>(static_cast<long long>(whole));
-      atomicAdd(to + limb * line, amount);
-      if (from) atomicAdd(from + limb * line, -amount);
-    }
   }
 
   __device__ double total(int cluster, int feature) const {
@@ -73,48 +62,124 @@ struct Table {
   }
 };
 
-// A block lists its points whose nearest centre is not the one they are counted in, and gives each
-// a team of lanes.
-template <class Real>
-__global__ __launch_bounds__(kGatherThreads) void update_kernel(Clusters job, Table table) {
-  __shared__ int moved[kMostGathered];
-  bool unanswered = false;
-  const int count = gather_rows(
-      job.points.count, moved,
-      [&](int i) { return make_int2(static_cast<int>(job.nearest[i]), job.labels[i]); },
-      [&](int, int2 labels) {
-        unanswered |= labels.x == kUnanswered;
-        return labels.x != labels.y && labels.x != kUnanswered;
-      });
-  if (__syncthreads_or(unanswered) && threadIdx.x == 0)
-    atomicAdd(&table.counters->unanswered, 1ull);
-  if (threadIdx.x == 0 && count > 0) atomicAdd(&table.counters->changed, 1ull * count);
+// A sum on its way to the table.
+struct Partial {
+  long long limbs[kLimbs] = {};
 
-  const int width = job.points.width, lanes = lanes_for(width + 1);
-  for (int i = threadIdx.x / lanes; i < count; i += kGatherThreads / lanes) {
-    const int point = moved[i], old = job.labels[point], copy = point % table.copies;
-    const Row<Real> row(job.points, point);
-    const double weight = job.weights ? job.weights[point] * job.weight_shrink : 1;
-    unsigned long long* const from = old >= 0 ? table.at(copy, old) : nullptr;
-    unsigned long long* const to = table.at(copy, static_cast<int>(job.nearest[point]));
-    for (int first = threadIdx.x % lanes; first <= width; first += 4 * lanes) {
-      double values[4];
+  // For a value of magnitude at most 1.
+  __device__ void add(double value, double base) {
+    constexpr double kRounder = 0x1.8p52;  // adding this leaves an integer in the low bits
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int feature = first + j * lanes;
-        values[j] =
-            feature < width ? row[feature] * __ldg(job.shrinks + feature) : feature == width;
-      }
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int feature = first + j * lanes;
-        table.move(values[j] * weight, from ? from + feature : nullptr, to + feature);
-      }
+    for (long long& limb : limbs) {
+      const double rounded = fma(value, base, kRounder);
+      limb += __double_as_longlong(rounded) - __double_as_longlong(kRounder);
+      value = fma(value, base, kRounder - rounded);
+      if (value == 0) break;
     }
   }
+
+  __device__ void flush(unsigned long long* to, int line) {
+#pragma unroll
+    for (int i = 0; i < kLimbs; ++i) {
+      if (limbs[i] != 0) atomicAdd(to + i * line, static_cast<unsigned long long>(limbs[i]));
+      limbs[i] = 0;
+    }
+  }
+};
+
+// Lists the moves of this block's points in dynamic shared memory, with those of one cluster
+// together, and returns how many. A move is (cluster, point in the block, whether it leaves).
+__device__ int list_moves(const Clusters& job, const Table& table, int point_bits,
+                          unsigned* moves) {
+  __shared__ int ends[kUpdateThreads], warp_ends[kWarp];
+  const int first = blockIdx.x * job.block_points;
+  const int count = min(job.block_points, job.points.count - first);
+  int to[kMostPerThread], from[kMostPerThread];
+  int changed = 0;
+  bool unanswered = false;
+#pragma unroll
+  for (int j = 0; j < kMostPerThread; ++j) {
+    const int i = first + min(j * kUpdateThreads + int(threadIdx.x), count - 1);
+    to[j] = static_cast<int>(job.nearest[i]), from[j] = job.labels[i];
+  }
+  ends[threadIdx.x] = 0;
   __syncthreads();
-  for (int i = threadIdx.x; i < count; i += kGatherThreads) {
-    job.labels[moved[i]] = static_cast<int>(job.nearest[moved[i]]);
+#pragma unroll
+  for (int j = 0; j < kMostPerThread; ++j) {
+    unanswered |= to[j] == kUnanswered;
+    if (j * kUpdateThreads + threadIdx.x >= count || to[j] == from[j] || to[j] == kUnanswered) {
+      to[j] = from[j] = -1;
+      continue;
+    }
+    job.labels[first + j * kUpdateThreads + threadIdx.x] = to[j], ++changed;
+    atomicAdd(&ends[to[j] % kUpdateThreads], 1);
+    if (from[j] >= 0) atomicAdd(&ends[from[j] % kUpdateThreads], 1);
+  }
+  if (__syncthreads_or(unanswered) && threadIdx.x == 0)
+    atomicAdd(&table.counters->unanswered, 1ull);
+
+  // A counting sort, with a bucket for each thread.
+  const int end = running_sum(ends[threadIdx.x]);
+  if (threadIdx.x % kWarp == kWarp - 1) warp_ends[threadIdx.x / kWarp] = end;
+  __syncthreads();
+  const int mine = warp_ends[threadIdx.x % kWarp], total = team_sum(mine);
+  ends[threadIdx.x] = end + team_sum(threadIdx.x % kWarp < threadIdx.x / kWarp ? mine : 0);
+  const double all_changed = block_sum(changed);
+  if (threadIdx.x == 0)
+    atomicAdd(&table.counters->changed, static_cast<unsigned long long>(all_changed));
+#pragma unroll
+  for (int j = 0; j < 2 * kMostPerThread; ++j) {
+    const int cluster = j % 2 ? from[j / 2] : to[j / 2];
+    if (cluster < 0) continue;
+    const unsigned point = unsigned(cluster) << point_bits | (j / 2 * kUpdateThreads + threadIdx.x);
+    moves[atomicAdd(&ends[cluster % kUpdateThreads], -1) - 1] = 2 * point + j % 2;
+  }
+  __syncthreads();
+  return total;
+}
+
+// Atomics on the table are the slow part, so each team of lanes takes a stretch of the sorted
+// moves, four features a lane, and adds up those of one cluster in its registers.
+template <class Real>
+__global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Table table,
+                                                                int point_bits) {
+  unsigned* const moves = reinterpret_cast<unsigned*>(dynamic_shared());
+  const int total = list_moves(job, table, point_bits, moves);
+  const int width = job.points.width, lanes = lanes_for(ceil_div(width, 4));
+  const int share = ceil_div(total, kUpdateThreads / lanes), team = threadIdx.x / lanes;
+  const int start = team * share, stop = min(start + share, total);
+  const int copy = (blockIdx.x + team) % table.copies;
+
+  for (int feature = threadIdx.x % lanes; feature < width; feature += 4 * lanes) {
+    Partial sums[4], weights;
+    for (int i = start; i < stop; ++i) {
+      const auto point_of = [&](unsigned move) {
+        return blockIdx.x * job.block_points + (move / 2 & ((1 << point_bits) - 1));
+      };
+      const unsigned move = moves[i], cluster = move / 2 >> point_bits;
+      const Row<Real> row(job.points, point_of(move));
+      Real values[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[j] = row[min(feature + j * lanes, width - 1)];
+      Row<Real>(job.points, point_of(moves[min(i + 3, stop - 1)]))
+          .prefetch(min(feature + 3 * (feature % lanes), width - 1));
+      double weight = job.weights ? job.weights[point_of(move)] * job.weight_shrink : 1;
+      if (move % 2) weight = -weight;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const double shrink = __ldg(job.shrinks + min(feature + j * lanes, width - 1));
+        if (feature + j * lanes < width) sums[j].add(values[j] * shrink * weight, table.base);
+      }
+      if (feature == 0) weights.add(weight, table.base);
+
+      if (i + 1 < stop && moves[i + 1] / 2 >> point_bits == cluster) continue;
+      unsigned long long* const line = table.at(copy, cluster);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (feature + j * lanes < width) sums[j].flush(line + feature + j * lanes, table.line);
+      }
+      if (feature == 0) weights.flush(line + width, table.line);
+    }
   }
 }
 
@@ -189,9 +254,12 @@ void clear_sums(Clusters job, Stream stream) {
 }
 
 void update_sums(Clusters job, Stream stream) {
+  int point_bits = 0;
+  while (1 << point_bits < job.block_points) ++point_bits;
+  const Grid grid{ceil_div(job.points.count, job.block_points), kUpdateThreads,
+                  2 * sizeof(unsigned) * job.block_points};
   with_real(job.points.is_double, [&](auto real) {
-    launch<update_kernel<decltype(real)>>(gather_grid(job.points.count), stream, job,
-                                          table_of(job));
+    launch<update_kernel<decltype(real)>>(grid, stream, job, table_of(job), point_bits);
   });
 }
 

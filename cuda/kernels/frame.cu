@@ -35,20 +35,23 @@ __global__ void centre_kernel(Matrix rows, Real* centre) {
   if (lane == 0) centre[feature] = fmin(fmax(mean, low), high);  // exact for a constant feature
 }
 
-// One block. Brings the sample's norms to at most 2^7, which leaves the other rows a factor of 256.
+// One block, with four lanes for each row. Brings the sample's norms to at most 2^7, which leaves
+// the other rows a factor of 256.
 template <class Real>
-__global__ __launch_bounds__(1024) void scale_kernel(Matrix rows, const Real* centre,
-                                                     double* scale) {
+__global__ __launch_bounds__(4 * kSample) void scale_kernel(Matrix rows, const Real* centre,
+                                                            double* scale) {
   __shared__ Entry<Real> extents[kSample];
-  for (int i = threadIdx.x / kWarp; i < kSample; i += blockDim.x / kWarp) {
-    const Row<Real> row = sampled_row<Real>(rows, i);
-    Real extent = 0;
-    for (int feature = threadIdx.x % kWarp; feature < rows.width; feature += kWarp) {
-      extent = fmax(extent, fabs(row[feature] - centre[feature]));
-    }
-    extent = team_max(extent);
-    if (threadIdx.x % kWarp == 0) extents[i] = {fmin(extent, kLargest<Real>), i};
+  const int i = threadIdx.x / 4;
+  const Row<Real> row = sampled_row<Real>(rows, i);
+  const Row<Real> middle({centre, rows.width, rows.is_double}, 0);
+  Real reach = 0;
+  for (int first = threadIdx.x % 4 * 8; first < rows.width; first += 32) {
+    Real values[8], middles[8];
+    row.load(values, first), middle.load(middles, first);
+    for (int j = 0; j < 8; ++j) reach = fmax(reach, fabs(values[j] - middles[j]));
   }
+  reach = team_max(reach, 4);
+  if (threadIdx.x % 4 == 0) extents[i] = {fmin(reach, kLargest<Real>), i};
   __syncthreads();
   block_sort(extents, kSample, kSample);
   if (threadIdx.x != 0) return;
@@ -73,8 +76,8 @@ void choose_frame(Matrix rows, Frame frame, Stream stream) {
   choose_centre(rows, frame.centre, stream);
   with_real(rows.is_double, [&](auto real) {
     using Real = decltype(real);
-    launch<scale_kernel<Real>>({1, 1024}, stream, rows, static_cast<const Real*>(frame.centre),
-                               frame.scale);
+    launch<scale_kernel<Real>>({1, 4 * kSample}, stream, rows,
+                               static_cast<const Real*>(frame.centre), frame.scale);
   });
 }
 

@@ -38,7 +38,7 @@ struct alignas(Width * sizeof(Real) >= 16 ? 16 : 8) Point {
 };
 
 template <class Real, int Width>
-__global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job) {
+__global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job, Real* distances) {
   using P = Point<Real, Width>;
   constexpr int kMine = kPoints<Real, Width>, kStage = kStageBytes / sizeof(P);
   __shared__ P stage[kStage];
@@ -97,7 +97,9 @@ __global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job) {
       if (!left_range(job.metric, sum, differ)) nearest = i;
       break;
     }
-    job.out[row_number(job.points, first_point + p * kThreads)] = nearest;
+    const int number = row_number(job.points, first_point + p * kThreads);
+    job.out[number] = nearest;
+    if (distances) distances[number] = distance;
     unanswered |= nearest == kUnanswered;
   }
   if (__syncthreads_or(unanswered) && threadIdx.x == 0 && job.status) {
@@ -106,12 +108,12 @@ __global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job) {
 }
 
 template <class Real, int Width = 2>
-void start(Nearest job, Stream stream) {
+void start(Nearest job, void* distances, Stream stream) {
   if constexpr (Width * sizeof(Real) < 64) {
-    if (job.points.width > Width) return start<Real, 2 * Width>(job, stream);
+    if (job.points.width > Width) return start<Real, 2 * Width>(job, distances, stream);
   }
   const Grid grid{ceil_div(job.points.count, kThreads * kPoints<Real, Width>), kThreads};
-  launch<nearest_direct_kernel<Real, Width>>(grid, stream, job);
+  launch<nearest_direct_kernel<Real, Width>>(grid, stream, job, static_cast<Real*>(distances));
 }
 
 // A team of lanes for each point.
@@ -131,8 +133,9 @@ __global__ __launch_bounds__(kThreads) void known_distances_kernel(Nearest job, 
 
 }  // namespace
 
-void nearest_direct(Nearest job, Stream stream) {
-  with_real(job.points.is_double, [&](auto real) { start<decltype(real)>(job, stream); });
+void nearest_direct(Nearest job, void* distances, Stream stream) {
+  with_real(job.points.is_double,
+            [&](auto real) { start<decltype(real)>(job, distances, stream); });
 }
 
 void nearest_distances(Nearest job, void* distances, Stream stream) {

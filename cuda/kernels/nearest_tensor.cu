@@ -1,13 +1,13 @@
 // Each point's nearest centre, from the tile loop's lower bounds (common/bound.cuh).
 //
 // A lane sees 64 scores of a point in each tile. It takes them as 8 groups of 8 columns, and keeps
-// the lowest score in each column and the three lowest groups: about 2.6 instructions a score. A
-// centre can win only if both its column and its group are within the error of the best, so at the
-// end each lane writes a code for those columns and groups. Four codes nearly always name one
-// centre; a second kernel measures the candidates where they name more.
+// the lowest score in each column and the three lowest groups: the scores are positive, so they
+// compare as integers, three at a time on Hopper. A centre can win only if both its column and its
+// group are within the error of the best, so at the end each lane writes a code for those columns
+// and groups. Four codes nearly always name one centre; a second kernel measures the candidates
+// where they name more.
 #include "common/bound.cuh"
 #include "common/consumers.cuh"
-#include "common/gather.cuh"
 #include "common/tile_loop.cuh"
 
 namespace gpuknn {
@@ -15,6 +15,11 @@ namespace {
 
 // A group is 8 of the 32 centres from 32 * group: those that one lane sees.
 constexpr int kCentresPerGroup = 4 * kGroup;
+
+// They are taken two at a time.
+__host__ __device__ int groups_of(int centres) {
+  return round_up(ceil_div(centres, kCentresPerGroup), 2);
+}
 
 __device__ int centre_at(int group, int lane, int column) {
   return group * kCentresPerGroup + 2 * lane + Scores::row_offset(column);
@@ -33,12 +38,16 @@ struct Code {
     return __popc(bits & 0xff) * (bits >> 30 == kEvery ? all_groups : bits >> 30);
   }
 
+  __device__ int group(int i) const {
+    return bits >> (8 + i * kGroupBits) & ((1 << kGroupBits) - 1);
+  }
+
   __device__ int candidate(int i, int lane) const {
     uint32_t columns = bits & 0xff;
     const int count = __popc(columns), which = i / count;
     for (int skipped = i % count; skipped > 0; --skipped) columns &= columns - 1;
-    const int listed = bits >> (8 + which % 2 * kGroupBits) & ((1 << kGroupBits) - 1);
-    return centre_at(bits >> 30 == kEvery ? which : listed, lane, __ffs(columns) - 1);
+
+    return centre_at(bits >> 30 == kEvery ? which : group(which), lane, __ffs(columns) - 1);
   }
 };
 
@@ -49,6 +58,18 @@ struct alignas(16) Candidates {
     int size = 0;
     for (const Code& code : of_lane) size += code.size(all_groups);
     return size;
+  }
+
+  // The candidate, if there is just one.
+  __device__ int only() const {
+    int centre = 0;
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      const uint32_t bits = of_lane[lane].bits;
+      if (bits & 0xff && bits >> 30)
+        centre = centre_at(of_lane[lane].group(0), lane, __ffs(bits) - 1);
+    }
+    return centre;
   }
 
   __device__ int at(int i, int all_groups) const {
@@ -79,125 +100,166 @@ __global__ void group_errors_kernel(const void* packed, int groups, int steps, f
   errors[i] = most;
 }
 
+__device__ int min3(int a, int b, int c) { return min(min(a, b), c); }
+
+// Scores are held as integers. A lower bound can be negative after all, and such scores come in the
+// wrong order; but they come before all others, and every one of them is a candidate.
 class FindCandidates {
  public:
   struct Arguments {
     Candidates* out;
     const void* packed_points;
     const float4* errors;
-    int points, groups, steps;
-    uint32_t group_mask;  // a group's number replaces these bits of its lowest score
-    float blur;           // which changes that score by at most this share
-    float relative;       // the error of a distance computed directly, with room to spare
-    bool trusting;
+    const double* scale;
+    int groups, steps;
+    int group_mask;      // a group's number replaces these bits of its lowest score
+    float error_share;   // twice the bound, from lower to upper; next to nothing if trusting
+    float relative;      // the error of a distance computed directly, with room to spare
+    double least, most;  // squared distances that round to 0 and to infinity
   };
   struct Scratch {};
 
-  __device__ FindCandidates(const Arguments& arguments, Scratch&) : job_(arguments) {}
+  __device__ FindCandidates(const Arguments& arguments, Scratch&) : job_(arguments) {
+    const double scale = *job_.scale;
+    least_ = __double2float_ru(job_.least * scale * scale);
+    most_ = static_cast<float>(job_.most * scale * scale / 4);
+  }
 
   __device__ void begin(int point) {
     point_ = point;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       own_[half] = BoundColumns(job_.packed_points, point + 8 * half, kQueryTile, job_.steps);
-      for (float& lowest : columns_[half]) lowest = kInfinity<float>;
-      for (float& lowest : groups_[half]) lowest = kInfinity<float>;
+      for (int& lowest : columns_[half]) lowest = INT_MAX;
+      for (int& lowest : groups_[half]) lowest = INT_MAX;
     }
   }
 
   __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
-    if ((row_tile + 1) * kGroups <= job_.groups) {
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) take(scores, row_tile, group);
-    } else {
+    for (int group = 0; group < kGroups; group += 2) {
+      if (group > 0 && row_tile * kGroups + group >= job_.groups) break;
 #pragma unroll
-      for (int group = 0; group < kGroups - 1; ++group) {
-        if (row_tile * kGroups + group >= job_.groups) break;
-        take(scores, row_tile, group);
-      }
+      for (int half = 0; half < 2; ++half)
+        take_two(scores, half, group, row_tile * kGroups + group);
     }
   }
 
   __device__ __forceinline__ void end() {
     float limit[2];
-    bool outlier[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float lowest = kInfinity<float>;
-      for (const float column : columns_[half]) lowest = fminf(lowest, column);
-      // A centre too far out for fp16 scores minus infinity, and spoils its lane's groups.
-      outlier[half] = lowest == -kInfinity<float>;
-      limit[half] = outlier[half] ? kInfinity<float> : job_.trusting ? lowest : highest_cost(half);
+    for (int half = 0; half < 2; ++half) limit[half] = highest_cost(half);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      limit[step % 2] =
+          fminf(limit[step % 2], __shfl_xor_sync(kAllLanes, limit[step % 2], 1 + step / 2));
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float most = team_min(limit[half], 4);
-      const float gain = own_[half].gain(), norm = own_[half].error(2);
-      if (!job_.trusting) most += job_.relative * (fabsf(most) + norm * norm * __frcp_rn(2 * gain));
-      const bool everything = gain == 0;  // the point itself is too far out
+      const float gain = own_[half].gain();
+      const float cost = fmaf(limit[half], job_.relative, limit[half]) + gain * least_;
+      // If the point is too far out for fp16, or for its own type, nothing is ruled out.
+      const int most = cost < gain * most_ ? __float_as_int(cost) : INT_MAX;
       uint32_t columns = 0, groups = 0;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) columns |= (columns_[half][i] <= most || everything) << i;
-      for (const float low : groups_[half]) groups += fmaf(-job_.blur, fabsf(low), low) <= most;
-      if (outlier[half] || everything) groups = Code::kEvery;
-      if (point_ + 8 * half < job_.points) {
-        job_.out[point_ + 8 * half].of_lane[threadIdx.x % 4] =
-            Code::of(columns, number(groups_[half][0]), number(groups_[half][1]), groups);
-      }
+      for (int i = 0; i < kGroup; ++i) columns |= (columns_[half][i] <= most) << i;
+      for (const int low : groups_[half]) groups += low <= (most | job_.group_mask);
+      const Code code = Code::of(columns, groups_[half][0] & job_.group_mask,
+                                 groups_[half][1] & job_.group_mask, groups);
+      // Whole tiles of points have room for their codes.
+      job_.out[point_ + 8 * half].of_lane[threadIdx.x % 4] = code;
     }
   }
 
  private:
-  __device__ uint32_t number(float group) const { return __float_as_uint(group) & job_.group_mask; }
-
-  __device__ __forceinline__ void take(Scores& scores, int row_tile, int group) {
+  __device__ __forceinline__ void take_two(Scores& scores, int half, int group, int number) {
+    const auto at = [&](int i) { return __float_as_int(scores.at(half, group * kGroup + i)); };
+    const auto lowest_from = [&](int i) {
+      const int lowest = min3(min3(at(i), at(i + 1), at(i + 2)),
+                              min3(at(i + 3), at(i + 4), at(i + 5)), min(at(i + 6), at(i + 7)));
+      return (lowest & ~job_.group_mask) | (number + i / kGroup);
+    };
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        columns_[half][i] = fminf(columns_[half][i], scores.at(half, group * kGroup + i));
-      }
-      // Padding scores infinity, which the number would turn into NaN.
-      const float lowest = fminf(group_minimum(scores, half, group), kLargest<float>);
-      const float mine = __uint_as_float((__float_as_uint(lowest) & ~job_.group_mask) |
-                                         (row_tile * kGroups + group));
-      float (&best)[3] = groups_[half];
-      best[2] = fminf(best[2], fmaxf(best[1], mine));
-      best[1] = fminf(best[1], fmaxf(best[0], mine));
-      best[0] = fminf(best[0], mine);
-    }
+    for (int i = 0; i < kGroup; ++i)
+      columns_[half][i] = min3(columns_[half][i], at(i), at(kGroup + i));
+    const int a = lowest_from(0), b = lowest_from(kGroup), low = min(a, b), high = max(a, b);
+    int (&best)[3] = groups_[half];  // merges two sorted lists
+    best[2] = min3(best[2], max(best[1], low), max(best[0], high));
+    best[1] = min3(best[1], max(best[0], low), high);
+    best[0] = min(best[0], low);
   }
 
-  // An upper bound on the cost of this lane's best centre: its lower bound plus twice the error.
+  // An upper bound on the score, free of error, of this lane's best centre.
   __device__ float highest_cost(int half) const {
-    const float low = groups_[half][0];
-    const float4 errors = __ldg(job_.errors + 4 * number(low) + threadIdx.x % 4);
+    const int low = groups_[half][0];
+    const float4 errors =
+        __ldg(job_.errors + 4 * min(low & job_.group_mask, job_.groups - 1) + threadIdx.x % 4);
     const BoundColumns& own = own_[half];
-    const float error = own.error(0) * errors.x + own.error(1) * errors.y + own.error(2) * errors.z;
-    return fminf(fmaf(job_.blur, fabsf(low), low) + 2.001f * error, kInfinity<float>);
+    const float error = own.error(0) * errors.x + own.error(1) * errors.y +
+                        own.error(2) * errors.z + own.lift_error();
+    return fmaf(job_.error_share, error, __int_as_float(max(low | job_.group_mask, 0)));
   }
 
   const Arguments& job_;
+  float least_, most_;
   int point_;
   BoundColumns own_[2];
-  float columns_[2][kGroup], groups_[2][3];
+  int columns_[2][kGroup], groups_[2][3];
 };
 
-// A block lists its points that have several candidates, and gives each a warp.
+constexpr int kGatherThreads = 256;
+constexpr int kMostGathered = 4 * kGatherThreads;
+
+// Long stretches fill more teams; short ones fill more multiprocessors.
+__host__ __device__ int rows_per_gather(int count) {
+  return count > (1 << 18) ? kMostGathered : kGatherThreads;
+}
+
+Grid gather_grid(int count) { return {ceil_div(count, rows_per_gather(count)), kGatherThreads}; }
+
+// Lists, in no fixed order, the rows i of this block for which wanted(i, load(i)). Returns how
+// many.
+template <class Load, class Wanted>
+__device__ int gather_rows(int count, int (&list)[kMostGathered], Load load, Wanted wanted) {
+  __shared__ int size;
+  if (threadIdx.x == 0) size = 0;
+  const int first = blockIdx.x * rows_per_gather(count);
+  const int last = min(first + rows_per_gather(count), count);
+  decltype(load(0)) loaded[kMostGathered / kGatherThreads];
+#pragma unroll
+  for (int j = 0; j < kMostGathered / kGatherThreads; ++j) {
+    loaded[j] = load(min(first + j * kGatherThreads + int(threadIdx.x), last - 1));
+  }
+  __syncthreads();
+#pragma unroll
+  for (int j = 0; j < kMostGathered / kGatherThreads; ++j) {
+    const int i = first + j * kGatherThreads + threadIdx.x;
+    if (i < last && wanted(i, loaded[j])) list[atomicAdd(&size, 1)] = i;
+  }
+  __syncthreads();
+  return size;
+}
+
+// A block lists its points that have several candidates. It measures their candidates in rounds,
+// a team of lanes for each, and then each such point's thread takes the best of its own.
 template <class Real>
-__global__ __launch_bounds__(kGatherThreads, 2) void resolve_kernel(Nearest job,
-                                                                    const Candidates* found) {
-  __shared__ int close_calls[kMostGathered];
-  const int centres = job.centres.count, groups = ceil_div(centres, kCentresPerGroup);
+__global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void resolve_kernel(
+    Nearest job, const Candidates* found) {
+  constexpr int kRound = 1024;
+  __shared__ int close_calls[kMostGathered], listed;
+  __shared__ int points[kRound];
+  __shared__ Entry<Real> measured[kRound];
+  const int centres = job.centres.count, groups = groups_of(centres);
   // Past this, a tile of direct distances is the quicker way.
-  const int most_candidates = max(4 * kCentresPerGroup, 5 * groups);
+  const int most_candidates = max(2 * kCentresPerGroup, 5 * groups);
   bool unanswered = false;
+  if (threadIdx.x == 0) listed = 0;
   const int count = gather_rows(
       job.points.count, close_calls, [&](int i) { return found[i]; },
       [&](int i, const Candidates& candidates) {
         const int size = candidates.size(groups);
         if (size > 1 && size <= most_candidates) return true;
-        const int only = size == 1 ? candidates.at(0, groups) : centres;
+        const int only = size == 1 ? candidates.only() : centres;
         job.out[row_number(job.points, i)] = only < centres ? only : kUnanswered;
         unanswered |= only >= centres;
         return false;
@@ -206,21 +268,34 @@ __global__ __launch_bounds__(kGatherThreads, 2) void resolve_kernel(Nearest job,
     job.status->has_unanswered = true;
   }
 
-  const int lanes = lanes_for(ceil_div(job.points.width, kRun)), lane = threadIdx.x % kWarp;
-  for (int call = threadIdx.x / kWarp; call < count; call += kGatherThreads / kWarp) {
-    const Candidates candidates = found[close_calls[call]];
-    const int size = candidates.size(groups), number = row_number(job.points, close_calls[call]);
-    const Row<Real> point(job.points, number);
+  // Candidates are numbered through the block; a thread's own are from `first` to `last`.
+  for (int call = threadIdx.x, done = 0; call - threadIdx.x < count; call += kGatherThreads) {
+    const Candidates candidates = call < count ? found[close_calls[call]] : Candidates{};
+    const int point = row_number(job.points, close_calls[min(call, count - 1)]);
+    const int size = candidates.size(groups);
+    const int first = size > 0 ? atomicAdd(&listed, size) : 0, last = first + size;
+    __syncthreads();
     Entry<Real> best = Entry<Real>::last();
-    for (int first = 0; first < size; first += kWarp / lanes) {
-      const int centre =
-          min(candidates.at(min(first + lane / lanes, size - 1), groups), centres - 1);
-      const Entry<Real> mine{team_distance(job.metric, point, {job.centres, centre}, lanes),
-                             centre};
-      if (lane % lanes == 0 && mine < best) best = mine;
+    for (const int total = listed; done < total; done = min(done + kRound, total)) {
+      const int from = max(first, done), to = min(last, done + kRound);
+      for (int i = from; i < to; ++i) {
+        points[i - done] = point;
+        measured[i - done].row = min(candidates.at(i - first, groups), centres - 1);
+      }
+      __syncthreads();
+      for_each_in_teams(
+          min(kRound, total - done), job.points.width, [&](int i, int lanes, bool writes) {
+            const Real distance = team_distance<Real>(job.metric, {job.points, points[i]},
+                                                      {job.centres, measured[i].row}, lanes);
+            if (writes) measured[i].value = distance;
+          });
+      __syncthreads();
+      for (int i = from; i < to; ++i) {
+        if (measured[i - done] < best) best = measured[i - done];
+      }
+      __syncthreads();
     }
-    best = warp_first(best);
-    if (lane == 0) job.out[number] = best.row < centres ? best.row : 0;
+    if (size > 0) job.out[point] = best.row < centres ? best.row : 0;
   }
 }
 
@@ -233,10 +308,10 @@ struct Workspace {
 
   Workspace(void* base, int points, int centres, int width) {
     Carver carver(base);
-    groups = ceil_div(centres, kCentresPerGroup);
+    groups = groups_of(centres);
     packed = carver.take<char>(packed_rows_bytes(centres, width));
     errors = carver.take<float4>(4 * groups);
-    candidates = carver.take<Candidates>(points);
+    candidates = carver.take<Candidates>(round_up(points, 2 * kQueryTile));
     bytes = carver.bytes();
   }
 };
@@ -255,19 +330,21 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
   launch<group_errors_kernel>({ceil_div(4 * work.groups, 128), 128}, stream, work.packed,
                               work.groups, steps, work.errors);
 
-  uint32_t mask = 7;
-  while (mask < work.groups - 1u) mask = 2 * mask + 1;
-  const double direct =
-      job.points.is_double ? direct_error<double>(width) : direct_error<float>(width);
-  run_tile_loop<FindCandidates>(
-      packed_product(packed_points, job.points.count, work.packed, job.centres.count, steps, plan),
-      plan,
-      {work.candidates, packed_points, work.errors, job.points.count, work.groups, steps, mask,
-       (mask + 1) * 0x1p-22f, static_cast<float>(3 * direct), trusting},
-      stream);
+  int mask = 1;
+  while (mask < work.groups - 1) mask = 2 * mask + 1;
+  FindCandidates::Arguments arguments{work.candidates, packed_points, work.errors, frame.scale,
+                                      work.groups,     steps,         mask};
+  arguments.error_share = trusting ? 0x1p-10f : 2.001f;
   with_real(job.points.is_double, [&](auto real) {
-    launch<resolve_kernel<decltype(real)>>(gather_grid(job.points.count), stream, job,
-                                           work.candidates);
+    using Real = decltype(real);
+    const bool squared = job.metric == Metric::sqeuclidean;
+    arguments.relative = trusting ? 0 : static_cast<float>(3 * direct_error<Real>(width) + 0x1p-21);
+    arguments.least = squared ? 2.0 * std::numeric_limits<Real>::denorm_min() : 0;
+    arguments.most = squared ? kLargest<Real> : kInfinity<double>;
+    run_tile_loop<FindCandidates>(packed_product(packed_points, job.points.count, work.packed,
+                                                 job.centres.count, steps, plan),
+                                  plan, arguments, stream);
+    launch<resolve_kernel<Real>>(gather_grid(job.points.count), stream, job, work.candidates);
   });
 }
 

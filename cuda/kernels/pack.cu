@@ -93,11 +93,13 @@ __global__ __launch_bounds__(kThreads) void pack_rows_kernel(Packing job) {
   if (threadIdx.x % job.lanes != 0) return;
 
   const __half zero = __float2half_rn(0), infinity = __float2half_rn(kInfinity<float>);
+  const __half unit = __float2half_rn(kHighUnit);
   // A row with no direction is at distance 1, as if it were a unit vector along an axis of its own.
   const double half_square = (y.square + (row.has_no_direction() ? scale * scale : 0)) / 2;
-  if (!real) return store_bound_columns(job, index, kRowTile, {infinity, zero, zero, zero, zero});
+  if (!real)
+    return store_bound_columns(job, index, kRowTile, {zero, infinity, zero, zero, zero, zero});
   if (!(half_square <= kLargestBias)) {  // too far out for fp16: its bounds are infinite
-    return store_bound_columns(job, index, kRowTile, {zero, zero, infinity, zero, zero});
+    return store_bound_columns(job, index, kRowTile, {unit, zero, zero, infinity, zero, zero});
   }
   const double bias = job.metric == Metric::inner_product ? 0 : half_square;
   const __half high = __float2half_rn(static_cast<float>(bias / kHighUnit));
@@ -105,9 +107,9 @@ __global__ __launch_bounds__(kThreads) void pack_rows_kernel(Packing job) {
   const __half low = __float2half_rn(static_cast<float>(rest / kLowUnit));
   const double bias_error =
       fabs(rest - double{__half2float(low)} * kLowUnit) + sum_error(job.steps) * (bias + 1);
-  store_bound_columns(
-      job, index, kRowTile,
-      {high, low, half_above(bias_error / kLowUnit), half_above(y.norm), half_above(y.error)});
+  store_bound_columns(job, index, kRowTile,
+                      {unit, high, low, half_above(bias_error / kLowUnit), half_above(y.norm),
+                       half_above(y.error)});
 }
 
 // The power of two that brings a vector with this largest magnitude to a norm of at most 2^14.
@@ -171,7 +173,8 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, flo
   if (threadIdx.x % job.lanes != 0 || !real) return;
 
   if (bounds) bounds[index] = bound;
-  if (factor == 0) return;
+  const double lift = bounds ? 0 : z.norm * z.norm / gain * (0.51 / kHighUnit);
+  if (factor == 0 || lift > 0x1p15) return;
 
   const double error = z.error + (sum_error(job.steps) + (centred ? 0 : relative)) * z.norm;
   const auto cautious = [&](double value) {
@@ -179,7 +182,7 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, flo
     return caution < 0 ? __hneg(magnitude) : magnitude;
   };
   store_bound_columns(job, index, kQueryTile,
-                      {half_above(gain * kHighUnit), half_above(gain * kLowUnit),
+                      {half_above(lift), half_above(gain * kHighUnit), half_above(gain * kLowUnit),
                        cautious(gain * kLowUnit), cautious(error), cautious(z.norm)});
 }
 

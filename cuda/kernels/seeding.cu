@@ -132,7 +132,8 @@ class MarkCloser {
       const double norm = fmax(own.error(2) * (1 - 0x1p-9) - 2 * own.error(1) - 0x1p-13, 0.0);
       const double limit =
           own.gain() * half_square * (1 + job_.relative) - norm * norm / (2 * own.gain());
-      limit_[half] = own.gain() > 0 ? __double2float_ru(limit) : kInfinity<float>;
+      limit_[half] = own.gain() > 0 ? __double2float_ru(limit + own.lift() + own.lift_error())
+                                    : kInfinity<float>;
     }
   }
 
@@ -210,10 +211,13 @@ __device__ double try_candidate(const Trials& trials, int slot, int block) {
     const bool counts = i < size && lane % lanes == 0;
     const Real before = counts ? closest[point] : 0;
     const Real distance = team_distance(job.metric, {job.points, point}, candidate, lanes);
-    if (!counts || !(distance < before)) continue;
-    gain +=
-        weight_of(job.costs, point) * (cost_of(job.costs, before) - cost_of(job.costs, distance));
-    if (Commit) closest[point] = distance;
+    if (!counts) continue;
+    // If every point is measured, the costs that remain rank the candidates with no cancellation.
+    const double saved = trials.planes ? cost_of(job.costs, before) : 0;
+    if (distance < before || !trials.planes) {
+      gain += weight_of(job.costs, point) * (saved - cost_of(job.costs, fmin(distance, before)));
+    }
+    if (Commit && distance < before) closest[point] = distance;
   }
   return gain;
 }

@@ -142,7 +142,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         int64_t* out
         Status* status
 
-    void c_nearest_direct "gpuknn::nearest_direct"(Nearest, Stream) except +
+    void c_nearest_direct "gpuknn::nearest_direct"(Nearest, void*, Stream) except +
     void c_nearest_distances "gpuknn::nearest_distances"(Nearest, void*, Stream) except +
     size_t c_nearest_tensor_bytes "gpuknn::nearest_tensor_bytes"(int, int, int)
     void c_nearest_tensor "gpuknn::nearest_tensor"(
@@ -161,6 +161,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         const int64_t* nearest
         int* labels
         void* table
+        int block_points
 
     size_t c_cluster_table_bytes "gpuknn::cluster_table_bytes"(Matrix, int)
     void c_clear_sums "gpuknn::clear_sums"(Clusters, Stream) except +

@@ -280,10 +280,10 @@ cdef Nearest as_nearest(view) except *:
                    <int64_t*>address(out), <Status*>address(status))
 
 
-def nearest_direct(job, uintptr_t stream):
+def nearest_direct(job, uintptr_t distances, uintptr_t stream):
     cdef Nearest c_job = as_nearest(job)
     with nogil:
-        c_nearest_direct(c_job, address(stream))
+        c_nearest_direct(c_job, address(distances), address(stream))
 
 
 def nearest_distances(job, uintptr_t out, uintptr_t stream):
@@ -309,10 +309,10 @@ def nearest_tensor(job, frame, uintptr_t packed, plan, bool trusting, uintptr_t 
 # ---- Cluster sums --------------------------------------------------------------------------------
 
 cdef Clusters as_clusters(view) except *:
-    points, count, weights, weight_shrink, shrinks, nearest, labels, table = view
+    points, count, weights, weight_shrink, shrinks, nearest, labels, table, block_points = view
     return Clusters(as_matrix(points), count, <double*>address(weights), weight_shrink,
                     <double*>address(shrinks), <int64_t*>address(nearest), <int*>address(labels),
-                    address(table))
+                    address(table), block_points)
 
 
 def describe_columns_bytes(rows):

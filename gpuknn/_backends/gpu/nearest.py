@@ -54,7 +54,7 @@ def find_nearest(
 
     job = Nearest(points, centres, code, answers.indices, call.status)
     if plan.kernel == "direct":
-        native.nearest_direct(job, stream)
+        native.nearest_direct(job, answers.distances, stream)
     else:
         frame = choose_frame(call, centres)
         workspace = packed + native.packed_rows_bytes(plan.batch, points.width)
@@ -63,7 +63,7 @@ def find_nearest(
             native.pack_points(Screen(batch, code, frame, packed), stream)
             part = batch, *job[1:]
             native.nearest_tensor(part, frame, packed, plan.tiles, trusting, workspace, stream)
-    native.nearest_distances(job, answers.distances, stream)
+        native.nearest_distances(job, answers.distances, stream)
     call.check_finite(centres)
     if call.finish():  # points that are not finite show up here, so they need no pass of their own
         call.check_finite(points)

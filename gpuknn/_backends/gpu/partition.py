@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..plan import plan_sums
 from ..protocol import Array, Step
 from .nearest import search_centres
 from .points import Points
@@ -133,10 +134,10 @@ class GpuPartition:
             self._native.find_normalisers(raw, kind, job.centres.normalisers, 0, stream)
         self._settled, self._trusted = not plan.fused, trusting and plan.kernel == "tensor"
         if plan.kernel == "direct":
-            self._native.nearest_direct(job, stream)
+            self._native.nearest_direct(job, 0, stream)
         elif plan.kernel == "tensor":
             _, _, frame, packed = points.screen
-            
+
             workspace = self._runtime.pointer(self._centres.workspace)
             self._native.nearest_tensor(job, frame, packed, plan.tiles, trusting, workspace, stream)
         else:
@@ -165,7 +166,13 @@ class GpuPartition:
             labels, table = map(self._runtime.pointer, centres.held)
             scaling = points.weights, points.weight_shrink, points.shrinks
             centres.clusters = Clusters(
-                points.matrix, centres.count, *scaling, self._nearest, labels, table
+                points.matrix,
+                centres.count,
+                *scaling,
+                self._nearest,
+                labels,
+                table,
+                plan_sums(self._runtime.card, points.matrix.size, centres.count),
             )
             self._native.clear_sums(centres.clusters, stream)
         self._native.update_sums(centres.clusters, stream)

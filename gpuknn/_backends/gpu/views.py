@@ -71,6 +71,7 @@ class Clusters(NamedTuple):
     nearest: int
     labels: int
     table: int
+    block_points: int
 
 
 class Costs(NamedTuple):

@@ -3,7 +3,7 @@
 Nothing here touches a GPU, so plans can be printed and tested for any card.
 """
 
-from .nearest import NearestCentre, NearestPlan, plan_nearest
+from .nearest import NearestCentre, NearestPlan, plan_nearest, plan_sums
 from .pairwise import Pairwise, ProductPlan, plan_pairwise
 from .search import (
     DirectPlan,
@@ -36,5 +36,6 @@ __all__ = [
     "plan_pairwise",
     "plan_search",
     "plan_structure",
+    "plan_sums",
     "plan_tiles",
 ]

@@ -84,11 +84,19 @@ def plan_nearest(
         return NearestPlan(kernel, shape.n_points)
     steps, row_tiles = screen_steps(shape.width), ceil_div(shape.n_centres, ROW_TILE)
     packed = 2 * STEP * steps
-    room = workspace - (row_tiles + 1) * ROW_TILE * (packed + 2) - 1024
+    room = workspace - row_tiles * ROW_TILE * (packed + 2) - 1024
     most = max(1, room // (packed + 16) // ROW_TILE) * ROW_TILE
     batches = ceil_div(shape.n_points, most)
     batch = min(shape.n_points, ceil_div(shape.n_points, batches * ROW_TILE) * ROW_TILE)
     return NearestPlan(kernel, batch, plan_tiles(card, batch, row_tiles, steps, whole_rows=True))
+
+
+def plan_sums(card: Card, n_points: int, n_centres: int) -> int:
+    """The points that a block takes in cuda/kernels/cluster_sums.cu: the more, the fewer atomics."""
+    # A move takes 4 bytes for each of its two clusters, which share 31 bits with the point.
+    most = min(8192, (card.shared_memory - 6144) // 8, 1 << (31 - n_centres.bit_length()))
+    blocks = card.multiprocessors * ceil_div(n_points, most * card.multiprocessors)
+    return min(most, max(128, ceil_div(n_points, blocks)))
 
 
 def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:

@@ -36,7 +36,7 @@ class TilePlan(NamedTuple):
     query_slots: int
     """Whole query tiles kept in shared memory; with 0, queries come through the stages."""
     lead: int
-    """Stages of a tile that one warpgroup issues before the other may start."""
+    """Stages of a tile that one warpgroup issues before the other may start; 0 for no turns."""
 
     def shared_bytes(self, steps: int) -> int:
         """The most shared memory that a block asks for."""
@@ -50,8 +50,8 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def screen_steps(width: int) -> int:
-    """The steps of a row with the five columns of cuda/common/bound.cuh."""
-    return ceil_div(width + 5, STEP)
+    """The steps of a row with the six columns of cuda/common/bound.cuh."""
+    return ceil_div(width + 6, STEP)
 
 
 def plan_tiles(
@@ -103,7 +103,7 @@ def _wgmma_ring(room: int, steps: int, row_tiles: int) -> tuple[int, int, int, i
     stages = min(room // (stage_steps * step_bytes), _MOST_STAGES)
     # The stages between the two warpgroups are not free for loads in flight.
     lead = max(1, min(ceil_div(steps, stage_steps), stages - 3))
-    return stages, stage_steps, query_slots, lead
+    return stages, stage_steps, query_slots, lead if steps > 3 else 0
 
 
 def _balanced_span(groups: int, row_tiles: int, workers: int, steps: int) -> int:
