@@ -1,6 +1,10 @@
-"""Time the CPU backend against scikit-learn's brute force, for ``fit`` plus ``kneighbors``.
+"""Time the CPU backend against scikit-learn.
 
-    python benchmarks/cpu.py [--scale 8] [--repeats 5]
+    python benchmarks/cpu.py [knn | kmeans | kmeans++ | argmin] [--scale 8] [--repeats 5]
+
+``knn`` is ``fit`` plus ``kneighbors`` against brute force, ``kmeans`` is ``KMeans.fit`` for 20
+iterations from given centres, ``kmeans++`` is ``kmeans_plusplus``, and ``argmin`` is
+``pairwise_distances_argmin_min``.
 
 The two libraries take turns, and the table shows the best time of each, so that a busy machine
 does not favour either. Both use every core. If ``OPENBLAS_CORETYPE`` is set, unset it (together
@@ -10,54 +14,134 @@ with ``OPENBLAS_L2_SIZE``): it can force a slower matrix product on both.
 import argparse
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import joblib
 import numpy as np
 import sklearn
+import sklearn.cluster
+import sklearn.metrics
 import sklearn.neighbors
 from threadpoolctl import threadpool_info
 
 import gpuknn
 
+DTYPES = ("float32", "float64")
+
 ROWS_BY_WIDTH = {3: 30_000, 32: 30_000, 128: 20_000, 768: 6_000}
 NEIGHBORS = (1, 10, 100)
 BATCHES = (1, 50, 2000)
+
+# For each width, the rows that go with each number of centres. The largest shapes have few rows,
+# so that a comparison takes about a minute or less on two cores.
+ROWS_BY_CENTRES = {
+    3: {8: 100_000, 64: 50_000, 1024: 20_000},
+    32: {8: 50_000, 64: 50_000, 1024: 10_000},
+    128: {8: 30_000, 64: 20_000, 1024: 5_000},
+    768: {8: 10_000, 64: 10_000, 1024: 2_000},
+}
+ITERATIONS = 20
+
+DEFAULT_REPEATS = 3
+SECONDS_PER_CASE = 1
 
 # Idle BLAS and OpenMP threads spin for a while, and would slow whichever library runs next.
 SETTLE_SECONDS = 0.03
 
 
 class Case(NamedTuple):
+    """Two calls that do the same work, and return values that agree within ``tolerance``."""
+
     rows: np.ndarray
-    queries: np.ndarray
-    k: int
+    sizes: dict[str, int]
+    ours: Callable[[], object]
+    theirs: Callable[[], object]
+    tolerance: float = 1e-4
 
 
-def cases(scale: int) -> Iterator[Case]:
+def knn_cases(scale: int) -> Iterator[Case]:
+    def search(model, rows, queries):
+        return model.fit(rows).kneighbors(queries)[0]
+
     rng = np.random.default_rng(0)
-    for (width, n_rows), dtype in itertools.product(ROWS_BY_WIDTH.items(), ("float32", "float64")):
+    for (width, n_rows), dtype in itertools.product(ROWS_BY_WIDTH.items(), DTYPES):
         rows = rng.standard_normal((scale * n_rows, width), dtype)
         for n_queries, k in itertools.product(BATCHES, NEIGHBORS):
-            yield Case(rows, rng.standard_normal((n_queries, width), dtype), k)
+            queries = rng.standard_normal((n_queries, width), dtype)
+            models = (
+                gpuknn.NearestNeighbors(n_neighbors=k),
+                sklearn.neighbors.NearestNeighbors(n_neighbors=k, algorithm="brute"),
+            )
+            calls = (partial(search, model, rows, queries) for model in models)
+            yield Case(rows, {"Queries": n_queries, "k": k}, *calls)
 
 
-def best_seconds(case: Case, repeats: int) -> tuple[float, float]:
+def rows_and_centres(scale: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows with no clusters in them, on which k-means is slow to settle."""
+    rng = np.random.default_rng(0)
+    for (width, shapes), dtype in itertools.product(ROWS_BY_CENTRES.items(), DTYPES):
+        for n_centres, n_rows in shapes.items():
+            yield tuple(rng.standard_normal((n, width), dtype) for n in (scale * n_rows, n_centres))
+
+
+def kmeans_cases(scale: int) -> Iterator[Case]:
+    def fit(KMeans, rows, start):
+        model = KMeans(len(start), init=start, n_init=1, max_iter=ITERATIONS, tol=0)
+        return model.fit(rows).inertia_
+
+    for rows, centres in rows_and_centres(scale):
+        classes = gpuknn.KMeans, sklearn.cluster.KMeans
+        calls = (partial(fit, KMeans, rows, rows[: len(centres)]) for KMeans in classes)
+        yield Case(rows, {"Centres": len(centres)}, *calls, tolerance=1e-2)
+
+
+def seeding_cases(scale: int) -> Iterator[Case]:
+    def count_seeds(kmeans_plusplus, rows, n_centres):
+        """The seeds themselves part ways at the first near tie."""
+        return len(set(kmeans_plusplus(rows, n_centres, random_state=0)[1]))
+
+    for rows, centres in rows_and_centres(scale):
+        functions = gpuknn.kmeans_plusplus, sklearn.cluster.kmeans_plusplus
+        calls = (partial(count_seeds, function, rows, len(centres)) for function in functions)
+        yield Case(rows, {"Centres": len(centres)}, *calls)
+
+
+def argmin_cases(scale: int) -> Iterator[Case]:
+    def distances(module, rows, centres):
+        return module.pairwise_distances_argmin_min(rows, centres)[1]
+
+    for rows, centres in rows_and_centres(4 * scale):
+        calls = (partial(distances, module, rows, centres) for module in (gpuknn, sklearn.metrics))
+        yield Case(rows, {"Centres": len(centres)}, *calls)
+
+
+COMPARISONS = {
+    "knn": knn_cases,
+    "kmeans": kmeans_cases,
+    "kmeans++": seeding_cases,
+    "argmin": argmin_cases,
+}
+
+
+def timed(call: Callable[[], object]) -> tuple[float, object]:
+    time.sleep(SETTLE_SECONDS)
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
+
+
+def best_seconds(case: Case, repeats: int | None) -> tuple[float, float]:
     """Return gpuknn's time and scikit-learn's, having checked that they agree."""
-    models = (
-        gpuknn.NearestNeighbors(n_neighbors=case.k, device="cpu"),
-        sklearn.neighbors.NearestNeighbors(n_neighbors=case.k, algorithm="brute"),
-    )
-    seconds = np.empty((repeats, 2))
-    distances = {}
-    for repeat, (side, model) in itertools.product(range(repeats), enumerate(models)):
-        time.sleep(SETTLE_SECONDS)
-        start = time.perf_counter()
-        distances[side], _ = model.fit(case.rows).kneighbors(case.queries)
-        seconds[repeat, side] = time.perf_counter() - start
-    np.testing.assert_allclose(distances[0], distances[1], rtol=1e-4)
-    return tuple(seconds.min(axis=0))
+    seconds = []
+    for _ in range(repeats or DEFAULT_REPEATS):
+        times, results = zip(timed(case.ours), timed(case.theirs), strict=True)
+        np.testing.assert_allclose(*results, rtol=case.tolerance)
+        seconds.append(times)
+        if repeats is None and np.sum(seconds) > SECONDS_PER_CASE:
+            break
+    return tuple(np.min(seconds, axis=0))
 
 
 def describe_machine() -> str:
@@ -69,25 +153,36 @@ def describe_machine() -> str:
     return f"{joblib.cpu_count()} cores, {', '.join(blas)}, scikit-learn {sklearn.__version__}"
 
 
+def print_row(cells: dict[str, str], with_heading: bool) -> None:
+    widths = [max(7, len(name)) for name in cells]
+    heading = [list(cells), [":".rjust(width, "-") for width in widths]] if with_heading else []
+    for line in (*heading, cells.values()):
+        print("|", " | ".join(map(str.rjust, line, widths)), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("comparison", nargs="?", choices=COMPARISONS, default="knn")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the row counts")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="by default up to 3, fewer for slow cases")
     args = parser.parse_args()
 
+    gpuknn.set_config(device="cpu")
     print(describe_machine(), end="\n\n")
-    print("|    Rows | Width | Type    | Queries |   k | gpuknn ms | scikit-learn ms | Ratio |")
-    print("|--------:|------:|---------|--------:|----:|----------:|----------------:|------:|")
     ratios = []
-    for case in cases(args.scale):
+    for case in COMPARISONS[args.comparison](args.scale):
         ours, theirs = best_seconds(case, args.repeats)
+        cells = {
+            "Rows": f"{len(case.rows):,}",
+            "Width": str(case.rows.shape[1]),
+            "Type": str(case.rows.dtype),
+            **{name: f"{size:,}" for name, size in case.sizes.items()},
+            "gpuknn ms": f"{ours * 1e3:.1f}",
+            "scikit-learn ms": f"{theirs * 1e3:.1f}",
+            "Ratio": f"{ours / theirs:.2f}",
+        }
+        print_row(cells, with_heading=not ratios)
         ratios.append(ours / theirs)
-        n_rows, width = case.rows.shape
-        print(
-            f"| {n_rows:7,} | {width:5} | {case.rows.dtype} | {len(case.queries):7,} | {case.k:3} "
-            f"| {ours * 1e3:9.1f} | {theirs * 1e3:15.1f} | {ratios[-1]:5.2f} |",
-            flush=True,
-        )
     print(f"\ngpuknn's time over scikit-learn's: median {np.median(ratios):.2f}", end=", ")
     print(f"worst {max(ratios):.2f}")
 
