@@ -41,7 +41,10 @@ def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
         validate_data(estimator, X, reset=reset, skip_check_array=True)
         return check_matrix(X, origin, estimator)
     rows = check_matrix(X, origin, estimator)
-    if reset or rows.shape[1] != estimator.n_features_in_ or "feature_names_in_" in vars(estimator):
+    has_names = "feature_names_in_" in vars(estimator)
+    if reset and not has_names:
+        estimator.n_features_in_ = rows.shape[1]
+    elif has_names or rows.shape[1] != estimator.n_features_in_:
         validate_data(estimator, rows, reset=reset, skip_check_array=True)
     return rows
 

@@ -78,6 +78,11 @@ class Row {
     prefetch_line(data_ + feature * (is_double_ ? 8 : 4));
   }
 
+  // Asks for as much of the row as a team reads first.
+  __device__ void prefetch_start() const {
+    for (int feature = 0; feature < min(width_, 128); feature += 16) prefetch(feature);
+  }
+
  private:
   __device__ Real normalised(Real value) const { return fma(value - mean_, factor_, rest_); }
 

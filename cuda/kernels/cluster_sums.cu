@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kLimbs = 3;
 constexpr int kUpdateThreads = 1024, kMostPerThread = 8;
+constexpr int kAhead = 6;
 constexpr int kMoveThreads = 128;
 
 struct Counters {
@@ -152,17 +153,23 @@ __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Ta
 
   for (int feature = threadIdx.x % lanes; feature < width; feature += 4 * lanes) {
     Partial sums[4], weights;
+    const auto point_of = [&](unsigned move) {
+      return blockIdx.x * job.block_points + (move / 2 & ((1 << point_bits) - 1));
+    };
+    // The team's lanes between them ask for the features that it reads from a later row.
+    const auto prefetch = [&](int i) {
+      if (i < stop)
+        Row<Real>(job.points, point_of(moves[i]))
+            .prefetch(min(feature + 3 * (feature % lanes), width - 1));
+    };
+    for (int i = 1; i < kAhead; ++i) prefetch(start + i);
     for (int i = start; i < stop; ++i) {
-      const auto point_of = [&](unsigned move) {
-        return blockIdx.x * job.block_points + (move / 2 & ((1 << point_bits) - 1));
-      };
+      prefetch(i + kAhead);
       const unsigned move = moves[i], cluster = move / 2 >> point_bits;
       const Row<Real> row(job.points, point_of(move));
       Real values[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) values[j] = row[min(feature + j * lanes, width - 1)];
-      Row<Real>(job.points, point_of(moves[min(i + 3, stop - 1)]))
-          .prefetch(min(feature + 3 * (feature % lanes), width - 1));
       double weight = job.weights ? job.weights[point_of(move)] * job.weight_shrink : 1;
       if (move % 2) weight = -weight;
 #pragma unroll

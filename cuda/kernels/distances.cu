@@ -17,6 +17,11 @@ constexpr int kPanel = 64;  // rows that the block loads at once: four features 
 
 struct AnyOperator {};
 
+// No other kernel must match the bits of a Manhattan distance, and its rows need no preparing. So
+// it keeps one sum for each pair, over shorter stretches, and has registers left for a third block.
+template <class Op>
+constexpr bool kIsLean = std::is_same_v<Op, AbsoluteGap>;
+
 struct Job {
   Matrix queries, rows;
   Formula formula;
@@ -53,13 +58,13 @@ struct Block {
 };
 
 // Adds a staged run to the sums, in groups of Unrolled features. Those past the width are zeros.
-template <int Unrolled, class Op, class Real>
+template <int Unrolled, bool Lean, class Op, class Real>
 __device__ __forceinline__ void add_run(Op op, Real (&sums)[Block<Real>::kPairs],
                                         const typename Block<Real>::Stage& stage, int features) {
   using B = Block<Real>;
   Real run[B::kPairs];
 #pragma unroll
-  for (Real& sum : run) sum = -Real{0};  // adding to this is free: it changes nothing
+  for (int i = 0; i < B::kPairs; ++i) run[i] = Lean ? sums[i] : -Real{0};
 #pragma unroll 1
   for (int first = 0; first < (Unrolled == kRun ? 1 : features); first += Unrolled) {
 #pragma unroll
@@ -76,7 +81,7 @@ __device__ __forceinline__ void add_run(Op op, Real (&sums)[Block<Real>::kPairs]
     }
   }
 #pragma unroll
-  for (int i = 0; i < B::kPairs; ++i) sums[i] = op.join(sums[i], run[i]);
+  for (int i = 0; i < B::kPairs; ++i) sums[i] = Lean ? run[i] : op.join(sums[i], run[i]);
 }
 
 // Adds up features `start` to `stop`. Returns whether this thread staged a tiny value.
@@ -100,14 +105,14 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
     auto& stage = block.stages[first / kRun % 2];
 #pragma unroll
     for (int p = 0; p < B::kPanels; ++p) {
-      if constexpr (!std::is_same_v<Op, AbsoluteGap>) {
+      if constexpr (!kIsLean<Op>) {
         block.sources[p * kPanel + my_row].normalise(next[p], first + my_feature);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         Real value = next[p][i];
         if constexpr (std::is_same_v<Op, AnyOperator>) value = operand(formula.metric, value);
-        if constexpr (!std::is_same_v<Op, AbsoluteGap>) saw_tiny |= is_tiny(value);
+        if constexpr (!kIsLean<Op>) saw_tiny |= is_tiny(value);
         stage[p][my_feature + i][my_row / 4].at[my_row % 4] = value;
       }
     }
@@ -115,23 +120,27 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
     if (first + kRun < stop) fetch(first + kRun);
     const int features = min(kRun, stop - first);
     if constexpr (std::is_same_v<Op, AnyOperator>) {
-      with_operator(formula, denominator, [&](auto op) { add_run<1>(op, sums, stage, features); });
+      with_operator(formula, denominator,
+                    [&](auto op) { add_run<1, false>(op, sums, stage, features); });
     } else if (features == kRun) {
-      add_run<kRun>(Op{}, sums, stage, kRun);
+      add_run<kRun, kIsLean<Op>>(Op{}, sums, stage, kRun);
     } else {
-      add_run<1>(Op{}, sums, stage, features);
+      add_run<1, kIsLean<Op>>(Op{}, sums, stage, features);
     }
   }
   return saw_tiny;
 }
 
 template <class Op, class Real>
-__global__ __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1) void distances_kernel(Job job) {
+__global__ __launch_bounds__(kThreads, kIsLean<Op>         ? 3
+                                       : sizeof(Real) == 4 ? 2
+                                                           : 1) void distances_kernel(Job job) {
   using B = Block<Real>;
   constexpr bool kAny = std::is_same_v<Op, AnyOperator>;
+  constexpr int kPass = kIsLean<Op> ? kStretch / 4 : kStretch;
   __shared__ B block;
   const Matrix &queries = job.queries, &rows = job.rows;
-  const Metric metric = std::is_same_v<Op, AbsoluteGap> ? Metric::manhattan : job.formula.metric;
+  const Metric metric = kIsLean<Op> ? Metric::manhattan : job.formula.metric;
   const int query_tiles = ceil_div(queries.count, kPanel);
   const int first_query = blockIdx.x % query_tiles * kPanel;
   const int first_row = blockIdx.x / query_tiles * B::kColumns;
@@ -152,12 +161,12 @@ __global__ __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1) void distances
 
   // The sum of the earlier passes, or the denominator of a ratio, waits in the output.
   const bool ratio = kAny && is_ratio(metric);
-  const int passes = ratio ? 2 : ceil_div(rows.width, kStretch);
+  const int passes = ratio ? 2 : ceil_div(rows.width, kPass);
   uint32_t unmarked = 0;
   bool saw_tiny = false;
   for (int pass = 0; pass < passes; ++pass) {
-    const int start = ratio ? 0 : pass * kStretch;
-    const int stop = ratio ? rows.width : min(start + kStretch, rows.width);
+    const int start = ratio ? 0 : pass * kPass;
+    const int stop = ratio ? rows.width : min(start + kPass, rows.width);
     Real sums[B::kPairs] = {};
     __syncthreads();
     saw_tiny |= add_features<Op>(block, sums, job.formula, ratio && pass == 0, start, stop);

@@ -247,7 +247,7 @@ __global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void res
     Nearest job, const Candidates* found) {
   constexpr int kRound = 1024;
   __shared__ int close_calls[kMostGathered], listed;
-  __shared__ int points[kRound];
+  __shared__ int owners[kRound];
   __shared__ Entry<Real> measured[kRound];
   const int centres = job.centres.count, groups = groups_of(centres);
   // Past this, a tile of direct distances is the quicker way.
@@ -258,7 +258,10 @@ __global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void res
       job.points.count, close_calls, [&](int i) { return found[i]; },
       [&](int i, const Candidates& candidates) {
         const int size = candidates.size(groups);
-        if (size > 1 && size <= most_candidates) return true;
+        if (size > 1 && size <= most_candidates) {
+          Row<Real>(job.points, row_number(job.points, i)).prefetch_start();
+          return true;
+        }
         const int only = size == 1 ? candidates.only() : centres;
         job.out[row_number(job.points, i)] = only < centres ? only : kUnanswered;
         unanswered |= only >= centres;
@@ -270,32 +273,34 @@ __global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void res
 
   // Candidates are numbered through the block; a thread's own are from `first` to `last`.
   for (int call = threadIdx.x, done = 0; call - threadIdx.x < count; call += kGatherThreads) {
-    const Candidates candidates = call < count ? found[close_calls[call]] : Candidates{};
-    const int point = row_number(job.points, close_calls[min(call, count - 1)]);
-    const int size = candidates.size(groups);
+    const int mine = close_calls[min(call, count - 1)];
+    const int size = call < count ? Candidates(found[mine]).size(groups) : 0;
     const int first = size > 0 ? atomicAdd(&listed, size) : 0, last = first + size;
     __syncthreads();
     Entry<Real> best = Entry<Real>::last();
     for (const int total = listed; done < total; done = min(done + kRound, total)) {
       const int from = max(first, done), to = min(last, done + kRound);
-      for (int i = from; i < to; ++i) {
-        points[i - done] = point;
-        measured[i - done].row = min(candidates.at(i - first, groups), centres - 1);
+      const int round = min(kRound, total - done);
+      for (int i = from; i < to; ++i) owners[i - done] = mine, measured[i - done].row = i - first;
+      __syncthreads();
+      for (int i = threadIdx.x; i < round; i += kGatherThreads) {
+        const Candidates of_owner = found[owners[i]];
+        measured[i].row = min(of_owner.at(measured[i].row, groups), centres - 1);
       }
       __syncthreads();
-      for_each_in_teams(
-          min(kRound, total - done), job.points.width, [&](int i, int lanes, bool writes) {
-            const Real distance = team_distance<Real>(job.metric, {job.points, points[i]},
-                                                      {job.centres, measured[i].row}, lanes);
-            if (writes) measured[i].value = distance;
-          });
+      for_each_in_teams(round, job.points.width, [&](int i, int lanes, bool writes) {
+        const Real distance =
+            team_distance<Real>(job.metric, {job.points, row_number(job.points, owners[i])},
+                                {job.centres, measured[i].row}, lanes);
+        if (writes) measured[i].value = distance;
+      });
       __syncthreads();
       for (int i = from; i < to; ++i) {
         if (measured[i - done] < best) best = measured[i - done];
       }
       __syncthreads();
     }
-    if (size > 0) job.out[point] = best.row < centres ? best.row : 0;
+    if (size > 0) job.out[row_number(job.points, mine)] = best.row < centres ? best.row : 0;
   }
 }
 

@@ -82,7 +82,7 @@ class Partition(Protocol):
 
     @property
     def variance(self) -> float:
-        """The unweighted variance of a feature, averaged over the features."""
+        """The unweighted variance of a feature (of unit rows, under cosine), averaged."""
 
     def seeding(self, first: int) -> Seeding:
         """Begin k-means++ with row ``first`` chosen. This needs no centres."""

@@ -112,6 +112,15 @@ class Call:
     def drop_workspace(self) -> None:
         self._workspace = None
 
+    @contextmanager
+    def before(self) -> Iterator[None]:
+        """Wait, after the block, only for what was queued before it."""
+        event = self.native.record_event(self.stream)
+        try:
+            yield
+        finally:
+            self.native.wait_for_event(event)
+
     def finish(self, wait: bool = True) -> bool:
         """Wait for the kernels, and return whether they left anything unanswered."""
         if wait:

@@ -42,8 +42,9 @@ def fill_distances(
     plan, workspace = call.workspace(_sized_plan, shape)
     if plan is None:
         call.check_finite(queries, rows)
-        call.finish()
-        native.direct_distances(queries, rows, code, metric.p, out, rows.size, call.stream)
+        with call.before():
+            native.direct_distances(queries, rows, code, metric.p, out, rows.size, call.stream)
+        call.finish(wait=False)
         return
 
     checked = False

@@ -63,12 +63,9 @@ class GpuPartition:
         unit = centres.normalisers is not None
         move = pointer(centres.current), pointer(centres.spare)
         self._native.move_centres(clusters, unit, *move, call.status, call.stream)
-        moved = self._native.record_event(call.stream)
-        try:
+        with call.before():
             if centres.plan.fused:
                 self._swap_centres()
-        finally:
-            self._native.wait_for_event(moved)
         changed, shift, n_empty, left_out = call.report()
 
         stands = not (n_empty or left_out)

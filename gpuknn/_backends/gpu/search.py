@@ -31,9 +31,13 @@ def find_neighbors(
 ) -> None:
     """Fill in ``answers``, and wait for them."""
     trusting = precision == "tf32" and not queries.is_double
-    _run_plan(call, index, queries, answers, 0, trusting)
-    call.check_finite(queries)  # queued last, since the kernels above are in more of a hurry
+    if not isinstance(_run_plan(call, index, queries, answers, 0, trusting), ScreenPlan):
+        call.check_finite(queries)
     if call.finish():
+        call.check_finite(
+            queries
+        )  # a screen leaves such queries unanswered, so it checks no sooner
+        call.finish()
         _settle(call, index, queries, answers, _MOST_NESTING)
 
 
@@ -57,7 +61,7 @@ def _run_plan(
     answers: Answers,
     attempt: int,
     trusting: bool = False,
-) -> None:
+) -> SearchPlan:
     native, rows, total = call.native, index.matrix, queries.size
     itemsize, metric = 8 if queries.is_double else 4, METRIC_CODES[index.metric.name]
     shape = Search(
@@ -76,6 +80,7 @@ def _run_plan(
             )
         else:
             native.tree_search(rows, index.tree, metric, batch, answers, plan, call.stream)
+    return plan
 
 
 def search_unanswered(

@@ -102,7 +102,7 @@ def _wgmma_ring(room: int, steps: int, row_tiles: int) -> tuple[int, int, int, i
     stage_steps = _even_stage(steps, min(room // (3 * step_bytes), _MOST_STAGE_STEPS))
     stages = min(room // (stage_steps * step_bytes), _MOST_STAGES)
     # The stages between the two warpgroups are not free for loads in flight.
-    lead = max(1, min(ceil_div(steps, stage_steps), stages - 3))
+    lead = max(1, min(ceil_div(steps, stage_steps), stages - (2 if query_slots else 3)))
     return stages, stage_steps, query_slots, lead if steps > 3 else 0
 
 
