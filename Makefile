@@ -4,14 +4,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
-BENCH_SUITES ?= knn
-BENCH_CASES ?= ^knn
+BENCH_SUITES ?= knn pairwise argmin kmeans
+BENCH_CASES ?= ^(knn|pairwise|argmin|kmeans)
 
 BIN := $(VENV)/bin
 CXX_FILES = $(shell find cuda tests -type f \
 	\( -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' -o -name '*.cpp' \))
 
-.PHONY: help build demo test lint format bench dist clean distclean
+.PHONY: help build demo test sanitize lint format bench dist clean distclean
 .NOTPARALLEL:  # Targets share one environment, and the kernel build is parallel by itself.
 
 help:  ## List these targets
@@ -25,6 +25,12 @@ demo: build  ## Run examples/quickstart.py
 
 test: build  ## Run the tests on every available backend
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+sanitize: build  ## Run every kernel under compute-sanitizer; needs a GPU and the CUDA toolkit
+	for tool in memcheck racecheck; do \
+		GPUKNN_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(BIN)/python -m pytest tests/test_every_kernel.py || exit; \
+	done
 
 lint: $(VENV)/.with-lint  ## Check style and types
 	$(BIN)/ruff check

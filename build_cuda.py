@@ -55,7 +55,7 @@ class Targets:
 
     def nvcc_flags(self) -> list[str]:
         """The flags that select these targets and name them to the code."""
-        flags = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in self.sass]
+        flags = [f"-gencode=arch=compute_{_features(name)},code=sm_{name}" for name in self.sass]
         if self.ptx:
             flags.append(f"-gencode=arch=compute_{self.ptx},code=compute_{self.ptx}")
         return [*flags, f'-DGPUKNN_ARCHITECTURES="{self}"']
@@ -63,6 +63,11 @@ class Targets:
 
 # compute_80 shares its front-end pass with sm_80, and every later card can compile it.
 DEFAULT_TARGETS = Targets(sass=("75", "80", "86", "90a", "100", "120"), ptx="80")
+
+
+def _features(name: str) -> str:
+    """The portable kernels need nothing newer than 8.0, so later cards share its front-end pass."""
+    return name if name.endswith("a") or int(name) < 80 else "80"
 
 
 def _architecture(word: str) -> str:

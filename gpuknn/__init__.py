@@ -1,5 +1,6 @@
 """k-means and nearest-neighbour search for scikit-learn users, on the GPU."""
 
+from . import planning
 from ._config import config_context, get_config, set_config
 from ._show_versions import show_versions
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
@@ -18,6 +19,7 @@ __all__ = [
     "pairwise_distances",
     "pairwise_distances_argmin",
     "pairwise_distances_argmin_min",
+    "planning",
     "set_config",
     "show_versions",
 ]

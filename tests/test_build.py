@@ -83,11 +83,12 @@ def test_bad_architecture_is_named(word: str) -> None:
 
 
 def test_architecture_flags() -> None:
-    assert Targets.parse("80,90").nvcc_flags() == [
+    assert Targets.parse("80,90,120").nvcc_flags() == [
         "-gencode=arch=compute_80,code=sm_80",
         "-gencode=arch=compute_90a,code=sm_90a",
+        "-gencode=arch=compute_80,code=sm_120",
         "-gencode=arch=compute_80,code=compute_80",
-        '-DGPUKNN_ARCHITECTURES="sm_80 sm_90a compute_80"',
+        '-DGPUKNN_ARCHITECTURES="sm_80 sm_90a sm_120 compute_80"',
     ]
 
 

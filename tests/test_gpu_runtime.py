@@ -52,6 +52,21 @@ def test_a_million_queries_fit_in_a_gibibyte(cupy, rng):
     assert_array_equal(nearest, np.tile(np.arange(len(X)), 50))
 
 
+def test_kmeans_takes_little_beside_its_data(cupy, rng):
+    X = cupy.asarray(rng.standard_normal((200_000, 128), np.float32))
+    with own_pool(cupy) as pool:
+        gpuknn.KMeans(64, max_iter=3, random_state=0).fit(X)
+        assert pool.total_bytes() <= 0.7 * X.nbytes + 32 * len(X) + (8 << 20)
+
+
+@pytest.mark.parametrize("same", [False, True])
+def test_a_distance_matrix_takes_at_most_twice_its_inputs(cupy, rng, same):
+    X, Y = cupy.asarray(rng.standard_normal((2, 3000, 1000), np.float32))
+    with own_pool(cupy) as pool:
+        result = gpuknn.pairwise_distances(X, None if same else Y)
+        assert pool.total_bytes() - result.nbytes <= 2 * X.nbytes * (1 if same else 2)
+
+
 def test_little_free_memory_means_smaller_batches(cupy, rng):
     X = rng.standard_normal((50_000, 32), np.float32)
     model = gpuknn.NearestNeighbors(device="cuda").fit(X)

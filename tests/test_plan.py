@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 
+from gpuknn import planning
 from gpuknn._backends import plan
 from gpuknn._backends.gpu import runtime
 from gpuknn._backends.gpu.views import Matrix
 from gpuknn._backends.plan import Card, Overrides, Search, plan_search, plan_tiles
+from gpuknn._backends.plan.tiles import screen_steps
 from gpuknn._backends.protocol import Metric
 
 KIB = 1024
@@ -105,3 +107,59 @@ def test_override_nests_and_restores():
 def test_impossible_overrides_are_refused(choice):
     with pytest.raises(ValueError, match=next(iter(choice))), plan.override(**choice):
         pass
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_nearest_centre_plans_fit_the_card(card):
+    for m, n, width, dtype in itertools.product(
+        [1, 200_000, 10**8], [1, 256, 4096, 10**5], [1, 8, 16, 17, 128, 4097], ["f4", "f8"]
+    ):
+        chosen = planning.nearest_centre(m, n, width, dtype=dtype, card=card)
+        assert 1 <= chosen.batch <= m
+        if chosen.kernel == "direct":
+            assert width * int(dtype[1]) <= 64
+        if chosen.kernel == "tensor":
+            assert n <= 65_536 and chosen.tiles.span * 256 >= n
+            assert chosen.tiles.wgmma == card.wgmma
+            assert chosen.tiles.shared_bytes(screen_steps(width)) <= card.shared_memory
+        points = plan.plan_sums(card, m, n)
+        assert 8 * points + 5 * KIB <= card.shared_memory
+        assert (points - 1).bit_length() + n.bit_length() <= 31
+
+
+def test_the_two_blackwells_are_told_apart():
+    def both(*shape):
+        names = "sm_100", "sm_120"
+        return [planning.nearest_centre(*shape, card=CARDS[name]) for name in names]
+
+    large, small = both(10**6, 1024, 512)
+    assert small.tiles.shared_bytes(33) <= 99 * KIB < large.tiles.shared_bytes(33)
+    assert [chosen.kernel for chosen in both(10**6, 256, 8)] == ["tensor", "direct"]
+
+
+@pytest.mark.parametrize("name", ["sm_120", "sm_121"])
+def test_consumer_blackwell_is_fused_at_the_widths_of_codebooks(name):
+    for m, n, width in itertools.product(
+        [1000, 65_536, 200_000, 4 * 10**6], [16, 256, 512, 1024, 4096], range(1, 17)
+    ):
+        if width <= 8 or n >= 512:
+            assert planning.nearest_centre(m, n, width, card=CARDS[name]).fused, (m, n, width)
+
+
+def test_nearest_centre_kernels_on_the_h100():
+    def kernel(*shape, **options):
+        return planning.nearest_centre(*shape, **options, card=H100).kernel
+
+    assert kernel(10**6, 64, 3) == kernel(10**6, 4096, 2) == "direct"
+    assert kernel(10**6, 1024, 128) == kernel(10**6, 64, 3, metric="cosine") == "tensor"
+    assert kernel(10**6, 1024, 128, metric="manhattan") == "unfused"
+    assert kernel(10**4, 10**6, 128) == "search"
+    with planning.override(nearest="direct"):
+        assert kernel(10**6, 4096, 16) == "direct"
+        assert kernel(10**6, 4096, 17) == "tensor"  # it cannot run this one
+
+
+def test_a_plan_prints_its_choice():
+    assert "kernel='tensor'" in str(planning.nearest_centre(10**6, 1024, 128, card=H100))
+    with pytest.raises(ValueError, match="'n_centres' parameter of nearest_centre"):
+        planning.nearest_centre(10, 0, 3, card=H100)

@@ -74,13 +74,10 @@ class Row {
                           : reinterpret_cast<const float*>(data_)[feature]);
   }
 
-  __device__ void prefetch(int feature) const {
-    prefetch_line(data_ + feature * (is_double_ ? 8 : 4));
-  }
-
   // Asks for as much of the row as a team reads first.
   __device__ void prefetch_start() const {
-    for (int feature = 0; feature < min(width_, 128); feature += 16) prefetch(feature);
+    for (int feature = 0; feature < min(width_, 128); feature += 16)
+      prefetch_line(data_ + feature * (is_double_ ? 8 : 4));
   }
 
  private:

@@ -63,28 +63,31 @@ struct Table {
   }
 };
 
-// A sum on its way to the table.
+// A sum on its way to `place` in the table. The last limb is so rarely needed that it goes at once.
 struct Partial {
-  long long limbs[kLimbs] = {};
+  long long limbs[kLimbs - 1] = {};
 
-  // For a value of magnitude at most 1.
-  __device__ void add(double value, double base) {
-    constexpr double kRounder = 0x1.8p52;  // adding this leaves an integer in the low bits
-#pragma unroll
-    for (long long& limb : limbs) {
-      const double rounded = fma(value, base, kRounder);
-      limb += __double_as_longlong(rounded) - __double_as_longlong(kRounder);
-      value = fma(value, base, kRounder - rounded);
-      if (value == 0) break;
-    }
+  // For a value of magnitude about 1 at most.
+  __device__ void add(double value, const Table& table, unsigned long long* place) {
+    for (long long& limb : limbs) limb += take_limb(value, table.base);
+    if (value != 0) send(take_limb(value, table.base), place + (kLimbs - 1) * table.line);
   }
 
-  __device__ void flush(unsigned long long* to, int line) {
+  __device__ void flush(const Table& table, unsigned long long* place) {
 #pragma unroll
-    for (int i = 0; i < kLimbs; ++i) {
-      if (limbs[i] != 0) atomicAdd(to + i * line, static_cast<unsigned long long>(limbs[i]));
-      limbs[i] = 0;
-    }
+    for (int i = 0; i < kLimbs - 1; ++i) send(limbs[i], place + i * table.line), limbs[i] = 0;
+  }
+
+ private:
+  __device__ static long long take_limb(double& value, double base) {
+    constexpr double kRounder = 0x1.8p52;  // adding this leaves an integer in the low bits
+    const double rounded = fma(value, base, kRounder);
+    value = fma(value, base, kRounder - rounded);
+    return __double_as_longlong(rounded) - __double_as_longlong(kRounder);
+  }
+
+  __device__ static void send(long long limb, unsigned long long* to) {
+    if (limb != 0) atomicAdd(to, static_cast<unsigned long long>(limb));
   }
 };
 
@@ -150,42 +153,46 @@ __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Ta
   const int share = ceil_div(total, kUpdateThreads / lanes), team = threadIdx.x / lanes;
   const int start = team * share, stop = min(start + share, total);
   const int copy = (blockIdx.x + team) % table.copies;
+  const int lane = threadIdx.x % lanes, first_point = blockIdx.x * job.block_points;
+  const auto point_of = [&](unsigned move) {
+    return first_point + (move / 2 & ((1 << point_bits) - 1));
+  };
 
-  for (int feature = threadIdx.x % lanes; feature < width; feature += 4 * lanes) {
-    Partial sums[4], weights;
-    const auto point_of = [&](unsigned move) {
-      return blockIdx.x * job.block_points + (move / 2 & ((1 << point_bits) - 1));
+  for (int first = 0; first < width; first += 4 * lanes) {
+    const auto part_of = [&](unsigned move) {
+      return static_cast<const Real*>(job.points.data) + int64_t{width} * point_of(move) + first;
     };
-    // The team's lanes between them ask for the features that it reads from a later row.
+    const int features = width - first;
     const auto prefetch = [&](int i) {
-      if (i < stop)
-        Row<Real>(job.points, point_of(moves[i]))
-            .prefetch(min(feature + 3 * (feature % lanes), width - 1));
+      if (i < stop && 4 * lane < features) prefetch_line(part_of(moves[i]) + 4 * lane);
     };
+    double shrinks[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) shrinks[j] = job.shrinks[min(first + lane + j * lanes, width - 1)];
     for (int i = 1; i < kAhead; ++i) prefetch(start + i);
+
+    Partial sums[4], weights;
     for (int i = start; i < stop; ++i) {
-      prefetch(i + kAhead);
       const unsigned move = moves[i], cluster = move / 2 >> point_bits;
-      const Row<Real> row(job.points, point_of(move));
+      const Real* const part = part_of(move) + lane;
       Real values[4];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[j] = row[min(feature + j * lanes, width - 1)];
-      double weight = job.weights ? job.weights[point_of(move)] * job.weight_shrink : 1;
-      if (move % 2) weight = -weight;
+      for (int j = 0; j < 4; ++j) values[j] = lane + j * lanes < features ? part[j * lanes] : 0;
+      prefetch(i + kAhead);
+      double weight = move % 2 ? -1 : 1, factor = 1;
+      if (job.weights) weight *= job.weights[point_of(move)] * job.weight_shrink;
+      if (job.points.normalisers) factor = job.points.normalisers[point_of(move)].factor;
+      unsigned long long* const place = table.at(copy, cluster) + first + lane;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const double shrink = __ldg(job.shrinks + min(feature + j * lanes, width - 1));
-        if (feature + j * lanes < width) sums[j].add(values[j] * shrink * weight, table.base);
+        sums[j].add(values[j] * factor * shrinks[j] * weight, table, place + j * lanes);
       }
-      if (feature == 0) weights.add(weight, table.base);
+      if (first + lane == 0) weights.add(weight, table, place + width);
 
       if (i + 1 < stop && moves[i + 1] / 2 >> point_bits == cluster) continue;
-      unsigned long long* const line = table.at(copy, cluster);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if (feature + j * lanes < width) sums[j].flush(line + feature + j * lanes, table.line);
-      }
-      if (feature == 0) weights.flush(line + width, table.line);
+      for (int j = 0; j < 4; ++j) sums[j].flush(table, place + j * lanes);
+      if (first + lane == 0) weights.flush(table, place + width);
     }
   }
 }

@@ -2,7 +2,7 @@
 // common/distance.cuh.
 //
 // A block of 16 x 16 threads computes 64 queries by 128 rows (64 in double). It stages one run of
-// features at a time in shared memory, feature-major, while the next run is in flight. The two
+// features at a time in shared memory, transposed, while the next run is in flight. The two
 // commonest operators have kernels of their own; the others share one, and branch once a run.
 #include <type_traits>
 
@@ -30,6 +30,11 @@ struct Job {
 };
 
 template <class Real>
+struct alignas(2 * sizeof(Real)) Two {
+  Real at[2];
+};
+
+template <class Real>
 struct alignas(16) Four {
   Real at[4];
 };
@@ -41,7 +46,10 @@ struct Block {
   static constexpr int kPanels = 1 + kRowPanels;  // the queries come first
   static constexpr int kColumns = kRowPanels * kPanel;
   static constexpr int kPairs = 16 * kRowPanels;
-  using Stage = Four<Real>[kPanels][kRun][kPanel / 4 + 1];
+  // A Four of a stage is two features of two rows. Those of a panel's rows 4i and 4i + 1 are at i,
+  // and the next two at kSecond + i. The padding spreads the stores over the banks.
+  static constexpr int kSecond = kPanel / 4 + 1;
+  using Stage = Four<Real>[kPanels][kRun / 2][2 * kSecond + 1];
 
   union {
     Stage stages[2];
@@ -68,14 +76,17 @@ __device__ __forceinline__ void add_run(Op op, Real (&sums)[Block<Real>::kPairs]
 #pragma unroll 1
   for (int first = 0; first < (Unrolled == kRun ? 1 : features); first += Unrolled) {
 #pragma unroll
-    for (int f = 0; f < Unrolled; ++f) {
-      const Four<Real> a = stage[0][first + f][B::y()];
+    for (int step = 0; step < Unrolled / 2; ++step) {
+      const int two = first / 2 + step;
+      const Four<Real> a[2] = {stage[0][two][B::y()], stage[0][two][B::kSecond + B::y()]};
 #pragma unroll
-      for (int panel = 0; panel < B::kRowPanels; ++panel) {
-        const Four<Real> b = stage[1 + panel][first + f][B::x()];
+      for (int j = 0; j < 2 * B::kRowPanels; ++j) {
+        const Four<Real> b = stage[1 + j / 2][two][j % 2 * B::kSecond + B::x()];
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
-          run[16 * panel + i] = op.add(run[16 * panel + i], a.at[i / 4], b.at[i % 4]);
+          const int feature = i / 8, query = i % 4, row = i / 4 % 2;
+          Real& sum = run[j / 2 * 16 + 4 * query + j % 2 * 2 + row];
+          sum = op.add(sum, a[query / 2].at[query % 2 * 2 + feature], b.at[2 * row + 1 - feature]);
         }
       }
     }
@@ -110,10 +121,18 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        Real value = next[p][i];
+        Real& value = next[p][i];
         if constexpr (std::is_same_v<Op, AnyOperator>) value = operand(formula.metric, value);
         if constexpr (!kIsLean<Op>) saw_tiny |= is_tiny(value);
-        stage[p][my_feature + i][my_row / 4].at[my_row % 4] = value;
+      }
+      // Rows hold their two features in the other order, so that an instruction finds its query
+      // and its row in different register banks.
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        Real* const place =
+            stage[p][(my_feature + i) / 2][my_row / 2 % 2 * B::kSecond + my_row / 4].at;
+        *reinterpret_cast<Two<Real>*>(place + my_row % 2 * 2) = {
+            {next[p][i + (p > 0)], next[p][i + (p == 0)]}};
       }
     }
     __syncthreads();
@@ -121,20 +140,21 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
     const int features = min(kRun, stop - first);
     if constexpr (std::is_same_v<Op, AnyOperator>) {
       with_operator(formula, denominator,
-                    [&](auto op) { add_run<1, false>(op, sums, stage, features); });
+                    [&](auto op) { add_run<2, false>(op, sums, stage, features); });
     } else if (features == kRun) {
       add_run<kRun, kIsLean<Op>>(Op{}, sums, stage, kRun);
     } else {
-      add_run<1, kIsLean<Op>>(Op{}, sums, stage, features);
+      add_run<2, kIsLean<Op>>(Op{}, sums, stage, features);
     }
   }
   return saw_tiny;
 }
 
 template <class Op, class Real>
-__global__ __launch_bounds__(kThreads, kIsLean<Op>         ? 3
-                                       : sizeof(Real) == 4 ? 2
-                                                           : 1) void distances_kernel(Job job) {
+constexpr int kResidentBlocks = sizeof(Real) == 8 ? 1 : 2 + kIsLean<Op>;
+
+template <class Op, class Real>
+__global__ __launch_bounds__(kThreads, kResidentBlocks<Op, Real>) void distances_kernel(Job job) {
   using B = Block<Real>;
   constexpr bool kAny = std::is_same_v<Op, AnyOperator>;
   constexpr int kPass = kIsLean<Op> ? kStretch / 4 : kStretch;

@@ -29,13 +29,15 @@ __device__ double cost_of(const Costs& costs, Real distance) {
   return costs.squared ? double{distance} * distance : distance;
 }
 
-__device__ double weight_of(const Costs& costs, int64_t i) {
-  return costs.weights ? costs.weights[i] : 1;
+// A point of no weight adds nothing, even if its cost has overflowed.
+__device__ double weighted(const Costs& costs, int64_t i, double cost) {
+  const double weight = costs.weights ? costs.weights[i] : 1;
+  return weight != 0 ? weight * cost : 0;
 }
 
 template <class Real>
 __device__ double weighted_cost(const Costs& costs, int64_t i) {
-  return weight_of(costs, i) * cost_of(costs, static_cast<const Real*>(costs.distances)[i]);
+  return weighted(costs, i, cost_of(costs, static_cast<const Real*>(costs.distances)[i]));
 }
 
 template <class Real>
@@ -215,7 +217,7 @@ __device__ double try_candidate(const Trials& trials, int slot, int block) {
     // If every point is measured, the costs that remain rank the candidates with no cancellation.
     const double saved = trials.planes ? cost_of(job.costs, before) : 0;
     if (distance < before || !trials.planes) {
-      gain += weight_of(job.costs, point) * (saved - cost_of(job.costs, fmin(distance, before)));
+      gain += weighted(job.costs, point, saved - cost_of(job.costs, fmin(distance, before)));
     }
     if (Commit && distance < before) closest[point] = distance;
   }

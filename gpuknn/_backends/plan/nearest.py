@@ -10,6 +10,7 @@ from .tiles import ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
 
 Kernel: TypeAlias = Literal["direct", "tensor", "unfused", "search"]
 
+_FUSED = ("direct", "tensor")
 _MOST_DIRECT_BYTES = 64
 _MOST_TENSOR_CENTRES = 1 << 16
 
@@ -43,7 +44,7 @@ class NearestPlan(NamedTuple):
     @property
     def fused(self) -> bool:
         """Whether one kernel both measures and reduces."""
-        return self.kernel in ("direct", "tensor")
+        return self.kernel in _FUSED
 
 
 class _Rates(NamedTuple):
@@ -79,7 +80,9 @@ def plan_nearest(
     cycles = _estimates(shape._replace(n_points=1 << 20) if shape.trusting else shape, card)
     kernel = cast(Kernel, overrides.nearest)
     if kernel not in cycles:
-        kernel = min(cycles, key=cycles.__getitem__)
+        fused: list[Kernel] = [name for name in cycles if name in _FUSED]
+        choices = fused if fused and _favours_fused(shape, card) else list(cycles)
+        kernel = min(choices, key=cycles.__getitem__)
     if kernel != "tensor":
         return NearestPlan(kernel, shape.n_points)
     steps, row_tiles = screen_steps(shape.width), ceil_div(shape.n_centres, ROW_TILE)
@@ -99,6 +102,12 @@ def plan_sums(card: Card, n_points: int, n_centres: int) -> int:
     return min(most, max(128, ceil_div(n_points, blocks)))
 
 
+def _favours_fused(shape: NearestCentre, card: Card) -> bool:
+    """Consumer Blackwell has little memory bandwidth for a matrix, at the widths of PQ codebooks."""
+    narrow = shape.width <= 8 or (shape.width <= 16 and shape.n_centres >= 512)
+    return narrow and card.capability in ((12, 0), (12, 1))
+
+
 def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     """The cycles that each kernel which can run would take."""
     m, n, width, itemsize, metric, _ = shape
@@ -114,7 +123,7 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     matrix = 2 * itemsize / rates.memory
     pairs = max(m, 64) * ceil_div(n, 128) * 128 / card.multiprocessors
     cycles: dict[Kernel, float] = {
-        "unfused": 2 * _LAUNCH + pairs * ((2 * width + 40) / lanes + matrix)
+        "unfused": 6 * _LAUNCH + pairs * ((2 * width + 40) / lanes + matrix)
     }
     if not metric.has_product_form:
         return cycles
@@ -129,10 +138,8 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
         return cycles
     if n <= _MOST_TENSOR_CENTRES:
         # In few dimensions centres lie close together, and many calls are close.
-        close_calls = min(1.0, 2e-3 * n ** (2 / width))
-        cycles["tensor"] = (
-            8 * _LAUNCH + index + each(128) * (padded * scan + passes + 400 * close_calls)
-        )
+        close_calls = min(n, n ** (1 + 2 / width) / 15_000)
+        cycles["tensor"] = 8 * _LAUNCH + index + each(128) * (padded * scan + passes + close_calls)
     if "euclidean" in metric.name and width * itemsize <= _MOST_DIRECT_BYTES:
         registers = max(2, 1 << (width - 1).bit_length())
         cycles["direct"] = 2 * _LAUNCH + each(512) * (n + 48) * (2 * registers + 2) / lanes

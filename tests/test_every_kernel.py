@@ -1,0 +1,98 @@
+"""A few calls that between them reach every kernel, for ``make sanitize``.
+
+Each array is its own allocation here, so that the sanitizer knows where it ends.
+"""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gpuknn
+from gpuknn import planning
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def unpooled():
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.using_allocator(lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)):
+        yield
+
+
+@pytest.fixture(params=[None, "mma"])
+def tensor_cores(request):
+    with planning.override(search="screen", nearest="tensor", tile_loop=request.param):
+        yield
+
+
+def on_both(compute):
+    results = []
+    for device in ("cuda", "cpu"):
+        with gpuknn.config_context(device=device):
+            results.append(compute())
+    return results
+
+
+def check_neighbors(X, Q, k, metric="euclidean"):
+    ours, theirs = on_both(lambda: gpuknn.NearestNeighbors(k, metric=metric).fit(X).kneighbors(Q))
+    assert_allclose(ours[0], theirs[0], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "width, n_queries, dtype, metric",
+    [(20, 3, "f8", "inner_product"), (128, 130, "f4", "euclidean"), (301, 130, "f4", "cosine")],
+)
+def test_screened_search(tensor_cores, rng, width, n_queries, dtype, metric):
+    rows = rng.normal(size=(1100 + n_queries, width)).astype(dtype)
+    check_neighbors(rows[:1100], rows[1100:], 5, metric)
+
+
+def test_regions(tensor_cores, rng):
+    rows = (rng.normal(size=(8470, 8)) + 1e4 * (np.arange(8470) % 2)[:, None]).astype("f4")
+    check_neighbors(rows[:8400], rows[8400:], 3)
+
+
+def test_tree_and_direct_search(rng):
+    X = rng.normal(size=(2100, 3)).astype("f4")
+    check_neighbors(X, X[:9], 40)
+    check_neighbors(X, X[:2], 1500, "chebyshev")
+    check_neighbors(X[:70].astype("f8"), None, 2)
+
+
+@pytest.mark.parametrize("precision, tolerance", [("exact", 1e-5), ("tf32", 0.3)])
+def test_products_and_repairs(tensor_cores, rng, precision, tolerance):
+    X = rng.normal(size=(261, 50)).astype("f4")
+    X[:40] = X[0] + 0.2 * X[:40]
+    ours, theirs = on_both(lambda: gpuknn.pairwise_distances(X, precision=precision))
+    assert_allclose(ours, theirs, rtol=tolerance)
+
+
+@pytest.mark.parametrize("metric", ["manhattan", "braycurtis", "jensenshannon", "correlation"])
+@pytest.mark.parametrize("dtype", ["f2", "f8"])
+def test_direct_matrices(rng, metric, dtype):
+    cupy = pytest.importorskip("cupy")
+    X = rng.random((132, 37)).astype(dtype)
+    ours = gpuknn.pairwise_distances(cupy.asarray(X)[:65, 1:], X[:, 1:], metric).get()
+    theirs = gpuknn.pairwise_distances(X[:65, 1:], X[:, 1:], metric, device="cpu")
+    assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+def check_kmeans(X, n_clusters):
+    weights = np.arange(len(X)) % 3
+    model = gpuknn.KMeans(n_clusters, max_iter=2, random_state=0)
+    ours, theirs = on_both(lambda: model.fit(X, sample_weight=weights).labels_)
+    assert_array_equal(ours, theirs)
+
+
+def test_kmeans_on_tensor_cores(tensor_cores, rng):
+    X = rng.normal(size=(700, 70))
+    check_kmeans(X, 4)
+    ours, theirs = on_both(lambda: gpuknn.pairwise_distances_argmin(X, np.vstack([X, X[:99]])))
+    assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("kernel", ["direct", "unfused"])
+def test_kmeans_by_subtraction(rng, kernel):
+    with planning.override(nearest=kernel):
+        check_kmeans(rng.normal(size=(700, 3)).astype("f4"), 5)

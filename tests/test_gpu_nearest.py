@@ -1,0 +1,83 @@
+"""The GPU's nearest-centre kernels: that all callers follow the planner, and need no fallback."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpuknn
+from gpuknn import planning
+from gpuknn._backends.gpu import runtime
+
+pytestmark = pytest.mark.small
+
+
+@pytest.fixture
+def calls(gpu_device, monkeypatch):
+    """The names of the native functions that have been called."""
+    card, names = runtime.open_runtime(None), set()
+    native = card.native
+
+    class Spy:
+        def __getattr__(self, name):
+            names.add(name)
+            return getattr(native, name)
+
+    monkeypatch.setattr(card, "native", Spy())
+    return names
+
+
+KERNELS = {
+    "direct": "nearest_direct",
+    "tensor": "nearest_tensor",
+    "unfused": "direct_search",
+}
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_caller_runs_the_planned_kernel_alone(calls, rng, kernel):
+    X = rng.normal(size=(1500, 10)).astype(np.float32)
+    model = gpuknn.KMeans(70, init=X[:70], max_iter=3)
+    with planning.override(nearest=kernel):
+        assert planning.nearest_centre(1500, 70, 10).kernel == kernel
+        for call in (
+            model.fit,
+            model.predict,
+            lambda X: gpuknn.pairwise_distances_argmin(X, X[:70]),
+        ):
+            calls.clear()
+            call(X)
+            assert calls & set(KERNELS.values()) == {KERNELS[kernel]}
+
+
+def test_seeding_follows_the_planner_and_picks_the_same_rows(calls, rng):
+    X = rng.normal(size=(1500, 10)).astype(np.float32)
+    picks = []
+    for kernel in ("direct", "tensor"):
+        calls.clear()
+        with planning.override(nearest=kernel):
+            picks.append(gpuknn.kmeans_plusplus(X, 12, random_state=0)[1])
+        assert ("mark_candidates" in calls) == (kernel == "tensor")
+    assert_array_equal(*picks)
+
+
+@pytest.mark.parametrize("factor", [30, 1e6])
+def test_an_outlying_centre_does_not_defeat_the_tensor_cores(calls, rng, factor):
+    X = rng.normal(size=(600, 20)).astype(np.float32)
+    centres = rng.normal(size=(500, 20)).astype(np.float32)
+    centres[77] *= factor
+    with planning.override(nearest="tensor"):
+        labels = gpuknn.pairwise_distances_argmin(X, centres)
+    assert "direct_search" not in calls
+    assert_array_equal(labels, gpuknn.pairwise_distances_argmin(X, centres, device="cpu"))
+
+
+def test_tight_clusters_fall_back_in_the_middle_of_a_fit(calls, rng):
+    X = (rng.normal(size=(900, 8)) + 3000 * rng.choice([-1, 1], (900, 1))).astype(np.float32)
+    fits = []
+    for kernel in ("direct", "tensor"):
+        with planning.override(nearest=kernel):
+            fits.append(gpuknn.KMeans(200, init=X[:200], max_iter=4, tol=0).fit(X))
+    assert "direct_search" in calls
+    assert fits[0].n_iter_ == fits[1].n_iter_
+    assert_array_equal(fits[0].cluster_centers_, fits[1].cluster_centers_)
+    assert_array_equal(fits[0].labels_, fits[1].labels_)
