@@ -173,3 +173,23 @@ def test_threads_end_with_the_partition(rng):
     del partition
     thread.join(timeout=60)
     assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("n_clusters", [3, 40, 300])
+def test_sums_follow_moves_among_fewer_or_more_clusters_than_a_chunk_has_rows(
+    monkeypatch, rng, n_clusters, weighted
+):
+    monkeypatch.setattr(sums, "_CHUNK_ROWS", 50)
+    monkeypatch.setattr(sums, "_ROUND_VALUES", 1000)
+    X = rng.integers(-9, 10, (600, 4)).astype(np.float32)  # Integers add up exactly.
+    weights = rng.integers(0, 4, len(X)).astype(float) if weighted else np.ones(len(X))
+    clusters = sums.ClusterSums(X, weights if weighted else None, False, parallel.Workers(2))
+    current = np.zeros(len(X), np.int32)
+    for share in (1, 0.5, 0, 0.01, 1):
+        fresh = rng.integers(n_clusters, size=len(X), dtype=np.int32)
+        current = np.where(rng.random(len(X)) < share, fresh, current)
+        clusters.update(current, n_clusters)
+        members = (current == np.arange(n_clusters)[:, None]) * weights
+        np.testing.assert_array_equal(clusters.sums(), members @ X)
+        np.testing.assert_array_equal(clusters.weights, members.sum(axis=1))

@@ -13,7 +13,7 @@ from .labels import LABELLED_METRICS, MOST_CENTRES, FramedRows, label_rows, labe
 from .matrix import distance_matrix
 from .parallel import map_row_ranges, map_tasks, split_search
 from .partition import CpuPartition
-from .screens import Frame, choose_frame
+from .screens import Frame, choose_frame, squared_norms
 from .search import merge_answers, search
 
 
@@ -23,6 +23,8 @@ class CpuIndex(NamedTuple):
     rows: np.ndarray
     metric: Metric
     frame: Frame
+    norms: np.ndarray | None
+    """The rows' `squared_norms`, under the euclidean metrics."""
 
 
 class CpuBackend:
@@ -61,14 +63,20 @@ class CpuBackend:
         return out
 
     def prepare(self, rows: np.ndarray, metric: Metric) -> CpuIndex:
-        self._check_values(rows, metric)
-        return CpuIndex(rows, metric, choose_frame(rows, metric))
+        norms = None
+        if metric.name in ("euclidean", "sqeuclidean"):
+            norms = np.concatenate(
+                map_row_ranges(lambda part: squared_norms(rows[part]), rows.shape, self.n_threads)
+            )
+        if norms is None or np.isnan(norms).any():  # Finite norms save a pass over the rows.
+            self._check_values(rows, metric)
+        return CpuIndex(rows, metric, choose_frame(rows, metric), norms)
 
     def knn(
         self, index: CpuIndex, queries: np.ndarray, k: int, precision: Precision
     ) -> tuple[np.ndarray, np.ndarray]:
         """Search exactly, whatever the ``precision``."""
-        rows, metric, frame = index
+        rows, metric, frame, norms = index
         self._check_values(queries, metric)
         n_rows, width = rows.shape
         blocks, shards, n_workers = split_search(
@@ -77,7 +85,8 @@ class CpuBackend:
 
         def search_shard(task: tuple[slice, slice]) -> tuple[np.ndarray, np.ndarray]:
             block, shard = task
-            distances, indices = search(queries[block], rows[shard], k, metric, frame)
+            known = None if norms is None else norms[shard]
+            distances, indices = search(queries[block], rows[shard], k, metric, frame, known)
             return distances, indices + shard.start
 
         distances = np.empty((len(queries), k), queries.dtype)

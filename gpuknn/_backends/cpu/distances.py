@@ -19,6 +19,9 @@ _CHUNK_VALUES = 2**16
 # einsum is the faster, but may cut a longer row at places that depend on the other rows.
 _EINSUM_MAX_WIDTH = 2**12
 
+# A narrower row is faster to repeat than to broadcast.
+_BROADCAST_MIN_WIDTH = 64
+
 # A smaller sum may have lost terms to underflow.
 _SMALLEST_SAFE_SUM = 2.0**-900
 
@@ -47,20 +50,31 @@ def paired_distances(
 
 
 def distances_to_centres(
-    rows: np.ndarray, centres: np.ndarray, labels: np.ndarray | None, metric: Metric
+    rows: np.ndarray, centres: np.ndarray, labels: np.ndarray, metric: Metric
 ) -> np.ndarray:
-    """Return the distance from each row to ``centres[labels]``, in float64.
-
-    ``labels`` may be None for a single centre.
-    """
+    """Return the distance from each row to ``centres[labels]``, in float64."""
     distance = _DISTANCES[metric.name]
     result = np.empty(len(rows))
     step = max(1, _CHUNK_VALUES // rows.shape[1])
     centres = centres.astype(np.float64, copy=False)
-    labels = np.zeros(len(rows), np.intp) if labels is None else labels
     for start in range(0, len(rows), step):
         chunk = slice(start, start + step)
         result[chunk] = distance(centres.take(labels[chunk], axis=0), rows[chunk])
+    return result
+
+
+def distances_to_row(rows: np.ndarray, ids: np.ndarray, row: int, metric: Metric) -> np.ndarray:
+    """Return the distance from each of ``rows[ids]`` to ``rows[row]``, in float64."""
+    distance = _DISTANCES[metric.name]
+    result = np.empty(len(ids))
+    step = max(1, _CHUNK_VALUES // rows.shape[1])
+    others = rows[row, None].astype(np.float64)
+    if rows.shape[1] < _BROADCAST_MIN_WIDTH:
+        others = others.repeat(min(step, len(ids)), axis=0)
+    for start in range(0, len(ids), step):
+        chunk = slice(start, start + step)
+        vectors = rows.take(ids[chunk], axis=0).astype(np.float64, copy=False)
+        result[chunk] = distance(vectors, others[: len(vectors)])
     return result
 
 
@@ -149,6 +163,7 @@ def _inner_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:
 
 
 # Each takes two arrays of the same shape. The first is float64, and may be overwritten.
+# Under the euclidean metrics and cosine, the second may also be a single row.
 _DISTANCES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "euclidean": _euclidean,
     "sqeuclidean": _sqeuclidean,

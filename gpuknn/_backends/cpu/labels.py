@@ -33,8 +33,8 @@ MOST_CENTRES = 2**13
 
 # A tile's NumPy calls are long enough to leave the GIL free most of the time.
 _TILE_SCORES = 2**19
-_TILE_VALUES = 2**19
-_TILE_ROWS = 2**14
+_TILE_VALUES = 2**20
+_TILE_ROWS = 2**15
 
 # Up to this many centres, reductions run across the rows of a tile rather than along each one.
 _FEW_CENTRES = 128
@@ -62,6 +62,7 @@ class FramedRows:
 
         self.norms = np.empty(len(rows), self.dtype)
         """NaN for a row that is too large to multiply, or is not finite."""
+        self._norm_bounds: dict[tuple[int, int], np.ndarray] = {}
 
         def measure(tile: slice) -> None:
             self.norms[tile] = squared_norms(self.embed(rows[tile]))
@@ -81,10 +82,13 @@ class FramedRows:
 
     def norm_bounds(self, tile: slice) -> np.ndarray:
         """At least each row's squared norm: a single value, if that is not too loose for most."""
-        norms = self.norms[tile]
-        largest = norms.max(keepdims=True)
-        is_close = 2 * np.count_nonzero(norms >= largest / _HARMLESS_NORM_RATIO) > len(norms)
-        return largest if is_close else norms
+        key = tile.start, tile.stop
+        if key not in self._norm_bounds:
+            norms = self.norms[tile]
+            largest = norms.max(keepdims=True)
+            is_close = 2 * np.count_nonzero(norms >= largest / _HARMLESS_NORM_RATIO) > len(norms)
+            self._norm_bounds[key] = largest if is_close else norms
+        return self._norm_bounds[key]
 
     def tiles(self, n_centres: int) -> list[slice]:
         """Cut up the rows, alike for any number of threads."""
@@ -99,19 +103,23 @@ class FramedRows:
 
 def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
     """Return the int32 number of each row's nearest centre. Both are of one type."""
-    labels = np.full(len(framed.rows), -1, np.int32)
-    if len(centres) <= MOST_CENTRES:
+    labels = np.empty(len(framed.rows), np.int32)
+    if len(centres) > MOST_CENTRES:
+        unsettled = np.arange(len(labels))
+    else:
         with np.errstate(all="ignore"):
             screen = (_Cosine if framed.metric.name == "cosine" else _Euclidean)(framed, centres)
         settle = _settle_among_few if len(centres) <= _FEW_CENTRES else _settle_among_many
 
-        def label_tile(tile: slice) -> None:
+        def label_tile(tile: slice) -> np.ndarray:
             gaps = screen.gaps(framed.norm_bounds(tile))
-            settle(framed.embed(framed.rows[tile]), screen, gaps, out=labels[tile])
+            labels[tile], settled = settle(framed.embed(framed.rows[tile]), screen, gaps)
+            return tile.start + (~settled).nonzero()[0]
 
         tiles, work = framed.tiles(len(centres)), framed.work(len(centres))
-        framed.workers.map(label_tile, tiles, work)
-    _settle_close_calls(framed, centres, labels)
+        unsettled = np.concatenate(framed.workers.map(label_tile, tiles, work, uses_blas=True))
+    if unsettled.size:
+        _settle_close_calls(framed, centres, unsettled, labels)
     return labels
 
 
@@ -193,21 +201,21 @@ class _Cosine:
 
 
 def _settle_among_few(
-    vectors: np.ndarray, screen: _Euclidean | _Cosine, gaps: np.ndarray, out: np.ndarray
-) -> None:
-    """Label the rows that have just one score within their gap of the best. NaN leaves none."""
+    vectors: np.ndarray, screen: _Euclidean | _Cosine, gaps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Label rows, and mark those with just one score within their gap of the best. NaN has none."""
     scores = screen.factors @ vectors.T
     scores += screen.biases[:, None]
     close = (scores <= scores.min(axis=0) + gaps).view(np.uint8)
     settled = close.sum(axis=0, dtype=np.uint8) == 1
     close *= np.arange(len(scores), dtype=np.uint8)[:, None]
-    np.copyto(out, close.max(axis=0), where=settled)
+    return close.max(axis=0), settled
 
 
 def _settle_among_many(
-    vectors: np.ndarray, screen: _Euclidean | _Cosine, gaps: np.ndarray, out: np.ndarray
-) -> None:
-    """Label the rows whose runner-up is beyond their gap. NaN is beyond nothing."""
+    vectors: np.ndarray, screen: _Euclidean | _Cosine, gaps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Label rows, and mark those whose runner-up is beyond their gap. NaN is beyond nothing."""
     scores = vectors @ screen.factors.T
     scores += screen.biases
     starts = np.arange(0, scores.size, scores.shape[1])
@@ -215,13 +223,14 @@ def _settle_among_many(
     best = scores.take(starts + labels)
     scores.put(starts + labels, np.inf)
     runner_up = scores.take(starts + scores.argmin(axis=1))
-    np.copyto(out, labels, where=runner_up > best + gaps)
+    return labels, runner_up > best + gaps
 
 
-def _settle_close_calls(framed: FramedRows, centres: np.ndarray, labels: np.ndarray) -> None:
-    """Replace each label of -1."""
+def _settle_close_calls(
+    framed: FramedRows, centres: np.ndarray, unsettled: np.ndarray, labels: np.ndarray
+) -> None:
+    """Replace the labels of the ``unsettled`` rows."""
     rows, metric = framed.rows, framed.metric
-    unsettled = np.flatnonzero(labels < 0)
     if len(unsettled) * len(centres) * (framed.width + 16) <= _FEW_VALUES:
         i, j = np.divmod(np.arange(len(unsettled) * len(centres)), len(centres))
         with np.errstate(all="ignore"):
@@ -236,4 +245,4 @@ def _settle_close_calls(framed: FramedRows, centres: np.ndarray, labels: np.ndar
 
     work = framed.work(len(centres)) * len(unsettled) // len(rows)
     work += 16 * pass_work(len(unsettled), framed.width)
-    framed.workers.map(search_block, slices(len(unsettled), _SEARCH_BLOCK), work)
+    framed.workers.map(search_block, slices(len(unsettled), _SEARCH_BLOCK), work, uses_blas=True)

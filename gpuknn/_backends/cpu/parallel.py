@@ -71,13 +71,13 @@ def split_search(
 def map_row_ranges(
     function: Callable[[slice], Result], shape: tuple[int, ...], n_threads: int | None
 ) -> list[Result]:
-    """Make one pass over an array of this ``shape``, with a range of rows for each thread."""
+    """Make one pass, without BLAS, over an array of this ``shape``, in ranges of rows."""
     n_rows, width = shape
-    n_workers = min(n_rows, count_workers(_WORK_PER_VALUE * n_rows * width, n_threads))
+    work = _WORK_PER_VALUE * n_rows * width
+    n_workers = min(n_rows, count_workers(work, n_threads))
     if n_workers <= 1:
         return [function(slice(None))]
-    with map_tasks(function, _even_slices(n_rows, n_workers), n_workers) as results:
-        return list(results)
+    return Workers(n_workers).map(function, _even_slices(n_rows, n_workers), work)
 
 
 class Workers:
@@ -88,7 +88,12 @@ class Workers:
         self._pool = ThreadPoolExecutor(max(1, self._n_threads - 1), thread_name_prefix="gpuknn")
 
     def map(
-        self, function: Callable[[Task], Result], tasks: Sequence[Task], work: int
+        self,
+        function: Callable[[Task], Result],
+        tasks: Sequence[Task],
+        work: int,
+        *,
+        uses_blas: bool = False,
     ) -> list[Result]:
         """Run tasks that together take this much ``work``, with NumPy's warnings off.
 
@@ -96,7 +101,7 @@ class Workers:
         """
         waiting, results = deque(enumerate(tasks)), {}
         # BLAS's own threads would spin on after a product, and slow the next pass.
-        blas = _single_threaded_blas if work > _TRIVIAL_WORK else nullcontext()
+        blas = _single_threaded_blas if uses_blas and work > _TRIVIAL_WORK else nullcontext()
 
         def drain() -> None:
             try:

@@ -37,6 +37,9 @@ _HARMLESS_EXPONENT = 20
 # Rows may stay uncentred while that adds at most this much of their squared spread to the error.
 _HARMLESS_ERROR = 2.0**-14
 
+# Centring rows whose centre is within this many spreads of the origin gains next to nothing.
+_NEGLIGIBLE_OFFSET = 0.25
+
 # For this many queries or fewer, converting a tile takes longer than multiplying by it.
 _FEW_QUERIES = 16
 
@@ -68,8 +71,11 @@ class Screen(Protocol):
     ceiling: np.ndarray | float
     """From this size on, in the units of the score, a distance may be returned as infinite."""
 
-    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """Write the scores to ``out``, one line per query, and return each query's margin."""
+    def score(self, rows: np.ndarray, norms: np.ndarray | None, out: np.ndarray) -> np.ndarray:
+        """Write the scores to ``out``, one line per query, and return each query's margin.
+
+        ``norms`` are the `squared_norms` of the rows as given, if those are known.
+        """
 
 
 def choose_frame(rows: np.ndarray, metric: Metric) -> Frame:
@@ -106,8 +112,11 @@ def fastest_screen(queries: np.ndarray, rows: np.ndarray, metric: Metric, frame:
     if width > FLOAT32_MAX_WIDTH:
         return tightest_screen(queries, metric, frame)
     harmless_offset = math.sqrt(_HARMLESS_ERROR / gamma(width, rows.dtype))
+    as_given = Frame(np.zeros_like(frame.centre), 0)
     if n_queries <= _FEW_QUERIES and frame.exponent == 0 and frame.offset <= harmless_offset:
-        return _make_screen(queries, metric, Frame(np.zeros_like(frame.centre), 0), rows.dtype)
+        return _make_screen(queries, metric, as_given, rows.dtype)
+    if frame.exponent == 0 and frame.offset <= _NEGLIGIBLE_OFFSET:
+        frame = as_given
     return _make_screen(queries, metric, frame, np.dtype(np.float32))
 
 
@@ -138,7 +147,7 @@ class _EuclideanScreen:
         width = queries.shape[1]
         self.dtype = dtype
         self._frame = frame
-        self._as_given = len(queries) <= _FEW_QUERIES and not (frame.exponent or frame.centre.any())
+        self._as_given = not (frame.exponent or frame.centre.any())
         self._queries = self._embed(queries, dtype)
         norms = self._queries[:, width].copy()
         self._queries[:, :width] *= -2
@@ -151,10 +160,10 @@ class _EuclideanScreen:
         self.relative = 7 * error + 4 * final_error(width, queries.dtype)
         self._margin = (10 * error * norms + 2 * floor + underflow(width, dtype)).astype(dtype)
 
-    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
-        if self._as_given and rows.dtype == out.dtype:
+    def score(self, rows: np.ndarray, norms: np.ndarray | None, out: np.ndarray) -> np.ndarray:
+        if self._as_given and len(out) <= _FEW_QUERIES and rows.dtype == out.dtype:
             np.matmul(self._queries[:, :-2], rows.T, out=out)
-            out += squared_norms(rows)
+            out += squared_norms(rows) if norms is None else norms
             out += self._queries[:, -1:]
         else:
             np.matmul(self._queries, self._embed(rows, out.dtype).T, out=out)
@@ -167,7 +176,9 @@ class _EuclideanScreen:
         result = np.empty((len(X), width + 2), dtype)
         vectors = result[:, :width]
         wide = np.promote_types(X.dtype, dtype)
-        if exponent:
+        if self._as_given:
+            vectors[...] = X
+        elif exponent:
             np.multiply(np.subtract(X, centre, dtype=wide), 2.0**exponent, out=vectors)
         else:
             np.subtract(X, centre, out=vectors, dtype=wide)
@@ -194,7 +205,7 @@ class _CosineScreen:
         margin = 3 * gamma(width, dtype) + 3 * gamma(width, np.float64)
         self._margin = np.full(n_queries, margin, dtype)
 
-    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+    def score(self, rows: np.ndarray, norms: np.ndarray | None, out: np.ndarray) -> np.ndarray:
         vectors = rows.astype(out.dtype, copy=False)
         norms = squared_norms(vectors)
         tile = np.empty((len(rows), rows.shape[1] + 1), out.dtype)
@@ -214,8 +225,8 @@ class _CorrelationScreen(_CosineScreen):
         super().__init__(centred(queries), dtype)
         self.relative = 2 * final_error(queries.shape[1], queries.dtype)
 
-    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
-        return super().score(centred(rows), out)
+    def score(self, rows: np.ndarray, norms: np.ndarray | None, out: np.ndarray) -> np.ndarray:
+        return super().score(centred(rows), None, out)
 
 
 class _InnerProductScreen:
@@ -242,7 +253,7 @@ class _InnerProductScreen:
         self._floor = (2 * floor + underflow(width, dtype)).astype(dtype)
         self.ceiling: np.ndarray | float = np.ldexp(np.float64(returned.max) / 2, units)
 
-    def score(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+    def score(self, rows: np.ndarray, norms: np.ndarray | None, out: np.ndarray) -> np.ndarray:
         if self._exponent:
             rows = np.multiply(rows, 2.0**self._exponent, dtype=np.result_type(rows, out))
         vectors = rows.astype(out.dtype, copy=False)

@@ -46,9 +46,17 @@ class _TooManySurvivorsError(Exception):
 
 
 def search(
-    queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric, frame: Frame
+    queries: np.ndarray,
+    rows: np.ndarray,
+    k: int,
+    metric: Metric,
+    frame: Frame,
+    norms: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the distances and numbers of each query's ``k`` nearest rows."""
+    """Return the distances and numbers of each query's ``k`` nearest rows.
+
+    ``norms`` are the rows' `squared_norms`, which save a euclidean search a pass over them.
+    """
     ties = _ties_with_every_row(queries, metric)
     distances = np.empty((len(queries), k), queries.dtype)
     indices = np.empty((len(queries), k), np.int64)
@@ -56,7 +64,7 @@ def search(
         if group.any():
             with np.errstate(all="ignore"):
                 if metric.name in PRODUCT_METRICS:
-                    best = _screen_and_rank(queries[group], candidates, k, metric, frame)
+                    best = _screen_and_rank(queries[group], candidates, k, metric, frame, norms)
                 else:
                     best = _measure_and_rank(queries[group], candidates, k, metric)
             distances[group], indices[group] = best.values.reshape(-1, k), best.rows.reshape(-1, k)
@@ -99,7 +107,12 @@ def _measure_and_rank(queries: np.ndarray, rows: np.ndarray, k: int, metric: Met
 
 
 def _screen_and_rank(
-    queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric, frame: Frame
+    queries: np.ndarray,
+    rows: np.ndarray,
+    k: int,
+    metric: Metric,
+    frame: Frame,
+    norms: np.ndarray | None,
 ) -> _Pairs:
     """Try the fastest screen, which settles ordinary data.
 
@@ -108,11 +121,11 @@ def _screen_and_rank(
     """
     budget = len(rows) + len(queries) * (4 * k + len(rows) // _RANKING_COST)
     screen = fastest_screen(queries, rows, metric, frame)
-    survivors = _survivors(screen, len(queries), rows, k, skip_copies=False)
+    survivors = _survivors(screen, len(queries), rows, norms, k, skip_copies=False)
     with suppress(_TooManySurvivorsError):
         return _rank(survivors, queries, rows, k, metric, budget)
     screen = tightest_screen(queries, metric, frame)
-    survivors = _survivors(screen, len(queries), rows, k, skip_copies=True)
+    survivors = _survivors(screen, len(queries), rows, norms, k, skip_copies=True)
     return _rank(survivors, queries, rows, k, metric, budget=np.inf)
 
 
@@ -144,7 +157,12 @@ def _smallest(pairs: _Pairs, k: int) -> _Pairs:
 
 
 def _survivors(
-    screen: Screen, n_queries: int, rows: np.ndarray, k: int, skip_copies: bool
+    screen: Screen,
+    n_queries: int,
+    rows: np.ndarray,
+    norms: np.ndarray | None,
+    k: int,
+    skip_copies: bool,
 ) -> Iterator[_Pairs]:
     """Yield, in bounded batches, the pairs that the screen cannot rule out."""
     n_rows, width = rows.shape
@@ -159,7 +177,7 @@ def _survivors(
             needed = _among_first_copies(tile, k)
             tile, numbers = tile[needed], numbers[needed]
         scores = workspace[: n_queries * len(tile)].reshape(n_queries, len(tile))
-        margin = screen.score(tile, scores)
+        margin = screen.score(tile, None if norms is None else norms.take(numbers), scores)
         cutoff.tighten(scores, margin)
         for pairs in cutoff.passing(scores, margin, numbers):
             yield from waiting.add(pairs)

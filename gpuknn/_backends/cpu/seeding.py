@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..protocol import Metric
-from .distances import distances_to_centres, unit_vectors
+from .distances import distances_to_row, unit_vectors
 from .labels import FramedRows
 from .parallel import pass_work
 from .screens import gamma, squared_norms, underflow
@@ -52,14 +52,15 @@ class CpuSeeding:
         self._costs = np.empty(len(framed.rows))
 
         def measure(tile: slice) -> None:
-            self._costs[tile] = self._measure(framed.rows[tile], first)
+            self._costs[tile] = self._measure(np.arange(tile.start, tile.stop), first)
 
         framed.workers.map(measure, self._tiles, 4 * pass_work(*framed.rows.shape))
 
     def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         with np.errstate(all="ignore"):
-            running = self._costs.copy() if self._weights is None else self._costs * self._weights
-            np.cumsum(running, out=running)
+            running = np.cumsum(
+                self._costs if self._weights is None else self._costs * self._weights
+            )
             rows = np.searchsorted(running, fractions * running[-1])
             self._candidates = np.minimum(rows, len(running) - 1)
             costs = np.ldexp(self._costs[self._candidates], -2 * self._exponent)
@@ -107,10 +108,12 @@ class CpuSeeding:
             return _Prospects(rounding * most_saved.astype(float), np.packbits(hopeful, axis=1))
 
         work = framed.work(len(candidates)) + pass_work(len(framed.rows), len(candidates))
-        return framed.workers.map(survey, self._tiles, work)
+        return framed.workers.map(survey, self._tiles, work, uses_blas=True)
 
     def _add_up(self, savings: np.ndarray, tile: slice) -> np.ndarray:
-        return savings.sum(axis=1) if self._weights is None else savings @ self._weights[tile]
+        if self._weights is None:
+            return np.einsum("ij->i", savings)
+        return savings @ self._weights[tile]
 
     def _lowered(self, candidate: int, masks: list[np.ndarray]) -> np.ndarray:
         """Return the costs with this candidate chosen, measuring only the rows in the masks."""
@@ -119,24 +122,23 @@ class CpuSeeding:
         def lower(task: tuple[slice, np.ndarray]) -> None:
             tile, mask = task
             ids = tile.start + np.flatnonzero(np.unpackbits(mask).view(bool))
-            costs = self._measure(framed.rows.take(ids, axis=0), candidate)
-            lowered[ids] = np.minimum(costs, lowered[ids])
+            lowered[ids] = np.minimum(self._measure(ids, candidate), lowered.take(ids))
 
         n_pairs = int(np.bitwise_count(np.concatenate(masks)).sum())
         tasks = list(zip(self._tiles, masks, strict=True))
         framed.workers.map(lower, tasks, 4 * pass_work(n_pairs, framed.width))
         return lowered
 
-    def _measure(self, rows: np.ndarray, candidate: int) -> np.ndarray:
-        """Return the rows' costs to a candidate, capped so that their total is finite."""
-        centre = self._framed.rows[candidate, None]
+    def _measure(self, ids: np.ndarray, candidate: int) -> np.ndarray:
+        """Return these rows' costs to a candidate, capped so that their total is finite."""
+        rows = self._framed.rows
         if self._cosine:
-            return distances_to_centres(rows, centre, None, Metric("cosine"))
+            return distances_to_row(rows, ids, candidate, Metric("cosine"))
         if self._exponent:
-            distances = distances_to_centres(rows, centre, None, Metric("euclidean"))
+            distances = distances_to_row(rows, ids, candidate, Metric("euclidean"))
             costs = np.square(np.ldexp(distances, self._exponent))
         else:
-            costs = distances_to_centres(rows, centre, None, Metric("sqeuclidean"))
+            costs = distances_to_row(rows, ids, candidate, Metric("sqeuclidean"))
         return np.minimum(costs, sys.float_info.max / (2 * len(self._costs)), out=costs)
 
 

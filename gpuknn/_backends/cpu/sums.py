@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array
 
 from .distances import unit_vectors
 from .parallel import Workers, balanced_slices, pass_work, slices
@@ -16,8 +15,9 @@ from .screens import sample_rows
 _CHUNK_VALUES = 2**17
 _CHUNK_ROWS = 2**13
 
-# A round's partial sums wait in memory, so it has only this many chunks.
+# A round's partial sums wait in memory, so it has only this many chunks, and values in them.
 _ROUND_CHUNKS = 512
+_ROUND_VALUES = 2**22
 
 # A cluster is added up afresh once the rows that have left it outweigh its own by this much.
 _MOST_TURNOVER = 16
@@ -49,12 +49,13 @@ class ClusterSums:
         if labels is self._labels:
             return
         if n_clusters != len(self.weights):
-            self._present = self._add_up(np.arange(len(labels)), labels, n_clusters)
+            self._present = self._add_up(np.arange(len(labels)), labels[:, None], n_clusters)
             self._departed = np.zeros((n_clusters, self._rows.shape[1]))
         else:
             self._move(labels, n_clusters)
+        if self._weights is not None or n_clusters != len(self.weights):
+            self.weights = np.bincount(labels, self._weights, n_clusters).astype(np.float64)
         self._labels = labels
-        self.weights = np.bincount(labels, self._weights, n_clusters).astype(np.float64)
 
     def sums(self) -> np.ndarray:
         sums = np.ldexp(self._present[:, 0], self._exponent)
@@ -66,46 +67,63 @@ class ClusterSums:
 
     def _move(self, labels: np.ndarray, n_clusters: int) -> None:
         moved = np.flatnonzero(labels != self._labels)
-        leaving = self._add_up(moved, self._labels, n_clusters)
+        # One pass serves both ends of the moves: arrivals count as a second set of clusters.
+        groups = np.stack([self._labels.take(moved), labels.take(moved) + n_clusters], axis=1)
+        totals = self._add_up(moved, groups, 2 * n_clusters)
+        leaving, arriving = totals[:n_clusters], totals[n_clusters:]
         self._present -= leaving
-        self._present += self._add_up(moved, labels, n_clusters)
+        self._present += arriving
         self._departed += leaving[:, 1]
+        if self._weights is None:  # Counts, unlike weights, leave no rounding error behind.
+            counts = np.bincount(groups.ravel(), minlength=2 * n_clusters)
+            self.weights += counts[n_clusters:] - counts[:n_clusters]
         stale = np.asarray((self._departed > _MOST_TURNOVER * self._present[:, 1]).any(axis=1))
         if stale.any():
             members = np.flatnonzero(stale[labels])
-            self._present[stale] = self._add_up(members, labels, n_clusters)[stale]
+            self._present[stale] = self._add_up(members, labels[members, None], n_clusters)[stale]
             self._departed[stale] = 0
 
-    def _add_up(self, ids: np.ndarray, labels: np.ndarray, n_clusters: int) -> np.ndarray:
-        """Return the sums of these rows at ``[:, 0]``, and of their sizes at ``[:, 1]``."""
+    def _add_up(self, ids: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
+        """Return each group's sum of rows at ``[:, 0]``, and of their sizes at ``[:, 1]``.
+
+        Row ``ids[i]`` belongs to each of ``groups[i]``.
+        """
         width = self._rows.shape[1]
-        keys = labels[ids].astype(np.min_scalar_type(n_clusters))  # Short keys sort by radix.
-        ids = ids[np.argsort(keys, kind="stable")]
-        totals = np.zeros((n_clusters, 2, width))
+        totals = np.zeros((n_groups, 2, width))
         step = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // width))
-        add_up_chunk = partial(self._add_up_sorted, labels=labels)
-        for part in slices(len(ids), step * _ROUND_CHUNKS):
-            chunks = [ids[part][chunk] for chunk in balanced_slices(len(ids[part]), step)]
-            work = 3 * pass_work(len(ids[part]), width)
-            for clusters, sums in self._workers.map(add_up_chunk, chunks, work):
-                totals[clusters] += sums
+        if n_groups > step:  # In order, a chunk meets fewer groups. Short keys sort by radix.
+            order = np.argsort(groups[:, -1].astype(np.min_scalar_type(n_groups)), kind="stable")
+            ids, groups = ids[order], groups[order]
+        chunks = balanced_slices(len(ids), step)
+        partial_values = min(n_groups, step * groups.shape[1]) * 2 * width
+
+        def add_up(chunk: slice) -> tuple[np.ndarray | slice, np.ndarray]:
+            if n_groups <= groups[chunk].size:
+                return slice(None), self._add_up_chunk(ids[chunk], groups[chunk], n_groups)
+            found, ranks = np.unique(groups[chunk], return_inverse=True)
+            return found, self._add_up_chunk(ids[chunk], ranks, len(found))
+
+        round_chunks = max(1, min(_ROUND_CHUNKS, _ROUND_VALUES // partial_values))
+        for part in slices(len(chunks), round_chunks):
+            work = 3 * pass_work(len(ids), width) * len(chunks[part]) // len(chunks)
+            for found, sums in self._workers.map(add_up, chunks[part], work):
+                totals[found] += sums
         return totals
 
-    def _add_up_sorted(self, ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the clusters of rows that are in order of label, and their part of the totals."""
+    def _add_up_chunk(self, ids: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
         points = as_points(self._rows.take(ids, axis=0), self._unit)
         if self._origin is not None:
             points -= self._origin
-        labels = labels[ids]
-        ends = np.flatnonzero(np.concatenate(([True], labels[1:] != labels[:-1], [True])))
-        weights = np.ones(len(ids)) if self._weights is None else self._weights[ids]
-        members = csr_array(
-            (np.ldexp(weights, -self._exponent), np.arange(len(ids)), ends),
-            shape=(len(ends) - 1, len(ids)),
-        )
+        per_row = groups.size // len(ids)
+        if self._weights is None:
+            weights = np.full(groups.size, 2.0**-self._exponent)
+        else:
+            weights = np.ldexp(self._weights.take(ids), -self._exponent).repeat(per_row)
+        starts = np.arange(0, groups.size + 1, per_row, dtype=groups.dtype)
+        members = csc_array((weights, groups.ravel(), starts), shape=(n_groups, len(ids)))
         sums = members @ points
         np.abs(members.data, out=members.data)
-        return labels[ends[:-1]], np.stack([sums, members @ np.abs(points, out=points)], axis=1)
+        return np.stack([sums, members @ np.abs(points, out=points)], axis=1)
 
 
 def as_points(rows: np.ndarray, unit: bool) -> np.ndarray:
