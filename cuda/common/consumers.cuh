@@ -20,6 +20,7 @@ __device__ __forceinline__ float group_minimum(Scores& scores, int half, int gro
 // Stores each query's lowest score in every 8 or 64 rows.
 class StoreMinima {
  public:
+  static constexpr int kRows = kRowTile;
   struct Arguments {
     float* minima;
     int queries, per_query;
@@ -73,6 +74,7 @@ struct Lists {
 // emptied when full, with a lane for each group.
 class AppendPassing {
  public:
+  static constexpr int kRows = kRowTile;
   using Arguments = Lists;
   struct Scratch {
     float4 scores[2][kWarp];

@@ -117,9 +117,10 @@ __device__ void wgmma_wait() {
 }
 
 // Keeps the compiler from moving uses of the accumulators across this point.
+template <int Count>
 __device__ __forceinline__ void pin(float (&d)[128]) {
 #pragma unroll
-  for (int i = 0; i < 128; ++i) asm volatile("" : "+f"(d[i])::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 #define GPUKNN_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -146,6 +147,23 @@ __device__ __forceinline__ void wgmma_64x256x16(float (&d)[128], uint32_t a, uin
       "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127 "
       "}, a, b, keep, 1, 1, 0, 0; }"
       : GPUKNN_64(0), GPUKNN_64(64)
+      : "r"(a), "r"(b), "r"(accumulate));
+}
+
+// The same for the first 64 columns only.
+__device__ __forceinline__ void wgmma_64x64x16(float (&d)[128], uint32_t a, uint32_t b,
+                                               int accumulate) {
+  asm volatile(
+      "{ .reg .pred keep;\n"
+      ".reg .b64 a, b;\n"
+      "mov.b64 a, {%32, 8};\n"
+      "mov.b64 b, {%33, 8};\n"
+      "setp.ne.b32 keep, %34, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
+      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+      "}, a, b, keep, 1, 1, 0, 0; }"
+      : GPUKNN_16(0), GPUKNN_16(16)
       : "r"(a), "r"(b), "r"(accumulate));
 }
 

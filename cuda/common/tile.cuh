@@ -9,6 +9,7 @@
 // registers under both loops, and hands them to its own consumer:
 //
 //   struct Consumer {
+//     static constexpr int kRows;            // 256, or 64 if it reads only the first of a tile
 //     struct Arguments;                      // passed from the host
 //     struct Scratch;                        // this warp's shared memory
 //     Consumer(const Arguments&, Scratch&);

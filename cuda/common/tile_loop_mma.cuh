@@ -20,6 +20,7 @@ __device__ inline void copy_block(char* to, const char* from, int bytes) {
   for (int at = threadIdx.x * 16; at < bytes; at += kThreads * 16) copy_async(to + at, from + at);
 }
 
+template <int Rows>
 __device__ __forceinline__ void multiply_step(Scores& scores, const char* queries,
                                               const char* rows) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
@@ -27,7 +28,7 @@ __device__ __forceinline__ void multiply_step(Scores& scores, const char* querie
   load_matrices(a, queries + (lane / 16 * kQueryTile + warp * 16 + lane % 16) * 16);
   rows += (lane / 8 % 2 * kRowTile + lane / 16 * 8 + lane % 8) * 16;
 #pragma unroll
-  for (int row = 0; row < kRowTile; row += 16) {
+  for (int row = 0; row < Rows; row += 16) {
     load_matrices(b, rows + row * 16);
     mma_16x8x16(scores.registers + row / 2, a, b[0], b[1]);
     mma_16x8x16(scores.registers + row / 2 + 4, a, b[2], b[3]);
@@ -73,7 +74,8 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
         const char* const from = ring + stage * stage_bytes(plan);
 #pragma unroll 1
         for (int i = 0; i < min(plan.stage_steps, product.steps - step); ++i) {
-          multiply_step(scores, from + i * kQueryStepBytes, from + rows_offset + i * kRowStepBytes);
+          multiply_step<Consumer::kRows>(scores, from + i * kQueryStepBytes,
+                                         from + rows_offset + i * kRowStepBytes);
         }
         stage = (stage + 1) % kStages;
       }

@@ -92,17 +92,21 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
 
 // Starts a stage's products as one group. In a loop of unknown length, ptxas would make a group of
 // each, and the wait for the stage before would become a wait for this one.
-template <int Steps>
+template <int Rows, int Steps>
 __device__ __forceinline__ void issue_steps(Scores& scores, uint32_t a, uint32_t b, int steps,
                                             int accumulate) {
   if constexpr (Steps > 1) {
-    if (steps < Steps) return issue_steps<Steps - 1>(scores, a, b, steps, accumulate);
+    if (steps < Steps) return issue_steps<Rows, Steps - 1>(scores, a, b, steps, accumulate);
   }
   wgmma_fence();
 #pragma unroll
   for (int i = 0; i < Steps; ++i) {
-    wgmma_64x256x16(scores.registers, a + i * kQueryStepBytes / 16, b + i * kRowStepBytes / 16,
-                    i > 0 || accumulate);
+    const uint32_t queries = a + i * kQueryStepBytes / 16, rows = b + i * kRowStepBytes / 16;
+    if constexpr (Rows == kRowTile) {
+      wgmma_64x256x16(scores.registers, queries, rows, i > 0 || accumulate);
+    } else {
+      wgmma_64x64x16(scores.registers, queries, rows, i > 0 || accumulate);
+    }
   }
   wgmma_commit();
 }
@@ -111,20 +115,21 @@ __device__ __forceinline__ void issue_steps(Scores& scores, uint32_t a, uint32_t
 // stage, and `queries` this warpgroup's resident queries or their place in that stage.
 //
 // Only two warps share a scheduler, so every scalar instruction here shows in the run time.
+template <int Rows>
 __device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, const TilePlan& plan,
                                               Ring& stages, uint32_t queries, uint32_t rows,
                                               int group) {
   const int lane = threadIdx.x % kWarp;
   uint32_t in_use = 0;
   int step = 0, until_turn = plan.lead;
-  pin(scores.registers);
+  pin<Rows / 2>(scores.registers);
   do {
     const uint32_t stage = stages.slot * (stages.bytes / 16);
     const uint32_t a = queries + (plan.query_slots ? step * (kQueryStepBytes / 16) : stage);
     barrier_wait(stages.full(), stages.parity);
     if (step == 0 && plan.lead) wait_turn(1 + group);
-    issue_steps<kMostStageSteps>(scores, a, rows + stage, min(plan.stage_steps, all_steps - step),
-                                 step);
+    issue_steps<Rows, kMostStageSteps>(scores, a, rows + stage,
+                                       min(plan.stage_steps, all_steps - step), step);
     if (--until_turn == 0) give_turn(2 - group);
     wgmma_wait<1>();  // the stage before this one has been read
     if (step > 0 && lane < plan.cluster) barrier_arrive_at(in_use, lane);
@@ -133,7 +138,7 @@ __device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, con
     step += plan.stage_steps;
   } while (step < all_steps);
   wgmma_wait<0>();
-  pin(scores.registers);
+  pin<Rows / 2>(scores.registers);
   if (lane < plan.cluster) barrier_arrive_at(in_use, lane);
 }
 
@@ -175,8 +180,8 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
       consumer.begin(item.first_query(warp));
       if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-        multiply_tile(scores, product.steps, plan, stages,
-                      queries + slots.slot * (slots.bytes / 16), rows, group);
+        multiply_tile<Consumer::kRows>(scores, product.steps, plan, stages,
+                                       queries + slots.slot * (slots.bytes / 16), rows, group);
         if (plan.query_slots && tile == item.last_tile - 1) {
           if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
           slots.advance();

@@ -102,21 +102,25 @@ __global__ void group_errors_kernel(const void* packed, int groups, int steps, f
 
 __device__ int min3(int a, int b, int c) { return min(min(a, b), c); }
 
+struct Finding {
+  Candidates* out;
+  const void* packed_points;
+  const float4* errors;
+  const double* scale;
+  int groups, steps;
+  int group_mask;      // a group's number replaces these bits of its lowest score
+  float error_share;   // twice the bound, from lower to upper; next to nothing if trusting
+  float relative;      // the error of a distance computed directly, with room to spare
+  double least, most;  // squared distances that round to 0 and to infinity
+};
+
 // Scores are held as integers. A lower bound can be negative after all, and such scores come in the
 // wrong order; but they come before all others, and every one of them is a candidate.
+template <int Rows>
 class FindCandidates {
  public:
-  struct Arguments {
-    Candidates* out;
-    const void* packed_points;
-    const float4* errors;
-    const double* scale;
-    int groups, steps;
-    int group_mask;      // a group's number replaces these bits of its lowest score
-    float error_share;   // twice the bound, from lower to upper; next to nothing if trusting
-    float relative;      // the error of a distance computed directly, with room to spare
-    double least, most;  // squared distances that round to 0 and to infinity
-  };
+  static constexpr int kRows = Rows;
+  using Arguments = Finding;
   struct Scratch {};
 
   __device__ FindCandidates(const Arguments& arguments, Scratch&) : job_(arguments) {
@@ -137,7 +141,7 @@ class FindCandidates {
 
   __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
 #pragma unroll
-    for (int group = 0; group < kGroups; group += 2) {
+    for (int group = 0; group < Rows / kCentresPerGroup; group += 2) {
       if (group > 0 && row_tile * kGroups + group >= job_.groups) break;
 #pragma unroll
       for (int half = 0; half < 2; ++half)
@@ -337,8 +341,8 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
 
   int mask = 1;
   while (mask < work.groups - 1) mask = 2 * mask + 1;
-  FindCandidates::Arguments arguments{work.candidates, packed_points, work.errors, frame.scale,
-                                      work.groups,     steps,         mask};
+  Finding arguments{work.candidates, packed_points, work.errors, frame.scale,
+                    work.groups,     steps,         mask};
   arguments.error_share = trusting ? 0x1p-10f : 2.001f;
   with_real(job.points.is_double, [&](auto real) {
     using Real = decltype(real);
@@ -346,9 +350,11 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
     arguments.relative = trusting ? 0 : static_cast<float>(3 * direct_error<Real>(width) + 0x1p-21);
     arguments.least = squared ? 2.0 * std::numeric_limits<Real>::denorm_min() : 0;
     arguments.most = squared ? kLargest<Real> : kInfinity<double>;
-    run_tile_loop<FindCandidates>(packed_product(packed_points, job.points.count, work.packed,
-                                                 job.centres.count, steps, plan),
-                                  plan, arguments, stream);
+    const auto scan = job.centres.count <= 64 ? run_tile_loop<FindCandidates<64>>
+                                              : run_tile_loop<FindCandidates<kRowTile>>;
+    scan(packed_product(packed_points, job.points.count, work.packed, job.centres.count, steps,
+                        plan),
+         plan, arguments, stream);
     launch<resolve_kernel<Real>>(gather_grid(job.points.count), stream, job, work.candidates);
   });
 }

@@ -18,6 +18,7 @@ constexpr float kLeastShare = 1.f / 12, kLeastCosineShare = 0x1p-16f;
 
 class StoreDistances {
  public:
+  static constexpr int kRows = kRowTile;
   struct Arguments {
     Operand queries, rows;
     Output out;

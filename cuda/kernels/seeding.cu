@@ -106,6 +106,7 @@ __host__ __device__ int64_t plane_bytes(int points) { return round_up(int64_t{po
 
 class MarkCloser {
  public:
+  static constexpr int kRows = kRowTile;
   struct Arguments {
     Costs costs;
     const void* packed_points;
@@ -143,7 +144,7 @@ class MarkCloser {
     const int64_t stride = plane_bytes(job_.costs.count);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (point_ + 8 * half >= job_.costs.count) continue;
+      if (point_ + 8 * half >= stride) continue;
       unsigned char* const bytes =
           job_.planes + threadIdx.x % 4 * kGroups * stride + point_ + 8 * half;
 #pragma unroll

@@ -123,7 +123,7 @@ void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, 
                    Status* status, Stream stream) {
   const int width = rows.source.width;
   int lanes = 2;  // they depend on the width alone, and so does the order of a norm's sum
-  while (lanes < kMostThreads / 2 && 32 * lanes < width) lanes *= 2;
+  while (lanes < kMostThreads / 2 && 16 * lanes < width) lanes *= 2;
   const int threads = std::max(256, 2 * lanes);
   const float gain = metric == Metric::inner_product ? 0 : metric == Metric::cosine ? 0.5f : 1;
   const Job job{

@@ -191,9 +191,11 @@ def _libraries() -> tuple[Any, Any, int]:
             hint = "if this process was forked from one that used CUDA, use the 'spawn' method"
         raise UnusableGpuError(f"CUDA did not start ({error}): {hint}") from None
     try:
-        return native, importlib.import_module("cupy"), count
-    except ImportError as error:
+        cupy = importlib.import_module("cupy")
+        cupy.cuda.runtime.getDevice()
+    except (ImportError, RuntimeError) as error:
         raise UnusableGpuError(f"CuPy cannot be imported ({error})") from None
+    return native, cupy, count
 
 
 def _after_fork() -> None:

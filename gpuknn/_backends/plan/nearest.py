@@ -95,7 +95,7 @@ def plan_nearest(
 
 
 def plan_sums(card: Card, n_points: int, n_centres: int) -> int:
-    """The points that a block takes in cuda/kernels/cluster_sums.cu: the more, the fewer atomics."""
+    """The points of a block in cuda/kernels/cluster_sums.cu: the more, the fewer atomics."""
     # A move takes 4 bytes for each of its two clusters, which share 31 bits with the point.
     most = min(8192, (card.shared_memory - 6144) // 8, 1 << (31 - n_centres.bit_length()))
     blocks = card.multiprocessors * ceil_div(n_points, most * card.multiprocessors)
@@ -103,7 +103,7 @@ def plan_sums(card: Card, n_points: int, n_centres: int) -> int:
 
 
 def _favours_fused(shape: NearestCentre, card: Card) -> bool:
-    """Consumer Blackwell has little memory bandwidth for a matrix, at the widths of PQ codebooks."""
+    """Where cuVS measured its fused kernel to win on consumer Blackwell: PQ's widths."""
     narrow = shape.width <= 8 or (shape.width <= 16 and shape.n_centres >= 512)
     return narrow and card.capability in ((12, 0), (12, 1))
 
@@ -128,7 +128,7 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     if not metric.has_product_form:
         return cycles
 
-    padded = ceil_div(n, ROW_TILE) * ROW_TILE
+    padded = 64 if n <= 64 else ceil_div(n, ROW_TILE) * ROW_TILE
     scan = max(columns / products, 3 / 64)
     passes = (2 * itemsize * width + 4 * columns + 60) / rates.memory
     index = n * (3 * itemsize * width + 2 * columns) / rates.memory / card.multiprocessors
