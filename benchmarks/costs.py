@@ -1,4 +1,4 @@
-"""What exact search costs besides its usual time: start-up, uploads, memory and hostile data.
+"""Costs besides the usual times: start-up, uploads, memory and hostile data.
 
 usage: costs.py
 """
@@ -84,6 +84,12 @@ def routes() -> None:
     report("all rows equal", clusters(1, 0))
 
 
+def hard_kmeans() -> None:
+    X = cupy.from_dlpack(w.load("blobs")[0])
+    model = gpuknn.KMeans(1024, init=X[:1024], max_iter=5, tol=0)
+    print(f"k-means on blobs, k=1024, 5 iterations: {timed(lambda: model.fit(X))[0]:.0f} ms")
+
+
 if __name__ == "__main__":
-    for measure in (first_call, upload, memory, routes):
+    for measure in (first_call, upload, memory, routes, hard_kmeans):
         measure()

@@ -71,13 +71,18 @@ def test_an_outlying_centre_does_not_defeat_the_tensor_cores(calls, rng, factor)
     assert_array_equal(labels, gpuknn.pairwise_distances_argmin(X, centres, device="cpu"))
 
 
-def test_tight_clusters_fall_back_in_the_middle_of_a_fit(calls, rng):
-    X = (rng.normal(size=(900, 8)) + 3000 * rng.choice([-1, 1], (900, 1))).astype(np.float32)
-    fits = []
-    for kernel in ("direct", "tensor"):
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("n_rows, tier", [(300, "direct_search"), (900, "list_within")])
+def test_tight_clusters_take_the_next_tier_within_a_fit(calls, rng, metric, n_rows, tier):
+    """Regions pay only for many points."""
+    X = (rng.normal(size=(n_rows, 8)) + 3000 * rng.choice([-1, 1], (n_rows, 1))).astype(np.float32)
+    results = []
+    for kernel in ("unfused", "tensor"):
+        calls.clear()
         with planning.override(nearest=kernel):
-            fits.append(gpuknn.KMeans(200, init=X[:200], max_iter=4, tol=0).fit(X))
-    assert "direct_search" in calls
-    assert fits[0].n_iter_ == fits[1].n_iter_
-    assert_array_equal(fits[0].cluster_centers_, fits[1].cluster_centers_)
-    assert_array_equal(fits[0].labels_, fits[1].labels_)
+            model = gpuknn.KMeans(200, init=X[:200], max_iter=4, tol=0, metric=metric).fit(X)
+            nearest = gpuknn.pairwise_distances_argmin_min(X, X[:200], metric=metric)
+        results.append((model.n_iter_, model.cluster_centers_, model.labels_, *nearest))
+    assert tier in calls and ("direct_search" in calls) == (tier == "direct_search")
+    for ours, expected in zip(*results, strict=True):
+        assert_array_equal(ours, expected)

@@ -267,7 +267,7 @@ __global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void res
           return true;
         }
         const int only = size == 1 ? candidates.only() : centres;
-        job.out[row_number(job.points, i)] = only < centres ? only : kUnanswered;
+        job.out[row_number(job.points, i)] = only < centres ? row_number(job.centres, only) : kUnanswered;
         unanswered |= only >= centres;
         return false;
       });
@@ -289,7 +289,7 @@ __global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void res
       __syncthreads();
       for (int i = threadIdx.x; i < round; i += kGatherThreads) {
         const Candidates of_owner = found[owners[i]];
-        measured[i].row = min(of_owner.at(measured[i].row, groups), centres - 1);
+        measured[i].row = row_number(job.centres, min(of_owner.at(measured[i].row, groups), centres - 1));
       }
       __syncthreads();
       for_each_in_teams(round, job.points.width, [&](int i, int lanes, bool writes) {
@@ -304,7 +304,7 @@ __global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void res
       }
       __syncthreads();
     }
-    if (size > 0) job.out[row_number(job.points, mine)] = best.row < centres ? best.row : 0;
+    if (size > 0) job.out[row_number(job.points, mine)] = best.row < INT_MAX ? best.row : 0;
   }
 }
 

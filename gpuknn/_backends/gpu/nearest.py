@@ -9,15 +9,21 @@ from ..plan import (
     NearestPlan,
     Overrides,
     current_overrides,
+    override,
     plan_nearest,
     plan_structure,
 )
 from ..protocol import Metric, Precision
 from .call import Call
 from .index import build, choose_frame
+from .regions import Leftovers
 from .runtime import Runtime
-from .search import find_neighbors, search_unanswered
-from .views import METRIC_CODES, Answers, Matrix, Nearest, Screen
+from .search import find_neighbors, search_directly
+from .views import METRIC_CODES, Answers, Frame, Matrix, Nearest, Screen
+
+_REGION = 1 / 3
+"""A region's radius, as a share of its distance from the centre. Centres crowd more than rows."""
+_FEWEST_IN_REGION = 256
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,7 +51,7 @@ def find_nearest(
     itemsize = 8 if points.is_double else 4
     trusting = precision == "tf32" and itemsize == 4
     shape = NearestCentre(points.size, centres.size, points.width, itemsize, metric, trusting)
-    plan, packed = call.workspace(sized_plan, shape)
+    plan, memory = call.workspace(sized_plan, shape)
     if not plan.fused:
         call.check_finite(centres)
         call.finish()
@@ -53,22 +59,60 @@ def find_nearest(
         return
 
     job = Nearest(points, centres, code, answers.indices, call.status)
+    frame = None
     if plan.kernel == "direct":
         native.nearest_direct(job, answers.distances, stream)
     else:
-        frame = choose_frame(call, centres)
-        workspace = packed + native.packed_rows_bytes(plan.batch, points.width)
-        for first in range(0, points.size, plan.batch):
-            batch = points.part(first, plan.batch)
-            native.pack_points(Screen(batch, code, frame, packed), stream)
-            part = batch, *job[1:]
-            native.nearest_tensor(part, frame, packed, plan.tiles, trusting, workspace, stream)
+        frame = _run_tensor_plan(call, job, plan, memory, trusting)
         native.nearest_distances(job, answers.distances, stream)
     call.check_finite(centres)
     if call.finish():  # points that are not finite show up here, so they need no pass of their own
         call.check_finite(points)
         call.finish()
-        search_unanswered(call, points, centres, metric, answers)
+        if settle_nearest(call, job, frame, metric, answers.distances):
+            native.nearest_distances(job._replace(status=0), answers.distances, stream)
+
+
+def _run_tensor_plan(
+    call: Call, job: Nearest, plan: NearestPlan, memory: int, trusting: bool = False
+) -> Frame:
+    """Pack and label the points a batch at a time, in the frame of the centres."""
+    native, points, frame = call.native, job.points, choose_frame(call, job.centres)
+    workspace = memory + native.packed_rows_bytes(plan.batch, points.width)
+    for first in range(0, points.size, plan.batch):
+        batch = points.part(first, plan.batch)
+        native.pack_points(Screen(batch, job.metric, frame, memory), call.stream)
+        part = batch, *job[1:]
+        native.nearest_tensor(part, frame, memory, plan.tiles, trusting, workspace, call.stream)
+    return frame
+
+
+def settle_nearest(
+    call: Call, job: Nearest, frame: Frame | None, metric: Metric, distances: int
+) -> bool:
+    """Label the points that a fused kernel, in ``frame`` if it has one, left unanswered.
+
+    Returns whether any of them still lack their entry in ``distances``.
+    """
+    points, centres, answers = job.points, job.centres, Answers(distances, job.out, 1)
+
+    def label_region(near: Matrix, rows: Matrix) -> None:
+        shape = NearestCentre(near.size, rows.size, near.width, 8 if near.is_double else 4, metric)
+        with override(nearest="tensor"):
+            plan, memory = call.workspace(sized_plan, shape)
+        _run_tensor_plan(call, Nearest(near, rows, job.metric, job.out, 0), plan, memory)
+
+    with call.temporaries():
+        left = Leftovers(call, points, answers)
+        before = left.queries.size
+        if frame is not None:
+            # A region costs a pass over the points, as do twenty direct distances for each.
+            fewest = max(_FEWEST_IN_REGION, 20 * before // centres.size)
+            left.try_regions(centres, frame, metric, _REGION, fewest, label_region)
+        if left.queries.size:
+            search_directly(call, left.queries, centres, metric, answers)
+        call.drop_workspace()
+    return left.queries.size < before
 
 
 def search_centres(

@@ -10,9 +10,8 @@ import numpy as np
 
 from ..plan import plan_sums
 from ..protocol import Array, Step
-from .nearest import search_centres
+from .nearest import search_centres, settle_nearest
 from .points import Points
-from .search import search_unanswered
 from .seeding import GpuSeeding
 from .views import NORMALISING_CODES, Answers, Clusters, Matrix, Nearest
 
@@ -147,9 +146,10 @@ class GpuPartition:
         if exactly and self._trusted:
             self._label()
         if not self._settled:
-            distances = self._points.new_distances()
-            answers = Answers(self._runtime.pointer(distances), self._nearest, 1)
-            search_unanswered(self._call, *self._job()[:2], self._points.metric, answers)
+            points, scratch = self._points, self._points.new_distances()
+            frame = points.screen.frame if self._centres.plan.kernel == "tensor" else None
+            address = self._runtime.pointer(scratch)
+            settle_nearest(self._call, self._job(), frame, points.metric, address)
             self._settled = True
 
     def _updated_clusters(self) -> Clusters:
