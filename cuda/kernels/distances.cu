@@ -66,6 +66,7 @@ struct Block {
 };
 
 // Adds a staged run to the sums, in groups of Unrolled features. Those past the width are zeros.
+// The run starts from -0, since adding to that changes nothing and so costs nothing.
 template <int Unrolled, bool Lean, class Op, class Real>
 __device__ __forceinline__ void add_run(Op op, Real (&sums)[Block<Real>::kPairs],
                                         const typename Block<Real>::Stage& stage, int features) {

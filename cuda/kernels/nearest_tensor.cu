@@ -1,11 +1,10 @@
 // Each point's nearest centre, from the tile loop's lower bounds (common/bound.cuh).
 //
 // A lane sees 64 scores of a point in each tile. It takes them as 8 groups of 8 columns, and keeps
-// the lowest score in each column and the three lowest groups: the scores are positive, so they
-// compare as integers, three at a time on Hopper. A centre can win only if both its column and its
-// group are within the error of the best, so at the end each lane writes a code for those columns
-// and groups. Four codes nearly always name one centre; a second kernel measures the candidates
-// where they name more.
+// the lowest score in each column and the three lowest groups. A centre can win only if both its
+// column and its group are within the error of the best, so at the end each lane writes a code for
+// those columns and groups. Four codes nearly always name one centre; a second kernel measures the
+// candidates where they name more.
 #include "common/bound.cuh"
 #include "common/consumers.cuh"
 #include "common/tile_loop.cuh"
@@ -46,7 +45,6 @@ struct Code {
     uint32_t columns = bits & 0xff;
     const int count = __popc(columns), which = i / count;
     for (int skipped = i % count; skipped > 0; --skipped) columns &= columns - 1;
-
     return centre_at(bits >> 30 == kEvery ? which : group(which), lane, __ffs(columns) - 1);
   }
 };
@@ -66,8 +64,8 @@ struct alignas(16) Candidates {
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
       const uint32_t bits = of_lane[lane].bits;
-      if (bits & 0xff && bits >> 30)
-        centre = centre_at(of_lane[lane].group(0), lane, __ffs(bits) - 1);
+      if ((bits & 0xff) == 0 || bits >> 30 == 0) continue;
+      centre = centre_at(of_lane[lane].group(0), lane, __ffs(bits) - 1);
     }
     return centre;
   }
@@ -114,8 +112,9 @@ struct Finding {
   double least, most;  // squared distances that round to 0 and to infinity
 };
 
-// Scores are held as integers. A lower bound can be negative after all, and such scores come in the
-// wrong order; but they come before all others, and every one of them is a candidate.
+// Lifted scores are positive, so they compare as integers, which Hopper does three at a time. A
+// lower bound can be negative after all, and such scores come in the wrong order; but they come
+// before all others, and every one of them is a candidate.
 template <int Rows>
 class FindCandidates {
  public:
@@ -267,7 +266,8 @@ __global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void res
           return true;
         }
         const int only = size == 1 ? candidates.only() : centres;
-        job.out[row_number(job.points, i)] = only < centres ? row_number(job.centres, only) : kUnanswered;
+        job.out[row_number(job.points, i)] =
+            only < centres ? row_number(job.centres, only) : kUnanswered;
         unanswered |= only >= centres;
         return false;
       });
@@ -289,7 +289,8 @@ __global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void res
       __syncthreads();
       for (int i = threadIdx.x; i < round; i += kGatherThreads) {
         const Candidates of_owner = found[owners[i]];
-        measured[i].row = row_number(job.centres, min(of_owner.at(measured[i].row, groups), centres - 1));
+        measured[i].row =
+            row_number(job.centres, min(of_owner.at(measured[i].row, groups), centres - 1));
       }
       __syncthreads();
       for_each_in_teams(round, job.points.width, [&](int i, int lanes, bool writes) {

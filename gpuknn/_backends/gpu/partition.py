@@ -22,11 +22,13 @@ class _Centres:
     def __init__(self, points: Points, count: int) -> None:
         runtime, (n_points, width) = points.call.runtime, points.rows.shape
         self.count, self.plan = count, points.plan(count)
+        # Asked for first, so that the card packs the points while the host sets up the rest.
+        self.screen = points.screen if self.plan.kernel == "tensor" else None
         self.current: Array = None
         self.spare = runtime.empty((count, width), points.rows.dtype)
         self.normalisers = runtime.empty(16 * count) if points.matrix.normalisers else None
         size = runtime.native.nearest_tensor_bytes(n_points, count, width)
-        self.workspace = runtime.empty(size) if self.plan.kernel == "tensor" else None
+        self.workspace = runtime.empty(size) if self.screen else None
         self.clusters: Clusters | None = None
         self.held: list[Array] = []
 
@@ -131,8 +133,8 @@ class GpuPartition:
         self._settled, self._trusted = not plan.fused, trusting and plan.kernel == "tensor"
         if plan.kernel == "direct":
             self._native.nearest_direct(job, 0, stream)
-        elif plan.kernel == "tensor":
-            _, _, frame, packed = points.screen
+        elif screen := self._centres.screen:
+            _, _, frame, packed = screen
 
             workspace = self._runtime.pointer(self._centres.workspace)
             self._native.nearest_tensor(job, frame, packed, plan.tiles, trusting, workspace, stream)
@@ -147,7 +149,7 @@ class GpuPartition:
             self._label()
         if not self._settled:
             points, scratch = self._points, self._points.new_distances()
-            frame = points.screen.frame if self._centres.plan.kernel == "tensor" else None
+            frame = screen.frame if (screen := self._centres.screen) else None
             address = self._runtime.pointer(scratch)
             settle_nearest(self._call, self._job(), frame, points.metric, address)
             self._settled = True
