@@ -139,7 +139,7 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     if n <= _MOST_TENSOR_CENTRES:
         # In few dimensions centres lie close together, and many calls are close.
         close_calls = min(n, n ** (1 + 2 / width) / 15_000)
-        cycles["tensor"] = 8 * _LAUNCH + index + each(128) * (padded * scan + passes + close_calls)
+        cycles["tensor"] = 9 * _LAUNCH + index + each(128) * (padded * scan + passes + close_calls + 12)
     if "euclidean" in metric.name and width * itemsize <= _MOST_DIRECT_BYTES:
         registers = max(2, 1 << (width - 1).bit_length())
         cycles["direct"] = 2 * _LAUNCH + each(512) * (n + 48) * (2 * registers + 2) / lanes

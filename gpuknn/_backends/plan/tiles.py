@@ -64,8 +64,10 @@ def plan_tiles(
     query_tiles = ceil_div(n_queries, QUERY_TILE)
     room = card.shared_memory - _RESERVED_BYTES
     if card.wgmma:
-        # A cluster pads an odd count of query tiles, which only pays when there are many.
-        cluster = 2 if query_tiles % 2 == 0 or query_tiles > 16 else 1
+        # A cluster saves bandwidth, which matters once the card is full. It also pads an odd count
+        # of query tiles, which pays only when there are many.
+        full = query_tiles * row_tiles > card.multiprocessors // 2
+        cluster = 2 if full and (query_tiles % 2 == 0 or query_tiles > 16) else 1
         stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps, row_tiles)
     else:
         cluster, stages, query_slots, lead = 1, _MMA_STAGES, 0, 0
