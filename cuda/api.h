@@ -111,7 +111,8 @@ struct Frame {
 void choose_centre(Matrix rows, void* centre, Stream stream);
 void choose_frame(Matrix rows, Frame frame, Stream stream);
 size_t packed_rows_bytes(int count, int width);
-void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream);
+void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream,
+               int row_tile = 256);
 // The other side of the product, for the nearest centre. It takes packed_rows_bytes too.
 void pack_points(Matrix points, Metric metric, Frame frame, void* packed, Stream stream);
 
@@ -129,6 +130,7 @@ void direct_distances(Matrix queries, Matrix rows, Formula formula, Output out, 
 // See gpuknn/_backends/plan for this and the other plans.
 struct TilePlan {
   bool wgmma;
+  int row_tile;  // 256 or 64
   int blocks, cluster;
   int span, band;
   int stages, stage_steps;

@@ -61,8 +61,9 @@ def test_tree_and_direct_search(rng):
 
 
 @pytest.mark.parametrize("precision, tolerance", [("exact", 1e-5), ("tf32", 0.3)])
-def test_products_and_repairs(tensor_cores, rng, precision, tolerance):
-    X = rng.normal(size=(261, 50)).astype("f4")
+@pytest.mark.parametrize("n_rows", [261, 1300])  # short tiles, and long ones
+def test_products_and_repairs(tensor_cores, rng, precision, tolerance, n_rows):
+    X = rng.normal(size=(n_rows, 50)).astype("f4")
     X[:40] = X[0] + 0.2 * X[:40]
     ours, theirs = on_both(lambda: gpuknn.pairwise_distances(X, precision=precision))
     assert_allclose(ours, theirs, rtol=tolerance)

@@ -39,10 +39,10 @@ def plan_for(n_queries=10_000, n_rows=10**6, width=128, k=10, attempt=0, **force
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 def test_tile_plans_fit_the_card(card, limit):
     card = Overrides(shared_memory=limit).restrict(card)
-    for n_queries, row_tiles, steps in itertools.product(
-        [1, 129, 384, 10_000], [1, 7, 4000], [*range(1, 22), 49, 1025]
+    for n_queries, row_tiles, steps, row_tile in itertools.product(
+        [1, 129, 384, 10_000], [1, 7, 4000], [*range(1, 22), 49, 1025], [64, 256]
     ):
-        tiles = plan_tiles(card, n_queries, row_tiles, steps)
+        tiles = plan_tiles(card, n_queries, row_tiles, steps, row_tile=row_tile)
         assert tiles.shared_bytes(steps) <= card.shared_memory
         assert tiles.wgmma == card.wgmma
         assert tiles.cluster == 1 or tiles.wgmma

@@ -7,8 +7,9 @@
 namespace gpuknn {
 
 struct Marks {
-  static constexpr int kQueries = 16, kRows = 128;     // one count
-  static constexpr int kRegionQueries = 4 * kQueries;  // one block of a repair
+  static constexpr int kQueries = 16, kRows = 64;  // one count
+  static constexpr int kRegionQueries = 4 * kQueries,
+                       kRegionRows = 2 * kRows;  // one block of a repair
   // With more marks than this in a region, computing all of it beats fetching two rows for each.
   static constexpr int kMostSparse = 192;
 
@@ -17,7 +18,9 @@ struct Marks {
 
   __device__ int in_region(int first_query, int first_row) const {
     const uint16_t* count = counts + int64_t{first_query / kQueries} * per_line + first_row / kRows;
-    return count[0] + count[per_line] + count[2 * per_line] + count[3 * per_line];
+    int sum = 0;
+    for (int i = 0; i < 8; ++i) sum += count[i / 2 * per_line + i % 2];
+    return sum;
   }
 };
 

@@ -150,7 +150,7 @@ __device__ __forceinline__ void wgmma_64x256x16(float (&d)[128], uint32_t a, uin
       : "r"(a), "r"(b), "r"(accumulate));
 }
 
-// The same for the first 64 columns only.
+// The same with 64 columns, in the first quarter of d.
 __device__ __forceinline__ void wgmma_64x64x16(float (&d)[128], uint32_t a, uint32_t b,
                                                int accumulate) {
   asm volatile(

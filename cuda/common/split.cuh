@@ -27,7 +27,7 @@ __device__ inline int column_at(int position) {
 
 struct Operand {
   Matrix source;
-  int padded;
+  int tile, padded;
   char* packed;
   float* squares;  // each row's part of the distance; NaN if the tensor cores cannot take the row
   float* units;    // what a packed 1 stands for

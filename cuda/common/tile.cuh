@@ -9,7 +9,7 @@
 // registers under both loops, and hands them to its own consumer:
 //
 //   struct Consumer {
-//     static constexpr int kRows;            // 256, or 64 if it reads only the first of a tile
+//     static constexpr int kRows;            // the plan's row_tile: with 64, it has 16 scores
 //     struct Arguments;                      // passed from the host
 //     struct Scratch;                        // this warp's shared memory
 //     Consumer(const Arguments&, Scratch&);
@@ -25,10 +25,13 @@ namespace gpuknn {
 
 constexpr int kQueryTile = 128;
 constexpr int kRowTile = 256;
+constexpr int kShortTile = 64;  // for few rows, and to spread a small product over more blocks
 constexpr int kStep = 16;
 constexpr int kQueryStepBytes = kQueryTile * kStep * 2;
-constexpr int kRowStepBytes = kRowTile * kStep * 2;
+
 constexpr int kConsumerWarps = kQueryTile / 16;
+
+__host__ __device__ constexpr int step_bytes(int tile) { return tile * kStep * 2; }
 
 // Where the eight halves from `column`, a multiple of 8, of a row are: in units of 16 bytes.
 __device__ inline int64_t packed_index(unsigned row, unsigned column, unsigned tile, int steps) {
@@ -60,7 +63,7 @@ struct Product {
 inline Product packed_product(const void* queries, int n_queries, const void* rows, int n_rows,
                               int steps, const TilePlan& plan) {
   return {static_cast<const char*>(queries), static_cast<const char*>(rows), steps,
-          round_up(ceil_div(n_queries, kQueryTile), plan.cluster), ceil_div(n_rows, kRowTile)};
+          round_up(ceil_div(n_queries, kQueryTile), plan.cluster), ceil_div(n_rows, plan.row_tile)};
 }
 
 // A tile of queries against a span of row tiles.

@@ -17,4 +17,12 @@ void run_tile_loop(Product product, TilePlan plan, typename Consumer::Arguments 
   mma::run<Consumer>(product, plan, arguments, stream);
 }
 
+// The same, for a consumer that takes either length of tile.
+template <template <int> class Consumer, class Arguments>
+void run_either_tile_loop(Product product, TilePlan plan, Arguments arguments, Stream stream) {
+  plan.row_tile == kShortTile
+      ? run_tile_loop<Consumer<kShortTile>>(product, plan, arguments, stream)
+      : run_tile_loop<Consumer<kRowTile>>(product, plan, arguments, stream);
+}
+
 }  // namespace gpuknn

@@ -13,7 +13,7 @@ constexpr int kStages = 3;
 constexpr int kThreads = kConsumerWarps * kWarp;
 
 __host__ __device__ inline int stage_bytes(const TilePlan& plan) {
-  return plan.stage_steps * (kQueryStepBytes + kRowStepBytes);
+  return plan.stage_steps * (kQueryStepBytes + step_bytes(plan.row_tile));
 }
 
 __device__ inline void copy_block(char* to, const char* from, int bytes) {
@@ -26,7 +26,7 @@ __device__ __forceinline__ void multiply_step(Scores& scores, const char* querie
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   uint32_t a[4], b[4];
   load_matrices(a, queries + (lane / 16 * kQueryTile + warp * 16 + lane % 16) * 16);
-  rows += (lane / 8 % 2 * kRowTile + lane / 16 * 8 + lane % 8) * 16;
+  rows += (lane / 8 % 2 * Rows + lane / 16 * 8 + lane % 8) * 16;
 #pragma unroll
   for (int row = 0; row < Rows; row += 16) {
     load_matrices(b, rows + row * 16);
@@ -42,6 +42,7 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
   Consumer consumer(arguments,
                     reinterpret_cast<typename Consumer::Scratch*>(dynamic_shared())[warp]);
   char* const ring = dynamic_shared() + kScratchBytes<Consumer>;
+  constexpr int kRowStepBytes = step_bytes(Consumer::kRows);
   const int rows_offset = plan.stage_steps * kQueryStepBytes;
 
   for_each_item(product, plan, [&](Item item) {

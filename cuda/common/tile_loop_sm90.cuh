@@ -20,7 +20,7 @@ constexpr int kMostStageSteps = 4;
 constexpr int kBarrierBytes = 16 * (kMostStages + 2);
 
 __host__ __device__ inline int stage_bytes(const TilePlan& plan) {
-  return plan.stage_steps * (kRowStepBytes + (plan.query_slots ? 0 : kQueryStepBytes));
+  return plan.stage_steps * (step_bytes(plan.row_tile) + (plan.query_slots ? 0 : kQueryStepBytes));
 }
 
 // A place in a ring of buffers, each with a barrier for "full" and one for "empty".
@@ -66,11 +66,12 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
       bulk_copy(slots.buffer(), queries, slots.bytes, slots.full());
       slots.advance();
     }
-    const char* rows = product.rows + int64_t{item.first_tile} * product.steps * kRowStepBytes;
+    const char* rows =
+        product.rows + int64_t{item.first_tile} * product.steps * step_bytes(plan.row_tile);
     for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
       for (int step = 0; step < product.steps; step += plan.stage_steps) {
         const int steps = min(plan.stage_steps, product.steps - step);
-        const int row_bytes = steps * kRowStepBytes;
+        const int row_bytes = steps * step_bytes(plan.row_tile);
         const int query_bytes = plan.query_slots ? 0 : steps * kQueryStepBytes;
         stages.claim(row_bytes + query_bytes);
         if (plan.cluster == 1) {
@@ -80,7 +81,7 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
           bulk_copy_to_pair(stages.buffer() + offset, rows + offset, row_bytes / 2, stages.full());
         }
         if (query_bytes) {
-          bulk_copy(stages.buffer() + plan.stage_steps * kRowStepBytes,
+          bulk_copy(stages.buffer() + plan.stage_steps * step_bytes(plan.row_tile),
                     queries + int64_t{step} * kQueryStepBytes, query_bytes, stages.full());
         }
         rows += row_bytes;
@@ -101,7 +102,7 @@ __device__ __forceinline__ void issue_steps(Scores& scores, uint32_t a, uint32_t
   wgmma_fence();
 #pragma unroll
   for (int i = 0; i < Steps; ++i) {
-    const uint32_t queries = a + i * kQueryStepBytes / 16, rows = b + i * kRowStepBytes / 16;
+    const uint32_t queries = a + i * kQueryStepBytes / 16, rows = b + i * step_bytes(Rows) / 16;
     if constexpr (Rows == kRowTile) {
       wgmma_64x256x16(scores.registers, queries, rows, i > 0 || accumulate);
     } else {
@@ -170,9 +171,10 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
     auto* scratch = reinterpret_cast<typename Consumer::Scratch*>(dynamic_shared() + kBarrierBytes);
     Consumer consumer(arguments, scratch[warp]);
     const int group = warp / 4;
-    const uint32_t rows = describe(stages.buffers, kRowTile * 16);
+    const uint32_t rows = describe(stages.buffers, Consumer::kRows * 16);
     const uint32_t first_queries =
-        plan.query_slots ? slots.buffers : stages.buffers + plan.stage_steps * kRowStepBytes;
+        plan.query_slots ? slots.buffers
+                         : stages.buffers + plan.stage_steps * step_bytes(Consumer::kRows);
     const uint32_t queries = describe(first_queries + group * 64 * 16, kQueryTile * 16);
     if (group == 1 && plan.lead) give_turn(1);
     Scores scores{};

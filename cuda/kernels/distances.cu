@@ -271,7 +271,7 @@ void direct_distances(Matrix queries, Matrix rows, Formula formula, Output out, 
 
 void repair_crowded(Matrix queries, Matrix rows, Metric metric, Output out, Marks marks,
                     Stream stream) {
-  static_assert(Marks::kRegionQueries == kPanel && Marks::kRows == Block<float>::kColumns);
+  static_assert(Marks::kRegionQueries == kPanel && Marks::kRegionRows == Block<float>::kColumns);
   run({queries, rows, {metric}, out, marks}, stream);
 }
 

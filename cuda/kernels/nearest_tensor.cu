@@ -85,13 +85,14 @@ struct alignas(16) Candidates {
 
 // For each lane's group, the largest of each error column. An outlying centre then loosens the
 // bounds of seven others, and not of all.
-__global__ void group_errors_kernel(const void* packed, int groups, int steps, float4* errors) {
+__global__ void group_errors_kernel(const void* packed, int tile, int groups, int steps,
+                                    float4* errors) {
   const int64_t i = global_thread();
   if (i >= 4 * groups) return;
   float4 most = make_float4(0, 0, 0, 0);
 #pragma unroll
   for (int column = 0; column < kGroup; ++column) {
-    const BoundColumns row(packed, centre_at(i / 4, i % 4, column), kRowTile, steps);
+    const BoundColumns row(packed, centre_at(i / 4, i % 4, column), tile, steps);
     most = make_float4(fmaxf(most.x, row.error(0)), fmaxf(most.y, row.error(1)),
                        fmaxf(most.z, row.error(2)), 0);
   }
@@ -141,10 +142,10 @@ class FindCandidates {
   __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
 #pragma unroll
     for (int group = 0; group < Rows / kCentresPerGroup; group += 2) {
-      if (group > 0 && row_tile * kGroups + group >= job_.groups) break;
+      if (group > 0 && row_tile * (Rows / kCentresPerGroup) + group >= job_.groups) break;
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        take_two(scores, half, group, row_tile * kGroups + group);
+        take_two(scores, half, group, row_tile * (Rows / kCentresPerGroup) + group);
     }
   }
 
@@ -336,9 +337,9 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
                     bool trusting, void* workspace, Stream stream) {
   const int width = job.points.width, steps = screen_steps(width);
   const Workspace work(workspace, job.points.count, job.centres.count, width);
-  pack_rows(job.centres, job.metric, frame, work.packed, stream);
+  pack_rows(job.centres, job.metric, frame, work.packed, stream, plan.row_tile);
   launch<group_errors_kernel>({ceil_div(4 * work.groups, 128), 128}, stream, work.packed,
-                              work.groups, steps, work.errors);
+                              plan.row_tile, work.groups, steps, work.errors);
 
   int mask = 1;
   while (mask < work.groups - 1) mask = 2 * mask + 1;
@@ -351,11 +352,10 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
     arguments.relative = trusting ? 0 : static_cast<float>(3 * direct_error<Real>(width) + 0x1p-21);
     arguments.least = squared ? 2.0 * std::numeric_limits<Real>::denorm_min() : 0;
     arguments.most = squared ? kLargest<Real> : kInfinity<double>;
-    const auto scan = job.centres.count <= 64 ? run_tile_loop<FindCandidates<64>>
-                                              : run_tile_loop<FindCandidates<kRowTile>>;
-    scan(packed_product(packed_points, job.points.count, work.packed, job.centres.count, steps,
-                        plan),
-         plan, arguments, stream);
+    run_either_tile_loop<FindCandidates>(
+        packed_product(packed_points, job.points.count, work.packed, job.centres.count, steps,
+                       plan),
+        plan, arguments, stream);
     launch<resolve_kernel<Real>>(gather_grid(job.points.count), stream, job, work.candidates);
   });
 }

@@ -84,22 +84,21 @@ __device__ void store_bound_columns(const Packing& job, int64_t index, int tile,
 }
 
 template <class Real>
-__global__ __launch_bounds__(kThreads) void pack_rows_kernel(Packing job) {
+__global__ __launch_bounds__(kThreads) void pack_rows_kernel(Packing job, int tile) {
   const int64_t index = global_thread() / job.lanes;
   const bool real = index < job.source.count;
   const Row<Real> row(job.source, row_number(job.source, real ? index : 0));
   const double scale = *job.scale;
-  const Rounded y = store_rounded<Real>(job, row, true, real ? scale : 0, index, kRowTile);
+  const Rounded y = store_rounded<Real>(job, row, true, real ? scale : 0, index, tile);
   if (threadIdx.x % job.lanes != 0) return;
 
   const __half zero = __float2half_rn(0), infinity = __float2half_rn(kInfinity<float>);
   const __half unit = __float2half_rn(kHighUnit);
   // A row with no direction is at distance 1, as if it were a unit vector along an axis of its own.
   const double half_square = (y.square + (row.has_no_direction() ? scale * scale : 0)) / 2;
-  if (!real)
-    return store_bound_columns(job, index, kRowTile, {zero, infinity, zero, zero, zero, zero});
+  if (!real) return store_bound_columns(job, index, tile, {zero, infinity, zero, zero, zero, zero});
   if (!(half_square <= kLargestBias)) {  // too far out for fp16: its bounds are infinite
-    return store_bound_columns(job, index, kRowTile, {unit, zero, zero, infinity, zero, zero});
+    return store_bound_columns(job, index, tile, {unit, zero, zero, infinity, zero, zero});
   }
   const double bias = job.metric == Metric::inner_product ? 0 : half_square;
   const __half high = __float2half_rn(static_cast<float>(bias / kHighUnit));
@@ -107,7 +106,7 @@ __global__ __launch_bounds__(kThreads) void pack_rows_kernel(Packing job) {
   const __half low = __float2half_rn(static_cast<float>(rest / kLowUnit));
   const double bias_error =
       fabs(rest - double{__half2float(low)} * kLowUnit) + sum_error(job.steps) * (bias + 1);
-  store_bound_columns(job, index, kRowTile,
+  store_bound_columns(job, index, tile,
                       {unit, high, low, half_above(bias_error / kLowUnit), half_above(y.norm),
                        half_above(y.error)});
 }
@@ -197,14 +196,15 @@ Packing describe(Matrix source, const Screen& screen, void* packed) {
 }  // namespace
 
 size_t packed_rows_bytes(int count, int width) {
-  return ceil_div<size_t>(count, kRowTile) * screen_steps(width) * kRowStepBytes;
+  return ceil_div<size_t>(count, kRowTile) * screen_steps(width) * step_bytes(kRowTile);
 }
 
-void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream) {
+void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream, int row_tile) {
   const Packing job = describe(rows, {rows, metric, frame, packed}, packed);
-  const Grid grid{round_up<int64_t>(rows.count, kRowTile) * job.lanes / kThreads, kThreads};
-  with_real(rows.is_double,
-            [&](auto real) { launch<pack_rows_kernel<decltype(real)>>(grid, stream, job); });
+  const Grid grid{round_up<int64_t>(rows.count, row_tile) * job.lanes / kThreads, kThreads};
+  with_real(rows.is_double, [&](auto real) {
+    launch<pack_rows_kernel<decltype(real)>>(grid, stream, job, row_tile);
+  });
 }
 
 void pack_points(Matrix points, Metric metric, Frame frame, void* packed, Stream stream) {

@@ -16,20 +16,23 @@ namespace {
 // them, a squared distance is therefore within 1e-5. Cosine only needs its zeros.
 constexpr float kLeastShare = 1.f / 12, kLeastCosineShare = 0x1p-16f;
 
+struct Storing {
+  Operand queries, rows;
+  Output out;
+  Marks marks;
+  Status* status;
+  int self;               // see Pairwise
+  float twice;            // the factor of the product
+  float share, floor;     // an entry under share * norms + floor is marked
+  float lowest, highest;  // the metric's range
+  bool root;
+};
+
+template <int Rows>
 class StoreDistances {
  public:
-  static constexpr int kRows = kRowTile;
-  struct Arguments {
-    Operand queries, rows;
-    Output out;
-    Marks marks;
-    Status* status;
-    int self;               // see Pairwise
-    float twice;            // the factor of the product
-    float share, floor;     // an entry under share * norms + floor is marked
-    float lowest, highest;  // the metric's range
-    bool root;
-  };
+  static constexpr int kRows = Rows;
+  using Arguments = Storing;
   struct Scratch {};
 
   __device__ StoreDistances(const Arguments& arguments, Scratch&) : job_(arguments) {}
@@ -45,17 +48,17 @@ class StoreDistances {
   }
 
   __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
-    const int first = row_tile * kRowTile + threadIdx.x % 4 * 4;
+    const int first = row_tile * Rows + threadIdx.x % 4 * 4;
     const int columns = job_.rows.source.count - first;
     float* const line = static_cast<float*>(job_.out.data) + query_ * job_.out.stride + first;
-    const bool whole = (row_tile + 1) * int64_t{kRowTile} <= job_.rows.source.count &&
+    const bool whole = (row_tile + 1) * int64_t{Rows} <= job_.rows.source.count &&
                        job_.out.stride % 4 == 0 && reinterpret_cast<uintptr_t>(line) % 16 == 0;
     const int64_t own = int64_t{job_.self} + query_ - first;
-    const int own_column = own >= -8 && own < kRowTile ? static_cast<int>(own) : -kRowTile;
+    const int own_column = own >= -8 && own < Rows ? static_cast<int>(own) : -Rows;
 
-    uint32_t marked = 0;  // 16 bits for each half of the columns
+    uint64_t marked = 0;  // 16 bits for every 64 columns
 #pragma unroll
-    for (int i = 0; i < Scores::kEach; i += 4) {
+    for (int i = 0; i < Rows / 4; i += 4) {
       const auto four = [&](const float* values) {
         const float4 loaded = __ldg(reinterpret_cast<const float4*>(values + first + 4 * i));
         return Vector<float>{{loaded.x, loaded.y, loaded.z, loaded.w}};
@@ -73,7 +76,7 @@ class StoreDistances {
         score = !sound      ? std::numeric_limits<float>::quiet_NaN()
                 : job_.root ? approximate_sqrt(clamped)
                             : clamped;
-        if (!sound) marked += i < Scores::kEach / 2 ? 1 : 1 << 16;
+        if (!sound) marked += uint64_t{1} << i / 16 * 16;
       }
     }
 
@@ -84,23 +87,25 @@ class StoreDistances {
       const auto at = [&](int i) { return scores.at(half, i); };
       if (whole) {
 #pragma unroll
-        for (int i = 0; i < Scores::kEach; i += 4) {
+        for (int i = 0; i < Rows / 4; i += 4) {
           __stcs(reinterpret_cast<float4*>(to + 4 * i),
                  make_float4(at(i), at(i + 1), at(i + 2), at(i + 3)));
         }
       } else {
 #pragma unroll
-        for (int i = 0; i < Scores::kEach; ++i) {
+        for (int i = 0; i < Rows / 4; ++i) {
           if (i / 4 * 16 + i % 4 < columns) to[i / 4 * 16 + i % 4] = at(i);
         }
       }
     }
 
-    marked = team_sum(marked);
-    if (threadIdx.x % kWarp != 0) return;
-    const int64_t place = int64_t{query_ / Marks::kQueries} * job_.marks.per_line + 2 * row_tile;
-    *reinterpret_cast<uint32_t*>(job_.marks.counts + place) = marked;
-    if (marked != 0 && job_.status && !reported_) job_.status->has_unanswered = reported_ = true;
+    if (__any_sync(kAllLanes, marked != 0)) marked = team_sum(marked);
+    const int lane = threadIdx.x % kWarp, counts = Rows / Marks::kRows;
+    const int64_t place =
+        int64_t{query_ / Marks::kQueries} * job_.marks.per_line + counts * row_tile;
+    if (lane < counts) job_.marks.counts[place + lane] = static_cast<uint16_t>(marked >> 16 * lane);
+    if (lane == 0 && marked != 0 && job_.status && !reported_)
+      job_.status->has_unanswered = reported_ = true;
   }
 
  private:
@@ -111,12 +116,13 @@ class StoreDistances {
 };
 
 // A block for each region that has only a few marks: gathers them, and gives each a team of lanes.
-__global__ __launch_bounds__(Marks::kRows) void repair_sparse_kernel(Pairwise job, Marks marks) {
+__global__ __launch_bounds__(Marks::kRegionRows) void repair_sparse_kernel(Pairwise job,
+                                                                           Marks marks) {
   __shared__ int2 pairs[Marks::kMostSparse];
   __shared__ int count;
-  const int row_regions = ceil_div(job.rows.count, Marks::kRows);
+  const int row_regions = ceil_div(job.rows.count, Marks::kRegionRows);
   const int first_query = blockIdx.x / row_regions * Marks::kRegionQueries;
-  const int first_row = blockIdx.x % row_regions * Marks::kRows;
+  const int first_row = blockIdx.x % row_regions * Marks::kRegionRows;
   const int expected = marks.in_region(first_query, first_row);
   if (expected == 0 || expected > Marks::kMostSparse) return;
   float* const out = static_cast<float*>(job.out.data);
@@ -147,13 +153,17 @@ struct Workspace {
   Workspace(void* base, const Pairwise& job, const ProductPlan& plan) {
     Carver carver(base);
     const size_t row_bytes = size_t{2} * kStep * product_steps(job.rows.width, plan.split);
-    const auto operand = [&](Matrix source, int multiple) {
+    const auto operand = [&](Matrix source, int tile, int multiple) {
       const int padded = round_up(source.count, multiple);
-      return Operand{source, padded, carver.take<char>(padded * row_bytes),
-                     carver.take<float>(padded), carver.take<float>(padded)};
+      return Operand{source,
+                     tile,
+                     padded,
+                     carver.take<char>(padded * row_bytes),
+                     carver.take<float>(padded),
+                     carver.take<float>(padded)};
     };
-    queries = operand(job.queries, kQueryTile * plan.tiles.cluster);
-    rows = operand(job.rows, kRowTile);
+    queries = operand(job.queries, kQueryTile, kQueryTile * plan.tiles.cluster);
+    rows = operand(job.rows, plan.tiles.row_tile, kRowTile);
     centre = carver.take<float>(job.rows.width);
     marks.per_line = rows.padded / Marks::kRows;
     marks.counts =
@@ -181,9 +191,9 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
 
   constexpr float kEndless = kInfinity<float>;
   const Product product =
-      packed_product(work.queries.packed, job.queries.count, work.rows.packed, job.rows.count,
+      packed_product(work.queries.packed, job.queries.count, work.rows.packed, work.rows.padded,
                      product_steps(job.rows.width, plan.split), plan.tiles);
-  StoreDistances::Arguments arguments{work.queries, work.rows, job.out, work.marks};
+  Storing arguments{work.queries, work.rows, job.out, work.marks};
   arguments.status = plan.reports ? status : nullptr;
   arguments.self = dot ? kNoSelf : job.self;
   arguments.twice = dot || cosine ? -1 : -2;
@@ -192,15 +202,15 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   arguments.lowest = dot ? -kEndless : 0;
   arguments.highest = cosine ? 2 : kEndless;
   arguments.root = job.metric == Metric::euclidean;
-  run_tile_loop<StoreDistances>(product, plan.tiles, arguments, stream);
+  run_either_tile_loop<StoreDistances>(product, plan.tiles, arguments, stream);
   packed.wait();
 }
 
 void repair_distances(Pairwise job, ProductPlan plan, void* workspace, Stream stream) {
   const Marks marks = Workspace(workspace, job, plan).marks;
   const int64_t regions = int64_t{ceil_div(job.queries.count, Marks::kRegionQueries)} *
-                          ceil_div(job.rows.count, Marks::kRows);
-  launch<repair_sparse_kernel>({regions, Marks::kRows}, stream, job, marks);
+                          ceil_div(job.rows.count, Marks::kRegionRows);
+  launch<repair_sparse_kernel>({regions, Marks::kRegionRows}, stream, job, marks);
   repair_crowded(job.queries, job.rows, job.metric, job.out, marks, stream);
 }
 

@@ -90,7 +90,7 @@ __global__ __launch_bounds__(kMostThreads,
     job.status->has_unanswered = true;
   }
 
-  const int tile = is_row ? kRowTile : kQueryTile;
+  const int tile = side.tile;
   auto* const packed =
       reinterpret_cast<Vector<__half>*>(side.packed) + packed_index(position, 0, tile, job.steps);
   const auto store = [&](int column, const Vector<__half>& eight) {

@@ -50,7 +50,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
 
     cdef struct TilePlan:
         bool wgmma
-        int blocks, cluster, span, band, stages, stage_steps, query_slots, lead
+        int row_tile, blocks, cluster, span, band, stages, stage_steps, query_slots, lead
 
     cdef struct Formula:
         Metric metric

@@ -46,8 +46,8 @@ cdef SelectPlan as_select_plan(plan) except *:
 
 
 cdef TilePlan as_tile_plan(plan) except *:
-    return TilePlan(plan.wgmma, plan.blocks, plan.cluster, plan.span, plan.band, plan.stages,
-                    plan.stage_steps, plan.query_slots, plan.lead)
+    return TilePlan(plan.wgmma, plan.row_tile, plan.blocks, plan.cluster, plan.span, plan.band,
+                    plan.stages, plan.stage_steps, plan.query_slots, plan.lead)
 
 
 cdef ProductPlan as_product_plan(plan) except *:

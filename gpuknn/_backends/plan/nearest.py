@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias, cast
 
 from ..protocol import Metric
 from .target import Card, Overrides
-from .tiles import ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
+from .tiles import ROW_TILE, SHORT_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
 
 Kernel: TypeAlias = Literal["direct", "tensor", "unfused", "search"]
 
@@ -91,7 +91,9 @@ def plan_nearest(
     most = max(1, room // (packed + 16) // ROW_TILE) * ROW_TILE
     batches = ceil_div(shape.n_points, most)
     batch = min(shape.n_points, ceil_div(shape.n_points, batches * ROW_TILE) * ROW_TILE)
-    return NearestPlan(kernel, batch, plan_tiles(card, batch, row_tiles, steps, whole_rows=True))
+    row_tile = SHORT_TILE if shape.n_centres <= SHORT_TILE else ROW_TILE
+    tiles = plan_tiles(card, batch, row_tiles, steps, whole_rows=True, row_tile=row_tile)
+    return NearestPlan(kernel, batch, tiles)
 
 
 def plan_sums(card: Card, n_points: int, n_centres: int) -> int:
@@ -128,7 +130,7 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     if not metric.has_product_form:
         return cycles
 
-    padded = 64 if n <= 64 else ceil_div(n, ROW_TILE) * ROW_TILE
+    padded = SHORT_TILE if n <= SHORT_TILE else ceil_div(n, ROW_TILE) * ROW_TILE
     scan = max(columns / products, 3 / 64)
     passes = (2 * itemsize * width + 4 * columns + 60) / rates.memory
     index = n * (3 * itemsize * width + 2 * columns) / rates.memory / card.multiprocessors
@@ -139,7 +141,9 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     if n <= _MOST_TENSOR_CENTRES:
         # In few dimensions centres lie close together, and many calls are close.
         close_calls = min(n, n ** (1 + 2 / width) / 15_000)
-        cycles["tensor"] = 9 * _LAUNCH + index + each(128) * (padded * scan + passes + close_calls + 12)
+        cycles["tensor"] = (
+            9 * _LAUNCH + index + each(128) * (padded * scan + passes + close_calls + 12)
+        )
     if "euclidean" in metric.name and width * itemsize <= _MOST_DIRECT_BYTES:
         registers = max(2, 1 << (width - 1).bit_length())
         cycles["direct"] = 2 * _LAUNCH + each(512) * (n + 48) * (2 * registers + 2) / lanes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..protocol import Metric, Precision
 from .target import Card, Overrides
-from .tiles import QUERY_TILE, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles
+from .tiles import QUERY_TILE, ROW_TILE, SHORT_TILE, STEP, TilePlan, ceil_div, plan_tiles
 
 _NARROW = 20
 """Up to this width, subtracting takes no longer than storing the result."""
@@ -59,7 +59,7 @@ def plan_pairwise(
 
     def size() -> int:
         operands = (queries + rows) * unit * (2 * STEP * steps + 8)
-        return operands + queries * rows * unit * unit // 1024 + 4 * shape.width + 2048
+        return operands + queries * rows * unit * unit // 512 + 4 * shape.width + 2048
 
     while size() > workspace and max(queries, rows) > 1:
         if queries >= rows:
@@ -67,5 +67,9 @@ def plan_pairwise(
         else:
             rows = ceil_div(rows, 2)
     batch, chunk = min(shape.n_queries, queries * unit), min(shape.n_rows, rows * unit)
-    tiles = plan_tiles(overrides.restrict(card), batch, ceil_div(chunk, ROW_TILE), steps)
+    row_tiles = ceil_div(chunk, ROW_TILE)
+    small = 3 * ceil_div(batch, QUERY_TILE) * row_tiles <= card.multiprocessors
+    row_tile = SHORT_TILE if small else ROW_TILE
+    row_tiles *= ROW_TILE // row_tile
+    tiles = plan_tiles(overrides.restrict(card), batch, row_tiles, steps, row_tile=row_tile)
     return ProductPlan(batch, chunk, split, exact, exact and batch * chunk > _QUICK_REPAIR, tiles)

@@ -8,10 +8,11 @@ from .target import Card
 
 QUERY_TILE = 128
 ROW_TILE = 256
+SHORT_TILE = 64
 STEP = 16
 
 _QUERY_STEP_BYTES = QUERY_TILE * STEP * 2
-_ROW_STEP_BYTES = ROW_TILE * STEP * 2
+
 _RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest consumer's scratch
 _MMA_STAGES = 3
 _MOST_STAGES = 14
@@ -24,6 +25,7 @@ class TilePlan(NamedTuple):
     """How one product runs on a tile loop."""
 
     wgmma: bool
+    row_tile: int
     blocks: int
     cluster: int
     """Blocks that share each load of rows."""
@@ -40,7 +42,7 @@ class TilePlan(NamedTuple):
 
     def shared_bytes(self, steps: int) -> int:
         """The most shared memory that a block asks for."""
-        step_bytes = _ROW_STEP_BYTES + (0 if self.query_slots else _QUERY_STEP_BYTES)
+        step_bytes = 2 * STEP * self.row_tile + (0 if self.query_slots else _QUERY_STEP_BYTES)
         resident = self.query_slots * steps * _QUERY_STEP_BYTES
         return _RESERVED_BYTES + resident + self.stages * self.stage_steps * step_bytes
 
@@ -55,23 +57,29 @@ def screen_steps(width: int) -> int:
 
 
 def plan_tiles(
-    card: Card, n_queries: int, row_tiles: int, steps: int, whole_rows: bool = False
+    card: Card,
+    n_queries: int,
+    row_tiles: int,
+    steps: int,
+    *,
+    whole_rows: bool = False,
+    row_tile: int = ROW_TILE,
 ) -> TilePlan:
     """Plan the product of ``n_queries`` with ``row_tiles`` tiles, both ``steps`` steps wide.
 
     With ``whole_rows``, one item covers all the rows, for consumers that reduce over them.
     """
-    query_tiles = ceil_div(n_queries, QUERY_TILE)
+    query_tiles, row_step = ceil_div(n_queries, QUERY_TILE), 2 * STEP * row_tile
     room = card.shared_memory - _RESERVED_BYTES
     if card.wgmma:
         # A cluster saves bandwidth, which matters once the card is full. It also pads an odd count
         # of query tiles, which pays only when there are many.
         full = query_tiles * row_tiles > card.multiprocessors // 2
         cluster = 2 if full and (query_tiles % 2 == 0 or query_tiles > 16) else 1
-        stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps, row_tiles)
+        stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps, row_tiles, row_step)
     else:
         cluster, stages, query_slots, lead = 1, _MMA_STAGES, 0, 0
-        most = room // (stages * (_QUERY_STEP_BYTES + _ROW_STEP_BYTES))
+        most = room // (stages * (_QUERY_STEP_BYTES + row_step))
         stage_steps = _even_stage(steps, min(most, _MOST_STAGE_STEPS))
 
     groups = ceil_div(query_tiles, cluster)
@@ -80,7 +88,9 @@ def plan_tiles(
     blocks = cluster * min(workers, groups * ceil_div(row_tiles, span))
     widest = max(1, _BAND_BYTES // (cluster * steps * _QUERY_STEP_BYTES))
     band = ceil_div(groups, ceil_div(groups, widest))
-    return TilePlan(card.wgmma, blocks, cluster, span, band, stages, stage_steps, query_slots, lead)
+    return TilePlan(
+        card.wgmma, row_tile, blocks, cluster, span, band, stages, stage_steps, query_slots, lead
+    )
 
 
 def _even_stage(steps: int, most: int) -> int:
@@ -88,7 +98,7 @@ def _even_stage(steps: int, most: int) -> int:
     return ceil_div(steps, ceil_div(steps, most))
 
 
-def _wgmma_ring(room: int, steps: int, row_tiles: int) -> tuple[int, int, int, int]:
+def _wgmma_ring(room: int, steps: int, row_tiles: int, row_step: int) -> tuple[int, int, int, int]:
     """Share out Hopper's shared memory: (stages, stage_steps, query_slots, lead)."""
     query_bytes = steps * _QUERY_STEP_BYTES
     # A second slot hides the change of queries, which matters more the sooner it comes.
@@ -100,7 +110,7 @@ def _wgmma_ring(room: int, steps: int, row_tiles: int) -> tuple[int, int, int, i
         else 0
     )
     room -= query_slots * query_bytes
-    step_bytes = _ROW_STEP_BYTES + (0 if query_slots else _QUERY_STEP_BYTES)
+    step_bytes = row_step + (0 if query_slots else _QUERY_STEP_BYTES)
     stage_steps = _even_stage(steps, min(room // (3 * step_bytes), _MOST_STAGE_STEPS))
     stages = min(room // (stage_steps * step_bytes), _MOST_STAGES)
     # The stages between the two warpgroups are not free for loads in flight.
@@ -115,5 +125,5 @@ def _balanced_span(groups: int, row_tiles: int, workers: int, steps: int) -> int
     def finish(span: int) -> float:
         return ceil_div(groups * ceil_div(row_tiles, span), workers) * (span + start_cost)
 
-    longest = max(1, min(row_tiles, 128, _SPAN_BYTES // (steps * _ROW_STEP_BYTES)))
+    longest = max(1, min(row_tiles, 128, _SPAN_BYTES // (steps * 2 * STEP * ROW_TILE)))
     return min(range(1, longest + 1), key=finish)
