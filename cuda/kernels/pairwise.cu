@@ -56,7 +56,7 @@ class StoreDistances {
     const int64_t own = int64_t{job_.self} + query_ - first;
     const int own_column = own >= -8 && own < Rows ? static_cast<int>(own) : -Rows;
 
-    uint64_t marked = 0;  // 16 bits for every 64 columns
+    bool all_sound = true;
 #pragma unroll
     for (int i = 0; i < Rows / 4; i += 4) {
       const auto four = [&](const float* values) {
@@ -76,7 +76,7 @@ class StoreDistances {
         score = !sound      ? std::numeric_limits<float>::quiet_NaN()
                 : job_.root ? approximate_sqrt(clamped)
                             : clamped;
-        if (!sound) marked += uint64_t{1} << i / 16 * 16;
+        all_sound &= sound;
       }
     }
 
@@ -99,7 +99,17 @@ class StoreDistances {
       }
     }
 
-    if (__any_sync(kAllLanes, marked != 0)) marked = team_sum(marked);
+    uint64_t marked = 0;  // 16 bits for every 64 columns
+    if (!__all_sync(kAllLanes, all_sound)) {
+#pragma unroll
+      for (int part = 0; part < Rows / Marks::kRows; ++part) {
+        int count = 0;
+#pragma unroll
+        for (int i = 32 * part; i < 32 * (part + 1); ++i)
+          count += scores.registers[i] != scores.registers[i];
+        marked |= static_cast<uint64_t>(team_sum(count)) << 16 * part;
+      }
+    }
     const int lane = threadIdx.x % kWarp, counts = Rows / Marks::kRows;
     const int64_t place =
         int64_t{query_ / Marks::kQueries} * job_.marks.per_line + counts * row_tile;

@@ -72,9 +72,9 @@ def plan_tiles(
     query_tiles, row_step = ceil_div(n_queries, QUERY_TILE), 2 * STEP * row_tile
     room = card.shared_memory - _RESERVED_BYTES
     if card.wgmma:
-        # A cluster saves bandwidth, which matters once the card is full. It also pads an odd count
-        # of query tiles, which pays only when there are many.
-        full = query_tiles * row_tiles > card.multiprocessors // 2
+        # A cluster saves bandwidth, which matters once long tiles fill the card. It also pads an
+        # odd count of query tiles, which pays only when there are many.
+        full = row_tile == ROW_TILE and query_tiles * row_tiles > card.multiprocessors // 2
         cluster = 2 if full and (query_tiles % 2 == 0 or query_tiles > 16) else 1
         stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps, row_tiles, row_step)
     else:
