@@ -125,7 +125,7 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     matrix = 2 * itemsize / rates.memory
     pairs = max(m, 64) * ceil_div(n, 128) * 128 / card.multiprocessors
     cycles: dict[Kernel, float] = {
-        "unfused": 6 * _LAUNCH + pairs * ((2 * width + 40) / lanes + matrix)
+        "unfused": 12 * _LAUNCH + pairs * ((2 * width + 40) / lanes + matrix)
     }
     if not metric.has_product_form:
         return cycles
@@ -142,7 +142,7 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
         # In few dimensions centres lie close together, and many calls are close.
         close_calls = min(n, n ** (1 + 2 / width) / 15_000)
         cycles["tensor"] = (
-            9 * _LAUNCH + index + each(128) * (padded * scan + passes + close_calls + 12)
+            14 * _LAUNCH + index + each(128) * (padded * scan + passes + close_calls + 12)
         )
     if "euclidean" in metric.name and width * itemsize <= _MOST_DIRECT_BYTES:
         registers = max(2, 1 << (width - 1).bit_length())
