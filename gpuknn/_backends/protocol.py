@@ -161,8 +161,8 @@ class Backend(Protocol):
         """Return the distances from each row of ``X`` to each row of ``Y``, both of one type.
 
         If ``X`` is the rows of ``Y`` from ``first`` on, a row's distance to itself is exact at any
-        precision. A row of the result does not depend on the other rows of ``X``. Raises
-        `BadValueError` if the metric cannot take a value.
+        precision, except under inner product. A row of the result does not depend on the other rows
+        of ``X``. Raises `BadValueError` if the metric cannot take a value.
         """
 
     def nearest(
