@@ -47,7 +47,18 @@ EMULATOR_NEAREST_ROUTES = {
     "emulator-nearest-tensor": {"nearest": "tensor"},
     "emulator-nearest-unfused": {"nearest": "unfused"},
 }
+# The same for the kernels that scan the lists of an inverted-file index.
+GPU_LIST_ROUTES = {
+    "cuda-tables": {"lists": "tables"},
+    "cuda-tiles": {"lists": "tiles"},
+    "cuda-tiles-mma-64k": {"lists": "tiles", "tile_loop": "mma", "shared_memory": 65536},
+}
+EMULATOR_LIST_ROUTES = {
+    "emulator-tables": {"lists": "tables"},
+    "emulator-tiles": {"lists": "tiles"},
+}
 _FORCED = GPU_ROUTES | EMULATOR_ROUTES | GPU_NEAREST_ROUTES | EMULATOR_NEAREST_ROUTES
+_FORCED |= GPU_LIST_ROUTES | EMULATOR_LIST_ROUTES
 
 
 def nearest_routes(device):
@@ -130,6 +141,15 @@ def gpu_route(request):
 )
 def nearest_route(request):
     """Like `device`, but once for each way in which the GPU backend finds the nearest centre."""
+    with _running_on(request.param) as name:
+        yield name
+
+
+@pytest.fixture(
+    params=list(EMULATOR_LIST_ROUTES) if EMULATED else ["cpu", *_on_gpu(GPU_LIST_ROUTES)]
+)
+def list_route(request):
+    """Like `device`, but once for each way in which the GPU backend scans an index's lists."""
     with _running_on(request.param) as name:
         yield name
 

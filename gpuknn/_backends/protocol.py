@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -78,6 +79,11 @@ class Partition(Protocol):
     The metric is euclidean, whose cost is the squared distance, or cosine, whose cost is the
     distance. Under cosine, sums are of the rows as unit vectors, and `step` makes unit centres.
     Ties go to the lowest centre. All but `labels` and `distances` return host values.
+
+    Several ``groups`` are as many euclidean problems side by side: rows and centres are each cut
+    into that many equal runs, and a row sees only its own run's centres. Then only `place`, `step`,
+    `centres`, `weights` and `labels` are used, and an empty cluster keeps its centre while the
+    others move.
     """
 
     @property
@@ -112,6 +118,135 @@ class Partition(Protocol):
         """The sum of weight times cost, by direct subtraction."""
 
 
+class Space(NamedTuple):
+    """The float32 coordinates in which an inverted-file index works. Its arrays are on the host.
+
+    A row, made a unit vector under cosine, becomes the point ``rotation @ (row - mean) * scale``.
+    The features are then shared out among ``parts`` runs of columns, each padded with zeros.
+    """
+
+    metric: Metric
+    """Euclidean, sqeuclidean, cosine or inner product."""
+    mean: np.ndarray
+    """float64, of shape (width,)."""
+    scale: float
+    """A power of two."""
+    rotation: np.ndarray | None
+    """float32 and orthogonal, of shape (width, width)."""
+    parts: int
+    """From 1 to the width."""
+
+    @property
+    def part_width(self) -> int:
+        """The columns of a part: 1, 2, 4 or a multiple of 8."""
+        features = -(-len(self.mean) // self.parts)
+        return 1 << (features - 1).bit_length() if features < 8 else -(-features // 8) * 8
+
+    @property
+    def columns(self) -> int:
+        """The width of a point: its parts, and zeros up to a multiple of 8."""
+        return -(-self.parts * self.part_width // 8) * 8
+
+    def places(self) -> np.ndarray:
+        """Return the column of each feature."""
+        features = np.arange(len(self.mean))
+        parts = features * self.parts // len(features)
+        return parts * self.part_width + features - parts.searchsorted(parts)
+
+
+class Quantiser(NamedTuple):
+    """What an inverted-file index has learnt. Its arrays are on the host.
+
+    A point belongs to the list of its nearest centre, and its residual is
+    ``gain * (point - centre)``.
+    """
+
+    space: Space
+    centres: np.ndarray
+    """float32, of shape (n_lists, columns)."""
+    gain: float
+    """A power of two that makes a usual residual about 64 long, which suits fp16."""
+    codebooks: np.ndarray | None
+    """float16, of shape (parts, 2**bits, part_width) for 4 to 8 bits. None for flat lists."""
+
+    @property
+    def bits(self) -> int:
+        """The bits of a part's code, or 0 for flat lists."""
+        return 0 if self.codebooks is None else self.codebooks.shape[1].bit_length() - 1
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        """Return the float32 residuals, of shape (n, columns), that product codes stand for."""
+        assert self.codebooks is not None
+        parts, bits = self.space.parts, self.bits
+        if bits < 8:
+            stream = np.unpackbits(codes, axis=1, count=parts * bits, bitorder="little")
+            codes = np.packbits(stream.reshape(-1, parts, bits), axis=2, bitorder="little")[..., 0]
+        residuals = np.zeros((len(codes), self.space.columns), np.float32)
+        used = parts * self.space.part_width
+        residuals[:, :used] = self.codebooks[np.arange(parts), codes].reshape(len(codes), used)
+        return residuals
+
+
+class Codes(NamedTuple):
+    """Encoded rows, in their own order."""
+
+    labels: Array
+    """int32, of shape (n,): each row's list."""
+    codes: Array
+    """uint8, of shape (n, ceil(parts * bits / 8)): each part's nearest codeword, with part j at bit
+    ``j * bits``, lowest bits first. For flat lists, whatever the backend that made them needs."""
+    norms: Array
+    """float32, of shape (n,): the squared length of the decoded residual. A zero row under cosine
+    has ``(gain * scale)**2`` more, which puts it at distance 1. All 0 under inner product."""
+
+
+class Lists(Protocol):
+    """Encoded rows, grouped by list. Never changed once built, so threads can share it."""
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Each list's rows, on the host."""
+
+    @property
+    def nbytes(self) -> int:
+        """The backend's memory that this holds, besides the vectors, centres and codebooks."""
+
+    def codes(self) -> Codes:
+        """Return the rows on the host, the same for any backend. Flat lists have 0 bytes a row."""
+
+    def search(
+        self, queries: Array, k: int, n_probes: int, n_candidates: int | None
+    ) -> tuple[Array, Array]:
+        """Return the distances and int64 row numbers of ``k`` rows for each query.
+
+        A query probes the ``n_probes`` lists whose centres are nearest, or have the largest inner
+        product. While those hold fewer than ``k`` rows, it probes twice as many. Of their rows, the
+        ``n_candidates`` (from ``k`` to the row count) that are first by (estimate, row) are measured
+        against the vectors, as `Backend.knn` measures. With None, the estimates are the answer:
+        they are the distances to the decoded rows, kept within the metric's range.
+
+        Distances have the type of ``queries``, which are at least as precise as any vectors, and
+        each answer is sorted by (distance, row). Raises `BadValueError` if a query is not finite.
+        """
+
+
+class Coder(Protocol):
+    """A `Quantiser` in a backend's memory."""
+
+    def encode(self, rows: Array, labels: np.ndarray | None = None) -> Codes:
+        """Encode float32 or float64 rows, into these lists if any are given on the host.
+
+        Raises `BadValueError` if the rows are not finite.
+        """
+
+    def arrange(self, batches: Sequence[Codes], vectors: Array | None) -> Lists:
+        """Group encoded rows, which are numbered through the batches.
+
+        Product codes may be on the host. The lists keep a reference to ``vectors``, the rows
+        themselves: an `Array`, or one from `Backend.host_empty`. Flat lists need them.
+        """
+
+
 class Backend(Protocol):
     """Coarse operations, each about as wide as a fused kernel."""
 
@@ -127,6 +262,9 @@ class Backend(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """Allocate an array, or raise MemoryError."""
+
+    def host_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Allocate an array on the host that this backend can read in place."""
 
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> Array:
         """Bring a 2-D NumPy or CuPy array of any layout into this backend's memory."""
@@ -178,13 +316,34 @@ class Backend(Protocol):
         """Gather rows of a 2-D array, by their numbers on the host."""
 
     def partition(
-        self, rows: Array, weights: np.ndarray | None, metric: Metric, precision: Precision
+        self,
+        rows: Array,
+        weights: np.ndarray | None,
+        metric: Metric,
+        precision: Precision,
+        groups: int = 1,
     ) -> Partition:
         """Prepare rows for k-means. It keeps a reference to them, and has no centres yet.
 
         ``weights`` are finite float64 values on the host. Raises `BadValueError` if the rows are
         not finite.
         """
+
+    def project(self, space: Space, rows: Array) -> Array:
+        """Return the rows as points, of shape (n, columns), with coordinates kept within 2**40.
+
+        Raises `BadValueError` if the rows are not finite.
+        """
+
+    def residual_parts(self, quantiser: Quantiser, points: Array, labels: Array) -> Array:
+        """Return the residuals of points in these int32 lists, part by part.
+
+        The shape is (parts * n, part_width), and coordinates are kept within 2**15. This reads no
+        codebooks.
+        """
+
+    def coder(self, quantiser: Quantiser) -> Coder:
+        """Bring a quantiser into this backend's memory."""
 
 
 class BadValueError(ValueError):

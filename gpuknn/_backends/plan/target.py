@@ -12,6 +12,7 @@ _CHOICES = {
     "search": ("screen", "direct"),
     "tile_loop": ("mma",),
     "nearest": ("direct", "tensor", "unfused", "search"),
+    "lists": ("tables", "tiles"),
 }
 _LEAST_SHARED_MEMORY = 48 << 10
 
@@ -39,6 +40,8 @@ class Overrides(NamedTuple):
     """Plans as if a block could have only this many bytes."""
     nearest: str | None = None
     """The nearest-centre kernel, wherever it can run: see `NearestPlan`."""
+    lists: str | None = None
+    """How an inverted-file index scans its lists: see `ListPlan`."""
 
     def restrict(self, card: Card) -> Card:
         """Return the card without what these overrides take from it."""
@@ -81,6 +84,8 @@ def override(**choices: Any) -> Iterator[None]:
         The nearest-centre kernel, for the shapes that it can run.
     search : {"screen", "direct"}, optional
         Tensor cores or direct subtraction, for searches and distance matrices.
+    lists : {"tables", "tiles"}, optional
+        Lookup tables or tensor cores, for the lists of an inverted-file index.
     tile_loop : {"mma"}, optional
         The portable tile loop, even on Hopper.
     shared_memory : int, optional
