@@ -8,13 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..protocol import BadValueError, Metric, Precision
+from ..protocol import BadValueError, Metric, Precision, Quantiser, Space
+from .coder import CpuCoder
 from .labels import LABELLED_METRICS, MOST_CENTRES, FramedRows, label_rows, labelled_distances
 from .matrix import distance_matrix
-from .parallel import map_row_ranges, map_tasks, split_search
+from .parallel import Workers, map_row_ranges, map_tasks, pass_work, slices, split_search
 from .partition import CpuPartition
+from .points import project, residuals, split_parts
 from .screens import Frame, choose_frame, squared_norms
 from .search import merge_answers, search
+
+# Values that are projected in one step: the float64 temporaries stay in the cache.
+_PROJECTED_VALUES = 2**17
 
 
 class CpuIndex(NamedTuple):
@@ -41,6 +46,9 @@ class CpuBackend:
         return nullcontext()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def host_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.empty(shape, dtype)
 
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> np.ndarray:
@@ -139,10 +147,38 @@ class CpuBackend:
         return array.take(rows, axis=0)
 
     def partition(
-        self, rows: np.ndarray, weights: np.ndarray | None, metric: Metric, precision: Precision
+        self,
+        rows: np.ndarray,
+        weights: np.ndarray | None,
+        metric: Metric,
+        precision: Precision,
+        groups: int = 1,
     ) -> CpuPartition:
         """Label exactly, whatever the ``precision``."""
-        return CpuPartition(self._frame_rows(rows, metric), weights)
+        return CpuPartition(self._frame_rows(rows, metric), weights, groups)
+
+    def project(self, space: Space, rows: np.ndarray) -> np.ndarray:
+        self._check_finite(rows)
+        points = np.empty((len(rows), space.columns), np.float32)
+
+        def project_tile(tile: slice) -> None:
+            points[tile] = project(space, rows[tile])
+
+        rotates = space.rotation is not None
+        work = 2 * pass_work(*points.shape) + rotates * 2 * rows.size * rows.shape[1]
+        tiles = slices(len(rows), max(1, _PROJECTED_VALUES // space.columns))
+        Workers(self.n_threads).map(project_tile, tiles, work, uses_blas=rotates)
+        return points
+
+    @np.errstate(all="ignore")
+    def residual_parts(
+        self, quantiser: Quantiser, points: np.ndarray, labels: np.ndarray
+    ) -> np.ndarray:
+        parts = split_parts(quantiser.space, residuals(quantiser, points, labels))
+        return np.ascontiguousarray(parts).reshape(-1, quantiser.space.part_width)
+
+    def coder(self, quantiser: Quantiser) -> CpuCoder:
+        return CpuCoder(self, quantiser, self.n_threads)
 
     def _frame_rows(self, rows: np.ndarray, metric: Metric) -> FramedRows:
         framed = FramedRows(rows, metric, self.n_threads)

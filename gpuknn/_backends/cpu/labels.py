@@ -123,6 +123,17 @@ def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
     return labels
 
 
+def frame_runs(runs: np.ndarray) -> list[FramedRows]:
+    """Frame each ``runs[i]`` as a euclidean problem of its own, for one thread."""
+    return [FramedRows(rows, Metric("sqeuclidean"), n_threads=1) for rows in runs]
+
+
+def label_runs(runs: list[FramedRows], centres: np.ndarray, workers: Workers) -> np.ndarray:
+    """Return, as line ``i``, the labels of ``runs[i]`` among ``centres[i]``."""
+    work = len(runs) * runs[0].work(centres.shape[1])
+    return np.stack(workers.map(lambda i: label_rows(runs[i], centres[i]), range(len(runs)), work))
+
+
 def labelled_distances(
     framed: FramedRows, centres: np.ndarray, labels: np.ndarray, metric: Metric, dtype: np.dtype
 ) -> np.ndarray:

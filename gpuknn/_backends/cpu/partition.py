@@ -8,7 +8,7 @@ import numpy as np
 
 from ..protocol import Metric, Step
 from .distances import unit_vectors
-from .labels import FramedRows, label_rows, labelled_distances
+from .labels import FramedRows, frame_runs, label_rows, label_runs, labelled_distances
 from .seeding import CpuSeeding
 from .sums import ClusterSums, mean_variance
 
@@ -16,8 +16,9 @@ from .sums import ClusterSums, mean_variance
 class CpuPartition:
     """See `Partition`. An array of labels is replaced, never changed, so it can be shared."""
 
-    def __init__(self, framed: FramedRows, weights: np.ndarray | None) -> None:
+    def __init__(self, framed: FramedRows, weights: np.ndarray | None, groups: int) -> None:
         self._framed, self._weights = framed, weights
+        self._runs = frame_runs(framed.rows.reshape(groups, -1, framed.width)) if groups > 1 else []
         self._cosine = framed.metric.name == "cosine"
         self._centres = framed.rows[:0]
         self._labels = np.empty(0, np.int32)
@@ -35,7 +36,7 @@ class CpuPartition:
         if len(centres) != len(self._centres):
             self._seen = None
         if not np.array_equal(centres, self._centres):
-            self._labels = label_rows(self._framed, centres)
+            self._labels = self._label(centres)
         self._centres = centres
 
     @np.errstate(all="ignore")
@@ -44,12 +45,14 @@ class CpuPartition:
         changed = len(labels) if seen is None else int(np.count_nonzero(labels != seen))
         self._seen = labels
         clusters = self._clusters()
-        if n_empty := int(np.count_nonzero(clusters.weights == 0)):
+        empty = clusters.weights == 0
+        if (n_empty := int(np.count_nonzero(empty))) and not self._runs:
             return Step(changed, 0.0, n_empty)
         means = clusters.means()
+        means[empty] = before[empty]
         self.place(unit_vectors(means) if self._cosine else means)
         moves = np.subtract(self._centres, before, dtype=np.float64)
-        return Step(changed, float(np.einsum("ij,ij->", moves, moves)), 0)
+        return Step(changed, float(np.einsum("ij,ij->", moves, moves)), n_empty)
 
     def centres(self) -> np.ndarray:
         return self._centres.copy()
@@ -75,6 +78,14 @@ class CpuPartition:
             costs[self._weights == 0] = 0  # Even a cost that has overflowed.
             costs *= self._weights
         return float(costs.sum())
+
+    def _label(self, centres: np.ndarray) -> np.ndarray:
+        if not self._runs:
+            return label_rows(self._framed, centres)
+        shares = centres.reshape(len(self._runs), -1, self._framed.width)
+        labels = label_runs(self._runs, shares, self._framed.workers)
+        labels += np.arange(0, len(centres), shares.shape[1])[:, None]
+        return labels.ravel()
 
     def _measure(self, metric: Metric, dtype: np.dtype) -> np.ndarray:
         return labelled_distances(self._framed, self._centres, self._labels, metric, dtype)

@@ -1,0 +1,204 @@
+"""Searching the lists of an inverted-file index.
+
+The queries of a block are grouped by list. A task decodes one list, a piece at a time, scores the
+piece against the list's queries, and leaves each query's best rows in slots of their own. A score
+and its row make one integer key, so a plain selection among keys is by (estimate, row).
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..protocol import Backend, Codes, Metric, Quantiser
+from .distances import paired_distances
+from .estimates import Estimates, GapEstimates, ProductEstimates, directions
+from .parallel import Workers, balanced_slices, pair_work, pass_work, slices
+from .points import project, residuals
+
+# A block of queries decodes each list that it probes, so it is as large as this many keys allow.
+_BLOCK_KEYS = 2**23
+
+# A piece of a list, and a tile of its scores, stay in the cache.
+_PIECE_VALUES = 2**17
+_TILE_SCORES = 2**17
+
+_RANKED_AT_ONCE = 2**12
+
+_NO_KEY = np.iinfo(np.int64).max
+
+
+class CpuLists:
+    """See `Lists`. Each list's rows are in ascending order."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        quantiser: Quantiser,
+        codes: Codes,
+        vectors: np.ndarray | None,
+        n_threads: int | None,
+    ) -> None:
+        self._backend, self._quantiser, self._n_threads = backend, quantiser, n_threads
+        self._vectors, self._metric = vectors, quantiser.space.metric
+        self.sizes = np.bincount(codes.labels, minlength=len(quantiser.centres))
+        self._starts = np.cumsum(self.sizes) - self.sizes
+        self._rows = np.argsort(codes.labels, kind="stable").astype(np.uint32)
+        self._codes, self._norms = codes.codes[self._rows], codes.norms[self._rows]
+
+        self._by_product = self._metric.name == "inner_product"
+        nearness = self._metric if self._by_product else Metric("sqeuclidean")
+        self._centres = backend.prepare(quantiser.centres, nearness)
+        if (codebooks := quantiser.codebooks) is not None:  # NumPy converts float16 slowly.
+            self._quantiser = quantiser._replace(codebooks=codebooks.astype(np.float32))
+
+    @property
+    def nbytes(self) -> int:
+        return self._rows.nbytes + self._codes.nbytes + self._norms.nbytes
+
+    def codes(self) -> Codes:
+        positions = np.argsort(self._rows)
+        labels = np.arange(len(self.sizes), dtype=np.int32).repeat(self.sizes)
+        return Codes(labels[positions], self._codes[positions], self._norms[positions])
+
+    @np.errstate(all="ignore")
+    def search(
+        self, queries: np.ndarray, k: int, n_probes: int, n_candidates: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        n_probes = min(n_probes, len(self.sizes))
+        distances = np.empty((len(queries), k), queries.dtype)
+        indices = np.empty((len(queries), k), np.int64)
+        most_keys = np.sort(np.minimum(self.sizes, n_candidates or k))[-n_probes:].sum()
+        # A query's point and its probes take memory too.
+        per_query = int(most_keys) + self._quantiser.space.columns + 4 * n_probes
+        for block in balanced_slices(len(queries), max(1, _BLOCK_KEYS // per_query)):
+            ids = np.arange(block.start, block.stop)
+            points, probes = self._probe(queries[block], n_probes)
+            full = self.sizes[probes].sum(axis=1) >= k
+            if (served := ids[full]).size:
+                distances[served], indices[served] = self._search_probed(
+                    queries[served], points[full], probes[full], k, n_candidates
+                )
+            if (short := ids[~full]).size:
+                distances[short], indices[short] = self.search(
+                    queries[short], k, 2 * n_probes, n_candidates
+                )
+        return distances, indices
+
+    def _probe(self, queries: np.ndarray, n_probes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the queries as points, and each one's lists, nearest first."""
+        points = self._backend.project(self._quantiser.space, queries)  # This checks the values.
+        if self._by_product:
+            points = directions(self._quantiser, queries)
+        return points, self._backend.knn(self._centres, points, n_probes, "exact")[1]
+
+    def _search_probed(
+        self,
+        queries: np.ndarray,
+        points: np.ndarray,
+        probes: np.ndarray,
+        k: int,
+        n_candidates: int | None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        estimates: Estimates
+        if self._by_product:
+            estimates = ProductEstimates(self._quantiser, queries, points)
+        else:
+            estimates = GapEstimates(self._quantiser, queries, points, probes[:, 0])
+        workers = Workers(self._n_threads)
+        keys = self._scan(estimates, probes, n_candidates or k, workers)
+        scores, rows = _split_keys(keys)
+        if n_candidates is None:
+            distances = estimates.distances(scores).astype(queries.dtype)
+        else:
+            distances = self._measure(queries, rows, keys != _NO_KEY, workers)
+        order = np.lexsort((rows, distances))[:, :k]
+        return np.take_along_axis(distances, order, axis=1), np.take_along_axis(rows, order, axis=1)
+
+    def _scan(
+        self, estimates: Estimates, probes: np.ndarray, n_kept: int, workers: Workers
+    ) -> np.ndarray:
+        """Return each query's ``n_kept`` smallest keys, with `_NO_KEY` for any that it lacks."""
+        sizes = self.sizes[probes]
+        counts = np.minimum(sizes, n_kept)
+        ends = np.cumsum(counts, axis=1)
+        keys = np.full((len(probes), ends[:, -1].max()), _NO_KEY)
+        slots = ends - counts + keys.shape[1] * np.arange(len(keys))[:, None]
+
+        def scan_list(pairs: np.ndarray) -> None:
+            best = self._scan_list(
+                estimates, pairs // probes.shape[1], probes.take(pairs[0]), n_kept
+            )
+            keys.put(slots.take(pairs)[:, None] + np.arange(best.shape[1]), best)
+
+        pairs = np.argsort(probes, axis=None)
+        labels, firsts = np.unique(probes.take(pairs), return_index=True)
+        columns = self._quantiser.space.columns
+        work = pass_work(int(self.sizes[labels].sum()), columns)
+        work += 4 * int(sizes.sum()) * pair_work(columns, self._metric)
+        workers.map(scan_list, np.split(pairs, firsts[1:]), work, uses_blas=True)
+        return _smallest(keys, n_kept)
+
+    def _scan_list(
+        self, estimates: Estimates, ids: np.ndarray, label: int, n_kept: int
+    ) -> np.ndarray:
+        """Return the ``n_kept`` smallest keys in one list, or all, for each of these queries."""
+        best = np.empty((len(ids), 0), np.int64)
+        start, step = self._starts[label], max(1, _PIECE_VALUES // self._quantiser.space.columns)
+        for part in balanced_slices(self.sizes[label], step):
+            piece = slice(start + part.start, start + part.stop)
+            decoded, rows = self._decode(piece, label).astype(np.float64), self._rows[piece]
+            merged = []
+            for tile in slices(len(ids), max(1, _TILE_SCORES // len(rows))):
+                scores = estimates.score(ids[tile], label, decoded, self._norms[piece])
+                merged.append(_smallest(np.hstack([best[tile], _join_keys(scores, rows)]), n_kept))
+            best = np.vstack(merged)
+        return best
+
+    def _decode(self, piece: slice, label: int) -> np.ndarray:
+        if self._quantiser.codebooks is not None:
+            return self._quantiser.decode(self._codes[piece])
+        assert self._vectors is not None
+        points = project(self._quantiser.space, self._vectors.take(self._rows[piece], axis=0))
+        return residuals(self._quantiser, points, label)
+
+    def _measure(
+        self, queries: np.ndarray, rows: np.ndarray, found: np.ndarray, workers: Workers
+    ) -> np.ndarray:
+        """Return the true distances to the ``rows`` that were ``found``, and infinity elsewhere."""
+        vectors, distances = self._vectors, np.full(rows.shape, np.inf, queries.dtype)
+        assert vectors is not None
+
+        def measure(tile: slice) -> None:
+            pairs = found[tile].nonzero()
+            distances[tile][pairs] = paired_distances(
+                queries[tile], vectors, pairs[0], rows[tile][pairs], self._metric
+            )
+
+        tiles = slices(len(rows), max(1, _RANKED_AT_ONCE // rows.shape[1]))
+        workers.map(measure, tiles, 2 * pass_work(rows.size, queries.shape[1]))
+        return distances
+
+
+def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
+    """Return the ``count`` smallest keys of each line, in no order. This shuffles ``keys``."""
+    if count >= keys.shape[1]:
+        return keys
+    keys.partition(count - 1, axis=1)
+    return keys[:, :count].copy()
+
+
+def _join_keys(scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return int64 keys that sort as (score, row) does."""
+    keys = _flip_negatives((scores + 0).view(np.int32)).astype(np.int64)  # -0 + 0 is 0.
+    keys <<= 32
+    keys |= rows.astype(np.int64)
+    return keys
+
+
+def _split_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return _flip_negatives((keys >> 32).astype(np.int32)).view(np.float32), keys & 0xFFFFFFFF
+
+
+def _flip_negatives(bits: np.ndarray) -> np.ndarray:
+    """Turn the bits of float32 values into integers in the same order, or back again."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
