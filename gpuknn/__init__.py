@@ -5,11 +5,13 @@ from ._config import config_context, get_config, set_config
 from ._show_versions import show_versions
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
 from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
-from .neighbors import NearestNeighbors
+from .neighbors import IVFFlatIndex, IVFPQIndex, NearestNeighbors
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "IVFFlatIndex",
+    "IVFPQIndex",
     "KMeans",
     "MiniBatchKMeans",
     "NearestNeighbors",

@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# The built-in types are much quicker to test than the abstract ones.
+INTEGERS = (int, Integral)
+_REALS = (int, float, Real)
+
 
 class InvalidParameterError(ValueError, TypeError):
     """A parameter has the wrong type or value."""
@@ -30,7 +34,17 @@ def one_of(options: Iterable[str]) -> Rule:
 
 def int_from(least: int) -> Rule:
     description = f"an int in the range [{least}, inf)"
-    return Rule(description, lambda v: isinstance(v, Integral) and int(v) >= least)
+    return Rule(description, lambda v: isinstance(v, INTEGERS) and int(v) >= least)
+
+
+def int_between(least: int, most: int) -> Rule:
+    description = f"an int in the range [{least}, {most}]"
+    return Rule(description, lambda v: isinstance(v, INTEGERS) and least <= int(v) <= most)
+
+
+def float_from(least: float) -> Rule:
+    description = f"a float in the range [{least}, inf)"
+    return Rule(description, lambda v: isinstance(v, _REALS) and least <= float(v) < math.inf)
 
 
 def instance_of(kind: type) -> Rule:
@@ -43,23 +57,16 @@ POSITIVE = Rule("a float in the range (0.0, inf]", lambda v: isinstance(v, Real)
 NOT_NEGATIVE = Rule(
     "a float in the range [0.0, inf]", lambda v: isinstance(v, Real) and float(v) >= 0
 )
-FINITE_NOT_NEGATIVE = Rule(
-    "a float in the range [0.0, inf)", lambda v: isinstance(v, Real) and 0 <= float(v) < math.inf
-)
+FINITE_NOT_NEGATIVE = float_from(0.0)
+SHARE = Rule("a float in the range (0.0, 1.0]", lambda v: isinstance(v, Real) and 0 < float(v) <= 1)
+AUTO = one_of(["auto"])
 BOOL = Rule("an instance of 'bool'", lambda v: isinstance(v, bool | np.bool_))
 CALLABLE = Rule("a callable", callable)
 _ARRAY_MARKS = ("__len__", "__array__", "__dlpack__", "__cuda_array_interface__")
 ARRAY_LIKE = Rule(
     "an array-like", lambda v: not np.isscalar(v) and any(hasattr(v, name) for name in _ARRAY_MARKS)
 )
-RANDOM_STATE = (
-    Rule(
-        "an int in the range [0, 4294967295]",
-        lambda v: isinstance(v, Integral) and 0 <= int(v) < 2**32,
-    ),
-    instance_of(np.random.RandomState),
-    NONE,
-)
+RANDOM_STATE = (int_between(0, 2**32 - 1), instance_of(np.random.RandomState), NONE)
 PRECISION = one_of(["exact", "3xtf32", "tf32"])
 DEVICE = Rule(
     "'auto', 'cpu', 'cuda' or 'cuda:N'",

@@ -64,6 +64,11 @@ def working_dtype(*arrays: Any) -> np.dtype:
     return _FLOAT32
 
 
+def storage_dtype(X: Any) -> np.dtype:
+    """As `working_dtype`, but float32 for the small integers too, which it holds exactly."""
+    return _FLOAT32 if X.dtype.itemsize <= 2 else working_dtype(X)
+
+
 def reworded(
     error: BadValueError, owner: str | None, dtype: np.dtype, metric: Metric, name: str = "X"
 ) -> ValueError:

@@ -6,16 +6,12 @@ results are NumPy arrays. Otherwise they are the backend's.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Partition, Precision
-from .._config import get_setting
-
-_BATCH_BYTES = 256 << 20
-"""The most that a batch of host rows, with its answers, takes in the backend's memory."""
+from .batches import row_batches
 
 
 def nearest_rows(
@@ -33,7 +29,7 @@ def nearest_rows(
     if not to_host:
         return backend.nearest(backend.asarray(X, dtype), y, metric, precision)
     distances, numbers = np.empty(len(X), dtype), np.empty(len(X), np.int64)
-    for batch in _batches(X, dtype):
+    for batch in row_batches(X.shape, dtype):
         found = backend.nearest(backend.asarray(X[batch], dtype), y, metric, precision)
         backend.to_numpy(found[0], out=distances[batch])
         backend.to_numpy(found[1], out=numbers[batch])
@@ -53,7 +49,7 @@ def labels_of(
     if not to_host:
         return _placed(backend, X, None, centres, metric, precision).labels()
     labels = np.empty(len(X), np.int32)
-    for batch in _batches(X, centres.dtype):
+    for batch in row_batches(X.shape, centres.dtype):
         found = _placed(backend, X[batch], None, centres, metric, precision).labels()
         backend.to_numpy(found, out=labels[batch])
     return labels
@@ -69,7 +65,8 @@ def inertia_of(
 ) -> float:
     """Return the sum of weight times cost to the nearest centre, working in the centres' type."""
     total = 0.0
-    for batch in _batches(X, centres.dtype) if isinstance(X, np.ndarray) else [slice(None)]:
+    on_host = isinstance(X, np.ndarray)
+    for batch in row_batches(X.shape, centres.dtype) if on_host else [slice(None)]:
         part = None if weights is None else weights[batch]
         total += _placed(backend, X[batch], part, centres, metric, precision).inertia()
     return total
@@ -86,9 +83,3 @@ def _placed(
     partition = backend.partition(backend.asarray(X, centres.dtype), weights, metric, precision)
     partition.place(centres)
     return partition
-
-
-def _batches(X: Any, dtype: np.dtype) -> Iterator[slice]:
-    room = min(_BATCH_BYTES, (get_setting("memory_limit") or 2 * _BATCH_BYTES) // 2)
-    size = max(1, room // (X.shape[1] * dtype.itemsize + 32))
-    return (slice(first, first + size) for first in range(0, len(X), size))

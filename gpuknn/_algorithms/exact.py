@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._backends.protocol import Array, Backend, ExactIndex, Precision
+from .batches import query_bytes, search_in_batches
 
 _BATCH_BYTES = 96 << 20
 """The most that a batch's converted queries and its answers take in the backend's memory."""
@@ -28,25 +29,14 @@ def kneighbors(
     arrays if ``to_host``, and otherwise in the backend's.
     """
     source = index.rows if queries is None else queries
-    count, width = source.shape
-    itemsize = dtype.itemsize
-    size = max(1, _BATCH_BYTES // (width * itemsize + (k + 1) * (itemsize + 8) + 16))
+    size = max(1, _BATCH_BYTES // query_bytes(source.shape[1], dtype, k))
     if size > 256:
         size -= size % 256  # whole tiles
+    drop_self = queries is None
 
-    def answer(part: Any, first: int) -> tuple[Array, Array]:
-        part = backend.asarray(part, dtype)
-        if queries is None:
-            found = backend.drop_self(*backend.knn(index, part, k + 1, precision), first)
-        else:
-            found = backend.knn(index, part, k, precision)
-        return (backend.to_numpy(found[0]), backend.to_numpy(found[1])) if to_host else found
+    def search(part: Array) -> tuple[Array, Array]:
+        return backend.knn(index, part, k + drop_self, precision)
 
-    if count <= size:
-        return answer(source, 0)
-    empty = np.empty if to_host else backend.empty
-    distances, indices = empty((count, k), dtype), empty((count, k), np.int64)
-    for first in range(0, count, size):
-        batch = slice(first, first + size)
-        distances[batch], indices[batch] = answer(source[batch], first)
-    return distances, indices
+    return search_in_batches(
+        backend, search, source, dtype, k, size, drop_self=drop_self, to_host=to_host
+    )

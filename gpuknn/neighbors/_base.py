@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,11 @@ import scipy.sparse
 import sklearn
 from sklearn.utils.validation import check_is_fitted
 
-_INTEGERS = (int, Integral)  # the first is much quicker to test
+from .._parameters import INTEGERS
 
 
 class KNeighborsMixin(ABC):
-    """``kneighbors`` and ``kneighbors_graph``, over a subclass's ``_search``."""
+    """``kneighbors``, ``kneighbors_graph`` and ``predict``, over a subclass's ``_search``."""
 
     n_neighbors: int | None
     n_samples_fit_: int
@@ -77,11 +76,27 @@ class KNeighborsMixin(ABC):
                 'Unsupported mode, must be one of "connectivity", or "distance" '
                 f'but got "{mode}" instead'
             )
-        distances, indices = self._search(X, k, as_numpy=True)
+        return self._graph(*self._search(X, k, as_numpy=True), mode)
+
+    def predict(self, X: Any) -> Any:
+        """Return the row number of each query's nearest neighbour.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            The queries, as for `kneighbors`.
+
+        Returns
+        -------
+        rows : int64 array of shape (n_queries,)
+        """
+        return self.kneighbors(X, 1, return_distance=False).reshape(-1)
+
+    def _graph(self, distances: np.ndarray, indices: np.ndarray, mode: str) -> Any:
         values = distances.ravel() if mode == "distance" else np.ones(indices.size)
         as_array = sklearn.get_config().get("sparse_interface") == "sparray"
         return (scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix)(
-            (values, indices.ravel(), np.arange(0, indices.size + 1, k)),
+            (values, indices.ravel(), np.arange(0, indices.size + 1, indices.shape[1])),
             shape=(len(indices), self.n_samples_fit_),
         )
 
@@ -89,7 +104,7 @@ class KNeighborsMixin(ABC):
         if not hasattr(self, "n_samples_fit_"):
             check_is_fitted(self)
         k = self.n_neighbors if n_neighbors is None else n_neighbors
-        if not isinstance(k, _INTEGERS):
+        if not isinstance(k, INTEGERS):
             raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
         if k <= 0:
             raise ValueError(f"Expected n_neighbors > 0. Got {k}")

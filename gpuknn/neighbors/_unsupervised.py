@@ -148,20 +148,6 @@ class NearestNeighbors(KNeighborsMixin, BaseEstimator):
             self.n_samples_fit_ = X.shape[0]
         return self
 
-    def predict(self, X: Any) -> Any:
-        """Return the row number of each query's nearest neighbour.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_queries, n_features)
-            The queries, as for `kneighbors`.
-
-        Returns
-        -------
-        rows : int64 array of shape (n_queries,)
-        """
-        return self.kneighbors(X, 1, return_distance=False).reshape(-1)
-
     def _resolve_metric(self) -> Metric:
         if self.algorithm.endswith("_tree") and self.metric not in VALID_METRICS[self.algorithm]:
             raise ValueError(

@@ -1,0 +1,73 @@
+"""Passes rows and queries to a backend a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend
+from .._config import get_setting
+
+_BATCH_BYTES = 256 << 20
+"""The most that a batch of rows, with its answers, takes in the backend's memory."""
+
+
+def batch_size(count: int, row_bytes: int) -> int:
+    """Return the size that cuts ``count`` rows into the fewest batches that fit, about equal."""
+    room = min(_BATCH_BYTES, (get_setting("memory_limit") or 2 * _BATCH_BYTES) // 2)
+    n_batches = -(-count // max(1, room // row_bytes))
+    return -(-count // n_batches)
+
+
+def row_batches(shape: tuple[int, int], dtype: np.dtype) -> Iterator[slice]:
+    """Cut rows that will have this type, and a few numbers each besides, into batches."""
+    count, width = shape
+    size = batch_size(count, width * dtype.itemsize + 32)
+    return (slice(first, first + size) for first in range(0, count, size))
+
+
+def query_bytes(width: int, dtype: np.dtype, k: int) -> int:
+    """Return what a converted query and its answers take in the backend's memory."""
+    return width * dtype.itemsize + (k + 1) * (dtype.itemsize + 8) + 16
+
+
+def needs_no_copy(X: Any, dtype: np.dtype) -> bool:
+    """Whether ``X`` is on a GPU, with this type and the layout of an `Array`."""
+    return hasattr(X, "__cuda_array_interface__") and X.dtype == dtype and X.flags.c_contiguous
+
+
+def search_in_batches(
+    backend: Backend,
+    search: Callable[[Array], tuple[Array, Array]],
+    queries: Any,
+    dtype: np.dtype,
+    k: int,
+    size: int,
+    *,
+    drop_self: bool,
+    to_host: bool,
+) -> tuple[Array, Array]:
+    """Return the distances and numbers of the ``k`` rows that ``search`` finds for each query.
+
+    With ``drop_self``, the queries are the rows themselves, which need only be sliceable, and
+    ``search`` finds one row more. The result is in NumPy arrays if ``to_host``, and otherwise in
+    the backend's.
+    """
+
+    def answer(part: Any, first: int) -> tuple[Array, Array]:
+        found = search(backend.asarray(part, dtype))
+        if drop_self:
+            found = backend.drop_self(*found, first)
+        return (backend.to_numpy(found[0]), backend.to_numpy(found[1])) if to_host else found
+
+    count = queries.shape[0]
+    if count <= size:
+        return answer(queries[:] if drop_self else queries, 0)
+    empty = np.empty if to_host else backend.empty
+    distances, indices = empty((count, k), dtype), empty((count, k), np.int64)
+    for first in range(0, count, size):
+        batch = slice(first, first + size)
+        distances[batch], indices[batch] = answer(queries[batch], first)
+    return distances, indices

@@ -1,0 +1,86 @@
+"""Fills the lists of an inverted-file index, and reads its rows back."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend, Codes, Lists, Quantiser
+from .batches import row_batches
+from .space import rows_of
+
+Store: TypeAlias = Literal["device", "host"] | None
+"""Where an index keeps the rows themselves."""
+
+
+def fill_lists(
+    backend: Backend,
+    quantiser: Quantiser,
+    X: Any,
+    dtype: np.dtype,
+    store: Store,
+    labels: np.ndarray | None = None,
+) -> tuple[Lists, Array | None]:
+    """Encode ``X``, into these lists if any are given, and return the lists and the vectors.
+
+    Only a batch of ``X`` is in the backend's memory at a time, unless it is stored there. Raises
+    `BadValueError` if it is not finite.
+    """
+    coder = backend.coder(quantiser)
+    vectors = None if store is None else _allocate(backend, X.shape, dtype, store)
+    encoded = []
+    for batch in row_batches(X.shape, dtype):
+        rows = backend.asarray(X[batch], dtype)
+        if vectors is not None:
+            _keep(backend, rows, vectors, batch, store)
+        encoded.append(coder.encode(rows, None if labels is None else labels[batch]))
+        del rows  # before the next batch is allocated
+    return coder.arrange(encoded, vectors), vectors
+
+
+def restore_lists(
+    backend: Backend, quantiser: Quantiser, codes: Codes, rows: np.ndarray | None, store: Store
+) -> tuple[Lists, Array | None]:
+    """As `fill_lists`, from the codes and vectors that an index has left on the host."""
+    if rows is None:
+        return backend.coder(quantiser).arrange([codes], None), None
+    if quantiser.codebooks is None:
+        return fill_lists(backend, quantiser, rows, rows.dtype, store, codes.labels)
+    if store == "device":
+        vectors = backend.asarray(rows, rows.dtype)
+    else:
+        vectors = backend.host_empty(rows.shape, rows.dtype)
+        vectors[...] = rows
+    return backend.coder(quantiser).arrange([codes], vectors), vectors
+
+
+def _allocate(backend: Backend, shape: tuple[int, int], dtype: np.dtype, store: Store) -> Array:
+    return backend.empty(shape, dtype) if store == "device" else backend.host_empty(shape, dtype)
+
+
+def _keep(backend: Backend, rows: Array, vectors: Array, batch: slice, store: Store) -> None:
+    if store == "device":
+        vectors[batch] = rows
+    else:
+        backend.to_numpy(rows, out=vectors[batch])
+
+
+class DecodedRows:
+    """The rows that product codes on the host stand for, decoded as they are sliced."""
+
+    def __init__(self, quantiser: Quantiser, codes: Codes, dtype: np.dtype) -> None:
+        self._quantiser, self._codes, self.dtype = quantiser, codes, dtype
+        self.shape = len(codes.labels), len(quantiser.space.mean)
+
+    @np.errstate(over="ignore", under="ignore")
+    def __getitem__(self, batch: slice) -> np.ndarray:
+        space, centres, gain, _ = self._quantiser
+        labels, codes, norms = (array[batch] for array in self._codes)
+        residuals = self._quantiser.decode(codes)
+        rows = rows_of(space, centres[labels] + residuals / np.float32(gain))
+        if space.metric.name == "cosine":  # The error in a zero row would give it a direction.
+            excess = norms - np.einsum("ij,ij->i", residuals, residuals)
+            rows[excess > (gain * space.scale) ** 2 / 2] = 0
+        largest = np.finfo(self.dtype).max
+        return rows.clip(-largest, largest, out=rows).astype(self.dtype, copy=False)

@@ -1,0 +1,139 @@
+"""Trains the lists and the codebooks of an inverted-file index on a sample of its rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend, Metric, Quantiser, Space
+from .._config import get_setting
+from .balanced import balanced_kmeans
+from .batches import row_batches
+from .dataset import Dataset
+from .sampling import Split, gather
+from .space import choose_space, even_rotation, is_worth_rotating, power_of_two_for
+
+_EUCLIDEAN = Metric("euclidean")
+
+_ROWS_FOR_SPACE = 512
+_ROWS_FOR_ROTATION = 4096
+_ROWS_FOR_GAIN = 1024
+_ROWS_FOR_CODEBOOKS = 32768
+_ROWS_PER_LIST = 256
+_LEAST_ROWS_PER_CENTRE = 16
+_SAMPLE_BYTES = 512 << 20
+
+_LIST_STEPS = 12
+_CODEBOOK_STEPS = 10
+
+_USUAL_RESIDUAL = 64.0
+_LEAST_RESIDUAL = 1 / 64
+"""However tight the lists are, a row as far out as the data's spread must still fit in fp16."""
+
+
+class Layout(NamedTuple):
+    """The sizes of an inverted-file index. Flat lists have one part of no bits."""
+
+    n_lists: int
+    parts: int = 1
+    bits: int = 0
+
+
+def usual_lists(n_rows: int) -> int:
+    """Return the number of lists at which finding a list costs as much as scanning it."""
+    return round(math.sqrt(n_rows))
+
+
+def usual_parts(width: int) -> int:
+    """Return a number of parts that needs little padding: wide rows bear more compression."""
+    return -(-width // (1 if width < 8 else 2 if width <= 128 else 4))
+
+
+def train_quantiser(
+    backend: Backend,
+    X: Any,
+    dtype: np.dtype,
+    metric: Metric,
+    layout: Layout,
+    split: Split,
+    random_state: np.random.RandomState,
+) -> Quantiser:
+    """Learn from a sample of ``X`` as ``dtype``. Raises `BadValueError` if it is not finite."""
+    space = _train_space(backend, X, dtype, metric, layout, split)
+    numbers = split.training(_sample_size(layout, space), least=layout.n_lists)
+    points = _project(backend, X, dtype, space, numbers)
+
+    data = Dataset(backend, points, None, _EUCLIDEAN, "exact")
+    # Two levels save products but add waits, which is a gain only on the CPU.
+    on_cpu = backend.name == "cpu"
+    balanced_kmeans(data, layout.n_lists, random_state, hierarchical=on_cpu, max_iter=_LIST_STEPS)
+    quantiser = Quantiser(space, data.partition.centres(), _choose_gain(data), None)
+    if not layout.bits:
+        return quantiser
+    sample = points[:_ROWS_FOR_CODEBOOKS], data.partition.labels()[:_ROWS_FOR_CODEBOOKS]
+    del data
+    return quantiser._replace(codebooks=_train_codebooks(backend, quantiser, *sample, layout.bits))
+
+
+def _train_space(
+    backend: Backend, X: Any, dtype: np.dtype, metric: Metric, layout: Layout, split: Split
+) -> Space:
+    def from_rows(count: int) -> tuple[Space, np.ndarray]:
+        rows = backend.to_numpy(gather(backend, X, split.training(count), dtype))
+        return choose_space(rows, metric, layout.parts)
+
+    space, features = from_rows(_ROWS_FOR_SPACE)
+    if not is_worth_rotating(space, features, layout.bits):
+        return space
+    space, features = from_rows(_ROWS_FOR_ROTATION)
+    return space._replace(rotation=even_rotation(space, features, layout.bits))
+
+
+def _sample_size(layout: Layout, space: Space) -> int:
+    wanted = max(_ROWS_PER_LIST * layout.n_lists, _ROWS_FOR_CODEBOOKS if layout.bits else 0)
+    room = min(_SAMPLE_BYTES, (get_setting("memory_limit") or 2 * _SAMPLE_BYTES) // 2)
+    least = _LEAST_ROWS_PER_CENTRE * max(layout.n_lists, 2**layout.bits)
+    return max(least, min(wanted, room // (4 * space.columns)))
+
+
+def _project(backend: Backend, X: Any, dtype: np.dtype, space: Space, numbers: np.ndarray) -> Array:
+    batches = list(row_batches((len(numbers), X.shape[1]), dtype))
+    if len(batches) == 1:
+        return backend.project(space, gather(backend, X, numbers, dtype))
+    points = backend.empty((len(numbers), space.columns), np.float32)
+    for batch in batches:
+        points[batch] = backend.project(space, gather(backend, X, numbers[batch], dtype))
+    return points
+
+
+def _choose_gain(data: Dataset) -> float:
+    lengths = np.sort(data.backend.to_numpy(data.partition.distances()[:_ROWS_FOR_GAIN]))
+    usual = max(float(lengths[len(lengths) * 3 // 4]), _LEAST_RESIDUAL)
+    return power_of_two_for(usual, _USUAL_RESIDUAL)
+
+
+def _train_codebooks(
+    backend: Backend, quantiser: Quantiser, points: Array, labels: Array, bits: int
+) -> np.ndarray:
+    """Run k-means on every part of the points' residuals at once."""
+    size, parts, width = 2**bits, quantiser.space.parts, quantiser.space.part_width
+    first = backend.residual_parts(quantiser, points[:size], labels[:size])
+    seeds = backend.to_numpy(first).reshape(parts, -1, width)
+    if len(points) <= size:  # Each row can have a codeword of its own.
+        return seeds[:, np.arange(size) % len(points)].astype(np.float16, order="C")
+
+    residuals = backend.residual_parts(quantiser, points, labels)
+    partition = backend.partition(residuals, None, _EUCLIDEAN, "exact", groups=parts)
+    partition.place(_spread_out(seeds).reshape(-1, width))
+    for _ in range(_CODEBOOK_STEPS):
+        if partition.step().changed == 0:
+            break
+    return partition.centres().reshape(parts, size, width).astype(np.float16)
+
+
+def _spread_out(seeds: np.ndarray) -> np.ndarray:
+    """The best codewords lie farther out than the rows do, and k-means is slow to move them."""
+    width = seeds.shape[2]
+    return np.clip(seeds * np.float32(math.sqrt((width + 2) / width)), -(2**15), 2**15)

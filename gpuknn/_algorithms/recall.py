@@ -1,0 +1,81 @@
+"""Measures the recall of an approximate search against the exact one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend, Metric
+from .batches import row_batches
+
+_TIE = 4
+"""Distances this many rounding errors apart are equal."""
+
+
+class Truth(NamedTuple):
+    """Some queries' nearest rows, on the host: ``k``, and more that may tie with the last."""
+
+    k: int
+    distances: np.ndarray
+    indices: np.ndarray
+
+    def recalls(self, distances: np.ndarray | None, indices: np.ndarray) -> np.ndarray:
+        """Return the share of each answer that is no farther than the query's k-th neighbour.
+
+        Without true ``distances``, the rows are looked up among the nearest.
+        """
+        last = self.distances[:, self.k - 1 : self.k]
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            limits = np.fmax(last, last + _TIE * np.finfo(last.dtype).eps * np.abs(last))
+        if distances is not None:
+            return (distances <= limits).mean(axis=1)
+        wanted = np.where(self.distances <= limits, self.indices, -1)
+        both = np.sort(np.hstack([wanted, indices]), axis=1)
+        return ((both[:, 1:] == both[:, :-1]) & (both[:, 1:] >= 0)).sum(axis=1) / self.k
+
+
+def find_truths(
+    backend: Backend,
+    X: Any,
+    dtype: np.dtype,
+    metric: Metric,
+    queries: Array,
+    own: np.ndarray | None,
+    counts: Mapping[int, int],
+) -> dict[int, Truth]:
+    """Search ``X`` as ``dtype``, in one pass: for each k, with the first ``counts[k]`` queries.
+
+    If the queries are rows of ``X``, ``own`` has their numbers, and they do not find themselves.
+    """
+    nearest: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    for batch in row_batches(X.shape, dtype):
+        index = backend.prepare(backend.asarray(X[batch], dtype), metric)
+        for k, count in counts.items():
+            kept = k + k // 4 + 8
+            found = backend.knn(index, queries[:count], min(kept, len(index.rows)), "exact")
+            answer = backend.to_numpy(found[0]), backend.to_numpy(found[1]) + batch.start
+            nearest[k] = _merge(nearest[k], answer, kept) if k in nearest else answer
+        del index  # before the next batch is allocated
+    if own is not None:
+        nearest = {k: without_own(*nearest[k], own[:count]) for k, count in counts.items()}
+    return {k: Truth(k, *answer) for k, answer in nearest.items()}
+
+
+def without_own(
+    distances: np.ndarray, indices: np.ndarray, own: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take each query's own number out of its answer or, if that is absent, the last entry."""
+    keep = indices != own[:, None]
+    keep[keep.all(axis=1), -1] = False
+    shape = len(indices), indices.shape[1] - 1
+    return distances[keep].reshape(shape), indices[keep].reshape(shape)
+
+
+def _merge(
+    earlier: tuple[np.ndarray, np.ndarray], later: tuple[np.ndarray, np.ndarray], k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    distances, indices = (np.hstack(pair) for pair in zip(earlier, later, strict=True))
+    order = np.argsort(distances, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)

@@ -1,0 +1,65 @@
+"""Samples of the rows that an index is built from, wherever those rows are."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend
+from .batches import needs_no_copy, row_batches
+
+_MOST_HELD_OUT = 2000
+_HOLD_OUT_FROM = 1024
+"""Fewer rows have none to spare."""
+
+
+class Split:
+    """Rows to train on, and others to measure recall with, which training would flatter.
+
+    They are the two ends of a walk over all the rows in steps of the golden ratio. Any stretch of
+    that is an even sample even of sorted rows, and needs no permutation of them all.
+    """
+
+    def __init__(self, n_rows: int, random_state: np.random.RandomState) -> None:
+        self._n_rows = n_rows
+        self._start = int(random_state.randint(n_rows))
+        self._stride = round(n_rows * (math.sqrt(5) - 1) / 2)
+        while math.gcd(self._stride, n_rows) != 1:
+            self._stride += 1
+        self._n_held_out = min(n_rows // 4, _MOST_HELD_OUT) if n_rows >= _HOLD_OUT_FROM else 0
+
+    def training(self, most: int, least: int = 1) -> np.ndarray:
+        """Return distinct row numbers. They include held-out ones only to make up ``least``."""
+        return self.walk(max(least, min(most, self._n_rows - self._n_held_out)))
+
+    def held_out(self) -> np.ndarray:
+        """Return the numbers of the rows kept from training, or of all if there are few."""
+        count = self._n_held_out or self._n_rows
+        return self.walk(count, -count)
+
+    def walk(self, count: int, first: int = 0) -> np.ndarray:
+        """Return the row numbers at ``count`` steps of the walk, from step ``first``."""
+        start = self._start + first * self._stride
+        steps = np.arange(start, start + count * self._stride, self._stride, dtype=np.int64)
+        steps -= steps // self._n_rows * self._n_rows  # several times faster than %
+        return steps
+
+
+def gather(backend: Backend, X: Any, numbers: np.ndarray, dtype: np.dtype) -> Array:
+    """Bring some rows of a NumPy or CuPy array of any type and layout into the backend."""
+    if isinstance(X, np.ndarray):
+        return backend.asarray(X[numbers], dtype)
+    if needs_no_copy(X, dtype):
+        return backend.take(backend.asarray(X, dtype), numbers)
+
+    # Only an `Array` can be gathered from, and a converted copy of all the rows might not fit.
+    ascending, places = np.unique(numbers, return_inverse=True)
+    rows = backend.empty((len(ascending), X.shape[1]), dtype)
+    for batch in row_batches(X.shape, dtype):
+        first, last = ascending.searchsorted([batch.start, batch.stop]).tolist()
+        if first < last:
+            converted = backend.asarray(X[batch], dtype)
+            rows[first:last] = backend.take(converted, ascending[first:last] - batch.start)
+    return backend.take(rows, places)

@@ -1,0 +1,84 @@
+"""What the two inverted-file indexes share."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .. import _parameters as rules
+from .._algorithms.calibration import Knob, Setting, setting_at
+from .._algorithms.ivf import Store, fill_lists
+from .._algorithms.quantiser import Layout, train_quantiser, usual_lists
+from .._algorithms.sampling import Split
+from .._backends.protocol import Backend, Lists
+from .._interchange import Origin
+from .._metrics import resolve_metric
+from .._validation import storage_dtype, working_dtype
+from ._fitted_lists import FittedLists
+from ._index import BaseIndex, Rules, Search
+
+
+class BaseIVF(BaseIndex):
+    """An index that divides its rows among lists, and scans those nearest to a query."""
+
+    _recall_knob = "n_probes"
+    _rules: ClassVar[Rules] = BaseIndex._rules | {"n_lists": (rules.int_from(1), rules.AUTO)}
+    _search_rules: ClassVar[Rules] = {"n_probes": (rules.int_from(1), rules.AUTO)}
+
+    n_lists: int | str
+    n_probes: int | str
+    _fitted: FittedLists
+
+    @abstractmethod
+    def _encoding(self, n_lists: int, width: int) -> tuple[Layout, Store]:
+        """Return how the rows are encoded, and where their vectors are kept."""
+
+    @abstractmethod
+    def _candidates(self, k: int, tuned: Setting) -> int | None:
+        """Return how many rows are measured exactly, of any number, or None for the estimates."""
+
+    @property
+    def n_probes_(self) -> int | None:
+        """The lists that a query for ``n_neighbors`` probes, or None until that is calibrated."""
+        tuned = setting_at(self._schedule, self.n_neighbors)
+        return None if self._awaits_calibration() else self._probes(tuned)
+
+    @property
+    def list_sizes_(self) -> Any:
+        """The number of rows in each list."""
+        return self._fitted.origin.deliver(self._fitted.sizes())
+
+    def _build(
+        self,
+        backend: Backend,
+        X: Any,
+        origin: Origin,
+        split: Split,
+        random_state: np.random.RandomState,
+    ) -> None:
+        n_rows, width = X.shape
+        wanted = usual_lists(n_rows) if self.n_lists == "auto" else int(self.n_lists)
+        self.n_lists_ = min(wanted, n_rows)
+        layout, store = self._encoding(self.n_lists_, width)
+        metric, dtype = resolve_metric(self.metric), storage_dtype(X)
+        quantiser = train_quantiser(backend, X, dtype, metric, layout, split, random_state)
+        filled = fill_lists(backend, quantiser, X, dtype, store)
+        self._fitted = FittedLists(backend, quantiser, *filled, store, working_dtype(X), origin)
+
+    def _knobs(self, k: int) -> dict[str, Knob]:
+        """The unit of cost is the scan of one row."""
+        if self.n_probes != "auto":
+            return {}
+        return {"n_probes": Knob(1, self.n_lists_, self.n_samples_fit_ / self.n_lists_)}
+
+    def _probes(self, tuned: Setting) -> int:
+        wanted = tuned["n_probes"] if self.n_probes == "auto" else int(self.n_probes)
+        return min(wanted, self.n_lists_)
+
+    def _searcher(self, structure: Lists, k: int, tuned: Setting, spare: int) -> Search:
+        n_probes, candidates = self._probes(tuned), self._candidates(k, tuned)
+        if candidates is not None:
+            candidates = min(candidates + spare, self.n_samples_fit_)
+        return lambda queries: structure.search(queries, k + spare, n_probes, candidates)

@@ -1,0 +1,101 @@
+"""Approximate neighbours from lists of uncompressed rows."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._algorithms.calibration import Setting
+from .._algorithms.ivf import Store
+from .._algorithms.quantiser import Layout
+from ._ivf import BaseIVF
+
+
+class IVFFlatIndex(BaseIVF):
+    """Approximate nearest neighbours, from an inverted file of the rows themselves.
+
+    Balanced k-means divides the rows among lists, and a query scans only the nearest lists. It can
+    miss the neighbours in the others; the distances that it returns are true.
+
+    Parameters
+    ----------
+    n_neighbors : int, default=5
+        How many neighbours `kneighbors` finds by default, and recall is measured for.
+    metric : {"euclidean", "sqeuclidean", "cosine", "inner_product"}, default="euclidean"
+        ``"inner_product"`` is minus the dot product, so that smaller is nearer.
+    n_lists : int or "auto", default="auto"
+        How many lists the rows are divided among; by default, the square root of their number.
+    n_probes : int or "auto", default="auto"
+        How many lists a query scans; more if those hold too few rows. ``"auto"`` has `fit` find the
+        fewest that reach ``target_recall``, and grows with k. Changing it needs no refit.
+    target_recall : float, default=0.95
+        The share of the true neighbours that the ``"auto"`` settings find.
+    mode : {"distance", "connectivity"}, default="distance"
+        What an edge of the graph from `transform` holds.
+    random_state : int, RandomState instance or None, default=None
+        Draws the rows that train and calibrate the index.
+    n_jobs : int, default=None
+        Threads for the CPU backend; all cores unless it is positive.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        ``"auto"`` takes the one from `set_config`, which by default is a usable GPU or else the
+        CPU. The index stays where ``fit`` put it.
+
+    Attributes
+    ----------
+    n_lists_ : int
+        The number of lists, which is at most the number of rows.
+    list_sizes_ : array of shape (n_lists_,)
+        The number of rows in each list.
+    n_probes_ : int
+        The lists that a query for ``n_neighbors`` probes.
+    recall_ : float or None
+        The recall that was last measured, by `fit` or `tune`.
+    device_ : str
+        ``"cpu"`` or ``"cuda:N"``.
+    effective_metric_ : str
+        The metric's canonical name.
+    effective_metric_params_ : dict
+        Empty, as these metrics have no parameters.
+    n_features_in_ : int
+        The width of the fitted rows.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The column names, if ``X`` had names that are all strings.
+    n_samples_fit_ : int
+        The number of fitted rows.
+
+    Examples
+    --------
+    >>> from gpuknn import IVFFlatIndex
+    >>> index = IVFFlatIndex(n_neighbors=2, random_state=0).fit([[0, 0], [3, 4], [9, 9]])
+    >>> index.kneighbors([[3, 0]])
+    (array([[3., 4.]]), array([[0, 1]]))
+    """
+
+    def __init__(
+        self,
+        n_neighbors: int = 5,
+        *,
+        metric: str = "euclidean",
+        n_lists: int | str = "auto",
+        n_probes: int | str = "auto",
+        target_recall: float = 0.95,
+        mode: str = "distance",
+        random_state: int | np.random.RandomState | None = None,
+        n_jobs: int | None = None,
+        device: str = "auto",
+    ) -> None:
+        self.n_neighbors = n_neighbors
+        self.metric = metric
+        self.n_lists = n_lists
+        self.n_probes = n_probes
+        self.target_recall = target_recall
+        self.mode = mode
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.device = device
+
+    def _encoding(self, n_lists: int, width: int) -> tuple[Layout, Store]:
+        return Layout(n_lists), "device"
+
+    def _candidates(self, k: int, tuned: Setting) -> int:
+        """A GPU ranks the rows in fp16, which can put a few out of order."""
+        return k + max(8, k // 4)
