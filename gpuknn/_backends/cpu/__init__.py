@@ -8,8 +8,8 @@ the definitions to rank the rest. ``matrix`` fills distance matrices from ``prod
 For k-means, ``labels`` finds each row's nearest centre, ``sums`` adds up the clusters, ``seeding``
 keeps the costs of k-means++, and ``partition`` holds them together.
 
-For inverted-file indexes, ``points`` projects rows, ``coder`` encodes them, and ``lists`` searches
-them with the scores of ``estimates``.
+For inverted-file indexes, ``points`` projects rows, ``coder`` encodes them with ``codewords``, and
+``lists`` searches them with the scores of ``estimates``.
 """
 
 from .backend import CpuBackend

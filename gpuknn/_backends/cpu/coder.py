@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..protocol import Backend, Codes, Metric, Quantiser
-from .labels import frame_runs, label_runs
+from .codewords import Codewords
 from .lists import CpuLists
 from .parallel import Workers, balanced_slices
 from .points import residuals, split_parts
@@ -21,6 +21,8 @@ class CpuCoder:
 
     def __init__(self, backend: Backend, quantiser: Quantiser, n_threads: int | None) -> None:
         self._backend, self._quantiser, self._n_threads = backend, quantiser, n_threads
+        space, _, _, codebooks = quantiser
+        self._codewords = None if codebooks is None else Codewords(codebooks, space.columns)
 
     def encode(self, rows: np.ndarray, labels: np.ndarray | None = None) -> Codes:
         step = max(1, _BATCH_VALUES // self._quantiser.space.columns)
@@ -32,39 +34,27 @@ class CpuCoder:
 
     def arrange(self, batches: Sequence[Codes], vectors: np.ndarray | None) -> CpuLists:
         codes = _concatenate(batches)
-        return CpuLists(self._backend, self._quantiser, codes, vectors, self._n_threads)
+        return CpuLists(
+            self._backend, self._quantiser, self._codewords, codes, vectors, self._n_threads
+        )
 
     @np.errstate(all="ignore")
     def _encode(self, rows: np.ndarray, labels: np.ndarray | None) -> Codes:
-        space, centres, gain, codebooks = self._quantiser
+        space, centres, gain, _ = self._quantiser
         points = self._backend.project(space, rows)
         if labels is None:
             _, labels = self._backend.nearest(points, centres, Metric("sqeuclidean"), "exact")
         decoded = residuals(self._quantiser, points, labels)
         codes = np.empty((len(rows), 0), np.uint8)
-        if codebooks is not None:
-            codes = _pack(self._nearest_codewords(decoded, codebooks), self._quantiser.bits)
-            decoded = self._quantiser.decode(codes)
+        if self._codewords is not None:
+            codes = self._codewords.encode(split_parts(space, decoded), Workers(self._n_threads))
+            decoded = self._codewords.decode(codes)
         norms = np.zeros(len(rows))
         if space.metric.name != "inner_product":
             norms += np.square(decoded, dtype=np.float64).sum(axis=1)
         if space.metric.name == "cosine":
             norms[~rows.any(axis=1)] += (gain * space.scale) ** 2
         return Codes(labels.astype(np.int32), codes, norms.astype(np.float32))
-
-    def _nearest_codewords(self, vectors: np.ndarray, codebooks: np.ndarray) -> np.ndarray:
-        """Return the uint8 number of each part's nearest codeword, of shape (n, parts)."""
-        runs = frame_runs(np.ascontiguousarray(split_parts(self._quantiser.space, vectors)))
-        labels = label_runs(runs, codebooks.astype(np.float32), Workers(self._n_threads))
-        return labels.T.astype(np.uint8, order="C")
-
-
-def _pack(numbers: np.ndarray, bits: int) -> np.ndarray:
-    """Join the lowest ``bits`` of each number in a row, as `Codes` describes."""
-    if bits == 8:
-        return numbers
-    stream = np.unpackbits(numbers[..., None], axis=2, count=bits, bitorder="little")
-    return np.packbits(stream.reshape(len(numbers), -1), axis=1, bitorder="little")
 
 
 def _concatenate(batches: Sequence[Codes]) -> Codes:

@@ -104,7 +104,9 @@ class FramedRows:
 def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
     """Return the int32 number of each row's nearest centre. Both are of one type."""
     labels = np.empty(len(framed.rows), np.int32)
-    if len(centres) > MOST_CENTRES:
+    if framed.width == 1 and framed.metric.name != "cosine":
+        unsettled = _label_on_a_line(framed, centres, labels)
+    elif len(centres) > MOST_CENTRES:
         unsettled = np.arange(len(labels))
     else:
         with np.errstate(all="ignore"):
@@ -235,6 +237,29 @@ def _settle_among_many(
     scores.put(starts + labels, np.inf)
     runner_up = scores.take(starts + scores.argmin(axis=1))
     return labels, runner_up > best + gaps
+
+
+def _label_on_a_line(framed: FramedRows, centres: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Label rows of one column by bisection, and return those that rounding leaves tied.
+
+    Centres on a line are too crowded for a product to tell apart. Distances only grow away from a
+    row, so the two centres on each side of it show whether its nearest is the only one.
+    """
+    values, firsts = np.unique(centres, return_index=True)
+
+    def label_tile(tile: slice) -> np.ndarray:
+        rows = framed.rows[tile]
+        around = values.searchsorted(rows[:, 0]) + np.arange(-2, 2)[:, None]
+        numbers = firsts.take(around, mode="clip")
+        distances = np.array(
+            [distances_to_centres(rows, centres, line, framed.metric) for line in numbers],
+            centres.dtype,
+        )
+        nearest = distances == distances.min(axis=0)
+        labels[tile] = np.where(nearest, numbers, 0).max(axis=0)
+        return tile.start + (nearest & (numbers != labels[tile])).any(axis=0).nonzero()[0]
+
+    return np.concatenate(framed.workers.map(label_tile, framed.tiles(1), framed.work(64)))
 
 
 def _settle_close_calls(

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..protocol import Backend, Codes, Metric, Quantiser
+from .codewords import Codewords
 from .distances import paired_distances
 from .estimates import Estimates, GapEstimates, ProductEstimates, directions
 from .parallel import Workers, balanced_slices, pair_work, pass_work, slices
@@ -34,12 +35,13 @@ class CpuLists:
         self,
         backend: Backend,
         quantiser: Quantiser,
+        codewords: Codewords | None,
         codes: Codes,
         vectors: np.ndarray | None,
         n_threads: int | None,
     ) -> None:
         self._backend, self._quantiser, self._n_threads = backend, quantiser, n_threads
-        self._vectors, self._metric = vectors, quantiser.space.metric
+        self._codewords, self._vectors, self._metric = codewords, vectors, quantiser.space.metric
         self.sizes = np.bincount(codes.labels, minlength=len(quantiser.centres))
         self._starts = np.cumsum(self.sizes) - self.sizes
         self._rows = np.argsort(codes.labels, kind="stable").astype(np.uint32)
@@ -48,8 +50,6 @@ class CpuLists:
         self._by_product = self._metric.name == "inner_product"
         nearness = self._metric if self._by_product else Metric("sqeuclidean")
         self._centres = backend.prepare(quantiser.centres, nearness)
-        if (codebooks := quantiser.codebooks) is not None:  # NumPy converts float16 slowly.
-            self._quantiser = quantiser._replace(codebooks=codebooks.astype(np.float32))
 
     @property
     def nbytes(self) -> int:
@@ -146,7 +146,7 @@ class CpuLists:
         start, step = self._starts[label], max(1, _PIECE_VALUES // self._quantiser.space.columns)
         for part in balanced_slices(self.sizes[label], step):
             piece = slice(start + part.start, start + part.stop)
-            decoded, rows = self._decode(piece, label).astype(np.float64), self._rows[piece]
+            decoded, rows = self._decode(piece, label), self._rows[piece]
             merged = []
             for tile in slices(len(ids), max(1, _TILE_SCORES // len(rows))):
                 scores = estimates.score(ids[tile], label, decoded, self._norms[piece])
@@ -155,11 +155,12 @@ class CpuLists:
         return best
 
     def _decode(self, piece: slice, label: int) -> np.ndarray:
-        if self._quantiser.codebooks is not None:
-            return self._quantiser.decode(self._codes[piece])
+        """Return the float64 residuals of the rows at these positions."""
+        if self._codewords is not None:
+            return self._codewords.decode(self._codes[piece])
         assert self._vectors is not None
         points = project(self._quantiser.space, self._vectors.take(self._rows[piece], axis=0))
-        return residuals(self._quantiser, points, label)
+        return residuals(self._quantiser, points, label).astype(np.float64)
 
     def _measure(
         self, queries: np.ndarray, rows: np.ndarray, found: np.ndarray, workers: Workers
