@@ -20,12 +20,13 @@ sys.path.insert(0, str(Path(__file__).parent))  # Build front ends leave it off 
 from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc
 
 CUDA_SOURCES = Path("cuda")
+WRAPPER = Path("gpuknn", "_backends", "gpu")
 OBJECT_CACHE = Path("build", "nvcc")  # Not build_temp, which editable installs throw away.
 
 NATIVE = Extension(
     "gpuknn._backends.gpu._native",
-    sources=["gpuknn/_backends/gpu/_native.pyx"],
-    depends=["cuda/api.h", "gpuknn/_backends/gpu/_native.pxd"],
+    sources=[str(WRAPPER / "_native.pyx")],
+    depends=[*map(str, [*CUDA_SOURCES.glob("*.h"), *WRAPPER.glob("*.px[di]")])],
     language="c++",
     include_dirs=[str(CUDA_SOURCES)],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],

@@ -65,7 +65,7 @@ void convert(Strided from, void* to, bool to_double, Stream stream);
 
 void gather(Matrix rows, void* out, Stream stream);
 void narrow(const int64_t* from, int* to, int count, Stream stream);
-void fill_zero(void* memory, size_t bytes, Stream stream);
+void fill_bytes(void* memory, int value, size_t bytes, Stream stream);
 // order[i] = i * stride mod count, where stride and count are coprime.
 void scatter_order(int* order, int count, int stride, Stream stream);
 
@@ -157,6 +157,7 @@ struct Pairwise {
 // kernels/pairwise.cu. The first may leave entries NaN, for the second to compute from the same
 // workspace. It returns once it has read the rows, with has_unanswered raised if it refused any.
 // If the plan `reports`, the work that is still queued raises that flag for any other such entry.
+// Without a status, it returns at once.
 size_t product_distances_bytes(int width, ProductPlan plan);
 void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* status,
                        Stream stream);
@@ -241,7 +242,11 @@ struct Nearest {
 };
 
 // kernels/nearest_direct.cu, for Euclidean rows of up to 64 bytes. `distances` may be null.
-void nearest_direct(Nearest job, void* distances, Stream stream);
+// With several groups, points and centres are each that many equal runs, a point sees only its own
+// run's centres, and none is left unanswered.
+void nearest_direct(Nearest job, int groups, void* distances, Stream stream);
+// Turns the centres' numbers within their runs into their numbers among all.
+void number_through_groups(Nearest job, int groups, Stream stream);
 // The distance to the centre in `out`. One that is not finite raises has_unanswered.
 void nearest_distances(Nearest job, void* distances, Stream stream);
 

@@ -17,13 +17,13 @@ __device__ __forceinline__ float group_minimum(Scores& scores, int half, int gro
                fminf(fminf(at(4), at(5)), fminf(at(6), at(7))));
 }
 
-// Stores each query's lowest score in every 8 or 64 rows.
+// Stores each query's lowest score in every 8 or 64 rows, of any `tiles` consecutive tiles.
 class StoreMinima {
  public:
   static constexpr int kRows = kRowTile;
   struct Arguments {
     float* minima;
-    int queries, per_query;
+    int queries, tiles, per_query;
     bool fine;  // every 8
   };
   struct Scratch {};
@@ -33,7 +33,7 @@ class StoreMinima {
   __device__ void end() {}
 
   __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
-    const int place = row_tile * 4 + threadIdx.x % 4;
+    const int place = row_tile % out_.tiles * 4 + threadIdx.x % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float low[kGroups], lowest = kInfinity<float>;
@@ -59,12 +59,19 @@ class StoreMinima {
   int query_;
 };
 
+// Whose list a query of the product adds to, and what it adds to its scores.
+struct alignas(8) Owner {
+  int list;
+  float offset;
+};
+
 // A list for each query of the (score, packed position) pairs at or below its threshold.
 struct Lists {
   float* thresholds;
   int* sizes;  // above the capacity if pairs were lost
   Entry<float>* entries;
   int queries, capacity;
+  const Owner* owners = nullptr;  // if several queries share a list
 };
 
 // Appends the scores that pass their query's threshold to its list.
@@ -91,7 +98,8 @@ class AppendPassing {
       // Nothing passes NaN. A list that has overflowed is of no use, so it takes no more.
       const int mine = min(query + 8 * half, lists_.queries - 1);
       const float threshold = lists_.thresholds[mine];
-      const bool open = __ldcg(lists_.sizes + mine) <= lists_.capacity && mine == query + 8 * half;
+      const bool open = (lists_.owners || __ldcg(lists_.sizes + mine) <= lists_.capacity) &&
+                        mine == query + 8 * half;
       threshold_[half] = open ? threshold : std::numeric_limits<float>::quiet_NaN();
     }
   }
@@ -152,12 +160,15 @@ class AppendPassing {
       int passing = 0;
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) passing += scores[i] <= threshold;
-      int at = atomicAdd(lists_.sizes + query, passing);
-      Entry<float>* const list = lists_.entries + int64_t{query} * lists_.capacity;
+      const Owner owner = lists_.owners ? lists_.owners[query] : Owner{query, 0};
+      int at = atomicAdd(lists_.sizes + owner.list, passing);
+      Entry<float>* const list = lists_.entries + int64_t{owner.list} * lists_.capacity;
       if (at + passing <= lists_.capacity) {
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) {
-          if (scores[i] <= threshold) list[at++] = {scores[i], position + Scores::row_offset(i)};
+          if (scores[i] <= threshold) {
+            list[at++] = {scores[i] + owner.offset, position + Scores::row_offset(i)};
+          }
         }
       }
     }

@@ -10,6 +10,7 @@
 
 #include "common/matrix.cuh"
 #include "common/operators.cuh"
+#include "common/sort.cuh"
 
 namespace gpuknn {
 
@@ -124,6 +125,17 @@ __device__ void for_each_in_teams(int count, int width, Body body) {
   for (int i = threadIdx.x / lanes; i - team < count; i += blockDim.x / lanes) {
     body(min(i, count - 1), lanes, i < count && threadIdx.x % lanes == 0);
   }
+}
+
+// Sets each entry's value to its row's distance from the query. Ends with a barrier.
+template <class Real>
+__device__ void measure_entries(Entry<Real>* entries, int count, Metric metric,
+                                const Row<Real>& query, const Matrix& rows) {
+  for_each_in_teams(count, query.width(), [&](int i, int lanes, bool writes) {
+    const Real distance = team_distance(metric, query, Row<Real>(rows, entries[i].row), lanes);
+    if (writes) entries[i].value = distance;
+  });
+  __syncthreads();
 }
 
 }  // namespace gpuknn

@@ -98,6 +98,11 @@ __device__ inline void bulk_copy_to_pair(uint32_t to, const void* from, int byte
 
 // ---- wgmma --------------------------------------------------------------------------------------
 
+// Lets wgmma read what this thread has written to shared memory.
+__device__ inline void publish_stores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // The low word of a descriptor for unswizzled core matrices that are `column_bytes` apart along the
 // columns. Adding n moves it on by 16 n bytes. The high word puts them 128 bytes apart along the
 // rows.
@@ -147,6 +152,26 @@ __device__ __forceinline__ void wgmma_64x256x16(float (&d)[128], uint32_t a, uin
       "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127 "
       "}, a, b, keep, 1, 1, 0, 0; }"
       : GPUKNN_64(0), GPUKNN_64(64)
+      : "r"(a), "r"(b), "r"(accumulate));
+}
+
+// The same with 128 columns, in the half of d from First.
+template <int First>
+__device__ __forceinline__ void wgmma_64x128x16(float (&d)[128], uint32_t a, uint32_t b,
+                                                int accumulate) {
+  asm volatile(
+      "{ .reg .pred keep;\n"
+      ".reg .b64 a, b;\n"
+      "mov.b64 a, {%64, 8};\n"
+      "mov.b64 b, {%65, 8};\n"
+      "setp.ne.b32 keep, %66, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+      "}, a, b, keep, 1, 1, 0, 0; }"
+      : GPUKNN_64(First)
       : "r"(a), "r"(b), "r"(accumulate));
 }
 

@@ -58,6 +58,28 @@ class Best {
     }
   }
 
+  // Tightens the bound of an empty Best to a value that k of value_at(0) to value_at(count - 1)
+  // reach: the k-th lowest of their minima in `folds` folds. That takes one short sort.
+  template <class ValueAt>
+  __device__ void bound_by_folds(int folds, int count, ValueAt value_at) {
+    int lanes = 1;
+    while (lanes < kWarp && 2 * int64_t{lanes} * folds <= blockDim.x) lanes *= 2;
+    for (int first = 0; first < folds; first += blockDim.x / lanes) {
+      const int fold = first + threadIdx.x / lanes, lane = threadIdx.x % lanes;
+      Real lowest = kInfinity<Real>;
+#pragma unroll 8
+      for (int i = fold + lane * folds; i < (fold < folds ? count : 0); i += lanes * folds) {
+        lowest = fmin(lowest, static_cast<Real>(value_at(i)));
+      }
+      lowest = team_min(lowest, lanes);
+      offer(fold < folds && lane == 0, {lowest, fold});
+    }
+    settle();
+    size_ = 0, bound_.row = INT_MAX;
+    if (threadIdx.x == 0) tail() = 0;
+    __syncthreads();
+  }
+
   // Leaves the best k so far in order at the start of entries().
   __device__ void settle() {
     block_sort(entries_, size_, size_);
@@ -66,10 +88,10 @@ class Best {
     __syncthreads();
   }
 
-  // Writes the settled entries as the answer to a query.
+  // Writes the first of the settled entries as the answer to a query.
   __device__ void write(Answers answers, int query) const {
     const int64_t line = int64_t{query} * answers.k;
-    for (int i = threadIdx.x; i < size_; i += blockDim.x) {
+    for (int i = threadIdx.x; i < min(size_, answers.k); i += blockDim.x) {
       static_cast<Real*>(answers.distances)[line + i] = entries_[i].value;
       answers.indices[line + i] = entries_[i].row;
     }

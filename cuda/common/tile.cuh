@@ -17,6 +17,9 @@
 //     void consume(Scores&, int row_tile);
 //     void end();                            // no more tiles follow for these queries in this item
 //   };
+//
+// What feeds a loop is its source: a Product of packed operands, or the lists of an index, decoded
+// on the way (list_source.cuh). A source has `queries`, `steps` and a for_each_item.
 #pragma once
 
 #include "common/basics.cuh"
@@ -68,10 +71,18 @@ inline Product packed_product(const void* queries, int n_queries, const void* ro
 
 // A tile of queries against a span of row tiles.
 struct Item {
-  int query_tile, first_tile, last_tile;
+  int first_query;
+  int height;  // of the query tile as it is stored: whole warps' worth, up to kQueryTile
+  int first_tile, last_tile;
 
-  __device__ int first_query(int warp) const {
-    return query_tile * kQueryTile + warp * 16 + threadIdx.x % kWarp / 4;
+  __device__ bool has_queries(int warp) const { return height == kQueryTile || warp * 16 < height; }
+  __device__ int query_of(int warp) const {
+    return first_query + warp * 16 + threadIdx.x % kWarp / 4;
+  }
+
+  template <class Source>
+  __device__ const char* queries(const Source& source, int step) const {
+    return source.queries + (int64_t{first_query} * source.steps + step * height) * step_bytes(1);
   }
 };
 
@@ -91,7 +102,7 @@ __device__ __forceinline__ void for_each_item(const Product& product, const Tile
       const int band = min(plan.band, groups - first_group), within = i - first_group * spans;
       group = first_group + within % band, first_tile = within / band * plan.span;
     }
-    body(Item{group * plan.cluster + rank, first_tile,
+    body(Item{(group * plan.cluster + rank) * kQueryTile, kQueryTile, first_tile,
               min(first_tile + plan.span, product.row_tiles)});
   }
 }

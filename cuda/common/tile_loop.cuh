@@ -8,13 +8,13 @@
 
 namespace gpuknn {
 
-template <class Consumer>
-void run_tile_loop(Product product, TilePlan plan, typename Consumer::Arguments arguments,
+template <class Consumer, class Source>
+void run_tile_loop(Source source, TilePlan plan, typename Consumer::Arguments arguments,
                    Stream stream) {
 #ifndef GPUKNN_EMULATOR
-  if (plan.wgmma) return sm90::run<Consumer>(product, plan, arguments, stream);
+  if (plan.wgmma) return sm90::run<Consumer>(source, plan, arguments, stream);
 #endif
-  mma::run<Consumer>(product, plan, arguments, stream);
+  mma::run<Consumer>(source, plan, arguments, stream);
 }
 
 // The same, for a consumer that takes either length of tile.

@@ -20,12 +20,20 @@ __device__ inline void copy_block(char* to, const char* from, int bytes) {
   for (int at = threadIdx.x * 16; at < bytes; at += kThreads * 16) copy_async(to + at, from + at);
 }
 
+// This thread's share in bringing some steps of a tile of rows into a stage.
 template <int Rows>
-__device__ __forceinline__ void multiply_step(Scores& scores, const char* queries,
+__device__ void fetch_rows(const Product& product, const Item&, int tile, int step, int steps,
+                           char* to) {
+  copy_block(to, product.rows + (int64_t{tile} * product.steps + step) * step_bytes(Rows),
+             steps * step_bytes(Rows));
+}
+
+template <int Rows>
+__device__ __forceinline__ void multiply_step(Scores& scores, const char* queries, int height,
                                               const char* rows) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   uint32_t a[4], b[4];
-  load_matrices(a, queries + (lane / 16 * kQueryTile + warp * 16 + lane % 16) * 16);
+  load_matrices(a, queries + (lane / 16 * height + warp * 16 + lane % 16) * 16);
   rows += (lane / 8 % 2 * Rows + lane / 16 * 8 + lane % 8) * 16;
 #pragma unroll
   for (int row = 0; row < Rows; row += 16) {
@@ -35,8 +43,8 @@ __device__ __forceinline__ void multiply_step(Scores& scores, const char* querie
   }
 }
 
-template <class Consumer>
-__global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePlan plan,
+template <class Consumer, class Source>
+__global__ __launch_bounds__(kThreads, 1) void tile_loop(Source source, TilePlan plan,
                                                          typename Consumer::Arguments arguments) {
   const int warp = threadIdx.x / kWarp;
   Consumer consumer(arguments,
@@ -45,51 +53,50 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
   constexpr int kRowStepBytes = step_bytes(Consumer::kRows);
   const int rows_offset = plan.stage_steps * kQueryStepBytes;
 
-  for_each_item(product, plan, [&](Item item) {
+  for_each_item(source, plan, [&](const auto& item) {
     int next_tile = item.first_tile, next_step = 0;
     const auto prefetch = [&](int stage) {
       if (next_tile < item.last_tile) {
-        const int steps = min(plan.stage_steps, product.steps - next_step);
-        const int64_t query_step = int64_t{item.query_tile} * product.steps + next_step;
-        const int64_t row_step = int64_t{next_tile} * product.steps + next_step;
+        const int steps = min(plan.stage_steps, source.steps - next_step);
         char* const to = ring + stage * stage_bytes(plan);
-        copy_block(to, product.queries + query_step * kQueryStepBytes, steps * kQueryStepBytes);
-        copy_block(to + rows_offset, product.rows + row_step * kRowStepBytes,
-                   steps * kRowStepBytes);
+        copy_block(to, item.queries(source, next_step), steps * step_bytes(item.height));
+        fetch_rows<Consumer::kRows>(source, item, next_tile, next_step, steps, to + rows_offset);
         next_step += steps;
-        if (next_step == product.steps) next_step = 0, ++next_tile;
+        if (next_step == source.steps) next_step = 0, ++next_tile;
       }
       commit_copies();
     };
 
     __syncthreads();  // the previous item has left the ring
     for (int stage = 0; stage < kStages - 1; ++stage) prefetch(stage);
-    consumer.begin(item.first_query(warp));
+    const bool busy = item.has_queries(warp);
+    if (busy) consumer.begin(item.query_of(warp));
     int stage = 0;
     for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
       Scores scores{};
-      for (int step = 0; step < product.steps; step += plan.stage_steps) {
+      for (int step = 0; step < source.steps; step += plan.stage_steps) {
         wait_copies<kStages - 2>();
         __syncthreads();  // this stage has arrived, and the one before it is free
         prefetch((stage + kStages - 1) % kStages);
         const char* const from = ring + stage * stage_bytes(plan);
 #pragma unroll 1
-        for (int i = 0; i < min(plan.stage_steps, product.steps - step); ++i) {
-          multiply_step<Consumer::kRows>(scores, from + i * kQueryStepBytes,
+        for (int i = 0; busy && i < min(plan.stage_steps, source.steps - step); ++i) {
+          multiply_step<Consumer::kRows>(scores, from + i * step_bytes(item.height), item.height,
                                          from + rows_offset + i * kRowStepBytes);
         }
         stage = (stage + 1) % kStages;
       }
-      consumer.consume(scores, tile);
+      if (busy) consumer.consume(scores, tile);
     }
-    consumer.end();
+    if (busy) consumer.end();
   });
 }
 
-template <class Consumer>
-void run(Product product, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
+template <class Consumer, class Source>
+void run(Source source, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
   const size_t shared = kScratchBytes<Consumer> + kStages * stage_bytes(plan);
-  launch<tile_loop<Consumer>>({plan.blocks, kThreads, shared}, stream, product, plan, arguments);
+  launch<tile_loop<Consumer, Source>>({plan.blocks, kThreads, shared}, stream, source, plan,
+                                      arguments);
 }
 
 }  // namespace gpuknn::mma

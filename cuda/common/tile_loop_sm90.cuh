@@ -1,11 +1,11 @@
 // The tile loop for Hopper, on the copy engine and wgmma.
 //
-// One thread feeds a ring of stages. Two warpgroups, with 64 queries each, multiply from it and
+// A feeder fills a ring of stages. Two warpgroups, with 64 queries each, multiply from it and
 // take turns, so that one consumes its scores while the other keeps the tensor cores busy. In a
 // cluster of two, each block fetches half of every stage of rows for both.
 //
-// Shared memory: barriers, the consumers' scratch, query_slots whole query tiles, then the stages.
-// With no slots the queries are too wide to stay, and follow the rows in each stage.
+// Shared memory: barriers, the consumers' scratch, query_slots whole query tiles, the stages, then
+// the feeder's own. With no slots the queries follow the rows in each stage.
 #pragma once
 
 #include "common/ptx_sm90.cuh"
@@ -14,7 +14,7 @@
 namespace gpuknn::sm90 {
 
 constexpr int kWarpgroup = 4 * kWarp;
-constexpr int kThreads = 3 * kWarpgroup;
+
 constexpr int kMostStages = 14;
 constexpr int kMostStageSteps = 4;
 constexpr int kBarrierBytes = 16 * (kMostStages + 2);
@@ -37,9 +37,9 @@ struct Ring {
     if (++slot == size) slot = 0, parity ^= 1;
   }
 
-  __device__ void init(int readers) const {
+  __device__ void init(int writers, int readers) const {
     for (int i = 0; i < size; ++i) {
-      barrier_init(barriers + i * 16, 1);
+      barrier_init(barriers + i * 16, writers);
       barrier_init(barriers + i * 16 + 8, readers);
     }
   }
@@ -54,12 +54,12 @@ struct Ring {
 __device__ inline void produce(const Product& product, const TilePlan& plan, Ring stages,
                                Ring slots) {
   for_each_item(product, plan, [&](Item item) {
-    const char* const queries =
-        product.queries + int64_t{item.query_tile} * product.steps * kQueryStepBytes;
+    const char* const queries = item.queries(product, 0);
     if (plan.query_slots) {
       // With few rows, items are too short to hide a trip to memory for the next queries.
       const int64_t ahead = 2 * gridDim.x;
-      if (plan.span >= product.row_tiles && item.query_tile + ahead < product.query_tiles) {
+      if (plan.span >= product.row_tiles &&
+          item.first_query / kQueryTile + ahead < product.query_tiles) {
         prefetch_to_l2(queries + ahead * slots.bytes, slots.bytes);
       }
       slots.claim(slots.bytes);
@@ -91,19 +91,50 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
   });
 }
 
+// The warpgroups after the consumers', and how they fill the stages from a source.
+template <class Source>
+struct Feeder;
+
+// One thread drives the copy engine.
+template <>
+struct Feeder<Product> {
+  static constexpr int kWarpgroups = 1, kConsumerRegisters = 232;
+  static constexpr int kWriters = 1;  // the arrivals that make a stage full
+
+  static int shared_bytes(const Product&, const TilePlan&) { return 0; }
+  __device__ static void init(const Product&, char*) {}
+
+  __device__ static void run(const Product& product, const TilePlan& plan, Ring stages, Ring slots,
+                             char*, int) {
+    shrink_registers<40>();
+    if (threadIdx.x == kConsumerWarps * kWarp) produce(product, plan, stages, slots);
+  }
+};
+
+template <class Source>
+constexpr int kThreads = (2 + Feeder<Source>::kWarpgroups) * kWarpgroup;
+
 // Starts a stage's products as one group. In a loop of unknown length, ptxas would make a group of
 // each, and the wait for the stage before would become a wait for this one.
-template <int Rows, int Steps>
-__device__ __forceinline__ void issue_steps(Scores& scores, uint32_t a, uint32_t b, int steps,
-                                            int accumulate) {
+//
+// ptxas refuses an instruction that needs more registers than a thread starts with, so a block of
+// more than three warpgroups takes a tile in halves.
+template <int Rows, int Threads, int Steps>
+__device__ __forceinline__ void issue_steps(Scores& scores, uint32_t a, int height, uint32_t b,
+                                            int steps, int accumulate) {
   if constexpr (Steps > 1) {
-    if (steps < Steps) return issue_steps<Rows, Steps - 1>(scores, a, b, steps, accumulate);
+    if (steps < Steps)
+      return issue_steps<Rows, Threads, Steps - 1>(scores, a, height, b, steps, accumulate);
   }
   wgmma_fence();
 #pragma unroll
   for (int i = 0; i < Steps; ++i) {
-    const uint32_t queries = a + i * kQueryStepBytes / 16, rows = b + i * step_bytes(Rows) / 16;
-    if constexpr (Rows == kRowTile) {
+    const uint32_t queries = a + i * (step_bytes(1) / 16) * height,
+                   rows = b + i * step_bytes(Rows) / 16;
+    if constexpr (Rows == kRowTile && Threads > 3 * kWarpgroup) {
+      wgmma_64x128x16<0>(scores.registers, queries, rows, i > 0 || accumulate);
+      wgmma_64x128x16<64>(scores.registers, queries, rows + 128, i > 0 || accumulate);
+    } else if constexpr (Rows == kRowTile) {
       wgmma_64x256x16(scores.registers, queries, rows, i > 0 || accumulate);
     } else {
       wgmma_64x64x16(scores.registers, queries, rows, i > 0 || accumulate);
@@ -116,10 +147,10 @@ __device__ __forceinline__ void issue_steps(Scores& scores, uint32_t a, uint32_t
 // stage, and `queries` this warpgroup's resident queries or their place in that stage.
 //
 // Only two warps share a scheduler, so every scalar instruction here shows in the run time.
-template <int Rows>
+template <int Rows, int Threads>
 __device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, const TilePlan& plan,
-                                              Ring& stages, uint32_t queries, uint32_t rows,
-                                              int group) {
+                                              Ring& stages, uint32_t queries, int height,
+                                              uint32_t rows, int group) {
   const int lane = threadIdx.x % kWarp;
   uint32_t in_use = 0;
   int step = 0, until_turn = plan.lead;
@@ -129,8 +160,8 @@ __device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, con
     const uint32_t a = queries + (plan.query_slots ? step * (kQueryStepBytes / 16) : stage);
     barrier_wait(stages.full(), stages.parity);
     if (step == 0 && plan.lead) wait_turn(1 + group);
-    issue_steps<Rows, kMostStageSteps>(scores, a, rows + stage,
-                                       min(plan.stage_steps, all_steps - step), step);
+    issue_steps<Rows, Threads, kMostStageSteps>(scores, a, height, rows + stage,
+                                                min(plan.stage_steps, all_steps - step), step);
     if (--until_turn == 0) give_turn(2 - group);
     wgmma_wait<1>();  // the stage before this one has been read
     if (step > 0 && lane < plan.cluster) barrier_arrive_at(in_use, lane);
@@ -143,18 +174,34 @@ __device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, con
   if (lane < plan.cluster) barrier_arrive_at(in_use, lane);
 }
 
-template <class Consumer>
-__global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePlan plan,
-                                                         typename Consumer::Arguments arguments) {
+// Lets an item's stages go by, for a warpgroup that has none of its queries.
+__device__ inline void sit_out(const Item& item, int all_steps, const TilePlan& plan,
+                               Ring& stages) {
+  for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
+    for (int step = 0; step < all_steps; step += plan.stage_steps) {
+      barrier_wait(stages.full(), stages.parity);
+      __syncwarp();
+      if (threadIdx.x % kWarp == 0) barrier_arrive(stages.empty());
+      stages.advance();
+    }
+  }
+}
+
+template <class Consumer, class Source>
+__global__ __launch_bounds__(kThreads<Source>,
+                             1) void tile_loop(Source source, TilePlan plan,
+                                               typename Consumer::Arguments arguments) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   const uint32_t base = shared_address(dynamic_shared());
   Ring slots{base, base + kBarrierBytes + kScratchBytes<Consumer>, plan.query_slots,
-             product.steps * kQueryStepBytes};
+             source.steps * kQueryStepBytes};
   Ring stages{base + 2 * 16, slots.buffers + slots.size * slots.bytes, plan.stages,
               stage_bytes(plan)};
+  char* const feeders_own = dynamic_shared() + (stages.buffers + stages.size * stages.bytes - base);
   if (threadIdx.x == 0) {
-    slots.init(kConsumerWarps);
-    stages.init(kConsumerWarps * plan.cluster);
+    slots.init(1, kConsumerWarps);
+    stages.init(Feeder<Source>::kWriters, kConsumerWarps * plan.cluster);
+    Feeder<Source>::init(source, feeders_own);
     publish_barriers();
   }
   __syncthreads();
@@ -163,11 +210,10 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
   // The shuffle tells the compiler that the whole warp agrees, which keeps descriptors uniform.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (warp >= kConsumerWarps) {
-    shrink_registers<40>();
-    if (threadIdx.x == kConsumerWarps * kWarp) produce(product, plan, stages, slots);
+    Feeder<Source>::run(source, plan, stages, slots, feeders_own, warp - kConsumerWarps);
     __syncwarp();
   } else {
-    grow_registers<232>();
+    grow_registers<Feeder<Source>::kConsumerRegisters>();
     auto* scratch = reinterpret_cast<typename Consumer::Scratch*>(dynamic_shared() + kBarrierBytes);
     Consumer consumer(arguments, scratch[warp]);
     const int group = warp / 4;
@@ -175,22 +221,26 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
     const uint32_t first_queries =
         plan.query_slots ? slots.buffers
                          : stages.buffers + plan.stage_steps * step_bytes(Consumer::kRows);
-    const uint32_t queries = describe(first_queries + group * 64 * 16, kQueryTile * 16);
     if (group == 1 && plan.lead) give_turn(1);
     Scores scores{};
-    for_each_item(product, plan, [&](Item item) {
-      consumer.begin(item.first_query(warp));
+    for_each_item(source, plan, [&](const Item& item) {
+      if (!item.has_queries(4 * group)) return sit_out(item, source.steps, plan, stages);
+      // A warp past the end of a short tile multiplies whatever lies there, and ignores the result.
+      const bool busy = item.has_queries(warp);
+      const uint32_t queries = describe(first_queries + group * 64 * 16, item.height * 16);
+      if (busy) consumer.begin(item.query_of(warp));
       if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-        multiply_tile<Consumer::kRows>(scores, product.steps, plan, stages,
-                                       queries + slots.slot * (slots.bytes / 16), rows, group);
+        multiply_tile<Consumer::kRows, kThreads<Source>>(scores, source.steps, plan, stages,
+                                                         queries + slots.slot * (slots.bytes / 16),
+                                                         item.height, rows, group);
         if (plan.query_slots && tile == item.last_tile - 1) {
           if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
           slots.advance();
         }
-        consumer.consume(scores, tile);
+        if (busy) consumer.consume(scores, tile);
       }
-      consumer.end();
+      if (busy) consumer.end();
     });
     if (group == 0 && plan.lead) wait_turn(1);  // takes the turn that the other group gave last
   }
@@ -198,12 +248,13 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Product product, TilePl
 #endif
 }
 
-template <class Consumer>
-void run(Product product, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
+template <class Consumer, class Source>
+void run(Source source, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
   const size_t shared = kBarrierBytes + kScratchBytes<Consumer> + plan.stages * stage_bytes(plan) +
-                        plan.query_slots * product.steps * kQueryStepBytes;
-  launch<tile_loop<Consumer>>({plan.blocks, kThreads, shared, plan.cluster}, stream, product, plan,
-                              arguments);
+                        plan.query_slots * source.steps * kQueryStepBytes +
+                        Feeder<Source>::shared_bytes(source, plan);
+  launch<tile_loop<Consumer, Source>>({plan.blocks, kThreads<Source>, shared, plan.cluster}, stream,
+                                      source, plan, arguments);
 }
 
 }  // namespace gpuknn::sm90

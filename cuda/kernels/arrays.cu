@@ -138,8 +138,8 @@ void narrow(const int64_t* from, int* to, int count, Stream stream) {
   launch<narrow_kernel>(looping_grid(count), stream, from, to, count);
 }
 
-void fill_zero(void* memory, size_t bytes, Stream stream) {
-  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(stream)));
+void fill_bytes(void* memory, int value, size_t bytes, Stream stream) {
+  check(cudaMemsetAsync(memory, value, bytes, static_cast<cudaStream_t>(stream)));
 }
 
 void scatter_order(int* order, int count, int stride, Stream stream) {

@@ -3,6 +3,8 @@
 // The consumer finishes each product and stores it from its registers, 16 bytes a lane. Where the
 // form cancels too far it leaves a mark (common/marks.cuh), and repair_distances recomputes those
 // entries by direct subtraction: one by one if they are few, and otherwise a region at a time.
+#include <optional>
+
 #include "common/distance.cuh"
 #include "common/event.cuh"
 #include "common/marks.cuh"
@@ -197,7 +199,8 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   if (!dot) choose_centre(job.all_rows, work.centre, stream);
   const Matrix centre{dot ? nullptr : work.centre, job.rows.width, false, 0, 1};
   pack_operands(work.queries, work.rows, centre, job.metric, plan.split, status, stream);
-  const Event packed(stream);
+  std::optional<Event> packed;
+  if (status) packed.emplace(stream);
 
   constexpr float kEndless = kInfinity<float>;
   const Product product =
@@ -213,7 +216,7 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   arguments.highest = cosine ? 2 : kEndless;
   arguments.root = job.metric == Metric::euclidean;
   run_either_tile_loop<StoreDistances>(product, plan.tiles, arguments, stream);
-  packed.wait();
+  if (packed) packed->wait();
 }
 
 void repair_distances(Pairwise job, ProductPlan plan, void* workspace, Stream stream) {

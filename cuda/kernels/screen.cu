@@ -53,15 +53,7 @@ __global__ __launch_bounds__(kMostThreads) void threshold_kernel(Workspace work,
   const int query = blockIdx.x;
   const float* const minima = work.minima + int64_t{query} * work.minima_per_query;
   Best<float> best(plan.rank, plan.threshold, work.spilled);
-  for (int first = 0; first < plan.folds; first += blockDim.x) {
-    const int fold = first + threadIdx.x;
-    float lowest = kInfinity<float>;
-#pragma unroll 8
-    for (int i = fold; i < work.minima_per_query; i += plan.folds)
-      lowest = fminf(lowest, minima[i]);
-    best.offer(fold < plan.folds, {lowest, fold});
-  }
-  best.settle();
+  best.bound_by_folds(plan.folds, work.minima_per_query, [&](int i) { return minima[i]; });
   if (threadIdx.x != 0) return;
   const QueryBound bound = work.bounds[query];
   // The padding rows score infinity, and must not pass.
@@ -81,12 +73,7 @@ __device__ void measure(Entry<Real>* entries, int count, const Row<Real>& query,
     entries[i].row = row_number(screen.rows, entries[i].row);
   }
   __syncthreads();
-  for_each_in_teams(count, query.width(), [&](int i, int lanes, bool writes) {
-    const Row<Real> row(screen.rows, entries[i].row);
-    const Real distance = team_distance(screen.metric, query, row, lanes);
-    if (writes) entries[i].value = distance;
-  });
-  __syncthreads();
+  measure_entries(entries, count, screen.metric, query, screen.rows);
 }
 
 // Leaves the query's k nearest rows in `best`, and returns whether that is proven.
@@ -168,9 +155,10 @@ void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan 
   const auto with_rows = [&](int count) {
     return packed_product(work.packed, queries.count, screen.packed, count, steps, plan.scan);
   };
-  run_tile_loop<StoreMinima>(
-      with_rows(plan.sample_tiles * kRowTile), plan.sample,
-      {work.minima, queries.count, work.minima_per_query, plan.sample_group == kGroup}, stream);
+  run_tile_loop<StoreMinima>(with_rows(plan.sample_tiles * kRowTile), plan.sample,
+                             {work.minima, queries.count, plan.sample_tiles, work.minima_per_query,
+                              plan.sample_group == kGroup},
+                             stream);
   launch<threshold_kernel>(select_grid<float>(queries.count, plan.threshold), stream, work, steps,
                            plan);
 

@@ -86,7 +86,8 @@ __global__ __launch_bounds__(kMostThreads,
     side.units[index] = scale > 0 ? 1 / scale : 0;
   }
 
-  if (__any_sync(kAllLanes, real && !usable) && threadIdx.x % kWarp == 0 && lane == 0) {
+  if (__any_sync(kAllLanes, real && !usable) && threadIdx.x % kWarp == 0 && lane == 0 &&
+      job.status) {
     job.status->has_unanswered = true;
   }
 

@@ -221,9 +221,9 @@ class Lists(Protocol):
 
         A query probes the ``n_probes`` lists whose centres are nearest, or have the largest inner
         product. While those hold fewer than ``k`` rows, it probes twice as many. Of their rows, the
-        ``n_candidates`` (from ``k`` to the row count) that are first by (estimate, row) are measured
-        against the vectors, as `Backend.knn` measures. With None, the estimates are the answer:
-        they are the distances to the decoded rows, kept within the metric's range.
+        ``n_candidates`` (from ``k`` to the row count) that are first by (estimate, row) are
+        measured against the vectors, as `Backend.knn` measures. With None, the estimates are the
+        answer: they are the distances to the decoded rows, kept within the metric's range.
 
         Distances have the type of ``queries``, which are at least as precise as any vectors, and
         each answer is sorted by (distance, row). Raises `BadValueError` if a query is not finite.

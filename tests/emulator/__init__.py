@@ -48,9 +48,14 @@ class EmulatedRuntime:
         ctypes.memset(self.pointer(array), 0xFF if reverse else 0xF5, array.nbytes)  # garbage
         return array
 
+    host_empty = staticmethod(np.empty)
+
     @staticmethod
     def pointer(array):
         return array.ctypes.data
+
+    def readable_pointer(self, array):
+        return self.pointer(array)
 
     def is_resident(self, X):
         return isinstance(X, DeviceArray)

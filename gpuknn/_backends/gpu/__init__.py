@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..protocol import Array, Metric, Precision
+from ..protocol import Array, Metric, Precision, Quantiser, Space
 from . import runtime
 from .call import Call
+from .coder import GpuCoder, place_quantiser, place_space, project, residual_parts
 from .index import GpuIndex, prepare
 from .nearest import find_nearest
 from .pairwise import fill_distances, most_workspace
-from .partition import GpuPartition
+from .partition import GpuPartition, GroupedPartition
 from .points import Points
 from .search import find_neighbors
 from .views import Answers, Matrix
@@ -37,6 +38,9 @@ class GpuBackend:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self._runtime.empty(shape, dtype)
+
+    def host_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return self._runtime.host_empty(shape, dtype)
 
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> Array:
         card = self._runtime
@@ -64,15 +68,15 @@ class GpuBackend:
     def knn(
         self, index: GpuIndex, queries: Array, k: int, precision: Precision
     ) -> tuple[Array, Array]:
-        distances, indices, answers = self._new_answers(len(queries), k, queries.dtype)
         with Call(self._runtime) as call:
+            distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             find_neighbors(call, index, call.view(queries, index.metric), answers, precision)
         return distances, indices
 
     def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:
         card, (count, k) = self._runtime, indices.shape
         source = Answers(card.pointer(distances), card.pointer(indices), k)
-        *result, target = self._new_answers(count, k - 1, distances.dtype)
+        *result, target = Call(card).new_answers(count, k - 1, distances.dtype)
         card.native.drop_self(source, target, distances.itemsize == 8, first, count, card.stream())
         return result[0], result[1]
 
@@ -111,12 +115,27 @@ class GpuBackend:
         return taken
 
     def partition(
-        self, rows: Array, weights: np.ndarray | None, metric: Metric, precision: Precision
+        self,
+        rows: Array,
+        weights: np.ndarray | None,
+        metric: Metric,
+        precision: Precision,
+        groups: int = 1,
     ) -> GpuPartition:
         with Call(self._runtime) as call:
-            return GpuPartition(Points(call, rows, weights, metric, precision))
+            points = Points(call, rows, weights, metric, precision)
+            return GpuPartition(points) if groups == 1 else GroupedPartition(points, groups)
 
-    def _new_answers(self, count: int, k: int, dtype: DTypeLike) -> tuple[Array, Array, Answers]:
-        card = self._runtime
-        distances, indices = card.empty((count, k), dtype), card.empty((count, k), _INT64)
-        return distances, indices, Answers(card.pointer(distances), card.pointer(indices), k)
+    def project(self, space: Space, rows: Array) -> Array:
+        with Call(self._runtime) as call:
+            points = project(call, place_space(call, space), call.view(rows, space.metric))
+            call.finish()
+        return points
+
+    def residual_parts(self, quantiser: Quantiser, points: Array, labels: Array) -> Array:
+        with Call(self._runtime) as call:
+            placed = place_quantiser(call, quantiser._replace(codebooks=None))
+            return residual_parts(call, placed, points, self._runtime.pointer(labels))
+
+    def coder(self, quantiser: Quantiser) -> GpuCoder:
+        return GpuCoder(self._runtime, quantiser)

@@ -133,7 +133,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
     void c_wait_for_event "gpuknn::wait_for_event"(void*) except +
     void c_gather "gpuknn::gather"(Matrix, void*, Stream) except +
     void c_narrow "gpuknn::narrow"(const int64_t*, int*, int, Stream) except +
-    void c_fill_zero "gpuknn::fill_zero"(void*, size_t, Stream) except +
+    void c_fill_bytes "gpuknn::fill_bytes"(void*, int, size_t, Stream) except +
     void c_pack_points "gpuknn::pack_points"(Matrix, Metric, Frame, void*, Stream) except +
 
     cdef struct Nearest:
@@ -142,7 +142,8 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         int64_t* out
         Status* status
 
-    void c_nearest_direct "gpuknn::nearest_direct"(Nearest, void*, Stream) except +
+    void c_nearest_direct "gpuknn::nearest_direct"(Nearest, int, void*, Stream) except +
+    void c_number_through_groups "gpuknn::number_through_groups"(Nearest, int, Stream) except +
     void c_nearest_distances "gpuknn::nearest_distances"(Nearest, void*, Stream) except +
     size_t c_nearest_tensor_bytes "gpuknn::nearest_tensor_bytes"(int, int, int)
     void c_nearest_tensor "gpuknn::nearest_tensor"(

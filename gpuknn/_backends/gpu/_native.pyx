@@ -110,9 +110,9 @@ def narrow(uintptr_t source, uintptr_t target, int count, uintptr_t stream):
         c_narrow(<int64_t*>source, <int*>target, count, address(stream))
 
 
-def fill_zero(uintptr_t memory, size_t size, uintptr_t stream):
+def fill_bytes(uintptr_t memory, int value, size_t size, uintptr_t stream):
     with nogil:
-        c_fill_zero(address(memory), size, address(stream))
+        c_fill_bytes(address(memory), value, size, address(stream))
 
 
 def check_finite(matrix, uintptr_t status, uintptr_t stream):
@@ -280,10 +280,16 @@ cdef Nearest as_nearest(view) except *:
                    <int64_t*>address(out), <Status*>address(status))
 
 
-def nearest_direct(job, uintptr_t distances, uintptr_t stream):
+def nearest_direct(job, uintptr_t distances, uintptr_t stream, int groups=1):
     cdef Nearest c_job = as_nearest(job)
     with nogil:
-        c_nearest_direct(c_job, address(distances), address(stream))
+        c_nearest_direct(c_job, groups, address(distances), address(stream))
+
+
+def number_through_groups(job, int groups, uintptr_t stream):
+    cdef Nearest c_job = as_nearest(job)
+    with nogil:
+        c_number_through_groups(c_job, groups, address(stream))
 
 
 def nearest_distances(job, uintptr_t out, uintptr_t stream):
@@ -412,3 +418,6 @@ def choose_candidate(seeding, vector[int] slots, uintptr_t marks, uintptr_t work
     with nogil:
         c_choose_candidate(job, slots.data(), slots.size(), address(marks), address(workspace),
                            <Status*>status, address(stream))
+
+
+include "_native_lists.pxi"

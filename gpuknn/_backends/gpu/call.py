@@ -13,7 +13,7 @@ from ..._config import get_setting
 from ..plan import Overrides, current_overrides
 from ..protocol import Array, BadValueError, Metric
 from .runtime import Runtime
-from .views import NORMALISING_CODES, STATUS, Matrix
+from .views import NORMALISING_CODES, STATUS, Answers, Matrix
 
 Plan = TypeVar("Plan")
 Shape = TypeVar("Shape")
@@ -23,11 +23,18 @@ _MOST_WORKSPACE = 400 << 20
 _LEAST_WORKSPACE = 1 << 20
 _MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit inside the kernels, which round counts up
 _CLEAR = bytes(STATUS.size)
+_INT64 = np.dtype(np.int64)
 
 
 def workspace_budget(most: int = _MOST_WORKSPACE) -> int:
     """The bytes that a call may take, under the configured limit."""
     return min(most, get_setting("memory_limit") or most)
+
+
+def check_count(count: int) -> None:
+    """Raise ValueError if the kernels cannot number this many rows."""
+    if count > _MOST_ROWS:
+        raise ValueError(f"The GPU takes at most {_MOST_ROWS:,} rows at once; got {count:,}.")
 
 
 class Call:
@@ -59,6 +66,17 @@ class Call:
         self.held.append(self.runtime.empty(size, dtype))
         return self.runtime.pointer(self.held[-1])
 
+    def new_answers(self, count: int, k: int, dtype: DTypeLike) -> tuple[Array, Array, Answers]:
+        """Allocate distances and row numbers that outlive the call, and describe them."""
+        card = self.runtime
+        distances, indices = card.empty((count, k), dtype), card.empty((count, k), _INT64)
+        return distances, indices, Answers(card.pointer(distances), card.pointer(indices), k)
+
+    def upload(self, values: np.ndarray, dtype: DTypeLike) -> int:
+        """Return the address of a copy of a host array, which lives as long as `held`."""
+        self.held.append(self.runtime.upload(values.reshape(len(values), -1), dtype))
+        return self.runtime.pointer(self.held[-1])
+
     @contextmanager
     def temporaries(self) -> Iterator[None]:
         """Free what the block allocates, and give back what it takes from the budget."""
@@ -72,9 +90,8 @@ class Call:
     def view(self, array: Array, metric: Metric) -> Matrix:
         """Describe an array to the kernels."""
         count, width = array.shape
-        if count > _MOST_ROWS:
-            raise ValueError(f"The GPU takes at most {_MOST_ROWS:,} rows at once; got {count:,}.")
-        matrix = Matrix(self.runtime.pointer(array), width, array.itemsize == 8, 0, count)
+        check_count(count)
+        matrix = Matrix(self.runtime.readable_pointer(array), width, array.itemsize == 8, 0, count)
         if (kind := NORMALISING_CODES.get(metric.name)) is None:
             return matrix
         normalisers = self.allocate(2 * count, np.float64)

@@ -73,6 +73,32 @@ def find_nearest(
             native.nearest_distances(job._replace(status=0), answers.distances, stream)
 
 
+def find_nearest_in_groups(
+    call: Call, points: Matrix, centres: Matrix, groups: int, out: int
+) -> None:
+    """Queue the labelling of finite points, each run of them by its own run of centres."""
+    n_points, n_centres = points.size // groups, centres.size // groups
+    itemsize = 8 if points.is_double else 4
+    shape = NearestCentre(n_points, n_centres, points.width, itemsize, groups=groups)
+    job = Nearest(points, centres, METRIC_CODES[shape.metric.name], out, 0)
+    if (
+        groups > 1
+        and sized_plan(call.runtime, shape, current_overrides(), call.budget)[0].kernel == "direct"
+    ):
+        call.native.nearest_direct(job, 0, call.stream, groups)
+        return
+
+    def run_of(rows: Matrix, size: int, group: int) -> Matrix:
+        return rows._replace(data=rows.data + group * size * rows.width * itemsize, size=size)
+
+    for group in range(groups):
+        with call.temporaries():
+            answers = Answers(call.allocate(n_points * itemsize), out + 8 * group * n_points, 1)
+            runs = run_of(points, n_points, group), run_of(centres, n_centres, group)
+            find_nearest(call, *runs, shape.metric, "exact", answers)
+    call.native.number_through_groups(job, groups, call.stream)
+
+
 def _run_tensor_plan(
     call: Call, job: Nearest, plan: NearestPlan, memory: int, trusting: bool = False
 ) -> Frame:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..plan import plan_sums
+from ..plan import NearestPlan, plan_sums
 from ..protocol import Array, Step
-from .nearest import search_centres, settle_nearest
+from .nearest import find_nearest_in_groups, search_centres, settle_nearest
 from .points import Points
 from .seeding import GpuSeeding
 from .views import NORMALISING_CODES, Answers, Clusters, Matrix, Nearest
@@ -19,9 +19,9 @@ from .views import NORMALISING_CODES, Answers, Clusters, Matrix, Nearest
 class _Centres:
     """Centres, with what their plan needs, and their clusters' sums once a step has asked."""
 
-    def __init__(self, points: Points, count: int) -> None:
+    def __init__(self, points: Points, count: int, plan: NearestPlan) -> None:
         runtime, (n_points, width) = points.call.runtime, points.rows.shape
-        self.count, self.plan = count, points.plan(count)
+        self.count, self.plan = count, plan
         # Asked for first, so that the card packs the points while the host sets up the rest.
         self.screen = points.screen if self.plan.kernel == "tensor" else None
         self.current: Array = None
@@ -52,7 +52,7 @@ class GpuPartition:
 
     def place(self, centres: np.ndarray) -> None:
         if not hasattr(self, "_centres") or self._centres.count != len(centres):
-            self._centres = _Centres(self._points, len(centres))
+            self._centres = _Centres(self._points, len(centres), self._plan(len(centres)))
         self._centres.current = self._runtime.upload(centres, self._points.rows.dtype)
         self._label()
 
@@ -108,6 +108,9 @@ class GpuPartition:
         self._native.sum_costs(costs, self._runtime.pointer(sums), self._call.stream)
         with np.errstate(over="ignore"):
             return float(self._runtime.download(sums).sum())
+
+    def _plan(self, n_centres: int) -> NearestPlan:
+        return self._points.plan(n_centres)
 
     def _swap_centres(self) -> None:
         centres = self._centres
@@ -186,3 +189,29 @@ class GpuPartition:
             clusters, first_feature, self._runtime.pointer(sums), self._call.stream
         )
         return self._runtime.download(sums)
+
+
+class GroupedPartition(GpuPartition):
+    """A `Partition` of several groups. Their sums share one table."""
+
+    def __init__(self, points: Points, groups: int) -> None:
+        super().__init__(points)
+        self._groups = groups
+
+    def step(self) -> Step:
+        call, centres, pointer = self._call, self._centres, self._runtime.pointer
+        move = pointer(centres.current), pointer(centres.spare)
+        self._native.move_centres(self._updated_clusters(), False, *move, call.status, call.stream)
+        self._native.wait_for(call.stream)
+        changed, shift, n_empty, _ = call.report()
+        self._swap_centres()
+        return Step(int(changed), shift, int(n_empty))
+
+    def _plan(self, n_centres: int) -> NearestPlan:
+        """One that keeps nothing between steps: each labelling makes its own plan."""
+        return NearestPlan("unfused", self._points.matrix.size)
+
+    def _label(self, trusting: bool = False) -> None:
+        points, centres, *_ = self._job()
+        find_nearest_in_groups(self._call, points, centres, self._groups, self._nearest)
+        self._settled = True

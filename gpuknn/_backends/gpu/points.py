@@ -41,8 +41,7 @@ class Points:
 
         self.weights, self.weight_shrink = 0, 1.0
         if weights is not None:
-            call.held.append(runtime.upload(weights[:, None], np.float64))
-            self.weights = runtime.pointer(call.held[-1])
+            self.weights = call.upload(weights, np.float64)
             largest = max(weights.max(), -weights.min(), sys.float_info.min)
             self.weight_shrink = math.ldexp(1, -math.frexp(largest)[1])
 

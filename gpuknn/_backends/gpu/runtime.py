@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 import os
 import sys
 import threading
@@ -98,6 +99,23 @@ class Runtime:
             "memory, pass fewer rows, use float32, or use device='cpu'. With NumPy input, results "
             "go to the host and need not fit on the GPU."
         )
+
+    def host_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Allocate pinned host memory, which kernels can read, or raise MemoryError."""
+        cuda, count = self._cupy.cuda, math.prod(shape)
+        size = count * np.dtype(dtype).itemsize
+        try:  # not from CuPy's pool, which rounds sizes up to a power of two and keeps them
+            memory = cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0)
+        except cuda.runtime.CUDARuntimeError as error:
+            raise MemoryError(
+                f"gpuknn cannot pin {_readable(size)} of host memory ({error}). Pass fewer rows, "
+                "use float32, or use store_vectors=None."
+            ) from None
+        return np.frombuffer(memory, dtype, count).reshape(shape)
+
+    def readable_pointer(self, array: Array) -> int:
+        """The address at which kernels read an array from `empty` or `host_empty`."""
+        return array.ctypes.data if isinstance(array, np.ndarray) else self.pointer(array)
 
     @staticmethod
     def pointer(array: Array) -> int:

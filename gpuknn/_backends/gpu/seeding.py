@@ -27,7 +27,7 @@ class GpuSeeding:
 
         # The chosen row is the only centre, and every point's label is 0.
         zeros = runtime.empty(matrix.size, np.int64)
-        native.fill_zero(runtime.pointer(zeros), zeros.nbytes, points.call.stream)
+        native.fill_bytes(runtime.pointer(zeros), 0, zeros.nbytes, points.call.stream)
         normalisers = matrix.normalisers and matrix.normalisers + 16 * first
         centre = matrix._replace(
             data=matrix.data + first * matrix.width * points.rows.itemsize, normalisers=normalisers

@@ -1,4 +1,4 @@
-"""The structs of cuda/api.h as tuples. They hold addresses, and keep no memory alive."""
+"""The structs of cuda/api*.h as tuples. They hold addresses, and keep no memory alive."""
 
 from __future__ import annotations
 
@@ -80,3 +80,39 @@ class Costs(NamedTuple):
     squared: bool
     size: int
     weights: int
+
+
+class SpaceView(NamedTuple):
+    metric: int
+    width: int
+    columns: int
+    mean: int
+    scale: float
+    features: int
+    rotation: int
+
+
+class QuantiserView(NamedTuple):
+    space: SpaceView
+    centres: int
+    n_lists: int
+    gain: float
+    parts: int
+    part_width: int
+    bits: int
+    books: int
+
+
+class CodesView(NamedTuple):
+    labels: int
+    codes: int
+    norms: int
+    size: int
+
+
+class ListsView(NamedTuple):
+    first_tiles: int
+    tile_starts: int
+    n_tiles: int
+    ids: int
+    words: int

@@ -3,6 +3,7 @@
 Nothing here touches a GPU, so plans can be printed and tested for any card.
 """
 
+from .lists import ListPlan, ListScan, ListShape, plan_lists
 from .nearest import NearestCentre, NearestPlan, plan_nearest, plan_sums
 from .pairwise import Pairwise, ProductPlan, plan_pairwise
 from .search import (
@@ -20,6 +21,9 @@ from .tiles import TilePlan, plan_tiles
 __all__ = [
     "Card",
     "DirectPlan",
+    "ListPlan",
+    "ListScan",
+    "ListShape",
     "NearestCentre",
     "NearestPlan",
     "Overrides",
@@ -32,6 +36,7 @@ __all__ = [
     "TreePlan",
     "current_overrides",
     "override",
+    "plan_lists",
     "plan_nearest",
     "plan_pairwise",
     "plan_search",

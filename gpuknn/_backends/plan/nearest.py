@@ -25,6 +25,8 @@ class NearestCentre(NamedTuple):
     metric: Metric = Metric("euclidean")
     trusting: bool = False
     """Whether one fp16 product may decide the labels."""
+    groups: int = 1
+    """Problems of this shape side by side. Only ``"direct"`` runs them in one launch."""
 
 
 class NearestPlan(NamedTuple):
@@ -111,8 +113,8 @@ def _favours_fused(shape: NearestCentre, card: Card) -> bool:
 
 
 def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
-    """The cycles that each kernel which can run would take."""
-    m, n, width, itemsize, metric, _ = shape
+    """The cycles that each kernel which can run would take, for one group."""
+    m, n, width, itemsize, metric, *_ = shape
     rates = _RATES.get(card.capability, _CONSUMER)
     lanes = 0.8 * (rates.floats if itemsize == 4 else rates.doubles)
     products = _WGMMA_PRODUCTS if card.wgmma else rates.products
@@ -146,5 +148,7 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
         )
     if "euclidean" in metric.name and width * itemsize <= _MOST_DIRECT_BYTES:
         registers = max(2, 1 << (width - 1).bit_length())
-        cycles["direct"] = 2 * _LAUNCH + each(512) * (n + 48) * (2 * registers + 2) / lanes
+        points = 512 * ceil_div(shape.groups * ceil_div(m, 512), card.multiprocessors)
+        all_groups = 2 * _LAUNCH + points * (n + 48) * (2 * registers + 2) / lanes
+        cycles["direct"] = all_groups / shape.groups
     return cycles

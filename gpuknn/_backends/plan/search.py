@@ -123,7 +123,7 @@ def plan_search(search: Search, card: Card, overrides: Overrides, workspace: int
     card = overrides.restrict(card)
     structure = None if overrides.search == "direct" else search.structure
     if structure == "tree":
-        select = _plan_select(search.k, 32, search.itemsize, card)
+        select = plan_select(search.k, 32, search.itemsize, card)
         if 2 * search.itemsize * select.capacity <= _TREE_BUFFER_BYTES:
             return TreePlan(search.n_queries, select)
     if (
@@ -141,7 +141,7 @@ def _worth_screening(search: Search) -> bool:
     return (search.trusting or work > _SMALL_PROBLEM) and 16 * search.k <= search.n_rows
 
 
-def _plan_select(k: int, threads: int, itemsize: int, card: Card, room: int = 0) -> SelectPlan:
+def plan_select(k: int, threads: int, itemsize: int, card: Card, room: int = 0) -> SelectPlan:
     """A buffer for k, some room to collect in, and one more entry from every thread."""
     capacity = 1 << (k + k // 2 + threads - 1).bit_length()
     capacity = min(max(capacity, min(room, 2048) + threads), 2**31 - 1)
@@ -149,13 +149,13 @@ def _plan_select(k: int, threads: int, itemsize: int, card: Card, room: int = 0)
     return SelectPlan(threads, capacity, in_shared)
 
 
-def _select_threads(k: int, batch: int, card: Card) -> int:
+def select_threads(k: int, batch: int, card: Card) -> int:
     if k > 2048 or batch <= card.multiprocessors:
         return 512
     return 256 if k > 256 else 128
 
 
-def _even_batch(n_queries: int, most: int, multiple: int) -> int:
+def even_batch(n_queries: int, most: int, multiple: int) -> int:
     """The size of the fewest equal batches of at most ``most``, in whole tiles if possible."""
     if n_queries <= most or most < multiple:
         return max(1, min(n_queries, most))
@@ -164,13 +164,13 @@ def _even_batch(n_queries: int, most: int, multiple: int) -> int:
 
 
 def _plan_direct(search: Search, card: Card, workspace: int) -> DirectPlan:
-    select = _plan_select(search.k, 512 if search.n_rows > 8192 else 128, search.itemsize, card)
+    select = plan_select(search.k, 512 if search.n_rows > 8192 else 128, search.itemsize, card)
     spilled = select.spilled_bytes(search.itemsize)
     # Enough queries to fill the card with selections; the rest of the room goes to longer chunks.
     wanted = min(search.n_queries, 8 * card.multiprocessors)
     chunk = min(search.n_rows, max(workspace // (2 * wanted * search.itemsize), 2 * search.k, 128))
     most = (workspace - 512) // ((chunk + 3) * search.itemsize + spilled)
-    return DirectPlan(_even_batch(search.n_queries, most, 64), chunk, select)
+    return DirectPlan(even_batch(search.n_queries, most, 64), chunk, select)
 
 
 def _sample(search: Search, tiles: int) -> _Sample:
@@ -202,19 +202,19 @@ def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
     longest = min(max(search.n_rows // 16, 1 << 14), 1 << 17) if careful else 4096 << (steps >= 16)
     capacity = min(search.n_rows, max(longest, math.ceil(3 * sample.listed)))
 
-    threads = _select_threads(search.k, search.n_queries, card)
+    threads = select_threads(search.k, search.n_queries, card)
     # Few of the lowest minima share a fold, so folding barely loosens the threshold.
     folds = min(sample.minima, max(64, 1 << (5 * sample.rank).bit_length()))
-    threshold = _plan_select(sample.rank, 64 if folds <= 64 else 128, 4, card, room=folds)
+    threshold = plan_select(sample.rank, 64 if folds <= 64 else 128, 4, card, room=folds)
     # The real error of a wide product is a small part of its bound, and a thin sample's threshold
     # has room to spare. Allowing for all of the bound would only lengthen the lists.
     caution = 1 / 8 if steps >= 16 and 4 * sample.tiles <= row_tiles else 1.0
-    finish = _plan_select(search.k, threads, search.itemsize, card)
+    finish = plan_select(search.k, threads, search.itemsize, card)
     packed = 2 * steps * STEP
     spilled = max(threshold.spilled_bytes(4), finish.spilled_bytes(search.itemsize))
     each = packed + 48 + max(8 * capacity, 4 * sample.minima) + spilled
     most = (workspace - 2 * QUERY_TILE * packed - 2048) // each
-    batch = _even_batch(search.n_queries, most, 2 * QUERY_TILE)
+    batch = even_batch(search.n_queries, most, 2 * QUERY_TILE)
     return ScreenPlan(
         batch=batch,
         sample_tiles=sample.tiles,

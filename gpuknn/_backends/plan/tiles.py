@@ -13,7 +13,7 @@ STEP = 16
 
 _QUERY_STEP_BYTES = QUERY_TILE * STEP * 2
 
-_RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest consumer's scratch
+RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest consumer's scratch
 _MMA_STAGES = 3
 _MOST_STAGES = 14
 _MOST_STAGE_STEPS = 4
@@ -44,7 +44,7 @@ class TilePlan(NamedTuple):
         """The most shared memory that a block asks for."""
         step_bytes = 2 * STEP * self.row_tile + (0 if self.query_slots else _QUERY_STEP_BYTES)
         resident = self.query_slots * steps * _QUERY_STEP_BYTES
-        return _RESERVED_BYTES + resident + self.stages * self.stage_steps * step_bytes
+        return RESERVED_BYTES + resident + self.stages * self.stage_steps * step_bytes
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -70,7 +70,7 @@ def plan_tiles(
     With ``whole_rows``, one item covers all the rows, for consumers that reduce over them.
     """
     query_tiles, row_step = ceil_div(n_queries, QUERY_TILE), 2 * STEP * row_tile
-    room = card.shared_memory - _RESERVED_BYTES
+    room = card.shared_memory - RESERVED_BYTES
     if card.wgmma:
         # A cluster saves bandwidth, which matters once long tiles fill the card. It also pads an
         # odd count of query tiles, which pays only when there are many.

@@ -148,6 +148,9 @@ T max(A a, B b) {
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return static_cast<unsigned>((uint64_t{high} << 32 | low) >> shift % 32);
+}
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 
 inline unsigned __float_as_uint(float x) { return emulator::bit_cast<unsigned>(x); }

@@ -1,0 +1,113 @@
+// The native interface of the inverted-file indexes, under the rules of api.h.
+// gpuknn/_backends/protocol.py defines the terms.
+#pragma once
+
+#include "api.h"
+
+namespace gpuknn {
+
+// ---- Encoding (kernels/project.cu, kernels/encode.cu) -------------------------------------------
+
+struct Space {
+  Metric metric;
+  int width, columns;
+  const double* mean;
+  double scale;
+  const int* features;    // of each column, or -1; null if each feature stays in its own column
+  const float* rotation;  // if any: minus its rows, each at its column's place
+};
+
+// What turns a query's cost among the points back into its metric's terms.
+struct QueryScale {
+  double unit, shift;
+};
+
+// With `scales`, the rows are queries. A rotation needs a float of `scratch` for each value.
+void project(Space space, Matrix rows, float* points, float* scratch, QueryScale* scales,
+             Status* status, Stream stream);
+
+struct Quantiser {
+  Space space;
+  const float* centres;
+  int n_lists;
+  float gain;
+  int parts, part_width;
+  int bits;           // 0 for flat lists, whose code is the residual in fp16
+  const void* books;  // laid out as common/codes.cuh says
+};
+
+struct Codes {
+  int* labels;
+  uint8_t* codes;
+  float* norms;
+  int64_t count;
+};
+
+void residual_parts(Quantiser quantiser, const float* points, const int* labels, int count,
+                    float* parts, Stream stream);
+// Fills in codes and norms. `nearest` has the codeword of each of the rows' residual parts.
+void write_codes(Quantiser quantiser, Matrix rows, const float* points, const int64_t* nearest,
+                 Codes out, Stream stream);
+
+// ---- The lists (kernels/arrange.cu) -------------------------------------------------------------
+
+// A list has a run of positions, padded to a multiple of four and cut into tiles of up to 256.
+struct InvertedLists {
+  const int* first_tiles;  // of each list, and the end
+  const int* tile_starts;  // the first position of each tile, and the end
+  int n_tiles;
+  int* ids;         // the row at each position; -1 for padding
+  uint32_t* words;  // laid out as common/codes.cuh says
+};
+
+int words_per_row(Quantiser quantiser);
+void count_labels(Codes batch, int* sizes, Stream stream);
+// `cursors` start as zeros, and `ids` as -1. The batch's rows are numbered from `first`.
+void place_rows(InvertedLists lists, Codes batch, int first, const int* sizes, int* cursors,
+                Stream stream);
+// `batches` is on the device, and the count of each is the number of its first row.
+void fill_lists(Quantiser quantiser, InvertedLists lists, const Codes* batches, int n_batches,
+                Stream stream);
+// The rows from `first` on. Flat lists give no codes.
+void read_lists(Quantiser quantiser, InvertedLists lists, int first, Codes out, Stream stream);
+
+// ---- Search (kernels/list_search.cu) ------------------------------------------------------------
+
+// A selection that begins with Best::bound_by_folds.
+struct FoldedSelect {
+  SelectPlan select;
+  int folds;
+};
+
+struct ListPlan {
+  int n_probes, n_candidates;
+  int capacity;  // of a query's list of the rows within its threshold
+  FoldedSelect probe, threshold, finish;
+  bool by_tiles;
+
+  // By tables:
+  int block_tiles, pieces;  // the tiles that a block takes, and the most blocks for a list
+  int most_tiles;           // that one query probes
+
+  // By tiles:
+  ProductPlan coarse;
+  int sample_tiles;  // of each list
+  int most_items;
+  int code_stages;
+  bool books_resident;
+  TilePlan tiles;
+};
+
+struct ListSearch {
+  Quantiser quantiser;
+  InvertedLists lists;
+  Matrix vectors;  // with no data, the estimates are the answer
+  Matrix queries;
+  Answers answers;
+};
+
+// A query gets kUnanswered if its lists hold too few rows, or too many pass its threshold.
+size_t search_lists_bytes(Quantiser quantiser, Matrix queries, ListPlan plan);
+void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status, Stream stream);
+
+}  // namespace gpuknn

@@ -1,0 +1,100 @@
+// Moves encoded rows from their own order into the lists of common/codes.cuh, and back.
+//
+// The order within a list may differ from run to run. That changes no answer, since every selection
+// breaks ties by row number.
+#include "common/codes.cuh"
+
+namespace gpuknn {
+namespace {
+
+constexpr int kThreads = 256;
+
+// The last i below `count` for which start_of(i) is at most `value`.
+template <class StartOf>
+__device__ int run_of(int value, int count, StartOf start_of) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = low + (high - low) / 2;
+    (start_of(middle) <= value ? low : high) = middle;
+  }
+  return low;
+}
+
+__global__ void count_kernel(Codes batch, int* sizes) {
+  if (global_thread() < batch.count) atomicAdd(sizes + batch.labels[global_thread()], 1);
+}
+
+// Multiplying by a prime shuffles a list, which makes its first tile a fair sample.
+__global__ void place_kernel(InvertedLists lists, Codes batch, int first, const int* sizes,
+                             int* cursors) {
+  if (global_thread() >= batch.count) return;
+  const int list = batch.labels[global_thread()];
+  const int64_t rank = atomicAdd(cursors + list, 1) * int64_t{2654435761} % sizes[list];
+  lists.ids[lists.tile_starts[lists.first_tiles[list]] + rank] = first + global_thread();
+}
+
+// A block for each tile.
+__global__ __launch_bounds__(kRowTile) void fill_kernel(Coding coding, InvertedLists lists,
+                                                        const Codes* batches, int n_batches) {
+  const int start = lists.tile_starts[blockIdx.x],
+            height = lists.tile_starts[blockIdx.x + 1] - start;
+  if (threadIdx.x >= height) return;
+  const int id = lists.ids[start + threadIdx.x];
+  const Codes batch = batches[run_of(id, n_batches, [&](int i) { return batches[i].count; })];
+  const int64_t row = id < 0 ? 0 : id - batch.count;
+  const uint8_t* const from = batch.codes + row * coding.code_bytes;
+  uint32_t* const to = lists.words + int64_t{start} * coding.words + threadIdx.x;
+#pragma unroll 8
+  for (int word = 0; word < coding.words - 1; ++word) {
+    uint32_t bits = 0;
+    if (coding.code_bytes % 4 == 0) {
+      bits = __ldg(reinterpret_cast<const uint32_t*>(from) + word);
+    } else {
+      for (int i = 4 * word; i < min(4 * word + 4, coding.code_bytes); ++i)
+        bits |= uint32_t{from[i]} << i % 4 * 8;
+    }
+    to[word * height] = bits;
+  }
+  to[(coding.words - 1) * height] = __float_as_uint(id < 0 ? kInfinity<float> : batch.norms[row]);
+}
+
+__global__ __launch_bounds__(kRowTile) void read_kernel(Coding coding, InvertedLists lists,
+                                                        int n_lists, int first, Codes out) {
+  const int start = lists.tile_starts[blockIdx.x],
+            height = lists.tile_starts[blockIdx.x + 1] - start;
+  const int64_t row = threadIdx.x < height ? lists.ids[start + threadIdx.x] - int64_t{first} : -1;
+  if (row < 0 || row >= out.count) return;
+  const RowWords words{lists.words + int64_t{start} * coding.words + threadIdx.x, height, 0};
+  out.labels[row] = run_of(blockIdx.x, n_lists, [&](int i) { return lists.first_tiles[i]; });
+  out.norms[row] = __uint_as_float(words[coding.words - 1]);
+  for (int i = 0; coding.bits && i < coding.code_bytes; ++i) {
+    out.codes[row * coding.code_bytes + i] = static_cast<uint8_t>(words[i / 4] >> i % 4 * 8);
+  }
+}
+
+}  // namespace
+
+int words_per_row(Quantiser quantiser) { return Coding(quantiser).words; }
+
+void count_labels(Codes batch, int* sizes, Stream stream) {
+  launch<count_kernel>({ceil_div(batch.count, kThreads), kThreads}, stream, batch, sizes);
+}
+
+void place_rows(InvertedLists lists, Codes batch, int first, const int* sizes, int* cursors,
+                Stream stream) {
+  launch<place_kernel>({ceil_div(batch.count, kThreads), kThreads}, stream, lists, batch, first,
+                       sizes, cursors);
+}
+
+void fill_lists(Quantiser quantiser, InvertedLists lists, const Codes* batches, int n_batches,
+                Stream stream) {
+  launch<fill_kernel>({lists.n_tiles, kRowTile}, stream, Coding(quantiser), lists, batches,
+                      n_batches);
+}
+
+void read_lists(Quantiser quantiser, InvertedLists lists, int first, Codes out, Stream stream) {
+  launch<read_kernel>({lists.n_tiles, kRowTile}, stream, Coding(quantiser), lists,
+                      quantiser.n_lists, first, out);
+}
+
+}  // namespace gpuknn

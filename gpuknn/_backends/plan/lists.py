@@ -1,0 +1,271 @@
+"""Plans for searching inverted lists: see cuda/kernels/list_search.cu."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..protocol import Metric
+from .pairwise import Pairwise, ProductPlan, plan_pairwise
+from .search import SelectPlan, even_batch, plan_select, select_threads
+from .target import Card, Overrides
+from .tiles import QUERY_TILE, RESERVED_BYTES, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles
+
+_GROUP = 8
+"""The sample keeps the lowest cost of this many rows."""
+_TILE_MINIMA = ROW_TILE // _GROUP
+_SLOT_PADDING = 15
+_STAGE_STEPS = 2
+_MOST_COARSE_BYTES = 192 << 20
+
+# In the cycles of one multiprocessor, as measured on an H100.
+_STEP_COST = 500
+"""Decoding and multiplying one step of a tile."""
+_LISTED_COST = 30
+_LOOKUP_COST = 0.15
+_BYTE_COST = 1 / 25
+_TABLE_BLOCK_COST = 2000
+_TILE_LAUNCHES = 130_000
+"""What the tile route's further kernels take, however little they have to do."""
+
+
+class ListShape(NamedTuple):
+    """What plans need to know about an index."""
+
+    n_lists: int
+    n_rows: int
+    n_tiles: int
+    usual: int
+    """The size of the list that the average row is in."""
+    largest: int
+    width: int
+    rotated: bool
+    columns: int
+    parts: int
+    part_width: int
+    bits: int
+
+    @property
+    def steps(self) -> int:
+        return self.columns // STEP + 1
+
+    @property
+    def book_bytes(self) -> int:
+        """Of all the codebooks."""
+        return 2 * self.columns << self.bits if self.bits else 0
+
+
+class ListScan(NamedTuple):
+    """The shape of a search."""
+
+    lists: ListShape
+    n_queries: int
+    n_probes: int
+    n_candidates: int
+    most_tiles: int
+    """In the ``n_probes`` largest lists."""
+    itemsize: int = 4
+    again_by_tiles: bool | None = None
+    """For queries that a first plan left unanswered, the route that it took."""
+
+
+class FoldedSelect(NamedTuple):
+    select: SelectPlan
+    folds: int
+
+
+class TableScan(NamedTuple):
+    """By lookup tables: see cuda/kernels/list_tables.cu."""
+
+    block_tiles: int
+    pieces: int
+    most_tiles: int
+
+
+class TileScan(NamedTuple):
+    """On the tile loop: see cuda/kernels/list_tiles.cu."""
+
+    coarse: ProductPlan
+    sample_tiles: int
+    most_items: int
+    code_stages: int
+    books_resident: bool
+    tiles: TilePlan
+
+
+class ListPlan(NamedTuple):
+    """How a batch of queries scans its lists. The two routes round their estimates differently."""
+
+    batch: int
+    n_probes: int
+    n_candidates: int
+    capacity: int
+    """The most rows within a query's threshold. If there are more, it is searched again."""
+    probe: FoldedSelect
+    threshold: FoldedSelect
+    finish: FoldedSelect
+    scan: TableScan | TileScan
+
+    @property
+    def by_tiles(self) -> bool:
+        return isinstance(self.scan, TileScan)
+
+
+def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int) -> ListPlan:
+    """Plan a search within ``workspace`` bytes, or for one query at a time if that is too few."""
+    card = overrides.restrict(card)
+    lists, n_candidates, by_tiles = scan.lists, scan.n_candidates, scan.again_by_tiles
+    if by_tiles is None:
+        forced = overrides.lists
+        by_tiles = forced == "tiles" if forced else _tile_cost(scan, card) < _table_cost(scan, card)
+    sample_tiles = _sample_tiles(scan)
+    probe = _folded(scan.n_probes, lists.n_lists, 4, scan, card)
+    minima = scan.n_probes * sample_tiles * _TILE_MINIMA
+    threshold = _folded(n_candidates, minima, 4, scan, card)
+    finish = _folded(n_candidates, lists.n_rows, scan.itemsize, scan, card, measures=True)
+
+    probed = min(lists.n_rows, scan.most_tiles * ROW_TILE)
+    capacity = probed
+    if scan.again_by_tiles is None:
+        # A list that is longer than usual has a thinner sample, and counts vary by chance.
+        listed = _listed(
+            scan, sample_tiles, (lists.usual + min(lists.largest, 3 * lists.usual)) // 2
+        )
+        capacity = min(probed, math.ceil(listed * (1.1 + 5 / math.sqrt(n_candidates))))
+
+    spilled = max(part.select.spilled_bytes(8) for part in (probe, threshold, finish))
+    each = 4 * lists.columns + 12 * scan.n_probes + 32 + spilled + 8 * capacity
+    fixed = 8192 + 16 * lists.n_lists
+    coarse_bytes = 4 * lists.n_lists + 16 + 4 * lists.width * lists.rotated
+    if by_tiles:
+        slot = 2 * STEP * lists.steps + 4 * _TILE_MINIMA * sample_tiles + 13
+        pair = slot + 32 * ceil_div(lists.largest, ROW_TILE) / QUERY_TILE
+        each += math.ceil(scan.n_probes * pair) + 4 * lists.width * lists.rotated
+        padding = _SLOT_PADDING * slot
+        most = max(
+            (workspace - fixed - lists.n_lists * padding - 32 * lists.n_tiles) // each,
+            (workspace - fixed) // (each + scan.n_probes * padding + 32 * scan.most_tiles),
+        )
+    else:
+        each += max(coarse_bytes, scan.most_tiles * (4 * ROW_TILE + 36))
+        most = (workspace - fixed) // each
+    batch = even_batch(scan.n_queries, most, 1)
+    # Room that is left over saves second searches, where neighbours crowd into a few lists.
+    spare = max(0, most - batch) * each // (8 * batch)
+    capacity = min(probed, capacity + min(spare, 4096))
+
+    route: TableScan | TileScan
+    if by_tiles:
+        room = workspace - batch * (4 * lists.columns + 12 * scan.n_probes + 32 + spilled)
+        route = _plan_tile_scan(scan._replace(n_queries=batch), card, sample_tiles, room - fixed)
+    else:
+        route = _plan_table_scan(scan._replace(n_queries=batch), card)
+    return ListPlan(batch, scan.n_probes, n_candidates, capacity, probe, threshold, finish, route)
+
+
+def _folded(
+    k: int, count: int, itemsize: int, scan: ListScan, card: Card, measures: bool = False
+) -> FoldedSelect:
+    """Select ``k`` of up to ``count``. With twice as many folds, about 1.4 k pass their bound."""
+    folds = min(count, 64 * ceil_div(2 * k, 64))
+    threads = select_threads(k, scan.n_queries, card)
+    if threads == 128 and folds <= 64 and not measures:
+        threads = 64
+    return FoldedSelect(plan_select(k, threads, itemsize, card, room=folds), folds)
+
+
+def _listed(scan: ListScan, sample_tiles: int, size: int) -> float:
+    """The rows that a threshold lets through, if the probed lists have this size."""
+    sampled = min(size, sample_tiles * ROW_TILE)
+    groups, wanted = scan.n_probes * sampled / _GROUP, scan.n_candidates
+    if wanted >= 0.9 * groups:
+        return scan.n_probes * size
+    return -1.4 * groups * math.log1p(-wanted / groups) * size / sampled
+
+
+def _sample_tiles(scan: ListScan) -> int:
+    """The tiles of each list to take a threshold from."""
+    lists = scan.lists
+    tile_cost = scan.n_probes * lists.steps * _STEP_COST / QUERY_TILE
+    usual = ceil_div(lists.usual, ROW_TILE)
+    choices = {min(1 << shift, usual) for shift in range(usual.bit_length() + 1)}
+    return min(choices, key=lambda n: n * tile_cost + _listed(scan, n, lists.usual) * _LISTED_COST)
+
+
+def _table_cost(scan: ListScan, card: Card) -> float:
+    """The cycles that a search by tables takes."""
+    lists = scan.lists
+    blocks = scan.n_probes * ceil_div(lists.usual, 4 * ROW_TILE)
+    row = lists.parts * _LOOKUP_COST if lists.bits else 4 * lists.columns * _BYTE_COST
+    query = blocks * (_TABLE_BLOCK_COST + lists.book_bytes * _BYTE_COST)
+    query += scan.n_probes * lists.usual * row + 4 * lists.n_lists * lists.columns * _BYTE_COST
+    return scan.n_queries * query / card.multiprocessors
+
+
+def _query_tiles(scan: ListScan) -> float:
+    """How many tiles of queries the lists get."""
+    n_lists, pairs = scan.lists.n_lists, scan.n_queries * scan.n_probes
+    return max(
+        -n_lists * math.expm1(-pairs / n_lists), pairs / QUERY_TILE + min(pairs, n_lists) / 2
+    )
+
+
+def _tile_cost(scan: ListScan, card: Card) -> float:
+    """The cycles that a search by tiles takes."""
+    lists = scan.lists
+    products = _query_tiles(scan) * (lists.usual / ROW_TILE + 1.5)
+    step = _STEP_COST * (1 if card.wgmma else 4)
+    return _TILE_LAUNCHES + (products / card.multiprocessors + 1) * lists.steps * step
+
+
+def _plan_table_scan(scan: ListScan, card: Card) -> TableScan:
+    """Blocks share a table among more rows once there are enough of them to fill the card."""
+    tiles = scan.n_queries * scan.n_probes * ceil_div(scan.lists.usual, ROW_TILE)
+    block_tiles = min(4, ceil_div(tiles, card.multiprocessors))
+    pieces = ceil_div(scan.lists.largest, block_tiles * ROW_TILE)
+    return TableScan(block_tiles, pieces, scan.most_tiles)
+
+
+def _plan_tile_scan(scan: ListScan, card: Card, sample_tiles: int, room: int) -> TileScan:
+    lists, pairs = scan.lists, scan.n_queries * scan.n_probes
+    room = max(room - 4 * lists.width * lists.rotated * scan.n_queries, 0)
+    most = min(room // 2, _MOST_COARSE_BYTES) // (4 * lists.n_lists + 16)
+    n_queries = even_batch(scan.n_queries, most, 2 * QUERY_TILE)
+    product = Pairwise(n_queries, lists.n_lists, lists.columns, 4, Metric("sqeuclidean"), "3xtf32")
+    coarse = plan_pairwise(product, card, Overrides(), room // 2)
+    assert coarse is not None
+
+    # Long items hide the consumers' start and end, which only narrow rows notice; short ones share
+    # the work out evenly, and keep what is in flight within the L2 cache.
+    products = _query_tiles(scan) * ceil_div(lists.usual, ROW_TILE)
+    span = max(1, min(64 // lists.steps, int(products / card.multiprocessors / 16)))
+    stages, code_stages, resident = _share_out_memory(lists, card)
+    if code_stages:
+        tiles = TilePlan(
+            True, ROW_TILE, card.multiprocessors, 1, span, 1, stages, _STAGE_STEPS, 0, 0
+        )
+    else:
+        tiles = plan_tiles(card._replace(wgmma=False), QUERY_TILE, 1, lists.steps)
+        tiles = tiles._replace(blocks=card.multiprocessors, span=span)
+    spans = ceil_div(lists.largest, span * ROW_TILE)
+    first_tiles = min(lists.n_tiles, scan.n_queries * scan.most_tiles)
+    most_items = (pairs + _SLOT_PADDING) // QUERY_TILE * spans + first_tiles
+    return TileScan(coarse, sample_tiles, most_items, code_stages, resident, tiles)
+
+
+def _share_out_memory(lists: ListShape, card: Card) -> tuple[int, int, bool]:
+    """Hopper's stages, its buffers for codes, and whether the codebooks stay; or no buffers."""
+    chunks = 2 * _STAGE_STEPS
+    chunk_bits = max(1, 8 // lists.part_width) * lists.bits or 128
+    stage = 2 * STEP * _STAGE_STEPS * (ROW_TILE + QUERY_TILE)
+    codes = 4 * ROW_TILE * (ceil_div(chunks * chunk_bits, 32) + 2)
+    room = card.shared_memory - RESERVED_BYTES - 256
+    resident = 0 < lists.book_bytes <= room - 4 * (stage + codes)
+    if resident:
+        room -= lists.book_bytes
+    else:
+        codes += lists.book_bytes // (lists.columns // 8) * chunks
+    stages = min(room // (stage + codes), 8)
+    if not card.wgmma or stages < 3:
+        return 0, 0, False
+    return stages, min((room - stages * stage) // codes, 12), resident
