@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 
 import gpuknn
 
-INDEXES = ["NearestNeighbors"]
+INDEXES = ["NearestNeighbors", "IVFFlatIndex", "IVFPQIndex"]
 MIN_RECALL = 0.9
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -145,6 +145,20 @@ def test_strided_views_of_odd_width(name):
     for view in views:
         X, Q = view[:700], view[700:]
         check(name, make(name, 5).fit(X).kneighbors(Q), oracle(Q, X), 5)
+
+
+@pytest.mark.parametrize("name", INDEXES[1:])
+def test_many_separate_clusters(name):
+    """Disconnected clusters: a search that starts in the wrong one never leaves it."""
+    rng = np.random.default_rng(108)
+    X = np.repeat(rng.normal(size=(50, 32)), 140, axis=0)
+    X += 0.05 * embeddings(rng, len(X), 32)
+    X = (X / np.linalg.norm(X, axis=1, keepdims=True)).astype(np.float32)
+    X = rng.permutation(X)
+    Q = X[:300]
+    dist, ind = make(name, 10, metric="inner_product").fit(X).kneighbors(Q)
+    check(name, (dist, ind), oracle(Q, X, "inner_product"), 10)
+    assert (ind == np.arange(len(Q))[:, None]).any(axis=1).mean() >= 0.98
 
 
 def test_pickle_opens_in_a_new_process(tmp_path):
