@@ -30,6 +30,8 @@ class Knob(NamedTuple):
     most: int
     cost: float
     """The time that one more takes, in any unit that the knobs share."""
+    generous: bool = False
+    """Whether to go twice as far above ``least`` as the target needs, and save on other knobs."""
 
 
 class _Recall(NamedTuple):
@@ -120,6 +122,12 @@ class _Trials:
         setting = next(setting for setting in path if self.recall(setting).assured >= goal)
         for name in sorted(setting, key=lambda name: -setting[name] * self._knobs[name].cost):
             setting = self._trimmed(setting, name, goal)
+        for name, knob in self._knobs.items():
+            if knob.generous:
+                setting = setting | {name: min(2 * setting[name] - knob.least, knob.most)}
+        for name, knob in self._knobs.items():
+            if not knob.generous:
+                setting = self._trimmed(setting, name, goal)
         return setting
 
     def _widened(self, setting: Setting) -> Setting | None:

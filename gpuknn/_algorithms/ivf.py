@@ -14,6 +14,11 @@ Store: TypeAlias = Literal["device", "host"] | None
 """Where an index keeps the rows themselves."""
 
 
+def fewest_candidates(k: int) -> int:
+    """Return enough candidates to make up for a ranking in fp16, which swaps a few rows."""
+    return k + max(8, k // 4)
+
+
 def fill_lists(
     backend: Backend,
     quantiser: Quantiser,

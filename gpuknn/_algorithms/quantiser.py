@@ -24,8 +24,9 @@ _ROWS_FOR_CODEBOOKS = 32768
 _ROWS_PER_LIST = 256
 _LEAST_ROWS_PER_CENTRE = 16
 _SAMPLE_BYTES = 512 << 20
+_POOL_PER_CODEWORD = 4
 
-_LIST_STEPS = 12
+_LIST_STEPS = 10
 _CODEBOOK_STEPS = 10
 
 _USUAL_RESIDUAL = 64.0
@@ -119,21 +120,35 @@ def _train_codebooks(
 ) -> np.ndarray:
     """Run k-means on every part of the points' residuals at once."""
     size, parts, width = 2**bits, quantiser.space.parts, quantiser.space.part_width
-    first = backend.residual_parts(quantiser, points[:size], labels[:size])
-    seeds = backend.to_numpy(first).reshape(parts, -1, width)
+    pool = slice(_POOL_PER_CODEWORD * size)
+    residuals = backend.residual_parts(quantiser, points[pool], labels[pool])
+    candidates = backend.to_numpy(residuals).reshape(parts, -1, width)
     if len(points) <= size:  # Each row can have a codeword of its own.
-        return seeds[:, np.arange(size) % len(points)].astype(np.float16, order="C")
+        return candidates[:, np.arange(size) % len(points)].astype(np.float16, order="C")
 
     residuals = backend.residual_parts(quantiser, points, labels)
     partition = backend.partition(residuals, None, _EUCLIDEAN, "exact", groups=parts)
-    partition.place(_spread_out(seeds).reshape(-1, width))
+    partition.place(seed_codewords(candidates, size))
     for _ in range(_CODEBOOK_STEPS):
         if partition.step().changed == 0:
             break
     return partition.centres().reshape(parts, size, width).astype(np.float16)
 
 
-def _spread_out(seeds: np.ndarray) -> np.ndarray:
-    """The best codewords lie farther out than the rows do, and k-means is slow to move them."""
-    width = seeds.shape[2]
-    return np.clip(seeds * np.float32(math.sqrt((width + 2) / width)), -(2**15), 2**15)
+def seed_codewords(candidates: np.ndarray, size: int) -> np.ndarray:
+    """Return ``size`` seeds for each part, from float32 ones of shape (parts, count, width).
+
+    The best codewords lie farther out than the rows do, the more so the narrower the part, and
+    k-means is slow to move them there. So this takes all the longest candidates, and ever fewer of
+    the shorter ones. It does nearly as well as k-means++, with no work for the backend.
+    """
+    parts, count, width = candidates.shape
+    lengths = np.square(candidates).reshape(-1, width) @ np.ones(width, np.float32)
+    # Positive floats sort as their bits do, whose lowest can carry a place faster than argsort.
+    mask = (1 << count.bit_length()) - 1
+    keys = lengths.view(np.int32).reshape(parts, count) & ~mask | np.arange(count, dtype=np.int32)
+    keys.sort(axis=1)
+    steps = np.arange(size)
+    ranks = steps + ((count - size) * (steps / size) ** (1 + 3 / width)).astype(np.int64)
+    chosen = (keys[:, count - 1 - ranks] & mask) + count * np.arange(parts)[:, None]
+    return candidates.reshape(-1, width).take(chosen.ravel(), axis=0) * (1 + 0.2 / width)

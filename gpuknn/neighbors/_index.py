@@ -109,6 +109,9 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
     def _check_parameters(self) -> None:
         rules.check_parameters(self, self._rules | self._search_rules)
 
+    def _check_search_parameters(self) -> None:
+        rules.check_parameters(self, self._search_rules)
+
     def fit(self, X: Any, y: object = None) -> Self:
         """Build the index and, if its recall knob is ``"auto"``, calibrate it.
 
@@ -165,6 +168,7 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
         """
         check_is_fitted(self)
         self._check_parameters()
+        self._check_search_parameters()
         target = self.target_recall if target_recall is None else target_recall
         rules.check_parameter("tune", "target_recall", target, rules.SHARE)
         backend, _ = self._fitted.placed(self._backend_after_pickle)
@@ -240,7 +244,7 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
         return backend
 
     def _search(self, X: Any | None, k: int, *, as_numpy: bool) -> tuple[Any, Any]:
-        rules.check_parameters(self, self._search_rules)
+        self._check_search_parameters()
         fitted, drop_self = self._fitted, X is None
         backend, structure = fitted.placed(self._backend_after_pickle)
         origin = fitted.origin if drop_self else origin_of(X)
@@ -251,7 +255,7 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
                 self._calibrate_on_rows(self._vectors_for(f"{self._recall_knob}='auto'"))
             dtype, to_host = working_dtype(X, fitted), as_numpy or origin.gpu is None
             size, width = X.shape
-            # The backend scans lists best when it sees all the queries, and bounds its own memory.
+            # A GPU is fastest when it sees all the queries, and bounds its own workspace.
             if size > 1 and (to_host or not needs_no_copy(X, dtype)):
                 size = batch_size(size, query_bytes(width, dtype, k))
             search = self._searcher(structure, k, setting_at(self._schedule, k), drop_self)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._algorithms.calibration import Setting
-from .._algorithms.ivf import Store
+from .._algorithms.ivf import Store, fewest_candidates
 from .._algorithms.quantiser import Layout
 from ._ivf import BaseIVF
 
@@ -97,5 +97,4 @@ class IVFFlatIndex(BaseIVF):
         return Layout(n_lists), "device"
 
     def _candidates(self, k: int, tuned: Setting) -> int:
-        """A GPU ranks the rows in fp16, which can put a few out of order."""
-        return k + max(8, k // 4)
+        return fewest_candidates(k)

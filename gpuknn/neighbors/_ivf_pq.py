@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _parameters as rules
 from .._algorithms.calibration import Knob, Setting, setting_at
-from .._algorithms.ivf import Store
+from .._algorithms.ivf import Store, fewest_candidates
 from .._algorithms.quantiser import Layout, usual_parts
 from ._index import Rules
 from ._ivf import BaseIVF
@@ -150,14 +150,16 @@ class IVFPQIndex(BaseIVF):
     def refine_ratio_(self) -> float | None:
         """The candidates for each neighbour in a query for ``n_neighbors``."""
         k = min(self.n_neighbors, self.n_samples_fit_)
-        if self._returns_estimates():
-            return None
         candidates = self._candidates(k, setting_at(self._schedule, k))
-        return candidates and min(candidates, self.n_samples_fit_) / k
+        return None if candidates is None else min(candidates, self.n_samples_fit_) / k
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
         self._check_refinable(self.store_vectors)
+
+    def _check_search_parameters(self) -> None:
+        super()._check_search_parameters()
+        self._check_refinable(self._fitted.store)
 
     def _check_refinable(self, store: Store) -> None:
         if store is None and self.refine_ratio not in ("auto", None):
@@ -178,15 +180,15 @@ class IVFPQIndex(BaseIVF):
         knobs, store = super()._knobs(k), self._fitted.store
         if self.refine_ratio == "auto" and store is not None:
             most = min(max(_MOST_RATIO * k, _MOST_CANDIDATES), self.n_samples_fit_)
-            # A few candidates cost next to nothing, and serve queries unlike the measured ones.
-            least = min(k + max(8, k // 4), most)
-            knobs["n_candidates"] = Knob(least, most, _CANDIDATE_COST[store])
+            least = min(fewest_candidates(k), most)
+            # Too few probes lose the farthest neighbours, but too few candidates lose any of them,
+            # even a query's own row.
+            knobs["n_candidates"] = Knob(least, most, _CANDIDATE_COST[store], generous=True)
         return knobs
 
     def _candidates(self, k: int, tuned: Setting) -> int | None:
         ratio = self.refine_ratio
         if ratio is None or self._fitted.store is None:
-            self._check_refinable(self._fitted.store)
             return None
         if not isinstance(ratio, str):
             return math.ceil(min(float(ratio), self.n_samples_fit_) * k - 1e-9)
