@@ -58,15 +58,17 @@ def calibrate(
     """Return a setting for each k of ``levels``, and the recall at the first of them.
 
     ``measure`` gives each query's recall. Where the target is out of reach, the setting comes close
-    to the best recall that there is.
+    to the best recall that there is. The later levels, which have fewer queries to go by, never
+    take less than the first or than a smaller one.
     """
     schedule: Schedule = {}
     recalls = []
     for k in levels:
         knobs = dict(knobs_for(k))
-        if smaller := [level for level in schedule if level < k]:
-            for name, value in schedule[max(smaller)].items():
-                knobs[name] = knobs[name]._replace(least=max(value, knobs[name].least))
+        if schedule:
+            start = schedule[max((level for level in schedule if level < k), default=min(schedule))]
+            for name, knob in knobs.items():
+                knobs[name] = knob._replace(least=min(max(start[name], knob.least), knob.most))
         trials = _Trials(k, knobs, measure)
         schedule[k] = trials.cheapest(target)
         recalls.append(trials.recall(schedule[k]).mean)
