@@ -91,7 +91,8 @@ struct ListPlan {
 
   // By tiles:
   ProductPlan coarse;
-  int sample_tiles;  // of each list
+  int sample_tiles;   // of each list
+  bool keeps_sample;  // its scores, in place of computing them again
   int most_items;
   int code_stages;
   bool books_resident;

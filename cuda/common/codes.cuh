@@ -64,7 +64,8 @@ struct RowWords {
 };
 
 // Decodes Count chunks of Parts parts. All loads come before all stores, which might alias them.
-template <int Parts, int Count>
+// With WholeBytes, every code is a byte of its own, and all offsets are known to the compiler.
+template <int Parts, int Count, bool WholeBytes = false>
 __device__ __forceinline__ void decode_chunks(const Coding& coding, const RowWords& row, int chunk,
                                               const char* books, uint4* out) {
   uint4 decoded[Count];
@@ -75,8 +76,8 @@ __device__ __forceinline__ void decode_chunks(const Coding& coding, const RowWor
       decoded[i] = make_uint4(row[4 * at], row[4 * at + 1], row[4 * at + 2], row[4 * at + 3]);
     } else {
       constexpr int kTogether = Parts < 4 ? Parts : 4;
-      const int bits = coding.bits,
-                bit = Parts == 1 ? coding.first_bit(at) : at * coding.chunk_bits;
+      const int bits = WholeBytes ? 8 : coding.bits;
+      const int bit = Parts == 1 && !WholeBytes ? coding.first_bit(at) : at * Parts * bits;
       uint32_t fields[Parts / kTogether];
 #pragma unroll
       for (int j = 0; j < Parts / kTogether; ++j) {
@@ -84,7 +85,7 @@ __device__ __forceinline__ void decode_chunks(const Coding& coding, const RowWor
       }
       const auto codeword = [&](auto kind, int part) {
         const uint32_t code = fields[part / 4] >> part % 4 * bits & ((1u << bits) - 1);
-        const char* const book = books + i * coding.book_bytes + (part * sizeof kind << bits);
+        const char* const book = books + ((16 * i + part * int{sizeof kind}) << bits);
         return reinterpret_cast<const decltype(kind)*>(book)[code];
       };
       if constexpr (Parts == 1) {
@@ -149,7 +150,7 @@ __device__ __forceinline__ void decode_row(const Coding& coding, const RowWords&
       books += count * coding.book_bytes, out += count * kRowTile;
     }
   };
-  decode_by(std::integral_constant<int, 4>{});
+  decode_by(std::integral_constant<int, 2>{});
   decode_by(std::integral_constant<int, 1>{});
   if (chunk == end) return;
   *out = norm_chunk(stored ? __uint_as_float(row[coding.words - 1]) : kInfinity<float>);

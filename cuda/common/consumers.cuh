@@ -17,6 +17,12 @@ __device__ __forceinline__ float group_minimum(Scores& scores, int half, int gro
                fminf(fminf(at(4), at(5)), fminf(at(6), at(7))));
 }
 
+// For products whose queries stand for others: which one, or -1, and what to add to its scores.
+struct alignas(8) Owner {
+  int number;
+  float offset;
+};
+
 // Stores each query's lowest score in every 8 or 64 rows, of any `tiles` consecutive tiles.
 class StoreMinima {
  public:
@@ -24,13 +30,31 @@ class StoreMinima {
   struct Arguments {
     float* minima;
     int queries, tiles, per_query;
-    bool fine;  // every 8
+    bool fine;                      // every 8
+    const Owner* owners = nullptr;  // if any, they get the minima
+    float4* scores = nullptr;       // if any, all scores as well, with no offset: see kept_scores
   };
   struct Scratch {};
 
+  // Where the first four scores behind fine minimum i are. The other four are 4 places further on.
+  __device__ static int64_t kept_scores(int64_t i) {
+    return i / (4 * kGroups) * (kRowTile / 4) + i % kGroups * 8 + i / kGroups % 4;
+  }
+
+  // The row in its tile of score j behind fine minimum i.
+  __device__ static int row_of(int i, int j) {
+    return i / kGroups % 4 * 2 + Scores::row_offset(i % kGroups * kGroup + j);
+  }
+
   __device__ StoreMinima(const Arguments& arguments, Scratch&) : out_(arguments) {}
-  __device__ void begin(int query) { query_ = query; }
   __device__ void end() {}
+
+  __device__ void begin(int query) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half, query += 8) {
+      owner_[half] = out_.owners ? out_.owners[query] : Owner{query < out_.queries ? query : -1, 0};
+    }
+  }
 
   __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
     const int place = row_tile % out_.tiles * 4 + threadIdx.x % 4;
@@ -39,30 +63,30 @@ class StoreMinima {
       float low[kGroups], lowest = kInfinity<float>;
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        low[i] = group_minimum(scores, half, i);
+        low[i] = group_minimum(scores, half, i) + owner_[half].offset;
         lowest = fminf(lowest, low[i]);
       }
-      if (query_ + 8 * half >= out_.queries) continue;
-      float* const line = out_.minima + int64_t{query_ + 8 * half} * out_.per_query;
-      if (out_.fine) {
-        reinterpret_cast<float4*>(line)[2 * place] = make_float4(low[0], low[1], low[2], low[3]);
-        reinterpret_cast<float4*>(line)[2 * place + 1] =
-            make_float4(low[4], low[5], low[6], low[7]);
-      } else {
-        line[place] = lowest;
+      if (owner_[half].number < 0) continue;
+      const int64_t line = int64_t{owner_[half].number} * out_.per_query;
+      if (!out_.fine) {
+        out_.minima[line + place] = lowest;
+        continue;
       }
+      float4* const minima = reinterpret_cast<float4*>(out_.minima + line) + 2 * place;
+      minima[0] = make_float4(low[0], low[1], low[2], low[3]);
+      minima[1] = make_float4(low[4], low[5], low[6], low[7]);
+      if (!out_.scores) continue;
+      float4* const kept = out_.scores + kept_scores(line + place * kGroups);
+      const auto at = [&](int i) { return scores.at(half, i); };
+#pragma unroll
+      for (int i = 0; i < Scores::kEach; i += 4)
+        kept[i] = make_float4(at(i), at(i + 1), at(i + 2), at(i + 3));
     }
   }
 
  private:
   const Arguments& out_;
-  int query_;
-};
-
-// Whose list a query of the product adds to, and what it adds to its scores.
-struct alignas(8) Owner {
-  int list;
-  float offset;
+  Owner owner_[2];
 };
 
 // A list for each query of the (score, packed position) pairs at or below its threshold.
@@ -71,7 +95,8 @@ struct Lists {
   int* sizes;  // above the capacity if pairs were lost
   Entry<float>* entries;
   int queries, capacity;
-  const Owner* owners = nullptr;  // if several queries share a list
+  const Owner* owners = nullptr;
+  int owners_per_list = 1;
 };
 
 // Appends the scores that pass their query's threshold to its list.
@@ -161,8 +186,9 @@ class AppendPassing {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) passing += scores[i] <= threshold;
       const Owner owner = lists_.owners ? lists_.owners[query] : Owner{query, 0};
-      int at = atomicAdd(lists_.sizes + owner.list, passing);
-      Entry<float>* const list = lists_.entries + int64_t{owner.list} * lists_.capacity;
+      const int number = lists_.owners ? owner.number / lists_.owners_per_list : query;
+      int at = atomicAdd(lists_.sizes + number, passing);
+      Entry<float>* const list = lists_.entries + int64_t{number} * lists_.capacity;
       if (at + passing <= lists_.capacity) {
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) {

@@ -34,7 +34,8 @@ struct TileWork {
   int* group_lists;
   Owner* owners;
   char* packed;
-  float* minima;
+  float* minima;  // of each pair's sample
+  float4* kept;   // the scores behind them, if the plan keeps those
 };
 
 struct ListWork {
@@ -92,7 +93,10 @@ struct ListWork {
       passing.owners = tiles.owners = carver.take<Owner>(slots);
       passing.thresholds = carver.take<float>(slots);
       tiles.packed = carver.take<char>(slots * Coding(quantiser).steps() * step_bytes(1));
-      tiles.minima = carver.take<float>(slots * plan.sample_tiles * kTileMinima);
+      passing.owners_per_list = plan.n_probes;
+      tiles.minima = carver.take<float>(pairs * plan.sample_tiles * kTileMinima);
+      tiles.kept = plan.keeps_sample ? carver.take<float4>(pairs * plan.sample_tiles * kRowTile / 4)
+                                     : nullptr;
     } else {
       tables.tiles = carver.take<int>(count * plan.most_tiles);
       tables.costs = carver.take<float>(count * plan.most_tiles * kRowTile);
@@ -101,6 +105,20 @@ struct ListWork {
     bytes = std::max(carver.bytes(), early.bytes());
   }
 };
+
+// Calls body(i), in some thread of the block, for each of the values that is within the threshold.
+// Few are, so a thread first finds all of its own among the next 32.
+template <class Body>
+__device__ void for_each_within(const float* values, int count, float threshold, Body body) {
+  for (int first = threadIdx.x; first < count; first += 32 * blockDim.x) {
+    uint32_t within = 0;
+    const int mine = min(32, ceil_div(count - first, blockDim.x));
+#pragma unroll 8
+    for (int j = 0; j < mine; ++j)
+      within |= uint32_t{values[first + j * blockDim.x] <= threshold} << j;
+    for (; within != 0; within &= within - 1) body(first + (__ffs(within) - 1) * blockDim.x);
+  }
+}
 
 // The v of a pair.
 class QueryResidual {

@@ -18,8 +18,7 @@ class Best {
                      : static_cast<Entry<Real>*>(spilled) + int64_t{blockIdx.x} * plan.capacity),
         k_(k),
         full_(plan.capacity - blockDim.x) {
-    if (threadIdx.x == 0) tail() = 0;
-    __syncthreads();
+    clear();
   }
 
   __device__ Entry<Real>* entries() const { return entries_; }
@@ -58,6 +57,33 @@ class Best {
     }
   }
 
+  // The same for an empty Best, when all that pass are likely to fit: with no barriers in between.
+  template <class EntryAt>
+  __device__ void offer_few(int count, EntryAt entry_at) {
+    constexpr int kLoads = 4;
+    for (int first = threadIdx.x; first < count; first += kLoads * blockDim.x) {
+      Entry<Real> loaded[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const int at = first + i * blockDim.x;
+        loaded[i] = at < count ? entry_at(at) : Entry<Real>::last();
+      }
+#pragma unroll
+      for (const Entry<Real>& entry : loaded) {
+        if (!(entry < bound_)) continue;
+        if (const int at = atomicAdd(&tail(), 1); at < full_) entries_[at] = entry;
+      }
+    }
+    __syncthreads();
+    size_ = tail();
+    __syncthreads();
+    if (size_ <= full_) return;
+    clear();
+    for (int first = 0; first < count; first += blockDim.x) {
+      offer(first + threadIdx.x < count, entry_at(min(first + int(threadIdx.x), count - 1)));
+    }
+  }
+
   // Tightens the bound of an empty Best to a value that k of value_at(0) to value_at(count - 1)
   // reach: the k-th lowest of their minima in `folds` folds. That takes one short sort.
   template <class ValueAt>
@@ -75,14 +101,17 @@ class Best {
       offer(fold < folds && lane == 0, {lowest, fold});
     }
     settle();
-    size_ = 0, bound_.row = INT_MAX;
-    if (threadIdx.x == 0) tail() = 0;
-    __syncthreads();
+    bound_.row = INT_MAX;
+    clear();
   }
 
   // Leaves the best k so far in order at the start of entries().
   __device__ void settle() {
-    block_sort(entries_, size_, size_);
+    if (size_ <= min(kMostRanked, blockDim.x)) {
+      sort_by_ranks(entries_, size_);
+    } else {
+      block_sort(entries_, size_, size_);
+    }
     if (size_ >= k_) size_ = k_, bound_ = entries_[k_ - 1];
     if (threadIdx.x == 0) tail() = size_;
     __syncthreads();
@@ -98,6 +127,12 @@ class Best {
   }
 
  private:
+  __device__ void clear() {
+    size_ = 0;
+    if (threadIdx.x == 0) tail() = 0;
+    __syncthreads();
+  }
+
   __device__ static int& tail() {
     __shared__ int tail;
     return tail;

@@ -19,7 +19,7 @@ struct alignas(2 * sizeof(Real)) Entry {
   __device__ static Entry last() { return {kInfinity<Real>, INT_MAX}; }
 
   __device__ bool operator<(const Entry& other) const {
-    return value < other.value || (value == other.value && row < other.row);
+    return (value < other.value) | ((value == other.value) & (row < other.row));
   }
 };
 
@@ -95,6 +95,26 @@ template <class Real>
 __device__ __noinline__ void block_sort(Entry<Real>* entries, unsigned size, unsigned segment) {
   sort_in_warps(entries, size, false);
   for (unsigned half = 2 * kWarp; half < segment; half *= 2) block_merge(entries, size, half, true);
+}
+
+constexpr int kMostRanked = 128;
+
+// Sorts a few entries, which all differ, by counting those before each. That is about as many
+// instructions as the network takes, but they do not wait for each other. Ends with a barrier.
+template <class Real>
+__device__ void sort_by_ranks(Entry<Real>* entries, int size) {
+  const int shift = blockDim.x >= 8 * size   ? 3
+                    : blockDim.x >= 4 * size ? 2
+                                             : blockDim.x >= 2 * size;
+  const int mine = threadIdx.x >> shift, lanes = 1 << shift, lane = threadIdx.x & (lanes - 1);
+  const Entry<Real> entry = mine < size ? entries[mine] : Entry<Real>::last();
+  int rank = 0;
+#pragma unroll 4
+  for (int i = lane; i < (mine < size ? size : 0); i += lanes) rank += entries[i] < entry;
+  rank = team_sum(rank, lanes);
+  __syncthreads();
+  if (mine < size && lane == 0) entries[rank] = entry;
+  __syncthreads();
 }
 
 }  // namespace gpuknn

@@ -101,7 +101,7 @@ struct Feeder<Product> {
   static constexpr int kWarpgroups = 1, kConsumerRegisters = 232;
   static constexpr int kWriters = 1;  // the arrivals that make a stage full
 
-  static int shared_bytes(const Product&, const TilePlan&) { return 0; }
+  static int shared_bytes(const Product&) { return 0; }
   __device__ static void init(const Product&, char*) {}
 
   __device__ static void run(const Product& product, const TilePlan& plan, Ring stages, Ring slots,
@@ -252,7 +252,7 @@ template <class Consumer, class Source>
 void run(Source source, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
   const size_t shared = kBarrierBytes + kScratchBytes<Consumer> + plan.stages * stage_bytes(plan) +
                         plan.query_slots * source.steps * kQueryStepBytes +
-                        Feeder<Source>::shared_bytes(source, plan);
+                        Feeder<Source>::shared_bytes(source);
   launch<tile_loop<Consumer, Source>>({plan.blocks, kThreads<Source>, shared, plan.cluster}, stream,
                                       source, plan, arguments);
 }

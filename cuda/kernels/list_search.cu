@@ -34,9 +34,9 @@ __global__ __launch_bounds__(kCoarseThreads) void coarse_kernel(Quantiser quanti
 }
 
 // `first` is the query that work.coarse begins with.
-__global__ __launch_bounds__(kMostThreads) void probe_kernel(Quantiser quantiser, ListWork work,
-                                                             int first, int n_probes,
-                                                             FoldedSelect plan, bool by_tiles) {
+__global__ __launch_bounds__(kMostThreads, 2) void probe_kernel(Quantiser quantiser, ListWork work,
+                                                                int first, int n_probes,
+                                                                FoldedSelect plan, bool by_tiles) {
   const int query = first + blockIdx.x;
   const float* const distances = work.coarse + int64_t{blockIdx.x} * work.coarse_stride;
   const auto distance = [&](int list) {
@@ -44,7 +44,7 @@ __global__ __launch_bounds__(kMostThreads) void probe_kernel(Quantiser quantiser
   };  // never NaN
   Best<float> best(n_probes, plan.select, work.spilled);
   if (quantiser.n_lists > plan.folds) best.bound_by_folds(plan.folds, quantiser.n_lists, distance);
-  best.offer_all(quantiser.n_lists, [&](int list) { return Entry<float>{distance(list), list}; });
+  best.offer_few(quantiser.n_lists, [&](int list) { return Entry<float>{distance(list), list}; });
   best.settle();
   for (int i = threadIdx.x; i < n_probes; i += blockDim.x) {
     const int64_t pair = int64_t{query} * n_probes + i;
@@ -106,9 +106,7 @@ __device__ int list_passing(Best<Real>& best, const ListWork& work, const ListPl
   if (threadIdx.x == 0) size = 0;
   best.bound_by_folds(plan.finish.folds, count, [&](int i) { return minima[i]; });
   const float threshold = fminf(static_cast<float>(best.bound().value), kLargest<float>);
-#pragma unroll 2
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    if (!(minima[i] <= threshold)) continue;
+  for_each_within(minima, count, threshold, [&](int i) {
     const int first =
         work.tables.tiles[first_tile + i / kTileWarps] * kRowTile + i % kTileWarps * kWarp;
     const float* const costs = work.tables.costs + first_tile * kRowTile + int64_t{i} * kWarp;
@@ -123,7 +121,7 @@ __device__ int list_passing(Best<Real>& best, const ListWork& work, const ListPl
          passing &= passing - 1) {
       list[at++] = {costs[__ffs(passing) - 1], first + __ffs(passing) - 1};
     }
-  }
+  });
   __syncthreads();
   return size;
 }
@@ -143,8 +141,8 @@ __device__ Real estimated_distance(const ListSearch& job, const ListWork& work,
 }
 
 template <class Real>
-__global__ __launch_bounds__(kMostThreads) void finish_kernel(ListSearch job, ListWork work,
-                                                              ListPlan plan, Status* status) {
+__global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
+    ListSearch job, ListWork work, ListPlan plan, Status* status) {
   const int number = row_number(job.queries, blockIdx.x);
   Entry<float>* const list = work.passing.entries + int64_t{blockIdx.x} * plan.capacity;
   Best<Real> best(plan.n_candidates, plan.finish.select, work.spilled);
@@ -160,7 +158,7 @@ __global__ __launch_bounds__(kMostThreads) void finish_kernel(ListSearch job, Li
   if (plan.by_tiles && size > plan.finish.folds) {
     best.bound_by_folds(plan.finish.folds, size, [&](int i) { return list[i].value; });
   }
-  best.offer_all(size, [&](int i) {
+  best.offer_few(size, [&](int i) {
     const Entry<float> entry = list[i];
     if (entry.value > best.bound().value) return Entry<Real>::last();
     const int position = job.lists.tile_starts[entry.row / kRowTile] + entry.row % kRowTile;

@@ -138,8 +138,9 @@ __global__ __launch_bounds__(kMostThreads) void table_kernel(Quantiser quantiser
 
 void scan_by_tables(const ListSearch& job, const ListWork& work, const ListPlan& plan,
                     Stream stream) {
-  const Grid grid{int64_t{work.n_queries} * plan.n_probes * plan.pieces,
-                  plan.block_tiles * kRowTile};
+  const Grid grid{
+      int64_t{work.n_queries} * plan.n_probes * plan.pieces,
+      job.quantiser.bits ? kMostThreads : plan.block_tiles * kRowTile};  // all of them build tables
   launch<table_kernel>(grid, stream, job.quantiser, Coding(job.quantiser), job.lists, work, plan);
 }
 

@@ -5,6 +5,9 @@
 //   3. Tile loop over the first tiles of every probed list: the lowest cost in every 8 rows.
 //   4. A block for each query: a threshold that enough of those minima reach.
 //   5. Tile loop over the whole lists: list the rows within it.
+//
+// Where storing a score costs less than computing it again, step 3 keeps them, step 4 lists the
+// sample's rows, and step 5 takes only the rest.
 #include "common/list_work.cuh"
 #include "common/tile_loop.cuh"
 #ifndef GPUKNN_EMULATOR
@@ -28,8 +31,12 @@ struct Cut {
       : slots(round_up(work.counts[list], kSlotGroup)),
         query_tiles(ceil_div(slots, kQueryTile)),
         first_tile(lists.first_tiles[list]),
-        tiles(min(lists.first_tiles[list + 1] - first_tile, pass ? INT_MAX : plan.sample_tiles)),
-        spans(ceil_div(tiles, plan.tiles.span)) {}
+        tiles(lists.first_tiles[list + 1] - first_tile) {
+    const int sampled = min(tiles, plan.sample_tiles);
+    if (pass == 0) tiles = sampled;
+    if (pass == 1 && plan.keeps_sample) first_tile += sampled, tiles -= sampled;
+    spans = ceil_div(tiles, plan.tiles.span);
+  }
 
   __device__ int items() const { return query_tiles * spans; }
 };
@@ -63,7 +70,7 @@ __global__ __launch_bounds__(kThreads) void assign_kernel(InvertedLists lists, i
   const TileWork& work = all.tiles;
   if (const int64_t pair = global_thread(); pair < int64_t{all.n_queries} * plan.n_probes) {
     const int slot = work.slots[pair] += work.slot_starts[all.probes[pair].row];
-    work.owners[slot].list = static_cast<int>(pair) / plan.n_probes;
+    work.owners[slot].number = static_cast<int>(pair);
   }
   const int64_t list = global_thread() / kWarp;
   if (list >= n_lists) return;
@@ -90,7 +97,7 @@ __global__ __launch_bounds__(kThreads) void assign_kernel(InvertedLists lists, i
 // A warp takes eight slots, four chunks at a time, so that it reads and writes whole cache lines.
 __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Coding coding,
                                                         InvertedLists lists, ListWork all,
-                                                        int sample_tiles) {
+                                                        int n_probes, int sample_tiles) {
   const TileWork& work = all.tiles;
   const int64_t slot = global_thread() / kWarp * 8 + threadIdx.x % 8;
   if (slot >= work.slot_starts[quantiser.n_lists]) return;
@@ -99,9 +106,8 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Cod
   const int height = min(kQueryTile, round_up(count, kSlotGroup) - rank / kQueryTile * kQueryTile);
   uint4* const out = reinterpret_cast<uint4*>(work.packed) +
                      (slot - rank % kQueryTile) * 2 * coding.steps() + rank % kQueryTile;
-  const bool real = rank < count;
-  const int query = real ? work.owners[slot].list : 0;
-  const QueryResidual residual(quantiser, all, query, list);
+  const int pair = rank < count ? work.owners[slot].number : -1;
+  const QueryResidual residual(quantiser, all, max(pair, 0) / n_probes, list);
 
   float offset = 0;
 #pragma unroll 4
@@ -124,29 +130,62 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Cod
         chunk_of(__float2half_rn(shrink * kHighUnit), __float2half_rn(shrink * kLowUnit));
   }
   if (lane == 0) {
-    work.owners[slot].offset =
-        residual.centred ? offset / residual.shrink / 2 : -offset * quantiser.gain;
+    work.owners[slot] = {
+        pair, residual.centred ? offset / residual.shrink / 2 : -offset * quantiser.gain};
     all.passing.thresholds[slot] = std::numeric_limits<float>::quiet_NaN();  // padding keeps this
   }
   // The sample leaves out the minima of tiles that a short list does not have.
   const int first_tile = lists.first_tiles[list];
-  for (int tile = lists.first_tiles[list + 1]; tile < first_tile + sample_tiles; ++tile) {
-    float* const minima = work.minima + (slot * sample_tiles + tile % sample_tiles) * kTileMinima;
+  for (int tile = lists.first_tiles[list + 1]; pair >= 0 && tile < first_tile + sample_tiles;
+       ++tile) {
+    float* const minima =
+        work.minima + (int64_t{pair} * sample_tiles + tile % sample_tiles) * kTileMinima;
     for (int i = lane; i < kTileMinima; i += 4) minima[i] = kInfinity<float>;
   }
 }
 
-__global__ __launch_bounds__(kMostSelectThreads) void threshold_kernel(ListWork all,
-                                                                       ListPlan plan) {
+// Starts a query's list with the rows of its kept sample that are within the threshold.
+__device__ void list_sample(const InvertedLists& lists, const ListWork& all, const ListPlan& plan,
+                            float threshold) {
+  __shared__ int size;
+  const int each = plan.sample_tiles * kTileMinima;
+  const int64_t first_pair = int64_t{blockIdx.x} * plan.n_probes;
+  Entry<float>* const list = all.passing.entries + int64_t{blockIdx.x} * plan.capacity;
+  if (threadIdx.x == 0) size = 0;
+  __syncthreads();
+  for_each_within(
+      all.tiles.minima + first_pair * each, plan.n_probes * each, threshold, [&](int i) {
+        const int64_t pair = first_pair + i / each;
+        const auto* const kept = reinterpret_cast<const Vector<float>*>(all.tiles.kept) +
+                                 StoreMinima::kept_scores(first_pair * each + i);
+        const Vector<float> scores[2] = {kept[0], kept[4]};
+        const float offset = all.tiles.owners[all.tiles.slots[pair]].offset;
+        const int first = lists.first_tiles[all.probes[pair].row];
+        const int tile = first + (i / kTileMinima + plan.sample_tiles - first % plan.sample_tiles) %
+                                     plan.sample_tiles;
+#pragma unroll
+        for (int j = 0; j < kGroup; ++j) {
+          const float cost = scores[j / 4].at[j % 4] + offset;
+          if (!(cost <= threshold)) continue;
+          const int at = atomicAdd(&size, 1);
+          if (at < plan.capacity) list[at] = {cost, tile * kRowTile + StoreMinima::row_of(i, j)};
+        }
+      });
+  __syncthreads();
+  if (threadIdx.x == 0) all.passing.sizes[blockIdx.x] = size;
+}
+
+__global__ __launch_bounds__(kMostSelectThreads, 2) void threshold_kernel(InvertedLists lists,
+                                                                          ListWork all,
+                                                                          ListPlan plan) {
   const TileWork& work = all.tiles;
   const int* const slots = work.slots + int64_t{blockIdx.x} * plan.n_probes;
-  const int each = plan.sample_tiles * kTileMinima;
+  const int count = plan.n_probes * plan.sample_tiles * kTileMinima;
+  const float* const minima = work.minima + int64_t{blockIdx.x} * count;
   Best<float> best(plan.n_candidates, plan.threshold.select, all.spilled);
-  best.bound_by_folds(plan.threshold.folds, plan.n_probes * each, [&](int i) {
-    const int probe = plan.sample_tiles == 1 ? i / kTileMinima : i / each, slot = slots[probe];
-    return work.minima[int64_t{slot} * each + i - probe * each] + work.owners[slot].offset;
-  });
-  const float threshold = best.bound().value;
+  best.bound_by_folds(plan.threshold.folds, count, [&](int i) { return minima[i]; });
+  const float threshold = fminf(best.bound().value, kLargest<float>);
+  if (plan.keeps_sample) list_sample(lists, all, plan, threshold);
   for (int i = threadIdx.x; i < plan.n_probes; i += blockDim.x) {
     // Every cost that rounds to the threshold must pass, and no padding row.
     const float offset = work.owners[slots[i]].offset,
@@ -168,7 +207,7 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
   launch<assign_kernel>({ceil_div(threads, kThreads), kThreads}, stream, job.lists, n_lists, all,
                         plan);
   launch<pack_kernel>({ceil_div(work.most_slots, kThreads / 4), kThreads}, stream, job.quantiser,
-                      coding, job.lists, all, plan.sample_tiles);
+                      coding, job.lists, all, plan.n_probes, plan.sample_tiles);
 
   const auto source = [&](int pass) {
     return ListSource{work.packed,
@@ -181,12 +220,12 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
                       plan.code_stages,
                       plan.books_resident};
   };
-  run_tile_loop<StoreMinima>(
-      source(0), plan.tiles,
-      {work.minima, work.most_slots, plan.sample_tiles, plan.sample_tiles * kTileMinima, true},
-      stream);
-  launch<threshold_kernel>(select_grid<float>(all.n_queries, plan.threshold.select), stream, all,
-                           plan);
+  run_tile_loop<StoreMinima>(source(0), plan.tiles,
+                             {work.minima, work.most_slots, plan.sample_tiles,
+                              plan.sample_tiles * kTileMinima, true, work.owners, work.kept},
+                             stream);
+  launch<threshold_kernel>(select_grid<float>(all.n_queries, plan.threshold.select), stream,
+                           job.lists, all, plan);
   run_tile_loop<AppendPassing>(source(1), plan.tiles, all.passing, stream);
 }
 

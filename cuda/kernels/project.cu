@@ -10,8 +10,8 @@ constexpr float kFarthest = 0x1p40f;
 
 template <class Real>
 __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix rows, int lanes,
-                                                           float* points, QueryScale* scales,
-                                                           Status* status) {
+                                                           float farthest, float* points,
+                                                           QueryScale* scales, Status* status) {
   const int64_t index = global_thread() / lanes;
   const int lane = threadIdx.x % lanes;
   const int64_t number = row_number(rows, min(index, int64_t{rows.count - 1}));
@@ -43,7 +43,7 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
       point = static_cast<float>(fma(double{value}, factor, centred ? -space.mean[feature] : 0) *
                                  scale);
     }
-    points[index * space.columns + column] = fminf(fmaxf(point, -kFarthest), kFarthest);
+    points[index * space.columns + column] = fminf(fmaxf(point, -farthest), farthest);
   }
   if (nan) status->has_nan = true;
   if (infinity) status->has_infinity = true;
@@ -54,11 +54,15 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
 void project(Space space, Matrix rows, float* points, float* scratch, QueryScale* scales,
              Status* status, Stream stream) {
   Space first = space;
-  if (space.rotation) first.columns = space.width, first.features = nullptr;
+  float farthest = kFarthest;
+  if (space.rotation) {
+    first.columns = space.width, first.features = nullptr;
+    farthest /= 2 * sqrtf(space.width);  // it can gather a row's whole length in one column
+  }
   const int lanes = lanes_for(ceil_div(first.columns, 4));
   const Grid grid{ceil_div(int64_t{rows.count} * lanes, kThreads), kThreads};
   with_real(rows.is_double, [&](auto real) {
-    launch<project_kernel<decltype(real)>>(grid, stream, first, rows, lanes,
+    launch<project_kernel<decltype(real)>>(grid, stream, first, rows, lanes, farthest,
                                            space.rotation ? scratch : points, scales, status);
   });
   if (!space.rotation) return;

@@ -45,7 +45,7 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         int block_tiles, pieces, most_tiles
         ProductPlan coarse
         int sample_tiles, most_items, code_stages
-        bool books_resident
+        bool keeps_sample, books_resident
         TilePlan tiles
 
     cdef struct ListSearch:
@@ -112,6 +112,7 @@ cdef ListPlan as_list_plan(plan) except *:
     if c.by_tiles:
         c.coarse, c.tiles = as_product_plan(scan.coarse), as_tile_plan(scan.tiles)
         c.sample_tiles, c.most_items = scan.sample_tiles, scan.most_items
+        c.keeps_sample = scan.keeps_sample
         c.code_stages, c.books_resident = scan.code_stages, scan.books_resident
     else:
         c.block_tiles, c.pieces, c.most_tiles = scan

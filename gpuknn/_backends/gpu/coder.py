@@ -40,13 +40,20 @@ def place_quantiser(call: Call, quantiser: Quantiser) -> QuantiserView:
     if codebooks is not None:
         parts, size, part_width = codebooks.shape
         columns = min(part_width, 8)
-        slices = codebooks.reshape(parts, size, -1, columns).swapaxes(1, 2)
+        slices = np.swapaxes(codebooks.reshape(parts, size, -1, columns), 1, 2)
         padded = np.zeros((space.columns // columns, size, columns), np.float16)
         padded[: parts * part_width // columns] = slices.reshape(-1, size, columns)
         books = call.upload(padded, np.float16)
-    coding = gain, space.parts, space.part_width, quantiser.bits, books
-    placed = place_space(call, space), call.upload(centres, np.float32), len(centres)
-    return QuantiserView(*placed, *coding)
+    return QuantiserView(
+        place_space(call, space),
+        call.upload(centres, np.float32),
+        len(centres),
+        gain,
+        space.parts,
+        space.part_width,
+        quantiser.bits,
+        books,
+    )
 
 
 def project(call: Call, space: SpaceView, rows: Matrix) -> Array:

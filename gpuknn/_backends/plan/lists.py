@@ -16,6 +16,7 @@ _GROUP = 8
 _TILE_MINIMA = ROW_TILE // _GROUP
 _SLOT_PADDING = 15
 _STAGE_STEPS = 2
+_KEEPING_STEPS = 20
 _MOST_COARSE_BYTES = 192 << 20
 
 # In the cycles of one multiprocessor, as measured on an H100.
@@ -48,6 +49,11 @@ class ListShape(NamedTuple):
     @property
     def steps(self) -> int:
         return self.columns // STEP + 1
+
+    @property
+    def keeps_sample(self) -> bool:
+        """Whether storing a tile's scores takes less time than computing them again."""
+        return self.steps >= _KEEPING_STEPS
 
     @property
     def book_bytes(self) -> int:
@@ -87,6 +93,7 @@ class TileScan(NamedTuple):
 
     coarse: ProductPlan
     sample_tiles: int
+    keeps_sample: bool
     most_items: int
     code_stages: int
     books_resident: bool
@@ -138,8 +145,9 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
     fixed = 8192 + 16 * lists.n_lists
     coarse_bytes = 4 * lists.n_lists + 16 + 4 * lists.width * lists.rotated
     if by_tiles:
-        slot = 2 * STEP * lists.steps + 4 * _TILE_MINIMA * sample_tiles + 13
-        pair = slot + 32 * ceil_div(lists.largest, ROW_TILE) / QUERY_TILE
+        slot = 2 * STEP * lists.steps + 13
+        sample = 4 * sample_tiles * (_TILE_MINIMA + ROW_TILE * lists.keeps_sample)
+        pair = slot + sample + 32 * ceil_div(lists.largest, ROW_TILE) / QUERY_TILE
         each += math.ceil(scan.n_probes * pair) + 4 * lists.width * lists.rotated
         padding = _SLOT_PADDING * slot
         most = max(
@@ -186,7 +194,8 @@ def _listed(scan: ListScan, sample_tiles: int, size: int) -> float:
 def _sample_tiles(scan: ListScan) -> int:
     """The tiles of each list to take a threshold from."""
     lists = scan.lists
-    tile_cost = scan.n_probes * lists.steps * _STEP_COST / QUERY_TILE
+    steps = _KEEPING_STEPS if lists.keeps_sample else lists.steps + 3
+    tile_cost = scan.n_probes * steps * _STEP_COST / QUERY_TILE
     usual = ceil_div(lists.usual, ROW_TILE)
     choices = {min(1 << shift, usual) for shift in range(usual.bit_length() + 1)}
     return min(choices, key=lambda n: n * tile_cost + _listed(scan, n, lists.usual) * _LISTED_COST)
@@ -250,7 +259,7 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample_tiles: int, room: int) ->
     spans = ceil_div(lists.largest, span * ROW_TILE)
     first_tiles = min(lists.n_tiles, scan.n_queries * scan.most_tiles)
     most_items = (pairs + _SLOT_PADDING) // QUERY_TILE * spans + first_tiles
-    return TileScan(coarse, sample_tiles, most_items, code_stages, resident, tiles)
+    return TileScan(coarse, sample_tiles, lists.keeps_sample, most_items, code_stages, resident, tiles)
 
 
 def _share_out_memory(lists: ListShape, card: Card) -> tuple[int, int, bool]:
