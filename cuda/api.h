@@ -242,13 +242,15 @@ struct Nearest {
 };
 
 // kernels/nearest_direct.cu, for Euclidean rows of up to 64 bytes. `distances` may be null.
-// With several groups, points and centres are each that many equal runs, a point sees only its own
-// run's centres, and none is left unanswered.
-void nearest_direct(Nearest job, int groups, void* distances, Stream stream);
-// Turns the centres' numbers within their runs into their numbers among all.
-void number_through_groups(Nearest job, int groups, Stream stream);
+void nearest_direct(Nearest job, void* distances, Stream stream);
 // The distance to the centre in `out`. One that is not finite raises has_unanswered.
 void nearest_distances(Nearest job, void* distances, Stream stream);
+
+// kernels/nearest_grouped.cu. Points and centres are each `groups` equal runs, and a point sees
+// only its own run's centres: up to 256, of up to 16 floats. It leaves none unanswered.
+void nearest_grouped(Nearest job, int groups, Stream stream);
+// Turns the centres' numbers within their runs into their numbers among all.
+void number_through_groups(Nearest job, int groups, Stream stream);
 
 // kernels/nearest_tensor.cu, for up to 65,536 centres. `trusting` takes the lowest score unproven.
 size_t nearest_tensor_bytes(int points, int centres, int width);

@@ -38,14 +38,11 @@ struct alignas(Width * sizeof(Real) >= 16 ? 16 : 8) Point {
 };
 
 template <class Real, int Width>
-__global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job, int runs,
-                                                                  Real* distances) {
+__global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job, Real* distances) {
   using P = Point<Real, Width>;
   constexpr int kMine = kPoints<Real, Width>, kStage = kStageBytes / sizeof(P);
   __shared__ P stage[kStage];
-  const int blocks = gridDim.x / runs, run = blockIdx.x / blocks;
-  job.points.first += run * job.points.count, job.centres.first += run * job.centres.count;
-  const int first_point = (blockIdx.x - run * blocks) * kThreads * kMine + threadIdx.x;
+  const int first_point = blockIdx.x * kThreads * kMine + threadIdx.x;
   P points[kMine];
   Real best[kMine];
   int best_group[kMine] = {};
@@ -97,7 +94,7 @@ __global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job, i
       if (sum > tied || distance_of(job.metric, sum, false) != distance) continue;
       bool differ = false;
       for (int f = 0; f < Width; ++f) differ |= points[p].at[f] != centre.at[f];
-      if (runs > 1 || !left_range(job.metric, sum, differ)) nearest = run * job.centres.count + i;
+      if (!left_range(job.metric, sum, differ)) nearest = i;
       break;
     }
     const int number = row_number(job.points, first_point + p * kThreads);
@@ -111,18 +108,12 @@ __global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job, i
 }
 
 template <class Real, int Width = 2>
-void start(Nearest job, int runs, void* distances, Stream stream) {
+void start(Nearest job, void* distances, Stream stream) {
   if constexpr (Width * sizeof(Real) < 64) {
-    if (job.points.width > Width) return start<Real, 2 * Width>(job, runs, distances, stream);
+    if (job.points.width > Width) return start<Real, 2 * Width>(job, distances, stream);
   }
-  job.points.count /= runs, job.centres.count /= runs;
-  const Grid grid{runs * ceil_div(job.points.count, kThreads * kPoints<Real, Width>), kThreads};
-  launch<nearest_direct_kernel<Real, Width>>(grid, stream, job, runs,
-                                             static_cast<Real*>(distances));
-}
-
-__global__ void number_through_kernel(int64_t* out, int count, int points_each, int centres_each) {
-  if (const int64_t i = global_thread(); i < count) out[i] += i / points_each * centres_each;
+  const Grid grid{ceil_div(job.points.count, kThreads * kPoints<Real, Width>), kThreads};
+  launch<nearest_direct_kernel<Real, Width>>(grid, stream, job, static_cast<Real*>(distances));
 }
 
 // A team of lanes for each point.
@@ -142,15 +133,9 @@ __global__ __launch_bounds__(kThreads) void known_distances_kernel(Nearest job, 
 
 }  // namespace
 
-void nearest_direct(Nearest job, int groups, void* distances, Stream stream) {
+void nearest_direct(Nearest job, void* distances, Stream stream) {
   with_real(job.points.is_double,
-            [&](auto real) { start<decltype(real)>(job, groups, distances, stream); });
-}
-
-void number_through_groups(Nearest job, int groups, Stream stream) {
-  launch<number_through_kernel>({ceil_div(job.points.count, kThreads), kThreads}, stream, job.out,
-                                job.points.count, job.points.count / groups,
-                                job.centres.count / groups);
+            [&](auto real) { start<decltype(real)>(job, distances, stream); });
 }
 
 void nearest_distances(Nearest job, void* distances, Stream stream) {

@@ -10,6 +10,7 @@ import numpy as np
 from .._backends.protocol import Array, Backend
 from .batches import needs_no_copy, row_batches
 
+_BLOCK = 16384
 _MOST_HELD_OUT = 2000
 _HOLD_OUT_FROM = 1024
 """Fewer rows have none to spare."""
@@ -41,9 +42,15 @@ class Split:
 
     def walk(self, count: int, first: int = 0) -> np.ndarray:
         """Return the row numbers at ``count`` steps of the walk, from step ``first``."""
-        start = self._start + first * self._stride
-        steps = np.arange(start, start + count * self._stride, self._stride, dtype=np.int64)
-        steps -= steps // self._n_rows * self._n_rows  # several times faster than %
+        n_rows, start = self._n_rows, self._start + first * self._stride
+        # Remainders and temporaries are what cost time, so only one block's steps take them.
+        kind = np.int32 if n_rows < 2**31 else np.int64
+        within = (np.arange(min(count, _BLOCK)) * self._stride % n_rows).astype(kind)
+        steps = np.empty(count, kind)
+        for at in range(0, count, _BLOCK):
+            block = steps[at : at + _BLOCK]
+            np.subtract(within[: len(block)], -(start + at * self._stride) % n_rows, out=block)
+            block += (block < 0) * kind(n_rows)
         return steps
 
 

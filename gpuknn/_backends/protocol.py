@@ -83,7 +83,7 @@ class Partition(Protocol):
     Several ``groups`` are as many euclidean problems side by side: rows and centres are each cut
     into that many equal runs, and a row sees only its own run's centres. Then only `place`, `step`,
     `centres`, `weights` and `labels` are used, and an empty cluster keeps its centre while the
-    others move.
+    others move. Their rows lie about the origin, and near-ties may go either way.
     """
 
     @property

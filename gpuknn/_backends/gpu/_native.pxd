@@ -142,7 +142,8 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         int64_t* out
         Status* status
 
-    void c_nearest_direct "gpuknn::nearest_direct"(Nearest, int, void*, Stream) except +
+    void c_nearest_direct "gpuknn::nearest_direct"(Nearest, void*, Stream) except +
+    void c_nearest_grouped "gpuknn::nearest_grouped"(Nearest, int, Stream) except +
     void c_number_through_groups "gpuknn::number_through_groups"(Nearest, int, Stream) except +
     void c_nearest_distances "gpuknn::nearest_distances"(Nearest, void*, Stream) except +
     size_t c_nearest_tensor_bytes "gpuknn::nearest_tensor_bytes"(int, int, int)

@@ -280,10 +280,16 @@ cdef Nearest as_nearest(view) except *:
                    <int64_t*>address(out), <Status*>address(status))
 
 
-def nearest_direct(job, uintptr_t distances, uintptr_t stream, int groups=1):
+def nearest_direct(job, uintptr_t distances, uintptr_t stream):
     cdef Nearest c_job = as_nearest(job)
     with nogil:
-        c_nearest_direct(c_job, groups, address(distances), address(stream))
+        c_nearest_direct(c_job, address(distances), address(stream))
+
+
+def nearest_grouped(job, int groups, uintptr_t stream):
+    cdef Nearest c_job = as_nearest(job)
+    with nogil:
+        c_nearest_grouped(c_job, groups, address(stream))
 
 
 def number_through_groups(job, int groups, uintptr_t stream):

@@ -1,7 +1,7 @@
 # The part of _native.pyx that wraps cuda/api_lists.h.
 
 from libc.stdint cimport uint8_t, uint32_t
-from libc.string cimport memset
+
 
 
 cdef extern from "api_lists.h" namespace "gpuknn" nogil:
@@ -102,21 +102,45 @@ cdef FoldedSelect as_folded_select(plan) except *:
     return FoldedSelect(as_select_plan(plan.select), plan.folds)
 
 
-cdef ListPlan as_list_plan(plan) except *:
+cdef class CompiledListPlan:
+    """A ListPlan as its struct. Converting it takes a tenth of the time of a small search."""
+
     cdef ListPlan c
-    memset(&c, 0, sizeof(c))
-    c.n_probes, c.n_candidates, c.capacity = plan.n_probes, plan.n_candidates, plan.capacity
-    c.probe, c.threshold = as_folded_select(plan.probe), as_folded_select(plan.threshold)
-    c.finish, c.by_tiles = as_folded_select(plan.finish), plan.by_tiles
-    scan = plan.scan
-    if c.by_tiles:
-        c.coarse, c.tiles = as_product_plan(scan.coarse), as_tile_plan(scan.tiles)
-        c.sample_tiles, c.most_items = scan.sample_tiles, scan.most_items
-        c.keeps_sample = scan.keeps_sample
-        c.code_stages, c.books_resident = scan.code_stages, scan.books_resident
-    else:
-        c.block_tiles, c.pieces, c.most_tiles = scan
-    return c
+
+    def __init__(self, plan):
+        cdef ListPlan* c = &self.c
+        c.n_probes, c.n_candidates, c.capacity = plan.n_probes, plan.n_candidates, plan.capacity
+        c.probe, c.threshold = as_folded_select(plan.probe), as_folded_select(plan.threshold)
+        c.finish, c.by_tiles = as_folded_select(plan.finish), plan.by_tiles
+        scan = plan.scan
+        if c.by_tiles:
+            c.coarse, c.tiles = as_product_plan(scan.coarse), as_tile_plan(scan.tiles)
+            c.sample_tiles, c.keeps_sample = scan.sample_tiles, scan.keeps_sample
+            c.code_stages, c.books_resident = scan.code_stages, scan.books_resident
+            c.most_items = scan.most_items
+        else:
+            c.block_tiles, c.pieces, c.most_tiles = scan
+
+    def workspace_bytes(self, quantiser, queries):
+        return c_search_lists_bytes(as_quantiser(quantiser), as_matrix(queries), self.c)
+
+
+cdef class ListSearcher:
+    """The part of a ListSearch that stays the same. It holds addresses, and keeps no memory."""
+
+    cdef ListSearch c
+
+    def __init__(self, quantiser, lists, vectors):
+        self.c.quantiser, self.c.lists = as_quantiser(quantiser), as_lists(lists)
+        if vectors is not None:
+            self.c.vectors = as_matrix(vectors)
+
+    def search(self, queries, answers, CompiledListPlan plan not None, uintptr_t workspace,
+               uintptr_t status, uintptr_t stream):
+        cdef ListSearch job = self.c
+        job.queries, job.answers = as_matrix(queries), as_answers(answers)
+        with nogil:
+            c_search_lists(job, plan.c, address(workspace), <Status*>status, address(stream))
 
 
 def project(space, rows, uintptr_t points, uintptr_t scratch, uintptr_t status, uintptr_t stream):
@@ -174,16 +198,3 @@ def read_lists(quantiser, lists, int first, out, uintptr_t stream):
     cdef Codes c_out = as_codes(out)
     with nogil:
         c_read_lists(c_quantiser, c_lists, first, c_out, address(stream))
-
-
-def search_lists_bytes(quantiser, queries, plan):
-    return c_search_lists_bytes(as_quantiser(quantiser), as_matrix(queries), as_list_plan(plan))
-
-
-def search_lists(quantiser, lists, vectors, queries, answers, plan, uintptr_t workspace,
-                 uintptr_t status, uintptr_t stream):
-    cdef ListSearch job = ListSearch(as_quantiser(quantiser), as_lists(lists), as_matrix(vectors),
-                                     as_matrix(queries), as_answers(answers))
-    cdef ListPlan c_plan = as_list_plan(plan)
-    with nogil:
-        c_search_lists(job, c_plan, address(workspace), <Status*>status, address(stream))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from .views import Answers, CodesView, ListsView, Matrix, QuantiserView
 # Each batch of queries decodes every list that it probes, so batches must be large to cost the same
 # for each query.
 _MOST_WORKSPACE = 896 << 20
-_NO_VECTORS = Matrix(0, 0, False, 0, 0)
 
 
 def empty_codes(runtime: Runtime, count: int, code_bytes: int) -> Codes:
@@ -34,13 +34,15 @@ def view_codes(runtime: Runtime, codes: Codes) -> CodesView:
 @functools.lru_cache(maxsize=256)
 def _sized_plan(
     runtime: Runtime, scan: ListScan, overrides: Overrides, budget: int
-) -> tuple[ListPlan, int]:
+) -> tuple[tuple[ListPlan, Any], int]:
+    """The plan, also as the extension takes it, and the bytes of its workspace."""
     plan = plan_lists(scan, runtime.card, overrides, budget)
     shape = scan.lists
     space = 0, shape.width, shape.columns, 0, 1.0, 0, shape.rotated
     quantiser = space, 0, shape.n_lists, 1.0, shape.parts, shape.part_width, shape.bits, 0
     batch = Matrix(0, shape.width, scan.itemsize == 8, 0, plan.batch)
-    return plan, runtime.native.search_lists_bytes(quantiser, batch, plan)
+    compiled = runtime.native.CompiledListPlan(plan)
+    return (plan, compiled), compiled.workspace_bytes(quantiser, batch)
 
 
 class GpuLists:
@@ -58,7 +60,9 @@ class GpuLists:
         borrowed = len(call.held)
         self.sizes, self._view = _arrange(call, quantiser, batches)
         self.nbytes = sum(array.nbytes for array in call.held[borrowed:])
-        self._vectors = _NO_VECTORS if vectors is None else call.view(vectors, metric)
+        searcher = functools.partial(call.native.ListSearcher, quantiser, self._view)
+        self._estimating = searcher(None)
+        self._measuring = searcher(None if vectors is None else call.view(vectors, metric))
         self._held = *call.held, vectors
         call.finish()  # any stream may use the lists from here on
 
@@ -97,11 +101,11 @@ class GpuLists:
     def search(
         self, queries: Array, k: int, n_probes: int, n_candidates: int | None
     ) -> tuple[Array, Array]:
-        vectors = _NO_VECTORS if n_candidates is None else self._vectors
+        searcher = self._estimating if n_candidates is None else self._measuring
         with Call(self._runtime, _MOST_WORKSPACE) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             matrix, n_probes = call.view(queries, self._metric), min(n_probes, self._shape.n_lists)
-            job = vectors, answers, n_candidates or k
+            job = searcher, answers, n_candidates or k
             plan = self._run_plan(call, matrix, *job, n_probes, None)
             if call.finish():
                 # With room for every row, only lists that hold too few leave a query unanswered.
@@ -118,7 +122,7 @@ class GpuLists:
         self,
         call: Call,
         queries: Matrix,
-        vectors: Matrix,
+        searcher: Any,
         answers: Answers,
         n_candidates: int,
         n_probes: int,
@@ -126,13 +130,10 @@ class GpuLists:
     ) -> ListPlan:
         sizes = queries.size, n_probes, n_candidates, self._most_tiles[n_probes - 1]
         scan = ListScan(self._shape, *sizes, 8 if queries.is_double else 4, again_by_tiles)
-        plan, workspace = call.workspace(_sized_plan, scan)
-        index = self._quantiser, self._view, vectors
+        (plan, compiled), workspace = call.workspace(_sized_plan, scan)
         for first in range(0, queries.size, plan.batch):
             batch = queries.part(first, plan.batch)
-            call.native.search_lists(
-                *index, batch, answers, plan, workspace, call.status, call.stream
-            )
+            searcher.search(batch, answers, compiled, workspace, call.status, call.stream)
         return plan
 
 

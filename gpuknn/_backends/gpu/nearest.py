@@ -81,11 +81,8 @@ def find_nearest_in_groups(
     itemsize = 8 if points.is_double else 4
     shape = NearestCentre(n_points, n_centres, points.width, itemsize, groups=groups)
     job = Nearest(points, centres, METRIC_CODES[shape.metric.name], out, 0)
-    if (
-        groups > 1
-        and sized_plan(call.runtime, shape, current_overrides(), call.budget)[0].kernel == "direct"
-    ):
-        call.native.nearest_direct(job, 0, call.stream, groups)
+    if sized_plan(call.runtime, shape, current_overrides(), call.budget)[0].kernel == "grouped":
+        call.native.nearest_grouped(job, groups, call.stream)
         return
 
     def run_of(rows: Matrix, size: int, group: int) -> Matrix:

@@ -20,12 +20,12 @@ _KEEPING_STEPS = 20
 _MOST_COARSE_BYTES = 192 << 20
 
 # In the cycles of one multiprocessor, as measured on an H100.
-_STEP_COST = 500
+_STEP_COST = 480
 """Decoding and multiplying one step of a tile."""
-_LISTED_COST = 30
-_LOOKUP_COST = 0.15
+_LISTED_COST = 65
+_LOOKUP_COST = 0.16
 _BYTE_COST = 1 / 25
-_TABLE_BLOCK_COST = 2000
+_TABLE_BLOCK_COST = 3000
 _TILE_LAUNCHES = 130_000
 """What the tile route's further kernels take, however little they have to do."""
 
@@ -177,8 +177,9 @@ def _folded(
     """Select ``k`` of up to ``count``. With twice as many folds, about 1.4 k pass their bound."""
     folds = min(count, 64 * ceil_div(2 * k, 64))
     threads = select_threads(k, scan.n_queries, card)
-    if threads == 128 and folds <= 64 and not measures:
-        threads = 64
+    if threads == 128 and folds <= 64:  # one warp waits at no barrier, and more blocks fit
+        work = k * scan.lists.width // 8 if measures else count
+        threads = 32 if work <= 1024 else 128 if measures else 64
     return FoldedSelect(plan_select(k, threads, itemsize, card, room=folds), folds)
 
 
@@ -204,7 +205,7 @@ def _sample_tiles(scan: ListScan) -> int:
 def _table_cost(scan: ListScan, card: Card) -> float:
     """The cycles that a search by tables takes."""
     lists = scan.lists
-    blocks = scan.n_probes * ceil_div(lists.usual, 4 * ROW_TILE)
+    blocks = scan.n_probes * max(1, lists.usual / (4 * ROW_TILE) + 0.5)
     row = lists.parts * _LOOKUP_COST if lists.bits else 4 * lists.columns * _BYTE_COST
     query = blocks * (_TABLE_BLOCK_COST + lists.book_bytes * _BYTE_COST)
     query += scan.n_probes * lists.usual * row + 4 * lists.n_lists * lists.columns * _BYTE_COST
@@ -229,8 +230,10 @@ def _tile_cost(scan: ListScan, card: Card) -> float:
 
 def _plan_table_scan(scan: ListScan, card: Card) -> TableScan:
     """Blocks share a table among more rows once there are enough of them to fill the card."""
-    tiles = scan.n_queries * scan.n_probes * ceil_div(scan.lists.usual, ROW_TILE)
-    block_tiles = min(4, ceil_div(tiles, card.multiprocessors))
+    room = (
+        card.multiprocessors / (scan.n_queries * scan.n_probes) - 0.5
+    )  # a last block is half full
+    block_tiles = min(4, math.ceil(scan.lists.usual / ROW_TILE / room)) if room > 0 else 4
     pieces = ceil_div(scan.lists.largest, block_tiles * ROW_TILE)
     return TableScan(block_tiles, pieces, scan.most_tiles)
 
@@ -259,7 +262,9 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample_tiles: int, room: int) ->
     spans = ceil_div(lists.largest, span * ROW_TILE)
     first_tiles = min(lists.n_tiles, scan.n_queries * scan.most_tiles)
     most_items = (pairs + _SLOT_PADDING) // QUERY_TILE * spans + first_tiles
-    return TileScan(coarse, sample_tiles, lists.keeps_sample, most_items, code_stages, resident, tiles)
+    return TileScan(
+        coarse, sample_tiles, lists.keeps_sample, most_items, code_stages, resident, tiles
+    )
 
 
 def _share_out_memory(lists: ListShape, card: Card) -> tuple[int, int, bool]:

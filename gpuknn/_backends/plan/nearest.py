@@ -8,11 +8,12 @@ from ..protocol import Metric
 from .target import Card, Overrides
 from .tiles import ROW_TILE, SHORT_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
 
-Kernel: TypeAlias = Literal["direct", "tensor", "unfused", "search"]
+Kernel: TypeAlias = Literal["direct", "tensor", "unfused", "search", "grouped"]
 
-_FUSED = ("direct", "tensor")
+_FUSED = ("direct", "tensor", "grouped")
 _MOST_DIRECT_BYTES = 64
 _MOST_TENSOR_CENTRES = 1 << 16
+_MOST_GROUPED_CENTRES = 256
 
 
 class NearestCentre(NamedTuple):
@@ -26,11 +27,11 @@ class NearestCentre(NamedTuple):
     trusting: bool = False
     """Whether one fp16 product may decide the labels."""
     groups: int = 1
-    """Problems of this shape side by side. Only ``"direct"`` runs them in one launch."""
+    """Problems of this shape side by side. Only ``"grouped"`` runs them in one launch."""
 
 
 class NearestPlan(NamedTuple):
-    """Which kernel finds each point's nearest centre. All four give the same labels."""
+    """Which kernel finds each point's nearest centre. The first four give the same labels."""
 
     kernel: Kernel
     """
@@ -38,6 +39,7 @@ class NearestPlan(NamedTuple):
     - ``"tensor"`` runs the tile loop, and measures close calls: Euclidean and cosine.
     - ``"unfused"`` stores tiles of distances, then reduces them: any metric.
     - ``"search"`` indexes the centres and searches them, as `NearestNeighbors` does.
+    - ``"grouped"`` takes all the parts of product quantisation at once: up to 16 floats each.
     """
     batch: int
     """Points at a time."""
@@ -148,7 +150,7 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
         )
     if "euclidean" in metric.name and width * itemsize <= _MOST_DIRECT_BYTES:
         registers = max(2, 1 << (width - 1).bit_length())
-        points = 512 * ceil_div(shape.groups * ceil_div(m, 512), card.multiprocessors)
-        all_groups = 2 * _LAUNCH + points * (n + 48) * (2 * registers + 2) / lanes
-        cycles["direct"] = all_groups / shape.groups
+        cycles["direct"] = 2 * _LAUNCH + each(512) * (n + 48) * (2 * registers + 2) / lanes
+        if shape.groups > 1 and itemsize == 4 and n <= _MOST_GROUPED_CENTRES:
+            cycles["grouped"] = _LAUNCH / shape.groups + spread * (n + 48) * (registers + 1) / lanes
     return cycles
