@@ -1,5 +1,5 @@
 // The native interface of the inverted-file indexes, under the rules of api.h.
-// gpuknn/_backends/protocol.py defines the terms.
+// gpuknn/_backends/protocol/lists.py defines the terms.
 #pragma once
 
 #include "api.h"

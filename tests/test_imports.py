@@ -58,7 +58,8 @@ def test_backends_know_neither_algorithms_nor_estimators():
 
 
 def test_protocol_depends_on_nothing_in_the_package():
-    assert not within(imports_under("_backends/protocol.py"), "gpuknn")
+    names = imports_under("_backends/protocol")
+    assert within(names, "gpuknn") == within(names, "gpuknn._backends.protocol")
 
 
 def test_cpu_backend_stands_alone():

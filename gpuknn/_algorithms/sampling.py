@@ -44,7 +44,7 @@ class Split:
         """Return the row numbers at ``count`` steps of the walk, from step ``first``."""
         n_rows, start = self._n_rows, self._start + first * self._stride
         # Remainders and temporaries are what cost time, so only one block's steps take them.
-        kind = np.int32 if n_rows < 2**31 else np.int64
+        kind: Any = np.int32 if n_rows < 2**31 else np.int64
         within = (np.arange(min(count, _BLOCK)) * self._stride % n_rows).astype(kind)
         steps = np.empty(count, kind)
         for at in range(0, count, _BLOCK):

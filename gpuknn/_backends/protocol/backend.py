@@ -1,0 +1,157 @@
+"""The operations that a backend offers to the algorithms."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .basics import Array, ExactIndex, Metric, Precision
+from .clusters import Partition
+from .graphs import Compression, Graph
+from .lists import Coder, Quantiser, Space
+
+
+class Backend(Protocol):
+    """Coarse operations, each about as wide as a fused kernel."""
+
+    @property
+    def name(self) -> str:
+        """What ``device_`` reports: ``"cpu"`` or ``"cuda:N"``."""
+
+    def scope(self, X: object) -> AbstractContextManager[object]:
+        """Make the device, and the stream that the owner of ``X`` works on, current.
+
+        Every other method is called inside such a scope.
+        """
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Allocate an array, or raise MemoryError."""
+
+    def host_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Allocate an array on the host that this backend can read in place."""
+
+    def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> Array:
+        """Bring a 2-D NumPy or CuPy array of any layout into this backend's memory."""
+
+    def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        """Bring a 1-D or 2-D array to the host, into a C-contiguous ``out`` if one is given."""
+
+    def prepare(self, rows: Array, metric: Metric) -> ExactIndex:
+        """Prepare ``rows`` for `knn`. The index keeps a reference to them.
+
+        Raises `BadValueError` if the metric cannot take one of their values.
+        """
+
+    def knn(self, index: Any, queries: Array, k: int, precision: Precision) -> tuple[Array, Array]:
+        """Return the distances and int64 row numbers of each query's ``k`` nearest rows.
+
+        ``queries`` are at least as precise as the rows, and give the distances their type. Each
+        answer is sorted by (distance, row) and does not depend on the other queries. Raises
+        `BadValueError` if the metric cannot take one of their values.
+        """
+
+    def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:
+        """Take one column out of the answers for rows ``first``, ``first + 1``, and so on.
+
+        Each loses its own number. If copies have crowded that out, so that all its distances are
+        equal, it loses its first entry; if nearer rows have, as under inner product, its last.
+        """
+
+    def pairwise(
+        self, X: Array, Y: Array, metric: Metric, precision: Precision, first: int | None = None
+    ) -> Array:
+        """Return the distances from each row of ``X`` to each row of ``Y``, both of one type.
+
+        If ``X`` is the rows of ``Y`` from ``first`` on, a row's distance to itself is exact at any
+        precision, except under inner product. A row of the result does not depend on the other rows
+        of ``X``. Raises `BadValueError` if the metric cannot take a value.
+        """
+
+    def nearest(
+        self, X: Array, Y: Array, metric: Metric, precision: Precision
+    ) -> tuple[Array, Array]:
+        """Return the distance from each row of ``X`` to the nearest row of ``Y``, and its number.
+
+        Both results are 1-D, and equal those of `knn` with ``k=1``. Raises `BadValueError` if the
+        metric cannot take a value.
+        """
+
+    def take(self, array: Array, rows: np.ndarray) -> Array:
+        """Gather rows of a 2-D array of floats or of int32, by their numbers on the host."""
+
+    def partition(
+        self,
+        rows: Array,
+        weights: np.ndarray | None,
+        metric: Metric,
+        precision: Precision,
+        groups: int = 1,
+    ) -> Partition:
+        """Prepare rows for k-means. It keeps a reference to them, and has no centres yet.
+
+        ``weights`` are finite float64 values on the host. Raises `BadValueError` if the rows are
+        not finite.
+        """
+
+    def project(self, space: Space, rows: Array) -> Array:
+        """Return the rows as points, of shape (n, columns), with coordinates kept within 2**40.
+
+        Raises `BadValueError` if the rows are not finite.
+        """
+
+    def residual_parts(self, quantiser: Quantiser, points: Array, labels: Array) -> Array:
+        """Return the residuals of points in these int32 lists, part by part.
+
+        The shape is (parts * n, part_width), and coordinates are kept within 2**15. This reads no
+        codebooks.
+        """
+
+    def coder(self, quantiser: Quantiser) -> Coder:
+        """Bring a quantiser into this backend's memory."""
+
+    def put(self, array: Array, rows: np.ndarray, values: np.ndarray) -> None:
+        """Overwrite distinct rows of a 2-D int32 array, with numbers and values from the host."""
+
+    def keep_neighbors(self, neighbors: Array, rows: np.ndarray, found: Array) -> None:
+        """Write the int64 answers for some rows into their lines of an int32 k-NN graph.
+
+        ``found`` has one column more. Each answer loses its own row or, without that, its last.
+        """
+
+    def descend(self, vectors: Array, metric: Metric, neighbors: Array) -> Array:
+        """Return a k-NN graph after one round of NN-descent.
+
+        A row's new line is the nearest, by (distance, row), of the other rows among: its line, its
+        first 16 reverse edges (see `prune_graph`), and the first 16 in the line of each of the
+        first 8 of either. Edges are reversed only from the first 16 places of a line.
+        """
+
+    def prune_graph(self, neighbors: Array, degree: int) -> Array:
+        """Return the int32 edges, ``degree`` for each row, that a k-NN graph is pruned to.
+
+        A line of ``neighbors`` has distinct other rows, nearest first, and at least ``degree``.
+
+        1. An edge from A to B has a detour for each row that comes before B in A's line, and has B
+           anywhere in its own. A keeps its first ``degree`` edges by (detours, place).
+        2. B's reverse edges go to the rows A that kept an edge to it, in order of (that edge's
+           place, ``(0x9E3779B1 * A + 0x85EBCA77 * B) % 2**32 >> 22``, A). The hash shares out
+           the copies of one row among their neighbours.
+        3. A row's edges are the first ``degree`` distinct rows among: the first
+           ``ceil(degree / 2)`` that it kept, its first ``degree // 2`` reverse edges, and the rest
+           that it kept.
+        """
+
+    def unreachable(self, edges: Array, entries: np.ndarray) -> np.ndarray:
+        """Return, ascending and on the host, the rows that no path from an entry leads to."""
+
+    def graph(
+        self, vectors: Array, edges: Array, entries: np.ndarray, compression: Compression
+    ) -> Graph:
+        """Prepare finite rows for search, from distinct entries whose numbers are on the host.
+
+        It keeps references to ``vectors`` and to ``edges``, and sees what `put` does to those. A
+        single row has edges of shape (1, 0).
+        """

@@ -1,0 +1,47 @@
+"""The terms that all the operations share."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+Array: TypeAlias = Any
+"""A C-contiguous array in a backend's own memory: NumPy on the CPU, CuPy on a GPU."""
+
+Precision: TypeAlias = Literal["exact", "3xtf32", "tf32"]
+
+
+class Metric(NamedTuple):
+    """A metric by its canonical name. Only ``"minkowski"`` reads ``p``."""
+
+    name: str
+    p: float = 2.0
+
+    @property
+    def has_product_form(self) -> bool:
+        """Whether the distance can be written with one dot product."""
+        return self.name in ("euclidean", "sqeuclidean", "cosine", "correlation", "inner_product")
+
+    @property
+    def takes_distributions(self) -> bool:
+        """Whether rows must not be negative, and are divided by their sums."""
+        return self.name in ("hellinger", "jensenshannon")
+
+
+class ExactIndex(Protocol):
+    """Rows prepared for exact search. Never changed once built, so threads can share it."""
+
+    @property
+    def rows(self) -> Array:
+        """The float32 or float64 rows, as they were given."""
+
+    @property
+    def metric(self) -> Metric:
+        """The metric that the rows were prepared for."""
+
+
+class BadValueError(ValueError):
+    """A backend met a value that it cannot take. The caller rewords it as scikit-learn would."""
+
+    def __init__(self, kind: Literal["nan", "infinity", "negative"]) -> None:
+        super().__init__(kind)
+        self.kind = kind
