@@ -1,4 +1,4 @@
-"""Builds gpuknn's one extension: the Cython wrapper, linked with every kernel under cuda/.
+"""Builds gpuknn's extensions: the CPU's graph loops, and the wrapper of every kernel under cuda/.
 
 doc/install.md describes the GPUKNN_* environment variables read here.
 """
@@ -20,16 +20,29 @@ sys.path.insert(0, str(Path(__file__).parent))  # Build front ends leave it off 
 from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc
 
 CUDA_SOURCES = Path("cuda")
+CPU_BACKEND = Path("gpuknn", "_backends", "cpu")
 WRAPPER = Path("gpuknn", "_backends", "gpu")
 OBJECT_CACHE = Path("build", "nvcc")  # Not build_temp, which editable installs throw away.
+LIMITED_API = ("Py_LIMITED_API", "0x030B0000")
 
-NATIVE = Extension(
+CPU_NATIVE = Extension(
+    "gpuknn._backends.cpu._native",
+    sources=[str(CPU_BACKEND / "_native.pyx")],
+    depends=[*map(str, CPU_BACKEND.glob("*.pxi"))],
+    language="c++",
+    define_macros=[LIMITED_API],
+    py_limited_api=True,
+    # Many Pythons are configured with -O2, which may leave the distance loop scalar.
+    extra_compile_args=[] if sys.platform == "win32" else ["-std=c++17", "-O3", "-g0"],
+)
+
+GPU_NATIVE = Extension(
     "gpuknn._backends.gpu._native",
     sources=[str(WRAPPER / "_native.pyx")],
     depends=[*map(str, [*CUDA_SOURCES.glob("*.h"), *WRAPPER.glob("*.px[di]")])],
     language="c++",
     include_dirs=[str(CUDA_SOURCES)],
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    define_macros=[LIMITED_API],
     py_limited_api=True,
     # Cython generates struct converters that nothing calls.
     extra_compile_args=["-std=c++17", "-g0", "-fvisibility=hidden", "-Wno-unused-function"],
@@ -39,15 +52,20 @@ NATIVE = Extension(
 )
 
 
-class BuildWithCuda(build_ext):
-    """Runs Cython and nvcc, then leaves compiling the wrapper and linking to setuptools."""
+class BuildExtensions(build_ext):
+    """Runs Cython and nvcc, then leaves compiling the C++ and linking to setuptools."""
 
     def build_extension(self, ext: Extension) -> None:
         from Cython.Build import cythonize
 
-        (wrapper,) = cythonize(ext, build_dir=self.build_temp, force=self.force, language_level=3)
+        (module,) = cythonize(ext, build_dir=self.build_temp, force=self.force, language_level=3)
         ext = copy.copy(ext)  # The original lists the files that belong in the sdist.
-        ext.sources = wrapper.sources
+        ext.sources = module.sources
+        if ext.name == GPU_NATIVE.name:
+            self._add_kernels(ext)
+        super().build_extension(ext)
+
+    def _add_kernels(self, ext: Extension) -> None:
         try:
             nvcc = Nvcc(find_nvcc())
             ext.extra_objects = self._compile_kernels(nvcc)
@@ -55,7 +73,6 @@ class BuildWithCuda(build_ext):
         except BuildError as error:
             raise CompileError(str(error)) from None
         ext.depends = [*ext.depends, *ext.extra_objects, self._record(ext.extra_objects)]
-        super().build_extension(ext)
 
     def _compile_kernels(self, nvcc: Nvcc) -> list[str]:
         targets = Targets.parse(os.environ.get("GPUKNN_CUDA_ARCHS", ""))
@@ -78,11 +95,10 @@ class BuildWithCuda(build_ext):
         return str(path)
 
 
-if sys.platform == "linux" and os.environ.get("GPUKNN_NO_CUDA", "") in ("", "0"):
-    setup(
-        ext_modules=[NATIVE],
-        cmdclass={"build_ext": BuildWithCuda},
-        options={"bdist_wheel": {"py_limited_api": "cp311"}},
-    )
-else:
-    setup()
+with_cuda = sys.platform == "linux" and os.environ.get("GPUKNN_NO_CUDA", "") in ("", "0")
+
+setup(
+    ext_modules=[CPU_NATIVE, GPU_NATIVE] if with_cuda else [CPU_NATIVE],
+    cmdclass={"build_ext": BuildExtensions},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,4 +1,4 @@
-"""The backend in plain NumPy: the fallback for users, and the reference for the GPU.
+"""The backend in NumPy: the fallback for users, and the reference for the GPU.
 
 ``distances`` defines the metrics that a matrix product can estimate, and ``direct`` the others.
 ``screens`` makes such estimates and bounds their error; ``search`` uses them to discard rows and
@@ -10,6 +10,9 @@ keeps the costs of k-means++, and ``partition`` holds them together.
 
 For inverted-file indexes, ``points`` projects rows, ``coder`` encodes them with ``codewords``, and
 ``lists`` searches them with the scores of ``estimates``.
+
+For graph indexes, ``edges`` builds a graph and ``graph`` searches it. Their inner loops are the
+only compiled code: ``_native``, which ``extension`` loads.
 """
 
 from .backend import CpuBackend

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..protocol import BadValueError, Metric, Precision, Quantiser, Space
+from ..protocol import BadValueError, Compression, Metric, Precision, Quantiser, Space
+from .checks import check_finite
 from .coder import CpuCoder
+from .edges import as_row_numbers, descend, prune, unreachable, without_own
+from .graph import CpuGraph
 from .labels import LABELLED_METRICS, MOST_CENTRES, FramedRows, label_rows, labelled_distances
 from .matrix import distance_matrix
 from .parallel import Workers, map_row_ranges, map_tasks, pass_work, slices, split_search
@@ -138,7 +141,7 @@ class CpuBackend:
         if metric.name not in LABELLED_METRICS or len(Y) > MOST_CENTRES:
             distances, indices = self.knn(self.prepare(Y, metric), X, 1, precision)
             return distances[:, 0], indices[:, 0]
-        self._check_finite(Y)
+        check_finite(Y, self.n_threads)
         framed, Y = self._frame_rows(X, metric), Y.astype(X.dtype, copy=False)
         labels = label_rows(framed, Y)
         return labelled_distances(framed, Y, labels, metric, X.dtype), labels.astype(np.int64)
@@ -158,7 +161,7 @@ class CpuBackend:
         return CpuPartition(self._frame_rows(rows, metric), weights, groups)
 
     def project(self, space: Space, rows: np.ndarray) -> np.ndarray:
-        self._check_finite(rows)
+        check_finite(rows, self.n_threads)
         points = np.empty((len(rows), space.columns), np.float32)
 
         def project_tile(tile: slice) -> None:
@@ -180,22 +183,35 @@ class CpuBackend:
     def coder(self, quantiser: Quantiser) -> CpuCoder:
         return CpuCoder(self, quantiser, self.n_threads)
 
+    def put(self, array: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+        array[rows] = values
+
+    def keep_neighbors(self, neighbors: np.ndarray, rows: np.ndarray, found: np.ndarray) -> None:
+        neighbors[rows] = found[without_own(found, rows)].reshape(len(rows), neighbors.shape[1])
+
+    def descend(self, vectors: np.ndarray, metric: Metric, neighbors: np.ndarray) -> np.ndarray:
+        return descend(vectors, metric, neighbors, Workers(self.n_threads))
+
+    def prune_graph(self, neighbors: np.ndarray, degree: int) -> np.ndarray:
+        return prune(neighbors, degree, Workers(self.n_threads))
+
+    def unreachable(self, edges: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        return unreachable(edges, entries)
+
+    def graph(
+        self, vectors: np.ndarray, edges: np.ndarray, entries: np.ndarray, compression: Compression
+    ) -> CpuGraph:
+        """Walk the vectors themselves, whatever the ``compression``."""
+        entries = as_row_numbers(entries, len(vectors))
+        return CpuGraph(self, vectors, compression.space.metric, edges, entries, self.n_threads)
+
     def _frame_rows(self, rows: np.ndarray, metric: Metric) -> FramedRows:
         framed = FramedRows(rows, metric, self.n_threads)
         if np.isnan(framed.norms).any():  # Finite norms save a pass over the rows.
-            self._check_finite(rows)
+            check_finite(rows, self.n_threads)
         return framed
 
     def _check_values(self, X: np.ndarray, metric: Metric) -> None:
-        self._check_finite(X)
+        check_finite(X, self.n_threads)
         if metric.takes_distributions and X.min() < 0:
             raise BadValueError("negative")
-
-    def _check_finite(self, X: np.ndarray) -> None:
-        """Raise `BadValueError` for NaN or infinity, as a rule in one pass and with no copy."""
-        sums = map_row_ranges(lambda rows: np.einsum("ij->", X[rows]), X.shape, self.n_threads)
-        if np.isfinite(sums).all():
-            return
-        extremes = np.array([X.min(), X.max()])  # A sum may only have overflowed.
-        if not np.isfinite(extremes).all():
-            raise BadValueError("nan" if np.isnan(extremes).any() else "infinity")

@@ -55,6 +55,9 @@ class CpuLists:
     def nbytes(self) -> int:
         return self._rows.nbytes + self._codes.nbytes + self._norms.nbytes
 
+    def order(self) -> np.ndarray:
+        return self._rows.astype(np.int64)
+
     def codes(self) -> Codes:
         positions = np.argsort(self._rows)
         labels = np.arange(len(self.sizes), dtype=np.int32).repeat(self.sizes)

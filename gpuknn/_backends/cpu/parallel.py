@@ -203,6 +203,11 @@ def pass_work(n_rows: int, width: int) -> int:
     return _WORK_PER_VALUE * n_rows * (width + 16)
 
 
+def gather_work(n_rows: int, width: int) -> int:
+    """The work of scoring this many rows from anywhere in memory, in compiled code."""
+    return _WORK_PER_DIRECT_TERM * n_rows * (width + 64)
+
+
 def count_workers(work: int, n_threads: int | None) -> int:
     """The threads that this much work is worth: none if it is best left on the calling one."""
     worthwhile = work // _MIN_WORK_PER_THREAD

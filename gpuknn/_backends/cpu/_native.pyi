@@ -1,0 +1,30 @@
+import numpy as np
+
+def walk(
+    vectors: np.ndarray,
+    metric: str,
+    edges: np.ndarray,
+    entries: np.ndarray,
+    queries: np.ndarray,
+    hidden: np.ndarray | None,
+    itopk_size: int,
+    search_width: int,
+    out: np.ndarray,
+) -> None:
+    """Write the best rows of each float64 query's walk, then -1s. Row numbers are int32."""
+
+def rank(
+    vectors: np.ndarray,
+    metric: str,
+    candidates: np.ndarray,
+    queries: np.ndarray,
+    hidden: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Like `walk`, but each query meets only the distinct rows in its line of ``candidates``."""
+
+def reach(edges: np.ndarray, entries: np.ndarray, out: np.ndarray) -> None:
+    """Set the byte of each row that a path from an entry leads to."""
+
+def count_detours(neighbors: np.ndarray, first: int, out: np.ndarray) -> None:
+    """Write the uint16 number of detours of each edge, for the rows from ``first`` on."""

@@ -1,0 +1,248 @@
+# cython: language_level=3, wraparound=False, cdivision=True, show_performance_hints=False
+# distutils: language = c++
+"""The loops over a graph that NumPy cannot express. They release the GIL, and share no state.
+
+Indexing is bounds-checked, and a row number is checked by `Visited` before it becomes an address.
+"""
+
+cimport cython
+from libc.limits cimport INT_MAX
+from libc.math cimport INFINITY, fabs, isnan, sqrt
+from libc.stdint cimport uint16_t
+from libcpp.algorithm cimport pop_heap, push_heap, sort_heap
+from libcpp.utility cimport pair
+from libcpp.vector cimport vector
+
+include "_native_scores.pxi"
+
+ctypedef pair[double, int] Scored
+
+
+@cython.final
+cdef class Visited:
+    """A set of row numbers that remembers their order, and is emptied in time with its size."""
+
+    cdef vector[unsigned int] bits
+    cdef vector[int] rows
+    cdef Py_ssize_t n_rows
+
+    def __cinit__(self, Py_ssize_t n_rows):
+        self.n_rows = n_rows
+        self.bits.resize(n_rows // 32 + 1)
+
+    cdef inline int add(self, int row) except -1 nogil:
+        if not 0 <= row < self.n_rows:
+            raise_out_of_range(row, self.n_rows)
+        cdef unsigned int bit = 1u << (row & 31)
+        if not self.bits[row >> 5] & bit:
+            self.bits[row >> 5] |= bit
+            self.rows.push_back(row)
+        return 0
+
+    cdef int add_all(self, const int* rows, Py_ssize_t count) except -1 nogil:
+        cdef Py_ssize_t i
+        for i in range(count):
+            self.add(rows[i])
+        return 0
+
+    cdef void clear(self) noexcept nogil:
+        cdef int row
+        for row in self.rows:
+            self.bits[row >> 5] = 0
+        self.rows.clear()
+
+
+cdef int raise_out_of_range(int row, Py_ssize_t n_rows) except -1 with gil:
+    raise IndexError(f"Row {row} is out of range for a graph of {n_rows} rows.")
+
+
+@cython.final
+cdef class Walker:
+    """Keeps the best ``capacity`` rows, by (score, row), of those that it is led to."""
+
+    cdef Scorer scorer
+    cdef Visited visited
+    cdef size_t capacity, n_scored
+    cdef vector[Scored] best  # A heap with the worst on top.
+    cdef vector[Scored] unfollowed  # Negated, so a heap with the best on top.
+
+    def __cinit__(self, vectors, str metric, Py_ssize_t capacity):
+        if capacity < 1:
+            raise ValueError(f"A walk must keep at least one row, not {capacity}.")
+        self.scorer = Scorer(vectors, metric)
+        self.visited = Visited(self.scorer.n_rows)
+        self.capacity = capacity
+
+    cdef void start(self, const double* query) noexcept nogil:
+        self.scorer.aim(query)
+        self.best.clear()
+        self.unfollowed.clear()
+        self.visited.clear()
+        self.n_scored = 0
+
+    cdef int hide(self, int row) except -1 nogil:
+        """Make a row count as scored. This must come straight after `start`."""
+        self.visited.add(row)
+        self.n_scored = 1
+        return 0
+
+    cdef int score_new_rows(self) except -1 nogil:
+        cdef const int* rows = self.visited.rows.data()
+        cdef size_t i, end = self.visited.rows.size(), ahead = 4
+        for i in range(self.n_scored, min(self.n_scored + ahead, end)):
+            self.scorer.fetch(rows[i])
+        for i in range(self.n_scored, end):
+            if i + ahead < end:
+                self.scorer.fetch(rows[i + ahead])
+            self.offer(Scored(self.scorer.score(rows[i]), rows[i]))
+        self.n_scored = end
+        return 0
+
+    cdef inline int offer(self, Scored item) except -1 nogil:
+        if self.best.size() == self.capacity:
+            if self.best.front() < item:
+                return 0
+            pop(self.best)
+        push(self.best, item)
+        push(self.unfollowed, negated(item))
+        return 0
+
+    cdef int next_to_follow(self) noexcept nogil:
+        """Return the best row in hand that has not been returned yet, or -1."""
+        if self.unfollowed.empty() or self.best.front() < negated(self.unfollowed.front()):
+            return -1
+        return -pop(self.unfollowed).second
+
+    cdef void finish(self, int* out, size_t count) noexcept nogil:
+        cdef size_t i
+        sort_heap(self.best.begin(), self.best.end())
+        for i in range(count):
+            out[i] = self.best[i].second if i < self.best.size() else -1
+
+
+cdef inline Scored negated(Scored item) noexcept nogil:
+    item.first, item.second = -item.first, -item.second
+    return item
+
+
+cdef inline int push(vector[Scored]& heap, Scored item) except -1 nogil:
+    heap.push_back(item)
+    push_heap(heap.begin(), heap.end())
+    return 0
+
+
+cdef inline Scored pop(vector[Scored]& heap) noexcept nogil:
+    cdef Scored top = heap.front()
+    pop_heap(heap.begin(), heap.end())
+    heap.pop_back()
+    return top
+
+
+cdef inline int follow(Visited visited, const int[:, ::1] edges, Py_ssize_t row) except -1 nogil:
+    return visited.add_all(&edges[row, 0], edges.shape[1]) if edges.shape[1] else 0
+
+
+def walk(
+    vectors,
+    str metric,
+    const int[:, ::1] edges,
+    const int[::1] entries,
+    const double[:, ::1] queries,
+    const int[::1] hidden,
+    Py_ssize_t itopk_size,
+    Py_ssize_t search_width,
+    int[:, ::1] out,
+):
+    cdef Walker walker = walker_for(vectors, metric, itopk_size, queries)
+    cdef Py_ssize_t i, n_followed
+    cdef int row
+    with nogil:
+        for i in range(queries.shape[0]):
+            walker.start(&queries[i, 0])
+            if hidden is not None:
+                walker.hide(hidden[i])
+            if entries.shape[0]:
+                walker.visited.add_all(&entries[0], entries.shape[0])
+            n_followed = 1
+            while n_followed:
+                walker.score_new_rows()
+                n_followed = 0
+                while n_followed < search_width:
+                    row = walker.next_to_follow()
+                    if row < 0:
+                        break
+                    follow(walker.visited, edges, row)
+                    n_followed += 1
+            walker.finish(&out[i, 0], out.shape[1])
+
+
+def rank(
+    vectors,
+    str metric,
+    const int[:, ::1] candidates,
+    const double[:, ::1] queries,
+    const int[::1] hidden not None,
+    int[:, ::1] out,
+):
+    cdef Walker walker = walker_for(vectors, metric, out.shape[1], queries)
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(queries.shape[0]):
+            walker.start(&queries[i, 0])
+            walker.hide(hidden[i])
+            follow(walker.visited, candidates, i)
+            walker.score_new_rows()
+            walker.finish(&out[i, 0], out.shape[1])
+
+
+cdef Walker walker_for(vectors, str metric, Py_ssize_t capacity, const double[:, ::1] queries):
+    if queries.shape[1] != vectors.shape[1]:
+        raise ValueError(f"The queries are {queries.shape[1]} wide, the rows {vectors.shape[1]}.")
+    return Walker(vectors, metric, capacity)
+
+
+def reach(const int[:, ::1] edges, const int[::1] entries, unsigned char[::1] out):
+    cdef Visited visited = Visited(edges.shape[0])
+    cdef size_t i = 0
+    with nogil:
+        if entries.shape[0]:
+            visited.add_all(&entries[0], entries.shape[0])
+        while i < visited.rows.size():
+            out[visited.rows[i]] = True
+            follow(visited, edges, visited.rows[i])
+            i += 1
+
+
+def count_detours(const int[:, ::1] neighbors, Py_ssize_t first, uint16_t[:, ::1] out):
+    cdef Py_ssize_t n_rows = neighbors.shape[0], width = neighbors.shape[1], i, j, via
+    cdef vector[uint16_t] places = vector[uint16_t](n_rows)  # In this line, or 0.
+    cdef const int* line
+    cdef const int* onward
+    cdef uint16_t* detours
+    cdef uint16_t place
+    if not out.shape[1] == width < 2**16:
+        raise ValueError(f"Cannot count {out.shape[1]} detours in lines of {width}.")
+    with nogil:
+        for i in range(out.shape[0]):
+            line, detours = checked_line(neighbors, first + i), &out[i, 0]
+            for j in range(width):
+                places[line[j]], detours[j] = <uint16_t>j, 0
+            for via in range(width - 1):
+                onward = checked_line(neighbors, line[via])
+                for j in range(width):
+                    place = places[onward[j]]
+                    if place > via:
+                        detours[place] += 1
+            for j in range(width):
+                places[line[j]] = 0
+
+
+cdef inline const int* checked_line(const int[:, ::1] graph, Py_ssize_t row) except NULL nogil:
+    cdef const int* line = &graph[row, 0]
+    cdef unsigned int largest = 0
+    cdef Py_ssize_t j
+    for j in range(graph.shape[1]):
+        largest = max(largest, <unsigned int>line[j])
+    if largest > INT_MAX or largest >= graph.shape[0]:
+        raise_out_of_range(<int>largest, graph.shape[0])
+    return line
