@@ -5,11 +5,12 @@ from ._config import config_context, get_config, set_config
 from ._show_versions import show_versions
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
 from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
-from .neighbors import IVFFlatIndex, IVFPQIndex, NearestNeighbors
+from .neighbors import CAGRAIndex, IVFFlatIndex, IVFPQIndex, NearestNeighbors
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CAGRAIndex",
     "IVFFlatIndex",
     "IVFPQIndex",
     "KMeans",

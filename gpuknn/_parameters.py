@@ -15,9 +15,6 @@ INTEGERS = (int, Integral)
 _REALS = (int, float, Real)
 
 
-_INTEGERS = (int, Integral)  # the first is much quicker to test
-
-
 class InvalidParameterError(ValueError, TypeError):
     """A parameter has the wrong type or value."""
 

@@ -14,9 +14,9 @@ _BATCH_BYTES = 256 << 20
 """The most that a batch of rows, with its answers, takes in the backend's memory."""
 
 
-def batch_size(count: int, row_bytes: int) -> int:
+def batch_size(count: int, row_bytes: int, most_bytes: int = _BATCH_BYTES) -> int:
     """Return the size that cuts ``count`` rows into the fewest batches that fit, about equal."""
-    room = min(_BATCH_BYTES, (get_setting("memory_limit") or 2 * _BATCH_BYTES) // 2)
+    room = min(most_bytes, (get_setting("memory_limit") or 2 * most_bytes) // 2)
     n_batches = -(-count // max(1, room // row_bytes))
     return -(-count // n_batches)
 

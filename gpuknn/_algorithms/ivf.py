@@ -44,6 +44,12 @@ def fill_lists(
     return coder.arrange(encoded, vectors), vectors
 
 
+def lists_over(backend: Backend, quantiser: Quantiser, vectors: Array) -> Lists:
+    """As `fill_lists`, for rows that are in the backend's memory already and are not copied."""
+    coder, batches = backend.coder(quantiser), row_batches(vectors.shape, vectors.dtype)
+    return coder.arrange([coder.encode(vectors[batch]) for batch in batches], vectors)
+
+
 def restore_lists(
     backend: Backend, quantiser: Quantiser, codes: Codes, rows: np.ndarray | None, store: Store
 ) -> tuple[Lists, Array | None]:

@@ -59,6 +59,14 @@ def choose_space(rows: np.ndarray, metric: Metric, parts: int) -> tuple[Space, n
     return Space(metric, median + offset / unit, scale, None, parts), features
 
 
+def features_of(space: Space, rows: np.ndarray) -> np.ndarray:
+    """Map rows to their float64 coordinates in an unrotated space, with no padding."""
+    assert space.rotation is None
+    features = (unit_vectors(rows) if space.metric.name == "cosine" else rows) - space.mean
+    features *= space.scale
+    return features
+
+
 def rows_of(space: Space, points: np.ndarray) -> np.ndarray:
     """Map points back to float64 rows, which under cosine are about unit vectors."""
     features = points[:, space.places()]

@@ -9,12 +9,17 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from .._backends.protocol import Backend, ExactIndex, Metric
+from .._backends.protocol import Backend, ExactIndex, Metric, Quantiser, Space
 from .._interchange import HOST, Origin
 
 Structure = TypeVar("Structure")
 
 _FORMAT = 1
+
+
+def fields_after_first(record: Space | Quantiser) -> dict[str, Any]:
+    """Return a space without its metric, or a quantiser without its space, for a pickle."""
+    return dict(zip(record._fields[1:], record[1:], strict=True))
 
 
 class Fitted(ABC, Generic[Structure]):
@@ -57,6 +62,8 @@ class Fitted(ABC, Generic[Structure]):
     def _on_host(self, array: Any) -> np.ndarray:
         if self._placed is None or isinstance(array, np.ndarray):
             return np.asarray(array)
+        if not array.size:
+            return np.empty(array.shape, array.dtype)
         backend = self._placed[0]
         with backend.scope(None):
             return backend.to_numpy(array)

@@ -9,7 +9,7 @@ import numpy as np
 from .._algorithms.ivf import DecodedRows, Store, restore_lists
 from .._backends.protocol import Array, Backend, Codes, Lists, Quantiser, Space
 from .._interchange import Origin
-from ._fitted import Fitted
+from ._fitted import Fitted, fields_after_first
 
 
 class FittedLists(Fitted[Lists]):
@@ -66,10 +66,9 @@ class FittedLists(Fitted[Lists]):
         return lists
 
     def _state(self) -> dict[str, Any]:
-        (_, mean, scale, rotation, parts), centres, gain, codebooks = self.quantiser
         return {
-            "space": {"mean": mean, "scale": scale, "rotation": rotation, "parts": parts},
-            "quantiser": {"centres": centres, "gain": gain, "codebooks": codebooks},
+            "space": fields_after_first(self.quantiser.space),
+            "quantiser": fields_after_first(self.quantiser),
             "codes": self._codes()._asdict(),
             "vectors": None if self.vectors is None else self._on_host(self.vectors),
             "store": self.store,

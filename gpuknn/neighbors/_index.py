@@ -295,7 +295,7 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
         are_rows: bool,
     ) -> None:
         """Tune the index of ``X`` with some rows of ``source``, which may be ``X`` itself."""
-        backend, structure = self._fitted.placed(self._backend_after_pickle)
+        backend, _ = self._fitted.placed(self._backend_after_pickle)
         most_k = len(X) - are_rows
         k = min(int(self.n_neighbors), most_k)
         counts = plan_queries(k, most_k, len(numbers))
@@ -304,10 +304,8 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
         truths = find_truths(backend, X, storage_dtype(X), metric, queries, own, counts)
 
         def measure(k: int, setting: Setting) -> np.ndarray:
-            found = self._searcher(structure, k, setting, are_rows)(queries[: counts[k]])
-            distances, indices = map(backend.to_numpy, found)
-            if are_rows:
-                distances, indices = without_own(distances, indices, numbers[: counts[k]])
+            rows = numbers[: counts[k]] if are_rows else None
+            distances, indices = self._trial(queries[: counts[k]], rows, k, setting)
             return truths[k].recalls(None if self._returns_estimates() else distances, indices)
 
         schedule, recall = calibrate(counts, self._knobs, measure, float(target))
@@ -319,6 +317,15 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
                 stacklevel=3 + are_rows,
             )
         self._schedule, self.recall_ = schedule, recall
+
+    def _trial(
+        self, queries: Array, own: np.ndarray | None, k: int, tuned: Setting
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Answer on the host. If the queries are the rows ``own``, they do not find themselves."""
+        backend, structure = self._fitted.placed(self._backend_after_pickle)
+        found = self._searcher(structure, k, tuned, own is not None)(queries)
+        distances, indices = map(backend.to_numpy, found)
+        return (distances, indices) if own is None else without_own(distances, indices, own)
 
     def _advice(self) -> str:
         """Say what would raise a recall that calibration cannot."""

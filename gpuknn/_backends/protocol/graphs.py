@@ -53,13 +53,18 @@ class Graph(Protocol):
     def with_entries(self, entries: np.ndarray) -> Graph:
         """Return the same graph, sharing its memory, with other entries."""
 
-    def search(self, queries: Array, k: int, walk: Walk) -> tuple[Array, Array]:
+    def search(
+        self, queries: Array, k: int, walk: Walk, hidden: Array | None = None
+    ) -> tuple[Array, Array]:
         """Return the distances and int64 row numbers of ``k`` distinct rows for each query.
 
         A walk starts from the nearest entry and some of the next nearest. It keeps the best rows
         that it has seen, and ends when it has followed the edges of them all. It cannot answer if
         it reaches fewer than ``k`` rows, or if ``itopk_size`` is in the thousands and so beyond a
         GPU's shared memory.
+
+        ``hidden`` has an int32 row for each query, which its walk never visits, even as an entry.
+        An exact search in the walk's place may return that row.
 
         Distances are those of `Backend.knn`, and each answer is sorted by (distance, row). Raises
         `BadValueError` if a query is not finite.

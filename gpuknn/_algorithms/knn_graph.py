@@ -1,0 +1,170 @@
+"""Finds every row's nearest other rows, as the graph that a graph index is pruned from."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend, Metric, Quantiser
+from .batches import batch_size, query_bytes
+from .ivf import fewest_candidates, lists_over
+from .quantiser import Layout, train_quantiser, usual_lists, usual_parts
+from .recall import Truth, without_own
+from .sampling import Split
+
+BuildAlgo: TypeAlias = Literal["brute_force", "ivf_pq", "nn_descent"]
+
+_BATCH_ROWS = 100_000
+_BATCH_BYTES = 512 << 20
+
+_SAMPLE_ROWS = 500
+_MEASURED_NEIGHBORS = 32
+_AIM = 0.9
+"""The recall of those first neighbours beyond which the pruned graph is hardly any better."""
+
+_PROBED_SHARE = 0.04
+_PROBE_CAPS = 8, 32
+"""That share of the lists is the most that a row probes, kept within this range."""
+_PROBE_STEP = 1.25
+_SCANNED_PER_NEIGHBOR = 4
+"""The fewest rows that are scanned, so that the end of a line is near its row too."""
+_PQ_REFINE_RATIO = 2
+
+_MOST_ROUNDS = 3
+_LEAST_ROUND_GAIN = 0.02
+
+_GPU_SECONDS = 3e-15, 60, 1e-7, 0.025
+_CPU_SECONDS = 3e-11, 40, 1e-4, 0.1
+"""For each feature of a pair of rows in an exact search; the features that a pair's selection is
+worth; and what lists take beyond an exact search's selection, for each row and in all."""
+
+
+def choose_build_algo(backend: Backend, n_rows: int, width: int) -> BuildAlgo:
+    """Return the quickest way to a graph of this many rows."""
+    per_feature, selection, per_row, fixed = _CPU_SECONDS if backend.name == "cpu" else _GPU_SECONDS
+    exact = n_rows**2 * (width + selection) * per_feature
+    return "brute_force" if exact <= fixed + n_rows * per_row else "nn_descent"
+
+
+def knn_graph(
+    backend: Backend,
+    vectors: Array,
+    metric: Metric,
+    degree: int,
+    algo: BuildAlgo,
+    split: Split,
+    random_state: np.random.RandomState,
+) -> Array:
+    """Return the int32 numbers of ``degree`` other rows for each row, nearest first.
+
+    Raises `BadValueError` if the rows are not finite.
+    """
+    if algo == "brute_force":
+        return _search_exactly(backend, vectors, metric, degree)
+
+    n_rows, width = vectors.shape
+    layout = Layout(usual_lists(n_rows))
+    if algo == "ivf_pq":
+        layout = layout._replace(parts=usual_parts(width), bits=8)
+    sample = _Sample(backend, vectors, metric, degree, split)
+    quantiser = train_quantiser(
+        backend, vectors, vectors.dtype, metric, layout, split, random_state
+    )
+    neighbors = _search_lists(backend, vectors, quantiser, degree, sample)
+    if algo == "ivf_pq":
+        return neighbors
+
+    before, recall = -math.inf, sample.recall_of_graph(neighbors)
+    for _ in range(_MOST_ROUNDS):
+        if recall >= _AIM or recall < before + _LEAST_ROUND_GAIN:
+            break
+        neighbors = backend.descend(vectors, metric, neighbors)
+        before, recall = recall, sample.recall_of_graph(neighbors)
+    return neighbors
+
+
+class _Sample:
+    """A few rows and their true first neighbours, which tell how good a graph is."""
+
+    def __init__(
+        self, backend: Backend, vectors: Array, metric: Metric, degree: int, split: Split
+    ) -> None:
+        self._backend, self._numbers = backend, split.held_out()[:_SAMPLE_ROWS]
+        self.rows = backend.take(vectors, self._numbers)
+        k = min(degree, _MEASURED_NEIGHBORS)
+        with_ties = min(fewest_candidates(k), len(vectors))
+        found = backend.knn(backend.prepare(vectors, metric), self.rows, with_ties, "exact")
+        distances, indices = map(backend.to_numpy, found)
+        self._truth = Truth(k, *without_own(distances, indices, self._numbers))
+
+    def recall_of_answers(self, found: Array) -> float:
+        """Measure the answers to `rows`, which may hold those rows themselves."""
+        indices = self._backend.to_numpy(found)
+        return self._recall(without_own(indices, indices, self._numbers)[1])
+
+    def recall_of_graph(self, neighbors: Array) -> float:
+        """Measure a k-NN graph of all the rows."""
+        return self._recall(self._backend.to_numpy(self._backend.take(neighbors, self._numbers)))
+
+    def _recall(self, lines: np.ndarray) -> float:
+        return float(self._truth.recalls(None, lines[:, : self._truth.k]).mean())
+
+
+def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: int) -> Array:
+    index = backend.prepare(vectors, metric)
+
+    def search(rows: Array) -> Array:
+        return backend.knn(index, rows, degree + 1, "exact")[1]
+
+    return _fill(backend, vectors, degree, np.arange(len(vectors)), search)
+
+
+def _search_lists(
+    backend: Backend, vectors: Array, quantiser: Quantiser, degree: int, sample: _Sample
+) -> Array:
+    """Search as few lists as reach the aim. Flat ones rank well enough with no re-ranking."""
+    lists, k = lists_over(backend, quantiser, vectors), degree + 1
+    n_candidates = min(_PQ_REFINE_RATIO * k, len(vectors)) if quantiser.bits else None
+
+    def search(rows: Array, n_probes: int) -> Array:
+        return lists.search(rows, k, n_probes, n_candidates)[1]
+
+    def is_enough(n_probes: int) -> bool:
+        return sample.recall_of_answers(search(sample.rows, n_probes)) >= _AIM
+
+    choices = _probe_choices(len(vectors), len(quantiser.centres), degree)
+    n_probes = choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=is_enough)]
+    # In the lists' order, the rows of a batch probe few lists between them.
+    return _fill(backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes))
+
+
+def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
+    """Return the numbers of probes that are worth trying, ascending."""
+    cap = min(max(round(_PROBED_SHARE * n_lists), _PROBE_CAPS[0]), _PROBE_CAPS[1], n_lists)
+    # With one probe, no edge would leave its list.
+    choices = [min(max(math.ceil(_SCANNED_PER_NEIGHBOR * degree * n_lists / n_rows), 2), n_lists)]
+    while choices[-1] < cap:
+        choices.append(min(math.ceil(choices[-1] * _PROBE_STEP), cap))
+    return choices
+
+
+def _fill(
+    backend: Backend,
+    vectors: Array,
+    degree: int,
+    order: np.ndarray,
+    search: Callable[[Array], Array],
+) -> Array:
+    """Make a graph from a search for ``degree + 1`` rows, which takes the rows in this order."""
+    n_rows, width = vectors.shape
+    row_bytes = query_bytes(width, vectors.dtype, degree + 1)
+    size = batch_size(n_rows, row_bytes, min(_BATCH_ROWS * row_bytes, _BATCH_BYTES))
+    neighbors = backend.empty((n_rows, degree), np.int32)
+    for first in range(0, n_rows, size):
+        numbers = order[first : first + size]
+        backend.keep_neighbors(neighbors, numbers, search(backend.take(vectors, numbers)))
+    return neighbors

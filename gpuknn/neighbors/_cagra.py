@@ -1,0 +1,246 @@
+"""Approximate neighbours from a walk over a graph of fixed degree."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from .. import _parameters as rules
+from .._algorithms.calibration import Knob, Setting, setting_at
+from .._algorithms.compression import candidates_for
+from .._algorithms.graph import Recipe, build_graph
+from .._algorithms.knn_graph import BuildAlgo, choose_build_algo
+from .._algorithms.sampling import Split
+from .._backends.protocol import MOST_DEGREE, Array, Backend, Graph, Walk
+from .._interchange import Origin
+from .._metrics import resolve_metric
+from .._validation import storage_dtype, working_dtype
+from ._fitted_graph import FittedGraph
+from ._index import BaseIndex, Rules, Search
+
+
+class CAGRAIndex(BaseIndex):
+    """Approximate nearest neighbours, from a graph in which every row has as many edges.
+
+    `fit` finds each row's nearest rows, drops the edges that have the most detours, and adds
+    reverse ones. A query starts at the nearest of a sample of the rows, follows edges for as long
+    as they lead nearer, and measures the best rows that it has seen exactly.
+
+    Parameters
+    ----------
+    n_neighbors : int, default=5
+        How many neighbours `kneighbors` finds by default, and recall is measured for.
+    metric : {"euclidean", "sqeuclidean", "cosine", "inner_product"}, default="euclidean"
+        ``"inner_product"`` is minus the dot product, so that smaller is nearer.
+    graph_degree : int, default=64
+        The edges of a row, up to ``intermediate_graph_degree``.
+    intermediate_graph_degree : int, default=128
+        The nearest rows that a row's edges are chosen from, up to 1,024.
+    build_algo : {"auto", "brute_force", "ivf_pq", "nn_descent"}, default="auto"
+        How those are found: exactly; by a search of product codes with re-ranking; or within
+        overlapping partitions, followed by rounds that try the neighbours' neighbours. ``"auto"``
+        is the first for few rows, and otherwise the last.
+    itopk_size : int or "auto", default="auto"
+        How many rows a query keeps in hand, and follows the edges of; below k, it means k.
+        ``"auto"`` has `fit` find the fewest that reach ``target_recall``, and grows with k.
+        Changing it needs no refit.
+    search_width : int or "auto", default="auto"
+        How many rows' edges a query follows at once. Changing it needs no refit.
+    search_algo : {"auto", "single_cta", "multi_cta"}, default="auto"
+        Whether one block of a GPU's threads takes a query, which suits large batches, or several
+        do. Changing it needs no refit.
+    compression : {"auto", "fp16", "int8", "pq"} or None, default="auto"
+        The copy of the rows that a GPU walks. None is the rows themselves, and ``"pq"`` a coarse
+        quantiser with product codes of the residuals. ``"auto"`` is the smallest of ``"int8"``,
+        ``"fp16"`` and None that keeps a sample's neighbours in order. Distances are true with any.
+    target_recall : float, default=0.95
+        The share of the true neighbours that ``itopk_size="auto"`` finds.
+    mode : {"distance", "connectivity"}, default="distance"
+        What an edge of the graph from `transform` holds.
+    random_state : int, RandomState instance or None, default=None
+        Draws the entry points, and the rows that train and calibrate the index.
+    n_jobs : int, default=None
+        Threads for the CPU backend; all cores unless it is positive.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        ``"auto"`` takes the one from `set_config`, which by default is a usable GPU or else the
+        CPU. The index stays where ``fit`` put it.
+
+    Attributes
+    ----------
+    graph_ : int64 array of shape (n_samples_fit_, graph_degree_)
+        The distinct other rows that each row has an edge to. Every access makes a copy.
+    entry_points_ : int64 array of shape (n_entry_points,)
+        The rows that a query may start from, ascending. Paths from them lead to every row.
+    graph_degree_ : int
+        The edges of a row, which are fewer than the rows.
+    intermediate_graph_degree_ : int
+        The nearest rows that they were chosen from, likewise.
+    build_algo_ : str
+        How those were found.
+    compression_ : str or None
+        The copy of the rows that a GPU walks.
+    itopk_size_ : int
+        The rows that a query for ``n_neighbors`` keeps in hand.
+    recall_ : float or None
+        The recall that was last measured, by `fit` or `tune`.
+    device_ : str
+        ``"cpu"`` or ``"cuda:N"``.
+    effective_metric_ : str
+        The metric's canonical name.
+    effective_metric_params_ : dict
+        Empty, as these metrics have no parameters.
+    n_features_in_ : int
+        The width of the fitted rows.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The column names, if ``X`` had names that are all strings.
+    n_samples_fit_ : int
+        The number of fitted rows.
+
+    References
+    ----------
+    H. Ootomo et al., "CAGRA: Highly Parallel Graph Construction and Approximate Nearest Neighbor
+    Search for GPUs", 2023.
+
+    Examples
+    --------
+    >>> from gpuknn import CAGRAIndex
+    >>> index = CAGRAIndex(n_neighbors=2, random_state=0).fit([[0, 0], [3, 4], [9, 9]])
+    >>> index.kneighbors([[3, 0]])
+    (array([[3., 4.]]), array([[0, 1]]))
+    """
+
+    _recall_knob = "itopk_size"
+    _rules: ClassVar[Rules] = BaseIndex._rules | {
+        "graph_degree": (rules.int_between(1, MOST_DEGREE),),
+        "intermediate_graph_degree": (rules.int_between(1, MOST_DEGREE),),
+        "build_algo": (rules.one_of(["auto", "brute_force", "ivf_pq", "nn_descent"]),),
+        "compression": (rules.one_of(["auto", "fp16", "int8", "pq"]), rules.NONE),
+    }
+    _search_rules: ClassVar[Rules] = {
+        "itopk_size": (rules.int_from(1), rules.AUTO),
+        "search_width": (rules.AUTO, rules.int_from(1)),
+        "search_algo": (rules.one_of(["auto", "single_cta", "multi_cta"]),),
+    }
+    _falls_back: ClassVar[bool] = True
+    """See `Walk.falls_back`."""
+
+    _fitted: FittedGraph
+
+    def __init__(
+        self,
+        n_neighbors: int = 5,
+        *,
+        metric: str = "euclidean",
+        graph_degree: int = 64,
+        intermediate_graph_degree: int = 128,
+        build_algo: BuildAlgo | Literal["auto"] = "auto",
+        itopk_size: int | str = "auto",
+        search_width: int | str = "auto",
+        search_algo: Literal["auto", "single_cta", "multi_cta"] = "auto",
+        compression: Literal["auto", "fp16", "int8", "pq"] | None = "auto",
+        target_recall: float = 0.95,
+        mode: str = "distance",
+        random_state: int | np.random.RandomState | None = None,
+        n_jobs: int | None = None,
+        device: str = "auto",
+    ) -> None:
+        self.n_neighbors = n_neighbors
+        self.metric = metric
+        self.graph_degree = graph_degree
+        self.intermediate_graph_degree = intermediate_graph_degree
+        self.build_algo = build_algo
+        self.itopk_size = itopk_size
+        self.search_width = search_width
+        self.search_algo = search_algo
+        self.compression = compression
+        self.target_recall = target_recall
+        self.mode = mode
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.device = device
+
+    @property
+    def graph_(self) -> Any:
+        """The rows that each row has an edge to."""
+        return self._fitted.origin.deliver(self._fitted.edges().astype(np.int64))
+
+    @property
+    def entry_points_(self) -> Any:
+        """The rows that a query may start from."""
+        return self._fitted.origin.deliver(self._fitted.entries.astype(np.int64))
+
+    @property
+    def compression_(self) -> str | None:
+        """The copy of the rows that a GPU walks."""
+        return self._fitted.compression.kind
+
+    @property
+    def itopk_size_(self) -> int | None:
+        """The rows that a query for ``n_neighbors`` keeps, or None until that is calibrated."""
+        k = min(self.n_neighbors, self.n_samples_fit_)
+        tuned = setting_at(self._schedule, k)
+        return None if self._awaits_calibration() else self._walk(k, tuned).itopk_size
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if self.graph_degree > self.intermediate_graph_degree:
+            raise ValueError(
+                f"graph_degree={self.graph_degree} must be at most intermediate_graph_degree="
+                f"{self.intermediate_graph_degree}, the number of rows that the edges are chosen "
+                "from. About twice graph_degree is usual."
+            )
+
+    def _build(
+        self,
+        backend: Backend,
+        X: Any,
+        origin: Origin,
+        split: Split,
+        random_state: np.random.RandomState,
+    ) -> None:
+        n_rows, width = X.shape
+        self.graph_degree_ = min(int(self.graph_degree), n_rows - 1)
+        self.intermediate_graph_degree_ = min(int(self.intermediate_graph_degree), n_rows - 1)
+        self.build_algo_ = (
+            choose_build_algo(backend, n_rows, width)
+            if self.build_algo == "auto"
+            else self.build_algo
+        )
+        degrees = self.graph_degree_, self.intermediate_graph_degree_
+        recipe = Recipe(*degrees, self.build_algo_, self.compression)
+        vectors, metric = (
+            backend.asarray(X, storage_dtype(X), copy=True),
+            resolve_metric(self.metric),
+        )
+        built = build_graph(backend, vectors, metric, recipe, split, random_state)
+        self._fitted = FittedGraph(backend, *built, working_dtype(X), origin)
+
+    def _knobs(self, k: int) -> dict[str, Knob]:
+        if self.itopk_size != "auto":
+            return {}
+        return {"itopk_size": Knob(k, self.n_samples_fit_, 1.0)}
+
+    def _walk(self, k: int, tuned: Setting) -> Walk:
+        wanted = tuned["itopk_size"] if self.itopk_size == "auto" else int(self.itopk_size)
+        size = min(max(wanted, k), self.n_samples_fit_)
+        n_candidates = candidates_for(self._fitted.compression.kind, k, size)
+        width = None if self.search_width == "auto" else min(int(self.search_width), size)
+        return Walk(size, n_candidates, width, self.search_algo, self._falls_back)
+
+    def _searcher(self, structure: Graph, k: int, tuned: Setting, spare: int) -> Search:
+        walk = self._walk(k + spare, tuned)
+        return lambda queries: structure.search(queries, k + spare, walk)
+
+    def _trial(
+        self, queries: Array, own: np.ndarray | None, k: int, tuned: Setting
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Hide a query's own row from its walk: that row's edges would give the answer away."""
+        if own is None:
+            return super()._trial(queries, own, k, tuned)
+        backend, graph = self._fitted.placed(self._backend_after_pickle)
+        hidden = backend.asarray(own[:, None], np.int32).reshape(-1)
+        # Hiding a row can cut a small graph in two, which says nothing about real queries.
+        walk = self._walk(k, tuned)._replace(falls_back=True)
+        distances, indices = map(backend.to_numpy, graph.search(queries, k, walk, hidden))
+        return distances, indices
