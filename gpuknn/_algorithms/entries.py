@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,15 @@ _PATIENT_ITOPK = 64
 _MOST_ROUNDS = 4
 
 
+class GraphParts(NamedTuple):
+    """The arguments of `Backend.graph`, which are all that an index needs to keep."""
+
+    vectors: Array
+    edges: Array
+    entries: np.ndarray
+    compression: Compression
+
+
 def even_entries(n_rows: int, split: Split) -> np.ndarray:
     """Return an even sample of the rows, ascending."""
     count = min(math.ceil(_ENTRIES_PER_ROOT * math.sqrt(n_rows)), _MOST_EVEN_ENTRIES, n_rows)
@@ -29,62 +39,56 @@ def even_entries(n_rows: int, split: Split) -> np.ndarray:
 
 
 def enter_lost_clusters(
-    backend: Backend,
-    graph: Graph,
-    vectors: Array,
-    edges: Array,
-    entries: np.ndarray,
-    compression: Compression,
-    split: Split,
+    backend: Backend, graph: Graph, parts: GraphParts, split: Split
 ) -> np.ndarray:
     """Return the entries with one more in each cluster whose own rows a search cannot find."""
-    n_rows, degree = edges.shape
+    (n_rows, degree), entries = parts.edges.shape, parts.entries
+    most = len(entries) + _MOST_ADDED_ENTRIES
     # A cluster that no edge leaves has more rows than the degree, so this samples it about twice.
     lost = split.walk(-(-n_rows // max(degree // 2, 1)))
-    most = len(entries) + _MOST_ADDED_ENTRIES
-    is_product = compression.space.metric.name == "inner_product"
-    lost = _lost_among(backend, graph, vectors, edges, lost, _QUICK_ITOPK, is_product)
+    lost = _lost_among(backend, graph, parts, lost, _QUICK_ITOPK)
     for _ in range(_MOST_ROUNDS):
-        lost = _lost_among(backend, graph, vectors, edges, lost, _PATIENT_ITOPK, is_product)
-        lost = lost[~np.isin(lost, entries)]
+        lost = _lost_among(backend, graph, parts, lost[~np.isin(lost, entries)], _PATIENT_ITOPK)
         if not len(lost) or len(entries) == most:
             break
-        # The rows of a small cluster mostly agree on the lowest number among their edges.
-        names = np.minimum(lost, backend.to_numpy(backend.take(edges, lost)).min(axis=1))
-        _, firsts, sizes = np.unique(names, return_index=True, return_counts=True)
-        largest = firsts[np.argsort(-sizes, kind="stable")[: most - len(entries)]]
-        entries = np.union1d(entries, lost[largest])
+        apart = lost[_share_no_earlier_row(_with_edges(backend, parts.edges, lost))]
+        entries = np.union1d(entries, apart[: most - len(entries)])
         graph = graph.with_entries(entries)
     return entries
 
 
 def _lost_among(
-    backend: Backend,
-    graph: Graph,
-    vectors: Array,
-    edges: Array,
-    numbers: np.ndarray,
-    itopk_size: int,
-    is_product: bool,
+    backend: Backend, graph: Graph, parts: GraphParts, numbers: np.ndarray, itopk_size: int
 ) -> np.ndarray:
     """Return the rows for which a search finds neither them, nor a copy, nor one of their edges."""
     if not len(numbers):
         return numbers
-    n_rows, width = vectors.shape
-    k, itopk_size = min(_ANSWER_SIZE, edges.shape[1] + 1), min(itopk_size, n_rows)
-    walk = Walk(itopk_size, min(_QUICK_ITOPK, itopk_size))
+    vectors, edges, _, compression = parts
+    (n_rows, width), degree = vectors.shape, edges.shape[1]
+    k = min(_ANSWER_SIZE, degree + 1)
+    walk = Walk(min(itopk_size, n_rows), min(_QUICK_ITOPK, n_rows))
 
     def lost_in(batch: np.ndarray) -> np.ndarray:
-        distances, found = map(
-            backend.to_numpy, graph.search(backend.take(vectors, batch), k, walk)
-        )
-        if not is_product:  # Most rows find themselves, and their edges need not be fetched.
-            missed = distances[:, 0] != 0
+        answers = graph.search(backend.take(vectors, batch), k, walk)
+        distances, found = map(backend.to_numpy, answers)
+        if compression.space.metric.name != "inner_product":
+            missed = distances[:, 0] != 0  # which spares most rows the fetching of their edges
             batch, found = batch[missed], found[missed]
         if not len(batch):
             return batch
-        near = np.column_stack([batch, backend.to_numpy(backend.take(edges, batch))])
+        near = _with_edges(backend, edges, batch)
         return batch[~(near[:, None, :] == found[:, :, None]).any(axis=(1, 2))]
 
-    size = batch_size(len(numbers), query_bytes(width, vectors.dtype, k) + 4 * edges.shape[1])
+    size = batch_size(len(numbers), query_bytes(width, vectors.dtype, k) + 4 * degree)
     return np.concatenate([lost_in(numbers[at : at + size]) for at in range(0, len(numbers), size)])
+
+
+def _with_edges(backend: Backend, edges: Array, numbers: np.ndarray) -> np.ndarray:
+    """Return a line for each of these rows: itself, and then its edges."""
+    return np.column_stack([numbers, backend.to_numpy(backend.take(edges, numbers))])
+
+
+def _share_no_earlier_row(lines: np.ndarray) -> np.ndarray:
+    """Mark the lines that have no row in common with an earlier one: about one in each cluster."""
+    firsts = np.unique(lines, return_index=True)[1] // lines.shape[1]
+    return np.bincount(firsts, minlength=len(lines)) == lines.shape[1]

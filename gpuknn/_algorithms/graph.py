@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._backends.protocol import Array, Backend, Compression, Graph, Metric
+from .._backends.protocol import Array, Backend, Graph, Metric
 from .compression import choose_compression
-from .entries import enter_lost_clusters, even_entries
+from .entries import GraphParts, enter_lost_clusters, even_entries
 from .knn_graph import BuildAlgo, knn_graph
 from .reachability import connect
 from .sampling import Split
@@ -23,15 +23,6 @@ class Recipe(NamedTuple):
     compression: Literal["auto", "fp16", "int8", "pq"] | None
 
 
-class GraphParts(NamedTuple):
-    """The arguments of `Backend.graph`, which are all that an index needs to keep."""
-
-    vectors: Array
-    edges: Array
-    entries: np.ndarray
-    compression: Compression
-
-
 def build_graph(
     backend: Backend,
     vectors: Array,
@@ -43,6 +34,7 @@ def build_graph(
     """Build over rows that the graph keeps. Raises `BadValueError` if they are not finite."""
     degree, intermediate_degree, algo, kind = recipe
     if degree:
+        # Under inner product too, the edges are by the metric: euclidean ones lose far more recall.
         edges = knn_graph(backend, vectors, metric, intermediate_degree, algo, split, random_state)
     else:
         edges = backend.empty((1, 0), np.int32)
@@ -50,11 +42,11 @@ def build_graph(
     if degree:  # This frees the k-NN graph before the compressed copy is made.
         edges = backend.prune_graph(edges, degree)
 
-    entries = even_entries(len(vectors), split)
-    graph = backend.graph(vectors, edges, entries, compression)
-    if (n_even := len(entries)) < len(vectors):
-        entries = enter_lost_clusters(backend, graph, vectors, edges, entries, compression, split)
-        entries = connect(backend, edges, entries)
-    if len(entries) > n_even:
+    parts = GraphParts(vectors, edges, even_entries(len(vectors), split), compression)
+    graph = backend.graph(*parts)
+    if len(parts.entries) == len(vectors):
+        return graph, parts
+    entries = connect(backend, edges, enter_lost_clusters(backend, graph, parts, split))
+    if len(entries) > len(parts.entries):
         graph = graph.with_entries(entries)
-    return graph, GraphParts(vectors, edges, entries, compression)
+    return graph, parts._replace(entries=entries)

@@ -37,17 +37,25 @@ _PQ_REFINE_RATIO = 2
 _MOST_ROUNDS = 3
 _LEAST_ROUND_GAIN = 0.02
 
-_GPU_SECONDS = 3e-15, 60, 1e-7, 0.025
-_CPU_SECONDS = 3e-11, 40, 1e-4, 0.1
-"""For each feature of a pair of rows in an exact search; the features that a pair's selection is
-worth; and what lists take beyond an exact search's selection, for each row and in all."""
+_MOST_EXACT_ROWS_ON_CPU = 25_000
+# The times on a GPU, in seconds.
+_EXACT_PER_FEATURE = 3e-15
+"""For each pair of rows."""
+_SELECTION_FEATURES = 60
+"""The features that take as long as deciding whether to keep a pair."""
+_LISTS_PER_ROW = 1e-7
+"""Beyond the time that an exact search, too, takes for each row's answer."""
+_LISTS_AT_LEAST = 0.025
 
 
 def choose_build_algo(backend: Backend, n_rows: int, width: int) -> BuildAlgo:
     """Return the quickest way to a graph of this many rows."""
-    per_feature, selection, per_row, fixed = _CPU_SECONDS if backend.name == "cpu" else _GPU_SECONDS
-    exact = n_rows**2 * (width + selection) * per_feature
-    return "brute_force" if exact <= fixed + n_rows * per_row else "nn_descent"
+    if backend.name == "cpu":
+        is_small = n_rows <= _MOST_EXACT_ROWS_ON_CPU
+    else:
+        exact = n_rows**2 * (width + _SELECTION_FEATURES) * _EXACT_PER_FEATURE
+        is_small = exact <= _LISTS_AT_LEAST + n_rows * _LISTS_PER_ROW
+    return "brute_force" if is_small else "nn_descent"
 
 
 def knn_graph(

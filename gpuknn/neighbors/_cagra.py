@@ -215,6 +215,10 @@ class CAGRAIndex(BaseIndex):
         )
         built = build_graph(backend, vectors, metric, recipe, split, random_state)
         self._fitted = FittedGraph(backend, *built, working_dtype(X), origin)
+        # Hiding a cluster's only entry would lose a query that no ``itopk_size`` could win back.
+        is_entry = np.isin(self._held_out, self._fitted.entries)
+        if not is_entry.all():
+            self._held_out = self._held_out[~is_entry]
 
     def _knobs(self, k: int) -> dict[str, Knob]:
         if self.itopk_size != "auto":

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._algorithms.graph import GraphParts
+from .._algorithms.entries import GraphParts
 from .._backends.protocol import Backend, Compression, Graph, Quantiser, Space
 from .._interchange import Origin
 from ._fitted import Fitted, fields_after_first
