@@ -105,7 +105,10 @@ def main() -> int:
         newest = max((row["run"] for row in ours), default=None)
         ours = [row for row in ours if row["run"] == newest]
         theirs = [row for rows in by_library.values() for row in rows]
-        if not theirs:
+        if not theirs:  # with no bar to meet
+            for label, own_time, _ in gradings(case, ours):
+                if re.search(args.only, label) and (ms := own_time(ours)):
+                    print(f"{label:<56}{'none':>20}{ms:>16.4g}")
             continue
         for label, own_time, peer_time in gradings(case, ours + theirs):
             peers = [(ms, name) for name, rows in by_library.items() if (ms := peer_time(rows))]

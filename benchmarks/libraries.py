@@ -122,6 +122,11 @@ class Gpuknn:
         model = self.api.IVFPQIndex(n_lists=n_lists, pq_dim=pq_dim, random_state=0, **settings[0])
         yield "default", lambda: model.fit(x), lambda index: self._searches(index, settings)
 
+    def ivfflat(self, x: Array, n_lists: int) -> Indexes:
+        settings = [{"n_probes": p} for p in PROBES]
+        model = self.api.IVFFlatIndex(n_lists=n_lists, random_state=0, **settings[0])
+        yield "default", lambda: model.fit(x), lambda index: self._searches(index, settings)
+
     def cagra(self, x: Array) -> Indexes:
         settings = [{"itopk_size": size} for size in (10, 16, 24, 32, 48, 64, 96, 128, 256, 512)]
         for degree in (64, 32):

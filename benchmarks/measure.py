@@ -21,7 +21,7 @@ from libraries import LIBRARIES, Array, Indexes, Search
 
 T = TypeVar("T")
 
-SUITES = ("knn", "pairwise", "argmin", "kmeans", "ivfpq", "batches", "cagra")
+SUITES = ("knn", "pairwise", "argmin", "kmeans", "ivfpq", "ivfflat", "batches", "cagra")
 # (clusters, whether the starting centres are given)
 KMEANS_SHAPES = {"sift": [(64, True), (1024, True), (1024, False)], "embed": [(4096, True)]}
 # (lists, codes per row)
@@ -183,6 +183,12 @@ class Run:
             n_lists, pq_dim = PQ_SHAPES.get(name, (1024, x.shape[1] // 4))
             indexes = self.lib.ivfpq(self.lib.convert(x), w.scaled(n_lists, 16), pq_dim)
             self.curves("ivfpq", name, indexes)
+
+    def ivfflat(self, data: Sequence[str]) -> None:
+        for name in data or ("sift", "embed", "deep"):
+            x, n_lists = w.load(name)[0], PQ_SHAPES.get(name, (1024,))[0]
+            indexes = self.lib.ivfflat(self.lib.convert(x), w.scaled(n_lists, 16))
+            self.curves("ivfflat", name, indexes)
 
     def cagra(self, data: Sequence[str]) -> None:
         for name in data or ("sift", "embed", "deep"):

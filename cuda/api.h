@@ -228,8 +228,9 @@ void build_tree(Matrix rows, void* tree, void* workspace, Stream stream);
 void tree_search(Matrix rows, void* tree, Metric metric, Matrix queries, Answers answers,
                  SelectPlan plan, Stream stream);
 
-// kernels/arrays.cu. Copies the answers for rows first, first + 1, ... without their own numbers.
-void drop_self(Answers from, Answers to, bool is_double, int first, int count, Stream stream);
+// kernels/arrays.cu. Copies the queries' answers without their own rows: line i loses row own[i]
+// or, with no `own`, row first + i.
+void drop_self(Answers from, Answers to, Matrix queries, const int* own, int first, Stream stream);
 
 // ---- The nearest centre -------------------------------------------------------------------------
 

@@ -71,6 +71,18 @@ void fill_lists(Quantiser quantiser, InvertedLists lists, const Codes* batches, 
 // The rows from `first` on. Flat lists give no codes.
 void read_lists(Quantiser quantiser, InvertedLists lists, int first, Codes out, Stream stream);
 
+// ---- Centres (kernels/coarse.cu) ----------------------------------------------------------------
+
+struct CoarsePlan {
+  bool by_product;  // then it takes at most product.batch points at a time
+  ProductPlan product;
+};
+
+// Squared distances, unless the metric is the inner product. An entry may be NaN.
+size_t measure_centres_bytes(int columns, CoarsePlan plan);
+void measure_centres(Matrix points, Matrix centres, Metric metric, Output out, CoarsePlan plan,
+                     void* workspace, Stream stream);
+
 // ---- Search (kernels/list_search.cu) ------------------------------------------------------------
 
 // A selection that begins with Best::bound_by_folds.
@@ -83,6 +95,7 @@ struct ListPlan {
   int n_probes, n_candidates;
   int capacity;  // of a query's list of the rows within its threshold
   FoldedSelect probe, threshold, finish;
+  CoarsePlan coarse;
   bool by_tiles;
 
   // By tables:
@@ -90,7 +103,7 @@ struct ListPlan {
   int most_tiles;           // that one query probes
 
   // By tiles:
-  ProductPlan coarse;
+
   int sample_tiles;   // of each list
   bool keeps_sample;  // its scores, in place of computing them again
   int most_items;

@@ -62,12 +62,21 @@ __device__ T team_max(T value, int lanes = kWarp) {
 }
 
 // The sum over this lane and those below it.
-__device__ inline int running_sum(int value) {
+template <class Int>
+__device__ Int running_sum(Int value) {
   for (int step = 1; step < kWarp; step *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, step);
+    const Int below = __shfl_up_sync(kAllLanes, value, step);
     if (threadIdx.x % kWarp >= step) value += below;
   }
   return value;
+}
+
+// Gives each lane that has `wanted` its own number from the counter, with one atomic a warp.
+__device__ inline int take_number(int* counter, bool wanted) {
+  const int lane = threadIdx.x % kWarp;
+  const unsigned wanting = __ballot_sync(kAllLanes, wanted);
+  const int first = lane == 0 && wanting ? atomicAdd(counter, __popc(wanting)) : 0;
+  return __shfl_sync(kAllLanes, first, 0) + __popc(wanting & ((1u << lane) - 1));
 }
 
 // The sum over a block of whole warps, in a fixed order, for every thread.

@@ -48,6 +48,22 @@ struct Coding {
   }
 };
 
+// A word of the codes of a row, as Codes has them.
+__device__ inline uint32_t code_word(const Coding& coding, const uint8_t* codes, int word) {
+  if (coding.code_bytes % 4 == 0) return __ldg(reinterpret_cast<const uint32_t*>(codes) + word);
+  uint32_t bits = 0;
+  for (int i = 4 * word; i < min(4 * word + 4, coding.code_bytes); ++i)
+    bits |= uint32_t{codes[i]} << i % 4 * 8;
+  return bits;
+}
+
+__device__ inline void widen(uint4 chunk, float (&values)[8]) {
+  const uint32_t words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    values[i] = __half2float(__ushort_as_half(words[i / 2] >> i % 2 * 16));
+}
+
 // The words of one row of a tile, in a copy that begins with word `first`.
 struct RowWords {
   const uint32_t* column;

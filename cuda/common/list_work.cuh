@@ -51,7 +51,7 @@ struct ListWork {
   // Only until the probes are chosen:
   float* unrotated;
   float* coarse;
-  int coarse_stride;
+  int coarse_batch, coarse_stride;
   void* product;
   size_t bytes;
 
@@ -77,9 +77,9 @@ struct ListWork {
     Carver early = carver;
     unrotated = early.take<float>(space.rotation ? count * space.width : 0);
     coarse_stride = round_up(quantiser.n_lists, 4);
-    coarse = early.take<float>((plan.by_tiles ? plan.coarse.batch : count) * coarse_stride);
-    product =
-        early.take<char>(plan.by_tiles ? product_distances_bytes(space.columns, plan.coarse) : 0);
+    coarse_batch = plan.coarse.by_product ? plan.coarse.product.batch : n_queries;
+    coarse = early.take<float>(size_t{1} * coarse_batch * coarse_stride);
+    product = early.take<char>(measure_centres_bytes(space.columns, plan.coarse));
 
     passing.entries = carver.take<Entry<float>>(count * plan.capacity);
     if (plan.by_tiles) {

@@ -5,6 +5,22 @@
 
 namespace gpuknn {
 
+// A block writes the start of a query's answer.
+template <class Real>
+__device__ void write_answer(const Entry<Real>* entries, int count, Answers answers, int query) {
+  const int64_t line = int64_t{query} * answers.k;
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    static_cast<Real*>(answers.distances)[line + i] = entries[i].value;
+    answers.indices[line + i] = entries[i].row;
+  }
+}
+
+__device__ inline void leave_unanswered(Answers answers, int query, Status* status) {
+  if (threadIdx.x != 0) return;
+  answers.indices[int64_t{query} * answers.k] = kUnanswered;
+  status->has_unanswered = true;
+}
+
 // The k smallest of the entries that a block offers. Those that beat the bound collect in a buffer;
 // when it is full it is sorted and cut to k, which tightens the bound. All threads call every
 // method. A kernel has one Best at a time.
@@ -107,11 +123,7 @@ class Best {
 
   // Leaves the best k so far in order at the start of entries().
   __device__ void settle() {
-    if (size_ <= min(kMostRanked, blockDim.x)) {
-      sort_by_ranks(entries_, size_);
-    } else {
-      block_sort(entries_, size_, size_);
-    }
+    sort_distinct(entries_, size_);
     if (size_ >= k_) size_ = k_, bound_ = entries_[k_ - 1];
     if (threadIdx.x == 0) tail() = size_;
     __syncthreads();
@@ -119,11 +131,7 @@ class Best {
 
   // Writes the first of the settled entries as the answer to a query.
   __device__ void write(Answers answers, int query) const {
-    const int64_t line = int64_t{query} * answers.k;
-    for (int i = threadIdx.x; i < min(size_, answers.k); i += blockDim.x) {
-      static_cast<Real*>(answers.distances)[line + i] = entries_[i].value;
-      answers.indices[line + i] = entries_[i].row;
-    }
+    write_answer(entries_, min(size_, answers.k), answers, query);
   }
 
  private:

@@ -97,12 +97,11 @@ __device__ __noinline__ void block_sort(Entry<Real>* entries, unsigned size, uns
   for (unsigned half = 2 * kWarp; half < segment; half *= 2) block_merge(entries, size, half, true);
 }
 
-constexpr int kMostRanked = 128;
-
-// Sorts a few entries, which all differ, by counting those before each. That is about as many
-// instructions as the network takes, but they do not wait for each other. Ends with a barrier.
+// Sorts entries that all differ. A few are placed by counting those before each, which is about as
+// many instructions as the network takes, but they do not wait for each other. Ends with a barrier.
 template <class Real>
-__device__ void sort_by_ranks(Entry<Real>* entries, int size) {
+__device__ void sort_distinct(Entry<Real>* entries, int size) {
+  if (size > min(128, blockDim.x)) return block_sort(entries, size, size);
   const int shift = blockDim.x >= 8 * size   ? 3
                     : blockDim.x >= 4 * size ? 2
                                              : blockDim.x >= 2 * size;

@@ -45,16 +45,8 @@ __global__ __launch_bounds__(kRowTile) void fill_kernel(Coding coding, InvertedL
   const uint8_t* const from = batch.codes + row * coding.code_bytes;
   uint32_t* const to = lists.words + int64_t{start} * coding.words + threadIdx.x;
 #pragma unroll 8
-  for (int word = 0; word < coding.words - 1; ++word) {
-    uint32_t bits = 0;
-    if (coding.code_bytes % 4 == 0) {
-      bits = __ldg(reinterpret_cast<const uint32_t*>(from) + word);
-    } else {
-      for (int i = 4 * word; i < min(4 * word + 4, coding.code_bytes); ++i)
-        bits |= uint32_t{from[i]} << i % 4 * 8;
-    }
-    to[word * height] = bits;
-  }
+  for (int word = 0; word < coding.words - 1; ++word)
+    to[word * height] = code_word(coding, from, word);
   to[(coding.words - 1) * height] = __float_as_uint(id < 0 ? kInfinity<float> : batch.norms[row]);
 }
 

@@ -77,16 +77,18 @@ __global__ void narrow_kernel(const int64_t* from, int* to, int count) {
 
 // A warp for each query.
 template <class Real>
-__global__ void drop_self_kernel(Answers from, Answers to, int first, int count) {
-  const int64_t query = global_thread() / kWarp;
-  if (query >= count) return;
+__global__ void drop_self_kernel(Answers from, Answers to, Matrix queries, const int* own,
+                                 int first) {
+  if (global_thread() / kWarp >= queries.count) return;
+  const int64_t query = row_number(queries, global_thread() / kWarp);
+  const int64_t row = own ? own[query] : first + query;
   int dropped = -1;
   for (int i = threadIdx.x % kWarp; i < from.k; i += kWarp) {
-    if (from.indices[query * from.k + i] == first + query) dropped = i;
+    if (from.indices[query * from.k + i] == row) dropped = i;
   }
   dropped = team_max(dropped);
   const Real* const distances = static_cast<const Real*>(from.distances) + query * from.k;
-  if (dropped < 0) dropped = distances[0] == distances[to.k] ? 0 : to.k;
+  if (dropped < 0) dropped = !own && distances[0] == distances[to.k] ? 0 : to.k;
   for (int i = threadIdx.x % kWarp; i < to.k; i += kWarp) {
     const int source = i + (i >= dropped);
     to.indices[query * to.k + i] = from.indices[query * from.k + source];
@@ -146,10 +148,10 @@ void scatter_order(int* order, int count, int stride, Stream stream) {
   launch<scatter_order_kernel>(looping_grid(count), stream, order, count, stride);
 }
 
-void drop_self(Answers from, Answers to, bool is_double, int first, int count, Stream stream) {
-  const Grid grid{ceil_div(int64_t{count} * kWarp, kThreads), kThreads};
-  with_real(is_double, [&](auto real) {
-    launch<drop_self_kernel<decltype(real)>>(grid, stream, from, to, first, count);
+void drop_self(Answers from, Answers to, Matrix queries, const int* own, int first, Stream stream) {
+  const Grid grid{ceil_div(int64_t{queries.count} * kWarp, kThreads), kThreads};
+  with_real(queries.is_double, [&](auto real) {
+    launch<drop_self_kernel<decltype(real)>>(grid, stream, from, to, queries, own, first);
   });
 }
 

@@ -13,25 +13,6 @@ namespace gpuknn {
 namespace {
 
 constexpr int kMostThreads = 512;
-constexpr int kCoarseThreads = 128;
-
-__host__ __device__ Metric coarse_metric(const Space& space) {
-  return space.metric == Metric::inner_product ? Metric::inner_product : Metric::sqeuclidean;
-}
-
-// For a few queries: a team of lanes for each of them and each centre.
-__global__ __launch_bounds__(kCoarseThreads) void coarse_kernel(Quantiser quantiser, ListWork work,
-                                                                int lanes) {
-  const int blocks = gridDim.x / work.n_queries, query = blockIdx.x / blocks;
-  const int list = blockIdx.x % blocks * (kCoarseThreads / lanes) + threadIdx.x / lanes;
-  const int columns = quantiser.space.columns;
-  const float distance =
-      team_distance<float>(coarse_metric(quantiser.space), {{work.points, columns}, query},
-                           {{quantiser.centres, columns}, min(list, quantiser.n_lists - 1)}, lanes);
-  if (list < quantiser.n_lists && threadIdx.x % lanes == 0) {
-    work.coarse[int64_t{query} * work.coarse_stride + list] = distance;
-  }
-}
 
 // `first` is the query that work.coarse begins with.
 __global__ __launch_bounds__(kMostThreads, 2) void probe_kernel(Quantiser quantiser, ListWork work,
@@ -63,35 +44,15 @@ __global__ __launch_bounds__(kMostThreads, 2) void probe_kernel(Quantiser quanti
 
 void choose_probes(const Quantiser& quantiser, const ListWork& work, const ListPlan& plan,
                    Stream stream) {
-  const auto choose = [&](int first, int count) {
+  const Space& space = quantiser.space;
+  const Matrix centres{quantiser.centres, space.columns, false, 0, quantiser.n_lists};
+  if (plan.by_tiles) fill_bytes(work.tiles.counts, 0, sizeof(int) * centres.count, stream);
+  for (int first = 0; first < work.n_queries; first += work.coarse_batch) {
+    const int count = std::min(work.coarse_batch, work.n_queries - first);
+    measure_centres({work.points, space.columns, false, first, count}, centres, space.metric,
+                    {work.coarse, work.coarse_stride}, plan.coarse, work.product, stream);
     launch<probe_kernel>(select_grid<float>(count, plan.probe.select), stream, quantiser, work,
                          first, plan.n_probes, plan.probe, plan.by_tiles);
-  };
-  const int columns = quantiser.space.columns, n_lists = quantiser.n_lists;
-  if (!plan.by_tiles) {
-    const int lanes = lanes_for(ceil_div(columns, kRun));
-    const int64_t blocks = ceil_div(n_lists, kCoarseThreads / lanes);
-    launch<coarse_kernel>({blocks * work.n_queries, kCoarseThreads}, stream, quantiser, work,
-                          lanes);
-    return choose(0, work.n_queries);
-  }
-  fill_bytes(work.tiles.counts, 0, sizeof(int) * n_lists, stream);
-  const Matrix centres{quantiser.centres, columns, false, 0, n_lists};
-  for (int first = 0; first < work.n_queries; first += plan.coarse.batch) {
-    const Matrix points{work.points, columns, false, first,
-                        std::min(plan.coarse.batch, work.n_queries - first)};
-    for (int list = 0; list < n_lists; list += plan.coarse.chunk) {
-      const Matrix some{quantiser.centres, columns, false, list,
-                        std::min(plan.coarse.chunk, n_lists - list)};
-      product_distances({points,
-                         some,
-                         centres,
-                         coarse_metric(quantiser.space),
-                         {work.coarse + list, work.coarse_stride},
-                         kNoSelf},
-                        plan.coarse, work.product, nullptr, stream);
-    }
-    choose(first, points.count);
   }
 }
 
@@ -149,11 +110,7 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
   const int size =
       plan.by_tiles ? work.passing.sizes[blockIdx.x] : list_passing(best, work, plan, list);
   if (size < job.answers.k || size > plan.capacity) {
-    if (threadIdx.x == 0) {
-      job.answers.indices[int64_t{number} * job.answers.k] = kUnanswered;
-      status->has_unanswered = true;
-    }
-    return;
+    return leave_unanswered(job.answers, number, status);
   }
   if (plan.by_tiles && size > plan.finish.folds) {
     best.bound_by_folds(plan.finish.folds, size, [&](int i) { return list[i].value; });

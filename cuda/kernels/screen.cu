@@ -134,9 +134,8 @@ __global__ __launch_bounds__(kMostThreads) void finish_kernel(Workspace work, Sc
   Best<Real> best(answers.k, plan, work.spilled);
   if (decide(best, answers.k, Row<Real>(queries, number), screen, work, trusting)) {
     best.write(answers, number);
-  } else if (threadIdx.x == 0) {
-    answers.indices[int64_t{number} * answers.k] = kUnanswered;
-    status->has_unanswered = true;
+  } else {
+    leave_unanswered(answers, number, status);
   }
 }
 

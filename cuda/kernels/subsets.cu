@@ -7,14 +7,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Gives each lane that has `wanted` its own number from the counter, with one atomic a warp.
-__device__ int take_number(int* counter, bool wanted) {
-  const int lane = threadIdx.x % kWarp;
-  const unsigned wanting = __ballot_sync(kAllLanes, wanted);
-  const int first = lane == 0 && wanting ? atomicAdd(counter, __popc(wanting)) : 0;
-  return __shfl_sync(kAllLanes, first, 0) + __popc(wanting & ((1u << lane) - 1));
-}
-
 __global__ void unanswered_kernel(Matrix queries, Answers answers, int* list, int* counter) {
   const bool inside = global_thread() < queries.count;
   const int number = row_number(queries, inside ? global_thread() : 0);

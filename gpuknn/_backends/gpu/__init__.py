@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..protocol import Array, Metric, Precision, Quantiser, Space
-from . import runtime
-from .call import Call
+from ..protocol import Array, Compression, Metric, Precision, Quantiser, Space
+from . import graph_build, runtime
+from .call import Call, check_numbers
 from .coder import GpuCoder, place_quantiser, place_space, project, residual_parts
+from .graph import GpuGraph, compress
 from .index import GpuIndex, prepare
 from .nearest import find_nearest
 from .pairwise import fill_distances, most_workspace
@@ -77,7 +78,8 @@ class GpuBackend:
         card, (count, k) = self._runtime, indices.shape
         source = Answers(card.pointer(distances), card.pointer(indices), k)
         *result, target = Call(card).new_answers(count, k - 1, distances.dtype)
-        card.native.drop_self(source, target, distances.itemsize == 8, first, count, card.stream())
+        queries = Matrix(0, 0, distances.itemsize == 8, 0, count)
+        card.native.drop_self(source, target, queries, 0, first, card.stream())
         return result[0], result[1]
 
     def pairwise(
@@ -102,8 +104,7 @@ class GpuBackend:
 
     def take(self, array: Array, rows: np.ndarray) -> Array:
         card, (count, width) = self._runtime, array.shape
-        if len(rows) and not 0 <= rows.min() <= rows.max() < count:
-            raise IndexError(f"Row numbers must be from 0 to {count - 1}.")
+        check_numbers(rows, count)
         ids, taken = (
             card.upload(rows[:, None], np.int32),
             card.empty((len(rows), width), array.dtype),
@@ -139,3 +140,27 @@ class GpuBackend:
 
     def coder(self, quantiser: Quantiser) -> GpuCoder:
         return GpuCoder(self._runtime, quantiser)
+
+    def put(self, array: Array, rows: np.ndarray, values: np.ndarray) -> None:
+        check_numbers(rows, len(array))
+        graph_build.put(Call(self._runtime), array, rows, values)
+
+    def keep_neighbors(self, neighbors: Array, rows: np.ndarray, found: Array) -> None:
+        check_numbers(rows, len(neighbors))
+        graph_build.keep_neighbors(Call(self._runtime), neighbors, rows, found)
+
+    def descend(self, vectors: Array, metric: Metric, neighbors: Array) -> Array:
+        return graph_build.descend(Call(self._runtime), vectors, metric, neighbors)
+
+    def prune_graph(self, neighbors: Array, degree: int) -> Array:
+        return graph_build.prune(Call(self._runtime), neighbors, degree)
+
+    def unreachable(self, edges: Array, entries: np.ndarray) -> np.ndarray:
+        check_numbers(entries, len(edges))
+        return graph_build.unreachable(Call(self._runtime), edges, entries)
+
+    def graph(
+        self, vectors: Array, edges: Array, entries: np.ndarray, compression: Compression
+    ) -> GpuGraph:
+        with Call(self._runtime) as call:
+            return GpuGraph(call, compress(call, vectors, edges, compression), entries)

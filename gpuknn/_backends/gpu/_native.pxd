@@ -100,7 +100,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
     void c_find_normalisers "gpuknn::find_normalisers"(
         Matrix, Normalising, Normaliser*, Status*, Stream) except +
     void c_scatter_order "gpuknn::scatter_order"(int*, int, int, Stream) except +
-    void c_drop_self "gpuknn::drop_self"(Answers, Answers, bool, int, int, Stream) except +
+    void c_drop_self "gpuknn::drop_self"(Answers, Answers, Matrix, const int*, int, Stream) except +
 
     void c_direct_distances "gpuknn::direct_distances"(
         Matrix, Matrix, Formula, Output, Stream) except +

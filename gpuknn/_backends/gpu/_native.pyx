@@ -140,10 +140,11 @@ def scatter_order(uintptr_t order, int count, int stride, uintptr_t stream):
         c_scatter_order(<int*>order, count, stride, address(stream))
 
 
-def drop_self(source, target, bool is_double, int first, int count, uintptr_t stream):
+def drop_self(source, target, queries, uintptr_t own, int first, uintptr_t stream):
+    cdef Matrix c_queries = as_matrix(queries)
     cdef Answers c_source = as_answers(source), c_target = as_answers(target)
     with nogil:
-        c_drop_self(c_source, c_target, is_double, first, count, address(stream))
+        c_drop_self(c_source, c_target, c_queries, <int*>own, first, address(stream))
 
 
 # ---- Distance matrices ---------------------------------------------------------------------------
@@ -427,3 +428,4 @@ def choose_candidate(seeding, vector[int] slots, uintptr_t marks, uintptr_t work
 
 
 include "_native_lists.pxi"
+include "_native_graphs.pxi"

@@ -34,6 +34,10 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         int* ids
         uint32_t* words
 
+    cdef struct CoarsePlan:
+        bool by_product
+        ProductPlan product
+
     cdef struct FoldedSelect:
         SelectPlan select
         int folds
@@ -43,7 +47,7 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         FoldedSelect probe, threshold, finish
         bool by_tiles
         int block_tiles, pieces, most_tiles
-        ProductPlan coarse
+        CoarsePlan coarse
         int sample_tiles, most_items, code_stages
         bool keeps_sample, books_resident
         TilePlan tiles
@@ -114,7 +118,8 @@ cdef class CompiledListPlan:
         c.finish, c.by_tiles = as_folded_select(plan.finish), plan.by_tiles
         scan = plan.scan
         if c.by_tiles:
-            c.coarse, c.tiles = as_product_plan(scan.coarse), as_tile_plan(scan.tiles)
+            c.coarse = CoarsePlan(True, as_product_plan(scan.coarse))
+            c.tiles = as_tile_plan(scan.tiles)
             c.sample_tiles, c.keeps_sample = scan.sample_tiles, scan.keeps_sample
             c.code_stages, c.books_resident = scan.code_stages, scan.books_resident
             c.most_items = scan.most_items

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self, TypeVar
@@ -35,6 +36,12 @@ def check_count(count: int) -> None:
     """Raise ValueError if the kernels cannot number this many rows."""
     if count > _MOST_ROWS:
         raise ValueError(f"The GPU takes at most {_MOST_ROWS:,} rows at once; got {count:,}.")
+
+
+def check_numbers(rows: np.ndarray, count: int) -> None:
+    """Raise IndexError before a row number that is out of range reaches a kernel."""
+    if len(rows) and not 0 <= rows.min() <= rows.max() < count:
+        raise IndexError(f"Row numbers must be from 0 to {count - 1}.")
 
 
 class Call:
@@ -74,7 +81,9 @@ class Call:
 
     def upload(self, values: np.ndarray, dtype: DTypeLike) -> int:
         """Return the address of a copy of a host array, which lives as long as `held`."""
-        self.held.append(self.runtime.upload(values.reshape(len(values), -1), dtype))
+        self.held.append(
+            self.runtime.upload(values.reshape(len(values), math.prod(values.shape[1:])), dtype)
+        )
         return self.runtime.pointer(self.held[-1])
 
     @contextmanager

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..plan import ListPlan, ListScan, ListShape, Overrides, plan_lists
+from ..plan import ListPlan, ListScan, ListShape, Overrides, current_overrides, plan_lists
 from ..plan.tiles import ROW_TILE, ceil_div
 from ..protocol import Array, Codes, Metric
-from .call import Call, check_count
+from .call import Call, check_count, workspace_budget
 from .regions import Leftovers
 from .runtime import Runtime
 from .views import Answers, CodesView, ListsView, Matrix, QuantiserView
@@ -58,8 +58,8 @@ class GpuLists:
     ) -> None:
         self._runtime, self._quantiser, self._metric = call.runtime, quantiser, metric
         borrowed = len(call.held)
-        self.sizes, self._view = _arrange(call, quantiser, batches)
-        self.nbytes = sum(array.nbytes for array in call.held[borrowed:])
+        self.sizes, self._ids, self._view = _arrange(call, quantiser, batches)
+        self.nbytes = sum(array.nbytes for array in (self._ids, *call.held[borrowed:]))
         searcher = functools.partial(call.native.ListSearcher, quantiser, self._view)
         self._estimating = searcher(None)
         self._measuring = searcher(None if vectors is None else call.view(vectors, metric))
@@ -81,6 +81,10 @@ class GpuLists:
             part_width=quantiser.part_width,
             bits=quantiser.bits,
         )
+
+    def order(self) -> np.ndarray:
+        ids = self._runtime.download(self._ids)
+        return ids[ids >= 0]
 
     def codes(self) -> Codes:
         runtime, count = self._runtime, self._shape.n_rows
@@ -118,6 +122,14 @@ class GpuLists:
                     self._run_plan(call, left.update(), *job, n_probes, route)
         return distances, indices
 
+    def plan(self, n_queries: int, n_probes: int, n_candidates: int) -> ListPlan:
+        """Return the plan that a search for float32 queries would follow."""
+        scan = ListScan(
+            self._shape, n_queries, n_probes, n_candidates, self._most_tiles[n_probes - 1]
+        )
+        budget = workspace_budget(_MOST_WORKSPACE)
+        return plan_lists(scan, self._runtime.card, current_overrides(), budget)
+
     def _run_plan(
         self,
         call: Call,
@@ -139,8 +151,8 @@ class GpuLists:
 
 def _arrange(
     call: Call, quantiser: QuantiserView, batches: Sequence[Codes]
-) -> tuple[np.ndarray, ListsView]:
-    """Lay encoded rows out in memory that ``call`` holds. The lists' sizes come first."""
+) -> tuple[np.ndarray, Array, ListsView]:
+    """Return the lists' sizes, the row at each position, and a layout that ``call`` holds."""
     runtime, native, stream, n_lists = call.runtime, call.native, call.stream, quantiser.n_lists
 
     def placed(array: Array) -> Array:
@@ -163,11 +175,12 @@ def _arrange(
     check_count(n_tiles * ROW_TILE)
     tile_starts = np.repeat(starts[:-1] - ROW_TILE * first_tiles[:-1], tiles)
     tile_starts += ROW_TILE * np.arange(n_tiles)
+    ids = runtime.empty(n_positions, np.int32)
     lists = ListsView(
         call.upload(first_tiles, np.int32),
         call.upload(np.append(tile_starts, n_positions), np.int32),
         n_tiles,
-        call.allocate(n_positions, np.int32),
+        runtime.pointer(ids),
         call.allocate(n_positions * native.words_per_row(quantiser), np.uint32),
     )
     native.fill_bytes(lists.ids, 0xFF, 4 * n_positions, stream)
@@ -179,4 +192,4 @@ def _arrange(
     with call.temporaries():
         address = call.upload(np.array(table, np.uint64), np.uint64)
         native.fill_lists(quantiser, lists, address, len(table), stream)
-    return sizes, lists
+    return sizes, ids, lists

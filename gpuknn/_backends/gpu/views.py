@@ -13,6 +13,7 @@ _METRICS = (
 )
 METRIC_CODES = {name: code for code, name in enumerate(_METRICS)}
 METRIC_CODES["correlation"] = METRIC_CODES["cosine"]
+COPY_CODES = {None: 0, "fp16": 1, "int8": 2, "pq": 3}
 NORMALISING_CODES = {"cosine": 0, "correlation": 1, "hellinger": 2, "jensenshannon": 2}
 
 
@@ -116,3 +117,15 @@ class ListsView(NamedTuple):
     n_tiles: int
     ids: int
     words: int
+
+
+class EdgesView(NamedTuple):
+    data: int
+    size: int
+    degree: int
+
+
+class CopyView(NamedTuple):
+    kind: int
+    quantiser: QuantiserView
+    data: int

@@ -3,6 +3,7 @@
 Nothing here touches a GPU, so plans can be printed and tested for any card.
 """
 
+from .graph import GraphShape, GraphWalk, WalkPlan, plan_walk
 from .lists import ListPlan, ListScan, ListShape, plan_lists
 from .nearest import NearestCentre, NearestPlan, plan_nearest, plan_sums
 from .pairwise import Pairwise, ProductPlan, plan_pairwise
@@ -21,6 +22,8 @@ from .tiles import TilePlan, plan_tiles
 __all__ = [
     "Card",
     "DirectPlan",
+    "GraphShape",
+    "GraphWalk",
     "ListPlan",
     "ListScan",
     "ListShape",
@@ -34,6 +37,7 @@ __all__ = [
     "SearchPlan",
     "TilePlan",
     "TreePlan",
+    "WalkPlan",
     "current_overrides",
     "override",
     "plan_lists",
@@ -43,4 +47,5 @@ __all__ = [
     "plan_structure",
     "plan_sums",
     "plan_tiles",
+    "plan_walk",
 ]

@@ -151,6 +151,10 @@ inline int __ffs(int x) { return __builtin_ffs(x); }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>((uint64_t{high} << 32 | low) >> shift % 32);
 }
+inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 
 inline unsigned __float_as_uint(float x) { return emulator::bit_cast<unsigned>(x); }
@@ -206,3 +210,7 @@ EMULATOR_ATOMIC(atomicOr, old | value)
 EMULATOR_ATOMIC(atomicMin, min(old, value))
 EMULATOR_ATOMIC(atomicMax, max(old, value))
 EMULATOR_ATOMIC(atomicExch, value)
+
+inline int atomicCAS(int* at, int expected, int value) {
+  return atomicExch(at, *at == expected ? value : *at);
+}

@@ -1,0 +1,67 @@
+// The native interface of the graph index, under the rules of api.h.
+// gpuknn/_backends/protocol defines the terms and the operations.
+#pragma once
+
+#include "api_lists.h"
+
+namespace gpuknn {
+
+// A line of `degree` row numbers for each of `count` rows.
+struct Edges {
+  int* data;
+  int count, degree;
+};
+
+// ---- Building (kernels/graph_edges.cu, kernels/graph_prune.cu) ----------------------------------
+
+void put_lines(Edges to, const int* rows, Edges values, Stream stream);
+// `found` has a line of degree + 1 for each of the rows.
+void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, Stream stream);
+// `queue` has room for one more than the rows, and begins with the entries. This leaves `reached`
+// at 1 for the rows that they lead to, waits, and returns how many those are.
+int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream stream);
+
+size_t descend_bytes(Edges from);
+void descend(Matrix vectors, Metric metric, Edges from, Edges to, void* workspace, Stream stream);
+size_t prune_graph_bytes(Edges to);
+void prune_graph(Edges from, Edges to, void* workspace, Stream stream);
+
+// ---- The copy that a search walks (kernels/graph_copy.cu) ---------------------------------------
+
+enum class CopyKind : int { rows, fp16, int8, pq };
+
+struct WalkedCopy {
+  CopyKind kind;
+  Quantiser quantiser;  // all of it for pq; otherwise its space and gain
+  char* data;
+};
+
+int copy_row_bytes(WalkedCopy copy);
+// Fills in the copy of some rows of the array: from their codes for pq, and else from their points.
+void write_copy(WalkedCopy copy, Matrix rows, const float* points, Codes codes, Stream stream);
+
+// ---- Search (kernels/graph_search.cu) -----------------------------------------------------------
+
+struct WalkPlan {
+  int itopk_size, n_candidates, search_width;
+  int blocks, threads;  // for each query
+  int visited_bits;
+  int finish_threads;
+  CoarsePlan coarse;
+};
+
+struct GraphSearch {
+  WalkedCopy copy;
+  Edges edges;
+  const int* entries;
+  Matrix entry_points;
+  Matrix vectors, queries;
+  const int* hidden;  // if any, one for each row of the queries' array
+  Answers answers;
+};
+
+// A query that reaches too few rows gets kUnanswered.
+size_t search_graph_bytes(GraphSearch job, WalkPlan plan);
+void search_graph(GraphSearch job, WalkPlan plan, void* workspace, Status* status, Stream stream);
+
+}  // namespace gpuknn

@@ -1,0 +1,80 @@
+// Chores on the lines of a graph. A warp takes a line.
+#include "api_graphs.h"
+#include "common/basics.cuh"
+
+namespace gpuknn {
+namespace {
+
+constexpr int kThreads = 256;
+
+Grid warp_grid(int lines) { return {ceil_div(lines, kThreads / kWarp), kThreads}; }
+
+__global__ void put_kernel(Edges to, const int* rows, Edges values) {
+  const int64_t line = global_thread() / kWarp;
+  if (line >= values.count) return;
+  for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp) {
+    to.data[int64_t{rows[line]} * to.degree + i] = values.data[line * to.degree + i];
+  }
+}
+
+__global__ void keep_kernel(Edges to, const int* rows, const int64_t* found, int count) {
+  const int64_t line = global_thread() / kWarp;
+  if (line >= count) return;
+  const int64_t row = rows[line];
+  found += line * (to.degree + 1);
+  int dropped = to.degree;
+  for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp) {
+    if (found[i] == row) dropped = i;
+  }
+  dropped = team_min(dropped);
+  for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp) {
+    to.data[row * to.degree + i] = static_cast<int>(found[i + (i >= dropped)]);
+  }
+}
+
+__global__ void mark_kernel(const int* rows, int count, int* reached) {
+  if (global_thread() < count) reached[rows[global_thread()]] = 1;
+}
+
+// One level of a breadth-first search: follows the edges of queue[first] to queue[end - 1].
+__global__ void spread_kernel(Edges edges, int* queue, int first, int end, int* reached) {
+  const int64_t at = first + global_thread() / kWarp;
+  if (at >= end) return;
+  const int* const line = edges.data + int64_t{queue[at]} * edges.degree;
+  for (int i = threadIdx.x % kWarp; i < round_up(edges.degree, kWarp); i += kWarp) {
+    const int row = line[min(i, edges.degree - 1)];
+    const bool is_new = !reached[row] && !atomicExch(reached + row, 1);
+    const int place = take_number(queue + edges.count, is_new);
+    if (is_new) queue[place] = row;
+  }
+}
+
+}  // namespace
+
+void put_lines(Edges to, const int* rows, Edges values, Stream stream) {
+  launch<put_kernel>(warp_grid(values.count), stream, to, rows, values);
+}
+
+void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, Stream stream) {
+  launch<keep_kernel>(warp_grid(count), stream, to, rows, found, count);
+}
+
+int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream stream) {
+  const auto cuda_stream = static_cast<cudaStream_t>(stream);
+  int end = n_entries;
+  fill_bytes(reached, 0, sizeof(int) * edges.count, stream);
+  check(
+      cudaMemcpyAsync(queue + edges.count, &end, sizeof end, cudaMemcpyHostToDevice, cuda_stream));
+  launch<mark_kernel>({ceil_div(end, kThreads), kThreads}, stream, queue, end, reached);
+  wait_for(stream);
+  for (int first = 0; first < end && end < edges.count;) {
+    launch<spread_kernel>(warp_grid(end - first), stream, edges, queue, first, end, reached);
+    first = end;
+    check(cudaMemcpyAsync(&end, queue + edges.count, sizeof end, cudaMemcpyDeviceToHost,
+                          cuda_stream));
+    wait_for(stream);
+  }
+  return end;
+}
+
+}  // namespace gpuknn

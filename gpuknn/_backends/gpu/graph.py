@@ -1,0 +1,147 @@
+"""`Graph` on the GPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..plan import GraphShape, GraphWalk, Overrides, WalkPlan, plan_walk
+from ..protocol import Array, Compression, Metric, Walk
+from .call import Call, check_numbers
+from .coder import GpuCoder, place_quantiser, place_space, project
+from .graph_build import view_edges
+from .lists import view_codes
+from .regions import Leftovers
+from .runtime import Runtime
+from .search import search_directly
+from .views import COPY_CODES, Answers, CodesView, CopyView, EdgesView, Matrix, QuantiserView
+
+_MOST_ROWS = 2**30  # a walk's list keeps a flag beside each row number
+_NO_CODES = CodesView(0, 0, 0, 0)
+
+
+class Compressed(NamedTuple):
+    """What graphs that differ only in their entries share."""
+
+    metric: Metric
+    vectors: Matrix
+    edges: EdgesView
+    copy: CopyView
+    row_bytes: int
+    nbytes: int
+    held: tuple[Array, ...]
+    """The memory behind the addresses above."""
+
+
+def compress(call: Call, vectors: Array, edges: Array, compression: Compression) -> Compressed:
+    """Queue the making of the copy that searches walk."""
+    (kind, space, gain, quantiser), count = compression, len(vectors)
+    if count >= _MOST_ROWS:
+        raise ValueError(f"A graph on the GPU has fewer than {_MOST_ROWS:,} rows; got {count:,}.")
+    rows = call.view(vectors, space.metric)
+    if quantiser is None:
+        placed = QuantiserView(place_space(call, space), 0, 0, gain, 1, space.part_width, 0, 0)
+    else:
+        placed = place_quantiser(call, quantiser)
+    copy, row_bytes = CopyView(COPY_CODES[kind], placed, 0), vectors[:1].nbytes
+    if kind is not None:
+        row_bytes = call.native.copy_row_bytes(copy)
+        copy = copy._replace(data=call.allocate(count * row_bytes))
+        coder = None if quantiser is None else GpuCoder(call.runtime, quantiser)
+        size = max(1, call.budget // (8 * space.columns))
+        for first in range(0, count, size):
+            part = rows.part(first, size)
+            if coder is None:
+                points = project(call, placed.space, part)
+                source = call.runtime.pointer(points), _NO_CODES
+            else:
+                codes = coder.encode(vectors[first : first + size])
+                source = 0, view_codes(call.runtime, codes)
+            call.native.write_copy(copy, part, *source, call.stream)
+    nbytes, held = sum(array.nbytes for array in call.held), (*call.held, vectors, edges)
+    return Compressed(space.metric, rows, view_edges(call, edges), copy, row_bytes, nbytes, held)
+
+
+@functools.lru_cache(maxsize=256)
+def _sized_plan(
+    runtime: Runtime, search: GraphWalk, overrides: Overrides, budget: int
+) -> tuple[tuple[WalkPlan, Any] | None, int]:
+    """The plan, also as the extension takes it, and the bytes of its workspace."""
+    if (plan := plan_walk(search, runtime.card, overrides, budget)) is None:
+        return None, 0
+    shape, compiled = search.graph, runtime.native.CompiledWalkPlan(plan)
+    space = 0, shape.width, shape.columns, 0, 1.0, 0, shape.rotated
+    return (plan, compiled), compiled.workspace_bytes(space, shape.n_entries, plan.batch)
+
+
+class GpuGraph:
+    """See `Graph`."""
+
+    def __init__(self, call: Call, shared: Compressed, entries: np.ndarray) -> None:
+        check_numbers(entries, shared.vectors.size)
+        runtime, space, count = call.runtime, shared.copy.quantiser.space, len(entries)
+        numbers = call.upload(entries, np.int32)
+        points = project(call, space, shared.vectors.subset(numbers, count))
+        call.finish()  # any stream may use the graph from here on
+        self._runtime, self._shared, self._held = runtime, shared, (call.held[-1], points)
+        self.nbytes = shared.nbytes + sum(array.nbytes for array in self._held)
+        starts = numbers, Matrix(runtime.pointer(points), space.columns, False, 0, count)
+        self._searcher = call.native.GraphSearcher(
+            shared.copy, shared.edges, *starts, shared.vectors
+        )
+        self._shape = GraphShape(
+            degree=shared.edges.degree,
+            n_entries=count,
+            width=space.width,
+            rotated=bool(space.rotation),
+            columns=space.columns,
+            row_bytes=shared.row_bytes,
+            query_bytes=(0, 4, 1, 4)[shared.copy.kind] * space.columns,
+        )
+
+    def with_entries(self, entries: np.ndarray) -> GpuGraph:
+        with Call(self._runtime) as call:
+            return GpuGraph(call, self._shared, entries)
+
+    def search(
+        self, queries: Array, k: int, walk: Walk, hidden: Array | None = None
+    ) -> tuple[Array, Array]:
+        with Call(self._runtime) as call:
+            distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
+            left = matrix = call.view(queries, self._shared.metric)
+            search = GraphWalk(self._shape, matrix.size, walk, queries.itemsize)
+            planned, workspace = call.workspace(_sized_plan, search)
+            if planned is None:
+                call.check_finite(matrix)
+                call.finish()
+            else:
+                plan, compiled = planned
+                job = 0 if hidden is None else self._runtime.pointer(hidden), answers, compiled
+                for first in range(0, matrix.size, plan.batch):
+                    batch = matrix.part(first, plan.batch)
+                    self._searcher.search(batch, *job, workspace, call.status, call.stream)
+                if not call.finish():
+                    return distances, indices
+                left = Leftovers(call, matrix, answers).queries
+            if not walk.falls_back:
+                raise RuntimeError(f"A walk of the graph cannot find {k} rows for every query.")
+            self._search_exactly(call, left, len(queries), answers, hidden)
+        return distances, indices
+
+    def _search_exactly(
+        self, call: Call, queries: Matrix, n_lines: int, answers: Answers, hidden: Array | None
+    ) -> None:
+        rows, metric = self._shared.vectors, self._shared.metric
+        if hidden is None:
+            search_directly(call, queries, rows, metric, answers)
+        else:
+            dtype = np.float64 if queries.is_double else np.float32
+            *arrays, longer = call.new_answers(n_lines, answers.k + 1, dtype)
+            call.held += arrays
+            search_directly(call, queries, rows, metric, longer)
+            call.native.drop_self(
+                longer, answers, queries, call.runtime.pointer(hidden), 0, call.stream
+            )
+        call.finish()

@@ -1,0 +1,49 @@
+"""The operations that build a graph on the GPU. `Backend` describes them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..protocol import Array, Metric
+from .call import Call
+from .views import METRIC_CODES, EdgesView
+
+
+def view_edges(call: Call, edges: Array) -> EdgesView:
+    return EdgesView(call.runtime.pointer(edges), *edges.shape)
+
+
+def put(call: Call, array: Array, rows: np.ndarray, values: np.ndarray) -> None:
+    lines = EdgesView(call.upload(values, np.int32), *values.shape)
+    call.native.put_lines(view_edges(call, array), call.upload(rows, np.int32), lines, call.stream)
+
+
+def keep_neighbors(call: Call, neighbors: Array, rows: np.ndarray, found: Array) -> None:
+    lines = call.upload(rows, np.int32), call.runtime.pointer(found), len(rows)
+    call.native.keep_neighbors(view_edges(call, neighbors), *lines, call.stream)
+
+
+def descend(call: Call, vectors: Array, metric: Metric, neighbors: Array) -> Array:
+    result = call.runtime.empty(neighbors.shape, np.int32)
+    source, target = view_edges(call, neighbors), view_edges(call, result)
+    rows = call.view(vectors, metric), METRIC_CODES[metric.name]
+    workspace = call.allocate(call.native.descend_bytes(source))
+    call.native.descend(*rows, source, target, workspace, call.stream)
+    return result
+
+
+def prune(call: Call, neighbors: Array, degree: int) -> Array:
+    edges = call.runtime.empty((len(neighbors), degree), np.int32)
+    source, target = view_edges(call, neighbors), view_edges(call, edges)
+    workspace = call.allocate(call.native.prune_graph_bytes(target))
+    call.native.prune_graph(source, target, workspace, call.stream)
+    return edges
+
+
+def unreachable(call: Call, edges: Array, entries: np.ndarray) -> np.ndarray:
+    runtime, count, entries = call.runtime, len(edges), np.unique(entries)
+    queue, reached = runtime.empty((count + 1, 1), np.int32), runtime.empty(count, np.int32)
+    queue[: len(entries)] = runtime.upload(entries[:, None], np.int32)
+    arrays = runtime.pointer(queue), runtime.pointer(reached)
+    found = call.native.mark_reachable(view_edges(call, edges), len(entries), *arrays, call.stream)
+    return np.flatnonzero(runtime.download(reached) == 0 if found < count else [])

@@ -1,0 +1,130 @@
+"""Plans for searching a graph: see cuda/kernels/graph_search.cu."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..protocol import Metric, Walk
+from .pairwise import Pairwise, ProductPlan, plan_pairwise
+from .search import even_batch
+from .target import Card, Overrides
+from .tiles import QUERY_TILE, ceil_div
+
+_WARP = 32
+_MOST_THREADS = 512
+_MOST_BLOCKS = 16
+_ROWS_PER_BLOCK = 16
+"""Of ``itopk_size``, that each of a query's blocks follows besides those that all of them do."""
+_SEVERAL_BLOCKS_FROM = 96
+_MOST_EDGES = 1024
+"""That a block follows at once."""
+_LONGEST_WALK = 4096
+"""Beyond this ``itopk_size``, an exact search is faster."""
+_FEW_QUERIES = 32
+_STATIC_SHARED_BYTES = 1024
+
+
+class GraphShape(NamedTuple):
+    """What plans need to know about a graph."""
+
+    degree: int
+    n_entries: int
+    width: int
+    rotated: bool
+    columns: int
+    row_bytes: int
+    """In the copy that is walked."""
+    query_bytes: int
+    """In shared memory."""
+
+
+class GraphWalk(NamedTuple):
+    """The shape of a search."""
+
+    graph: GraphShape
+    n_queries: int
+    walk: Walk
+    itemsize: int = 4
+
+
+class WalkPlan(NamedTuple):
+    """How a batch of queries walks a graph."""
+
+    batch: int
+    itopk_size: int
+    n_candidates: int
+    search_width: int
+    blocks: int
+    """For each query."""
+    threads: int
+    visited_bits: int
+    finish_threads: int
+    coarse: ProductPlan | None
+    """For the distances to the entries. A few queries subtract."""
+
+
+def plan_walk(
+    search: GraphWalk, card: Card, overrides: Overrides, workspace: int
+) -> WalkPlan | None:
+    """Plan a search within ``workspace`` bytes, or return None if its list is too long to walk."""
+    card = overrides.restrict(card)
+    graph, n_queries, walk, itemsize = search
+    size, room = walk.itopk_size, card.shared_memory - _STATIC_SHARED_BYTES
+    blocks = _blocks(search, card, room)
+    # With few blocks, more threads and more parents shorten each walk. With many, they only wait
+    # for each other and measure rows that a narrower walk would not.
+    per_multiprocessor = ceil_div(n_queries * blocks, card.multiprocessors)
+    least = (
+        _WARP
+        if graph.row_bytes <= 128 and size <= 32
+        else 2 * _WARP
+        if graph.row_bytes <= 256
+        else 4 * _WARP
+    )
+    threads = min(_MOST_THREADS, max(least, _power_of_two_within(1024 // per_multiprocessor)))
+    width = walk.search_width or (
+        ceil_div(size, 64) if threads == least else threads // 128 + size // 32
+    )
+    width = max(1, min(width, _WARP, size, _MOST_EDGES // max(graph.degree, 1)))
+
+    fixed = graph.query_bytes + 16 * size + 12 * max(width * graph.degree, _WARP) + 64
+    too_long = fixed + 1024 > room or 2 * itemsize * walk.n_candidates > room
+    if too_long or (size > _LONGEST_WALK and walk.falls_back):
+        return None
+    # The visited set gets a slot for each edge that is followed, if that costs no blocks.
+    spare = max(card.shared_memory * threads // 768 - fixed, fixed // 2, 1024)
+    wanted = 2 * (size // blocks + 12) * max(graph.degree, 4)
+    slots = _power_of_two_within(min(wanted, min(spare, room - fixed) // 4))
+
+    each = 4 * (graph.columns + graph.width * graph.rotated + graph.n_entries + 8)
+    each += 8 * blocks * walk.n_candidates + 2 * graph.columns + 48
+    batch = even_batch(n_queries, workspace * 3 // 4 // each, 2 * QUERY_TILE)
+    coarse = None
+    if n_queries > _FEW_QUERIES:
+        product = Pairwise(batch, graph.n_entries, graph.columns, 4, Metric("sqeuclidean"), "tf32")
+        coarse = plan_pairwise(
+            product, card, Overrides(), workspace // 4 + batch * 2 * graph.columns
+        )
+        assert coarse is not None
+        batch = coarse.batch
+    work = walk.n_candidates * graph.width
+    finish = 256 if per_multiprocessor <= 4 else _WARP if work <= 8192 else 4 * _WARP
+    bits = slots.bit_length() - 1
+    return WalkPlan(batch, size, walk.n_candidates, width, blocks, threads, bits, finish, coarse)
+
+
+def _power_of_two_within(value: int) -> int:
+    return 1 << (max(value, 1).bit_length() - 1)
+
+
+def _blocks(search: GraphWalk, card: Card, room: int) -> int:
+    """Several blocks take a query if its walk is long, and they would otherwise be idle."""
+    walk = search.walk
+    most = min(_MOST_BLOCKS, walk.itopk_size // _ROWS_PER_BLOCK)
+    if walk.algo == "multi_cta":
+        most = max(most, 2)
+    elif walk.algo == "auto" and walk.itopk_size >= _SEVERAL_BLOCKS_FROM:
+        most = min(most, card.multiprocessors // search.n_queries)
+    else:
+        return 1
+    return _power_of_two_within(min(most, room // (2 * search.itemsize * walk.n_candidates)))
