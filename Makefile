@@ -17,7 +17,7 @@ CXX_FILES = $(shell find cuda tests -type f \
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
 
-build: $(VENV)/.with-test  ## Compile the extension in place
+build: $(VENV)/.with-test  ## Compile the extensions in place
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 demo: build  ## Run examples/quickstart.py
@@ -69,7 +69,8 @@ $(VENV)/.build-requirements: pyproject.toml
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@
 
-# An editable install with one extra. It skips the extension, which `make build` keeps current.
+# An editable install with one extra. It skips the kernels, which are slow to compile, and
+# `make build` keeps both extensions current.
 $(VENV)/.with-%: $(VENV)/.build-requirements
 	GPUKNN_NO_CUDA=1 $(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]'
 	touch $@

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -143,3 +145,20 @@ class TestRebuild:
         with pytest.raises(BuildError, match="expected a semicolon"):
             compiled()
         assert not list(Path("cache").rglob("b.o"))
+
+
+def test_unbuilt_sources_lack_only_the_graph_index(tmp_path: Path) -> None:
+    binaries = shutil.ignore_patterns("*.so", "*.pyd", "__pycache__")
+    shutil.copytree(ROOT / "gpuknn", tmp_path / "gpuknn", ignore=binaries)
+    # An editable install's finder would supply the clone's extensions, so -S leaves it out.
+    code = (
+        f"import sys; sys.path += {sys.path!r}\n"
+        "import gpuknn, numpy\n"
+        "X = numpy.arange(60.0).reshape(20, 3)\n"
+        "print(gpuknn.NearestNeighbors().fit(X).predict(X[7:8]))\n"
+        "gpuknn.CAGRAIndex().fit(X)\n"
+    )
+    command = [sys.executable, "-S", "-c", code]
+    child = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert child.stdout == "[7]\n"
+    assert child.stderr.splitlines()[-1].startswith("RuntimeError: A graph index on the CPU needs")
