@@ -43,6 +43,8 @@ def descend(
 
 def prune(neighbors: np.ndarray, degree: int, workers: Workers) -> np.ndarray:
     n_rows, width = neighbors.shape
+    if degree > width:
+        raise ValueError(f"Lines of {width} rows cannot be pruned to degree {degree}.")
     own, edges = _own_rows(neighbors), np.empty((n_rows, degree), np.int32)
     if degree == 0:
         return edges
@@ -79,6 +81,13 @@ def as_row_numbers(rows: np.ndarray, n_rows: int) -> np.ndarray:
     return rows.astype(np.int32)
 
 
+def without_own(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Mark all of each answer but its entry of ``rows`` or, if that is absent, but its last."""
+    keep = found != rows[:, None]
+    keep[keep.all(axis=1), -1] = False
+    return keep
+
+
 def _own_rows(graph: np.ndarray) -> np.ndarray:
     return np.arange(len(graph), dtype=np.int32)
 
@@ -109,10 +118,3 @@ def _first_distinct(lines: np.ndarray, count: int) -> np.ndarray:
     np.put_along_axis(repeated, order[:, 1:], ordered[:, 1:] == ordered[:, :-1], axis=1)
     places = np.argsort(repeated, axis=1, kind="stable")[:, :count]
     return np.take_along_axis(lines, places, axis=1)
-
-
-def without_own(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Mark all of each answer but its entry of ``rows`` or, if that is absent, but its last."""
-    keep = found != rows[:, None]
-    keep[keep.all(axis=1), -1] = False
-    return keep
