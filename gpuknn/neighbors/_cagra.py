@@ -12,6 +12,7 @@ from .._algorithms.compression import candidates_for
 from .._algorithms.graph import Recipe, build_graph
 from .._algorithms.knn_graph import BuildAlgo, choose_build_algo
 from .._algorithms.sampling import Split
+from .._algorithms.stand_ins import stand_in_queries
 from .._backends.protocol import MOST_DEGREE, Array, Backend, Graph, Walk
 from .._interchange import Origin
 from .._metrics import resolve_metric
@@ -163,7 +164,7 @@ class CAGRAIndex(BaseIndex):
     @property
     def graph_(self) -> Any:
         """The rows that each row has an edge to."""
-        return self._fitted.origin.deliver(self._fitted.edges().astype(np.int64))
+        return self._fitted.origin.deliver(self._fitted.edges_on_host().astype(np.int64))
 
     @property
     def entry_points_(self) -> Any:
@@ -235,6 +236,9 @@ class CAGRAIndex(BaseIndex):
     def _searcher(self, structure: Graph, k: int, tuned: Setting, spare: int) -> Search:
         walk = self._walk(k + spare, tuned)
         return lambda queries: structure.search(queries, k + spare, walk)
+
+    def _rows_as_queries(self, backend: Backend, X: Any, own: np.ndarray, dtype: np.dtype) -> Array:
+        return stand_in_queries(backend, self._fitted.vectors, self._fitted.edges, own, dtype)
 
     def _trial(
         self, queries: Array, own: np.ndarray | None, k: int, tuned: Setting

@@ -19,33 +19,33 @@ class FittedGraph(Fitted[Graph]):
         self, backend: Backend, graph: Graph, parts: GraphParts, dtype: np.dtype, origin: Origin
     ) -> None:
         super().__init__(parts.compression.space.metric, origin, (backend, graph))
-        self.vectors, self._edges, self.entries, self.compression = parts
+        self.vectors, self.edges, self.entries, self.compression = parts
         self.dtype = dtype
 
     def rows(self) -> Any:
         """Return the vectors."""
         return self.vectors
 
-    def edges(self) -> np.ndarray:
+    def edges_on_host(self) -> np.ndarray:
         """Return the edges on the host."""
         with self._lock:
-            return self._on_host(self._edges)
+            return self._on_host(self.edges)
 
     def _place(self, backend: Backend) -> Graph:
         vectors = backend.asarray(self.vectors, self.vectors.dtype)
-        if self._edges.size:
-            edges = backend.asarray(self._edges, np.int32)
+        if self.edges.size:
+            edges = backend.asarray(self.edges, np.int32)
         else:
-            edges = backend.empty(self._edges.shape, np.int32)
+            edges = backend.empty(self.edges.shape, np.int32)
         graph = backend.graph(vectors, edges, self.entries, self.compression)
-        self.vectors, self._edges = vectors, edges
+        self.vectors, self.edges = vectors, edges
         return graph
 
     def _state(self) -> dict[str, Any]:
         kind, space, gain, quantiser = self.compression
         return {
             "vectors": self._on_host(self.vectors),
-            "edges": self._on_host(self._edges),
+            "edges": self._on_host(self.edges),
             "entries": self.entries,
             "compression": {"kind": kind, "gain": gain},
             "space": fields_after_first(space),
@@ -54,7 +54,7 @@ class FittedGraph(Fitted[Graph]):
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self.vectors, self._edges, self.entries = state["vectors"], state["edges"], state["entries"]
+        self.vectors, self.edges, self.entries = state["vectors"], state["edges"], state["entries"]
         space = Space(self.metric, **state["space"])
         quantiser = state["quantiser"] and Quantiser(space, **state["quantiser"])
         self.compression = Compression(space=space, quantiser=quantiser, **state["compression"])

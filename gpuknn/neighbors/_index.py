@@ -299,7 +299,8 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
         most_k = len(X) - are_rows
         k = min(int(self.n_neighbors), most_k)
         counts = plan_queries(k, most_k, len(numbers))
-        queries = gather(backend, source, numbers[: max(counts.values())], dtype)
+        take = self._rows_as_queries if are_rows else gather
+        queries = take(backend, source, numbers[: max(counts.values())], dtype)
         own, metric = numbers if are_rows else None, self._fitted.metric
         truths = find_truths(backend, X, storage_dtype(X), metric, queries, own, counts)
 
@@ -317,6 +318,10 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
                 stacklevel=3 + are_rows,
             )
         self._schedule, self.recall_ = schedule, recall
+
+    def _rows_as_queries(self, backend: Backend, X: Any, own: np.ndarray, dtype: np.dtype) -> Array:
+        """Return a query to calibrate with for each of the fitted rows ``own``."""
+        return gather(backend, X, own, dtype)
 
     def _trial(
         self, queries: Array, own: np.ndarray | None, k: int, tuned: Setting
