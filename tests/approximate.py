@@ -9,10 +9,21 @@ from test_reported import oracle as all_distances
 
 IVF_INDEXES = ["IVFFlatIndex", "IVFPQIndex"]
 both_indexes = pytest.mark.parametrize("name", IVF_INDEXES)
+every_index = pytest.mark.parametrize("name", [*IVF_INDEXES, "CAGRAIndex"])
 
 
 def make(name, n_neighbors=10, **params):
     return getattr(gpuknn, name)(n_neighbors, **{"random_state": 0} | params)
+
+
+def effort(name, n_probes, itopk_size):
+    """Whichever of the two sets the recall of this index, as a parameter."""
+    return {"itopk_size": itopk_size} if name == "CAGRAIndex" else {"n_probes": n_probes}
+
+
+def degrees(degree):
+    """The parameters of a graph of this degree. Small data is hard only for a thin graph."""
+    return {"graph_degree": degree, "intermediate_graph_degree": 2 * degree}
 
 
 def dataset(rng, n, width, n_queries=100, rank=6, dtype="float32"):

@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 
 import gpuknn
 
-INDEXES = ["NearestNeighbors", "IVFFlatIndex", "IVFPQIndex"]
+INDEXES = ["NearestNeighbors", "IVFFlatIndex", "IVFPQIndex", "CAGRAIndex"]
 MIN_RECALL = 0.9
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -1,15 +1,21 @@
-"""The inverted-file indexes reach the recall that they are asked for, or say that they cannot."""
+"""The approximate indexes reach the recall that they are asked for, or say that they cannot."""
 
 import pickle
 
 import numpy as np
 import pytest
 
-from approximate import both_indexes, check_answer, dataset, make, recall
+import approximate
+from approximate import both_indexes, check_answer, dataset, degrees, effort, every_index, recall
 from oracle import assert_same_bits
 
 # Reaching a target is silent.
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("error::UserWarning")]
+
+
+def make(name, *args, **params):
+    """With its usual degree, a graph of so few rows would reach any target at once."""
+    return approximate.make(name, *args, **(degrees(16) if name == "CAGRAIndex" else {}) | params)
 
 
 @pytest.fixture
@@ -30,9 +36,26 @@ def test_target_holds_on_held_out_queries(data, name, target):
     assert recall(index.kneighbors(Q)[1], Q, X) < target, "half as many probes would have done"
 
 
+@pytest.mark.parametrize("target", [0.8, 0.95, 0.99])
+def test_a_graphs_target_holds_on_held_out_queries(rng, target):
+    """A thin graph misses the row that calibration hides, so its estimate errs on the low side."""
+    X, Q = dataset(rng, 3000, 48, 1000, rank=48)
+    index = make("CAGRAIndex", target_recall=target, search_algo="single_cta").fit(X)
+    found = recall(index.kneighbors(Q)[1], Q, X)
+    assert target <= index.recall_ <= found + 0.01
+    index.set_params(itopk_size=index.itopk_size_ // 2)
+    assert recall(index.kneighbors(Q)[1], Q, X) < target, "half as long a walk would have done"
+
+
 @pytest.mark.parametrize(
     "name, metric",
-    [("IVFFlatIndex", "cosine"), ("IVFPQIndex", "euclidean"), ("IVFPQIndex", "inner_product")],
+    [
+        ("IVFFlatIndex", "cosine"),
+        ("IVFPQIndex", "euclidean"),
+        ("IVFPQIndex", "inner_product"),
+        ("CAGRAIndex", "euclidean"),
+        ("CAGRAIndex", "inner_product"),
+    ],
 )
 def test_target_holds_for_a_larger_k(data, name, metric):
     X, Q = data
@@ -41,7 +64,7 @@ def test_target_holds_for_a_larger_k(data, name, metric):
         assert recall(index.kneighbors(queries, k)[1], queries, X, metric) >= 0.94, f"k={k}"
 
 
-@both_indexes
+@every_index
 def test_copies_do_not_flatter_the_estimate(data, name):
     """A row finds itself and its copies in its own list, as a new query finds nothing."""
     X, Q = data
@@ -50,7 +73,7 @@ def test_copies_do_not_flatter_the_estimate(data, name):
     assert recall(index.kneighbors(Q)[1], Q, X) >= 0.93
 
 
-@both_indexes
+@every_index
 def test_tune_on_queries_unlike_the_rows(rng, data, name):
     X, _ = data
     sample, Q = 3 * rng.normal(size=(2, 800, X.shape[1])).astype(np.float32)
@@ -112,15 +135,16 @@ def test_probes_change_without_a_refit(rng, name):
     assert_same_bits(index.set_params(n_probes=3).kneighbors(Q), fresh.kneighbors(Q))
 
 
-@both_indexes
-def test_auto_comes_back_after_explicit_probes(rng, name):
+@every_index
+def test_auto_comes_back_after_an_explicit_setting(rng, name):
     X, Q = dataset(rng, 1500, 8, 300)
     index = make(name).fit(X)
     expected = index.kneighbors(Q)
-    index.set_params(n_probes=1).kneighbors(Q)
-    assert_same_bits(index.set_params(n_probes="auto").kneighbors(Q), expected)
+    least, auto = effort(name, 1, 1), effort(name, "auto", "auto")
+    index.set_params(**least).kneighbors(Q)
+    assert_same_bits(index.set_params(**auto).kneighbors(Q), expected)
 
-    uncalibrated = make(name, n_probes=1).fit(X).set_params(n_probes="auto")
+    uncalibrated = make(name, **least).fit(X).set_params(**auto)
     check_answer(uncalibrated.kneighbors(Q), Q, X, 10, least_recall=0.93)
 
 

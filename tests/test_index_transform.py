@@ -1,4 +1,4 @@
-"""The inverted-file indexes make the graphs that scikit-learn's estimators take."""
+"""The approximate indexes make the graphs that scikit-learn's estimators take."""
 
 import numpy as np
 import pytest
@@ -9,14 +9,14 @@ from sklearn.manifold import Isomap
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from approximate import both_indexes, dataset, make
+from approximate import dataset, effort, every_index, make
 
-pytestmark = [pytest.mark.usefixtures("device"), both_indexes]
+pytestmark = [pytest.mark.usefixtures("device"), every_index]
 
 
 def exhaustive(name, k, **params):
     """An index that misses no neighbour of small data, so that scikit-learn is its reference."""
-    return make(name, k, n_lists=4, n_probes=4, **params)
+    return make(name, k, **effort(name, 1000, 1000), **params)
 
 
 def assert_same_graph(graph, expected):
@@ -53,7 +53,7 @@ def test_kneighbors_graph_is_scikit_learns(data, name, mode):
 
 def test_self_is_an_explicit_zero_even_among_copies(rng, name):
     X = dataset(rng, 100, 6)[0].repeat(rng.integers(1, 12, 100), axis=0)
-    graph = make(name, 4, n_probes=1).fit_transform(X)
+    graph = make(name, 4, **effort(name, 1, 1)).fit_transform(X)
     assert_array_equal(np.diff(graph.indptr), 5)
     rows, distances = graph.indices.reshape(-1, 5), graph.data.reshape(-1, 5)
     assert_array_equal(distances[rows == np.arange(len(X))[:, None]], np.zeros(len(X)))

@@ -1,4 +1,4 @@
-"""The inverted-file indexes behave as scikit-learn estimators: parameters, errors and copies."""
+"""The approximate indexes behave as scikit-learn estimators: parameters, errors and copies."""
 
 import copy
 import os
@@ -13,8 +13,17 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from approximate import both_indexes, check_answer, check_estimates, dataset, make
-from gpuknn import IVFFlatIndex, IVFPQIndex
+from approximate import (
+    both_indexes,
+    check_answer,
+    check_estimates,
+    dataset,
+    degrees,
+    effort,
+    every_index,
+    make,
+)
+from gpuknn import CAGRAIndex, IVFFlatIndex, IVFPQIndex
 from oracle import assert_same_bits
 
 every_storage = pytest.mark.parametrize(
@@ -30,23 +39,31 @@ every_storage = pytest.mark.parametrize(
 )
 
 
+def few_parts(name):
+    """Build parameters that are not the defaults, and are quick."""
+    return degrees(4) if name == "CAGRAIndex" else {"n_lists": 5}
+
+
 @pytest.fixture
 def data(rng):
     return dataset(rng, 500, 8, 40)
 
 
-@parametrize_with_checks([IVFFlatIndex(), IVFPQIndex()])
+@parametrize_with_checks([IVFFlatIndex(), IVFPQIndex(), CAGRAIndex()])
 def test_scikit_learn_checks(device, estimator, check):
     check(estimator)
 
 
 def test_defaults():
-    shared = {"n_neighbors": 5, "metric": "euclidean", "n_lists": "auto", "n_probes": "auto"}
-    shared |= {"target_recall": 0.95, "mode": "distance", "random_state": None}
-    shared |= {"n_jobs": None, "device": "auto"}
+    shared = {"n_neighbors": 5, "metric": "euclidean", "target_recall": 0.95, "mode": "distance"}
+    shared |= {"random_state": None, "n_jobs": None, "device": "auto"}
+    lists = shared | {"n_lists": "auto", "n_probes": "auto"}
     codes = {"pq_dim": "auto", "pq_bits": 8, "refine_ratio": "auto", "store_vectors": "device"}
-    assert IVFFlatIndex().get_params().items() >= shared.items()
-    assert IVFPQIndex().get_params().items() >= (shared | codes).items()
+    assert IVFFlatIndex().get_params().items() >= lists.items()
+    assert IVFPQIndex().get_params().items() >= (lists | codes).items()
+    graph = shared | {"graph_degree": 64, "intermediate_graph_degree": 128, "build_algo": "auto"}
+    graph |= dict.fromkeys(["itopk_size", "search_width", "search_algo", "compression"], "auto")
+    assert CAGRAIndex().get_params().items() >= graph.items()
 
 
 @both_indexes
@@ -69,15 +86,26 @@ def test_lists_are_balanced_on_uneven_data(device, rng, name):
 BAD_PARAMETERS = [
     ("n_neighbors", 0, r"\[1, inf\)"),
     ("metric", "manhattan", "'cosine'"),
-    ("n_lists", 0, r"\[1, inf\)"),
-    ("n_lists", "many", "'auto'"),
-    ("n_probes", 0, r"\[1, inf\)"),
-    ("n_probes", 1.5, "an int"),
     ("target_recall", 0, r"\(0.0, 1.0\]"),
     ("target_recall", 95, r"\(0.0, 1.0\]"),
     ("mode", "weights", "'connectivity'"),
     ("random_state", "seed", "RandomState"),
     ("device", "gpu", "'cuda'"),
+]
+BAD_LIST_PARAMETERS = [
+    ("n_lists", 0, r"\[1, inf\)"),
+    ("n_lists", "many", "'auto'"),
+    ("n_probes", 0, r"\[1, inf\)"),
+    ("n_probes", 1.5, "an int"),
+]
+BAD_GRAPH_PARAMETERS = [
+    ("graph_degree", 0, r"\[1, 1024\]"),
+    ("intermediate_graph_degree", 1025, r"\[1, 1024\]"),
+    ("build_algo", "hnsw", "'nn_descent'"),
+    ("itopk_size", 0, r"\[1, inf\)"),
+    ("search_width", 1.5, "an int"),
+    ("search_algo", "multi_kernel", "'multi_cta'"),
+    ("compression", "int4", "'int8'"),
 ]
 BAD_CODE_PARAMETERS = [
     ("pq_dim", 0, r"\[1, inf\)"),
@@ -91,8 +119,9 @@ BAD_CODE_PARAMETERS = [
 
 @pytest.mark.parametrize(
     "name, parameter, value, valid",
-    [("IVFFlatIndex", *case) for case in BAD_PARAMETERS]
-    + [("IVFPQIndex", *case) for case in BAD_PARAMETERS + BAD_CODE_PARAMETERS],
+    [("IVFFlatIndex", *case) for case in BAD_PARAMETERS + BAD_LIST_PARAMETERS]
+    + [("IVFPQIndex", *case) for case in BAD_PARAMETERS + BAD_LIST_PARAMETERS + BAD_CODE_PARAMETERS]
+    + [("CAGRAIndex", *case) for case in BAD_PARAMETERS + BAD_GRAPH_PARAMETERS],
 )
 def test_bad_parameters_name_themselves_and_their_range(data, name, parameter, value, valid):
     index = make(name).set_params(**{parameter: value})
@@ -102,16 +131,17 @@ def test_bad_parameters_name_themselves_and_their_range(data, name, parameter, v
 
 @pytest.mark.parametrize(
     "name, parameter",
-    [("IVFFlatIndex", "n_probes"), ("IVFPQIndex", "n_probes"), ("IVFPQIndex", "refine_ratio")],
+    [("IVFFlatIndex", "n_probes"), ("IVFPQIndex", "n_probes"), ("IVFPQIndex", "refine_ratio")]
+    + [("CAGRAIndex", name) for name in ("itopk_size", "search_width", "search_algo")],
 )
 def test_search_parameters_are_checked_when_they_are_used(device, data, name, parameter):
     X, Q = data
-    index = make(name, n_probes=2).fit(X).set_params(**{parameter: 0})
+    index = make(name, **effort(name, 2, 16)).fit(X).set_params(**{parameter: 0})
     with pytest.raises(ValueError, match=f"'{parameter}' parameter of {name}"):
         index.kneighbors(Q)
 
 
-@both_indexes
+@every_index
 def test_bad_calls(device, data, name):
     X, Q = data
     for method in ("kneighbors", "predict", "transform", "tune"):
@@ -136,12 +166,12 @@ def test_bad_calls(device, data, name):
     assert_same_bits(index.kneighbors(Q), expected)
 
 
-@both_indexes
+@every_index
 def test_failed_fit_leaves_the_index_as_it_was(device, rng, data, name):
     X, Q = data
     bad, _ = dataset(rng, 20_000, 3)
     bad[-1, -1] = np.nan  # Among so many, a training sample may well miss it.
-    index = make(name, n_lists=5)
+    index = make(name, **few_parts(name))
     with pytest.raises(ValueError, match="Input X contains NaN"):
         index.fit(bad)
     with pytest.raises(NotFittedError):
@@ -153,7 +183,7 @@ def test_failed_fit_leaves_the_index_as_it_was(device, rng, data, name):
     assert_same_bits(index.kneighbors(Q), expected)
 
 
-@both_indexes
+@every_index
 def test_refit_replaces_everything(device, data, name):
     X, Q = data
     index = make(name).fit(X).tune(Q, 0.5)
@@ -162,19 +192,22 @@ def test_refit_replaces_everything(device, data, name):
     assert_same_bits(index.kneighbors(Q), make(name, metric="cosine").fit(X).kneighbors(Q))
 
 
-@both_indexes
+@every_index
 def test_build_parameters_wait_for_a_refit(device, data, name):
     X, Q = data
     index = make(name).fit(X)
     expected = index.kneighbors(Q)
-    assert_same_bits(index.set_params(metric="cosine", n_lists=2).kneighbors(Q), expected)
+    assert_same_bits(index.set_params(metric="cosine", **few_parts(name)).kneighbors(Q), expected)
 
 
-@both_indexes
+@every_index
 def test_random_state_decides_the_bits(device, rng, name):
     X, Q = dataset(rng, 2000, 8)
+    rough = effort(name, 1, 10)
+    if name == "CAGRAIndex":
+        rough |= degrees(8) | {"build_algo": "nn_descent"}
     first, again, other = (
-        make(name, n_probes=1, random_state=seed, n_jobs=n_jobs).fit(X).kneighbors(Q)
+        make(name, random_state=seed, n_jobs=n_jobs, **rough).fit(X).kneighbors(Q)
         for seed, n_jobs in [(1, 1), (np.random.RandomState(1), 3), (2, 1)]
     )
     assert_same_bits(again, first)
@@ -198,6 +231,7 @@ def test_pickles_open_in_a_process_with_no_gpu(device, data):
         make("IVFFlatIndex"),
         make("IVFPQIndex", pq_bits=5, store_vectors="host"),
         make("IVFPQIndex", n_probes=12, store_vectors=None),
+        make("CAGRAIndex", itopk_size=32),
     ]
     code = (
         "import pickle, sys\n"
@@ -212,13 +246,13 @@ def test_pickles_open_in_a_process_with_no_gpu(device, data):
         check=True,
         timeout=120,
     )
-    checks = [check_answer, check_answer, check_estimates]
+    checks = [check_answer, check_answer, check_estimates, check_answer]
     for index, result, check in zip(indexes, pickle.loads(child.stdout), checks, strict=True):
         check(result, Q, X, 10)
         assert (result[1] == index.kneighbors(Q)[1]).mean() > 0.95
 
 
-@both_indexes
+@every_index
 @pytest.mark.parametrize("unpickled", [False, True])
 def test_concurrent_queries(device, rng, name, unpickled):
     X, Q = dataset(rng, 1000, 8, 400)

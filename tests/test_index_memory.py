@@ -1,4 +1,4 @@
-"""Where the inverted-file indexes take their arrays from, and how much memory they use."""
+"""Where the approximate indexes take their arrays from, and how much memory they use."""
 
 import pickle
 import tracemalloc
@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
+from sklearn.base import clone
 
 import gpuknn
-from approximate import both_indexes, check_answer, dataset, make
+from approximate import check_answer, dataset, degrees, effort, every_index, make
 from oracle import assert_same_bits
 from test_interop import OnlyArrayInterface, OnlyDLPack, from_cupy, from_torch
 
@@ -41,7 +42,6 @@ def test_codes_alone_take_their_size_and_16_bytes_a_row(device, rng, pq_dim, bit
         ("IVFFlatIndex", 32, {"n_lists": 8, "n_probes": "auto", "target_recall": 0.7}),
         ("IVFPQIndex", 8, {"pq_bits": 4, "store_vectors": "host"}),
         ("IVFPQIndex", 8, {"pq_bits": 5, "store_vectors": None}),
-        pytest.param("IVFPQIndex", 32, {"pq_bits": 4}, id="training-rows-exceed-the-limit"),
     ],
     ids=str,
 )
@@ -58,6 +58,25 @@ def test_streaming_under_a_memory_limit_changes_no_answer(
         assert_same_bits(index.kneighbors(Q, 60), expected)
 
 
+@pytest.mark.parametrize(
+    "name, params",
+    [
+        ("IVFPQIndex", {"n_lists": 40, "pq_bits": 4}),
+        ("CAGRAIndex", {"build_algo": "nn_descent"} | degrees(16)),
+    ],
+    ids=["IVFPQIndex", "CAGRAIndex"],
+)
+def test_a_memory_limit_that_cuts_the_training_sample_keeps_the_recall(
+    device, rng, tmp_path, name, params
+):
+    X, Q = dataset(rng, 15_000, 32, 600, dtype="float64")
+    np.save(tmp_path / "rows.npy", X)
+    with gpuknn.config_context(memory_limit=MIB):
+        index = make(name, **params).fit(np.load(tmp_path / "rows.npy", mmap_mode="r"))
+        result = index.kneighbors(Q)
+    check_answer(result, Q, X, 10, least_recall=0.94)
+
+
 def test_search_on_the_cpu_decodes_no_copy_of_the_index(rng):
     X, Q = dataset(rng, 30_000, 128, 20)
     params = {"n_lists": 2, "n_probes": 2, "pq_dim": 4, "pq_bits": 4, "store_vectors": None}
@@ -71,15 +90,16 @@ def test_search_on_the_cpu_decodes_no_copy_of_the_index(rng):
     assert peak < X.nbytes / 3
 
 
-@both_indexes
+@every_index
 def test_lists_frames_and_cpu_tensors(device, data, name):
     pandas, torch = pytest.importorskip("pandas"), pytest.importorskip("torch")
     X, Q = (A.astype(np.float64) for A in data)
-    expected = make(name, n_probes=4).fit(X).kneighbors(Q)
+    index = make(name, **effort(name, 4, 16))
+    expected = clone(index).fit(X).kneighbors(Q)
     for convert in (np.ndarray.tolist, pandas.DataFrame, OnlyDLPack):
-        assert_same_bits(make(name, n_probes=4).fit(convert(X)).kneighbors(convert(Q)), expected)
+        assert_same_bits(clone(index).fit(convert(X)).kneighbors(convert(Q)), expected)
     queries = torch.from_numpy(Q)
-    result = make(name, n_probes=4).fit(torch.from_numpy(X)).kneighbors(queries)
+    result = clone(index).fit(torch.from_numpy(X)).kneighbors(queries)
     assert_same_bits(from_torch(torch, result, queries.device), expected)
 
 
@@ -89,7 +109,7 @@ class TestOnTheGpu:
     def cp(self):
         return pytest.importorskip("cupy")
 
-    @both_indexes
+    @every_index
     @pytest.mark.parametrize("backend", ["cpu", "cuda"])
     @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
     def test_cupy_in_and_out(self, cp, data, name, backend, dtype):
@@ -112,7 +132,7 @@ class TestOnTheGpu:
         index = make("IVFPQIndex", store_vectors=store_vectors, device="cuda").fit(rows)
         check_answer(from_cupy(cp, index.kneighbors(queries)), Q, X, 10)
 
-    @both_indexes
+    @every_index
     def test_bad_values_are_found_on_the_device(self, cp, data, name):
         X, Q = map(cp.asarray, data)
         index = make(name, device="cuda").fit(X)
@@ -121,7 +141,7 @@ class TestOnTheGpu:
             with pytest.raises(ValueError, match="Input X contains NaN"):
                 call(bad)
 
-    @both_indexes
+    @every_index
     def test_torch_in_and_out(self, data, name):
         torch = pytest.importorskip("torch")
         if not torch.cuda.is_available():
