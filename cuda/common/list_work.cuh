@@ -60,7 +60,9 @@ struct ListWork {
     const size_t count = queries.count, pairs = count * plan.n_probes, n_lists = quantiser.n_lists;
     const Space& space = quantiser.space;
     Carver carver(base);
-    points = carver.take<float>(count * space.columns);
+    // The points are done with before the lists of passing rows fill.
+    passing.entries = carver.take<Entry<float>>(count * std::max(plan.capacity, space.columns / 2));
+    points = reinterpret_cast<float*>(passing.entries);
     scales = carver.take<QueryScale>(count);
     shrinks = carver.take<float>(count);
     probes = carver.take<Entry<float>>(pairs);
@@ -81,7 +83,6 @@ struct ListWork {
     coarse = early.take<float>(size_t{1} * coarse_batch * coarse_stride);
     product = early.take<char>(measure_centres_bytes(space.columns, plan.coarse));
 
-    passing.entries = carver.take<Entry<float>>(count * plan.capacity);
     if (plan.by_tiles) {
       const size_t slots =
           round_up(pairs + (kSlotGroup - 1) * std::min(pairs, n_lists), kSlotGroup);

@@ -20,7 +20,6 @@ namespace {
 
 constexpr int kMostThreads = 512;
 constexpr int kMostParents = kWarp;
-constexpr int kCommonRows = 12;  // that every block of a query follows
 
 struct Workspace {
   float *points, *unrotated;
@@ -61,6 +60,24 @@ struct Layout {
     bytes = visited + (sizeof(int) << plan.visited_bits);
   }
 };
+
+// Calls body(i, valid, count_if) for each i below `count`, in a team of as many lanes as the block
+// can spare. `valid` holds in one of them, and count_if(n, test) shares out the tests of 0 to n
+// - 1.
+template <class Body>
+__device__ __forceinline__ void for_each_counting(int count, Body body) {
+  const int shift = min(max(__clz(max(count - 1, 1)) - __clz(blockDim.x - 1), 0), 3);
+  const int lanes = 1 << shift, lane = threadIdx.x & (lanes - 1),
+            team = threadIdx.x % kWarp >> shift;
+  for (int i = threadIdx.x >> shift; i - team < count; i += blockDim.x >> shift) {
+    body(min(i, count - 1), i < count && lane == 0, [&](int n, auto test) {
+      int sum = 0;
+#pragma unroll 4
+      for (int j = lane; j < n; j += lanes) sum += test(j);
+      return team_sum(sum, lanes);
+    });
+  }
+}
 
 // A block's list, and the rows on their way to it. In the list, an entry's row is twice its number,
 // plus 1 once its edges have been followed.
@@ -162,8 +179,8 @@ class Frontier {
     int found = 0;
     for (int first = 0; first < size_ && found < plan_.search_width; first += kWarp) {
       const int i = first + threadIdx.x, row = i < size_ ? list_[i].row : 1;
-      const bool is_open =
-          row % 2 == 0 && (i < kCommonRows || (hash_of(row, 8) & (plan_.blocks - 1)) == share);
+      const bool is_open = row % 2 == 0 && (i < plan_.common_rows ||
+                                            (hash_of(row, 8) & (plan_.blocks - 1)) == share);
       const unsigned open = __ballot_sync(kAllLanes, is_open);
       const int place = found + __popc(open & ((1u << threadIdx.x) - 1));
       if (is_open && place < plan_.search_width) parents()[place] = row / 2, list_[i].row = row + 1;
@@ -176,38 +193,34 @@ class Frontier {
   __device__ void merge(int count, bool may_repeat) {
     constexpr int kRepeat = INT_MAX;
     int* const places = fresh_;  // in the old list
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    for_each_counting(count, [&](int i, bool valid, auto count_if) {
       const Entry<float> entry = passing_[i];
       int place = 0;
-      for (int high = size_; place < high;) {
+      for (int high = valid ? size_ : 0; place < high;) {
         const int middle = (place + high) / 2;
         list_[middle] < entry ? place = middle + 1 : high = middle;
       }
       bool repeats = place < size_ && (list_[place].row & ~1) == entry.row;
-#pragma unroll 4
-      for (int j = 0; j < (may_repeat ? i : 0); ++j) repeats |= passing_[j].row == entry.row;
+      if (may_repeat)
+        repeats |= count_if(i, [&](int j) { return passing_[j].row == entry.row; }) > 0;
+      if (!valid) return;
       places[i] = repeats ? kRepeat : place;
       if (repeats) atomicAdd(&counts().repeats, 1);
-    }
+    });
     __syncthreads();
     if (count == 0) return;
 
     const int grown = min(size_ + count - counts().repeats, plan_.itopk_size);
-    for (int i = threadIdx.x; i < size_; i += blockDim.x) {
-      int place = i;
-#pragma unroll 4
-      for (int j = 0; j < count; ++j) place += places[j] <= i;
-      if (place < grown) spare_[place] = list_[i];
-    }
-    // From the last thread down, since the first have the list to move.
-    for (int i = blockDim.x - 1 - threadIdx.x; i < count; i += blockDim.x) {
+    for_each_counting(size_, [&](int i, bool valid, auto count_if) {
+      const int place = i + count_if(count, [&](int j) { return places[j] <= i; });
+      if (valid && place < grown) spare_[place] = list_[i];
+    });
+    for_each_counting(count, [&](int i, bool valid, auto count_if) {
       const Entry<float> entry = passing_[i];
-      int place = places[i];
-      if (place == kRepeat) continue;
-#pragma unroll 4
-      for (int j = 0; j < count; ++j) place += (places[j] != kRepeat) & (passing_[j] < entry);
-      if (place < grown) spare_[place] = entry;
-    }
+      const int before =
+          count_if(count, [&](int j) { return (places[j] != kRepeat) & (passing_[j] < entry); });
+      if (valid && places[i] < grown - before) spare_[places[i] + before] = entry;
+    });
     Entry<float>* const old = list_;
     list_ = spare_, spare_ = old, size_ = grown;
     __syncthreads();

@@ -13,6 +13,7 @@ from .tiles import QUERY_TILE, ceil_div
 _WARP = 32
 _MOST_THREADS = 512
 _MOST_BLOCKS = 16
+_COMMON_ROWS = 12
 _ROWS_PER_BLOCK = 16
 """Of ``itopk_size``, that each of a query's blocks follows besides those that all of them do."""
 _SEVERAL_BLOCKS_FROM = 96
@@ -57,6 +58,7 @@ class WalkPlan(NamedTuple):
     blocks: int
     """For each query."""
     threads: int
+    common_rows: int
     visited_bits: int
     finish_threads: int
     coarse: ProductPlan | None
@@ -74,13 +76,7 @@ def plan_walk(
     # With few blocks, more threads and more parents shorten each walk. With many, they only wait
     # for each other and measure rows that a narrower walk would not.
     per_multiprocessor = ceil_div(n_queries * blocks, card.multiprocessors)
-    least = (
-        _WARP
-        if graph.row_bytes <= 128 and size <= 32
-        else 2 * _WARP
-        if graph.row_bytes <= 256
-        else 4 * _WARP
-    )
+    least = 2 * _WARP if graph.row_bytes <= 256 else 4 * _WARP
     threads = min(_MOST_THREADS, max(least, _power_of_two_within(1024 // per_multiprocessor)))
     width = walk.search_width or (
         ceil_div(size, 64) if threads == least else threads // 128 + size // 32
@@ -110,7 +106,9 @@ def plan_walk(
     work = walk.n_candidates * graph.width
     finish = 256 if per_multiprocessor <= 4 else _WARP if work <= 8192 else 4 * _WARP
     bits = slots.bit_length() - 1
-    return WalkPlan(batch, size, walk.n_candidates, width, blocks, threads, bits, finish, coarse)
+    return WalkPlan(
+        batch, size, walk.n_candidates, width, blocks, threads, _COMMON_ROWS, bits, finish, coarse
+    )
 
 
 def _power_of_two_within(value: int) -> int:

@@ -16,13 +16,14 @@ _GROUP = 8
 _TILE_MINIMA = ROW_TILE // _GROUP
 _SLOT_PADDING = 15
 _STAGE_STEPS = 2
-_KEEPING_STEPS = 20
+_LEAST_CAPACITY = 768
 _MOST_COARSE_BYTES = 192 << 20
 
 # In the cycles of one multiprocessor, as measured on an H100.
 _STEP_COST = 480
 """Decoding and multiplying one step of a tile."""
-_LISTED_COST = 65
+_LISTED_COST = 35
+_TURN_COST = 350
 _LOOKUP_COST = 0.16
 _BYTE_COST = 1 / 25
 _TABLE_BLOCK_COST = 3000
@@ -49,11 +50,6 @@ class ListShape(NamedTuple):
     @property
     def steps(self) -> int:
         return self.columns // STEP + 1
-
-    @property
-    def keeps_sample(self) -> bool:
-        """Whether storing a tile's scores takes less time than computing them again."""
-        return self.steps >= _KEEPING_STEPS
 
     @property
     def book_bytes(self) -> int:
@@ -88,12 +84,19 @@ class TableScan(NamedTuple):
     most_tiles: int
 
 
+class Sample(NamedTuple):
+    """The rows of each list that thresholds are taken from."""
+
+    tiles: int
+    kept: bool
+    """Whether their scores are stored, in place of being computed again."""
+
+
 class TileScan(NamedTuple):
     """On the tile loop: see cuda/kernels/list_tiles.cu."""
 
     coarse: ProductPlan
-    sample_tiles: int
-    keeps_sample: bool
+    sample: Sample
     most_items: int
     code_stages: int
     books_resident: bool
@@ -118,6 +121,12 @@ class ListPlan(NamedTuple):
         return isinstance(self.scan, TileScan)
 
 
+class _Batching(NamedTuple):
+    batch: int
+    capacity: int
+    sample: Sample
+
+
 def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int) -> ListPlan:
     """Plan a search within ``workspace`` bytes, or for one query at a time if that is too few."""
     card = overrides.restrict(card)
@@ -125,50 +134,80 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
     if by_tiles is None:
         forced = overrides.lists
         by_tiles = forced == "tiles" if forced else _tile_cost(scan, card) < _table_cost(scan, card)
-    sample_tiles = _sample_tiles(scan)
     probe = _folded(scan.n_probes, lists.n_lists, 4, scan, card)
-    minima = scan.n_probes * sample_tiles * _TILE_MINIMA
-    threshold = _folded(n_candidates, minima, 4, scan, card)
+    threshold = _folded(n_candidates, scan.most_tiles * _TILE_MINIMA, 4, scan, card)
     finish = _folded(n_candidates, lists.n_rows, scan.itemsize, scan, card, measures=True)
-
-    probed = min(lists.n_rows, scan.most_tiles * ROW_TILE)
-    capacity = probed
-    if scan.again_by_tiles is None:
-        # A list that is longer than usual has a thinner sample, and counts vary by chance.
-        listed = _listed(
-            scan, sample_tiles, (lists.usual + min(lists.largest, 3 * lists.usual)) // 2
-        )
-        capacity = min(probed, math.ceil(listed * (1.1 + 5 / math.sqrt(n_candidates))))
-
     spilled = max(part.select.spilled_bytes(8) for part in (probe, threshold, finish))
-    each = 4 * lists.columns + 12 * scan.n_probes + 32 + spilled + 8 * capacity
-    fixed = 8192 + 16 * lists.n_lists
-    coarse_bytes = 4 * lists.n_lists + 16 + 4 * lists.width * lists.rotated
-    if by_tiles:
-        slot = 2 * STEP * lists.steps + 13
-        sample = 4 * sample_tiles * (_TILE_MINIMA + ROW_TILE * lists.keeps_sample)
-        pair = slot + sample + 32 * ceil_div(lists.largest, ROW_TILE) / QUERY_TILE
-        each += math.ceil(scan.n_probes * pair) + 4 * lists.width * lists.rotated
-        padding = _SLOT_PADDING * slot
-        most = max(
-            (workspace - fixed - lists.n_lists * padding - 32 * lists.n_tiles) // each,
-            (workspace - fixed) // (each + scan.n_probes * padding + 32 * scan.most_tiles),
-        )
-    else:
-        each += max(coarse_bytes, scan.most_tiles * (4 * ROW_TILE + 36))
-        most = (workspace - fixed) // each
-    batch = even_batch(scan.n_queries, most, 1)
-    # Room that is left over saves second searches, where neighbours crowd into a few lists.
-    spare = max(0, most - batch) * each // (8 * batch)
-    capacity = min(probed, capacity + min(spare, 4096))
+    lasting = 12 * scan.n_probes + 32 + spilled  # of a query's bytes, those that nothing overlays
+    workspace -= 8192 + 16 * lists.n_lists
 
     route: TableScan | TileScan
     if by_tiles:
-        room = workspace - batch * (4 * lists.columns + 12 * scan.n_probes + 32 + spilled)
-        route = _plan_tile_scan(scan._replace(n_queries=batch), card, sample_tiles, room - fixed)
+        samples = _sample_choices(lists, overrides.keeps_sample)
+        batchings = (_tile_batching(scan, each, lasting, workspace) for each in samples)
+        batch, capacity, sample = min(batchings, key=lambda b: _whole_cost(scan, b, card))
+        room = workspace - batch * (lasting + max(4 * lists.columns, 8 * capacity))
+        route = _plan_tile_scan(scan._replace(n_queries=batch), card, sample, room)
     else:
+        capacity = min(_probed_rows(scan), 4 * n_candidates + 4096)
+        capacity = capacity if scan.again_by_tiles is None else _probed_rows(scan)
+        coarse = 4 * lists.n_lists + 16 + 4 * lists.width * lists.rotated
+        each = lasting + max(4 * lists.columns, 8 * capacity)
+        each += max(coarse, scan.most_tiles * (4 * ROW_TILE + 36))
+        batch = even_batch(scan.n_queries, workspace // each, 1)
         route = _plan_table_scan(scan._replace(n_queries=batch), card)
     return ListPlan(batch, scan.n_probes, n_candidates, capacity, probe, threshold, finish, route)
+
+
+def _probed_rows(scan: ListScan) -> int:
+    return min(scan.lists.n_rows, scan.most_tiles * ROW_TILE)
+
+
+def _sample_choices(lists: ListShape, kept: bool | None) -> list[Sample]:
+    choices, most = [1], ceil_div(min(lists.largest, lists.usual * 5 // 4), ROW_TILE)
+    while choices[-1] < most:
+        choices.append(min(most, ceil_div(4 * choices[-1], 3)))
+    return [Sample(n, keeps) for n in choices for keeps in (False, True) if kept in (None, keeps)]
+
+
+def _tile_batching(scan: ListScan, sample: Sample, lasting: int, workspace: int) -> _Batching:
+    """The largest even batches that fit."""
+    lists, capacity = scan.lists, _probed_rows(scan)
+    if scan.again_by_tiles is None:
+        # A list that is longer than usual has a thinner sample, and counts vary by chance.
+        longer = (lists.usual + min(lists.largest, 3 * lists.usual)) // 2
+        listed = _listed(scan, sample.tiles, longer) * (1.1 + 5 / math.sqrt(scan.n_candidates))
+        capacity = min(capacity, max(math.ceil(listed), _LEAST_CAPACITY))
+    slot = 2 * STEP * lists.steps + 13
+    scores = 4 * sample.tiles * (_TILE_MINIMA + ROW_TILE * sample.kept)
+    pair = slot + scores + 32 * ceil_div(lists.largest, ROW_TILE) / QUERY_TILE
+    each = lasting + max(4 * lists.columns, 8 * capacity) + 4 * lists.width * lists.rotated
+    each += math.ceil(scan.n_probes * pair)
+    padding = _SLOT_PADDING * slot
+    most = max(
+        (workspace - lists.n_lists * padding - 32 * lists.n_tiles) // each,
+        workspace // (each + scan.n_probes * padding + 32 * scan.most_tiles),
+    )
+    batch = even_batch(scan.n_queries, most, 1)
+    # Room that is left over saves second searches, where neighbours crowd into a few lists.
+    spare = max(0, most - batch) * each // (16 * batch)
+    return _Batching(batch, min(_probed_rows(scan), capacity + min(spare, 4096)), sample)
+
+
+def _whole_cost(scan: ListScan, batching: _Batching, card: Card) -> float:
+    """The cycles of all the batches. A larger sample costs memory or products, but lists less."""
+    lists, (batch, _, (sample_tiles, kept)) = scan.lists, batching
+    listed = _listed(scan, sample_tiles, lists.usual)
+    # A tile's busy warps list at the same time, and each takes a turn for every group of registers
+    # that has a row to list.
+    warps = min(max(batch * scan.n_probes / lists.n_lists / 16, 1), 8)
+    of_warp = 16 * ROW_TILE * listed / (scan.n_probes * lists.usual)
+    query = listed * (_LISTED_COST + _TURN_COST * min(1, 16 / of_warp)) / warps
+    # In steps. The stores of a wide tile's scores hide behind the next one's products.
+    sampled = max(10, 30 - lists.steps) if kept else (lists.steps + 1) * 8 / warps
+    query += scan.n_probes * sample_tiles * sampled * _STEP_COST / QUERY_TILE
+    batches = ceil_div(scan.n_queries, batch) * _tile_cost(scan._replace(n_queries=batch), card)
+    return batches + scan.n_queries * query / card.multiprocessors
 
 
 def _folded(
@@ -192,16 +231,6 @@ def _listed(scan: ListScan, sample_tiles: int, size: int) -> float:
     return -1.4 * groups * math.log1p(-wanted / groups) * size / sampled
 
 
-def _sample_tiles(scan: ListScan) -> int:
-    """The tiles of each list to take a threshold from."""
-    lists = scan.lists
-    steps = _KEEPING_STEPS if lists.keeps_sample else lists.steps + 3
-    tile_cost = scan.n_probes * steps * _STEP_COST / QUERY_TILE
-    usual = ceil_div(lists.usual, ROW_TILE)
-    choices = {min(1 << shift, usual) for shift in range(usual.bit_length() + 1)}
-    return min(choices, key=lambda n: n * tile_cost + _listed(scan, n, lists.usual) * _LISTED_COST)
-
-
 def _table_cost(scan: ListScan, card: Card) -> float:
     """The cycles that a search by tables takes."""
     lists = scan.lists
@@ -221,7 +250,7 @@ def _query_tiles(scan: ListScan) -> float:
 
 
 def _tile_cost(scan: ListScan, card: Card) -> float:
-    """The cycles that a search by tiles takes."""
+    """The cycles that one batch takes by tiles."""
     lists = scan.lists
     products = _query_tiles(scan) * (lists.usual / ROW_TILE + 1.5)
     step = _STEP_COST * (1 if card.wgmma else 4)
@@ -238,7 +267,7 @@ def _plan_table_scan(scan: ListScan, card: Card) -> TableScan:
     return TableScan(block_tiles, pieces, scan.most_tiles)
 
 
-def _plan_tile_scan(scan: ListScan, card: Card, sample_tiles: int, room: int) -> TileScan:
+def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> TileScan:
     lists, pairs = scan.lists, scan.n_queries * scan.n_probes
     room = max(room - 4 * lists.width * lists.rotated * scan.n_queries, 0)
     most = min(room // 2, _MOST_COARSE_BYTES) // (4 * lists.n_lists + 16)
