@@ -46,7 +46,7 @@ def measure(path: str) -> int:
     def signature(n: int) -> tuple[Any, ...]:
         plan = index._fitted.lists.plan(n, N_PROBES, K)  # type: ignore[attr-defined]
         scan = plan.scan
-        shape = (scan.sample_tiles, scan.tiles.span) if plan.by_tiles else (scan.block_tiles,)
+        shape = (scan.sample, scan.tiles.span) if plan.by_tiles else (scan.block_tiles,)
         return plan.by_tiles, -(-n // plan.batch), plan.finish.select.threads, *shape
 
     def each(n: int, k: int = K) -> float:

@@ -50,12 +50,14 @@ EMULATOR_NEAREST_ROUTES = {
 # The same for the kernels that scan the lists of an inverted-file index.
 GPU_LIST_ROUTES = {
     "cuda-tables": {"lists": "tables"},
-    "cuda-tiles": {"lists": "tiles"},
+    "cuda-tiles": {"lists": "tiles", "keeps_sample": False},
+    "cuda-tiles-kept": {"lists": "tiles", "keeps_sample": True},
     "cuda-tiles-mma-64k": {"lists": "tiles", "tile_loop": "mma", "shared_memory": 65536},
 }
 EMULATOR_LIST_ROUTES = {
     "emulator-tables": {"lists": "tables"},
-    "emulator-tiles": {"lists": "tiles"},
+    "emulator-tiles": {"lists": "tiles", "keeps_sample": False},
+    "emulator-tiles-kept": {"lists": "tiles", "keeps_sample": True},
 }
 _FORCED = GPU_ROUTES | EMULATOR_ROUTES | GPU_NEAREST_ROUTES | EMULATOR_NEAREST_ROUTES
 _FORCED |= GPU_LIST_ROUTES | EMULATOR_LIST_ROUTES

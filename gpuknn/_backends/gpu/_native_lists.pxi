@@ -120,7 +120,7 @@ cdef class CompiledListPlan:
         if c.by_tiles:
             c.coarse = CoarsePlan(True, as_product_plan(scan.coarse))
             c.tiles = as_tile_plan(scan.tiles)
-            c.sample_tiles, c.keeps_sample = scan.sample_tiles, scan.keeps_sample
+            c.sample_tiles, c.keeps_sample = scan.sample
             c.code_stages, c.books_resident = scan.code_stages, scan.books_resident
             c.most_items = scan.most_items
         else:

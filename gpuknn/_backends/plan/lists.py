@@ -24,7 +24,7 @@ _STEP_COST = 480
 """Decoding and multiplying one step of a tile."""
 _LISTED_COST = 35
 _TURN_COST = 350
-_LOOKUP_COST = 0.16
+_LOOKUP_COST = 0.19
 _BYTE_COST = 1 / 25
 _TABLE_BLOCK_COST = 3000
 _TILE_LAUNCHES = 130_000
@@ -252,7 +252,7 @@ def _query_tiles(scan: ListScan) -> float:
 def _tile_cost(scan: ListScan, card: Card) -> float:
     """The cycles that one batch takes by tiles."""
     lists = scan.lists
-    products = _query_tiles(scan) * (lists.usual / ROW_TILE + 1.5)
+    products = _query_tiles(scan) * (lists.usual / ROW_TILE + 0.5)
     step = _STEP_COST * (1 if card.wgmma else 4)
     return _TILE_LAUNCHES + (products / card.multiprocessors + 1) * lists.steps * step
 
@@ -291,9 +291,7 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> Ti
     spans = ceil_div(lists.largest, span * ROW_TILE)
     first_tiles = min(lists.n_tiles, scan.n_queries * scan.most_tiles)
     most_items = (pairs + _SLOT_PADDING) // QUERY_TILE * spans + first_tiles
-    return TileScan(
-        coarse, sample_tiles, lists.keeps_sample, most_items, code_stages, resident, tiles
-    )
+    return TileScan(coarse, sample, most_items, code_stages, resident, tiles)
 
 
 def _share_out_memory(lists: ListShape, card: Card) -> tuple[int, int, bool]:

@@ -42,6 +42,8 @@ class Overrides(NamedTuple):
     """The nearest-centre kernel, wherever it can run: see `NearestPlan`."""
     lists: str | None = None
     """How an inverted-file index scans its lists: see `ListPlan`."""
+    keeps_sample: bool | None = None
+    """Whether a scan by tiles stores the scores of its sample."""
 
     def restrict(self, card: Card) -> Card:
         """Return the card without what these overrides take from it."""
@@ -86,6 +88,8 @@ def override(**choices: Any) -> Iterator[None]:
         Tensor cores or direct subtraction, for searches and distance matrices.
     lists : {"tables", "tiles"}, optional
         Lookup tables or tensor cores, for the lists of an inverted-file index.
+    keeps_sample : bool, optional
+        Whether tensor cores store the scores that they take thresholds from. It changes no answer.
     tile_loop : {"mma"}, optional
         The portable tile loop, even on Hopper.
     shared_memory : int, optional
