@@ -41,6 +41,14 @@ def search_line(index: Any, name: str, k: int = 10) -> str:
     return f"k={k}: recall {recall:.4f} in {ms:.2f} ms"
 
 
+def singly(index: Any, name: str, k: int) -> str:
+    """The recall of 1,000 queries, each in a call of its own."""
+    base, queries = w.load(name)
+    found = [index.kneighbors(array(query), k)[1] for query in queries[:1000].split(1)]
+    ids = torch.cat([torch.from_dlpack(part) for part in found])
+    return f"{w.recall(base, queries[:1000], ids, truth(name, k)[:1000]):.4f}"
+
+
 def defaults() -> None:
     """The target is a recall of 0.95, on queries that the index has never seen."""
     for name in ("sift", "embed", "deep"):
@@ -48,6 +56,10 @@ def defaults() -> None:
             index = kind(10, random_state=0)
             ms = once(partial(index.fit, array(w.load(name)[0])))[0]
             searches = "; ".join(search_line(index, name, k) for k in (10, 100))
+            if kind is gpuknn.CAGRAIndex:
+                searches += (
+                    f"; one at a time, {singly(index, name, 10)} and {singly(index, name, 100)}"
+                )
             print(
                 f"{name} {kind.__name__}: fit {ms:.0f} ms, recall_ {index.recall_:.4f}; {searches}"
             )

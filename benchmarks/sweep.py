@@ -36,7 +36,7 @@ def measure(path: str) -> int:
     import gpuknn
     import workloads as w
     from libraries import array
-    from measure import timed
+    from measure import once
 
     x = array(w.load("blobs")[0])
     index = gpuknn.IVFPQIndex(
@@ -51,7 +51,8 @@ def measure(path: str) -> int:
 
     def each(n: int, k: int = K) -> float:
         queries = x[:n]
-        return 1000 * timed(lambda: index.kneighbors(queries, k), budget_ms=40)[0] / n
+        calls = range(40 if n < 5000 else 8)  # the host's noise only ever adds
+        return 1000 * min(once(lambda: index.kneighbors(queries, k))[0] for _ in calls) / n
 
     sizes = sorted({round(n) for n in np.geomspace(1, w.scaled(100_000), 50)})
     sizes = sorted({*sizes, *boundaries(signature, sizes)})

@@ -45,7 +45,6 @@ void write_copy(WalkedCopy copy, Matrix rows, const float* points, Codes codes, 
 struct WalkPlan {
   int itopk_size, n_candidates, search_width;
   int blocks, threads;  // for each query
-  int common_rows;      // the first of a list, which all of a query's blocks follow
   int visited_bits;
   int finish_threads;
   CoarsePlan coarse;

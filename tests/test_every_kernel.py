@@ -3,12 +3,17 @@
 Each array is its own allocation here, so that the sanitizer knows where it ends.
 """
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
+from approximate import dataset, degrees
 from gpuknn import planning
+from gpuknn._backends.protocol import Metric
+from gpuknn._devices import select_backend
 
 pytestmark = pytest.mark.gpu
 
@@ -97,3 +102,68 @@ def test_kmeans_on_tensor_cores(tensor_cores, rng):
 def test_kmeans_by_subtraction(rng, kernel):
     with planning.override(nearest=kernel):
         check_kmeans(rng.normal(size=(700, 3)).astype("f4"), 5)
+
+
+def check_index(index, X, Q, metric="euclidean"):
+    """The index looks at everything, and opens on the CPU."""
+    expected = gpuknn.NearestNeighbors(5, metric=metric, device="cpu").fit(X).kneighbors(Q)[0]
+    index.set_params(n_neighbors=5, metric=metric, random_state=0, device="cuda").fit(X)
+    assert_allclose(index.kneighbors(Q)[0], expected, rtol=1e-5, atol=1e-6)
+    opened = pickle.loads(pickle.dumps(index)).set_params(device="cpu")
+    assert_allclose(opened.kneighbors(Q[:2])[0], expected[:2], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "forced",
+    [
+        {"lists": "tables"},
+        {"lists": "tiles", "keeps_sample": False},
+        {"lists": "tiles", "keeps_sample": True},
+        {"lists": "tiles", "tile_loop": "mma"},
+    ],
+    ids=["tables", "tiles", "kept", "mma"],
+)
+@pytest.mark.parametrize(
+    "width, parts, bits, dtype, metric",
+    [
+        (40, 0, 0, "f4", "cosine"),
+        (35, 18, 5, "f8", "inner_product"),
+        (300, 75, 8, "f4", "euclidean"),
+    ],
+)
+def test_lists(rng, forced, width, parts, bits, dtype, metric):
+    X, Q = dataset(rng, 701, width, 3 if forced["lists"] == "tables" else 140, dtype=dtype)
+    coded = gpuknn.IVFPQIndex(pq_dim=parts, pq_bits=bits, refine_ratio=30)
+    index = (coded if bits else gpuknn.IVFFlatIndex()).set_params(n_lists=2, n_probes=2)
+    with planning.override(**forced):
+        check_index(index, X, Q, metric)
+
+
+@pytest.mark.parametrize(
+    "compression, algo, dtype",
+    [
+        ("int8", "single_cta", "f4"),
+        ("fp16", "multi_cta", "f4"),
+        ("pq", "auto", "f4"),
+        (None, "auto", "f8"),
+    ],
+)
+def test_graph_search(rng, compression, algo, dtype):
+    X, Q = dataset(rng, 201, 21, 3, dtype=dtype)
+    index = gpuknn.CAGRAIndex(
+        itopk_size=60, compression=compression, search_algo=algo, **degrees(9)
+    )
+    check_index(index, X, Q)
+
+
+def test_graph_descent_and_repair(rng):
+    """Copies leave rows that no edge leads to."""
+    X = np.repeat(dataset(rng, 40, 5)[0], [100] + [1] * 39, axis=0)
+    index = gpuknn.CAGRAIndex(itopk_size=len(X), search_algo="single_cta", **degrees(3))
+    check_index(index, X, X[-3:])
+    backend = select_backend("cuda")
+    edges = pytest.importorskip("cupy").asarray(index.graph_)
+    ours = backend.descend(backend.asarray(X, X.dtype), Metric("euclidean"), edges)
+    assert_array_equal(
+        ours.get(), select_backend("cpu").descend(X, Metric("euclidean"), index.graph_)
+    )

@@ -20,6 +20,7 @@ namespace {
 
 constexpr int kMostThreads = 512;
 constexpr int kMostParents = kWarp;
+constexpr int kCommonRows = 8;  // the first of a list, which all of a query's blocks follow
 
 struct Workspace {
   float *points, *unrotated;
@@ -179,8 +180,8 @@ class Frontier {
     int found = 0;
     for (int first = 0; first < size_ && found < plan_.search_width; first += kWarp) {
       const int i = first + threadIdx.x, row = i < size_ ? list_[i].row : 1;
-      const bool is_open = row % 2 == 0 && (i < plan_.common_rows ||
-                                            (hash_of(row, 8) & (plan_.blocks - 1)) == share);
+      const bool is_open =
+          row % 2 == 0 && (i < kCommonRows || (hash_of(row, 8) & (plan_.blocks - 1)) == share);
       const unsigned open = __ballot_sync(kAllLanes, is_open);
       const int place = found + __popc(open & ((1u << threadIdx.x) - 1));
       if (is_open && place < plan_.search_width) parents()[place] = row / 2, list_[i].row = row + 1;

@@ -29,11 +29,15 @@ _AIM = 0.9
 _PROBED_SHARE = 0.04
 _PROBE_CAPS = 8, 32
 """That share of the lists is the most that a row probes, kept within this range."""
+_MOST_SCANNED = 65_000
+"""Rows for each row, so that the time grows hardly faster than their number."""
 _PROBE_STEP = 1.25
 _SCANNED_PER_NEIGHBOR = 4
 """The fewest rows that are scanned, so that the end of a line is near its row too."""
 _PQ_REFINE_RATIO = 2
 
+_DESCENT_BELOW = 0.8
+"""Above this recall, a round of NN-descent takes longer than it is worth to a search."""
 _MOST_ROUNDS = 3
 _LEAST_ROUND_GAIN = 0.02
 
@@ -88,7 +92,7 @@ def knn_graph(
 
     before, recall = -math.inf, sample.recall_of_graph(neighbors)
     for _ in range(_MOST_ROUNDS):
-        if recall >= _AIM or recall < before + _LEAST_ROUND_GAIN:
+        if recall >= _DESCENT_BELOW or recall < before + _LEAST_ROUND_GAIN:
             break
         neighbors = backend.descend(vectors, metric, neighbors)
         before, recall = recall, sample.recall_of_graph(neighbors)
@@ -153,6 +157,7 @@ def _search_lists(
 def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
     """Return the numbers of probes that are worth trying, ascending."""
     cap = min(max(round(_PROBED_SHARE * n_lists), _PROBE_CAPS[0]), _PROBE_CAPS[1], n_lists)
+    cap = min(cap, max(_MOST_SCANNED * n_lists // n_rows, _PROBE_CAPS[0]))
     # With one probe, no edge would leave its list.
     choices = [min(max(math.ceil(_SCANNED_PER_NEIGHBOR * degree * n_lists / n_rows), 2), n_lists)]
     while choices[-1] < cap:

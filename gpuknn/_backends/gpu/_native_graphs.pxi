@@ -13,8 +13,7 @@ cdef extern from "api_graphs.h" namespace "gpuknn" nogil:
         char* data
 
     cdef struct WalkPlan:
-        int itopk_size, n_candidates, search_width, blocks, threads
-        int common_rows, visited_bits, finish_threads
+        int itopk_size, n_candidates, search_width, blocks, threads, visited_bits, finish_threads
         CoarsePlan coarse
 
     cdef struct GraphSearch:
@@ -113,7 +112,6 @@ cdef class CompiledWalkPlan:
         c.itopk_size, c.n_candidates = plan.itopk_size, plan.n_candidates
         c.search_width, c.blocks, c.threads = plan.search_width, plan.blocks, plan.threads
         c.visited_bits, c.finish_threads = plan.visited_bits, plan.finish_threads
-        c.common_rows = plan.common_rows
         if plan.coarse is not None:
             c.coarse = CoarsePlan(True, as_product_plan(plan.coarse))
 

@@ -13,10 +13,7 @@ from .tiles import QUERY_TILE, ceil_div
 _WARP = 32
 _MOST_THREADS = 512
 _MOST_BLOCKS = 16
-_COMMON_ROWS = 12
-_ROWS_PER_BLOCK = 16
-"""Of ``itopk_size``, that each of a query's blocks follows besides those that all of them do."""
-_SEVERAL_BLOCKS_FROM = 96
+
 _MOST_EDGES = 1024
 """That a block follows at once."""
 _LONGEST_WALK = 4096
@@ -58,7 +55,7 @@ class WalkPlan(NamedTuple):
     blocks: int
     """For each query."""
     threads: int
-    common_rows: int
+
     visited_bits: int
     finish_threads: int
     coarse: ProductPlan | None
@@ -71,26 +68,25 @@ def plan_walk(
     """Plan a search within ``workspace`` bytes, or return None if its list is too long to walk."""
     card = overrides.restrict(card)
     graph, n_queries, walk, itemsize = search
-    size, room = walk.itopk_size, card.shared_memory - _STATIC_SHARED_BYTES
+    room = card.shared_memory - _STATIC_SHARED_BYTES
     blocks = _blocks(search, card, room)
+    # Each of several blocks sees fewer rows, and needs a longer list for the same recall.
+    size = walk.itopk_size if blocks == 1 else walk.itopk_size * 3 // 2
     # With few blocks, more threads and more parents shorten each walk. With many, they only wait
     # for each other and measure rows that a narrower walk would not.
     per_multiprocessor = ceil_div(n_queries * blocks, card.multiprocessors)
     least = 2 * _WARP if graph.row_bytes <= 256 else 4 * _WARP
     threads = min(_MOST_THREADS, max(least, _power_of_two_within(1024 // per_multiprocessor)))
-    width = walk.search_width or (
-        ceil_div(size, 64) if threads == least else threads // 128 + size // 32
-    )
+    width = walk.search_width or (1 if threads == least else threads // 128) + size // blocks // 192
     width = max(1, min(width, _WARP, size, _MOST_EDGES // max(graph.degree, 1)))
 
     fixed = graph.query_bytes + 16 * size + 12 * max(width * graph.degree, _WARP) + 64
     too_long = fixed + 1024 > room or 2 * itemsize * walk.n_candidates > room
-    if too_long or (size > _LONGEST_WALK and walk.falls_back):
+    if too_long or (walk.itopk_size > _LONGEST_WALK and walk.falls_back):
         return None
-    # The visited set gets a slot for each edge that is followed, if that costs no blocks.
-    spare = max(card.shared_memory * threads // 768 - fixed, fixed // 2, 1024)
-    wanted = 2 * (size // blocks + 12) * max(graph.degree, 4)
-    slots = _power_of_two_within(min(wanted, min(spare, room - fixed) // 4))
+    # A larger visited set would save fewer measurements than it costs in blocks.
+    edges = (size // blocks + 12) * max(graph.degree, 4)
+    slots = _power_of_two_within(min(2 * edges, max(32 * threads, 16 * size), (room - fixed) // 4))
 
     each = 4 * (graph.columns + graph.width * graph.rotated + graph.n_entries + 8)
     each += 8 * blocks * walk.n_candidates + 2 * graph.columns + 48
@@ -106,9 +102,7 @@ def plan_walk(
     work = walk.n_candidates * graph.width
     finish = 256 if per_multiprocessor <= 4 else _WARP if work <= 8192 else 4 * _WARP
     bits = slots.bit_length() - 1
-    return WalkPlan(
-        batch, size, walk.n_candidates, width, blocks, threads, _COMMON_ROWS, bits, finish, coarse
-    )
+    return WalkPlan(batch, size, walk.n_candidates, width, blocks, threads, bits, finish, coarse)
 
 
 def _power_of_two_within(value: int) -> int:
@@ -116,13 +110,9 @@ def _power_of_two_within(value: int) -> int:
 
 
 def _blocks(search: GraphWalk, card: Card, room: int) -> int:
-    """Several blocks take a query if its walk is long, and they would otherwise be idle."""
+    """Several blocks take a query if they would otherwise be idle."""
     walk = search.walk
-    most = min(_MOST_BLOCKS, walk.itopk_size // _ROWS_PER_BLOCK)
-    if walk.algo == "multi_cta":
-        most = max(most, 2)
-    elif walk.algo == "auto" and walk.itopk_size >= _SEVERAL_BLOCKS_FROM:
-        most = min(most, card.multiprocessors // search.n_queries)
-    else:
-        return 1
-    return _power_of_two_within(min(most, room // (2 * search.itemsize * walk.n_candidates)))
+    idle = card.multiprocessors // search.n_queries
+    most = {"single_cta": 1, "multi_cta": max(idle, 4), "auto": idle}[walk.algo]
+    fitting = room // (2 * search.itemsize * walk.n_candidates)  # their candidates are merged
+    return _power_of_two_within(min(most, _MOST_BLOCKS, max(walk.itopk_size // 2, 2), fitting))

@@ -22,7 +22,7 @@ _MOST_COARSE_BYTES = 192 << 20
 # In the cycles of one multiprocessor, as measured on an H100.
 _STEP_COST = 480
 """Decoding and multiplying one step of a tile."""
-_LISTED_COST = 35
+_LISTED_COST = 70
 _TURN_COST = 350
 _LOOKUP_COST = 0.19
 _BYTE_COST = 1 / 25
@@ -204,7 +204,7 @@ def _whole_cost(scan: ListScan, batching: _Batching, card: Card) -> float:
     of_warp = 16 * ROW_TILE * listed / (scan.n_probes * lists.usual)
     query = listed * (_LISTED_COST + _TURN_COST * min(1, 16 / of_warp)) / warps
     # In steps. The stores of a wide tile's scores hide behind the next one's products.
-    sampled = max(10, 30 - lists.steps) if kept else (lists.steps + 1) * 8 / warps
+    sampled = max(10, 30 - lists.steps) if kept else (lists.steps + 1) * (8 / warps + 0.4)
     query += scan.n_probes * sample_tiles * sampled * _STEP_COST / QUERY_TILE
     batches = ceil_div(scan.n_queries, batch) * _tile_cost(scan._replace(n_queries=batch), card)
     return batches + scan.n_queries * query / card.multiprocessors
@@ -259,9 +259,8 @@ def _tile_cost(scan: ListScan, card: Card) -> float:
 
 def _plan_table_scan(scan: ListScan, card: Card) -> TableScan:
     """Blocks share a table among more rows once there are enough of them to fill the card."""
-    room = (
-        card.multiprocessors / (scan.n_queries * scan.n_probes) - 0.5
-    )  # a last block is half full
+    # A second wave of blocks would double the time, and probed lists are longer than usual.
+    room = 0.9 * card.multiprocessors / (scan.n_queries * scan.n_probes) - 0.5
     block_tiles = min(4, math.ceil(scan.lists.usual / ROW_TILE / room)) if room > 0 else 4
     pieces = ceil_div(scan.lists.largest, block_tiles * ROW_TILE)
     return TableScan(block_tiles, pieces, scan.most_tiles)

@@ -63,8 +63,7 @@ class Graph(Protocol):
         it reaches fewer than ``k`` rows, or if ``itopk_size`` is in the thousands and so beyond a
         GPU's shared memory.
 
-        ``hidden`` has an int32 row for each query, which its walk never visits, even as an entry.
-        An exact search in the walk's place may return that row.
+        ``hidden`` has an int32 row for each query, which is never visited or returned.
 
         Distances are those of `Backend.knn`, and each answer is sorted by (distance, row). Raises
         `BadValueError` if a query is not finite.

@@ -1,0 +1,77 @@
+"""Choices that the GPU backend makes in a search of lists, and that must change no answer."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpuknn
+from approximate import check_answer, dataset, make
+from gpuknn import planning
+from gpuknn._backends.gpu import lists
+
+
+@pytest.fixture
+def fitted(gpu_device, rng):
+    X, Q = dataset(rng, 1400, 16, 24)
+    return make("IVFPQIndex", n_lists=2, n_probes=2, pq_bits=4, refine_ratio=6).fit(X), X, Q
+
+
+def assert_same(ours, theirs):
+    assert_array_equal(ours[0], theirs[0])
+    assert_array_equal(ours[1], theirs[1])
+
+
+@pytest.mark.small
+def test_the_sample_changes_no_answer(fitted):
+    index, X, Q = fitted
+    answers = []
+    for kept in (False, True):
+        with planning.override(lists="tiles", keeps_sample=kept):
+            answers.append(index.kneighbors(Q))
+    assert_same(*answers)
+    check_answer(answers[0], Q, X, 10)
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("route", ["tables", "tiles"])
+def test_a_query_whose_list_overflows_is_searched_again(fitted, route):
+    index, _, Q = fitted
+    plan_lists, again = lists.plan_lists, []
+
+    def cramped(scan, *others):
+        plan = plan_lists(scan, *others)
+        if scan.again_by_tiles is None:
+            return plan._replace(capacity=scan.n_candidates + 1)
+        again.append(scan.n_queries)
+        return plan
+
+    with planning.override(lists=route):
+        expected = index.kneighbors(Q)
+        uncached = lists._sized_plan.__wrapped__
+        with mock.patch.multiple(lists, plan_lists=cramped, _sized_plan=uncached):
+            assert_same(index.kneighbors(Q), expected)
+    assert len(again) == 1 and again[0] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", ["tables", "tiles"])
+@pytest.mark.parametrize(
+    "name, width", [("IVFFlatIndex", 100), ("IVFPQIndex", 100), ("IVFPQIndex", 900)]
+)
+def test_an_answer_does_not_depend_on_its_batch(rng, name, width, route):
+    cupy = pytest.importorskip("cupy")
+    X, Q = dataset(rng, 40_000, width, 6000, rank=12)
+    index = make(name, n_lists=30, n_probes=7, device="cuda").fit(X)
+
+    def search(queries):
+        return [part.get() for part in index.kneighbors(cupy.asarray(queries))]
+
+    with planning.override(lists=route):
+        whole = search(Q)
+        with gpuknn.config_context(memory_limit=8 << 20):
+            assert_same(search(Q), whole)
+        for rows in (np.s_[:1], np.s_[77:300], np.s_[::-3]):
+            assert_same(search(Q[rows]), [part[rows] for part in whole])
+    check_answer([part[:100] for part in whole], Q[:100], X, 10, least_recall=0.8)
