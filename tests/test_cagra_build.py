@@ -78,12 +78,12 @@ def test_a_small_build(rng, algo):
         ("brute_force", 16, 1),
         ("ivf_pq", 6, 0.88),
         ("nn_descent", 6, 0.88),
-        ("nn_descent", 24, 0.85),
+        ("nn_descent", 40, 0.85),
     ],
 )
 def test_knn_graph_reaches_its_aim(backend, rng, algo, rank, least):
     """At the highest rank, the lists alone fall short."""
-    X, _ = dataset(rng, 3000, 24, rank=rank)
+    X, _ = dataset(rng, 3000, max(24, rank), rank=rank)
     state = np.random.RandomState(0)
     arguments = Metric("euclidean"), 24, algo, Split(len(X), state), state
     neighbors = backend.to_numpy(knn_graph(backend, backend.asarray(X, X.dtype), *arguments))

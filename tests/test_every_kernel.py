@@ -162,8 +162,7 @@ def test_graph_descent_and_repair(rng):
     index = gpuknn.CAGRAIndex(itopk_size=len(X), search_algo="single_cta", **degrees(3))
     check_index(index, X, X[-3:])
     backend = select_backend("cuda")
-    edges = pytest.importorskip("cupy").asarray(index.graph_)
-    ours = backend.descend(backend.asarray(X, X.dtype), Metric("euclidean"), edges)
-    assert_array_equal(
-        ours.get(), select_backend("cpu").descend(X, Metric("euclidean"), index.graph_)
-    )
+    edges = index.graph_.astype(np.int32)
+    on_gpu = map(pytest.importorskip("cupy").asarray, (X, edges))
+    ours = backend.descend(next(on_gpu), Metric("euclidean"), next(on_gpu))
+    assert_array_equal(ours.get(), select_backend("cpu").descend(X, Metric("euclidean"), edges))

@@ -42,7 +42,7 @@ def scan(shape, n_queries, n_probes=10, n_candidates=20, **others):
 
 
 @pytest.mark.parametrize("card", [CARDS["sm_75"], H100], ids=["sm_75", "sm_90"])
-@pytest.mark.parametrize("budget", [16 << 20, 960 << 20])
+@pytest.mark.parametrize("budget", [16 << 20, 1000 << 20])
 def test_list_workspace_stays_within_its_budget(native, card, budget):
     shapes = [lists(), lists(64, 20, 8, 1, 4), lists(50_000, 2000, 96), lists(columns=4096, bits=0)]
     for shape, n_queries, n_probes, k, route, again in itertools.product(

@@ -11,6 +11,11 @@ __device__ inline int row_number(const Matrix& matrix, int i) {
   return matrix.ids ? matrix.ids[matrix.first + i] : matrix.first + i;
 }
 
+// As Row::has_no_direction, for row i of a view of either type.
+__device__ inline bool has_no_direction(const Matrix& matrix, int i) {
+  return matrix.normalisers && matrix.normalisers[row_number(matrix, i)].factor == 0;
+}
+
 template <class T>
 struct alignas(16) Vector {
   static constexpr int kSize = 16 / sizeof(T);

@@ -50,7 +50,7 @@ __global__ __launch_bounds__(kThreads) void parts_kernel(Quantiser quantiser, co
 __device__ float stored_norm(const Quantiser& quantiser, const Matrix& rows, int row,
                              float square) {
   if (quantiser.space.metric == Metric::inner_product) return 0;
-  if (!Row<float>(rows, row_number(rows, row)).has_no_direction()) return square;
+  if (!has_no_direction(rows, row)) return square;
   const double unit = quantiser.gain * quantiser.space.scale;
   return static_cast<float>(fmin(square + unit * unit, 0x1p100));
 }

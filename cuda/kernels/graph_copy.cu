@@ -12,7 +12,7 @@ __global__ __launch_bounds__(kThreads) void copy_kernel(WalkedCopy copy, Coding 
   const int64_t row = global_thread() / words;
   if (row >= rows.count) return;
   const int word = global_thread() - row * words, columns = copy.quantiser.space.columns;
-  const bool far = Row<float>(rows, row_number(rows, row)).has_no_direction();
+  const bool far = has_no_direction(rows, row);
   const auto value = [&](int column, float most) {
     if (column >= columns) return 0.f;
     return far ? most

@@ -6,8 +6,8 @@
 //   3. A block for each query measures the first of those directly.
 //
 // With several blocks for a query, each follows the edges of the first few rows in its own list,
-// and further down only those of the rows whose hash is its own. They need not talk to each other,
-// so their answer is repeatable.
+// and, once that is full, further down only those of the rows whose hash is its own. They need not
+// talk to each other, so their answer is repeatable.
 //
 // The visited set is a cache: a row takes its slot from any other. Forgetting a row only costs
 // measuring it again, since it is then either in the list or not good enough for it.
@@ -101,6 +101,8 @@ class Frontier {
     __syncthreads();
   }
 
+  __device__ bool is_full() const { return size_ == plan_.itopk_size; }
+
   // Queues a row to be measured, unless it has been. Whole warps call this.
   template <class Measure>
   __device__ void visit(bool valid, int row, const Measure& measure) {
@@ -115,7 +117,7 @@ class Frontier {
   template <class Measure>
   __device__ __forceinline__ void absorb(const Measure& measure, bool may_repeat) {
     __syncthreads();
-    const Entry<float> bound = size_ == plan_.itopk_size ? list_[size_ - 1] : Entry<float>::last();
+    const Entry<float> bound = is_full() ? list_[size_ - 1] : Entry<float>::last();
     measure.measure(fresh_, counts().fresh, [&](int row, float cost) {
       const Entry<float> entry{fminf(cost, kLargest<float>), 2 * row};  // never NaN
       if (!(entry < bound)) return;
@@ -177,11 +179,12 @@ class Frontier {
   }
 
   __device__ void choose_parents(int share) {
+    const int common = is_full() ? kCommonRows : size_;
     int found = 0;
     for (int first = 0; first < size_ && found < plan_.search_width; first += kWarp) {
       const int i = first + threadIdx.x, row = i < size_ ? list_[i].row : 1;
       const bool is_open =
-          row % 2 == 0 && (i < kCommonRows || (hash_of(row, 8) & (plan_.blocks - 1)) == share);
+          row % 2 == 0 && (i < common || (hash_of(row, 8) & (plan_.blocks - 1)) == share);
       const unsigned open = __ballot_sync(kAllLanes, is_open);
       const int place = found + __popc(open & ((1u << threadIdx.x) - 1));
       if (is_open && place < plan_.search_width) parents()[place] = row / 2, list_[i].row = row + 1;
@@ -273,9 +276,15 @@ __global__ __launch_bounds__(kMostThreads,
 
   Frontier frontier(job, plan, layout, hidden);
   frontier.visit(entry >= 0, entry, measure);
-  for (int n_parents = 1; n_parents > 0;
-       n_parents = frontier.expand(measure, blockIdx.x % plan.blocks)) {
+  for (int n_parents = 1, next_entry = 0;;) {
     frontier.absorb(measure, n_parents > 1);
+    n_parents = frontier.expand(measure, blockIdx.x % plan.blocks);
+    if (n_parents > 0) continue;
+    if (frontier.is_full() || next_entry >= job.entry_points.count) break;
+    // The rest of the graph can only be reached from other entries.
+    const int i = min(next_entry + int(threadIdx.x), job.entry_points.count - 1);
+    if (threadIdx.x < kWarp) frontier.visit(i == next_entry + threadIdx.x, job.entries[i], measure);
+    next_entry += kWarp;
   }
   frontier.write(work.found + int64_t{blockIdx.x} * plan.n_candidates);
 }

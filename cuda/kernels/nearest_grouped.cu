@@ -3,7 +3,8 @@
 // A block holds one group's centres in shared memory, and a thread a few of its points in
 // registers. It finds the best run of 16 centres by |c|^2 / 2 - x.c, which takes half the
 // instructions of subtracting, and then looks into that run by subtraction. Residuals lie about the
-// origin, so the expanded form can only mistake near-ties.
+// origin, so the expanded form can only mistake near-ties. On a line, where centres crowd, it
+// subtracts throughout, which is as quick there.
 #include "common/matrix.cuh"
 
 namespace gpuknn {
@@ -17,7 +18,7 @@ template <int Width>
 constexpr int kPoints = Width <= 4 ? 8 : 32 / Width;
 
 template <int Width>
-struct alignas(Width >= 4 ? 16 : 8) Point {
+struct alignas(Width >= 4 ? 16 : 4 * Width) Point {
   float at[Width];
 
   __device__ static Point of(const Matrix& matrix, int64_t number) {
@@ -71,6 +72,7 @@ __global__ __launch_bounds__(kThreads) void grouped_kernel(Nearest job, int bloc
         float score = biases[run + i];
 #pragma unroll
         for (int f = 0; f < Width; ++f) score = fmaf(-points[p].at[f], centre.at[f], score);
+        if (Width == 1) score = fabsf(points[p].at[0] - centre.at[0]);
         lowest[p] = fminf(lowest[p], score);
       }
     }
@@ -102,7 +104,7 @@ __global__ __launch_bounds__(kThreads) void grouped_kernel(Nearest job, int bloc
   }
 }
 
-template <int Width = 2>
+template <int Width = 1>
 void start(Nearest job, int groups, Stream stream) {
   if constexpr (Width < 16) {
     if (job.points.width > Width) return start<2 * Width>(job, groups, stream);

@@ -18,7 +18,7 @@ from .views import Answers, CodesView, ListsView, Matrix, QuantiserView
 
 # Each batch of queries decodes every list that it probes, so batches must be large to cost the same
 # for each query.
-_MOST_WORKSPACE = 960 << 20
+_MOST_WORKSPACE = 1000 << 20
 
 
 def empty_codes(runtime: Runtime, count: int, code_bytes: int) -> Codes:

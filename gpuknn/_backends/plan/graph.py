@@ -111,8 +111,10 @@ def _power_of_two_within(value: int) -> int:
 
 def _blocks(search: GraphWalk, card: Card, room: int) -> int:
     """Several blocks take a query if they would otherwise be idle."""
-    walk = search.walk
+    walk, degree = search.walk, search.graph.degree
     idle = card.multiprocessors // search.n_queries
-    most = {"single_cta": 1, "multi_cta": max(idle, 4), "auto": idle}[walk.algo]
+    # A block's share of the edges must still lead to the whole list, in a step or two.
+    spare = min(idle, degree // 4) if walk.itopk_size <= degree**2 // 8 else 1
+    most = {"single_cta": 1, "multi_cta": max(spare, 2), "auto": spare}[walk.algo]
     fitting = room // (2 * search.itemsize * walk.n_candidates)  # their candidates are merged
     return _power_of_two_within(min(most, _MOST_BLOCKS, max(walk.itopk_size // 2, 2), fitting))
