@@ -7,9 +7,6 @@
 // Decoding goes by chunks of eight columns. A chunk holds 8, 4, 2 or 1 parts, or a slice of a wider
 // one. Codebooks are stored as [chunk][part in the chunk][codeword][column], in fp16. After the
 // chunks of the residual comes one with half the norm, as the high and low parts of bound.cuh.
-//
-// With two parts of 8 bits in a chunk, as wide rows usually have, a second copy of the codebooks
-// follows for Hopper. It has every whole four chunks as [codeword][part][column].
 #pragma once
 
 #include "api_lists.h"
@@ -36,8 +33,6 @@ struct Coding {
         book_bytes(bits ? 16 << bits : 0) {}
 
   __host__ __device__ int steps() const { return chunks / 2 + 1; }
-
-  bool has_second_books() const { return chunk_parts == 2 && bits == 8; }
 
   __device__ int first_bit(int chunk) const {
     return (part_chunks == 1 ? chunk : chunk / part_chunks) * chunk_bits;

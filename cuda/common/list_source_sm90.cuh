@@ -106,26 +106,6 @@ struct Feeder<ListSource> {
     });
   }
 
-  // Four chunks from the second codebooks, where each part has banks of its own. Lanes take the
-  // eight parts in different orders, so that at most two look-ups meet in a bank, not three or
-  // four.
-  __device__ __forceinline__ static void decode_apart(const RowWords& row, const char* books,
-                                                      uint4* out) {
-    const int turn = threadIdx.x % 4 * 2 + threadIdx.x / 8 % 2;  // step i takes part i ^ turn
-    const uint32_t low = row[0], high = row[1], order = turn * 0x1111;
-    const uint32_t codes[2] = {__byte_perm(low, high, order ^ 0x3210),
-                               __byte_perm(low, high, order ^ 0x7654)};
-    uint2 decoded[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t code = __byte_perm(codes[i / 4], 0, 0x4440 + i % 4);
-      decoded[i] = *reinterpret_cast<const uint2*>(books + (code * 64 + (i ^ turn) * 8));
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      reinterpret_cast<uint2*>(out + (i ^ turn) / 2 * kRowTile)[(i ^ turn) % 2] = decoded[i];
-  }
-
   // Scalar instructions set the pace here, so the usual codes get a loop with next to none.
   template <int Parts>
   __device__ __forceinline__ static void decode(const ListSource& source, Ring codes, Ring stages,
@@ -156,12 +136,8 @@ struct Feeder<ListSource> {
 #pragma unroll 1
       for (; chunk + kChunks <= usual; chunk += kChunks) {
         fill_stage([&](const uint32_t* words, const char* books, uint4* out) {
-          if (row >= height) return;
-          if constexpr (Parts == 2) {
-            decode_apart({words, height, 0}, books, out);
-          } else {
+          if (row < height)
             decode_chunks<Parts, kChunks, true>(coding, {words, height, 0}, 0, books, out);
-          }
         });
       }
 #pragma unroll 1

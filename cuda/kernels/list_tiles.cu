@@ -209,8 +209,6 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
   launch<pack_kernel>({ceil_div(work.most_slots, kThreads / 4), kThreads}, stream, job.quantiser,
                       coding, job.lists, all, plan.n_probes, plan.sample_tiles);
 
-  const char* books = static_cast<const char*>(job.quantiser.books);
-  if (plan.tiles.wgmma && coding.has_second_books()) books += coding.chunks * coding.book_bytes;
   const auto source = [&](int pass) {
     return ListSource{work.packed,
                       coding.steps(),
@@ -218,7 +216,7 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
                       work.item_starts[pass] + n_lists,
                       coding,
                       job.lists.words,
-                      books,
+                      static_cast<const char*>(job.quantiser.books),
                       plan.code_stages,
                       plan.books_resident};
   };

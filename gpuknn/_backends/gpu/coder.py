@@ -34,8 +34,16 @@ def place_space(call: Call, space: Space) -> SpaceView:
 
 
 def place_quantiser(call: Call, quantiser: Quantiser) -> QuantiserView:
-    """The same for a quantiser."""
+    """The same for a quantiser, with its codebooks laid out as cuda/common/codes.cuh says."""
     space, centres, gain, codebooks = quantiser
+    books = 0
+    if codebooks is not None:
+        parts, size, part_width = codebooks.shape
+        columns = min(part_width, 8)
+        slices = np.swapaxes(codebooks.reshape(parts, size, -1, columns), 1, 2)
+        padded = np.zeros((space.columns // columns, size, columns), np.float16)
+        padded[: parts * part_width // columns] = slices.reshape(-1, size, columns)
+        books = call.upload(padded, np.float16)
     return QuantiserView(
         place_space(call, space),
         call.upload(centres, np.float32),
@@ -44,21 +52,8 @@ def place_quantiser(call: Call, quantiser: Quantiser) -> QuantiserView:
         space.parts,
         space.part_width,
         quantiser.bits,
-        0 if codebooks is None else call.upload(_lay_out(codebooks, space.columns), np.float16),
+        books,
     )
-
-
-def _lay_out(codebooks: np.ndarray, columns: int) -> np.ndarray:
-    """Arrange codebooks as cuda/common/codes.cuh says."""
-    parts, size, part_width = codebooks.shape
-    width, copies = min(part_width, 8), 2 if (size, part_width) == (256, 4) else 1
-    slices = np.swapaxes(codebooks.reshape(parts, size, -1, width), 1, 2).reshape(-1, size, width)
-    books = np.zeros((copies, columns // width, size, width), np.float16)
-    books[:, : len(slices)] = slices
-    if copies == 2:
-        plain, second = books.view(np.uint64)[:, : columns // 32 * 8]
-        second.reshape(-1, size, 8)[...] = np.swapaxes(plain.reshape(-1, 8, size), 1, 2)
-    return books
 
 
 def project(call: Call, space: SpaceView, rows: Matrix) -> Array:
