@@ -104,13 +104,13 @@ def test_kmeans_by_subtraction(rng, kernel):
         check_kmeans(rng.normal(size=(700, 3)).astype("f4"), 5)
 
 
-def check_index(index, X, Q, metric="euclidean"):
-    """The index looks at everything, and opens on the CPU."""
+def check_index(index, X, Q, metric="euclidean", built_on="cuda"):
+    """The index looks at everything, so it is exact, on either device."""
     expected = gpuknn.NearestNeighbors(5, metric=metric, device="cpu").fit(X).kneighbors(Q)[0]
-    index.set_params(n_neighbors=5, metric=metric, random_state=0, device="cuda").fit(X)
-    assert_allclose(index.kneighbors(Q)[0], expected, rtol=1e-5, atol=1e-6)
-    opened = pickle.loads(pickle.dumps(index)).set_params(device="cpu")
-    assert_allclose(opened.kneighbors(Q[:2])[0], expected[:2], rtol=1e-5, atol=1e-6)
+    index.set_params(n_neighbors=5, metric=metric, random_state=0, device=built_on).fit(X)
+    for device in ("cuda", "cpu"):
+        opened = pickle.loads(pickle.dumps(index)).set_params(device=device)
+        assert_allclose(opened.kneighbors(Q)[0], expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -135,8 +135,10 @@ def test_lists(rng, forced, width, parts, bits, dtype, metric):
     X, Q = dataset(rng, 701, width, 3 if forced["lists"] == "tables" else 140, dtype=dtype)
     coded = gpuknn.IVFPQIndex(pq_dim=parts, pq_bits=bits, refine_ratio=30)
     index = (coded if bits else gpuknn.IVFFlatIndex()).set_params(n_lists=2, n_probes=2)
+    # Training is slow under racecheck, and needs checking only once.
+    built_on = "cuda" if forced["lists"] == "tables" and bits < 8 else "cpu"
     with planning.override(**forced):
-        check_index(index, X, Q, metric)
+        check_index(index, X, Q, metric, built_on)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,7 @@ def test_graph_search(rng, compression, algo, dtype):
     index = gpuknn.CAGRAIndex(
         itopk_size=60, compression=compression, search_algo=algo, **degrees(9)
     )
-    check_index(index, X, Q)
+    check_index(index, X, Q, built_on="cpu" if compression == "pq" else "cuda")
 
 
 def test_graph_descent_and_repair(rng):

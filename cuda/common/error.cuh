@@ -3,16 +3,13 @@
 
 #include <cuda_runtime.h>
 
-#include <stdexcept>
-#include <string>
-
 namespace gpuknn {
 
+// In kernels/arrays.cu, which spares every other file the compiling of <string>.
+[[noreturn]] void fail(cudaError_t status);
+
 inline void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // clears the error, so that the next call starts clean
-  throw std::runtime_error(std::string(cudaGetErrorName(status)) + ": " +
-                           cudaGetErrorString(status));
+  if (status != cudaSuccess) fail(status);
 }
 
 }  // namespace gpuknn

@@ -26,7 +26,7 @@ struct Feeder<ListSource> {
 
   __device__ static void init(const ListSource& source, char* own) {
     barrier_init(shared_address(own), 1);
-    Ring{shared_address(own) + 16, 0, source.code_stages}.init(1, kDecoderWarps);
+    Ring{shared_address(own) + 16, 0, source.code_stages}.init(1, kRowTile);
   }
 
   __device__ __forceinline__ static void run(const ListSource& source, const TilePlan&, Ring stages,
@@ -129,8 +129,9 @@ struct Feeder<ListSource> {
         body(reinterpret_cast<const uint32_t*>(buffer + book_bytes(source)) + row, books,
              reinterpret_cast<uint4*>(pointer(stages.buffer())) + row);
         publish_stores();
+        barrier_arrive(codes.empty());
         __syncwarp();
-        if (row % kWarp == 0) barrier_arrive(stages.full()), barrier_arrive(codes.empty());
+        if (row % kWarp == 0) barrier_arrive(stages.full());
         stages.advance(), codes.advance();
       };
 #pragma unroll 1

@@ -100,7 +100,7 @@ __device__ __noinline__ void block_sort(Entry<Real>* entries, unsigned size, uns
 // Sorts entries that all differ. A few are placed by counting those before each, which is about as
 // many instructions as the network takes, but they do not wait for each other. Ends with a barrier.
 template <class Real>
-__device__ void sort_distinct(Entry<Real>* entries, int size) {
+__device__ __noinline__ void sort_distinct(Entry<Real>* entries, int size) {
   if (size > min(128, blockDim.x)) return block_sort(entries, size, size);
   const int shift = blockDim.x >= 8 * size   ? 3
                     : blockDim.x >= 4 * size ? 2

@@ -18,9 +18,12 @@ __host__ __device__ constexpr int vectors_in(CopyKind kind, int columns) {
   return ceil_div(columns, kind == CopyKind::int8 ? 16 : 8);
 }
 
+// The rows that a team has in flight. It has at least as many lanes.
+constexpr int kTeamRows = 4;
+
 // The team that idles least and, of those, reads the most at once.
 __host__ __device__ constexpr int team_for(int vectors) {
-  int best = lanes_for(vectors);
+  int best = lanes_for(vectors < kTeamRows ? kTeamRows : vectors);
   for (int lanes = best / 2; lanes >= 8; lanes /= 2) {
     if (round_up(vectors, lanes) < round_up(vectors, best)) best = lanes;
   }
@@ -52,48 +55,58 @@ class TeamMeasure {
 #endif
         vectors_(vectors_in(Kind, columns_)),
         lanes_(team_for(vectors_)),
+
         row_bytes_(Kind == CopyKind::pq ? 4 * walker.coding.words : 16 * vectors_) {
   }
 
   __device__ void prefetch(int row) const {
-    for (int at = 0; at < row_bytes_; at += 128) prefetch_line(row_at(row) + at);
-    if (row_bytes_ % 128 != 0) prefetch_line(row_at(row) + row_bytes_ - 1);
+    const char* const start = row_at(row);
+    prefetch_line(start + row_bytes_ - 1);
+#pragma unroll 1
+    for (unsigned at = 0; at < row_bytes_; at += 128) prefetch_line(start + at);
   }
 
  protected:
-  __device__ const char* row_at(int row) const { return data_ + int64_t{row} * row_bytes_; }
+  __device__ const char* row_at(unsigned row) const { return data_ + uint64_t{row} * row_bytes_; }
 
-  // Calls take(row, cost) in one thread for each of the rows. A team has Rows of them in flight.
-  template <int Rows, class Term, class Take>
-  __device__ __forceinline__ void measure_by(const int* rows, int count, Term term,
+  // Calls take(row, cost) in one thread for each of the rows. term(load(row, vector), vector) is
+  // one vector's part of a cost.
+  template <class Load, class Term, class Take>
+  __device__ __forceinline__ void measure_by(const int* rows, int count, Load load, Term term,
                                              Take take) const {
-    const int shift = __ffs(lanes_) - 1, teams = kWarp >> shift;
-    const int team = threadIdx.x % kWarp >> shift, lane = threadIdx.x & (lanes_ - 1);
-    for (int first = threadIdx.x / kWarp * teams * Rows; first < count;
-         first += blockDim.x / kWarp * teams * Rows) {
-      int mine[Rows];
-      float sums[Rows] = {};
+    const int shift = __ffs(lanes_) - 1;
+    const int lane = threadIdx.x & (lanes_ - 1), team = threadIdx.x % kWarp >> shift;
+    for (int first = (threadIdx.x >> shift) * kTeamRows; first - team * kTeamRows < count;
+         first += (blockDim.x >> shift) * kTeamRows) {
+      int mine[kTeamRows];
+      float sums[kTeamRows] = {};
 #pragma unroll
-      for (int i = 0; i < Rows; ++i) mine[i] = rows[min(first + i * teams + team, count - 1)];
+      for (int i = 0; i < kTeamRows; ++i) mine[i] = rows[min(first + i, count - 1)];
+
       for (int vector = lane; vector < vectors_; vector += lanes_) {
+        decltype(load(0, 0)) loaded[kTeamRows];
 #pragma unroll
-        for (int i = 0; i < Rows; ++i) sums[i] += term(row_at(mine[i]), vector);
+        for (int i = 0; i < kTeamRows; ++i) loaded[i] = load(mine[i], vector);
+#pragma unroll
+        for (int i = 0; i < kTeamRows; ++i) sums[i] += term(loaded[i], vector);
       }
+      // The first two steps of the sum over the team leave each lane with one row.
+      const auto trade = [&](float even, float odd, int mask) {
+        return (lane & mask ? odd : even) +
+               __shfl_xor_sync(kAllLanes, lane & mask ? even : odd, mask);
+      };
+      float sum = trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2);
 #pragma unroll
-      for (int step = kWarp / 2; step > 0; step /= 2) {
-        if (step >= lanes_) continue;
-#pragma unroll
-        for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, step);
+      for (int mask = kTeamRows; mask < kWarp; mask *= 2) {
+        const float other = __shfl_xor_sync(kAllLanes, sum, mask);
+        if (mask < lanes_) sum += other;
       }
-      // Every lane has all the sums now, so different lanes can hand them over together.
-      for (int i = lane; i < Rows && first + i * teams + team < count; i += lanes_) {
-        int row = mine[0];
-        float sum = sums[0];
-#pragma unroll
-        for (int j = 1; j < Rows; ++j) row = i == j ? mine[j] : row, sum = i == j ? sums[j] : sum;
-        take(row, sum);
-      }
+      if (lane < kTeamRows && first + lane < count) take(rows[first + lane], sum);
     }
+  }
+
+  __device__ uint4 load_vector(int row, int vector) const {
+    return __ldg(reinterpret_cast<const uint4*>(row_at(row)) + static_cast<unsigned>(vector));
   }
 
   // Eight columns' part of the cost of `values` to `query`.
@@ -120,7 +133,8 @@ class TeamMeasure {
   const char* data_;
   int columns_;
   bool dot_;
-  int vectors_, lanes_, row_bytes_;
+  int vectors_, lanes_;
+  unsigned row_bytes_;
 };
 
 class MeasureHalves : public TeamMeasure<CopyKind::fp16> {
@@ -130,13 +144,13 @@ class MeasureHalves : public TeamMeasure<CopyKind::fp16> {
 
   template <class Take>
   __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {
-    const auto term = [&](const char* row, int vector) {
-      const uint4 loaded = __ldg(reinterpret_cast<const uint4*>(row) + vector);
+    const auto term = [&](uint4 loaded, int vector) {
       float values[8];
       widen(loaded, values);
       return cost_of(values, query_ + 8 * vector);
     };
-    measure_by<4>(rows, count, term, take);
+    measure_by(
+        rows, count, [&](int row, int vector) { return load_vector(row, vector); }, term, take);
   }
 
  private:
@@ -161,14 +175,15 @@ class MeasureBytes : public TeamMeasure<CopyKind::int8> {
 
   template <class Take>
   __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {
-    const auto term = [&](const char* row, int vector) {
-      const int4 x = __ldg(reinterpret_cast<const int4*>(row) + vector);
+    const auto term = [&](uint4 loaded, int vector) {
+      const int4 x = make_int4(loaded.x, loaded.y, loaded.z, loaded.w);
       const auto times = [&](int4 y) {
         return __dp4a(x.x, y.x, __dp4a(x.y, y.y, __dp4a(x.z, y.z, __dp4a(x.w, y.w, 0))));
       };
       return fmaf(times(x), dot_ ? 0 : 0.5f, -step_ * times(query_[vector]));
     };
-    measure_by<4>(rows, count, term, take);
+    measure_by(
+        rows, count, [&](int row, int vector) { return load_vector(row, vector); }, term, take);
   }
 
  private:
@@ -190,23 +205,31 @@ class MeasureCodes : public TeamMeasure<CopyKind::pq> {
       const RowWords words{reinterpret_cast<const uint32_t*>(row), 1, 0};
       const int list = words[coding_.words - 1];
       if (list < 0) return 0x1p110f;
-      uint4 decoded;
-      with_chunk_parts(coding_, [&](auto parts) {
-        const char* const books =
-            static_cast<const char*>(quantiser_.books) + chunk * coding_.book_bytes;
-        if constexpr (parts > 0) decode_chunks<parts, 1>(coding_, words, chunk, books, &decoded);
-      });
-      float values[8], centre[8];
-      widen(decoded, values);
-      Row<float>({quantiser_.centres, columns_}, list).load_raw(centre, 8 * chunk);
+      float values[8];
+      widen(decode(coding_, words, chunk, quantiser_.books), values);
+      const auto* const halves =
+          reinterpret_cast<const Vector<float>*>(quantiser_.centres + int64_t{list} * columns_) +
+          2 * chunk;
+      const Vector<float> middle[2] = {halves[0], halves[1]};
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = fmaf(centre[i], quantiser_.gain, values[i]);
+      for (int i = 0; i < 8; ++i)
+        values[i] = fmaf(middle[i / 4].at[i % 4], quantiser_.gain, values[i]);
       return cost_of(values, query_ + 8 * chunk);
     };
-    measure_by<1>(rows, count, term, take);
+    measure_by(rows, count, [&](int row, int) { return row_at(row); }, term, take);
   }
 
  private:
+  __device__ static uint4 decode(const Coding& coding, RowWords words, int chunk,
+                                 const void* books) {
+    uint4 decoded;
+    const char* const own = static_cast<const char*>(books) + chunk * coding.book_bytes;
+    with_chunk_parts(coding, [&](auto parts) {
+      if constexpr (parts > 0) decode_chunks<parts, 1>(coding, words, chunk, own, &decoded);
+    });
+    return decoded;
+  }
+
   const Quantiser& quantiser_;
   const Coding& coding_;
   const float* query_;

@@ -1,5 +1,7 @@
 // Element-wise and row-wise chores, which keep CuPy's run-time compiler off every path.
 #include <memory>
+#include <stdexcept>
+#include <string>
 
 #include "common/event.cuh"
 #include "common/matrix.cuh"
@@ -97,6 +99,12 @@ __global__ void drop_self_kernel(Answers from, Answers to, Matrix queries, const
 }
 
 }  // namespace
+
+void fail(cudaError_t status) {
+  cudaGetLastError();  // clears the error, so that the next call starts clean
+  throw std::runtime_error(std::string(cudaGetErrorName(status)) + ": " +
+                           cudaGetErrorString(status));
+}
 
 void wait_for(Stream stream) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); }
 

@@ -122,6 +122,7 @@ class Frontier {
       const Entry<float> entry{fminf(cost, kLargest<float>), 2 * row};  // never NaN
       if (!(entry < bound)) return;
       passing_[atomicAdd(&counts().passing, 1)] = entry;
+#pragma unroll 1
       for (int i = 0; i < edges_.degree; i += kWarp) prefetch_line(line_of(row) + i);
     });
     __syncthreads();
@@ -174,8 +175,8 @@ class Frontier {
     return parents;
   }
 
-  __device__ const int* line_of(int row) const {
-    return edges_.data + int64_t{row} * edges_.degree;
+  __device__ const int* line_of(unsigned row) const {
+    return edges_.data + uint64_t{row} * static_cast<unsigned>(edges_.degree);
   }
 
   __device__ void choose_parents(int share) {
