@@ -4,8 +4,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
-BENCH_SUITES ?= knn pairwise argmin kmeans
-BENCH_CASES ?= ^(knn|pairwise|argmin|kmeans)
+BENCH_SUITES ?= knn pairwise argmin kmeans ivfpq ivfflat batches cagra
+BENCH_CASES ?= .
 
 BIN := $(VENV)/bin
 CXX_FILES = $(shell find cuda tests -type f \

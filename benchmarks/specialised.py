@@ -66,7 +66,8 @@ def measure() -> None:
             usual = index.fit(x[:1_000_000])
             twin = pickle.loads(pickle.dumps(usual))
             with mock.patch.object(runtime, "open_runtime", return_value=special):
-                assert (twin.predict(queries).get() == usual.predict(queries).get()).mean() > 0.99
+                alike = (twin.predict(queries).get() == usual.predict(queries).get()).mean()
+            assert alike > 0.99, f"only {alike:.2%} of the nearest rows are the same"
             for size in (16, 64):
                 pair = [each.set_params(itopk_size=size) for each in (usual, twin)]
                 runs = [

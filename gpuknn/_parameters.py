@@ -89,4 +89,5 @@ def check_parameter(owner: str, name: str, value: object, *rules: Rule) -> None:
 def check_parameters(estimator: object, rules: dict[str, tuple[Rule, ...]]) -> None:
     """Check an estimator's attributes against their rules."""
     for name, valid in rules.items():
-        check_parameter(type(estimator).__name__, name, getattr(estimator, name), *valid)
+        if not valid[0].accepts(value := getattr(estimator, name)):  # queries pass here too
+            check_parameter(type(estimator).__name__, name, value, *valid)

@@ -12,6 +12,22 @@ both_indexes = pytest.mark.parametrize("name", IVF_INDEXES)
 every_index = pytest.mark.parametrize("name", [*IVF_INDEXES, "CAGRAIndex"])
 
 
+every_type_offset_and_scale = pytest.mark.parametrize(
+    "dtype, factor, offset",
+    [
+        ("float16", 1, 0),
+        ("uint8", 20, 128),
+        ("int64", 1000, 0),
+        ("float32", 1, 1e4),
+        ("float32", 1e-25, 0),
+        ("float32", 1e25, 0),
+        ("float64", 1, 1e12),
+        ("float64", 1e-120, 0),
+        ("float64", 1e120, 0),
+    ],
+)
+
+
 def make(name, n_neighbors=10, **params):
     return getattr(gpuknn, name)(n_neighbors, **{"random_state": 0} | params)
 

@@ -159,3 +159,13 @@ def list_route(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def build(device, rng):
+    """Makes a `graph_model.Searcher` on each backend in turn."""
+    from graph_model import Searcher
+
+    backend = select_backend(device)
+    with backend.scope(None):
+        yield functools.partial(Searcher, backend, rng)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from approximate import check_answer, dataset, degrees, make
+from approximate import check_answer, dataset, degrees, every_type_offset_and_scale, make
 from gpuknn import CAGRAIndex
 from oracle import METRICS, assert_same_bits, check_neighbors
 
@@ -128,20 +128,7 @@ def test_all_rows_alike(rng, metric, value, compression):
     check_answer(index.kneighbors(), None, X, 10, metric, least_recall=0)
 
 
-@pytest.mark.parametrize(
-    "dtype, factor, offset",
-    [
-        ("float16", 1, 0),
-        ("uint8", 20, 128),
-        ("int64", 1000, 0),
-        ("float32", 1, 1e4),
-        ("float32", 1e-25, 0),
-        ("float32", 1e25, 0),
-        ("float64", 1, 1e12),
-        ("float64", 1e-120, 0),
-        ("float64", 1e120, 0),
-    ],
-)
+@every_type_offset_and_scale
 def test_types_offsets_and_scales(rng, dtype, factor, offset, compression):
     X, Q = ((A * factor + offset).astype(dtype) for A in dataset(rng, 600, 8, 40, dtype="float64"))
     check_answer(fit(X, compression=compression).kneighbors(Q), Q, X, 10)

@@ -1,16 +1,12 @@
 """Searching hand-made graphs through the backend protocol: metrics, types and compression."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from gpuknn._backends.protocol import BadValueError
-from gpuknn._devices import select_backend
 from graph_model import (
     ALGOS,
-    Searcher,
     connected_edges,
     each_with_each_kind,
     every_algo,
@@ -23,13 +19,6 @@ from graph_model import (
 from oracle import METRICS
 
 small = pytest.mark.small
-
-
-@pytest.fixture
-def build(device, rng):
-    backend = select_backend(device)
-    with backend.scope(None):
-        yield partial(Searcher, backend, rng)
 
 
 @small

@@ -1,17 +1,14 @@
 """Searching hand-made graphs through the backend protocol: the course that a walk takes."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from gpuknn._backends.protocol import Walk
-from gpuknn._devices import select_backend
 from graph_model import (
     ALGOS,
-    Searcher,
     distance_table,
     each_with_each_kind,
     every_algo,
@@ -26,13 +23,6 @@ from graph_model import (
 from oracle import METRICS, assert_same_bits
 
 small = pytest.mark.small
-
-
-@pytest.fixture
-def build(device, rng):
-    backend = select_backend(device)
-    with backend.scope(None):
-        yield partial(Searcher, backend, rng)
 
 
 @small

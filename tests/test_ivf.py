@@ -5,7 +5,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
-from approximate import both_indexes, check_answer, check_estimates, check_rows, dataset, make
+from approximate import (
+    both_indexes,
+    check_answer,
+    check_estimates,
+    check_rows,
+    dataset,
+    every_type_offset_and_scale,
+    make,
+)
 from oracle import METRICS, assert_same_bits, check_neighbors
 
 small = pytest.mark.small
@@ -100,20 +108,7 @@ def test_all_rows_alike(rng, name, metric, value):
 
 
 @both_indexes
-@pytest.mark.parametrize(
-    "dtype, factor, offset",
-    [
-        ("float16", 1, 0),
-        ("uint8", 20, 128),
-        ("int64", 1000, 0),
-        ("float32", 1, 1e4),
-        ("float32", 1e-25, 0),
-        ("float32", 1e25, 0),
-        ("float64", 1, 1e12),
-        ("float64", 1e-120, 0),
-        ("float64", 1e120, 0),
-    ],
-)
+@every_type_offset_and_scale
 def test_types_offsets_and_scales(rng, name, dtype, factor, offset):
     X, Q = ((A * factor + offset).astype(dtype) for A in dataset(rng, 600, 8, 40, dtype="float64"))
     index = make(name, n_lists=10, n_probes=6).fit(X)
