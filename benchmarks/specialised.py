@@ -58,6 +58,7 @@ def measure() -> None:
     from libraries import array
     from measure import once
 
+    runtime.import_native()  # or the first build to be loaded would take its name
     for name, width in WIDTHS.items():
         x, queries = map(array, w.load(name))
         special = runtime.Runtime(load(width), cupy, cupy.cuda.runtime.getDevice())
