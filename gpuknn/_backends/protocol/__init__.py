@@ -1,5 +1,6 @@
 """The operations that a backend offers to the algorithms, and the terms that they use."""
 
+from .answers import Found, Subset, Voters, Within
 from .backend import Backend
 from .basics import Array, BadValueError, ExactIndex, Metric, Precision
 from .clusters import Partition, Seeding, Step
@@ -15,6 +16,7 @@ __all__ = [
     "Codes",
     "Compression",
     "ExactIndex",
+    "Found",
     "Graph",
     "Lists",
     "Metric",
@@ -24,5 +26,8 @@ __all__ = [
     "Seeding",
     "Space",
     "Step",
+    "Subset",
+    "Voters",
     "Walk",
+    "Within",
 ]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .answers import Found, Subset, Voters, Within
 from .basics import Array, ExactIndex, Metric, Precision
 from .clusters import Partition
 from .graphs import Compression, Graph
@@ -45,19 +47,98 @@ class Backend(Protocol):
         Raises `BadValueError` if the metric cannot take one of their values.
         """
 
-    def knn(self, index: Any, queries: Array, k: int, precision: Precision) -> tuple[Array, Array]:
-        """Return the distances and int64 row numbers of each query's ``k`` nearest rows.
+    def check_finite(self, rows: Array) -> None:
+        """Raise `BadValueError` unless a 2-D array of floats is finite. Either way, any stream may
+        read the array afterwards."""
 
-        ``queries`` are at least as precise as the rows, and give the distances their type. Each
-        answer is sorted by (distance, row) and does not depend on the other queries. Raises
-        `BadValueError` if the metric cannot take one of their values.
+    def subset(
+        self, mask: Any, numbers: Array | None = None, among: Subset | None = None
+    ) -> Subset:
+        """Return the rows ``i`` of ``among`` for which ``mask[numbers[i]]`` is true.
+
+        ``mask`` is a 1-D bool array, NumPy's or CuPy's, of any layout, and may change afterwards.
+        ``numbers`` are int64 and by default all of its places. No array is empty.
         """
 
-    def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:
-        """Take one column out of the answers for rows ``first``, ``first + 1``, and so on.
+    def knn(
+        self,
+        index: Any,
+        queries: Array,
+        k: int,
+        precision: Precision,
+        allowed: Subset | None = None,
+    ) -> Found:
+        """Return each query's ``k`` nearest rows, of at least ``k`` that are ``allowed``.
+
+        ``queries`` are at least as precise as the rows, and give the distances their type. An
+        answer does not depend on the other queries. With ``allowed``, the precision is exact.
+        Raises `BadValueError` if the metric cannot take one of the queries' values.
+        """
+
+    def knn_among(
+        self, rows: Array, metric: Metric, queries: Array, k: int, allowed: Subset
+    ) -> Found:
+        """As `knn`, for finite rows that are not prepared, and may be from `host_empty`.
+
+        It takes time for the allowed rows only.
+        """
+
+    def within(self, index: Any, queries: Array, radius: float, first: int | None = None) -> Within:
+        """Return the rows whose distance, as `knn` gives it, is at most ``radius``.
+
+        The radius may be negative or infinite, and is rounded to the queries' type. If the queries
+        are the rows from ``first`` on, none finds itself. Raises as `knn` does.
+        """
+
+    def count_within(self, index: Any, queries: Array, radius: float) -> np.ndarray:
+        """Return, on the host, how many rows `within` finds for each query, without their memory."""
+
+    def drop_self(self, distances: Array, indices: Array, own: int | np.ndarray) -> Found:
+        """Take one column out of the answers for the rows ``own``, or for those from ``own`` on.
 
         Each loses its own number. If copies have crowded that out, so that all its distances are
-        equal, it loses its first entry; if nearer rows have, as under inner product, its last.
+        equal, it loses its first entry; if nearer rows have, as under inner product, its last. So
+        does one whose number in ``own``, which is on the host, is -1.
+        """
+
+    def merge(self, first: Found, second: Found, offset: int, k: int) -> Found:
+        """Return the first ``k`` entries of two answers together, padded with (infinity, -1).
+
+        ``offset`` is added to the second's row numbers, after which the two have none in common.
+        Their distances have one type, neither is padded, and either may have no columns.
+        """
+
+    def look_up(self, table: Array, places: Array) -> Array:
+        """Return ``table[places]``, for a 1-D table of numbers or bools and valid int64 places."""
+
+    def distinct(self, column: Any) -> tuple[np.ndarray, Array]:
+        """Return a column's distinct values, ascending and on the host, and the int32 place of
+        each of its values among them, as `numpy.unique` does.
+
+        It is a 1-D array of numbers or bools, NumPy's or CuPy's, of any layout.
+        """
+
+    def vote(self, voters: Voters, labels: Sequence[Array], classes: Sequence[Array]) -> Array:
+        """Return each query's heaviest class, or the first of several, for each output.
+
+        An output has the int32 label of every row, and the 1-D table that those are places in. The
+        tables are as for `look_up`, and of one type, which the result of shape
+        (n_queries, n_outputs) has too. No memory is taken for each class.
+        """
+
+    def shares(self, voters: Voters, labels: Array, n_classes: int) -> Array:
+        """Return each class's share of each query's weight, in float64, for one output.
+
+        If a query's weights sum to 0, they are not divided.
+        """
+
+    def any_weightless(self, weights: Array) -> bool:
+        """Return whether any line of a 2-D array of floats is all zeros."""
+
+    def average(self, voters: Voters, targets: Array) -> Array:
+        """Return each query's weighted mean of its neighbours' ``targets``, in their type.
+
+        ``targets`` are float32 or float64, of shape (n_rows, n_outputs).
         """
 
     def pairwise(
@@ -142,6 +223,19 @@ class Backend(Protocol):
         3. A row's edges are the first ``degree`` distinct rows among: the first
            ``ceil(degree / 2)`` that it kept, its first ``degree // 2`` reverse edges, and the rest
            that it kept.
+        """
+
+    def extend_graph(self, edges: Array, neighbors: Array) -> Array:
+        """Return a graph with more rows, and leave ``edges`` as it is.
+
+        ``neighbors`` has the new rows' lines, as for `prune_graph`, over the old rows and the new.
+
+        1. A new row keeps edges as there. The line of an old row is its edges.
+        2. The reverse edges are as there, from the new rows alone.
+        3. A new row's edges are as there. An old row keeps its first ``ceil(degree / 2)``. The rest
+           are the first among its other edges, each ranked by its place among those, and its
+           reverse edges, each ranked by the place of the edge that it reverses. At equal ranks a
+           reverse edge comes first.
         """
 
     def unreachable(self, edges: Array, entries: np.ndarray) -> np.ndarray:

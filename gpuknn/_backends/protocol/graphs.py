@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from .answers import Found, Subset
 from .basics import Array
 from .lists import Quantiser, Space
 
@@ -41,6 +42,9 @@ class Walk(NamedTuple):
     falls_back: bool = True
     """Whether an exact search answers the queries that a walk cannot. If not, they raise
     RuntimeError, which lets a test be sure of what ran."""
+    fewest_allowed: int = 0
+    """With a subset, a walk cannot answer if it ends with ``itopk_size`` rows in hand, of which
+    fewer than this are allowed. The allowed rows are then too far off for it to rank them."""
 
 
 class Graph(Protocol):
@@ -54,8 +58,13 @@ class Graph(Protocol):
         """Return the same graph, sharing its memory, with other entries."""
 
     def search(
-        self, queries: Array, k: int, walk: Walk, hidden: Array | None = None
-    ) -> tuple[Array, Array]:
+        self,
+        queries: Array,
+        k: int,
+        walk: Walk,
+        hidden: Array | None = None,
+        allowed: Subset | None = None,
+    ) -> Found:
         """Return the distances and int64 row numbers of ``k`` distinct rows for each query.
 
         A walk starts from the nearest entry and some of the next nearest. It keeps the best rows
@@ -63,7 +72,9 @@ class Graph(Protocol):
         it reaches fewer than ``k`` rows, or if ``itopk_size`` is in the thousands and so beyond a
         GPU's shared memory.
 
-        ``hidden`` has an int32 row for each query, which is never visited or returned.
+        ``hidden`` has an int32 row for each query, which is never visited or returned. Rows that
+        are not ``allowed`` are walked like any other, but are no candidates, and do not count
+        towards ``k``. At least ``k`` must be allowed, besides a hidden one.
 
         Distances are those of `Backend.knn`, and each answer is sorted by (distance, row). Raises
         `BadValueError` if a query is not finite.

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from .answers import Found, Subset
 from .basics import Array, Metric
 
 
@@ -109,16 +110,26 @@ class Lists(Protocol):
     def codes(self) -> Codes:
         """Return the rows on the host, the same for any backend. Flat lists have 0 bytes a row."""
 
+    def encoded(self, rows: np.ndarray | None = None) -> Codes:
+        """Return all the rows, or some by their ascending numbers, as `Coder.encode` gave them."""
+
     def search(
-        self, queries: Array, k: int, n_probes: int, n_candidates: int | None
-    ) -> tuple[Array, Array]:
-        """Return the distances and int64 row numbers of ``k`` rows for each query.
+        self,
+        queries: Array,
+        k: int,
+        n_probes: int,
+        n_candidates: int | None,
+        allowed: Subset | None = None,
+        fewest_allowed: int = 0,
+    ) -> Found:
+        """Return ``k`` rows for each query, of at least ``k`` that are ``allowed``.
 
         A query probes the ``n_probes`` lists whose centres are nearest, or have the largest inner
-        product. While those hold fewer than ``k`` rows, it probes twice as many. Of their rows, the
-        ``n_candidates`` (from ``k`` to the row count) that are first by (estimate, row) are
-        measured against the vectors, as `Backend.knn` measures. With None, the estimates are the
-        answer: they are the distances to the decoded rows, kept within the metric's range.
+        product. While those are not all the lists, and hold fewer allowed rows than ``k`` or than
+        ``fewest_allowed``, it probes twice as many. Of those rows, the ``n_candidates`` (from ``k``
+        to the row count) that are first by (estimate, row) are measured against the vectors, as
+        `Backend.knn` measures. With None, the estimates are the answer: they are the distances to
+        the decoded rows, kept within the metric's range.
 
         Distances have the type of ``queries``, which are at least as precise as any vectors, and
         each answer is sorted by (distance, row). Raises `BadValueError` if a query is not finite.

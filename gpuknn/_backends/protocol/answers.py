@@ -1,0 +1,42 @@
+"""Which rows a search may return, and what is made of those that it finds."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from .basics import Array
+
+Found: TypeAlias = tuple[Array, Array]
+"""Distances and int64 row numbers, with a line for each query, sorted by (distance, row)."""
+
+
+class Subset(Protocol):
+    """Some of the rows of an index. It can be used again, by any thread."""
+
+    @property
+    def count(self) -> int:
+        """How many."""
+
+
+class Within(NamedTuple):
+    """The rows within a radius, query after query. A query's are sorted by (distance, row)."""
+
+    starts: np.ndarray
+    """int64 and on the host: where each query's rows begin, and then the end."""
+    distances: Array
+    indices: Array
+
+
+class Voters(NamedTuple):
+    """Each query's neighbours, and what each of them counts for. Weights are summed in float64,
+    in the order of the neighbours."""
+
+    indices: Array
+    """int64, of shape (n_queries, k)."""
+    weighting: Literal["uniform", "distance", "given"] = "uniform"
+    """Under ``"distance"`` a weight is 1 / value. If any of a query's is infinite, those count 1
+    and the others 0."""
+    values: Array | None = None
+    """float32 or float64, of the same shape: the distances, or the weights that are given."""
