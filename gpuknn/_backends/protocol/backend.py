@@ -91,7 +91,7 @@ class Backend(Protocol):
         """
 
     def count_within(self, index: Any, queries: Array, radius: float) -> np.ndarray:
-        """Return, on the host, how many rows `within` finds for each query, without their memory."""
+        """Return, on the host, how many rows `within` finds for each query, keeping none."""
 
     def drop_self(self, distances: Array, indices: Array, own: int | np.ndarray) -> Found:
         """Take one column out of the answers for the rows ``own``, or for those from ``own`` on.
