@@ -15,17 +15,24 @@ from .._parameters import INTEGERS
 
 
 class KNeighborsMixin(ABC):
-    """``kneighbors``, ``kneighbors_graph`` and ``predict``, over a subclass's ``_search``."""
+    """``kneighbors`` and ``kneighbors_graph``, over a subclass's ``_search``."""
 
     n_neighbors: int | None
     n_samples_fit_: int
 
     @abstractmethod
-    def _search(self, X: Any | None, k: int, *, as_numpy: bool) -> tuple[Any, Any]:
+    def _search(
+        self, X: Any | None, k: int, *, as_numpy: bool, filter: Any | None = None
+    ) -> tuple[Any, Any]:
         """Return distances and row numbers, where ``X`` lives unless ``as_numpy``."""
 
     def kneighbors(
-        self, X: Any | None = None, n_neighbors: int | None = None, return_distance: bool = True
+        self,
+        X: Any | None = None,
+        n_neighbors: int | None = None,
+        return_distance: bool = True,
+        *,
+        filter: Any | None = None,
     ) -> Any:
         """Find the nearest fitted rows of each query.
 
@@ -38,6 +45,8 @@ class KNeighborsMixin(ABC):
             How many neighbours to find; by default, the constructor's.
         return_distance : bool, default=True
             Whether to return the distances too.
+        filter : boolean array of shape (n_samples_fit_,), default=None
+            Only the rows where it is true may be returned. It may be on the host or on a GPU.
 
         Returns
         -------
@@ -48,11 +57,20 @@ class KNeighborsMixin(ABC):
             Row numbers; at equal distances the lowest comes first. Both arrays are of the same
             library, and on the same device, as the queries.
         """
-        result = self._search(X, self._checked_k(X, n_neighbors), as_numpy=False)
+        k = self._checked_k(X, n_neighbors)
+        if filter is None:
+            result = self._search(X, k, as_numpy=False)
+        else:
+            result = self._search(X, k, as_numpy=False, filter=filter)
         return result if return_distance else result[1]
 
     def kneighbors_graph(
-        self, X: Any | None = None, n_neighbors: int | None = None, mode: str = "connectivity"
+        self,
+        X: Any | None = None,
+        n_neighbors: int | None = None,
+        mode: str = "connectivity",
+        *,
+        filter: Any | None = None,
     ) -> Any:
         """Compute the graph from each query to its nearest fitted rows.
 
@@ -64,6 +82,8 @@ class KNeighborsMixin(ABC):
             How many neighbours to find; by default, the constructor's.
         mode : {"connectivity", "distance"}, default="connectivity"
             Whether an edge holds 1 or its distance.
+        filter : boolean array of shape (n_samples_fit_,), default=None
+            The rows that may be returned, as for `kneighbors`.
 
         Returns
         -------
@@ -76,21 +96,8 @@ class KNeighborsMixin(ABC):
                 'Unsupported mode, must be one of "connectivity", or "distance" '
                 f'but got "{mode}" instead'
             )
-        return self._graph(*self._search(X, k, as_numpy=True), mode)
-
-    def predict(self, X: Any) -> Any:
-        """Return the row number of each query's nearest neighbour.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_queries, n_features)
-            The queries, as for `kneighbors`.
-
-        Returns
-        -------
-        rows : int64 array of shape (n_queries,)
-        """
-        return self.kneighbors(X, 1, return_distance=False).reshape(-1)
+        only = {} if filter is None else {"filter": filter}
+        return self._graph(*self._search(X, k, as_numpy=True, **only), mode)
 
     def _graph(self, distances: np.ndarray, indices: np.ndarray, mode: str) -> Any:
         values = distances.ravel() if mode == "distance" else np.ones(indices.size)

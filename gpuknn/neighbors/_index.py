@@ -28,7 +28,7 @@ from .._validation import (
     unchanged_on_failure,
     working_dtype,
 )
-from ._base import KNeighborsMixin
+from ._updates import IndexMixin
 
 Rules: TypeAlias = dict[str, tuple[rules.Rule, ...]]
 Search: TypeAlias = Callable[[Array], tuple[Array, Array]]
@@ -53,7 +53,7 @@ class FittedIndex(Protocol):
         """Return the vectors or, once placed, what can be sliced in their stead."""
 
 
-class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMixin, BaseEstimator):
+class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, BaseEstimator):
     """An approximate index, over a subclass's structure and the knobs of its search."""
 
     _recall_knob: ClassVar[str]
@@ -243,7 +243,9 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, KNeighborsMixin, TransformerMix
         self.device_ = backend.name
         return backend
 
-    def _search(self, X: Any | None, k: int, *, as_numpy: bool) -> tuple[Any, Any]:
+    def _search(
+        self, X: Any | None, k: int, *, as_numpy: bool, filter: Any | None = None
+    ) -> tuple[Any, Any]:
         self._check_search_parameters()
         fitted, drop_self = self._fitted, X is None
         backend, structure = fitted.placed(self._backend_after_pickle)

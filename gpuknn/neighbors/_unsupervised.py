@@ -17,11 +17,11 @@ from .._devices import select_backend
 from .._interchange import origin_of
 from .._metrics import METRIC_NAMES, check_width, resolve_metric
 from .._validation import check_rows, reworded, unchanged_on_failure, working_dtype
-from ._base import KNeighborsMixin
 from ._fitted import FittedRows
+from ._updates import IndexMixin
 
 
-class NearestNeighbors(KNeighborsMixin, BaseEstimator):
+class NearestNeighbors(IndexMixin, BaseEstimator):
     """Exact k-nearest-neighbour search.
 
     The neighbours are those that direct subtraction in the input's precision gives, whatever the
