@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpuknn import NearestNeighbors
-from gpuknn._backends.cpu import CpuBackend, labels, parallel, search, sums
+from gpuknn._backends.cpu import CpuBackend, labels, parallel, scans, search, sums
 from gpuknn._backends.cpu.distances import paired_distances
 from gpuknn._backends.cpu.seeding import CpuSeeding
 from gpuknn._backends.protocol import Metric
@@ -25,7 +25,7 @@ def test_cutting_up_the_work_changes_no_bit(monkeypatch, case, metric, dtype):
     Q, X = make_data(case, 900, 5, dtype)
     model = NearestNeighbors(n_neighbors=3, metric=metric, device="cpu", n_jobs=2).fit(X)
     distances, indices = model.kneighbors(Q, len(X))
-    monkeypatch.setattr(search, "_TILE_SCORES", N_QUERIES * 97)
+    monkeypatch.setattr(scans, "_TILE_SCORES", N_QUERIES * 97)
     monkeypatch.setattr(search, "_WAITING_PAIRS", 500)
     monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
     assert_same_bits(model.kneighbors(Q), (distances[:, :3], indices[:, :3]))
@@ -38,7 +38,7 @@ def test_every_metric_selects_from_tiles_and_shards_alike(monkeypatch, rng, metr
     Q, X = (np.round(sample(rng, n, 5, metric)) for n in (9, 900))  # Rounded, so that many tie.
     model = NearestNeighbors(metric=metric, device="cpu", n_jobs=3, **options(metric)).fit(X)
     distances, indices = model.kneighbors(Q, len(X))
-    monkeypatch.setattr(search, "_TILE_DISTANCES", len(Q) * 97)
+    monkeypatch.setattr(scans, "_TILE_DISTANCES", len(Q) * 97)
     monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
     assert_same_bits(model.kneighbors(Q, k), (distances[:, :k], indices[:, :k]))
 

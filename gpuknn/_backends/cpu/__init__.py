@@ -1,9 +1,11 @@
 """The backend in NumPy: the fallback for users, and the reference for the GPU.
 
 ``distances`` defines the metrics that a matrix product can estimate, and ``direct`` the others.
-``screens`` makes such estimates and bounds their error; ``search`` uses them to discard rows and
-the definitions to rank the rest. ``matrix`` fills distance matrices from ``products`` or
-``direct``, and ``parallel`` spreads the work over the cores.
+``screens`` makes such estimates and bounds their error. ``search`` and ``radius`` use them to
+discard rows, which they read through ``scans``, and the definitions to judge the rest; ``exact``
+runs both on threads. ``matrix`` fills distance matrices from ``products`` or ``direct``, and
+``parallel`` spreads the work over the cores. ``answers`` edits what a search finds, and ``votes``
+predicts from it.
 
 For k-means, ``labels`` finds each row's nearest centre, ``sums`` adds up the clusters, ``seeding``
 keeps the costs of k-means++, and ``partition`` holds them together.

@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..protocol import BadValueError, Compression, Metric, Precision, Quantiser, Space
+from ..protocol import (
+    BadValueError,
+    Compression,
+    Found,
+    Metric,
+    Precision,
+    Quantiser,
+    Space,
+    Subset,
+    Voters,
+    Within,
+)
+from . import answers, exact, votes
+from . import edges as graph_edges
+from .answers import CpuSubset, as_subset
 from .checks import check_finite
 from .coder import CpuCoder
 from .edges import as_row_numbers, descend, prune, unreachable, without_own
+from .exact import CpuIndex
 from .graph import CpuGraph
 from .labels import LABELLED_METRICS, MOST_CENTRES, FramedRows, label_rows, labelled_distances
 from .matrix import distance_matrix
-from .parallel import Workers, map_row_ranges, map_tasks, pass_work, slices, split_search
+from .parallel import Workers, map_row_ranges, pass_work, slices
 from .partition import CpuPartition
 from .points import project, residuals, split_parts
-from .screens import Frame, choose_frame, squared_norms
-from .search import merge_answers, search
+from .screens import choose_frame, sample_rows, squared_norms
 
 # Values that are projected in one step: the float64 temporaries stay in the cache.
 _PROJECTED_VALUES = 2**17
-
-
-class CpuIndex(NamedTuple):
-    """Rows and the frame that they are screened in. It holds no second copy of them."""
-
-    rows: np.ndarray
-    metric: Metric
-    frame: Frame
-    norms: np.ndarray | None
-    """The rows' `squared_norms`, under the euclidean metrics."""
 
 
 class CpuBackend:
@@ -83,42 +88,73 @@ class CpuBackend:
             self._check_values(rows, metric)
         return CpuIndex(rows, metric, choose_frame(rows, metric), norms)
 
+    def check_finite(self, rows: np.ndarray) -> None:
+        check_finite(rows, self.n_threads)
+
+    def subset(
+        self, mask: Any, numbers: np.ndarray | None = None, among: Subset | None = None
+    ) -> CpuSubset:
+        mask = _on_host(mask)
+        mask = mask.copy() if numbers is None else mask[numbers]
+        if among is not None:
+            mask &= as_subset(among).mask
+        return CpuSubset(mask)
+
     def knn(
-        self, index: CpuIndex, queries: np.ndarray, k: int, precision: Precision
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self,
+        index: CpuIndex,
+        queries: np.ndarray,
+        k: int,
+        precision: Precision,
+        allowed: Subset | None = None,
+    ) -> Found:
         """Search exactly, whatever the ``precision``."""
-        rows, metric, frame, norms = index
-        self._check_values(queries, metric)
-        n_rows, width = rows.shape
-        blocks, shards, n_workers = split_search(
-            len(queries), n_rows, width, k, metric, self.n_threads
-        )
+        self._check_values(queries, index.metric)
+        numbers = None if allowed is None else as_subset(allowed).numbers
+        return exact.knn(index, queries, k, numbers, self.n_threads)
 
-        def search_shard(task: tuple[slice, slice]) -> tuple[np.ndarray, np.ndarray]:
-            block, shard = task
-            known = None if norms is None else norms[shard]
-            distances, indices = search(queries[block], rows[shard], k, metric, frame, known)
-            return distances, indices + shard.start
+    def knn_among(
+        self, rows: np.ndarray, metric: Metric, queries: np.ndarray, k: int, allowed: Subset
+    ) -> Found:
+        frame = choose_frame(rows[sample_rows(as_subset(allowed).numbers)], metric)
+        return self.knn(CpuIndex(rows, metric, frame, None), queries, k, "exact", allowed)
 
-        distances = np.empty((len(queries), k), queries.dtype)
-        indices = np.empty((len(queries), k), np.int64)
-        tasks = [(block, shard) for block in blocks for shard in shards]
-        with map_tasks(search_shard, tasks, n_workers) as answers:
-            for block in blocks:
-                distances[block], indices[block] = merge_answers([next(answers) for _ in shards])
-        return distances, indices
+    def within(
+        self, index: CpuIndex, queries: np.ndarray, radius: float, first: int | None = None
+    ) -> Within:
+        self._check_values(queries, index.metric)
+        return exact.within(index, queries, radius, first, self.n_threads)
 
-    def drop_self(
-        self, distances: np.ndarray, indices: np.ndarray, first: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        n_queries, k = indices.shape
-        keep = indices != np.arange(first, first + n_queries)[:, None]
-        absent = np.flatnonzero(keep.all(axis=1))
-        # Copies all tie. Otherwise, as under inner product, the row is just not that near itself.
-        crowded_out = distances[absent, 0] == distances[absent, -1]
-        keep[absent, np.where(crowded_out, 0, -1)] = False
-        shape = (n_queries, k - 1)
-        return distances[keep].reshape(shape), indices[keep].reshape(shape)
+    def count_within(self, index: CpuIndex, queries: np.ndarray, radius: float) -> np.ndarray:
+        self._check_values(queries, index.metric)
+        return exact.count_within(index, queries, radius, self.n_threads)
+
+    def drop_self(self, distances: np.ndarray, indices: np.ndarray, own: int | np.ndarray) -> Found:
+        return answers.drop_self(distances, indices, own)
+
+    def merge(self, first: Found, second: Found, offset: int, k: int) -> Found:
+        return answers.merge(first, second, offset, k)
+
+    def look_up(self, table: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return table.take(places)
+
+    def distinct(self, column: Any) -> tuple[np.ndarray, np.ndarray]:
+        values, places = np.unique(_on_host(column), return_inverse=True)
+        return values, places.astype(np.int32)
+
+    def vote(
+        self, voters: Voters, labels: Sequence[np.ndarray], classes: Sequence[np.ndarray]
+    ) -> np.ndarray:
+        return votes.vote(voters, labels, classes, self.n_threads)
+
+    def shares(self, voters: Voters, labels: np.ndarray, n_classes: int) -> np.ndarray:
+        return votes.shares(voters, labels, n_classes, self.n_threads)
+
+    def any_weightless(self, weights: np.ndarray) -> bool:
+        return not weights.any(axis=1).all()
+
+    def average(self, voters: Voters, targets: np.ndarray) -> np.ndarray:
+        return votes.average(voters, targets, self.n_threads)
 
     def pairwise(
         self,
@@ -195,6 +231,9 @@ class CpuBackend:
     def prune_graph(self, neighbors: np.ndarray, degree: int) -> np.ndarray:
         return prune(neighbors, degree, Workers(self.n_threads))
 
+    def extend_graph(self, edges: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
+        return graph_edges.extend_graph(edges, neighbors, Workers(self.n_threads))
+
     def unreachable(self, edges: np.ndarray, entries: np.ndarray) -> np.ndarray:
         return unreachable(edges, entries)
 
@@ -215,3 +254,7 @@ class CpuBackend:
         check_finite(X, self.n_threads)
         if metric.takes_distributions and X.min() < 0:
             raise BadValueError("negative")
+
+
+def _on_host(array: Any) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else np.asarray(array.get())

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..protocol import Backend, Metric, Walk
+from ..protocol import Backend, Metric, Subset, Walk
+from .answers import as_subset
 from .checks import check_finite
 from .distances import paired_distances
 from .edges import as_row_numbers, without_own
@@ -36,18 +37,27 @@ class CpuGraph:
         return replace(self, entries=as_row_numbers(entries, len(self.vectors)))
 
     def search(
-        self, queries: np.ndarray, k: int, walk: Walk, hidden: np.ndarray | None = None
+        self,
+        queries: np.ndarray,
+        k: int,
+        walk: Walk,
+        hidden: np.ndarray | None = None,
+        allowed: Subset | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         if not 1 <= k <= walk.n_candidates <= walk.itopk_size:
             raise ValueError(f"{walk} does not suit k={k}.")
-        if k > (n_visible := len(self.vectors) - (hidden is not None)):
+        mask = None if allowed is None else as_subset(allowed).mask
+        n_visible = len(self.vectors) if allowed is None else allowed.count
+        if hidden is not None and (mask is None or mask[hidden].any()):
+            n_visible -= 1
+        if k > n_visible:
             raise ValueError(f"Cannot find k={k} rows among {n_visible}.")
         check_finite(queries, self.n_threads)
         distances = np.empty((len(queries), k), queries.dtype)
         indices = np.empty((len(queries), k), np.int64)
 
         def answer(tile: slice) -> None:
-            rows = self._walk(queries[tile], walk, None if hidden is None else hidden[tile])
+            rows = self._walk(queries[tile], walk, None if hidden is None else hidden[tile], mask)
             distances[tile], indices[tile] = self._rank(queries[tile], rows, k)
 
         n_scored = len(self.entries) + walk.itopk_size * (1 + self.edges.shape[1] // 2)
@@ -57,15 +67,20 @@ class CpuGraph:
 
         if (short := np.flatnonzero(indices[:, -1] < 0)).size:
             if not walk.falls_back:
-                raise RuntimeError(f"The walks of {len(short)} queries reach fewer than {k} rows.")
+                raise RuntimeError(
+                    f"The walks of {len(short)} queries reach too few rows for k={k}."
+                )
             distances[short], indices[short] = self._search_exactly(
-                queries[short], k, None if hidden is None else hidden[short]
+                queries[short], k, None if hidden is None else hidden[short], allowed
             )
         return distances, indices
 
-    def _walk(self, queries: np.ndarray, walk: Walk, hidden: np.ndarray | None) -> np.ndarray:
+    def _walk(
+        self, queries: np.ndarray, walk: Walk, hidden: np.ndarray | None, mask: np.ndarray | None
+    ) -> np.ndarray:
         """Return each query's candidates, and -1 for any that it lacks."""
-        rows = np.empty((len(queries), walk.n_candidates), np.int32)
+        width = walk.n_candidates if mask is None else walk.itopk_size
+        rows = np.empty((len(queries), width), np.int32)
         native.walk(
             self.vectors,
             self.metric.name,
@@ -77,7 +92,7 @@ class CpuGraph:
             walk.search_width or 1,
             rows,
         )
-        return rows
+        return rows if mask is None else _allowed_candidates(rows, mask, walk)
 
     def _rank(self, queries: np.ndarray, rows: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         distances = np.full(rows.shape, np.nan, queries.dtype)  # It sorts after even infinity.
@@ -89,11 +104,26 @@ class CpuGraph:
         return distances[first], rows[first]
 
     def _search_exactly(
-        self, queries: np.ndarray, k: int, hidden: np.ndarray | None
+        self, queries: np.ndarray, k: int, hidden: np.ndarray | None, allowed: Subset | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        index = self.backend.prepare(self.vectors, self.metric)
-        if hidden is None:
-            return self.backend.knn(index, queries, k, "exact")
-        distances, indices = self.backend.knn(index, queries, k + 1, "exact")
+        backend, count = self.backend, k + (hidden is not None)
+        if allowed is None:
+            index = backend.prepare(self.vectors, self.metric)
+            distances, indices = backend.knn(index, queries, count, "exact")
+        else:
+            count = min(count, allowed.count)  # With only k allowed, none of them is hidden.
+            distances, indices = backend.knn_among(
+                self.vectors, self.metric, queries, count, allowed
+            )
+        if hidden is None or count == k:
+            return distances, indices
         keep = without_own(indices, hidden)
         return distances[keep].reshape(-1, k), indices[keep].reshape(-1, k)
+
+
+def _allowed_candidates(held: np.ndarray, mask: np.ndarray, walk: Walk) -> np.ndarray:
+    """Return the first allowed rows that each walk has in hand, or none if it has too few."""
+    wanted = mask[held] & (held >= 0)
+    wanted[(held[:, -1] >= 0) & (wanted.sum(axis=1) < walk.fewest_allowed)] = False
+    order = np.argsort(~wanted, axis=1, kind="stable")[:, : walk.n_candidates]
+    return np.take_along_axis(np.where(wanted, held, -1), order, axis=1)

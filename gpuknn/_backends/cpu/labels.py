@@ -13,6 +13,7 @@ import numpy as np
 from ..protocol import Metric
 from .distances import distances_to_centres, paired_distances, unit_vectors
 from .parallel import Workers, balanced_slices, pair_work, pass_work, slices
+from .scans import Scan
 from .screens import (
     FLOAT32_MAX_WIDTH,
     choose_frame,
@@ -273,11 +274,11 @@ def _settle_close_calls(
             distances = paired_distances(rows[unsettled], centres, i, j, metric)
         labels[unsettled] = distances.reshape(-1, len(centres)).argmin(axis=1)
         return
-    frame = choose_frame(centres, metric)
+    scan, frame = Scan(centres, None, range(len(centres))), choose_frame(centres, metric)
 
     def search_block(block: slice) -> None:
         ids = unsettled[block]
-        labels[ids] = search(rows[ids], centres, 1, metric, frame)[1][:, 0]
+        labels[ids] = search(rows[ids], scan, 1, metric, frame)[1][:, 0]
 
     work = framed.work(len(centres)) * len(unsettled) // len(rows)
     work += 16 * pass_work(len(unsettled), framed.width)

@@ -7,9 +7,12 @@ and its row make one integer key, so a plain selection among keys is by (estimat
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from ..protocol import Backend, Codes, Metric, Quantiser
+from ..protocol import Backend, Codes, Metric, Quantiser, Subset
+from .answers import as_subset
 from .codewords import Codewords
 from .distances import paired_distances
 from .estimates import Estimates, GapEstimates, ProductEstimates, directions
@@ -26,6 +29,20 @@ _TILE_SCORES = 2**17
 _RANKED_AT_ONCE = 2**12
 
 _NO_KEY = np.iinfo(np.int64).max
+
+
+class _Members(NamedTuple):
+    """The rows of the probed lists that a search may return."""
+
+    sizes: np.ndarray
+    starts: np.ndarray
+    positions: np.ndarray | None = None
+    """Where those rows are stored, list after list. None stands for every position."""
+
+    def piece(self, label: int, part: slice) -> slice | np.ndarray:
+        """Return the positions of a range of one list's members."""
+        piece = slice(self.starts[label] + part.start, self.starts[label] + part.stop)
+        return piece if self.positions is None else self.positions[piece]
 
 
 class CpuLists:
@@ -59,14 +76,28 @@ class CpuLists:
         return self._rows.astype(np.int64)
 
     def codes(self) -> Codes:
-        positions = np.argsort(self._rows)
+        return self.encoded()
+
+    def encoded(self, rows: np.ndarray | None = None) -> Codes:
+        positions = np.empty(len(self._rows), np.intp)
+        positions[self._rows] = np.arange(len(positions))
+        if rows is not None:
+            positions = positions[rows]
         labels = np.arange(len(self.sizes), dtype=np.int32).repeat(self.sizes)
         return Codes(labels[positions], self._codes[positions], self._norms[positions])
 
     @np.errstate(all="ignore")
     def search(
-        self, queries: np.ndarray, k: int, n_probes: int, n_candidates: int | None
+        self,
+        queries: np.ndarray,
+        k: int,
+        n_probes: int,
+        n_candidates: int | None,
+        allowed: Subset | None = None,
+        fewest_allowed: int = 0,
     ) -> tuple[np.ndarray, np.ndarray]:
+        if k > (n_allowed := len(self._rows) if allowed is None else allowed.count):
+            raise ValueError(f"Cannot find k={k} rows among {n_allowed}.")
         n_probes = min(n_probes, len(self.sizes))
         distances = np.empty((len(queries), k), queries.dtype)
         indices = np.empty((len(queries), k), np.int64)
@@ -76,14 +107,16 @@ class CpuLists:
         for block in balanced_slices(len(queries), max(1, _BLOCK_KEYS // per_query)):
             ids = np.arange(block.start, block.stop)
             points, probes = self._probe(queries[block], n_probes)
-            full = self.sizes[probes].sum(axis=1) >= k
+            members = self._members(probes, allowed)
+            # With every allowed row in hand, more probes would change nothing.
+            full = members.sizes[probes].sum(axis=1) >= max(k, min(fewest_allowed, n_allowed))
             if (served := ids[full]).size:
                 distances[served], indices[served] = self._search_probed(
-                    queries[served], points[full], probes[full], k, n_candidates
+                    queries[served], points[full], probes[full], members, k, n_candidates
                 )
             if (short := ids[~full]).size:
                 distances[short], indices[short] = self.search(
-                    queries[short], k, 2 * n_probes, n_candidates
+                    queries[short], k, 2 * n_probes, n_candidates, allowed, fewest_allowed
                 )
         return distances, indices
 
@@ -94,11 +127,24 @@ class CpuLists:
             points = directions(self._quantiser, queries)
         return points, self._backend.knn(self._centres, points, n_probes, "exact")[1]
 
+    def _members(self, probes: np.ndarray, allowed: Subset | None) -> _Members:
+        """Look up the rows of the probed lists only, so that one query stays quick."""
+        if allowed is None:
+            return _Members(self.sizes, self._starts)
+        mask, sizes, positions = as_subset(allowed).mask, np.zeros_like(self.sizes), []
+        for label in np.unique(probes):
+            start = self._starts[label]
+            places = np.flatnonzero(mask.take(self._rows[start : start + self.sizes[label]]))
+            sizes[label] = len(places)
+            positions.append(start + places)
+        return _Members(sizes, np.cumsum(sizes) - sizes, np.concatenate(positions))
+
     def _search_probed(
         self,
         queries: np.ndarray,
         points: np.ndarray,
         probes: np.ndarray,
+        members: _Members,
         k: int,
         n_candidates: int | None,
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -108,7 +154,7 @@ class CpuLists:
         else:
             estimates = GapEstimates(self._quantiser, queries, points, probes[:, 0])
         workers = Workers(self._n_threads)
-        keys = self._scan(estimates, probes, n_candidates or k, workers)
+        keys = self._scan(estimates, probes, members, n_candidates or k, workers)
         scores, rows = _split_keys(keys)
         if n_candidates is None:
             distances = estimates.distances(scores).astype(queries.dtype)
@@ -118,10 +164,15 @@ class CpuLists:
         return np.take_along_axis(distances, order, axis=1), np.take_along_axis(rows, order, axis=1)
 
     def _scan(
-        self, estimates: Estimates, probes: np.ndarray, n_kept: int, workers: Workers
+        self,
+        estimates: Estimates,
+        probes: np.ndarray,
+        members: _Members,
+        n_kept: int,
+        workers: Workers,
     ) -> np.ndarray:
         """Return each query's ``n_kept`` smallest keys, with `_NO_KEY` for any that it lacks."""
-        sizes = self.sizes[probes]
+        sizes = members.sizes[probes]
         counts = np.minimum(sizes, n_kept)
         ends = np.cumsum(counts, axis=1)
         keys = np.full((len(probes), ends[:, -1].max()), _NO_KEY)
@@ -129,35 +180,35 @@ class CpuLists:
 
         def scan_list(pairs: np.ndarray) -> None:
             best = self._scan_list(
-                estimates, pairs // probes.shape[1], probes.take(pairs[0]), n_kept
+                estimates, pairs // probes.shape[1], probes.take(pairs[0]), members, n_kept
             )
             keys.put(slots.take(pairs)[:, None] + np.arange(best.shape[1]), best)
 
         pairs = np.argsort(probes, axis=None)
         labels, firsts = np.unique(probes.take(pairs), return_index=True)
         columns = self._quantiser.space.columns
-        work = pass_work(int(self.sizes[labels].sum()), columns)
+        work = pass_work(int(members.sizes[labels].sum()), columns)
         work += 4 * int(sizes.sum()) * pair_work(columns, self._metric)
         workers.map(scan_list, np.split(pairs, firsts[1:]), work, uses_blas=True)
         return _smallest(keys, n_kept)
 
     def _scan_list(
-        self, estimates: Estimates, ids: np.ndarray, label: int, n_kept: int
+        self, estimates: Estimates, ids: np.ndarray, label: int, members: _Members, n_kept: int
     ) -> np.ndarray:
         """Return the ``n_kept`` smallest keys in one list, or all, for each of these queries."""
         best = np.empty((len(ids), 0), np.int64)
-        start, step = self._starts[label], max(1, _PIECE_VALUES // self._quantiser.space.columns)
-        for part in balanced_slices(self.sizes[label], step):
-            piece = slice(start + part.start, start + part.stop)
-            decoded, rows = self._decode(piece, label), self._rows[piece]
+        step = max(1, _PIECE_VALUES // self._quantiser.space.columns)
+        for part in balanced_slices(members.sizes[label], step):
+            piece = members.piece(label, part)
+            decoded, rows, norms = self._decode(piece, label), self._rows[piece], self._norms[piece]
             merged = []
             for tile in slices(len(ids), max(1, _TILE_SCORES // len(rows))):
-                scores = estimates.score(ids[tile], label, decoded, self._norms[piece])
+                scores = estimates.score(ids[tile], label, decoded, norms)
                 merged.append(_smallest(np.hstack([best[tile], _join_keys(scores, rows)]), n_kept))
             best = np.vstack(merged)
         return best
 
-    def _decode(self, piece: slice, label: int) -> np.ndarray:
+    def _decode(self, piece: slice | np.ndarray, label: int) -> np.ndarray:
         """Return the float64 residuals of the rows at these positions."""
         if self._codewords is not None:
             return self._codewords.decode(self._codes[piece])

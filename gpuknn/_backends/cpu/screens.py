@@ -77,6 +77,9 @@ class Screen(Protocol):
         ``norms`` are the `squared_norms` of the rows as given, if those are known.
         """
 
+    def in_units(self, distance: float) -> np.ndarray | float:
+        """Return a distance in the units of the score, in float64, for all or for each query."""
+
 
 def choose_frame(rows: np.ndarray, metric: Metric) -> Frame:
     """Take the frame from the medians of a sample, so that outliers do not move it."""
@@ -146,7 +149,7 @@ class _EuclideanScreen:
     def __init__(self, queries: np.ndarray, frame: Frame, dtype: np.dtype, squared: bool) -> None:
         width = queries.shape[1]
         self.dtype = dtype
-        self._frame = frame
+        self._frame, self._squared = frame, squared
         self._as_given = not (frame.exponent or frame.centre.any())
         self._queries = self._embed(queries, dtype)
         norms = self._queries[:, width].copy()
@@ -168,6 +171,10 @@ class _EuclideanScreen:
         else:
             np.matmul(self._queries, self._embed(rows, out.dtype).T, out=out)
         return self._margin
+
+    def in_units(self, distance: float) -> np.ndarray | float:
+        scaled: float = np.ldexp(distance, self._frame.exponent * (2 if self._squared else 1))
+        return scaled if self._squared else scaled * abs(scaled)
 
     def _embed(self, X: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Return ``[b, |b|^2, 1]`` for each row ``b`` in the frame."""
@@ -217,6 +224,9 @@ class _CosineScreen:
         np.matmul(self._queries, tile.T, out=out)
         return self._margin
 
+    def in_units(self, distance: float) -> np.ndarray | float:
+        return distance
+
 
 class _CorrelationScreen(_CosineScreen):
     """Scores the cosine distance of the same centred vectors that ``distances`` measures."""
@@ -248,7 +258,7 @@ class _InnerProductScreen:
         self._slope = error * np.sqrt(squared_norms(self._queries))
 
         returned = np.finfo(queries.dtype)
-        units = exponent - exponents
+        self._units = units = exponent - exponents
         floor = np.ldexp(width * np.float64(returned.smallest_subnormal), units)
         self._floor = (2 * floor + underflow(width, dtype)).astype(dtype)
         self.ceiling: np.ndarray | float = np.ldexp(np.float64(returned.max) / 2, units)
@@ -262,6 +272,9 @@ class _InnerProductScreen:
         out[:, np.isnan(norms)] = np.nan
         longest = np.sqrt(np.fmax.reduce(norms) + underflow(rows.shape[1], out.dtype))
         return self._slope * longest + self._floor
+
+    def in_units(self, distance: float) -> np.ndarray | float:
+        return np.ldexp(distance, self._units)
 
 
 def returned_range(dtype: np.dtype, exponent: int, squared: bool) -> tuple[float, float]:

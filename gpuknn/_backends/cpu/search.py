@@ -9,36 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 
 from ..protocol import Metric
-from .direct import fill_directly
 from .distances import PRODUCT_METRICS, paired_distances
+from .scans import RANKING_COST, Pairs, Scan, concatenate, measured_tiles
 from .screens import Frame, Screen, fastest_screen, tightest_screen
-
-# A tile is large enough that its few dozen NumPy calls leave the GIL free most of the time.
-_TILE_SCORES = 2**21
-_TILE_VALUES = 2**19
-_TILE_DISTANCES = 2**18
 
 # Survivors wait to be ranked, since later tiles rule most of them out, but only this many.
 _WAITING_PAIRS = 2**18
-
-# Ranking one pair takes about as long as screening this many in float64.
-_RANKING_COST = 64
-
-
-class _Pairs(NamedTuple):
-    """(query, row) pairs with one value each. For one query, equal values are in row order."""
-
-    queries: np.ndarray
-    rows: np.ndarray
-    values: np.ndarray
-
-    def take(self, positions: np.ndarray) -> _Pairs:
-        return _Pairs(*(column.take(positions) for column in self))
 
 
 class _TooManySurvivorsError(Exception):
@@ -46,27 +26,21 @@ class _TooManySurvivorsError(Exception):
 
 
 def search(
-    queries: np.ndarray,
-    rows: np.ndarray,
-    k: int,
-    metric: Metric,
-    frame: Frame,
-    norms: np.ndarray | None = None,
+    queries: np.ndarray, scan: Scan, k: int, metric: Metric, frame: Frame
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the distances and numbers of each query's ``k`` nearest rows.
 
-    ``norms`` are the rows' `squared_norms`, which save a euclidean search a pass over them.
+    Callers silence NumPy's warnings.
     """
     ties = _ties_with_every_row(queries, metric)
     distances = np.empty((len(queries), k), queries.dtype)
     indices = np.empty((len(queries), k), np.int64)
-    for group, candidates in ((ties, rows[:k]), (~ties, rows)):
+    for group, candidates in ((ties, scan.part(slice(k))), (~ties, scan)):
         if group.any():
-            with np.errstate(all="ignore"):
-                if metric.name in PRODUCT_METRICS:
-                    best = _screen_and_rank(queries[group], candidates, k, metric, frame, norms)
-                else:
-                    best = _measure_and_rank(queries[group], candidates, k, metric)
+            if metric.name in PRODUCT_METRICS:
+                best = _screen_and_rank(queries[group], candidates, k, metric, frame)
+            else:
+                best = _measure_and_rank(queries[group], candidates, k, metric)
             distances[group], indices[group] = best.values.reshape(-1, k), best.rows.reshape(-1, k)
     return distances, indices
 
@@ -88,67 +62,58 @@ def _ties_with_every_row(queries: np.ndarray, metric: Metric) -> np.ndarray:
     return np.logical_and(~queries.any(axis=1), metric.name in ("cosine", "inner_product"))
 
 
-def _measure_and_rank(queries: np.ndarray, rows: np.ndarray, k: int, metric: Metric) -> _Pairs:
+def _measure_and_rank(queries: np.ndarray, scan: Scan, k: int, metric: Metric) -> Pairs:
     """Measure every pair, and keep only each query's ``k`` nearest from one tile to the next."""
-    step = max(k, _TILE_DISTANCES // len(queries))
-    best: list[_Pairs] = []
-    for start in range(0, len(rows), step):
-        tile = rows[start : start + step]
-        distances = np.empty((len(queries), len(tile)), queries.dtype)
-        fill_directly(distances, queries, tile, metric)
+    best: list[Pairs] = []
+    for numbers, distances in measured_tiles(queries, scan, metric, fewest_rows=k):
         if best:  # An earlier row wins a tie.
             wanted = distances < best[0].values.reshape(-1, k)[:, -1:]
         else:
             wanted = distances <= np.partition(distances, k - 1, axis=1)[:, k - 1, None]
-        query_ids, row_ids = np.nonzero(wanted)
-        pairs = _Pairs(query_ids.astype(np.uint16), start + row_ids, distances[wanted])
-        best = [_smallest(_concatenate([*best, pairs]), k)]
+        pairs = Pairs.at(np.flatnonzero(wanted), numbers, distances)
+        best = [_smallest(concatenate([*best, pairs]), k)]
     return best[0]
 
 
 def _screen_and_rank(
-    queries: np.ndarray,
-    rows: np.ndarray,
-    k: int,
-    metric: Metric,
-    frame: Frame,
-    norms: np.ndarray | None,
-) -> _Pairs:
+    queries: np.ndarray, scan: Scan, k: int, metric: Metric, frame: Frame
+) -> Pairs:
     """Try the fastest screen, which settles ordinary data.
 
     If that lets too many rows through, as tight clusters and duplicates make it do, start again
     with the tightest one, without the surplus copies, and rank whatever survives.
     """
-    budget = len(rows) + len(queries) * (4 * k + len(rows) // _RANKING_COST)
+    rows, n_rows = scan.rows, len(scan.numbers)
+    budget = n_rows + len(queries) * (4 * k + n_rows // RANKING_COST)
     screen = fastest_screen(queries, rows, metric, frame)
-    survivors = _survivors(screen, len(queries), rows, norms, k, skip_copies=False)
+    survivors = _survivors(screen, len(queries), scan, k, skip_copies=False)
     with suppress(_TooManySurvivorsError):
         return _rank(survivors, queries, rows, k, metric, budget)
     screen = tightest_screen(queries, metric, frame)
-    survivors = _survivors(screen, len(queries), rows, norms, k, skip_copies=True)
+    survivors = _survivors(screen, len(queries), scan, k, skip_copies=True)
     return _rank(survivors, queries, rows, k, metric, budget=np.inf)
 
 
 def _rank(
-    survivors: Iterator[_Pairs],
+    survivors: Iterator[Pairs],
     queries: np.ndarray,
     rows: np.ndarray,
     k: int,
     metric: Metric,
     budget: float,
-) -> _Pairs:
+) -> Pairs:
     """Return each query's ``k`` nearest survivors, unless there are more than ``budget``."""
-    best: list[_Pairs] = []
+    best: list[Pairs] = []
     for pairs in survivors:
         budget -= len(pairs.rows)
         if budget < 0:
             raise _TooManySurvivorsError
         distances = paired_distances(queries, rows, pairs.queries, pairs.rows, metric)
-        best = [_smallest(_concatenate([*best, pairs._replace(values=distances)]), k)]
+        best = [_smallest(concatenate([*best, pairs._replace(values=distances)]), k)]
     return best[0]
 
 
-def _smallest(pairs: _Pairs, k: int) -> _Pairs:
+def _smallest(pairs: Pairs, k: int) -> Pairs:
     """Keep each query's ``k`` smallest values, sorted by (query, value, row)."""
     order = np.lexsort((pairs.values, pairs.queries))
     counts = np.bincount(pairs.queries)
@@ -157,27 +122,19 @@ def _smallest(pairs: _Pairs, k: int) -> _Pairs:
 
 
 def _survivors(
-    screen: Screen,
-    n_queries: int,
-    rows: np.ndarray,
-    norms: np.ndarray | None,
-    k: int,
-    skip_copies: bool,
-) -> Iterator[_Pairs]:
+    screen: Screen, n_queries: int, scan: Scan, k: int, skip_copies: bool
+) -> Iterator[Pairs]:
     """Yield, in bounded batches, the pairs that the screen cannot rule out."""
-    n_rows, width = rows.shape
-    step = max(1, min(n_rows, _TILE_SCORES // n_queries, _TILE_VALUES // width))
+    step = scan.screening_step(n_queries)
     workspace = np.empty(n_queries * step, screen.dtype)
     cutoff = _Cutoff(screen, n_queries, k)
     waiting = _WaitingList(cutoff, capacity=max(_WAITING_PAIRS, 4 * n_queries * k))
-    for start in range(0, n_rows, step):
-        tile = rows[start : start + step]
-        numbers = np.arange(start, start + len(tile))
+    for tile in scan.tiles(step):
+        numbers = tile.row_numbers()
         if skip_copies:
-            needed = _among_first_copies(tile, k)
-            tile, numbers = tile[needed], numbers[needed]
-        scores = workspace[: n_queries * len(tile)].reshape(n_queries, len(tile))
-        margin = screen.score(tile, None if norms is None else norms.take(numbers), scores)
+            numbers = numbers[_among_first_copies(tile.read(scan.rows), k)]
+            tile = tile._replace(numbers=numbers)
+        scores, margin = tile.score(screen, n_queries, workspace)
         cutoff.tighten(scores, margin)
         for pairs in cutoff.passing(scores, margin, numbers):
             yield from waiting.add(pairs)
@@ -215,16 +172,13 @@ class _Cutoff:
 
     def passing(
         self, scores: np.ndarray, margin: np.ndarray, numbers: np.ndarray
-    ) -> Iterator[_Pairs]:
+    ) -> Iterator[Pairs]:
         """Yield the pairs of a tile that are within the limit, with ``score - margin``."""
         beyond = scores > (self.limit + margin)[:, None]
         hits = np.flatnonzero(np.logical_not(beyond, out=beyond))  # NaN passes.
         for start in range(0, len(hits), _WAITING_PAIRS):
-            positions = hits[start : start + _WAITING_PAIRS]
-            queries = positions // len(numbers)
-            rows = numbers.take(positions - queries * len(numbers))
-            values = scores.take(positions) - margin.take(queries)
-            yield _Pairs(queries.astype(np.uint16), rows, values)  # 16-bit keys sort by radix.
+            pairs = Pairs.at(hits[start : start + _WAITING_PAIRS], numbers, scores)
+            yield pairs._replace(values=pairs.values - margin.take(pairs.queries))
 
 
 class _WaitingList:
@@ -233,10 +187,10 @@ class _WaitingList:
     def __init__(self, cutoff: _Cutoff, capacity: int) -> None:
         self._cutoff = cutoff
         self._capacity = capacity
-        self._batches: list[_Pairs] = []
+        self._batches: list[Pairs] = []
         self._size = 0
 
-    def add(self, pairs: _Pairs) -> Iterator[_Pairs]:
+    def add(self, pairs: Pairs) -> Iterator[Pairs]:
         """Take ``pairs`` in, and yield the list if pruning does not free enough of it."""
         self._batches.append(pairs)
         self._size += len(pairs.rows)
@@ -245,7 +199,7 @@ class _WaitingList:
             if self._size > self._capacity // 2:
                 yield from self.drain()
 
-    def drain(self) -> Iterator[_Pairs]:
+    def drain(self) -> Iterator[Pairs]:
         """Yield the pairs that are still within the limit, if any, and forget them."""
         if self._batches:
             self._prune()
@@ -253,14 +207,10 @@ class _WaitingList:
             yield self._batches.pop()
 
     def _prune(self) -> None:
-        pairs = _concatenate(self._batches)
+        pairs = concatenate(self._batches)
         beyond = pairs.values > self._cutoff.limit.take(pairs.queries)
         self._batches = [pairs.take(np.flatnonzero(~beyond))]
         self._size = len(self._batches[0].rows)
-
-
-def _concatenate(batches: list[_Pairs]) -> _Pairs:
-    return _Pairs(*(np.concatenate(columns) for columns in zip(*batches, strict=True)))
 
 
 def _among_first_copies(rows: np.ndarray, k: int) -> np.ndarray:
