@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from .._backends.protocol import Array, Backend, Compression, Metric, Space
-from .quantiser import Layout, train_quantiser, usual_lists, usual_parts
+from .._backends.protocol import Array, Backend, Compression, Metric, Quantiser, Space
+from .quantiser import _USUAL_RESIDUAL, Layout, train_quantiser, usual_lists, usual_parts
 from .sampling import Split
 from .space import choose_space, features_of
+
+WantedKind: TypeAlias = Literal["auto", "fp16", "int8", "pq"] | None
 
 _LARGEST = {"int8": 127.0, "fp16": 65504.0}
 
@@ -29,6 +31,15 @@ _MOST_ERROR = 0.4
 """In the distances to a row's neighbours, against their spread. Re-ranking makes up for less."""
 _MOST_BLURRED_SHARE = 0.05
 
+_VALUES_FOR_NEW_RANGE = 1 << 15
+_LEAST_ROWS_FOR_NEW_RANGE = 128
+_JUDGED_NEW_ROWS = 16
+# New rows get more slack than a build gives, so that chance does not have every batch choose again.
+_MOST_CLIPPED_NEW_SHARE = 0.03
+_MOST_BLURRED_NEW_SHARE = 0.25
+_FAR_FROM_CENTRES = 2.0
+"""Times the usual residual, beyond which codewords do not reach."""
+
 
 def candidates_for(kind: str | None, k: int, itopk_size: int) -> int:
     """Return how many of a walk's rows to measure exactly, to make up for their rounding."""
@@ -42,14 +53,16 @@ def choose_compression(
     backend: Backend,
     vectors: Array,
     metric: Metric,
-    kind: Literal["auto", "fp16", "int8", "pq"] | None,
+    kind: WantedKind,
     neighbors: Array,
     split: Split,
     random_state: np.random.RandomState,
+    new: np.ndarray | None = None,
 ) -> Compression:
     """Fit a kind of compression to the rows. Raises `BadValueError` if its sample is not finite.
 
-    ``"auto"`` is the smallest rounding that keeps the order of a k-NN graph's ``neighbors``.
+    ``"auto"`` is the smallest rounding that keeps the order of a k-NN graph's ``neighbors``. A
+    rounding must also suit the rows numbered ``new``, however small a share they stand for.
     """
     n_rows, width = vectors.shape
     if kind == "pq":
@@ -60,11 +73,11 @@ def choose_compression(
         return Compression(kind, codes.space, quantiser=codes)
 
     count = min(max(_VALUES_FOR_RANGE // width, _ROWS_FOR_SPACE), _MOST_ROWS_FOR_RANGE, n_rows)
-    numbers = split.walk(count)
-    rows = backend.to_numpy(backend.take(vectors, numbers))
-    space, _ = choose_space(rows[:_ROWS_FOR_SPACE], metric, 1)
-    reaches = np.abs(features_of(space, rows)).max(axis=1)
-    usual = float(np.quantile(reaches, _UNCLIPPED_SHARE, method="higher"))
+    samples = [split.walk(count)] if new is None else [split.walk(count), new]
+    rows = [backend.to_numpy(backend.take(vectors, numbers)) for numbers in samples]
+    space, _ = choose_space(rows[0][:_ROWS_FOR_SPACE], metric, 1)
+    reaches = [_reaches(space, sample) for sample in rows]
+    usual = max(float(np.quantile(each, _UNCLIPPED_SHARE, method="higher")) for each in reaches)
     choices = {
         "int8": Compression("int8", space, _LARGEST["int8"] / (min(usual, 2.0**40) or 1)),
         "fp16": Compression("fp16", space),
@@ -74,12 +87,65 @@ def choose_compression(
         return choices[kind]
 
     if neighbors.shape[1] >= _LEAST_JUDGED_NEIGHBORS:
-        queries, near = _neighborhoods(backend, vectors, neighbors, space, numbers[:_JUDGED_ROWS])
+        farthest = np.concatenate(reaches).max()
+        judged = [
+            _neighborhoods(backend, vectors, neighbors, space, numbers[:_JUDGED_ROWS])
+            for numbers in samples
+        ]
         for name, largest in _LARGEST.items():
-            fits = reaches.max() * choices[name].gain <= _MOST_CLIPPING * largest
-            if fits and _keeps_order(choices[name], queries, near):
+            if farthest * choices[name].gain <= _MOST_CLIPPING * largest and all(
+                _blurred_share(choices[name], *each) <= _MOST_BLURRED_SHARE for each in judged
+            ):
                 return choices[name]
     return choices[None]
+
+
+@np.errstate(all="ignore")
+def compression_for_new_rows(
+    backend: Backend,
+    vectors: Array,
+    edges: Array,
+    first: int,
+    compression: Compression,
+    kind: WantedKind,
+    random_state: np.random.RandomState,
+) -> Compression:
+    """Keep a compression if it suits a sample of the rows from ``first`` on, or choose again."""
+    n_rows, width = vectors.shape
+    count = min(max(_VALUES_FOR_NEW_RANGE // width, _LEAST_ROWS_FOR_NEW_RANGE), n_rows - first)
+    new = first + Split(n_rows - first, random_state).walk(count)
+    rows, space = backend.take(vectors, new), compression.space
+    if compression.quantiser is not None:
+        kind, suits = "pq", _are_near_centres(backend, compression.quantiser, rows)
+    else:
+        # A sample might miss the few rows for which a larger kind was chosen.
+        kind = None if compression.kind is None else kind
+        suits = _are_in_range(compression, backend.to_numpy(rows))
+        if suits and kind == "auto" and edges.shape[1] >= _LEAST_JUDGED_NEIGHBORS:
+            judged = _neighborhoods(backend, vectors, edges, space, new[:_JUDGED_NEW_ROWS])
+            suits = _blurred_share(compression, *judged) <= _MOST_BLURRED_NEW_SHARE
+    if suits:
+        return compression
+    split = Split(n_rows, random_state)
+    return choose_compression(backend, vectors, space.metric, kind, edges, split, random_state, new)
+
+
+def _reaches(space: Space, rows: np.ndarray) -> np.ndarray:
+    return np.abs(features_of(space, rows)).max(axis=1)
+
+
+def _are_in_range(compression: Compression, rows: np.ndarray) -> bool:
+    """Whether few rows would be clipped, and none by much. With no copy, the space must be fair."""
+    kind, space, gain, _ = compression
+    excess = _reaches(space, rows) * gain / _LARGEST[kind or "fp16"]
+    return bool(excess.max() <= _MOST_CLIPPING and (excess > 1).mean() <= _MOST_CLIPPED_NEW_SHARE)
+
+
+def _are_near_centres(backend: Backend, quantiser: Quantiser, rows: Array) -> bool:
+    centres = backend.asarray(quantiser.centres, np.float32)
+    points = backend.project(quantiser.space, rows)
+    lengths = backend.to_numpy(backend.nearest(points, centres, Metric("euclidean"), "exact")[0])
+    return bool(np.quantile(lengths, 0.75) * quantiser.gain <= _FAR_FROM_CENTRES * _USUAL_RESIDUAL)
 
 
 def _neighborhoods(
@@ -96,8 +162,8 @@ def _neighborhoods(
     return queries, points[:, 1:]
 
 
-def _keeps_order(compression: Compression, queries: np.ndarray, near: np.ndarray) -> bool:
-    """Whether rounding moves the distances to nearly every query's neighbours but little."""
+def _blurred_share(compression: Compression, queries: np.ndarray, near: np.ndarray) -> float:
+    """Return the share of the queries for which rounding moves the neighbours' distances much."""
     kind, space, gain, _ = compression
     assert kind is not None
     largest, metric = _LARGEST[kind], space.metric
@@ -112,7 +178,7 @@ def _keeps_order(compression: Compression, queries: np.ndarray, near: np.ndarray
         near = near.astype(np.float16)
     errors = _scores(metric, queries, near) - true
     is_sharp = errors.std(axis=1) <= _MOST_ERROR * true.std(axis=1)
-    return bool(is_sharp.mean() >= 1 - _MOST_BLURRED_SHARE)
+    return float((~is_sharp).mean())
 
 
 def _scores(metric: Metric, queries: np.ndarray, near: np.ndarray) -> np.ndarray:

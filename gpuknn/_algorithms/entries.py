@@ -32,20 +32,31 @@ class GraphParts(NamedTuple):
     compression: Compression
 
 
-def even_entries(n_rows: int, split: Split) -> np.ndarray:
-    """Return an even sample of the rows, ascending."""
+def even_entries(n_rows: int, split: Split, first: int = 0) -> np.ndarray:
+    """Return, ascending, the share of an even sample that falls to the rows from ``first`` on.
+
+    ``split`` is over those rows, here and below.
+    """
     count = min(math.ceil(_ENTRIES_PER_ROOT * math.sqrt(n_rows)), _MOST_EVEN_ENTRIES, n_rows)
-    return np.sort(split.walk(count)).astype(np.int64)
+    share = count - count * first // n_rows
+    return first + np.sort(split.walk(share)).astype(np.int64)
 
 
 def enter_lost_clusters(
-    backend: Backend, graph: Graph, parts: GraphParts, split: Split
+    backend: Backend, graph: Graph, parts: GraphParts, split: Split, first: int = 0
 ) -> np.ndarray:
-    """Return the entries with one more in each cluster whose own rows a search cannot find."""
+    """Return the entries with one more in each cluster whose own rows a search cannot find.
+
+    Only rows from ``first`` on are tried.
+    """
     (n_rows, degree), entries = parts.edges.shape, parts.entries
-    most = len(entries) + _MOST_ADDED_ENTRIES
+    n_tried = n_rows - first
+    # A graph that has all the added entries of a build gains more only as it grows.
+    room = _MOST_EVEN_ENTRIES + _MOST_ADDED_ENTRIES - len(entries)
+    share = -(-_MOST_ADDED_ENTRIES * n_tried // n_rows)
+    most = len(entries) + min(max(room, share), _MOST_ADDED_ENTRIES)
     # A cluster that no edge leaves has more rows than the degree, so this samples it about twice.
-    lost = split.walk(-(-n_rows // max(degree // 2, 1)))
+    lost = first + split.walk(-(-n_tried // max(degree // 2, 1)))
     lost = _lost_among(backend, graph, parts, lost, _QUICK_ITOPK)
     for _ in range(_MOST_ROUNDS):
         lost = _lost_among(backend, graph, parts, lost[~np.isin(lost, entries)], _PATIENT_ITOPK)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Graph, Metric
-from .compression import choose_compression
+from .compression import WantedKind, choose_compression
 from .entries import GraphParts, enter_lost_clusters, even_entries
 from .knn_graph import BuildAlgo, knn_graph
 from .reachability import connect
@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
     degree: int
     intermediate_degree: int
     algo: BuildAlgo
-    compression: Literal["auto", "fp16", "int8", "pq"] | None
+    compression: WantedKind
 
 
 def build_graph(
@@ -43,10 +43,21 @@ def build_graph(
         edges = backend.prune_graph(edges, degree)
 
     parts = GraphParts(vectors, edges, even_entries(len(vectors), split), compression)
+    return make_searchable(backend, parts, split)
+
+
+def make_searchable(
+    backend: Backend, parts: GraphParts, split: Split, first: int = 0
+) -> tuple[Graph, GraphParts]:
+    """Add entries and change edges until every cluster is found and every row reached.
+
+    Clusters are looked for among the rows from ``first`` on, which ``split`` is over.
+    """
     graph = backend.graph(*parts)
-    if len(parts.entries) == len(vectors):
+    if len(parts.entries) == len(parts.vectors):
         return graph, parts
-    entries = connect(backend, edges, enter_lost_clusters(backend, graph, parts, split))
+    entries = enter_lost_clusters(backend, graph, parts, split, first)
+    entries = connect(backend, parts.edges, entries)
     if len(entries) > len(parts.entries):
         graph = graph.with_entries(entries)
     return graph, parts._replace(entries=entries)

@@ -54,12 +54,17 @@ _LISTS_AT_LEAST = 0.025
 
 def choose_build_algo(backend: Backend, n_rows: int, width: int) -> BuildAlgo:
     """Return the quickest way to a graph of this many rows."""
+    return "brute_force" if n_rows <= most_exact_rows(backend, width) else "nn_descent"
+
+
+def most_exact_rows(backend: Backend, width: int) -> int:
+    """Return the most rows among which an exact search is the quickest way to their neighbours."""
     if backend.name == "cpu":
-        is_small = n_rows <= _MOST_EXACT_ROWS_ON_CPU
-    else:
-        exact = n_rows**2 * (width + _SELECTION_FEATURES) * _EXACT_PER_FEATURE
-        is_small = exact <= _LISTS_AT_LEAST + n_rows * _LISTS_PER_ROW
-    return "brute_force" if is_small else "nn_descent"
+        return _MOST_EXACT_ROWS_ON_CPU
+    # The positive root of: per_pair * n**2 = _LISTS_PER_ROW * n + _LISTS_AT_LEAST.
+    per_pair = (width + _SELECTION_FEATURES) * _EXACT_PER_FEATURE
+    root = math.sqrt(_LISTS_PER_ROW**2 + 4 * per_pair * _LISTS_AT_LEAST)
+    return int((_LISTS_PER_ROW + root) / (2 * per_pair))
 
 
 def knn_graph(
@@ -132,7 +137,7 @@ def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: in
     def search(rows: Array) -> Array:
         return backend.knn(index, rows, degree + 1, "exact")[1]
 
-    return _fill(backend, vectors, degree, np.arange(len(vectors)), search)
+    return fill_lines(backend, vectors, degree, np.arange(len(vectors)), search)
 
 
 def _search_lists(
@@ -151,7 +156,7 @@ def _search_lists(
     choices = _probe_choices(len(vectors), len(quantiser.centres), degree)
     n_probes = choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=is_enough)]
     # In the lists' order, the rows of a batch probe few lists between them.
-    return _fill(backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes))
+    return fill_lines(backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes))
 
 
 def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
@@ -165,7 +170,7 @@ def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
     return choices
 
 
-def _fill(
+def fill_lines(
     backend: Backend,
     vectors: Array,
     degree: int,

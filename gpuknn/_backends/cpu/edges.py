@@ -1,7 +1,7 @@
-"""Improving a k-NN graph, and pruning it to the edges of a graph index.
+"""Improving a k-NN graph, pruning it to the edges of a graph index, and adding rows to those.
 
-`Backend.descend` and `Backend.prune_graph` define the results. A line that is short of rows is
-padded with its own row, which no result may hold.
+`Backend.descend`, `Backend.prune_graph` and `Backend.extend_graph` define the results. A line that
+is short of rows is padded with its own row, which no result may hold.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def descend(
     vectors: np.ndarray, metric: Metric, neighbors: np.ndarray, workers: Workers
 ) -> np.ndarray:
     heads = neighbors[:, :_DESCENT_PLACES]
-    reverse = _reverse_edges(heads, _DESCENT_PLACES)
+    reverse, _ = _reverse_edges(heads, _DESCENT_PLACES)
     own, result = _own_rows(neighbors), np.empty_like(neighbors)
 
     def improve(tile: slice) -> None:
@@ -42,30 +42,31 @@ def descend(
 
 
 def prune(neighbors: np.ndarray, degree: int, workers: Workers) -> np.ndarray:
-    n_rows, width = neighbors.shape
-    if degree > width:
-        raise ValueError(f"Lines of {width} rows cannot be pruned to degree {degree}.")
-    own, edges = _own_rows(neighbors), np.empty((n_rows, degree), np.int32)
-    if degree == 0:
-        return edges
-    tiles = slices(n_rows, _TILE_ROWS)
-
-    def keep_direct_edges(tile: slice) -> None:
-        detours = np.empty(neighbors[tile].shape, np.uint16)
-        native.count_detours(neighbors, tile.start, detours)
-        places = np.argsort(detours, axis=1, kind="stable")[:, :degree]
-        edges[tile] = np.take_along_axis(neighbors[tile], places, axis=1)
-
-    workers.map(keep_direct_edges, tiles, pass_work(neighbors.size, width))
-    reverse = _reverse_edges(edges, degree // 2)
-
-    def add_reverse_edges(tile: slice) -> None:
-        best, rest = np.hsplit(edges[tile], [degree - degree // 2])
-        lines = np.hstack([own[tile, None], best, reverse[tile], rest])
-        edges[tile] = _first_distinct(lines, 1 + degree)[:, 1:]
-
-    workers.map(add_reverse_edges, tiles, 16 * pass_work(n_rows, degree))
+    edges = _direct_edges(neighbors, 0, degree, workers)
+    reverse, _ = _reverse_edges(edges, degree // 2)
+    _add_reverse_edges(edges, reverse, 0, workers)
     return edges
+
+
+def extend_graph(
+    edges: np.ndarray, neighbors: np.ndarray, workers: Workers | None = None
+) -> np.ndarray:
+    workers = workers or Workers(1)
+    n_old, degree = edges.shape
+    kept = _direct_edges(_all_lines(edges, neighbors), n_old, degree, workers)
+    reverse, places = _reverse_edges(kept, degree // 2, n_old)
+    _add_reverse_edges(kept, reverse[n_old:], n_old, workers)
+    result = np.vstack([edges, kept])
+
+    half = degree - degree // 2
+    changed = np.flatnonzero((places[:n_old, :1] < degree // 2).any(axis=1))
+    for tile in slices(len(changed), _TILE_ROWS):
+        rows = changed[tile]
+        ranks = np.hstack([places[rows], np.tile(np.arange(degree // 2), (len(rows), 1))])
+        first = np.argsort(ranks, axis=1, kind="stable")[:, : degree // 2]
+        choices = np.hstack([reverse[rows], edges[rows, half:]])
+        result[rows, half:] = np.take_along_axis(choices, first, axis=1)
+    return result
 
 
 def unreachable(edges: np.ndarray, entries: np.ndarray) -> np.ndarray:
@@ -92,22 +93,70 @@ def _own_rows(graph: np.ndarray) -> np.ndarray:
     return np.arange(len(graph), dtype=np.int32)
 
 
-def _reverse_edges(edges: np.ndarray, count: int) -> np.ndarray:
-    """Return each row's first ``count`` reverse edges, dealing them out one place at a time."""
-    reverse = _own_rows(edges)[:, None].repeat(count, axis=1)
-    filled = np.zeros(len(edges), np.int64)
-    for column in edges.T:
-        sources = np.flatnonzero(filled[column] < count)
-        targets = column[sources].astype(np.int64)
+def _all_lines(edges: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
+    """Return the old rows' lines and then the new. Only those that a new row lists are filled."""
+    (n_old, degree), width = edges.shape, neighbors.shape[1]
+    lines = np.empty((n_old + len(neighbors), max(width, degree)), np.int32)
+    listed = np.flatnonzero(np.bincount(neighbors.ravel())[:n_old])
+    lines[listed, :degree], lines[listed, degree:] = edges[listed], listed[:, None]
+    lines[n_old:] = neighbors
+    return lines
+
+
+def _direct_edges(lines: np.ndarray, first: int, degree: int, workers: Workers) -> np.ndarray:
+    """Return the edges with the fewest detours, for the rows from ``first`` on."""
+    neighbors, width = lines[first:], lines.shape[1]
+    if degree > width:
+        raise ValueError(f"Lines of {width} rows cannot be pruned to degree {degree}.")
+    edges = np.empty((len(neighbors), degree), np.int32)
+
+    def keep(tile: slice) -> None:
+        detours = np.empty(neighbors[tile].shape, np.uint16)
+        native.count_detours(lines, first + tile.start, detours)
+        places = np.argsort(detours, axis=1, kind="stable")[:, :degree]
+        edges[tile] = np.take_along_axis(neighbors[tile], places, axis=1)
+
+    if degree:
+        workers.map(keep, slices(len(edges), _TILE_ROWS), pass_work(neighbors.size, width))
+    return edges
+
+
+def _add_reverse_edges(
+    edges: np.ndarray, reverse: np.ndarray, first: int, workers: Workers
+) -> None:
+    """Put reverse edges in the second half of the lines of the rows from ``first`` on."""
+    own, degree = first + _own_rows(edges), edges.shape[1]
+
+    def add(tile: slice) -> None:
+        best, rest = np.hsplit(edges[tile], [degree - degree // 2])
+        lines = np.hstack([own[tile, None], best, reverse[tile], rest])
+        edges[tile] = _first_distinct(lines, 1 + degree)[:, 1:]
+
+    workers.map(add, slices(len(edges), _TILE_ROWS), 16 * pass_work(len(edges), degree))
+
+
+def _reverse_edges(edges: np.ndarray, count: int, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's first ``count`` reverse edges, and the places of the edges they reverse.
+
+    ``edges`` are those of the rows from ``first`` on, and are dealt out one place at a time.
+    """
+    n_rows = first + len(edges)
+    reverse = np.arange(n_rows, dtype=np.int32)[:, None].repeat(count, axis=1)
+    places = np.full(reverse.shape, edges.shape[1], np.int16)
+    filled = np.zeros(n_rows, np.int64)
+    for place, column in enumerate(edges.T):
+        is_wanted = filled[column] < count
+        sources, targets = first + np.flatnonzero(is_wanted), column[is_wanted].astype(np.int64)
         hashes = (0x9E3779B1 * sources + 0x85EBCA77 * targets) % 2**32 >> 22
         order = np.argsort(targets << 10 | hashes, kind="stable")
         sources, targets = sources[order], targets[order]
-        arrivals = np.bincount(targets, minlength=len(edges))
+        arrivals = np.bincount(targets, minlength=n_rows)
         slots = (filled - (np.cumsum(arrivals) - arrivals))[targets] + np.arange(len(targets))
         fits = slots < count
-        reverse[targets[fits], slots[fits]] = sources[fits]
+        at = targets[fits], slots[fits]
+        reverse[at], places[at] = sources[fits], place
         filled += arrivals
-    return reverse
+    return reverse, places
 
 
 def _first_distinct(lines: np.ndarray, count: int) -> np.ndarray:

@@ -1,0 +1,76 @@
+"""Adds rows to a graph index, in time that goes by the new rows far more than by the old."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._backends.protocol import MOST_DEGREE, Array, Backend, Graph, Walk
+from .compression import WantedKind, compression_for_new_rows
+from .entries import GraphParts, even_entries
+from .graph import make_searchable
+from .knn_graph import fill_lines, most_exact_rows
+from .sampling import Split
+
+_NEIGHBORS_PER_EDGE = 2
+_LEAST_ITOPK = 64
+
+
+def insert_rows(
+    backend: Backend,
+    graph: Graph,
+    parts: GraphParts,
+    vectors: Array,
+    random_state: np.random.RandomState,
+    kind: WantedKind = "auto",
+) -> tuple[Graph, GraphParts]:
+    """Return a graph of the same degree over ``vectors``: its own rows, and then finite new ones.
+
+    The old graph stays as it is. If its compression does not suit the new rows, one of this
+    ``kind`` is fitted.
+    """
+    n_rows, width = vectors.shape
+    while (n_old := len(parts.vectors)) < n_rows:
+        # The rows of a stage find each other by an exact search.
+        n_stages = -(-(n_rows - n_old) // most_exact_rows(backend, width))
+        rows = vectors[: n_old + (n_rows - n_old) // n_stages]
+        graph, parts = _insert_stage(backend, graph, parts, rows, random_state, kind)
+    return graph, parts
+
+
+def _insert_stage(
+    backend: Backend,
+    graph: Graph,
+    parts: GraphParts,
+    vectors: Array,
+    random_state: np.random.RandomState,
+    kind: WantedKind,
+) -> tuple[Graph, GraphParts]:
+    n_rows, n_old = len(vectors), len(parts.vectors)
+    split = Split(n_rows - n_old, random_state)
+    if parts.edges.shape[1]:
+        edges = backend.extend_graph(parts.edges, _new_lines(backend, graph, parts, vectors))
+        entries = even_entries(n_rows, split, n_old)
+    else:  # With no edges, a row can only be found as an entry.
+        edges, entries = backend.empty((n_rows, 0), np.int32), np.arange(n_old, n_rows)
+    compression = compression_for_new_rows(
+        backend, vectors, edges, n_old, parts.compression, kind, random_state
+    )
+    grown = GraphParts(vectors, edges, np.concatenate([parts.entries, entries]), compression)
+    return make_searchable(backend, grown, split, n_old)
+
+
+def _new_lines(backend: Backend, graph: Graph, parts: GraphParts, vectors: Array) -> Array:
+    """Return the new rows' nearest other rows: old ones from a walk, and new ones exactly."""
+    n_old, degree = parts.edges.shape
+    new = vectors[n_old:]
+    width = min(_NEIGHBORS_PER_EDGE * degree, MOST_DEGREE, len(vectors) - 1)
+    k_old, k_new = min(width, n_old), min(width + 1, len(new))
+    walk = Walk(min(max(k_old, _LEAST_ITOPK), n_old), k_old)
+    index = backend.prepare(new, parts.compression.space.metric)
+
+    def search(rows: Array) -> Array:
+        among_old = graph.search(rows, k_old, walk)
+        among_new = backend.knn(index, rows, k_new, "exact")
+        return backend.merge(among_old, among_new, n_old, width + 1)[1]
+
+    return fill_lines(backend, vectors, width, np.arange(n_old, len(vectors)), search)[n_old:]
