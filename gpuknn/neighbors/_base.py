@@ -14,6 +14,21 @@ from sklearn.utils.validation import check_is_fitted
 from .._parameters import INTEGERS
 
 
+def check_mode(mode: str) -> None:
+    if mode not in ("connectivity", "distance"):
+        raise ValueError(
+            'Unsupported mode, must be one of "connectivity", or "distance" '
+            f'but got "{mode}" instead'
+        )
+
+
+def csr_graph(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, n_rows: int) -> Any:
+    """Return the edges to some of ``n_rows`` rows, in the class that scikit-learn is set to."""
+    as_array = sklearn.get_config().get("sparse_interface") == "sparray"
+    kind = scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix
+    return kind((values, indices, starts), shape=(len(starts) - 1, n_rows))
+
+
 class KNeighborsMixin(ABC):
     """``kneighbors`` and ``kneighbors_graph``, over a subclass's ``_search``."""
 
@@ -91,21 +106,14 @@ class KNeighborsMixin(ABC):
             On the host, with each row's entries in order of distance.
         """
         k = self._checked_k(X, n_neighbors)
-        if mode not in ("connectivity", "distance"):
-            raise ValueError(
-                'Unsupported mode, must be one of "connectivity", or "distance" '
-                f'but got "{mode}" instead'
-            )
+        check_mode(mode)
         only = {} if filter is None else {"filter": filter}
         return self._graph(*self._search(X, k, as_numpy=True, **only), mode)
 
     def _graph(self, distances: np.ndarray, indices: np.ndarray, mode: str) -> Any:
         values = distances.ravel() if mode == "distance" else np.ones(indices.size)
-        as_array = sklearn.get_config().get("sparse_interface") == "sparray"
-        return (scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix)(
-            (values, indices.ravel(), np.arange(0, indices.size + 1, indices.shape[1])),
-            shape=(len(indices), self.n_samples_fit_),
-        )
+        starts = np.arange(0, indices.size + 1, indices.shape[1])
+        return csr_graph(values, indices.ravel(), starts, self.n_samples_fit_)
 
     def _checked_k(self, X: Any | None, n_neighbors: Any) -> int:
         if not hasattr(self, "n_samples_fit_"):
