@@ -5,7 +5,16 @@ from ._config import config_context, get_config, set_config
 from ._show_versions import show_versions
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
 from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
-from .neighbors import CAGRAIndex, IVFFlatIndex, IVFPQIndex, NearestNeighbors
+from .neighbors import (
+    CAGRAIndex,
+    IVFFlatIndex,
+    IVFPQIndex,
+    KNeighborsClassifier,
+    KNeighborsRegressor,
+    KNeighborsTransformer,
+    NearestNeighbors,
+    RaggedArray,
+)
 
 __version__ = "0.1.0"
 
@@ -14,8 +23,12 @@ __all__ = [
     "IVFFlatIndex",
     "IVFPQIndex",
     "KMeans",
+    "KNeighborsClassifier",
+    "KNeighborsRegressor",
+    "KNeighborsTransformer",
     "MiniBatchKMeans",
     "NearestNeighbors",
+    "RaggedArray",
     "config_context",
     "get_config",
     "kmeans_plusplus",

@@ -31,3 +31,14 @@ def select_backend(device: str, data_on: int | None = None, n_jobs: int | None =
                 _warned.add(str(error))
                 warnings.warn(f"gpuknn runs on the CPU: {error}.", RuntimeWarning, stacklevel=4)
     return CpuBackend(int(n_jobs) if n_jobs is not None and n_jobs > 0 else None)
+
+
+def allow_delegation(device: str, reason: str) -> None:
+    """Raise if ``device`` insists on a GPU, for work that only scikit-learn can do."""
+    if device == "auto":
+        device = get_setting("device")
+    if device.startswith("cuda"):
+        raise RuntimeError(
+            f"device={device!r} cannot be used: there is no GPU kernel for {reason}. With "
+            "device='auto' or 'cpu', scikit-learn does the work."
+        )

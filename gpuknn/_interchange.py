@@ -84,3 +84,10 @@ def unwrap(X: Any, origin: Origin) -> Any:
     cupy = importlib.import_module("cupy")
     with cupy.cuda.Device(origin.gpu):
         return cupy.from_dlpack(X) if hasattr(X, "__dlpack__") else cupy.asarray(X)
+
+
+def on_host(value: Any) -> Any:
+    """Return another library's array as NumPy's, and anything else as it is."""
+    origin = origin_of(value)
+    value = unwrap(value, origin)
+    return value if origin.gpu is None else value.get()

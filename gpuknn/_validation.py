@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
+from ._algorithms.batches import row_batches
 from ._backends.protocol import BadValueError, Metric
 from ._interchange import Origin, unwrap
 
@@ -47,6 +48,17 @@ def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
     elif has_names or rows.shape[1] != estimator.n_features_in_:
         validate_data(estimator, rows, reset=reset, skip_check_array=True)
     return rows
+
+
+def dense_batches(X: Any, owner: Any) -> Iterator[np.ndarray]:
+    """Make sparse queries dense a batch at a time, for a model that was fitted on dense rows."""
+    X = check_sparse(X, owner)
+    return (X[batch].toarray() for batch in row_batches(X.shape, _FLOAT64))
+
+
+def check_sparse(X: Any, owner: Any) -> Any:
+    """Return a sparse matrix as CSR, once its shape and values are checked."""
+    return check_array(X, accept_sparse="csr", estimator=owner, input_name="X")
 
 
 def _refuse_device_array(X: Any, owner: Any, name: str) -> None:

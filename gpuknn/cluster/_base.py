@@ -9,13 +9,15 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import (
     BaseEstimator,
     ClassNamePrefixFeaturesOutMixin,
     ClusterMixin,
     TransformerMixin,
 )
-from sklearn.utils.validation import check_is_fitted
+from sklearn.metrics import euclidean_distances
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import _parameters as rules
 from .._algorithms.assignment import inertia_of, labels_of
@@ -25,8 +27,17 @@ from .._algorithms.seeding import Seeder, plusplus_centres, random_centres
 from .._backends.protocol import Backend, BadValueError, Metric, Precision
 from .._config import resolve_precision
 from .._devices import select_backend
-from .._interchange import Origin, origin_of
-from .._validation import check_matrix, check_rows, reworded, unchanged_on_failure, working_dtype
+from .._interchange import Origin, on_host, origin_of
+from .._validation import (
+    check_matrix,
+    check_rows,
+    check_sparse,
+    dense_batches,
+    reworded,
+    unchanged_on_failure,
+    working_dtype,
+)
+from . import _sparse
 from ._inputs import (
     METRIC,
     check_centres,
@@ -35,7 +46,6 @@ from ._inputs import (
     check_weights,
     deliver,
     load_dataset,
-    on_host,
 )
 
 _FORMAT = 1
@@ -83,6 +93,8 @@ class BaseKMeans(
     _fitted_metric: str | None = None
     _fitted_device: str | None = None
     """Like ``device_``, but left out of a pickle, which may open on another machine."""
+    _fitted_sparse = False
+    """Whether scikit-learn fitted the centres, and so measures sparse queries too."""
 
     @abstractmethod
     def fit(self, X: Any, y: object = None, sample_weight: Any | None = None) -> Self:
@@ -112,7 +124,7 @@ class BaseKMeans(
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, n_features)
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Rows on the host or on a GPU.
 
         Returns
@@ -120,6 +132,10 @@ class BaseKMeans(
         labels : int32 array of shape (n_samples,)
             Of the same library, and on the same device, as ``X``.
         """
+        if issparse(X):
+            if self._fitted_sparse:
+                return _sparse.nearest(*self._sparse_query(X))[0]
+            return np.concatenate([self.predict(part) for part in dense_batches(X, self)])
         with self._querying(X) as (backend, origin, X, centres, metric, precision):
             to_host = origin.gpu is None
             labels = labels_of(backend, X, centres, metric, precision, to_host=to_host)
@@ -130,7 +146,7 @@ class BaseKMeans(
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, n_features)
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Rows on the host or on a GPU.
 
         Returns
@@ -138,6 +154,13 @@ class BaseKMeans(
         distances : array of shape (n_samples, n_clusters)
             Of the same library, and on the same device, as ``X``.
         """
+        if not issparse(X):
+            return self._distances(X)
+        if self._fitted_sparse:
+            return euclidean_distances(*self._sparse_query(X))
+        return np.concatenate([self._distances(part) for part in dense_batches(X, self)])
+
+    def _distances(self, X: Any) -> Any:
         with self._querying(X) as (backend, origin, X, centres, metric, precision):
             distances = distance_matrix(
                 backend, X, centres, centres.dtype, metric, precision, to_host=origin.gpu is None
@@ -149,7 +172,7 @@ class BaseKMeans(
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, n_features)
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Rows on the host or on a GPU.
         y : None
             Ignored.
@@ -160,9 +183,34 @@ class BaseKMeans(
         -------
         score : float
         """
+        if issparse(X):
+            return -self._sparse_inertia(X, check_weights(sample_weight, X.shape[0]))
         with self._querying(X) as (backend, _, X, centres, metric, precision):
             weights = check_weights(sample_weight, len(X))
             return -inertia_of(backend, X, weights, centres, metric, precision)
+
+    def _sparse_inertia(self, X: Any, weights: np.ndarray | None) -> float:
+        if self._fitted_sparse:
+            costs = _sparse.nearest(*self._sparse_query(X))[1] ** 2
+            return float(costs.sum() if weights is None else costs @ weights)
+        inertia, first = 0.0, 0
+        for part in dense_batches(X, self):
+            shares = None if weights is None else weights[first : first + len(part)]
+            if shares is None or shares.any():
+                inertia -= self.score(part, sample_weight=shares)
+            first += len(part)
+        return inertia
+
+    def _sparse_query(self, X: Any) -> tuple[Any, np.ndarray]:
+        X = validate_data(self, check_sparse(X, self), reset=False, skip_check_array=True)
+        return X, check_centres(self.cluster_centers_, "cluster_centers_")
+
+    def _fit_sparse(self, kind: type, method: str, X: Any, sample_weight: Any) -> Any:
+        """Start afresh with a method of scikit-learn's estimator, and return that estimator."""
+        model = _sparse.new_model(self, kind)
+        with unchanged_on_failure(self):
+            _sparse.run(self, getattr(model, method), X, sample_weight)
+        return model
 
     @property
     def _n_features_out(self) -> int:
@@ -179,6 +227,7 @@ class BaseKMeans(
             X = check_rows(self, X, origin, reset=True)
             check_enough_rows(len(X), self.n_clusters)
             self._fitted_metric = self.metric
+            vars(self).pop("_fitted_sparse", None)
             self._fitted_device = self.device_ = backend.name
             dtype, metric, owner = working_dtype(X), Metric(self.metric), type(self).__name__
             data = load_dataset(backend, X, sample_weight, dtype, metric, self.precision, owner)
@@ -233,6 +282,8 @@ class BaseKMeans(
                 raise reworded(error, type(self).__name__, centres.dtype, metric) from None
 
     def _fitted_backend(self, origin: Origin) -> Backend:
+        if self._fitted_sparse:
+            return select_backend("cpu")
         if self._fitted_device is not None:
             return select_backend(self._fitted_device)
         rules.check_parameters(self, self._rules)
@@ -251,6 +302,7 @@ class BaseKMeans(
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = self.metric == "euclidean" and not getattr(self, "balanced", False)
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 

@@ -12,17 +12,10 @@ from .. import _parameters as rules
 from .._algorithms.dataset import Dataset
 from .._backends.protocol import Array, Backend, BadValueError, Metric
 from .._config import resolve_precision
-from .._interchange import Origin, origin_of, unwrap
+from .._interchange import Origin, on_host
 from .._validation import reworded, working_dtype
 
 METRIC = rules.one_of(["euclidean", "cosine"])
-
-
-def on_host(value: Any) -> Any:
-    """Return another library's array as NumPy's, and anything else as it is."""
-    origin = origin_of(value)
-    value = unwrap(value, origin)
-    return value if origin.gpu is None else value.get()
 
 
 def deliver(backend: Backend, array: Array, origin: Origin) -> Any:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 from typing import Any, ClassVar, Self
 
+from scipy.sparse import issparse
+from sklearn import cluster
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
@@ -128,9 +130,9 @@ class KMeans(BaseKMeans):
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, n_features)
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Rows on the host or on a GPU. C-ordered float32 or float64 rows that are already on the
-            device are not copied.
+            device are not copied. Sparse rows are left to scikit-learn, on the CPU.
         y : None
             Ignored.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -140,6 +142,9 @@ class KMeans(BaseKMeans):
         -------
         self : KMeans
         """
+        if issparse(X):
+            self._fit_sparse(cluster.KMeans, "fit", X, sample_weight)
+            return self
         with self._fitting(X, sample_weight) as (data, origin):
             self._warn_of_lone_elkan()
             count, seeder, verbose = int(self.n_clusters), self._seeder(origin), bool(self.verbose)

@@ -7,6 +7,8 @@ import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy.sparse import issparse
+from sklearn import cluster
 from sklearn.utils import check_random_state
 
 from .. import _parameters as rules
@@ -20,7 +22,8 @@ from .._algorithms.minibatch import (
     seed_from_sample,
 )
 from .._interchange import Origin
-from .._validation import unchanged_on_failure
+from .._validation import check_sparse, unchanged_on_failure
+from . import _sparse
 from ._base import BaseKMeans
 from ._inputs import check_start, deliver, load_dataset
 
@@ -106,6 +109,9 @@ class MiniBatchKMeans(BaseKMeans):
         "reassignment_ratio": (rules.FINITE_NOT_NEGATIVE,),
     }
 
+    _delegate: Any
+    """After a start on sparse rows, scikit-learn's estimator, which `partial_fit` continues."""
+
     def __init__(
         self,
         n_clusters: int = 8,
@@ -146,8 +152,9 @@ class MiniBatchKMeans(BaseKMeans):
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, n_features)
-            Rows on the host or on a GPU. They all go to the device.
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
+            Rows on the host or on a GPU. They all go to the device. Sparse rows are left to
+            scikit-learn, on the CPU.
         y : None
             Ignored.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -157,6 +164,9 @@ class MiniBatchKMeans(BaseKMeans):
         -------
         self : MiniBatchKMeans
         """
+        if issparse(X):
+            self._delegate = self._fit_sparse(cluster.MiniBatchKMeans, "fit", X, sample_weight)
+            return self
         with self._fitting(X, sample_weight) as (data, origin):
             learner = self._begin(len(data))
             size, n_starts = self._sample_size(len(data)), self._count_runs(if_random=3)
@@ -179,7 +189,7 @@ class MiniBatchKMeans(BaseKMeans):
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, n_features)
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Rows on the host or on a GPU. The first batch needs at least ``n_clusters``.
         y : None
             Ignored.
@@ -190,6 +200,18 @@ class MiniBatchKMeans(BaseKMeans):
         -------
         self : MiniBatchKMeans
         """
+        if self._fitted_sparse:
+            model = _sparse.resumed_model(self, self._delegate)
+            with unchanged_on_failure(self):
+                _sparse.run(self, model.partial_fit, X, sample_weight, reset=False)
+            self._delegate = model
+            return self
+        if issparse(X):
+            if hasattr(self, "cluster_centers_"):
+                return self.partial_fit(check_sparse(X, self).toarray(), None, sample_weight)
+            kind = cluster.MiniBatchKMeans
+            self._delegate = self._fit_sparse(kind, "partial_fit", X, sample_weight)
+            return self
         if hasattr(self, "n_steps_"):
             return self._continue(X, sample_weight)
         with self._fitting(X, sample_weight) as (batch, origin):
@@ -223,6 +245,7 @@ class MiniBatchKMeans(BaseKMeans):
         return self
 
     def _begin(self, n_samples: int) -> Learner:
+        vars(self).pop("_delegate", None)
         self._batch_size = min(int(self.batch_size), n_samples)
         self._random_state: np.random.RandomState = check_random_state(self.random_state)
         return self._learner()

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from scipy.sparse import issparse
+from sklearn import cluster
 from sklearn.utils import check_random_state
 
 from .. import _parameters as rules
 from .._algorithms.seeding import plusplus_rows
 from .._backends.protocol import Metric
 from .._devices import select_backend
-from .._interchange import origin_of
-from .._validation import check_matrix, working_dtype
-from ._inputs import METRIC, check_enough_rows, deliver, load_dataset
+from .._interchange import on_host, origin_of
+from .._validation import check_matrix, check_sparse, working_dtype
+from ._inputs import METRIC, check_enough_rows, check_weights, deliver, load_dataset
+from ._sparse import allow_sparse
 
 
 def kmeans_plusplus(
@@ -31,8 +34,8 @@ def kmeans_plusplus(
 
     Parameters
     ----------
-    X : array-like of shape (n_samples, n_features)
-        Rows on the host or on a GPU.
+    X : {array-like, sparse matrix} of shape (n_samples, n_features)
+        Rows on the host or on a GPU. Sparse rows are left to scikit-learn, on the CPU.
     n_clusters : int
         How many rows to choose.
     sample_weight : array-like of shape (n_samples,), default=None
@@ -72,6 +75,17 @@ def kmeans_plusplus(
     rules.check_parameter(owner, "metric", metric, METRIC)
     rules.check_parameter(owner, "precision", precision, rules.PRECISION, rules.NONE)
     rules.check_parameter(owner, "device", device, rules.DEVICE)
+    if issparse(X):
+        allow_sparse(device, metric)
+        X = check_sparse(X, owner)
+        return cluster.kmeans_plusplus(
+            X.astype(working_dtype(X), copy=False),
+            n_clusters,
+            sample_weight=check_weights(sample_weight, X.shape[0]),
+            x_squared_norms=on_host(x_squared_norms),
+            random_state=random_state,
+            n_local_trials=n_local_trials,
+        )
     origin = origin_of(X)
     backend = select_backend(device, origin.gpu)
     with backend.scope(X):

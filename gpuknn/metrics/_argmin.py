@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from sklearn import metrics
+
 from .. import _parameters as rules
 from .._algorithms.assignment import nearest_rows
 from .._backends.protocol import BadValueError
 from .._config import resolve_precision
 from .._devices import select_backend
-from .._interchange import origin_of
+from .._interchange import on_host, origin_of
 from .._validation import reworded, working_dtype
-from ._operands import check_arguments, check_pair
+from ._operands import check_pair, resolve_arguments
 
 _AXIS = rules.Rule("0 or 1", lambda v: rules.INT.accepts(v) and v in (0, 1))
 _METRIC_KWARGS = (rules.NONE, rules.instance_of(dict))
@@ -22,7 +24,7 @@ def pairwise_distances_argmin_min(
     Y: Any,
     *,
     axis: int = 1,
-    metric: str = "euclidean",
+    metric: Any = "euclidean",
     metric_kwargs: dict[str, Any] | None = None,
     precision: str | None = None,
     device: str = "auto",
@@ -35,13 +37,13 @@ def pairwise_distances_argmin_min(
 
     Parameters
     ----------
-    X : array-like of shape (n_samples_X, n_features)
+    X : {array-like, sparse matrix} of shape (n_samples_X, n_features)
         Rows on the host or on a GPU.
-    Y : array-like of shape (n_samples_Y, n_features)
+    Y : {array-like, sparse matrix} of shape (n_samples_Y, n_features)
         The rows to search among.
     axis : {0, 1}, default=1
         The axis of the distance matrix to reduce. With 0, ``X`` and ``Y`` swap roles.
-    metric : str, default="euclidean"
+    metric : str or callable, default="euclidean"
         Any metric of `pairwise_distances`.
     metric_kwargs : dict, default=None
         ``"p"`` for ``"minkowski"``, and ``"squared"`` for ``"euclidean"``.
@@ -75,7 +77,7 @@ def pairwise_distances_argmin(
     Y: Any,
     *,
     axis: int = 1,
-    metric: str = "euclidean",
+    metric: Any = "euclidean",
     metric_kwargs: dict[str, Any] | None = None,
     precision: str | None = None,
     device: str = "auto",
@@ -106,7 +108,7 @@ def _nearest(
     X: Any,
     Y: Any,
     axis: int,
-    metric: str,
+    metric: Any,
     metric_kwargs: dict[str, Any] | None,
     precision: str | None,
     device: str,
@@ -114,12 +116,20 @@ def _nearest(
 ) -> tuple[Any, Any]:
     rules.check_parameter(owner, "axis", axis, _AXIS)
     rules.check_parameter(owner, "metric_kwargs", metric_kwargs, *_METRIC_KWARGS)
-    resolved = check_arguments(owner, metric, precision, device, n_jobs, **(metric_kwargs or {}))
+    options = metric_kwargs or {}
+    resolved = resolve_arguments(owner, X, Y, metric, precision, device, n_jobs, **options)
     of_x, of_y = origin_of(X), origin_of(Y)
+    origin = of_x if axis == 1 else of_y
+    if resolved is None:
+        options = {name: on_host(value) for name, value in options.items()}
+        numbers, distances = metrics.pairwise_distances_argmin_min(
+            on_host(X), on_host(Y), axis=axis, metric=metric, metric_kwargs=options
+        )
+        return origin.deliver(numbers), origin.deliver(distances)
     backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)
     with backend.scope(Y if of_x.gpu is None else X):
         X, Y = check_pair(owner, X, Y, of_x, of_y, resolved)
-        queries, rows, origin = (X, Y, of_x) if axis == 1 else (Y, X, of_y)
+        queries, rows = (X, Y) if axis == 1 else (Y, X)
         dtype = working_dtype(X, Y)
         try:
             distances, numbers = nearest_rows(

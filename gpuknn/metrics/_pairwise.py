@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+from sklearn import metrics
+
 from .._algorithms.pairwise import distance_matrix
 from .._backends.protocol import BadValueError
 from .._config import resolve_precision
 from .._devices import select_backend
-from .._interchange import origin_of
+from .._interchange import on_host, origin_of
 from .._validation import reworded, working_dtype
-from ._operands import check_arguments, check_pair
+from ._operands import check_pair, resolve_arguments
 
 
 def pairwise_distances(
     X: Any,
     Y: Any | None = None,
-    metric: str = "euclidean",
+    metric: Any = "euclidean",
     *,
     precision: str | None = None,
     device: str = "auto",
@@ -27,15 +29,16 @@ def pairwise_distances(
 
     Parameters
     ----------
-    X : array-like of shape (n_samples_X, n_features)
+    X : {array-like, sparse matrix} of shape (n_samples_X, n_features)
         Rows on the host or on a GPU.
-    Y : array-like of shape (n_samples_Y, n_features), default=None
+    Y : {array-like, sparse matrix} of shape (n_samples_Y, n_features), default=None
         Other rows; by default, ``X``.
-    metric : str, default="euclidean"
+    metric : str or callable, default="euclidean"
         ``"euclidean"`` (``"l2"``), ``"sqeuclidean"``, ``"cosine"``, ``"inner_product"`` (minus the
         dot product), ``"correlation"``, ``"manhattan"`` (``"l1"``, ``"cityblock"``),
         ``"chebyshev"``, ``"minkowski"``, ``"canberra"``, ``"braycurtis"``, ``"hamming"``,
-        ``"jaccard"``, ``"hellinger"``, ``"jensenshannon"`` or ``"haversine"``.
+        ``"jaccard"``, ``"hellinger"``, ``"jensenshannon"`` or ``"haversine"``. scikit-learn's
+        other metrics, callables and sparse input are left to it, on the CPU.
     precision : {"exact", "3xtf32", "tf32"}, default=None
         By default, the one from `set_config`, which starts as ``"exact"``. The others only affect
         float32 data on a GPU, under the first five metrics.
@@ -44,7 +47,8 @@ def pairwise_distances(
     n_jobs : int, default=None
         Threads for the CPU backend; all cores unless it is positive.
     **kwds
-        ``p`` for ``"minkowski"``, and ``squared`` for ``"euclidean"``.
+        ``p`` for ``"minkowski"``, and ``squared`` for ``"euclidean"``. With ``w``, or with
+        ``ensure_all_finite`` other than True, scikit-learn does the work.
 
     Returns
     -------
@@ -60,7 +64,13 @@ def pairwise_distances(
            [5., 0.]])
     """
     owner = "pairwise_distances"
-    resolved = check_arguments(owner, metric, precision, device, n_jobs, **kwds)
+    resolved = resolve_arguments(owner, X, Y, metric, precision, device, n_jobs, **kwds)
+    if resolved is None:
+        options = {name: on_host(value) for name, value in kwds.items()}
+        x, y = on_host(X), None if Y is X else on_host(Y)
+        return origin_of(X).deliver(
+            metrics.pairwise_distances(x, y, metric, n_jobs=n_jobs, **options)
+        )
     Y = X if Y is None else Y
     of_x, of_y = origin_of(X), origin_of(Y)
     backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)

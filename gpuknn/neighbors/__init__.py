@@ -1,8 +1,21 @@
 """Neighbour search, under the same path as in scikit-learn."""
 
 from ._cagra import CAGRAIndex
+from ._classification import KNeighborsClassifier
 from ._ivf_flat import IVFFlatIndex
 from ._ivf_pq import IVFPQIndex
+from ._ragged import RaggedArray
+from ._regression import KNeighborsRegressor
+from ._transformer import KNeighborsTransformer
 from ._unsupervised import NearestNeighbors
 
-__all__ = ["CAGRAIndex", "IVFFlatIndex", "IVFPQIndex", "NearestNeighbors"]
+__all__ = [
+    "CAGRAIndex",
+    "IVFFlatIndex",
+    "IVFPQIndex",
+    "KNeighborsClassifier",
+    "KNeighborsRegressor",
+    "KNeighborsTransformer",
+    "NearestNeighbors",
+    "RaggedArray",
+]

@@ -1,0 +1,143 @@
+"""Exact search within a radius, for any number of queries and within the memory that there is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend, ExactIndex, Within
+from .._host_memory import available_bytes
+from .batches import batch_size, query_bytes
+
+_SAFE_BYTES = 256 << 20
+"""A result that cannot be larger is neither estimated nor checked."""
+_MOST_SAMPLED = 32
+_MOST_SAMPLED_PAIRS = 1 << 28
+_ADVICE = "Use a smaller radius, pass fewer queries at a time, or use kneighbors."
+
+
+def radius_neighbors(
+    backend: Backend,
+    index: ExactIndex,
+    queries: Any | None,
+    dtype: np.dtype,
+    radius: float | np.ndarray,
+    numbers: Array | None,
+    *,
+    to_host: bool,
+) -> Within:
+    """Return the rows within ``radius`` of each query, by their ``numbers`` if there are any.
+
+    Without ``queries``, each row is one, and does not find itself. The result is in NumPy arrays
+    if ``to_host``, as it must be for an array of radii, and otherwise in the backend's.
+    """
+    source = index.rows if queries is None else queries
+    (count, width), entry_bytes = source.shape, dtype.itemsize + 8
+    radii = radius if isinstance(radius, np.ndarray) else None
+    widest = float(radius if radii is None else radii.max())
+
+    expected = len(index.rows)
+    if count * expected * entry_bytes > _SAFE_BYTES:
+        counts = backend.count_within(index, backend.asarray(_sample(source, index), dtype), widest)
+        expected = int(counts.mean()) + 1
+        if radii is None:  # One crowded query in the sample proves nothing about the others.
+            at_least = (int(counts.sum()) - int(counts.max())) * count // len(counts)
+            _check_room(backend, at_least + int(counts.max()), 0, entry_bytes, to_host)
+        size = batch_size(count, query_bytes(width, dtype, expected))
+    else:
+        size = batch_size(count, query_bytes(width, dtype, 0))
+
+    parts: list[Within] = []
+    first = held = 0
+    while first < count:
+        batch = backend.asarray(source if size >= count else source[first : first + size], dtype)
+        reach = widest if radii is None else float(radii[first : first + size].max())
+        try:
+            part = backend.within(index, batch, reach, first if queries is None else None)
+        except MemoryError as error:
+            if len(batch) == 1 or not to_host:
+                raise MemoryError(f"The result does not fit. {_ADVICE} {error}") from None
+            size = len(batch) // 2  # These queries find more than the sample did.
+            continue
+        if numbers is not None and len(part.indices):
+            part = part._replace(indices=backend.look_up(numbers, part.indices))
+        if to_host:
+            part = _to_host(backend, part)
+        if radii is not None:
+            part = _cut(part, radii[first : first + size])
+        parts.append(part)
+        first, held = first + size, held + len(part.indices)
+        if first < count and to_host:
+            _check_room(backend, held + len(part.indices), held, entry_bytes, to_host)
+    return join(parts, np.empty if to_host else backend.empty)
+
+
+def join(parts: list[Within], empty: Any = np.empty) -> Within:
+    """Put the answers to several batches end to end, and empty the list to free them."""
+    if len(parts) == 1:
+        return parts.pop()
+    starts = np.cumsum(np.concatenate([[0], *(np.diff(part.starts) for part in parts)]))
+    end = int(starts[-1])
+    distances, indices = empty((end,), parts[0].distances.dtype), empty((end,), np.int64)
+    while parts:
+        part = parts.pop()
+        if size := len(part.indices):
+            distances[end - size : end], indices[end - size : end] = part.distances, part.indices
+            end -= size
+    return Within(starts, distances, indices)
+
+
+def in_row_order(found: Within) -> Within:
+    """Sort each query's rows by their numbers, on the host."""
+    order = np.lexsort((found.indices, _queries_of(found)))
+    return Within(found.starts, found.distances[order], found.indices[order])
+
+
+def _sample(queries: Any, index: ExactIndex) -> Any:
+    """Return a view of evenly spaced queries, too few to take long."""
+    most = min(_MOST_SAMPLED, max(4, _MOST_SAMPLED_PAIRS // len(index.rows)))
+    step = max(4, -(-len(queries) // most))
+    return queries[min(step, len(queries)) // 2 :: step]
+
+
+def _check_room(backend: Backend, entries: int, held: int, entry_bytes: int, to_host: bool) -> None:
+    """Raise MemoryError unless a result can grow to so many entries from those ``held``."""
+    size = entries * entry_bytes
+    if size <= _SAFE_BYTES:
+        return
+    if to_host or backend.name == "cpu":
+        # The system may grant such arrays, and kill the process only as they fill.
+        free = available_bytes()
+        if free is None or size <= (room := free + held * entry_bytes):
+            return
+        limit = f"this process has {room / 2**30:,.1f} GiB of memory available"
+    else:
+        try:
+            backend.empty((size,), np.uint8)
+            return
+        except MemoryError:
+            limit = f"{backend.name} has less free (with NumPy queries they go to the host)"
+    raise MemoryError(
+        f"This radius holds about {entries:,} neighbours or more, which take "
+        f"{size / 2**30:,.1f} GiB, and {limit}. {_ADVICE}"
+    )
+
+
+def _to_host(backend: Backend, found: Within) -> Within:
+    arrays: Sequence[Array] = found[1:]
+    copies = (backend.to_numpy(a) if len(a) else np.empty(0, a.dtype) for a in arrays)
+    return Within(found.starts, *copies)
+
+
+def _queries_of(found: Within) -> np.ndarray:
+    return np.repeat(np.arange(len(found.starts) - 1), np.diff(found.starts))
+
+
+def _cut(found: Within, radii: np.ndarray) -> Within:
+    """Keep, on the host, what is within each query's own radius."""
+    with np.errstate(over="ignore"):
+        kept = found.distances <= radii.astype(found.distances.dtype)[_queries_of(found)]
+    starts = np.flatnonzero(kept).searchsorted(found.starts)
+    return Within(starts, found.distances[kept], found.indices[kept])

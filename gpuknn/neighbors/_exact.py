@@ -1,0 +1,176 @@
+"""What the exact neighbour estimators share: fitting rows, and searching them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, MultiOutputMixin
+from sklearn.neighbors import VALID_METRICS, BallTree, KDTree
+
+from .. import _parameters as rules
+from .._algorithms import exact
+from .._backends.protocol import Array, Backend, BadValueError, ExactIndex, Metric, Precision
+from .._config import resolve_precision
+from .._devices import select_backend
+from .._interchange import Origin, origin_of
+from .._metrics import METRIC_RULES, check_width, resolve_metric
+from .._validation import check_rows, dense_batches, reworded, working_dtype
+from ._base import KNeighborsMixin
+from ._delegate import Delegate, why_delegated
+from ._fitted import FittedRows
+
+
+class BaseExact(KNeighborsMixin, MultiOutputMixin, BaseEstimator):
+    """Once fitted, it has either ``_fitted`` or, if there is no kernel for it, a ``_delegate``."""
+
+    _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {
+        "n_neighbors": (rules.int_from(1), rules.NONE),
+        "algorithm": (rules.one_of(["auto", "ball_tree", "kd_tree", "brute"]),),
+        "leaf_size": (rules.int_from(1),),
+        "metric": METRIC_RULES,
+        "p": (rules.POSITIVE, rules.NONE),
+        "metric_params": (rules.instance_of(dict), rules.NONE),
+        "n_jobs": (rules.INT, rules.NONE),
+        "precision": (rules.PRECISION, rules.NONE),
+        "device": (rules.DEVICE,),
+    }
+
+    algorithm: str
+    metric: Any
+    p: float | None
+    metric_params: dict[str, Any] | None
+    n_jobs: int | None
+    precision: str | None
+    device: str
+
+    _delegate: Delegate | None = None
+
+    def _fit_rows(self, X: Any) -> None:
+        """Check the parameters and fit. The caller undoes this if it raises."""
+        rules.check_parameters(self, self._rules)
+        X = _rows_of(X)
+        vars(self).pop("_fitted", None)
+        vars(self).pop("_delegate", None)
+        if reason := why_delegated(self, X):
+            self._delegate = Delegate(self, X, reason)
+            return
+        metric, origin = self._resolve_metric(), origin_of(X)
+        backend = select_backend(self.device, origin.gpu, self.n_jobs)
+        with backend.scope(X):
+            X = check_rows(self, X, origin, reset=True)
+            check_width(metric, X.shape[1])
+            dtype = working_dtype(X)
+            try:
+                index = backend.prepare(backend.asarray(X, dtype, copy=True), metric)
+            except BadValueError as error:
+                raise reworded(error, type(self).__name__, dtype, metric) from None
+        self._fitted = FittedRows(backend, index, origin)
+        self.device_ = backend.name
+        self.effective_metric_ = metric.name
+        self.effective_metric_params_ = {"p": metric.p} if metric.name == "minkowski" else {}
+        self.n_samples_fit_ = X.shape[0]
+
+    def _resolve_metric(self) -> Metric:
+        """Reject, and warn of, what scikit-learn does."""
+        is_tree = self.algorithm.endswith("_tree")
+        if is_tree and self.metric not in VALID_METRICS[self.algorithm]:
+            raise ValueError(
+                f"Metric {self.metric!r} not valid. Use "
+                f"sorted(sklearn.neighbors.VALID_METRICS[{self.algorithm!r}]) to get valid options."
+            )
+        params = self.metric_params or {}
+        if "p" in params and self.p is not None:
+            warnings.warn(
+                "Parameter p is found in metric_params. The corresponding parameter from __init__ "
+                "is ignored.",
+                SyntaxWarning,
+                stacklevel=4,
+            )
+        metric = resolve_metric(self.metric, params.get("p", self.p))
+        if metric.p < 1 and is_tree:
+            raise ValueError(
+                f'algorithm="{self.algorithm}" does not support 0 < p < 1 for the Minkowski '
+                'metric. To resolve this problem either set p >= 1 or algorithm="brute".'
+            )
+        return metric
+
+    def _backend_after_pickle(self) -> Backend:
+        rules.check_parameters(self, self._rules)
+        backend = select_backend(self.device, None, self.n_jobs)
+        self.device_ = backend.name
+        return backend
+
+    def _settled(self) -> tuple[Backend, ExactIndex, Array | None]:
+        """Return one index of all the rows and, unless those are their places, their numbers."""
+        return *self._fitted.placed(self._backend_after_pickle), None
+
+    def _resolve_precision(self) -> Precision:
+        if self.precision is not None:
+            rules.check_parameters(self, {"precision": self._rules["precision"]})
+        return resolve_precision(self.precision)
+
+    def _origin_for(self, X: Any | None) -> Origin:
+        """Return where the answers to these queries go."""
+        return (self._delegate or self._fitted).origin if X is None else origin_of(X)
+
+    def _dense_batches(self, X: Any) -> Iterator[np.ndarray]:
+        if self.algorithm.endswith("_tree"):
+            raise ValueError(
+                f"{self.algorithm} does not work with sparse matrices. Densify the data, or set "
+                "algorithm='brute'"
+            )
+        return dense_batches(X, self)
+
+    def _search(
+        self, X: Any | None, k: int, *, as_numpy: bool, filter: Any | None = None
+    ) -> tuple[Any, Any]:
+        if self._delegate is not None:
+            if filter is not None:
+                raise self._delegate.refuse("filter")
+            return self._delegate.search(self, X, k, as_numpy=as_numpy)
+        if issparse(X):
+            batches = self._dense_batches(X)
+            parts = [self._search(part, k, as_numpy=True, filter=filter) for part in batches]
+            distances, indices = map(np.concatenate, zip(*parts, strict=True))
+            return distances, indices
+        precision = self._resolve_precision()
+        backend, index = self._fitted.placed(self._backend_after_pickle)
+        origin = self._fitted.origin if X is None else origin_of(X)
+        with backend.scope(X):
+            if X is None:
+                dtype = index.rows.dtype
+            else:
+                X = check_rows(self, X, origin, reset=False)
+                dtype = working_dtype(X, index.rows)
+            to_host = as_numpy or origin.gpu is None
+            try:
+                found = exact.kneighbors(backend, index, X, dtype, k, precision, to_host=to_host)
+            except BadValueError as error:
+                raise reworded(error, type(self).__name__, dtype, index.metric) from None
+            return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == "precomputed"
+        tags.input_tags.allow_nan = self.metric == "nan_euclidean"
+        return tags
+
+
+def _rows_of(X: Any) -> Any:
+    """Return the rows inside a fitted estimator or a tree, and anything else as it is."""
+    if isinstance(X, KDTree | BallTree):
+        return np.asarray(X.data)
+    if not isinstance(X, BaseEstimator):
+        return X
+    if isinstance(X, BaseExact) and X._delegate is not None:
+        X = X._delegate.model
+    if isinstance(fitted := getattr(X, "_fitted", None), FittedRows):
+        return fitted.to_numpy() if fitted.origin.gpu is None else fitted.rows
+    if hasattr(X, "_fit_X"):  # scikit-learn's estimators have no public way to their rows
+        return X._fit_X
+    raise ValueError(f"X is a {type(X).__name__} with no fitted rows to take.")

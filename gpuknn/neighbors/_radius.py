@@ -1,0 +1,159 @@
+"""The methods that search within a radius."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.utils.validation import check_is_fitted
+
+from .._algorithms.radius import in_row_order, join, radius_neighbors
+from .._backends.protocol import BadValueError, Within
+from .._interchange import HOST, Origin, on_host
+from .._validation import check_rows, check_sparse, reworded, working_dtype
+from ._base import check_mode, csr_graph
+from ._exact import BaseExact
+from ._ragged import RaggedArray, object_arrays
+
+_ONE_LEAF = 60
+"""scikit-learn promises no order without ``sort_results``. But up to this many rows, its trees are
+one leaf, so every algorithm gives the rows' own order, which its examples and tests rely on."""
+
+
+class BaseRadius(BaseExact):
+    """An exact estimator with ``radius_neighbors`` and ``radius_neighbors_graph``."""
+
+    radius: float | None
+
+    def radius_neighbors(
+        self,
+        X: Any | None = None,
+        radius: Any | None = None,
+        return_distance: bool = True,
+        sort_results: bool = False,
+    ) -> Any:
+        """Find the fitted rows within a radius of each query, the boundary included.
+
+        The search is exact at any ``precision``. A result that cannot fit in memory raises
+        ``MemoryError``, usually before the search starts.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features), default=None
+            The queries, on the host or on a GPU. By default each fitted row is a query, and is not
+            its own neighbour.
+        radius : float or array-like of shape (n_queries,), default=None
+            The greatest distance; by default, the constructor's. It may be negative only under
+            ``"inner_product"``.
+        return_distance : bool, default=True
+            Whether to return the distances too.
+        sort_results : bool, default=False
+            Whether each query's rows must be in order of (distance, row), which takes no longer.
+
+        Returns
+        -------
+        distances : ndarray of shape (n_queries,) of arrays, or RaggedArray
+            Only if ``return_distance``. Their type is as from `kneighbors`.
+        indices : ndarray of shape (n_queries,) of int64 arrays, or RaggedArray
+            Row numbers. CuPy and torch queries get a `RaggedArray` of their own kind of array.
+        """
+        if not hasattr(self, "n_samples_fit_"):
+            check_is_fitted(self)
+        if sort_results and not return_distance:
+            raise ValueError("return_distance must be True if sort_results is True.")
+        origin = self._origin_for(X)
+        starts, *arrays = self._within(X, radius, origin, sort=sort_results)
+        wanted = arrays if return_distance else arrays[1:]
+        if origin == HOST:
+            results: list[Any] = object_arrays(wanted, starts)
+        else:
+            results = [RaggedArray(values, starts) for values in wanted]
+        return tuple(results) if return_distance else results[0]
+
+    def radius_neighbors_graph(
+        self,
+        X: Any | None = None,
+        radius: Any | None = None,
+        mode: str = "connectivity",
+        sort_results: bool = False,
+    ) -> Any:
+        """Compute the graph from each query to the fitted rows within a radius.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features), default=None
+            The queries, as for `radius_neighbors`.
+        radius : float or array-like of shape (n_queries,), default=None
+            The greatest distance; by default, the constructor's.
+        mode : {"connectivity", "distance"}, default="connectivity"
+            Whether an edge holds 1 or its distance.
+        sort_results : bool, default=False
+            Whether each row's entries must be in order of distance, under ``mode="distance"``.
+
+        Returns
+        -------
+        graph : SciPy CSR matrix of shape (n_queries, n_samples_fit_)
+            On the host.
+        """
+        check_is_fitted(self)
+        check_mode(mode)
+        has_distances = mode == "distance"
+        found = self._within(X, radius, HOST, sort=sort_results and has_distances)
+        values = found.distances if has_distances else np.ones(len(found.indices))
+        return csr_graph(values, found.indices, found.starts, self.n_samples_fit_)
+
+    def _within(self, X: Any | None, radius: Any, origin: Origin, *, sort: bool) -> Within:
+        """Return the flat answers, delivered to ``origin``."""
+        radius = self._checked_radius(self.radius if radius is None else radius)
+        if self._delegate is not None:
+            return _delivered(self._delegate.within(self, X, radius, sort=sort), origin)
+        if issparse(X):
+            return self._within_sparse(check_sparse(X, self), radius, sort=sort)
+        backend, index, numbers = self._settled()
+        with backend.scope(X):
+            if X is not None:
+                X = check_rows(self, X, self._origin_for(X), reset=False)
+            source = index.rows if X is None else X
+            _check_radius_count(radius, len(source))
+            dtype = working_dtype(source, index.rows)
+            by_row = not sort and origin.gpu is None and len(index.rows) <= _ONE_LEAF
+            to_host = origin.gpu is None or isinstance(radius, np.ndarray)
+            try:
+                found = radius_neighbors(backend, index, X, dtype, radius, numbers, to_host=to_host)
+            except BadValueError as error:
+                raise reworded(error, type(self).__name__, dtype, index.metric) from None
+            return _delivered(in_row_order(found) if by_row else found, origin)
+
+    def _within_sparse(self, X: Any, radius: float | np.ndarray, *, sort: bool) -> Within:
+        _check_radius_count(radius, X.shape[0])
+        parts, first = [], 0
+        for batch in self._dense_batches(X):
+            reach = radius[first : first + len(batch)] if isinstance(radius, np.ndarray) else radius
+            parts.append(self._within(batch, reach, HOST, sort=sort))
+            first += len(batch)
+        return join(parts)
+
+    def _checked_radius(self, radius: Any) -> float | np.ndarray:
+        """Return one float, or a float64 array of them."""
+        least = -math.inf if self.effective_metric_ == "inner_product" else 0
+        if isinstance(radius, float | Real) and float(radius) >= least:
+            return float(radius)
+        radii = np.asarray(on_host(radius))
+        if radii.dtype.kind not in "iuf" or radii.ndim > 1 or not (radii >= least).all():
+            raise ValueError(
+                f"radius must be a float in the range [{least}, inf], or one for each query. "
+                f"Got {radius!r} instead."
+            )
+        return radii.astype(np.float64) if radii.ndim else float(radii)
+
+
+def _check_radius_count(radius: float | np.ndarray, n_queries: int) -> None:
+    if isinstance(radius, np.ndarray) and len(radius) != n_queries:
+        raise ValueError(f"radius has {len(radius)} values, but there are {n_queries} queries.")
+
+
+def _delivered(found: Within, origin: Origin) -> Within:
+    return Within(found.starts, origin.deliver(found.distances), origin.deliver(found.indices))
