@@ -22,11 +22,10 @@ from ..protocol import (
     Within,
 )
 from . import answers, exact, votes
-from . import edges as graph_edges
 from .answers import CpuSubset, as_subset
 from .checks import check_finite
 from .coder import CpuCoder
-from .edges import as_row_numbers, descend, prune, unreachable, without_own
+from .edges import as_row_numbers, descend, extend_graph, prune, unreachable, without_own
 from .exact import CpuIndex
 from .graph import CpuGraph
 from .labels import LABELLED_METRICS, MOST_CENTRES, FramedRows, label_rows, labelled_distances
@@ -232,7 +231,7 @@ class CpuBackend:
         return prune(neighbors, degree, Workers(self.n_threads))
 
     def extend_graph(self, edges: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
-        return graph_edges.extend_graph(edges, neighbors, Workers(self.n_threads))
+        return extend_graph(edges, neighbors, Workers(self.n_threads))
 
     def unreachable(self, edges: np.ndarray, entries: np.ndarray) -> np.ndarray:
         return unreachable(edges, entries)
