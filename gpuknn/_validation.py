@@ -106,3 +106,9 @@ def unchanged_on_failure(estimator: object) -> Iterator[None]:
         vars(estimator).clear()
         vars(estimator).update(before)
         raise
+
+
+def forget(estimator: object, *names: str) -> None:
+    """Delete those of these attributes that an earlier fit left."""
+    for name in vars(estimator).keys() & names:
+        delattr(estimator, name)

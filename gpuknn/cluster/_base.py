@@ -28,11 +28,13 @@ from .._backends.protocol import Backend, BadValueError, Metric, Precision
 from .._config import resolve_precision
 from .._devices import select_backend
 from .._interchange import Origin, on_host, origin_of
+from .._persistence import SaveMixin
 from .._validation import (
     check_matrix,
     check_rows,
     check_sparse,
     dense_batches,
+    forget,
     reworded,
     unchanged_on_failure,
     working_dtype,
@@ -64,7 +66,7 @@ class _Query(NamedTuple):
 
 
 class BaseKMeans(
-    ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator, ABC
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, SaveMixin, BaseEstimator, ABC
 ):
     """Every query reads ``cluster_centers_`` afresh, so callers may change or replace it."""
 
@@ -227,7 +229,7 @@ class BaseKMeans(
             X = check_rows(self, X, origin, reset=True)
             check_enough_rows(len(X), self.n_clusters)
             self._fitted_metric = self.metric
-            vars(self).pop("_fitted_sparse", None)
+            forget(self, "_fitted_sparse", "_delegate")
             self._fitted_device = self.device_ = backend.name
             dtype, metric, owner = working_dtype(X), Metric(self.metric), type(self).__name__
             data = load_dataset(backend, X, sample_weight, dtype, metric, self.precision, owner)

@@ -22,7 +22,7 @@ from .._algorithms.minibatch import (
     seed_from_sample,
 )
 from .._interchange import Origin
-from .._validation import check_sparse, unchanged_on_failure
+from .._validation import check_sparse, forget, unchanged_on_failure
 from . import _sparse
 from ._base import BaseKMeans
 from ._inputs import check_start, deliver, load_dataset
@@ -245,7 +245,6 @@ class MiniBatchKMeans(BaseKMeans):
         return self
 
     def _begin(self, n_samples: int) -> Learner:
-        vars(self).pop("_delegate", None)
         self._batch_size = min(int(self.batch_size), n_samples)
         self._random_state: np.random.RandomState = check_random_state(self.random_state)
         return self._learner()
@@ -277,5 +276,4 @@ class MiniBatchKMeans(BaseKMeans):
             self.labels_ = deliver(data.backend, data.partition.labels(), origin)
             self.inertia_ = data.partition.inertia()
         else:  # Those of earlier centres would mislead.
-            for name in vars(self).keys() & {"labels_", "inertia_"}:
-                delattr(self, name)
+            forget(self, "labels_", "inertia_")

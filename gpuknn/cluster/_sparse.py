@@ -12,6 +12,7 @@ from sklearn.utils.validation import validate_data
 from .. import _parameters as rules
 from .._devices import allow_delegation
 from .._interchange import on_host
+from .._validation import forget
 from ._inputs import check_centres, check_weights
 
 _RESULTS = ("cluster_centers_", "labels_", "inertia_", "n_iter_", "n_steps_")
@@ -51,8 +52,8 @@ def run(owner: Any, method: Any, X: Any, sample_weight: Any, *, reset: bool = Tr
     """Call a model's ``fit`` or ``partial_fit``, and give ``owner`` its results."""
     X = validate_data(owner, on_host(X), reset=reset, accept_sparse="csr")
     model = method(X, sample_weight=check_weights(sample_weight, X.shape[0]))
+    forget(owner, *_RESULTS)
     for name in _RESULTS:
-        vars(owner).pop(name, None)
         if hasattr(model, name):
             setattr(owner, name, getattr(model, name))
     if hasattr(model, "labels_"):  # A near tie must fall as it does in predict.

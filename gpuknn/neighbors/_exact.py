@@ -18,13 +18,14 @@ from .._config import resolve_precision
 from .._devices import select_backend
 from .._interchange import Origin, origin_of
 from .._metrics import METRIC_RULES, check_width, resolve_metric
-from .._validation import check_rows, dense_batches, reworded, working_dtype
+from .._persistence import SaveMixin
+from .._validation import check_rows, dense_batches, forget, reworded, working_dtype
 from ._base import KNeighborsMixin
 from ._delegate import Delegate, why_delegated
 from ._fitted import FittedRows
 
 
-class BaseExact(KNeighborsMixin, MultiOutputMixin, BaseEstimator):
+class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
     """Once fitted, it has either ``_fitted`` or, if there is no kernel for it, a ``_delegate``."""
 
     _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {
@@ -53,8 +54,7 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, BaseEstimator):
         """Check the parameters and fit. The caller undoes this if it raises."""
         rules.check_parameters(self, self._rules)
         X = _rows_of(X)
-        vars(self).pop("_fitted", None)
-        vars(self).pop("_delegate", None)
+        forget(self, "_fitted", "_delegate")
         if reason := why_delegated(self, X):
             self._delegate = Delegate(self, X, reason)
             return
