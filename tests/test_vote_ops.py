@@ -67,6 +67,12 @@ def tallies(voters, labels):
         yield sums, total
 
 
+def heaviest(sums, n_classes):
+    """A class with no voters weighs 0, so only the first such can win."""
+    absent = itertools.islice((label for label in range(n_classes) if label not in sums), 1)
+    return max(sorted([*sums, *absent]), key=lambda label: sums.get(label, 0))
+
+
 def on_backend(backend, voters):
     values = None if voters.values is None else upload(backend, voters.values)
     return Voters(upload(backend, voters.indices), voters.weighting, values)
@@ -77,7 +83,7 @@ def check_vote(backend, voters, labels, classes):
     tables = ([upload(backend, array) for array in arrays] for arrays in (labels, classes))
     result = backend.to_numpy(backend.vote(on_backend(backend, voters), *tables))
     expected = [
-        table[[max(sorted(sums), key=sums.get) for sums, _ in tallies(voters, column)]]
+        table[[heaviest(sums, len(table)) for sums, _ in tallies(voters, column)]]
         for column, table in zip(labels, classes, strict=True)
     ]
     assert_array_equal(result, np.stack(expected, axis=1), strict=True)
@@ -186,9 +192,13 @@ def test_weights_that_sum_to_zero(backend):
 
 
 @small
-def test_only_a_class_of_some_neighbour_wins(backend):
-    voters = in_turn([[-3, -1, -2], [0, 0, 0]])
-    assert check_vote(backend, voters, [[1, 3, 2]], [np.arange(5)]).ravel().tolist() == [3, 1]
+@pytest.mark.parametrize(
+    "labels, n_classes, winners",
+    [([1, 3, 2], 5, [0, 0, 0]), ([1, 3, 0], 5, [2, 0, 2]), ([1, 2, 0], 3, [2, 0, 2])],
+)
+def test_class_with_no_voters_weighs_zero(backend, labels, n_classes, winners):
+    voters = in_turn([[-3, -1, -2], [0, 0, 0], [-1, 0, -1]])
+    assert check_vote(backend, voters, [labels], [np.arange(n_classes)]).ravel().tolist() == winners
 
 
 def make_table(rng, n, dtype):

@@ -29,7 +29,7 @@ def vote(
 
     def fill(tile: slice, indices: np.ndarray, weights: np.ndarray) -> None:
         for output, (column, table) in enumerate(zip(labels, classes, strict=True)):
-            result[tile, output] = table.take(_heaviest(column.take(indices), weights))
+            result[tile, output] = table.take(_heaviest(column.take(indices), weights, len(table)))
 
     _map_tiles(fill, voters, 1, n_threads)
     return result
@@ -86,8 +86,8 @@ def _weights(voters: Voters, tile: slice) -> np.ndarray:
     return np.where(infinite.any(axis=1, keepdims=True), infinite, weights)
 
 
-def _heaviest(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return the label in each line whose weights sum to the most, or the lowest of several."""
+def _heaviest(labels: np.ndarray, weights: np.ndarray, n_classes: int) -> np.ndarray:
+    """Return the class whose weights in each line sum to the most, or the lowest of several."""
     n_queries, k = labels.shape
     order = np.argsort(labels, axis=1, kind="stable") + k * np.arange(n_queries)[:, None]
     labels = labels.take(order)
@@ -95,7 +95,13 @@ def _heaviest(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     begins_run[:, 1:] = labels[:, 1:] != labels[:, :-1]
     runs = np.cumsum(begins_run).reshape(labels.shape) - 1
     sums = np.bincount(runs.ravel(), weights.take(order).ravel())
-    return np.take_along_axis(labels, sums.take(runs).argmax(axis=1)[:, None], axis=1)[:, 0]
+    best = np.arange(n_queries), sums.take(runs).argmax(axis=1)
+    winners, most = labels[best], sums[runs[best]]
+
+    # A class with no voters weighs 0. The labels below the first such are their runs' ranks.
+    absent = np.count_nonzero(begins_run & (labels == runs - runs[:, :1]), axis=1)
+    absent_wins = (absent < n_classes) & ((most < 0) | ((most == 0) & (absent < winners)))
+    return np.where(absent_wins, absent, winners)
 
 
 def _sum_in_order(terms: np.ndarray) -> np.ndarray:
