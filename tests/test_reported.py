@@ -147,6 +147,26 @@ def test_strided_views_of_odd_width(name):
         check(name, make(name, 5).fit(X).kneighbors(Q), oracle(Q, X), 5)
 
 
+@pytest.mark.parametrize("name", INDEXES)
+def test_filter_that_allows_few_rows(name):
+    """Filters: a strict mask returns too few rows, padded with arbitrary indices."""
+    rng = np.random.default_rng(107)
+    rows = embeddings(rng, 5101, 16)
+    X, Q = rows[:5001], rows[5001:]
+    k = 20
+    model = make(name, k).fit(X)
+    for count in (5001, 500, 60, 20, 7, 0):
+        allowed = np.zeros(len(X), bool)
+        allowed[rng.choice(len(X), count, replace=False)] = True
+        dist, ind = model.kneighbors(Q, filter=allowed)
+        assert dist.shape == ind.shape == (len(Q), k)
+        found = min(count, k)
+        assert (ind[:, found:] == -1).all() and (dist[:, found:] == np.inf).all()
+        if found:
+            full = oracle(Q, X, allowed=allowed)
+            check(name, (dist[:, :found], ind[:, :found]), full, found)
+
+
 @pytest.mark.parametrize("name", INDEXES[1:])
 def test_many_separate_clusters(name):
     """Disconnected clusters: a search that starts in the wrong one never leaves it."""
@@ -159,6 +179,23 @@ def test_many_separate_clusters(name):
     dist, ind = make(name, 10, metric="inner_product").fit(X).kneighbors(Q)
     check(name, (dist, ind), oracle(Q, X, "inner_product"), 10)
     assert (ind == np.arange(len(Q))[:, None]).any(axis=1).mean() >= 0.98
+
+
+@pytest.mark.parametrize("name", INDEXES)
+def test_row_numbers_survive_remove_then_add(name):
+    """Updates: after a removal, row numbers shift or are handed out a second time."""
+    rng = np.random.default_rng(109)
+    rows = embeddings(rng, 1900, 16)
+    X, Q = rows[:1800], rows[1800:]
+    alive = np.arange(len(X)) < 1500
+    model = make(name, 6).fit(X[:1500])
+    for start in (1500, 1600, 1700):
+        gone = np.append(rng.choice(np.flatnonzero(alive)[:-1], 80, False), start - 1)
+        model.remove(gone)
+        model.add(X[start : start + 100])
+        alive[gone] = False
+        alive[start : start + 100] = True
+        check(name, model.kneighbors(Q), oracle(Q, X, allowed=alive), 6)
 
 
 def test_pickle_opens_in_a_new_process(tmp_path):
@@ -241,7 +278,7 @@ def test_one_bad_value_is_refused(name):
     for value in (np.nan, np.inf, -np.inf):
         bad = X.copy()
         bad[-1, -1] = value
-        for call in (make(name, 3).fit, model.kneighbors, model.predict):
+        for call in (make(name, 3).fit, model.kneighbors, model.predict, model.add):
             with pytest.raises(ValueError):
                 call(bad)
     Q = X[:60] + np.float32(0.1)

@@ -48,18 +48,19 @@ def search_in_batches(
     *,
     drop_self: bool,
     to_host: bool,
+    own: np.ndarray | None = None,
 ) -> tuple[Array, Array]:
     """Return the distances and numbers of the ``k`` rows that ``search`` finds for each query.
 
     With ``drop_self``, the queries are the rows themselves, which need only be sliceable, and
-    ``search`` finds one row more. The result is in NumPy arrays if ``to_host``, and otherwise in
-    the backend's.
+    ``search`` finds one row more. Their numbers are ``own``, as for `Backend.drop_self`, or else
+    their places. The result is in NumPy arrays if ``to_host``, and otherwise in the backend's.
     """
 
     def answer(part: Any, first: int) -> tuple[Array, Array]:
         found = search(backend.asarray(part, dtype))
         if drop_self:
-            found = backend.drop_self(*found, first)
+            found = backend.drop_self(*found, first if own is None else own[first : first + size])
         return (backend.to_numpy(found[0]), backend.to_numpy(found[1])) if to_host else found
 
     count = queries.shape[0]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Codes, Lists, Quantiser
 from .batches import row_batches
+from .joined import JoinedRows
 from .space import rows_of
 
 Store: TypeAlias = Literal["device", "host"] | None
@@ -41,6 +44,33 @@ def fill_lists(
             _keep(backend, rows, vectors, batch, store)
         encoded.append(coder.encode(rows, None if labels is None else labels[batch]))
         del rows  # before the next batch is allocated
+    return coder.arrange(encoded, vectors), vectors
+
+
+def extend_lists(
+    backend: Backend,
+    quantiser: Quantiser,
+    lists: Lists,
+    rows: JoinedRows,
+    kept: np.ndarray | None,
+    n_new: int,
+    store: Store,
+) -> tuple[Lists, Array | None]:
+    """As `fill_lists`, for the ``kept`` rows of other lists, or all, and then ``n_new`` more.
+
+    Only the new rows are encoded.
+    """
+    vectors = None
+    if store == "device":
+        vectors = rows.copy()
+    elif store == "host":
+        vectors = rows.copy_to_host(backend.host_empty(rows.shape, rows.dtype))
+    coder, n_kept = backend.coder(quantiser), len(rows) - n_new
+    encoded = [lists.encoded(kept)] if n_kept else []
+    if n_new:
+        new = rows.last(n_new) if vectors is None else vectors[n_kept:]
+        for batch in row_batches(new.shape, rows.dtype):
+            encoded.append(coder.encode(backend.asarray(new[batch], rows.dtype)))
     return coder.arrange(encoded, vectors), vectors
 
 
@@ -78,16 +108,18 @@ def _keep(backend: Backend, rows: Array, vectors: Array, batch: slice, store: St
 
 
 class DecodedRows:
-    """The rows that product codes on the host stand for, decoded as they are sliced."""
+    """The rows that product codes stand for, decoded on the host as they are indexed."""
 
-    def __init__(self, quantiser: Quantiser, codes: Codes, dtype: np.dtype) -> None:
-        self._quantiser, self._codes, self.dtype = quantiser, codes, dtype
-        self.shape = len(codes.labels), len(quantiser.space.mean)
+    def __init__(
+        self, quantiser: Quantiser, fetch: Callable[[], Codes], n_rows: int, dtype: np.dtype
+    ) -> None:
+        self._quantiser, self._fetch, self.dtype = quantiser, functools.cache(fetch), dtype
+        self.shape = n_rows, len(quantiser.space.mean)
 
     @np.errstate(over="ignore", under="ignore")
-    def __getitem__(self, batch: slice) -> np.ndarray:
+    def __getitem__(self, batch: slice | np.ndarray) -> np.ndarray:
         space, centres, gain, _ = self._quantiser
-        labels, codes, norms = (array[batch] for array in self._codes)
+        labels, codes, norms = (array[batch] for array in self._fetch())
         residuals = self._quantiser.decode(codes)
         rows = rows_of(space, centres[labels] + residuals / np.float32(gain))
         if space.metric.name == "cosine":  # The error in a zero row would give it a direction.

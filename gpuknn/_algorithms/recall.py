@@ -35,6 +35,15 @@ class Truth(NamedTuple):
         both = np.sort(np.hstack([wanted, indices]), axis=1)
         return ((both[:, 1:] == both[:, :-1]) & (both[:, 1:] >= 0)).sum(axis=1) / self.k
 
+    def misses(self, distances: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """Count the nearest rows that each answer lacks, though they beat its last entry.
+
+        The answers may be from more rows than these were found among.
+        """
+        is_nearer = self.distances[:, : self.k] < distances[:, -1:]
+        is_found = (self.indices[:, : self.k, None] == indices[:, None, :]).any(axis=2)
+        return (is_nearer & ~is_found).sum(axis=1)
+
 
 def find_truths(
     backend: Backend,

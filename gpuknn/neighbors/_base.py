@@ -11,6 +11,8 @@ import scipy.sparse
 import sklearn
 from sklearn.utils.validation import check_is_fitted
 
+from .._algorithms.changes import Changes
+from .._backends.protocol import Backend
 from .._parameters import INTEGERS
 
 
@@ -29,6 +31,13 @@ def csr_graph(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, n_row
     return kind((values, indices, starts), shape=(len(starts) - 1, n_rows))
 
 
+def line_starts(starts: np.ndarray, changes: Changes | None) -> np.ndarray:
+    """Spread a line for each live row over one for each row number, leaving the others empty."""
+    if changes is None:
+        return starts
+    return starts[changes.live_numbers().searchsorted(np.arange(changes.n_numbers + 1))]
+
+
 class KNeighborsMixin(ABC):
     """``kneighbors`` and ``kneighbors_graph``, over a subclass's ``_search``."""
 
@@ -40,6 +49,14 @@ class KNeighborsMixin(ABC):
         self, X: Any | None, k: int, *, as_numpy: bool, filter: Any | None = None
     ) -> tuple[Any, Any]:
         """Return distances and row numbers, where ``X`` lives unless ``as_numpy``."""
+
+    @abstractmethod
+    def _backend_after_pickle(self) -> Backend:
+        """Choose the backend of an estimator that a pickle has left without one."""
+
+    def _changes(self) -> Changes | None:
+        """Return what has been added and removed since `fit`, if anything."""
+        return None
 
     def kneighbors(
         self,
@@ -54,14 +71,15 @@ class KNeighborsMixin(ABC):
         Parameters
         ----------
         X : array-like of shape (n_queries, n_features), default=None
-            The queries, on the host or on a GPU. By default each fitted row is a query, and is not
-            its own neighbour.
+            The queries, on the host or on a GPU. By default each fitted row that has not been
+            removed is a query, in order, and is not its own neighbour.
         n_neighbors : int, default=None
             How many neighbours to find; by default, the constructor's.
         return_distance : bool, default=True
             Whether to return the distances too.
         filter : boolean array of shape (n_samples_fit_,), default=None
-            Only the rows where it is true may be returned. It may be on the host or on a GPU.
+            Only the rows where it is true may be returned. It may be on the host or on a GPU. If
+            it allows too few, an answer is padded with row -1 at an infinite distance.
 
         Returns
         -------
@@ -103,12 +121,22 @@ class KNeighborsMixin(ABC):
         Returns
         -------
         graph : SciPy CSR matrix of shape (n_queries, n_samples_fit_)
-            On the host, with each row's entries in order of distance.
+            On the host, with each row's entries in order of distance. Without ``X`` it is square,
+            and a removed row has no entries.
         """
         k = self._checked_k(X, n_neighbors)
         check_mode(mode)
+        changes = self._changes() if X is None else None
         only = {} if filter is None else {"filter": filter}
-        return self._graph(*self._search(X, k, as_numpy=True, **only), mode)
+        distances, indices = self._search(X, k, as_numpy=True, **only)
+        if filter is None and changes is None:
+            return self._graph(distances, indices, mode)
+        is_edge = indices >= 0
+        starts = np.concatenate([[0], is_edge.sum(axis=1).cumsum()])
+        values = distances[is_edge] if mode == "distance" else np.ones(starts[-1])
+        return csr_graph(
+            values, indices[is_edge], line_starts(starts, changes), self.n_samples_fit_
+        )
 
     def _graph(self, distances: np.ndarray, indices: np.ndarray, mode: str) -> Any:
         values = distances.ravel() if mode == "distance" else np.ones(indices.size)
@@ -123,10 +151,14 @@ class KNeighborsMixin(ABC):
             raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
         if k <= 0:
             raise ValueError(f"Expected n_neighbors > 0. Got {k}")
-        if int(k) + (X is None) > self.n_samples_fit_:
-            n_queries = self.n_samples_fit_ if X is None else operator.length_hint(X)
+        changes = self._changes()
+        n_rows = self.n_samples_fit_ if changes is None else changes.n_live
+        if int(k) + (X is None) > n_rows:
+            n_queries = n_rows if X is None else operator.length_hint(X)
+            n_removed = self.n_samples_fit_ - n_rows
             raise ValueError(
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but "
-                f"n_neighbors = {k}, n_samples_fit = {self.n_samples_fit_}, n_samples = {n_queries}"
+                f"n_neighbors = {k}, n_samples_fit = {n_rows}, n_samples = {n_queries}"
+                + (f". That leaves out the {n_removed} removed rows." if n_removed else "")
             )
         return int(k)

@@ -9,19 +9,23 @@ import numpy as np
 from .. import _parameters as rules
 from .._algorithms.calibration import Knob, Setting, setting_at
 from .._algorithms.compression import candidates_for
+from .._algorithms.filtering import Effort, Search, widened_walk
 from .._algorithms.graph import Recipe, build_graph
+from .._algorithms.insertion import insert_rows
+from .._algorithms.ivf import Store
+from .._algorithms.joined import JoinedRows
 from .._algorithms.knn_graph import BuildAlgo, choose_build_algo
 from .._algorithms.sampling import Split
 from .._algorithms.stand_ins import stand_in_queries
-from .._backends.protocol import MOST_DEGREE, Array, Backend, Graph, Walk
+from .._backends.protocol import MOST_DEGREE, Array, Backend, Graph, Metric, Subset, Walk
 from .._interchange import Origin
-from .._metrics import resolve_metric
 from .._validation import storage_dtype, working_dtype
 from ._fitted_graph import FittedGraph
-from ._index import BaseIndex, Rules, Search
+from ._growing import GrowingIndex
+from ._index import BaseIndex, Rules
 
 
-class CAGRAIndex(BaseIndex):
+class CAGRAIndex(GrowingIndex):
     """Approximate nearest neighbours, from a graph in which every row has as many edges.
 
     `fit` finds each row's nearest rows, drops the edges that have the most detours, and adds
@@ -70,9 +74,10 @@ class CAGRAIndex(BaseIndex):
     Attributes
     ----------
     graph_ : int64 array of shape (n_samples_fit_, graph_degree_)
-        The distinct other rows that each row has an edge to. Every access makes a copy.
+        The distinct other rows that each row has an edge to, or -1 for a row that is not in the
+        graph: not yet, after `add`, or no longer, after `remove`. Every access makes a copy.
     entry_points_ : int64 array of shape (n_entry_points,)
-        The rows that a query may start from, ascending. Paths from them lead to every row.
+        The rows that a query may start from, ascending. Paths from them lead to all the graph.
     graph_degree_ : int
         The edges of a row, which are fewer than the rows.
     intermediate_graph_degree_ : int
@@ -96,7 +101,9 @@ class CAGRAIndex(BaseIndex):
     feature_names_in_ : ndarray of shape (n_features_in_,)
         The column names, if ``X`` had names that are all strings.
     n_samples_fit_ : int
-        The number of fitted rows.
+        The row numbers that `fit` and `add` have handed out.
+    n_samples_live_ : int
+        How many of those rows have not been removed.
 
     References
     ----------
@@ -164,12 +171,13 @@ class CAGRAIndex(BaseIndex):
     @property
     def graph_(self) -> Any:
         """The rows that each row has an edge to."""
-        return self._fitted.origin.deliver(self._fitted.edges_on_host().astype(np.int64))
+        return self._fitted.origin.deliver(self._fitted.edge_numbers())
 
     @property
     def entry_points_(self) -> Any:
         """The rows that a query may start from."""
-        return self._fitted.origin.deliver(self._fitted.entries.astype(np.int64))
+        fitted = self._fitted
+        return fitted.origin.deliver(fitted.all_changes().main.numbers_at(fitted.entries))
 
     @property
     def compression_(self) -> str | None:
@@ -179,9 +187,9 @@ class CAGRAIndex(BaseIndex):
     @property
     def itopk_size_(self) -> int | None:
         """The rows that a query for ``n_neighbors`` keeps, or None until that is calibrated."""
-        k = min(self.n_neighbors, self.n_samples_fit_)
+        k = min(self.n_neighbors, self._fitted.n_slots)
         tuned = setting_at(self._schedule, k)
-        return None if self._awaits_calibration() else self._walk(k, tuned).itopk_size
+        return None if self._awaits_calibration() else self._walk(self._fitted, k, tuned).itopk_size
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -196,7 +204,9 @@ class CAGRAIndex(BaseIndex):
         self,
         backend: Backend,
         X: Any,
+        metric: Metric,
         origin: Origin,
+        store: Store,
         split: Split,
         random_state: np.random.RandomState,
     ) -> None:
@@ -210,32 +220,61 @@ class CAGRAIndex(BaseIndex):
         )
         degrees = self.graph_degree_, self.intermediate_graph_degree_
         recipe = Recipe(*degrees, self.build_algo_, self.compression)
-        vectors, metric = (
-            backend.asarray(X, storage_dtype(X), copy=True),
-            resolve_metric(self.metric),
-        )
+        is_joined = isinstance(X, JoinedRows)
+        vectors = X.copy() if is_joined else backend.asarray(X, storage_dtype(X), copy=True)
         built = build_graph(backend, vectors, metric, recipe, split, random_state)
         self._fitted = FittedGraph(backend, *built, working_dtype(X), origin)
-        # Hiding a cluster's only entry would lose a query that no ``itopk_size`` could win back.
-        is_entry = np.isin(self._held_out, self._fitted.entries)
-        if not is_entry.all():
-            self._held_out = self._held_out[~is_entry]
+
+    def _can_extend(self, n_rows: int, drops_rows: bool) -> bool:
+        return not drops_rows and self.graph_degree_ == min(int(self.graph_degree), n_rows - 1)
+
+    def _extend(
+        self,
+        backend: Backend,
+        rows: JoinedRows,
+        kept: np.ndarray | None,
+        n_new: int,
+        random_state: np.random.RandomState,
+    ) -> None:
+        old, vectors = self._fitted, rows.copy()
+        backend.check_finite(vectors[old.n_slots :])
+        _, graph = old.placed(self._backend_after_pickle)
+        grown = insert_rows(backend, graph, old.parts(), vectors, random_state, self.compression)
+        self._fitted = FittedGraph(backend, *grown, old.dtype, old.origin)
+
+    def _fit_as_queries(self, slots: np.ndarray) -> np.ndarray:
+        """Hiding a cluster's only entry would lose a query that no ``itopk_size`` wins back."""
+        is_entry = np.isin(slots, self._fitted.entries)
+        return slots if is_entry.all() else slots[~is_entry]
 
     def _knobs(self, k: int) -> dict[str, Knob]:
         if self.itopk_size != "auto":
             return {}
-        return {"itopk_size": Knob(k, self.n_samples_fit_, 1.0)}
+        return {"itopk_size": Knob(k, self._fitted.n_slots, 1.0)}
 
-    def _walk(self, k: int, tuned: Setting) -> Walk:
+    def _walk(self, fitted: FittedGraph, k: int, tuned: Setting) -> Walk:
         wanted = tuned["itopk_size"] if self.itopk_size == "auto" else int(self.itopk_size)
-        size = min(max(wanted, k), self.n_samples_fit_)
-        n_candidates = candidates_for(self._fitted.compression.kind, k, size)
+        size = min(max(wanted, k), fitted.n_slots)
+        n_candidates = candidates_for(fitted.compression.kind, k, size)
         width = None if self.search_width == "auto" else min(int(self.search_width), size)
         return Walk(size, n_candidates, width, self.search_algo, self._falls_back)
 
-    def _searcher(self, structure: Graph, k: int, tuned: Setting, spare: int) -> Search:
-        walk = self._walk(k + spare, tuned)
+    def _searcher(
+        self, fitted: FittedGraph, structure: Graph, k: int, tuned: Setting, spare: int
+    ) -> Search:
+        walk = self._walk(fitted, k + spare, tuned)
         return lambda queries: structure.search(queries, k + spare, walk)
+
+    def _searcher_among(
+        self, fitted: FittedGraph, structure: Graph, k: int, tuned: Setting, allowed: Subset
+    ) -> tuple[Search, Effort]:
+        usual = self._walk(fitted, k, tuned)
+        size, fewest = widened_walk(usual.itopk_size, fitted.n_slots, allowed.count)
+        walk = usual._replace(itopk_size=size, fewest_allowed=fewest)
+        return (
+            lambda queries: structure.search(queries, k, walk, allowed=allowed),
+            Effort("graph", size * fitted.edges.shape[1], size),
+        )
 
     def _rows_as_queries(self, backend: Backend, X: Any, own: np.ndarray, dtype: np.dtype) -> Array:
         return stand_in_queries(backend, self._fitted.vectors, self._fitted.edges, own, dtype)
@@ -249,6 +288,6 @@ class CAGRAIndex(BaseIndex):
         backend, graph = self._fitted.placed(self._backend_after_pickle)
         hidden = backend.asarray(own[:, None], np.int32).reshape(-1)
         # Hiding a row can cut a small graph in two, which says nothing about real queries.
-        walk = self._walk(k, tuned)._replace(falls_back=True)
+        walk = self._walk(self._fitted, k, tuned)._replace(falls_back=True)
         distances, indices = map(backend.to_numpy, graph.search(queries, k, walk, hidden))
         return distances, indices

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,16 @@ from sklearn.neighbors import VALID_METRICS, BallTree, KDTree
 
 from .. import _parameters as rules
 from .._algorithms import exact
-from .._backends.protocol import Array, Backend, BadValueError, ExactIndex, Metric, Precision
+from .._algorithms.filtering import Effort, Search
+from .._backends.protocol import (
+    Array,
+    Backend,
+    BadValueError,
+    ExactIndex,
+    Metric,
+    Precision,
+    Subset,
+)
 from .._config import resolve_precision
 from .._devices import select_backend
 from .._interchange import Origin, origin_of
@@ -22,6 +32,7 @@ from .._persistence import SaveMixin
 from .._validation import check_rows, dense_batches, forget, reworded, working_dtype
 from ._base import KNeighborsMixin
 from ._delegate import Delegate, why_delegated
+from ._filtered import search_filtered
 from ._fitted import FittedRows
 
 
@@ -138,8 +149,9 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
             distances, indices = map(np.concatenate, zip(*parts, strict=True))
             return distances, indices
         precision = self._resolve_precision()
-        backend, index = self._fitted.placed(self._backend_after_pickle)
-        origin = self._fitted.origin if X is None else origin_of(X)
+        fitted = self._fitted
+        backend, index = fitted.placed(self._backend_after_pickle)
+        origin = fitted.origin if X is None else origin_of(X)
         with backend.scope(X):
             if X is None:
                 dtype = index.rows.dtype
@@ -148,7 +160,15 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
                 dtype = working_dtype(X, index.rows)
             to_host = as_numpy or origin.gpu is None
             try:
-                found = exact.kneighbors(backend, index, X, dtype, k, precision, to_host=to_host)
+                if filter is None and fitted.changes is None:
+                    found = exact.kneighbors(
+                        backend, index, X, dtype, k, precision, to_host=to_host
+                    )
+                else:
+                    plan = partial(_plan, backend, index, precision)
+                    found = search_filtered(
+                        backend, fitted, plan, X, dtype, k, filter, to_host=to_host
+                    )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, index.metric) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
@@ -161,6 +181,13 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
         return tags
 
 
+def _plan(
+    backend: Backend, index: ExactIndex, precision: Precision, k: int, allowed: Subset | None
+) -> tuple[Search, Effort]:
+    effort = Effort("rows", len(index.rows))
+    return lambda queries: backend.knn(index, queries, k, precision, allowed), effort
+
+
 def _rows_of(X: Any) -> Any:
     """Return the rows inside a fitted estimator or a tree, and anything else as it is."""
     if isinstance(X, KDTree | BallTree):
@@ -169,8 +196,12 @@ def _rows_of(X: Any) -> Any:
         return X
     if isinstance(X, BaseExact) and X._delegate is not None:
         X = X._delegate.model
-    if isinstance(fitted := getattr(X, "_fitted", None), FittedRows):
-        return fitted.to_numpy() if fitted.origin.gpu is None else fitted.rows
+    if isinstance(X, BaseExact) and hasattr(X, "_fitted"):
+        if X._changes() is not None:
+            X._settled()  # which leaves just the live rows, or a removed one if there are none
+        fitted = X._fitted
+        rows = fitted.to_numpy() if fitted.origin.gpu is None else fitted.vectors
+        return rows[: fitted.all_changes().n_live]
     if hasattr(X, "_fit_X"):  # scikit-learn's estimators have no public way to their rows
         return X._fit_X
     raise ValueError(f"X is a {type(X).__name__} with no fitted rows to take.")

@@ -5,12 +5,17 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from .._algorithms.changes import Changes, prepared_bytes
+from .._algorithms.ivf import Store
+from .._algorithms.joined import Piece
+from .._algorithms.upkeep import History
 from .._backends.protocol import Backend, ExactIndex, Metric, Quantiser, Space
 from .._interchange import HOST, Origin
+from .._validation import storage_dtype, working_dtype
 
 Structure = TypeVar("Structure")
 
@@ -26,16 +31,31 @@ class Fitted(ABC, Generic[Structure]):
     """The structure that a backend searches, with its metric and the origin of its rows.
 
     A pickle holds only host arrays, so it opens on any machine and touches no GPU. The first query
-    after that makes the structure from them.
+    after that makes the structure from them. An update makes a new `Fitted`, and leaves this one
+    to the queries that are using it.
     """
+
+    vectors: Any | None
+    """The row in each slot, if those are kept."""
+    store: Store = "device"
+    n_slots: int
+    dtype: np.dtype
+    """The `working_dtype` of all the rows."""
 
     def __init__(
         self, metric: Metric, origin: Origin, placed: tuple[Backend, Structure] | None
     ) -> None:
         self.metric = metric
         self.origin = origin
+        self.changes: Changes | None = None
+        self.history = History()
+        self.updating = threading.RLock()
         self._placed = placed
         self._lock = threading.Lock()
+
+    @abstractmethod
+    def _structure_bytes(self, structure: Structure) -> int:
+        """Return the bytes that are held besides the vectors."""
 
     @abstractmethod
     def _place(self, backend: Backend) -> Structure:
@@ -56,8 +76,53 @@ class Fitted(ABC, Generic[Structure]):
                 if self._placed is None:
                     backend = choose_backend()
                     with backend.scope(None):
-                        self._placed = backend, self._place(backend)
+                        changes = self.changes and self.changes.placed(backend)
+                        structure = self._place(backend)
+                    self.changes, self._placed = changes, (backend, structure)
         return self._placed
+
+    def replaced(self, **attributes: Any) -> Self:
+        """Return a copy with some other attributes, which shares the placed structure."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **attributes)
+        return other
+
+    @property
+    def tail_share(self) -> float:
+        """The new rows for each slot that are searched exactly, to put off a new structure."""
+        return 1 / 16 if self.store == "host" else 1 / 128
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        """The type of the vectors and of the tail."""
+        return self.dtype if self.vectors is None else self.vectors.dtype
+
+    def dtype_to_store(self, X: Any) -> np.dtype:
+        """Return the narrowest type that new rows may be kept in."""
+        return storage_dtype(X)
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that is held, once placed."""
+        assert self._placed is not None
+        held = (part.nbytes for part in (self.vectors, self.changes) if part is not None)
+        return int(sum(held)) + self._structure_bytes(self._placed[1])
+
+    def all_changes(self) -> Changes:
+        """Return the changes, even if there are none."""
+        return self.changes or Changes.none(self.n_slots)
+
+    def source(self) -> Any:
+        """Return the vectors or, once placed, what can be indexed in their stead."""
+        return self.vectors
+
+    def pieces(self, live: bool) -> list[Piece]:
+        """Return the rows of the structure and then of any tail: all, or just the ``live`` ones."""
+        main, recent, tail = self.all_changes()
+        pieces = [Piece(self.source(), main.live() if live else None)]
+        if tail is not None:
+            pieces.append(Piece(tail.rows, recent.live() if live else None))
+        return pieces
 
     def _on_host(self, array: Any) -> np.ndarray:
         if self._placed is None or isinstance(array, np.ndarray):
@@ -70,7 +135,12 @@ class Fitted(ABC, Generic[Structure]):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            return {"format": _FORMAT, "metric": tuple(self.metric), **self._state()}
+            state = {"format": _FORMAT, "metric": tuple(self.metric), **self._state()}
+            if self.changes is not None:
+                state["changes"] = self.changes.state(self._on_host)
+        if self.history != History():
+            state["history"] = self.history._asdict()
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _FORMAT:
@@ -80,27 +150,46 @@ class Fitted(ABC, Generic[Structure]):
             )
         Fitted.__init__(self, Metric(*state["metric"]), HOST, None)
         self._restore(state)
+        if "changes" in state:
+            self.changes = Changes.restore(self.n_slots, state["changes"])
+        self.history = History(**state.get("history", {}))
 
 
 class FittedRows(Fitted[ExactIndex]):
     """The rows of an exact estimator. A pickle holds them alone."""
 
+    vectors: Any
+
     def __init__(self, backend: Backend, index: ExactIndex, origin: Origin) -> None:
         super().__init__(index.metric, origin, (backend, index))
-        self.rows = index.rows
+        self._hold(index.rows)
+
+    @property
+    def tail_share(self) -> float:
+        """A tail is searched as fast as the other rows are."""
+        return 1 / 8
+
+    def dtype_to_store(self, X: Any) -> np.dtype:
+        return working_dtype(X)
+
+    def _hold(self, rows: Any) -> None:
+        self.vectors, self.n_slots, self.dtype = rows, len(rows), rows.dtype
+
+    def _structure_bytes(self, structure: ExactIndex) -> int:
+        return prepared_bytes(structure)
 
     def to_numpy(self) -> np.ndarray:
         """Return the rows on the host."""
         with self._lock:
-            return self._on_host(self.rows)
+            return self._on_host(self.vectors)
 
     def _place(self, backend: Backend) -> ExactIndex:
-        index = backend.prepare(backend.asarray(self.rows, self.rows.dtype), self.metric)
-        self.rows = index.rows
+        index = backend.prepare(backend.asarray(self.vectors, self.vectors.dtype), self.metric)
+        self._hold(index.rows)
         return index
 
     def _state(self) -> dict[str, Any]:
-        return {"rows": self._on_host(self.rows)}
+        return {"rows": self._on_host(self.vectors)}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self.rows = state["rows"]
+        self._hold(state["rows"])

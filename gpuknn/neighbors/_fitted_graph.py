@@ -15,21 +15,32 @@ from ._fitted import Fitted, fields_after_first
 class FittedGraph(Fitted[Graph]):
     """The rows, their edges and entries, and how to compress them. A pickle holds no codes."""
 
+    vectors: Any
+
     def __init__(
         self, backend: Backend, graph: Graph, parts: GraphParts, dtype: np.dtype, origin: Origin
     ) -> None:
         super().__init__(parts.compression.space.metric, origin, (backend, graph))
         self.vectors, self.edges, self.entries, self.compression = parts
-        self.dtype = dtype
+        self.n_slots, self.dtype = len(self.vectors), dtype
 
-    def rows(self) -> Any:
-        """Return the vectors."""
-        return self.vectors
+    def parts(self) -> GraphParts:
+        """Return what the graph is made from."""
+        return GraphParts(self.vectors, self.edges, self.entries, self.compression)
 
-    def edges_on_host(self) -> np.ndarray:
-        """Return the edges on the host."""
+    def edge_numbers(self) -> np.ndarray:
+        """Return, on the host, the rows that each row number has an edge to, or -1 for none."""
         with self._lock:
-            return self._on_host(self.edges)
+            edges = self._on_host(self.edges).astype(np.int64)
+        if self.changes is None:
+            return edges
+        numbers = self.changes.main.numbers_at()
+        lines = np.full((self.changes.n_numbers, edges.shape[1]), -1, np.int64)
+        lines[numbers] = numbers[edges]
+        return lines
+
+    def _structure_bytes(self, structure: Graph) -> int:
+        return structure.nbytes + int(self.edges.nbytes)
 
     def _place(self, backend: Backend) -> Graph:
         vectors = backend.asarray(self.vectors, self.vectors.dtype)
@@ -58,4 +69,4 @@ class FittedGraph(Fitted[Graph]):
         space = Space(self.metric, **state["space"])
         quantiser = state["quantiser"] and Quantiser(space, **state["quantiser"])
         self.compression = Compression(space=space, quantiser=quantiser, **state["compression"])
-        self.dtype = np.dtype(state["dtype"])
+        self.n_slots, self.dtype = len(self.vectors), np.dtype(state["dtype"])

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._algorithms.ivf import DecodedRows, Store, restore_lists
 from .._backends.protocol import Array, Backend, Codes, Lists, Quantiser, Space
+from .._devices import select_backend
 from .._interchange import Origin
 from ._fitted import Fitted, fields_after_first
 
@@ -29,7 +30,7 @@ class FittedLists(Fitted[Lists]):
         self.quantiser = quantiser
         self.vectors = vectors
         self.store = store
-        self.dtype = dtype
+        self.n_slots, self.dtype = int(lists.sizes.sum()), dtype
         self._pickled_codes: Codes | None = None
 
     @property
@@ -39,17 +40,42 @@ class FittedLists(Fitted[Lists]):
         return self._placed[1]
 
     def sizes(self) -> np.ndarray:
-        """Return each list's number of rows."""
+        """Return each list's live rows, with those that wait in the tail to join it."""
         with self._lock:
-            if self._pickled_codes is None:
-                return self.lists.sizes.astype(np.int64)
-            return np.bincount(self._pickled_codes.labels, minlength=len(self.quantiser.centres))
+            main, recent, tail = self.all_changes()
+            if self._pickled_codes is None and main.alive is None:
+                sizes = self.lists.sizes.astype(np.int64)
+            else:
+                sizes = self._count(self._labels()[main.live_mask()])
+            if tail is None:
+                return sizes
+            coder = select_backend("cpu").coder(self.quantiser._replace(codebooks=None))
+            return sizes + self._count(
+                coder.encode(self._on_host(tail.rows)).labels[recent.live_mask()]
+            )
 
-    def rows(self) -> Any:
+    def source(self) -> Any:
         """Return the vectors, or else the decoded rows."""
         if self.vectors is None:
-            return DecodedRows(self.quantiser, self._codes(), self.dtype)
+            return DecodedRows(self.quantiser, self._codes, self.n_slots, self.dtype)
         return self.vectors
+
+    def _count(self, labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels, minlength=len(self.quantiser.centres))
+
+    def _labels(self) -> np.ndarray:
+        if self._placed is None:
+            return np.asarray(self._codes().labels)
+        backend, lists = self._placed
+        labels = np.empty(self.n_slots, np.int32)
+        with backend.scope(None):
+            labels[lists.order()] = np.arange(len(lists.sizes)).repeat(lists.sizes)
+        return labels
+
+    def _structure_bytes(self, structure: Lists) -> int:
+        space, centres, _, codebooks = self.quantiser
+        learnt = (array for array in (space.rotation, centres, codebooks) if array is not None)
+        return structure.nbytes + sum(array.nbytes for array in learnt)
 
     def _codes(self) -> Codes:
         if self._placed is None:
@@ -81,3 +107,4 @@ class FittedLists(Fitted[Lists]):
         self.store = state["store"]
         self.dtype = np.dtype(state["dtype"])
         self._pickled_codes = Codes(**state["codes"])
+        self.n_slots = len(self._pickled_codes.labels)

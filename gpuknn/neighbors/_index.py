@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol, Self, TypeAlias
+from functools import partial
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -15,12 +17,15 @@ from sklearn.utils.validation import check_is_fitted
 from .. import _parameters as rules
 from .._algorithms.batches import batch_size, needs_no_copy, query_bytes, search_in_batches
 from .._algorithms.calibration import Knob, Schedule, Setting, calibrate, plan_queries, setting_at
+from .._algorithms.filtering import Effort, Search
+from .._algorithms.ivf import Store
 from .._algorithms.recall import find_truths, without_own
 from .._algorithms.sampling import Split, gather
-from .._backends.protocol import Array, Backend, BadValueError, Metric
+from .._backends.protocol import Array, Backend, BadValueError, Metric, Subset
 from .._devices import select_backend
 from .._interchange import Origin, origin_of
 from .._metrics import resolve_metric
+from .._persistence import SaveMixin
 from .._validation import (
     check_rows,
     reworded,
@@ -28,32 +33,26 @@ from .._validation import (
     unchanged_on_failure,
     working_dtype,
 )
+from ._filtered import search_filtered
+from ._fitted import Fitted
 from ._updates import IndexMixin
 
 Rules: TypeAlias = dict[str, tuple[rules.Rule, ...]]
-Search: TypeAlias = Callable[[Array], tuple[Array, Array]]
 
 _METRICS = ("cosine", "euclidean", "inner_product", "l2", "sqeuclidean")
 
 
-class FittedIndex(Protocol):
-    """The `Fitted` of an approximate index."""
-
-    metric: Metric
-    origin: Origin
-    dtype: np.dtype
-    """The `working_dtype` of the fitted rows."""
-    vectors: Any | None
-    """The rows themselves, if they are kept."""
-
-    def placed(self, choose_backend: Callable[[], Backend]) -> tuple[Backend, Any]:
-        """See `Fitted.placed`."""
-
-    def rows(self) -> Any:
-        """Return the vectors or, once placed, what can be sliced in their stead."""
+def warn(message: str) -> None:
+    """Warn from the line that called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
 
 
-class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, BaseEstimator):
+class BaseIndex(
+    ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, SaveMixin, BaseEstimator
+):
     """An approximate index, over a subclass's structure and the knobs of its search."""
 
     _recall_knob: ClassVar[str]
@@ -78,14 +77,15 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, B
     n_jobs: int | None
     device: str
     recall_: float | None
-    _fitted: FittedIndex
 
     @abstractmethod
     def _build(
         self,
         backend: Backend,
         X: Any,
+        metric: Metric,
         origin: Origin,
+        store: Store,
         split: Split,
         random_state: np.random.RandomState,
     ) -> None:
@@ -96,11 +96,25 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, B
         """Return the knobs that the parameters leave to calibration."""
 
     @abstractmethod
-    def _searcher(self, structure: Any, k: int, tuned: Setting, spare: int) -> Search:
+    def _searcher(self, fitted: Any, structure: Any, k: int, tuned: Setting, spare: int) -> Search:
         """Return the search for ``k`` rows, and ``spare`` more that make room for the query's own.
 
         Explicit parameters win over the ``tuned`` values.
         """
+
+    @abstractmethod
+    def _searcher_among(
+        self, fitted: Any, structure: Any, k: int, tuned: Setting, allowed: Subset
+    ) -> tuple[Search, Effort]:
+        """Likewise for some slots, widened to keep the recall, with what that takes."""
+
+    def _wanted_store(self) -> Store:
+        """Return where `fit` keeps the rows themselves."""
+        return "device"
+
+    def _fit_as_queries(self, slots: np.ndarray) -> np.ndarray:
+        """Return those of some slots, and at least one, whose rows can measure recall."""
+        return slots
 
     def _returns_estimates(self) -> bool:
         """Whether a search's distances are not the true ones."""
@@ -136,23 +150,24 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, B
             self.device_ = backend.name
             self.effective_metric_ = metric.name
             self.effective_metric_params_: dict[str, Any] = {}
-            self.n_samples_fit_ = self._n_features_out = len(X)
+            self._count_numbers(len(X))
             self.recall_ = None
-            self._held_out = split.held_out()
             self._schedule: Schedule = {}
             try:
-                self._build(backend, X, origin, split, random_state)
+                self._build(backend, X, metric, origin, self._wanted_store(), split, random_state)
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, working_dtype(X), metric) from None
+            self._held_out = self._fit_as_queries(split.held_out())
             if self._awaits_calibration():
-                self._calibrate_on_rows(X)
+                self._calibrate_on_rows(X, self._held_out)
         return self
 
     def tune(self, queries: Any, target_recall: float | None = None) -> Self:
         """Calibrate the search parameters that are ``"auto"`` again, on real queries.
 
         Explicit parameters are left as they are. This sets ``recall_``, and warns if the target is
-        out of reach. It needs the stored vectors.
+        out of reach. It needs the stored vectors. When `add` or `remove` calibrates again, it keeps
+        this target, and goes no lower than these settings.
 
         Parameters
         ----------
@@ -171,17 +186,21 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, B
         self._check_search_parameters()
         target = self.target_recall if target_recall is None else target_recall
         rules.check_parameter("tune", "target_recall", target, rules.SHARE)
-        backend, _ = self._fitted.placed(self._backend_after_pickle)
-        vectors, origin = self._vectors_for("tune"), origin_of(queries)
-        with backend.scope(queries):
+        backend, origin = self._backend_for("tune"), origin_of(queries)
+        with backend.scope(queries), self._draft() as draft:
+            fitted, vectors = self._fitted, self._vectors_for("tune")
             queries = check_rows(self, queries, origin, reset=False)
-            dtype = working_dtype(queries, self._fitted)
+            dtype = working_dtype(queries, fitted)
             # The queries may be sorted, and some measurements take only the first few.
             order = Split(len(queries), np.random.RandomState(0)).walk(len(queries))
             try:
-                self._calibrate(vectors, queries, order, dtype, target, are_rows=False)
+                draft._calibrate(vectors, queries, order, dtype, target, are_rows=False)
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, self._fitted.metric) from None
+                raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
+            history = fitted.history._replace(
+                target=float(target), floor=draft._schedule, n_floor=fitted.n_slots
+            )
+            draft._fitted = fitted.replaced(history=history)
         return self
 
     def transform(self, X: Any) -> Any:
@@ -251,23 +270,50 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, B
         backend, structure = fitted.placed(self._backend_after_pickle)
         origin = fitted.origin if drop_self else origin_of(X)
         with backend.scope(X):
-            X = fitted.rows() if drop_self else check_rows(self, X, origin, reset=False)
+            if drop_self:
+                dtype = fitted.dtype
+            else:
+                X = check_rows(self, X, origin, reset=False)
+                dtype = working_dtype(X, fitted)
             if self._awaits_calibration():
-                self._check_parameters()
-                self._calibrate_on_rows(self._vectors_for(f"{self._recall_knob}='auto'"))
-            dtype, to_host = working_dtype(X, fitted), as_numpy or origin.gpu is None
-            size, width = X.shape
-            # A GPU is fastest when it sees all the queries, and bounds its own workspace.
-            if size > 1 and (to_host or not needs_no_copy(X, dtype)):
-                size = batch_size(size, query_bytes(width, dtype, k))
-            search = self._searcher(structure, k, setting_at(self._schedule, k), drop_self)
+                self._calibrate_late()
+            tuned, to_host = setting_at(self._schedule, k), as_numpy or origin.gpu is None
             try:
-                found = search_in_batches(
-                    backend, search, X, dtype, k, size, drop_self=drop_self, to_host=to_host
-                )
+                if filter is None and fitted.changes is None:
+                    search = self._searcher(fitted, structure, k, tuned, drop_self)
+                    queries: Any = fitted.source() if drop_self else X
+                    size, width = queries.shape
+                    # A GPU is fastest when it sees all the queries, and bounds its own workspace.
+                    if size > 1 and (to_host or not needs_no_copy(queries, dtype)):
+                        size = batch_size(size, query_bytes(width, dtype, k))
+                    found = search_in_batches(
+                        backend,
+                        search,
+                        queries,
+                        dtype,
+                        k,
+                        size,
+                        drop_self=drop_self,
+                        to_host=to_host,
+                    )
+                else:
+                    plan = partial(self._plan, fitted, structure, tuned)
+                    found = search_filtered(
+                        backend, fitted, plan, X, dtype, k, filter, to_host=to_host
+                    )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
+
+    def _plan(
+        self, fitted: Fitted[Any], structure: Any, tuned: Setting, k: int, allowed: Subset | None
+    ) -> tuple[Search, Effort | None]:
+        if allowed is None:
+            return self._searcher(fitted, structure, k, tuned, 0), None
+        return self._searcher_among(fitted, structure, k, tuned, allowed)
+
+    def _count_numbers(self, count: int) -> None:
+        self.n_samples_fit_ = self._n_features_out = count
 
     def _awaits_calibration(self) -> bool:
         name = self._recall_knob
@@ -282,9 +328,16 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, B
             )
         return self._fitted.vectors
 
-    def _calibrate_on_rows(self, X: Any) -> None:
-        dtype, target = self._fitted.dtype, self.target_recall
-        self._calibrate(X, X, self._held_out, dtype, target, are_rows=len(X) > 1)
+    def _calibrate_late(self) -> None:
+        self._check_parameters()
+        with self._fitted.updating:
+            vectors = self._vectors_for(f"{self._recall_knob}='auto'")
+            if self._awaits_calibration():
+                self._calibrate_on_rows(vectors, self._held_out)
+
+    def _calibrate_on_rows(self, X: Any, slots: np.ndarray, target: float | None = None) -> None:
+        dtype, target = self._fitted.dtype, target or self.target_recall
+        self._calibrate(X, X, slots, dtype, target, are_rows=len(X) > 1)
 
     def _calibrate(
         self,
@@ -297,10 +350,30 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, B
         are_rows: bool,
     ) -> None:
         """Tune the index of ``X`` with some rows of ``source``, which may be ``X`` itself."""
-        backend, _ = self._fitted.placed(self._backend_after_pickle)
         most_k = len(X) - are_rows
         k = min(int(self.n_neighbors), most_k)
         counts = plan_queries(k, most_k, len(numbers))
+        measure = self._measurer(X, source, numbers, dtype, counts, are_rows=are_rows)
+        schedule, recall = calibrate(counts, self._knobs, measure, float(target))
+        if recall < target:
+            warn(
+                f"{type(self).__name__} cannot reach target_recall={target}: it finds "
+                f"{recall:.3f} of the {k} nearest neighbours. {self._advice()}"
+            )
+        self._schedule, self.recall_ = schedule, recall
+
+    def _measurer(
+        self,
+        X: Any,
+        source: Any,
+        numbers: np.ndarray,
+        dtype: np.dtype,
+        counts: dict[int, int],
+        *,
+        are_rows: bool,
+    ) -> Callable[[int, Setting], np.ndarray]:
+        """Return what gives the recalls of the first ``counts[k]`` queries, at a setting for k."""
+        backend, _ = self._fitted.placed(self._backend_after_pickle)
         take = self._rows_as_queries if are_rows else gather
         queries = take(backend, source, numbers[: max(counts.values())], dtype)
         own, metric = numbers if are_rows else None, self._fitted.metric
@@ -311,15 +384,7 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, B
             distances, indices = self._trial(queries[: counts[k]], rows, k, setting)
             return truths[k].recalls(None if self._returns_estimates() else distances, indices)
 
-        schedule, recall = calibrate(counts, self._knobs, measure, float(target))
-        if recall < target:
-            warnings.warn(
-                f"{type(self).__name__} cannot reach target_recall={target}: it finds "
-                f"{recall:.3f} of the {k} nearest neighbours. {self._advice()}",
-                UserWarning,
-                stacklevel=3 + are_rows,
-            )
-        self._schedule, self.recall_ = schedule, recall
+        return measure
 
     def _rows_as_queries(self, backend: Backend, X: Any, own: np.ndarray, dtype: np.dtype) -> Array:
         """Return a query to calibrate with for each of the fitted rows ``own``."""
@@ -330,7 +395,7 @@ class BaseIndex(ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, B
     ) -> tuple[np.ndarray, np.ndarray]:
         """Answer on the host. If the queries are the rows ``own``, they do not find themselves."""
         backend, structure = self._fitted.placed(self._backend_after_pickle)
-        found = self._searcher(structure, k, tuned, own is not None)(queries)
+        found = self._searcher(self._fitted, structure, k, tuned, own is not None)(queries)
         distances, indices = map(backend.to_numpy, found)
         return (distances, indices) if own is None else without_own(distances, indices, own)
 

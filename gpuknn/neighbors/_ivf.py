@@ -9,18 +9,20 @@ import numpy as np
 
 from .. import _parameters as rules
 from .._algorithms.calibration import Knob, Setting, setting_at
-from .._algorithms.ivf import Store, fill_lists
+from .._algorithms.filtering import Effort, Search, widened_probes
+from .._algorithms.ivf import Store, extend_lists, fill_lists
+from .._algorithms.joined import JoinedRows
 from .._algorithms.quantiser import Layout, train_quantiser, usual_lists
 from .._algorithms.sampling import Split
-from .._backends.protocol import Backend, Lists
+from .._backends.protocol import Backend, Lists, Metric, Subset
 from .._interchange import Origin
-from .._metrics import resolve_metric
 from .._validation import storage_dtype, working_dtype
 from ._fitted_lists import FittedLists
-from ._index import BaseIndex, Rules, Search
+from ._growing import GrowingIndex
+from ._index import BaseIndex, Rules
 
 
-class BaseIVF(BaseIndex):
+class BaseIVF(GrowingIndex):
     """An index that divides its rows among lists, and scans those nearest to a query."""
 
     _recall_knob = "n_probes"
@@ -32,8 +34,8 @@ class BaseIVF(BaseIndex):
     _fitted: FittedLists
 
     @abstractmethod
-    def _encoding(self, n_lists: int, width: int) -> tuple[Layout, Store]:
-        """Return how the rows are encoded, and where their vectors are kept."""
+    def _layout(self, n_lists: int, width: int) -> Layout:
+        """Return how the rows are encoded."""
 
     @abstractmethod
     def _candidates(self, k: int, tuned: Setting) -> int | None:
@@ -47,38 +49,72 @@ class BaseIVF(BaseIndex):
 
     @property
     def list_sizes_(self) -> Any:
-        """The number of rows in each list."""
+        """The number of live rows in each list."""
         return self._fitted.origin.deliver(self._fitted.sizes())
 
     def _build(
         self,
         backend: Backend,
         X: Any,
+        metric: Metric,
         origin: Origin,
+        store: Store,
         split: Split,
         random_state: np.random.RandomState,
     ) -> None:
         n_rows, width = X.shape
         wanted = usual_lists(n_rows) if self.n_lists == "auto" else int(self.n_lists)
         self.n_lists_ = min(wanted, n_rows)
-        layout, store = self._encoding(self.n_lists_, width)
-        metric, dtype = resolve_metric(self.metric), storage_dtype(X)
+        layout, dtype = self._layout(self.n_lists_, width), storage_dtype(X)
         quantiser = train_quantiser(backend, X, dtype, metric, layout, split, random_state)
         filled = fill_lists(backend, quantiser, X, dtype, store)
         self._fitted = FittedLists(backend, quantiser, *filled, store, working_dtype(X), origin)
+
+    def _can_extend(self, n_rows: int, drops_rows: bool) -> bool:
+        wanted = self.n_lists_ if self.n_lists == "auto" else int(self.n_lists)
+        return self.n_lists_ == min(wanted, n_rows)
+
+    def _extend(
+        self,
+        backend: Backend,
+        rows: JoinedRows,
+        kept: np.ndarray | None,
+        n_new: int,
+        random_state: np.random.RandomState,
+    ) -> None:
+        old = self._fitted
+        filled = extend_lists(backend, old.quantiser, old.lists, rows, kept, n_new, old.store)
+        self._fitted = FittedLists(
+            backend, old.quantiser, *filled, old.store, old.dtype, old.origin
+        )
 
     def _knobs(self, k: int) -> dict[str, Knob]:
         """The unit of cost is the scan of one row."""
         if self.n_probes != "auto":
             return {}
-        return {"n_probes": Knob(1, self.n_lists_, self.n_samples_fit_ / self.n_lists_)}
+        return {"n_probes": Knob(1, self.n_lists_, self._fitted.n_slots / self.n_lists_)}
 
     def _probes(self, tuned: Setting) -> int:
         wanted = tuned["n_probes"] if self.n_probes == "auto" else int(self.n_probes)
         return min(wanted, self.n_lists_)
 
-    def _searcher(self, structure: Lists, k: int, tuned: Setting, spare: int) -> Search:
+    def _searcher(
+        self, fitted: FittedLists, structure: Lists, k: int, tuned: Setting, spare: int
+    ) -> Search:
         n_probes, candidates = self._probes(tuned), self._candidates(k, tuned)
         if candidates is not None:
-            candidates = min(candidates + spare, self.n_samples_fit_)
+            candidates = min(candidates + spare, fitted.n_slots)
         return lambda queries: structure.search(queries, k + spare, n_probes, candidates)
+
+    def _searcher_among(
+        self, fitted: FittedLists, structure: Lists, k: int, tuned: Setting, allowed: Subset
+    ) -> tuple[Search, Effort]:
+        n_rows, n_lists = fitted.n_slots, len(structure.sizes)
+        n_probes, fewest = widened_probes(self._probes(tuned), n_lists, n_rows, allowed.count)
+        candidates = self._candidates(k, tuned)
+        if candidates is not None:
+            candidates = min(candidates, allowed.count)
+        return (
+            lambda queries: structure.search(queries, k, n_probes, candidates, allowed, fewest),
+            Effort("lists", n_probes * n_rows // n_lists),
+        )

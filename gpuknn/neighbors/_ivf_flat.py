@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._algorithms.calibration import Setting
-from .._algorithms.ivf import Store, fewest_candidates
+from .._algorithms.ivf import fewest_candidates
 from .._algorithms.quantiser import Layout
 from ._ivf import BaseIVF
 
@@ -44,7 +44,7 @@ class IVFFlatIndex(BaseIVF):
     n_lists_ : int
         The number of lists, which is at most the number of rows.
     list_sizes_ : array of shape (n_lists_,)
-        The number of rows in each list.
+        The number of live rows in each list.
     n_probes_ : int
         The lists that a query for ``n_neighbors`` probes.
     recall_ : float or None
@@ -60,7 +60,9 @@ class IVFFlatIndex(BaseIVF):
     feature_names_in_ : ndarray of shape (n_features_in_,)
         The column names, if ``X`` had names that are all strings.
     n_samples_fit_ : int
-        The number of fitted rows.
+        The row numbers that `fit` and `add` have handed out.
+    n_samples_live_ : int
+        How many of those rows have not been removed.
 
     Examples
     --------
@@ -93,8 +95,8 @@ class IVFFlatIndex(BaseIVF):
         self.n_jobs = n_jobs
         self.device = device
 
-    def _encoding(self, n_lists: int, width: int) -> tuple[Layout, Store]:
-        return Layout(n_lists), "device"
+    def _layout(self, n_lists: int, width: int) -> Layout:
+        return Layout(n_lists)
 
     def _candidates(self, k: int, tuned: Setting) -> int:
         return fewest_candidates(k)

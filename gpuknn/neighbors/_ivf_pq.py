@@ -71,7 +71,7 @@ class IVFPQIndex(BaseIVF):
     n_lists_ : int
         The number of lists, which is at most the number of rows.
     list_sizes_ : array of shape (n_lists_,)
-        The number of rows in each list.
+        The number of live rows in each list.
     n_probes_ : int
         The lists that a query for ``n_neighbors`` probes.
     pq_dim_ : int
@@ -91,7 +91,9 @@ class IVFPQIndex(BaseIVF):
     feature_names_in_ : ndarray of shape (n_features_in_,)
         The column names, if ``X`` had names that are all strings.
     n_samples_fit_ : int
-        The number of fitted rows.
+        The row numbers that `fit` and `add` have handed out.
+    n_samples_live_ : int
+        How many of those rows have not been removed.
 
     Examples
     --------
@@ -149,9 +151,10 @@ class IVFPQIndex(BaseIVF):
     @property
     def refine_ratio_(self) -> float | None:
         """The candidates for each neighbour in a query for ``n_neighbors``."""
-        k = min(self.n_neighbors, self.n_samples_fit_)
+        n_rows = self._fitted.n_slots
+        k = min(self.n_neighbors, n_rows)
         candidates = self._candidates(k, setting_at(self._schedule, k))
-        return None if candidates is None else min(candidates, self.n_samples_fit_) / k
+        return None if candidates is None else min(candidates, n_rows) / k
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -169,9 +172,12 @@ class IVFPQIndex(BaseIVF):
                 "store_vectors='device' or 'host'."
             )
 
-    def _encoding(self, n_lists: int, width: int) -> tuple[Layout, Store]:
+    def _wanted_store(self) -> Store:
+        return self.store_vectors
+
+    def _layout(self, n_lists: int, width: int) -> Layout:
         parts = usual_parts(width) if self.pq_dim == "auto" else min(int(self.pq_dim), width)
-        return Layout(n_lists, parts, int(self.pq_bits)), self.store_vectors
+        return Layout(n_lists, parts, int(self.pq_bits))
 
     def _returns_estimates(self) -> bool:
         return self.refine_ratio is None or self._fitted.store is None
@@ -179,7 +185,7 @@ class IVFPQIndex(BaseIVF):
     def _knobs(self, k: int) -> dict[str, Knob]:
         knobs, store = super()._knobs(k), self._fitted.store
         if self.refine_ratio == "auto" and store is not None:
-            most = min(max(_MOST_RATIO * k, _MOST_CANDIDATES), self.n_samples_fit_)
+            most = min(max(_MOST_RATIO * k, _MOST_CANDIDATES), self._fitted.n_slots)
             least = min(fewest_candidates(k), most)
             # Too few probes lose the farthest neighbours, but too few candidates lose any of them,
             # even a query's own row.

@@ -14,7 +14,7 @@ from .._algorithms.radius import in_row_order, join, radius_neighbors
 from .._backends.protocol import BadValueError, Within
 from .._interchange import HOST, Origin, on_host
 from .._validation import check_rows, check_sparse, reworded, working_dtype
-from ._base import check_mode, csr_graph
+from ._base import check_mode, csr_graph, line_starts
 from ._exact import BaseExact
 from ._ragged import RaggedArray, object_arrays
 
@@ -103,7 +103,8 @@ class BaseRadius(BaseExact):
         has_distances = mode == "distance"
         found = self._within(X, radius, HOST, sort=sort_results and has_distances)
         values = found.distances if has_distances else np.ones(len(found.indices))
-        return csr_graph(values, found.indices, found.starts, self.n_samples_fit_)
+        starts = line_starts(found.starts, self._changes() if X is None else None)
+        return csr_graph(values, found.indices, starts, self.n_samples_fit_)
 
     def _within(self, X: Any | None, radius: Any, origin: Origin, *, sort: bool) -> Within:
         """Return the flat answers, delivered to ``origin``."""
@@ -118,6 +119,10 @@ class BaseRadius(BaseExact):
                 X = check_rows(self, X, self._origin_for(X), reset=False)
             source = index.rows if X is None else X
             _check_radius_count(radius, len(source))
+            if (changes := self._changes()) is not None and not changes.n_live:
+                if X is None:
+                    raise ValueError("Every row has been removed, so there are no queries.")
+                radius = -math.inf  # No index is empty: this one holds a removed row.
             dtype = working_dtype(source, index.rows)
             by_row = not sort and origin.gpu is None and len(index.rows) <= _ONE_LEAF
             to_host = origin.gpu is None or isinstance(radius, np.ndarray)

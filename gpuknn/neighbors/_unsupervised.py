@@ -4,8 +4,14 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from .. import _parameters as rules
+from .._algorithms.changes import Changes
+from .._algorithms.joined import JoinedRows
+from .._backends.protocol import Array, Backend, ExactIndex
 from .._validation import unchanged_on_failure
+from ._fitted import FittedRows
 from ._radius import BaseRadius
 from ._updates import IndexMixin
 
@@ -56,7 +62,9 @@ class NearestNeighbors(IndexMixin, BaseRadius):
     feature_names_in_ : ndarray of shape (n_features_in_,)
         The column names, if ``X`` had names that are all strings.
     n_samples_fit_ : int
-        The number of fitted rows.
+        The row numbers that `fit` and `add` have handed out.
+    n_samples_live_ : int
+        How many of those rows have not been removed.
 
     Examples
     --------
@@ -70,6 +78,7 @@ class NearestNeighbors(IndexMixin, BaseRadius):
         **BaseRadius._rules,
         "radius": (rules.NOT_NEGATIVE, rules.NONE),
     }
+    _fitted: FittedRows
 
     def __init__(
         self,
@@ -114,3 +123,30 @@ class NearestNeighbors(IndexMixin, BaseRadius):
         with unchanged_on_failure(self):
             self._fit_rows(X)
         return self
+
+    def _restructure(
+        self, backend: Backend, rows: JoinedRows, kept: np.ndarray | None, n_new: int
+    ) -> None:
+        index = backend.prepare(rows.copy(), self._fitted.metric)
+        self._fitted = FittedRows(backend, index, self._fitted.origin)
+
+    def _settled(self) -> tuple[Backend, ExactIndex, Array | None]:
+        fitted = self._fitted
+        backend, index = fitted.placed(self._backend_after_pickle)
+        if fitted.changes is None:
+            return backend, index, None
+        with backend.scope(None), self._draft() as draft:
+            changes = draft._fitted.all_changes()
+            if changes.tail is not None or changes.n_slots > max(changes.n_live, 1):
+                draft._absorb(backend, reclaim=changes.n_live < changes.n_slots)
+            fitted = draft._fitted
+            numbers = fitted.all_changes().main.table(backend)
+        return *fitted.placed(self._backend_after_pickle), numbers
+
+    def _changes(self) -> Changes | None:
+        return None if self._delegate is not None else self._fitted.changes
+
+    def _backend_for(self, method: str) -> Backend:
+        if self._delegate is not None:
+            raise self._delegate.refuse(method)
+        return super()._backend_for(method)

@@ -1,14 +1,51 @@
-"""The methods of the estimators that answer with row numbers."""
+"""The methods of the estimators that answer with row numbers, whose rows can come and go."""
 
 from __future__ import annotations
 
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from .._algorithms.changes import Changes, Tail
+from .._algorithms.filtering import check_values
+from .._algorithms.joined import JoinedRows, Piece
+from .._backends.protocol import Backend, BadValueError
+from .._interchange import origin_of
+from .._validation import check_rows, reworded, working_dtype
 from ._base import KNeighborsMixin
+from ._fitted import Fitted
+from ._selections import check_numbers
+
+_LEAST_TAIL = 128
+"""So many rows may wait in the tail of the smallest structure."""
+_MOST_DEAD = 0.25
+"""The share of removed rows at which their space is reclaimed."""
 
 
 class IndexMixin(KNeighborsMixin):
-    """``predict``, for `NearestNeighbors` and the approximate indexes."""
+    """``predict``, ``add``, ``remove`` and ``memory_usage``, over a subclass's ``_restructure``."""
+
+    _fitted: Fitted[Any]
+
+    @abstractmethod
+    def _restructure(
+        self, backend: Backend, rows: JoinedRows, kept: np.ndarray | None, n_new: int
+    ) -> None:
+        """Set ``_fitted`` to a new structure of ``rows``, and leave the old one as it is.
+
+        They are the slots that are ``kept``, or for None all, and then ``n_new`` others. Raises
+        `BadValueError` if the metric cannot take those.
+        """
+
+    @property
+    def n_samples_live_(self) -> int:
+        """The rows that have been fitted or added, and not removed."""
+        changes = self._changes()
+        return self.n_samples_fit_ if changes is None else changes.n_live
 
     def predict(self, X: Any) -> Any:
         """Return the row number of each query's nearest neighbour.
@@ -23,3 +60,116 @@ class IndexMixin(KNeighborsMixin):
         rows : int64 array of shape (n_queries,)
         """
         return self.kneighbors(X, 1, return_distance=False).reshape(-1)
+
+    def add(self, X: Any) -> Self:
+        """Add rows, which the next query can find.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_new, n_features)
+            The rows, on the host or on a GPU. They take the numbers from ``n_samples_fit_`` on.
+            None is rounded: if they need float64, all the rows become float64.
+
+        Returns
+        -------
+        self : object
+        """
+        backend, origin = self._backend_for("add"), origin_of(X)
+        with backend.scope(X), self._draft() as draft:
+            X = check_rows(self, X, origin, reset=False)
+            try:
+                draft._append(backend, X)
+            except BadValueError as error:
+                fitted = self._fitted
+                dtype = working_dtype(X, fitted)
+                raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
+        return self
+
+    def remove(self, rows: Any) -> Self:
+        """Remove rows, which no later query returns. The others keep their numbers.
+
+        Parameters
+        ----------
+        rows : int or array-like of int
+            Row numbers, on the host or on a GPU. One that is unknown, given twice or already
+            removed raises ``ValueError``, and nothing is removed.
+
+        Returns
+        -------
+        self : object
+        """
+        backend = self._backend_for("remove")
+        with backend.scope(rows), self._draft() as draft:
+            changes = draft._fitted.all_changes()
+            if len(numbers := check_numbers(rows, changes.n_numbers)):
+                changes = changes.without(numbers)
+                draft._fitted = draft._fitted.replaced(changes=changes)
+                if changes.n_live <= (1 - _MOST_DEAD) * changes.n_slots:
+                    draft._absorb(backend, reclaim=True)
+        return self
+
+    def memory_usage(self) -> int:
+        """Return the bytes that the index holds, on its device and on the host together.
+
+        Returns
+        -------
+        n_bytes : int
+            Those of its rows, the structure that is searched, and the record of added and removed
+            rows. A query's workspace is not counted.
+        """
+        self._backend_for("memory_usage")
+        return self._fitted.nbytes
+
+    def _changes(self) -> Changes | None:
+        return self._fitted.changes
+
+    def _backend_for(self, method: str) -> Backend:
+        if not hasattr(self, "n_samples_fit_"):
+            check_is_fitted(self)
+        return self._fitted.placed(self._backend_after_pickle)[0]
+
+    @contextmanager
+    def _draft(self) -> Iterator[Self]:
+        """Give a shallow copy to work on, and take its attributes in one step if that succeeds."""
+        with (lock := self._fitted.updating):
+            before, draft = dict(vars(self)), object.__new__(type(self))
+            vars(draft).update(before)
+            yield draft
+            draft._fitted.updating = lock
+            new = vars(draft).items()
+            vars(self).update({name: value for name, value in new if value is not before.get(name)})
+
+    def _append(self, backend: Backend, X: Any) -> None:
+        fitted = self._fitted
+        main, recent, tail = changes = fitted.all_changes()
+        dtype, stored = working_dtype(X, fitted), fitted.stored_dtype
+        self._count_numbers(changes.n_numbers + len(X))
+        longer = recent.extended(len(X))
+        is_wider = fitted.dtype_to_store(X).itemsize > stored.itemsize
+        if is_wider or longer.count > max(fitted.tail_share * main.count, _LEAST_TAIL):
+            self._fitted = fitted.replaced(dtype=dtype)
+            self._absorb(backend, X, reclaim=main.n_live <= (1 - _MOST_DEAD) * main.count)
+            return
+        if tail is None:
+            tail = Tail(backend.asarray(X, stored, copy=True))
+        else:
+            tail = tail.appended(backend, backend.asarray(X, stored))
+        check_values(backend, tail.rows[recent.count :], fitted.metric)
+        self._fitted = fitted.replaced(changes=Changes(main, longer, tail), dtype=dtype)
+
+    def _absorb(self, backend: Backend, X: Any | None = None, *, reclaim: bool) -> None:
+        """Move the tail and ``X`` into the structure and, to ``reclaim``, drop the removed rows."""
+        fitted = self._fitted
+        changes, pieces, dtype = fitted.all_changes(), fitted.pieces(reclaim), fitted.stored_dtype
+        if X is not None:
+            changes = changes._replace(recent=changes.recent.extended(len(X)))
+            pieces, dtype = [*pieces, Piece(X)], np.promote_types(dtype, fitted.dtype_to_store(X))
+        if not changes.n_live:  # No structure is empty.
+            pieces = [pieces[0]._replace(places=np.zeros(1, np.int64))]
+        rows = JoinedRows(backend, pieces, dtype)
+        self._restructure(backend, rows, pieces[0].places, len(rows) - pieces[0].n_rows)
+        self._fitted.changes = changes.reclaimed() if reclaim else changes.absorbed()
+
+    def _count_numbers(self, count: int) -> None:
+        """Record how many row numbers have been handed out."""
+        self.n_samples_fit_ = count

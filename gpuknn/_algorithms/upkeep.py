@@ -1,0 +1,57 @@
+"""Judges whether an index that has grown or shrunk still suits its training and its settings."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .calibration import Schedule, setting_at
+
+_RETRAIN_AT = 4
+_RECALIBRATE_AT = 1.25
+_TOLERANCE = 0.02
+"""How much less recall new rows may have than the others."""
+_STANDARD_ERRORS = 2.5
+
+
+class History(NamedTuple):
+    """What an index's training and settings were made for. A count of 0 is the fitted rows."""
+
+    n_trained: int = 0
+    n_calibrated: int = 0
+    excused: float = 0.0
+    """How much recall some rows lacked even after training on them."""
+    target: float | None = None
+    """The one that `tune` was last given."""
+    floor: Schedule | None = None
+    """Settings that calibrating on a sample of the rows would not find again, such as `tune`'s."""
+    n_floor: int = 0
+    """The rows that they were for."""
+
+    def is_outgrown(self, n_rows: int) -> bool:
+        """Whether so many rows call for other sizes, and for training anew."""
+        return _factor(self.n_trained, n_rows) >= _RETRAIN_AT
+
+    def is_stale(self, n_rows: int) -> bool:
+        """Whether so many rows call for other search settings."""
+        return _factor(self.n_calibrated, n_rows) >= _RECALIBRATE_AT
+
+    def floor_at(self, k: int, n_rows: int) -> dict[str, int]:
+        """Return the floor, raised by the root of the change in size, which few knobs outrun."""
+        if not self.floor:
+            return {}
+        factor = math.sqrt(_factor(self.n_floor, n_rows))
+        return {name: round(value * factor) for name, value in setting_at(self.floor, k).items()}
+
+
+def _factor(before: int, after: int) -> float:
+    return max(before / after, after / before)
+
+
+def falls_short(recalls: np.ndarray, usual: np.ndarray | float) -> bool:
+    """Whether some queries' recalls are clearly lower than others', or than a known figure."""
+    variance = sum(np.var(sample) / np.size(sample) for sample in (recalls, usual))
+    gap = np.mean(usual) - recalls.mean()
+    return bool(gap > _TOLERANCE + _STANDARD_ERRORS * math.sqrt(variance))
