@@ -1,0 +1,155 @@
+"""Checks each estimator's fitted attributes, and that they agree with its structure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+
+from .._backends.protocol import MOST_DEGREE
+from .._metrics import METRIC_NAMES
+from ..cluster._base import _FORMAT as _KMEANS_FORMAT
+from .check_structures import Rows, check_format, check_graph, check_lists, check_rows
+from .delegated import check_delegate
+from .fields import FLOATS, REALS, Fields, is_integer
+
+_MOST_COUNT = 2**31 - 1
+_INDEX_METRICS = ("cosine", "euclidean", "inner_product", "sqeuclidean")
+
+
+def check_kmeans(state: Fields) -> None:
+    """Its centres may have been replaced or assigned, so each query checks them against its own."""
+    check_format(state, "_format", _KMEANS_FORMAT)
+    if "n_features_in_" in state:
+        _check_features(state)
+        state.choice("_fitted_metric", ["euclidean", "cosine"])
+    _check_output_config(state)
+    if isinstance(centres := state.unchecked("cluster_centers_"), list):
+        return
+    if not (centres := state.array("cluster_centers_", REALS, (None, None))).size:
+        raise state.error("cluster_centers_", f"must not be empty, but has shape {centres.shape}")
+
+
+def check_minibatch(state: Fields) -> None:
+    """It also has what the next `partial_fit` starts from."""
+    check_kmeans(state)
+    if "n_steps_" in state:
+        state.integer("n_steps_", 1)
+        state.integer("n_features_in_", 1)
+        state.integer("_batch_size", 1)
+        state.integer("_rows_since_reassignment", 0)
+        state.instance("_random_state", np.random.RandomState)
+        state.array("_counts", [np.float64], (None,), least=0)
+
+
+def check_nearest_neighbors(state: Fields) -> None:
+    _check_exact(state)
+
+
+def check_transformer(state: Fields) -> None:
+    count = _check_exact(state).size
+    state.integer("_n_features_out", count, count)
+
+
+def check_regressor(state: Fields) -> None:
+    shape = _check_exact(state).size, None if state.instance("_outputs_2d", bool) else 1
+    with state.sequence("_targets") as targets:
+        if not targets.array("0", FLOATS, shape).size:
+            raise targets.error("0", "must not be empty")
+
+
+def check_classifier(state: Fields) -> None:
+    """For each output it has the rows' places among the classes, and what a vote answers with."""
+    count = _check_exact(state).size
+    outputs = [(state, "classes_")]
+    if state.instance("outputs_2d_", bool):
+        listed = state.sequence("classes_")
+        outputs = [(listed, str(place)) for place in range(max(len(listed.unread()), 2))]
+    dtype = outputs[0][0].instance(outputs[0][1], np.ndarray).dtype
+    with state.sequence("_targets") as targets:
+        for output, (owner, key) in enumerate(outputs):
+            classes = owner.array(key, [dtype], (None,))
+            targets.numbers(f"{2 * output}", [np.int32], (1, count), len(classes))
+            table = (classes if dtype in REALS else np.arange(len(classes)))[None]
+            if (targets.array(f"{2 * output + 1}", [table.dtype], table.shape) != table).any():
+                raise owner.error(key, "disagrees with the classes that were fitted")
+
+
+def check_ivf_flat(state: Fields) -> None:
+    rows = _check_index(state, ["n_probes"])
+    check_lists(state, "_fitted", rows, state.integer("n_lists_", 1), has_codes=False)
+
+
+def check_ivf_pq(state: Fields) -> None:
+    rows = _check_index(state, ["n_probes", "n_candidates"])
+    check_lists(state, "_fitted", rows, state.integer("n_lists_", 1), has_codes=True)
+
+
+def check_cagra(state: Fields) -> None:
+    rows = _check_index(state, ["itopk_size"])
+    degree = state.integer("graph_degree_", 0, MOST_DEGREE)
+    state.integer("intermediate_graph_degree_", degree, MOST_DEGREE)
+    state.choice("build_algo_", ["brute_force", "ivf_pq", "nn_descent"])
+    check_graph(state, "_fitted", rows, degree)
+
+
+def _check_features(state: Fields) -> int:
+    """Return the width."""
+    width = state.integer("n_features_in_", 1)
+    if "feature_names_in_" in state:
+        names = state.array("feature_names_in_", [object], (width,))
+        if not all(isinstance(name, str) for name in names):
+            raise state.error("feature_names_in_", "must hold strings")
+    return width
+
+
+def _check_output_config(state: Fields) -> None:
+    """This is where ``set_output`` keeps its setting."""
+    if "_sklearn_output_config" in state:
+        with state.section("_sklearn_output_config") as config:
+            if "transform" in config:
+                config.instance("transform", str)
+
+
+def _check_exact(state: Fields) -> Rows:
+    if "_delegate" in state:
+        check_delegate(state, "_delegate", rows := _check_neighbors(state, None))
+    else:
+        check_rows(state, "_fitted", rows := _check_neighbors(state, METRIC_NAMES))
+    return rows
+
+
+def _check_neighbors(state: Fields, metrics: Collection[str] | None) -> Rows:
+    """With no ``metrics``, any name will do."""
+    state.instance("device_", str)
+    state.instance("effective_metric_params_", dict)
+    _check_output_config(state)
+    count, width = state.integer("n_samples_fit_", 1), _check_features(state)
+    metric = state.instance("effective_metric_", str)
+    return Rows(count, width, state.choice("effective_metric_", metrics or [metric]))
+
+
+def _check_index(state: Fields, knobs: Collection[str]) -> Rows:
+    rows = _check_neighbors(state, _INDEX_METRICS)
+    state.integer("_n_features_out", rows.size, rows.size)
+    if not state.is_none("recall_"):
+        state.real("recall_", 0, 1)
+    if not len(state.numbers("_held_out", [np.int32, np.int64], (None,), rows.size)):
+        raise state.error("_held_out", "must not be empty")
+    _check_schedule(state, knobs)
+    return rows
+
+
+def _check_schedule(state: Fields, knobs: Collection[str]) -> None:
+    """A `Schedule` starts at k=1, and sets the same knobs at every level."""
+    schedule = state.instance("_schedule", dict)
+    levels = list(schedule)
+    if not all(is_integer(level) and 1 <= level <= _MOST_COUNT for level in levels):
+        raise state.error("_schedule", "must have numbers of neighbours for keys")
+    if levels and (levels[0] != 1 or levels != sorted(levels)):
+        raise state.error("_schedule", "must ascend from k=1")
+    for level in levels:
+        with Fields(schedule[level], state.name(f"_schedule[{level}]")) as setting:
+            for knob in knobs:
+                if knob in schedule[1]:
+                    setting.integer(knob, 1, _MOST_COUNT)

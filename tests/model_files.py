@@ -1,0 +1,113 @@
+"""Small models of every kind, and the means to take their files apart and put them together."""
+
+import hashlib
+import io
+import json
+import zipfile
+import zlib
+
+import numpy as np
+import scipy.sparse
+from numpy.testing import assert_array_equal
+from sklearn.base import clone
+
+import gpuknn
+
+_GRAPH = {"graph_degree": 4, "intermediate_graph_degree": 8, "random_state": 0}
+_CODES = {"n_lists": 3, "pq_dim": 3, "pq_bits": 4, "random_state": 0}
+MODELS = {
+    "kmeans": gpuknn.KMeans(3, random_state=0),
+    "minibatch": gpuknn.MiniBatchKMeans(3, batch_size=16, max_iter=2, random_state=0),
+    "nearest": gpuknn.NearestNeighbors(p=3),
+    "classifier": gpuknn.KNeighborsClassifier(weights="distance"),
+    "regressor": gpuknn.KNeighborsRegressor(metric="manhattan"),
+    "transformer": gpuknn.KNeighborsTransformer(n_neighbors=2),
+    "sparse": gpuknn.KNeighborsRegressor(device="cpu"),
+    "ivf-flat": gpuknn.IVFFlatIndex(n_lists=3, metric="cosine", random_state=0),
+    "ivf-pq": gpuknn.IVFPQIndex(**_CODES),
+    "ivf-pq-codes": gpuknn.IVFPQIndex(n_probes=3, store_vectors=None, **_CODES),
+    "cagra": gpuknn.CAGRAIndex(compression="int8", **_GRAPH),
+    "cagra-pq": gpuknn.CAGRAIndex(compression="pq", metric="inner_product", **_GRAPH),
+}
+
+
+def rows(count=48, width=6, seed=0):
+    return np.random.RandomState(seed).standard_normal((count, width)).astype(np.float32)
+
+
+def fitted(name, X=None, **parameters):
+    X = rows() if X is None else X
+    labels = np.array(["low", "mid", "high"])[np.arange(len(X)) % 3]
+    y = labels if "classifier" in name else np.arange(len(X)) / 4
+    if name == "sparse":
+        X = scipy.sparse.csr_array(X.clip(0))
+    return clone(MODELS[name]).set_params(**parameters).fit(X, y)
+
+
+def answers(model, queries):
+    """All that a model says about some queries, as dense arrays."""
+    found = {}
+    if hasattr(model, "kneighbors"):
+        found["distances"], found["indices"] = model.kneighbors(queries, 3)
+    if hasattr(model, "predict"):
+        found["predict"] = model.predict(queries)
+    if hasattr(model, "cluster_centers_"):
+        found["transform"] = model.transform(queries)
+    elif isinstance(model, gpuknn.KNeighborsTransformer):
+        found["transform"] = model.transform(queries).toarray()
+    if hasattr(model, "predict_proba"):
+        found["predict_proba"] = np.asarray(model.predict_proba(queries))
+    return found
+
+
+def assert_same_answers(model, other, queries):
+    expected, found = answers(model, queries), answers(other, queries)
+    assert expected and found.keys() == expected.keys()
+    for name, values in expected.items():
+        assert_array_equal(found[name], values, strict=True)
+
+
+def npy_bytes(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
+
+
+class Parts:
+    """A file's header and arrays, read and written from doc/files.md alone."""
+
+    def __init__(self, path):
+        with zipfile.ZipFile(path) as archive:
+            self.header = json.loads(archive.read("gpuknn/header.json"))
+            self.arrays = {
+                name: np.load(io.BytesIO(archive.read(f"gpuknn/{name}")))
+                for name in self.header["crc32"]
+            }
+
+    def change(self, place, change):
+        """Replace the value at a dotted place in the state with a function of it."""
+        *outer, key = (int(step) if step.isdigit() else step for step in place.split("."))
+        node = self.header["state"]
+        for step in outer:
+            node = node[step]
+            node = node["state"] if "name" in node else node
+        if isinstance(node[key], dict) and node[key].get("$") == "array":
+            name = node[key]["file"]
+            self.arrays[name] = change(self.arrays[name])
+        else:
+            node[key] = change(node[key])
+        return self
+
+    def write(self, path, compression=zipfile.ZIP_STORED):
+        """The checksums are all made right. An array may be given as the bytes of its member."""
+        members = {
+            name: array if isinstance(array, bytes) else npy_bytes(array)
+            for name, array in self.arrays.items()
+        }
+        checksums = {name: zlib.crc32(data) for name, data in members.items()}
+        members["header.json"] = json.dumps(self.header | {"crc32": checksums}).encode()
+        members["header.sha256"] = hashlib.sha256(members["header.json"]).hexdigest().encode()
+        with zipfile.ZipFile(path, "w", compression) as archive:
+            for name, data in members.items():
+                archive.writestr(f"gpuknn/{name}", data)
+        return path
