@@ -1,7 +1,8 @@
 """k-means and nearest-neighbour search for scikit-learn users, on the GPU."""
 
-from . import planning
+from . import io, planning
 from ._config import config_context, get_config, set_config
+from ._persistence import load
 from ._show_versions import show_versions
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
 from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
@@ -31,7 +32,9 @@ __all__ = [
     "RaggedArray",
     "config_context",
     "get_config",
+    "io",
     "kmeans_plusplus",
+    "load",
     "pairwise_distances",
     "pairwise_distances_argmin",
     "pairwise_distances_argmin_min",
