@@ -170,7 +170,7 @@ def test_bad_values_are_refused(nearest_route, rng, value, message):
     "options, message",
     [
         ({"axis": 2}, "'axis' parameter"),
-        ({"metric": "mahalanobis"}, "'metric' parameter"),
+        ({"metric": "nearness"}, "'metric' parameter"),
         ({"metric_kwargs": 3}, "'metric_kwargs' parameter"),
         ({"metric_kwargs": {"p": 3}}, "unexpected keyword"),
         ({"Y": np.eye(2)}, "Incompatible dimension"),

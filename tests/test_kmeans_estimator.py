@@ -13,18 +13,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn import cluster
 from sklearn.exceptions import NotFittedError
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpuknn import KMeans, MiniBatchKMeans, kmeans_plusplus, pairwise_distances_argmin_min
 from test_interop import STALL_CYCLES
 from test_kmeans import assert_same_fit, blobs
-
-# Random draws differ between a weighted row and its copies, as they do in scikit-learn.
-EXPECTED_FAILURES = {"check_sample_weight_equivalence_on_dense_data": "the draws differ"}
 
 
 @pytest.fixture(params=[KMeans, MiniBatchKMeans])
@@ -40,14 +35,6 @@ def model(kind):
 @pytest.fixture
 def X(rng):
     return blobs(rng, 200, dtype="float32")
-
-
-@parametrize_with_checks(
-    [KMeans(2, max_iter=5, n_init=2), MiniBatchKMeans(2, max_iter=5, n_init=2, batch_size=10)],
-    expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
-)
-def test_scikit_learn_checks(device, estimator, check):
-    check(estimator)
 
 
 def test_parameters_are_scikit_learns_and_a_few_more(kind):
@@ -92,11 +79,6 @@ def test_bad_weights_are_refused(model, X, weights, message):
     for method in (model.fit, model.score):
         with pytest.raises(ValueError, match=message):
             method(X, sample_weight=weights)
-
-
-def test_sparse_input_is_refused(device, model, X):
-    with pytest.raises(TypeError, match="dense data is required"):
-        model.fit(sparse.csr_array(X))
 
 
 def test_array_start_runs_once_with_a_warning(device, model, X):

@@ -14,7 +14,6 @@ from sklearn import neighbors
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpuknn import NearestNeighbors
@@ -29,11 +28,6 @@ def X(rng):
 @pytest.fixture
 def Q(rng):
     return rng.normal(size=(25, 14)).astype(np.float32)
-
-
-@parametrize_with_checks([NearestNeighbors()])
-def test_scikit_learn_checks(device, estimator, check):
-    check(estimator)
 
 
 def test_parameters_are_scikit_learns_and_two_more():

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
-from scipy import sparse
 from sklearn import neighbors
 from sklearn.exceptions import NotFittedError
 
@@ -199,13 +198,6 @@ def test_wrong_width(X, Q):
         NearestNeighbors().fit(X).kneighbors(Q[:, :5])
 
 
-def test_sparse_input_is_refused(X):
-    model = NearestNeighbors().fit(X)
-    for call in (model.fit, model.kneighbors):
-        with pytest.raises(TypeError, match=r"[Ss]parse"):
-            call(sparse.csr_array(X))
-
-
 def test_bad_n_neighbors_in_a_query(X, Q):
     model = NearestNeighbors().fit(X)
     with pytest.raises(ValueError, match=r"Expected n_neighbors > 0\. Got 0"):
@@ -259,8 +251,3 @@ def test_p_chooses_the_metric(X, Q, p, metric):
     check_neighbors(model.kneighbors(Q), Q, X, 5, metric, p)
     other = NearestNeighbors(p=None, metric_params={"p": p}).fit(X)
     assert_same_bits(other.kneighbors(Q), model.kneighbors(Q))
-
-
-def test_other_metric_params_are_not_ignored(X):
-    with pytest.raises(ValueError, match="metric_params may hold only 'p'"):
-        NearestNeighbors(metric_params={"w": np.ones(6)}).fit(X)

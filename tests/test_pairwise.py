@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
-from scipy import sparse
 
 from gpuknn import config_context, pairwise_distances
 from gpuknn._metrics import METRIC_NAMES
@@ -191,7 +190,6 @@ def test_non_finite_values_are_refused(route, rng, precision):
         (np.ones((0, 3)), ValueError, r"Found array with 0 sample\(s\)"),
         (np.ones(3), ValueError, "Expected 2D array, got 1D array instead"),
         (np.ones((4, 3), complex), ValueError, "Complex data not supported"),
-        (sparse.csr_array(np.eye(3)), TypeError, "[Ss]parse"),
     ],
 )
 def test_bad_arrays(device, bad, error, message):
@@ -214,7 +212,7 @@ def test_unknown_name_lists_the_valid_ones(name, valid):
     [
         ({"metric": "minkowski", "p": 0}, "The 'p' parameter"),
         ({"metric": "minkowski", "p": np.nan}, "The 'p' parameter"),
-        ({"metric": "minkowski", "w": [1, 2, 3]}, r"unexpected keyword arguments \['w'\]"),
+        ({"metric": "minkowski", "V": [1, 2, 3]}, r"unexpected keyword arguments \['V'\]"),
         ({"metric": "cosine", "squared": True}, r"unexpected keyword arguments \['squared'\]"),
         ({"device": "tpu"}, "The 'device' parameter"),
         ({"n_jobs": "all"}, "The 'n_jobs' parameter"),

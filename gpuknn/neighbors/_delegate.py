@@ -76,8 +76,7 @@ def _checked(owner: Any, X: Any | None, *, reset: bool = False) -> Any:
     """Check what concerns the owner, so that errors name it. Sparse formats stay as they are."""
     if X is None and not reset:
         return None
-    if owner.metric == "precomputed" and not reset:
-        return on_host(X)
-    return validate_data(
-        owner, on_host(X), reset=reset, accept_sparse=True, ensure_all_finite=False
-    )
+    X = on_host(X)
+    if owner.metric == "precomputed" and not reset and np.shape(X)[1:] == (owner.n_features_in_,):
+        return X  # Its columns are rows, whose names need not match.
+    return validate_data(owner, X, reset=reset, accept_sparse=True, ensure_all_finite=False)
