@@ -50,6 +50,13 @@ struct Strided {
   int item_size;
 };
 
+// A contiguous array of items of 1, 2, 4 or 8 bytes.
+struct Items {
+  const void* data;
+  int64_t count;
+  int item_size;
+};
+
 // Flags that kernels raise, in pinned host memory. The caller clears them, and reads them after
 // wait_for.
 struct Status {
@@ -58,16 +65,18 @@ struct Status {
 };
 
 void wait_for(Stream stream);
+int read_count(const int* count, Stream stream);  // waits
 void* record_event(Stream stream);
 void wait_for_event(void* event);  // once for each, since it frees the event
 void check_finite(Matrix matrix, Status* status, Stream stream);
 void convert(Strided from, void* to, bool to_double, Stream stream);
 
 void gather(Matrix rows, void* out, Stream stream);
+void look_up(Items table, const int64_t* places, int64_t count, void* out, Stream stream);
 void narrow(const int64_t* from, int* to, int count, Stream stream);
 void fill_bytes(void* memory, int value, size_t bytes, Stream stream);
-// order[i] = i * stride mod count, where stride and count are coprime.
-void scatter_order(int* order, int count, int stride, Stream stream);
+// order[i] is the number of row i * stride mod count of the view. Stride and count are coprime.
+void scatter_order(Matrix rows, int stride, int* order, Stream stream);
 
 // ---- Metrics ------------------------------------------------------------------------------------
 
@@ -196,6 +205,7 @@ struct Screen {
   Metric metric;
   Frame frame;
   void* packed;
+  const void* mask;  // if any, the rows that may be found: see mask_tiles
 };
 
 // kernels/screen.cu. A query that it cannot settle gets kUnanswered as its first index.
@@ -213,7 +223,7 @@ struct Ball {
 
 // kernels/subsets.cu. These list row numbers, wait, and return how many. The list needs room for
 // one more than the view has.
-int list_unanswered(Matrix queries, Answers answers, int* list, Stream stream);
+int list_marked(Matrix queries, Answers answers, int64_t mark, int* list, Stream stream);
 int list_within(Matrix rows, Ball ball, int* list, Stream stream);
 
 // kernels/direct.cu. Computes every distance, `chunk` rows at a time.
@@ -228,9 +238,18 @@ void build_tree(Matrix rows, void* tree, void* workspace, Stream stream);
 void tree_search(Matrix rows, void* tree, Metric metric, Matrix queries, Answers answers,
                  SelectPlan plan, Stream stream);
 
-// kernels/arrays.cu. Copies the queries' answers without their own rows: line i loses row own[i]
-// or, with no `own`, row first + i.
-void drop_self(Answers from, Answers to, Matrix queries, const int* own, int first, Stream stream);
+// The row that line i loses: hidden[i], or else own[i], or else first + i. A line without it loses
+// its last entry, or its first if all are equally far and the row is neither hidden nor negative.
+struct Dropped {
+  const int* hidden;
+  const int64_t* own;
+  int64_t first;
+};
+
+// kernels/arrays.cu. These write the lines of the queries in the view.
+void drop_self(Answers from, Answers to, Matrix queries, Dropped dropped, Stream stream);
+void merge_answers(Answers first, Answers second, int64_t offset, Answers to, Matrix queries,
+                   Stream stream);
 
 // ---- The nearest centre -------------------------------------------------------------------------
 

@@ -44,6 +44,7 @@ void write_copy(WalkedCopy copy, Matrix rows, const float* points, Codes codes, 
 
 struct WalkPlan {
   int itopk_size, n_candidates, search_width;
+  int fewest_allowed;
   int blocks, threads;  // for each query
   int visited_bits;
   int finish_threads;
@@ -56,11 +57,12 @@ struct GraphSearch {
   const int* entries;
   Matrix entry_points;
   Matrix vectors, queries;
-  const int* hidden;  // if any, one for each row of the queries' array
+  const int* hidden;    // if any, one for each row of the queries' array
+  const bool* allowed;  // if any, one for each vector
   Answers answers;
 };
 
-// A query that reaches too few rows gets kUnanswered.
+// A query that reaches too few allowed rows gets kUnanswered.
 size_t search_graph_bytes(GraphSearch job, WalkPlan plan);
 void search_graph(GraphSearch job, WalkPlan plan, void* workspace, Status* status, Stream stream);
 

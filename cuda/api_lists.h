@@ -68,8 +68,10 @@ void place_rows(InvertedLists lists, Codes batch, int first, const int* sizes, i
 // `batches` is on the device, and the count of each is the number of its first row.
 void fill_lists(Quantiser quantiser, InvertedLists lists, const Codes* batches, int n_batches,
                 Stream stream);
-// The rows from `first` on. Flat lists give no codes.
-void read_lists(Quantiser quantiser, InvertedLists lists, int first, Codes out, Stream stream);
+// Row i goes to places[i] or, if that is null, to i - first, if `out` has such a place. Its codes
+// may be null.
+void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int first, Codes out,
+                Stream stream);
 
 // ---- Centres (kernels/coarse.cu) ----------------------------------------------------------------
 
@@ -118,9 +120,12 @@ struct ListSearch {
   Matrix vectors;  // with no data, the estimates are the answer
   Matrix queries;
   Answers answers;
+  const void* mask;  // if any, the rows that may be found: see mask_tiles
+  int fewest_allowed;
 };
 
-// A query gets kUnanswered if its lists hold too few rows, or too many pass its threshold.
+// A query gets kUnanswered if too many rows pass its threshold, and this if its lists hold too few.
+constexpr int64_t kTooFewRows = -3;
 size_t search_lists_bytes(Quantiser quantiser, Matrix queries, ListPlan plan);
 void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status, Stream stream);
 

@@ -42,7 +42,7 @@ def test_a_query_whose_list_overflows_is_searched_again(fitted, route):
 
     def cramped(scan, *others):
         plan = plan_lists(scan, *others)
-        if scan.again_by_tiles is None:
+        if not scan.roomy:
             return plan._replace(capacity=scan.n_candidates + 1)
         again.append(scan.n_queries)
         return plan

@@ -49,7 +49,7 @@ def test_list_workspace_stays_within_its_budget(native, card, budget):
         shapes, [1, 300, 10**6], [1, 50], [10, 1000], ["tables", "tiles"], [False, True]
     ):
         search = scan(
-            shape, n_queries, n_probes, k, again_by_tiles=route == "tiles" if again else None
+            shape, n_queries, n_probes, k, by_tiles=route == "tiles" if again else None, roomy=again
         )
         plan = plan_lists(search, card, Overrides(lists=route), budget)
         space = 0, shape.width, shape.columns, 0, 1.0, 0, 0

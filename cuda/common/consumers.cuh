@@ -11,8 +11,13 @@ namespace gpuknn {
 constexpr int kGroup = 8;
 constexpr int kGroups = Scores::kEach / kGroup;
 
-__device__ __forceinline__ float group_minimum(Scores& scores, int half, int group) {
-  const auto at = [&](int i) { return scores.at(half, group * kGroup + i); };
+// Bit i of `allowed` is for the lane's score i. With a constant, the tests cost nothing.
+__device__ __forceinline__ float group_minimum(Scores& scores, int half, int group,
+                                               uint64_t allowed = ~0ull) {
+  const auto at = [&](int i) {
+    return allowed >> (group * kGroup + i) & 1 ? scores.at(half, group * kGroup + i)
+                                               : kInfinity<float>;
+  };
   return fminf(fminf(fminf(at(0), at(1)), fminf(at(2), at(3))),
                fminf(fminf(at(4), at(5)), fminf(at(6), at(7))));
 }
@@ -31,6 +36,7 @@ class StoreMinima {
     float* minima;
     int queries, tiles, per_query;
     bool fine;                      // every 8
+    TileMask mask;                  // of the rows that count towards a minimum
     const Owner* owners = nullptr;  // if any, they get the minima
     float4* scores = nullptr;       // if any, all scores as well, with no offset: see kept_scores
   };
@@ -57,13 +63,19 @@ class StoreMinima {
   }
 
   __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
+    out_.mask ? store(scores, row_tile, out_.mask.of_lane(row_tile))
+              : store(scores, row_tile, ~0ull);
+  }
+
+ private:
+  __device__ __forceinline__ void store(Scores& scores, int row_tile, uint64_t allowed) {
     const int place = row_tile % out_.tiles * 4 + threadIdx.x % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float low[kGroups], lowest = kInfinity<float>;
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        low[i] = group_minimum(scores, half, i) + owner_[half].offset;
+        low[i] = group_minimum(scores, half, i, allowed) + owner_[half].offset;
         lowest = fminf(lowest, low[i]);
       }
       if (owner_[half].number < 0) continue;
@@ -84,7 +96,6 @@ class StoreMinima {
     }
   }
 
- private:
   const Arguments& out_;
   Owner owner_[2];
 };
@@ -95,6 +106,7 @@ struct Lists {
   int* sizes;  // above the capacity if pairs were lost
   Entry<float>* entries;
   int queries, capacity;
+  TileMask mask;  // of the rows that may be listed
   const Owner* owners = nullptr;
   int owners_per_list = 1;
 };
@@ -104,6 +116,8 @@ struct Lists {
 // An append waits for an atomic in global memory, which takes about as long as a whole tile. So a
 // group with a passing score first goes, unexamined, into the warp's queue, and the queue is
 // emptied when full, with a lane for each group.
+//
+// A mask is read then, too, or earlier where so many groups pass that it may rule most of them out.
 class AppendPassing {
  public:
   static constexpr int kRows = kRowTile;
@@ -130,14 +144,11 @@ class AppendPassing {
   }
 
   __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
-    uint32_t mine = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      if (group_minimum(scores, i / kGroups, i % kGroups) <= threshold_[i / kGroups]) {
-        mine |= 1u << i;
-      }
+    uint32_t mine = passing_groups(scores, ~0ull), any = warp_or(mine);
+    if (lists_.mask && __popc(any) > kFewGroups) {
+      mine = passing_groups(scores, lists_.mask.of_lane(row_tile)), any = warp_or(mine);
     }
-    for (uint32_t any = warp_or(mine); any != 0; any &= any - 1) {
+    for (; any != 0; any &= any - 1) {
       const int i = __ffs(any) - 1;
       const bool passes = mine >> i & 1;
       const uint32_t passing = __ballot_sync(kAllLanes, passes);
@@ -158,6 +169,19 @@ class AppendPassing {
   }
 
  private:
+  static constexpr int kFewGroups = 4;
+
+  __device__ __forceinline__ uint32_t passing_groups(Scores& scores, uint64_t allowed) const {
+    uint32_t groups = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      if (group_minimum(scores, i / kGroups, i % kGroups, allowed) <= threshold_[i / kGroups]) {
+        groups |= 1u << i;
+      }
+    }
+    return groups;
+  }
+
   // Registers cannot be indexed at run time, so group i is found by branching.
   template <int First, int Count>
   __device__ __forceinline__ void enqueue_scores(Scores& scores, int i, int slot) {
@@ -182,9 +206,11 @@ class AppendPassing {
       const float scores[kGroup] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
       const float threshold = queue_.threshold[lane];
       const int query = queue_.query[lane], position = queue_.position[lane];
-      int passing = 0;
+      uint32_t passes = 0;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) passing += scores[i] <= threshold;
+      for (int i = 0; i < kGroup; ++i) passes |= uint32_t{scores[i] <= threshold} << i;
+      passes &= lists_.mask.from(position);
+      const int passing = __popc(passes);
       const Owner owner = lists_.owners ? lists_.owners[query] : Owner{query, 0};
       const int number = lists_.owners ? owner.number / lists_.owners_per_list : query;
       int at = atomicAdd(lists_.sizes + number, passing);
@@ -192,7 +218,7 @@ class AppendPassing {
       if (at + passing <= lists_.capacity) {
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) {
-          if (scores[i] <= threshold) {
+          if (passes >> i & 1) {
             list[at++] = {scores[i] + owner.offset, position + Scores::row_offset(i)};
           }
         }

@@ -16,6 +16,33 @@ __device__ inline bool has_no_direction(const Matrix& matrix, int i) {
   return matrix.normalisers && matrix.normalisers[row_number(matrix, i)].factor == 0;
 }
 
+// Reads an element as a little-endian integer, from any address.
+__device__ inline uint64_t load_bits(const Strided& array, int64_t row, int64_t column) {
+  const auto* const from = static_cast<const unsigned char*>(array.data) + row * array.row_stride +
+                           column * array.column_stride;
+  const int size = array.item_size;
+  if (reinterpret_cast<uintptr_t>(from) % size == 0) {
+    if (size == 4) return *reinterpret_cast<const uint32_t*>(from);
+    if (size == 8) return *reinterpret_cast<const uint64_t*>(from);
+  }
+  uint64_t bits = 0;
+  for (int i = 0; i < size; ++i) bits |= uint64_t{from[i]} << 8 * i;
+  return bits;
+}
+
+// out[to] = table[from]
+__device__ inline void copy_item(const Items& table, int64_t from, void* out, int64_t to) {
+  const auto copy = [&](auto item) {
+    using Item = decltype(item);
+    static_cast<Item*>(out)[to] = static_cast<const Item*>(table.data)[from];
+  };
+  const int size = table.item_size;
+  size == 8   ? copy(uint64_t{})
+  : size == 4 ? copy(uint32_t{})
+  : size == 2 ? copy(uint16_t{})
+              : copy(uint8_t{});
+}
+
 template <class T>
 struct alignas(16) Vector {
   static constexpr int kSize = 16 / sizeof(T);

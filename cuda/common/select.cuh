@@ -15,9 +15,10 @@ __device__ void write_answer(const Entry<Real>* entries, int count, Answers answ
   }
 }
 
-__device__ inline void leave_unanswered(Answers answers, int query, Status* status) {
+__device__ inline void leave_unanswered(Answers answers, int query, Status* status,
+                                        int64_t mark = kUnanswered) {
   if (threadIdx.x != 0) return;
-  answers.indices[int64_t{query} * answers.k] = kUnanswered;
+  answers.indices[int64_t{query} * answers.k] = mark;
   status->has_unanswered = true;
 }
 

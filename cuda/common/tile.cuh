@@ -54,6 +54,38 @@ struct Scores {
   __device__ static constexpr int row_offset(int i) { return i / 2 * 8 + i % 2; }
 };
 
+// The rows that a filter allows. A tile has four words of 64 bits, in the order of the scores of
+// the four lanes that share a query.
+class TileMask {
+ public:
+  __host__ __device__ TileMask(const void* words = nullptr)
+      : words_(static_cast<const uint64_t*>(words)) {}
+  __host__ __device__ explicit operator bool() const { return words_; }
+
+  __device__ static int row_of(int bit) {
+    return bit / Scores::kEach * 2 + Scores::row_offset(bit % Scores::kEach);
+  }
+
+  // Bit i is for this lane's score i.
+  __device__ uint64_t of_lane(int tile) const { return words_[tile * 4 + threadIdx.x % 4]; }
+
+  // The lowest bit is for position tile * 256 + row, and the next for its lane's later scores.
+  __device__ uint32_t from(unsigned position) const {
+    if (!words_) return ~0u;
+    const unsigned row = position % kRowTile;
+    return words_[position / kRowTile * 4 + row % 8 / 2] >> (row / 8 * 2 + row % 2);
+  }
+
+  __device__ int count_in(int tile) const {
+    int count = 0;
+    for (int i = 0; i < 4; ++i) count += __popcll(words_[tile * 4 + i]);
+    return count;
+  }
+
+ private:
+  const uint64_t* words_;
+};
+
 struct Product {
   const char* queries;
   const char* rows;

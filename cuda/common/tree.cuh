@@ -14,7 +14,7 @@ constexpr int kMostLevels = 7;  // 32^7 > 2^31
 
 struct Level {
   Matrix low, high;  // the corners of each box; the same array at level 0
-  int* first_row;    // the lowest row number in each box, which breaks ties
+  int* first_row;    // the lowest row number in each box, which breaks ties; INT_MAX if masked
 };
 
 struct Tree {

@@ -51,16 +51,25 @@ __global__ __launch_bounds__(kRowTile) void fill_kernel(Coding coding, InvertedL
 }
 
 __global__ __launch_bounds__(kRowTile) void read_kernel(Coding coding, InvertedLists lists,
-                                                        int n_lists, int first, Codes out) {
+                                                        int n_lists, const int* places, int first,
+                                                        Codes out) {
   const int start = lists.tile_starts[blockIdx.x],
             height = lists.tile_starts[blockIdx.x + 1] - start;
-  const int64_t row = threadIdx.x < height ? lists.ids[start + threadIdx.x] - int64_t{first} : -1;
+  const int id = threadIdx.x < height ? lists.ids[start + threadIdx.x] : -1;
+  const int64_t row = id >= 0 && places ? places[id] : id - first;
   if (row < 0 || row >= out.count) return;
   const RowWords words{lists.words + int64_t{start} * coding.words + threadIdx.x, height, 0};
   out.labels[row] = run_of(blockIdx.x, n_lists, [&](int i) { return lists.first_tiles[i]; });
   out.norms[row] = __uint_as_float(words[coding.words - 1]);
-  for (int i = 0; coding.bits && i < coding.code_bytes; ++i) {
-    out.codes[row * coding.code_bytes + i] = static_cast<uint8_t>(words[i / 4] >> i % 4 * 8);
+  if (!out.codes) return;
+  uint8_t* const to = out.codes + row * coding.code_bytes;
+  if (coding.code_bytes % 16 == 0) {
+    for (int i = 0; i < coding.code_bytes / 4; i += 4)
+      reinterpret_cast<uint4*>(to)[i / 4] =
+          make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]);
+  } else {
+    for (int i = 0; i < coding.code_bytes; ++i)
+      to[i] = static_cast<uint8_t>(words[i / 4] >> i % 4 * 8);
   }
 }
 
@@ -84,9 +93,10 @@ void fill_lists(Quantiser quantiser, InvertedLists lists, const Codes* batches, 
                       n_batches);
 }
 
-void read_lists(Quantiser quantiser, InvertedLists lists, int first, Codes out, Stream stream) {
+void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int first, Codes out,
+                Stream stream) {
   launch<read_kernel>({lists.n_tiles, kRowTile}, stream, Coding(quantiser), lists,
-                      quantiser.n_lists, first, out);
+                      quantiser.n_lists, places, first, out);
 }
 
 }  // namespace gpuknn

@@ -30,17 +30,6 @@ __global__ void check_finite_kernel(const Real* values, int64_t count, Status* s
   if (infinity && threadIdx.x % kWarp == 0) status->has_infinity = true;
 }
 
-// Reads `size` bytes as a little-endian integer, from any address.
-__device__ uint64_t load_bits(const unsigned char* from, int size) {
-  if (reinterpret_cast<uintptr_t>(from) % size == 0) {
-    if (size == 4) return *reinterpret_cast<const uint32_t*>(from);
-    if (size == 8) return *reinterpret_cast<const uint64_t*>(from);
-  }
-  uint64_t bits = 0;
-  for (int i = 0; i < size; ++i) bits |= uint64_t{from[i]} << 8 * i;
-  return bits;
-}
-
 template <class Real>
 __device__ Real decode(uint64_t bits, char kind, int size) {
   const int unused = 64 - 8 * size;
@@ -54,14 +43,19 @@ __device__ Real decode(uint64_t bits, char kind, int size) {
 template <class Real>
 __global__ void convert_kernel(Strided from, Real* to) {
   for (int64_t i = global_thread(); i < from.rows * from.width; i += grid_threads()) {
-    const int64_t offset = i / from.width * from.row_stride + i % from.width * from.column_stride;
-    const auto* address = static_cast<const unsigned char*>(from.data) + offset;
-    to[i] = decode<Real>(load_bits(address, from.item_size), from.kind, from.item_size);
+    to[i] =
+        decode<Real>(load_bits(from, i / from.width, i % from.width), from.kind, from.item_size);
   }
 }
 
-__global__ void scatter_order_kernel(int* order, int count, int stride) {
-  for (int64_t i = global_thread(); i < count; i += grid_threads()) order[i] = i * stride % count;
+__global__ void scatter_order_kernel(Matrix rows, int stride, int* order) {
+  for (int64_t i = global_thread(); i < rows.count; i += grid_threads())
+    order[i] = row_number(rows, static_cast<int>(i * stride % rows.count));
+}
+
+__global__ void look_up_kernel(Items table, const int64_t* places, int64_t count, void* out) {
+  for (int64_t i = global_thread(); i < count; i += grid_threads())
+    copy_item(table, places[i], out, i);
 }
 
 template <class Real>
@@ -79,22 +73,54 @@ __global__ void narrow_kernel(const int64_t* from, int* to, int count) {
 
 // A warp for each query.
 template <class Real>
-__global__ void drop_self_kernel(Answers from, Answers to, Matrix queries, const int* own,
-                                 int first) {
+__global__ void drop_self_kernel(Answers from, Answers to, Matrix queries, Dropped job) {
   if (global_thread() / kWarp >= queries.count) return;
   const int64_t query = row_number(queries, global_thread() / kWarp);
-  const int64_t row = own ? own[query] : first + query;
+  const int64_t row = job.hidden ? job.hidden[query] : job.own ? job.own[query] : job.first + query;
   int dropped = -1;
   for (int i = threadIdx.x % kWarp; i < from.k; i += kWarp) {
     if (from.indices[query * from.k + i] == row) dropped = i;
   }
   dropped = team_max(dropped);
   const Real* const distances = static_cast<const Real*>(from.distances) + query * from.k;
-  if (dropped < 0) dropped = !own && distances[0] == distances[to.k] ? 0 : to.k;
+  if (dropped < 0) dropped = !job.hidden && row >= 0 && distances[0] == distances[to.k] ? 0 : to.k;
   for (int i = threadIdx.x % kWarp; i < to.k; i += kWarp) {
     const int source = i + (i >= dropped);
     to.indices[query * to.k + i] = from.indices[query * from.k + source];
     static_cast<Real*>(to.distances)[query * to.k + i] = distances[source];
+  }
+}
+
+// A thread for each entry of the result, which finds how many before it came from the first answer.
+template <class Real>
+__global__ void merge_kernel(Answers first, Answers second, int64_t offset, Answers to,
+                             Matrix queries) {
+  if (global_thread() / to.k >= queries.count) return;
+  const int64_t query = row_number(queries, global_thread() / to.k);
+  const int place = global_thread() % to.k;
+  const auto distance = [&](const Answers& from, int i) {
+    return static_cast<const Real*>(from.distances)[query * from.k + i];
+  };
+  const auto row = [&](const Answers& from, int i) { return from.indices[query * from.k + i]; };
+  const auto precedes = [&](int i, int j) {
+    const Real a = distance(first, i), b = distance(second, j);
+    return a < b || (a == b && row(first, i) < row(second, j) + offset);
+  };
+  Real& out = static_cast<Real*>(to.distances)[query * to.k + place];
+  int64_t& number = to.indices[query * to.k + place];
+  if (place - first.k >= second.k) {
+    out = kInfinity<Real>, number = -1;
+    return;
+  }
+  int i = max(0, place - second.k);
+  for (int high = min(place, first.k); i < high;) {
+    const int middle = i + (high - i) / 2;
+    precedes(middle, place - 1 - middle) ? i = middle + 1 : high = middle;
+  }
+  if (const int j = place - i; j == second.k || (i < first.k && precedes(i, j))) {
+    out = distance(first, i), number = row(first, i);
+  } else {
+    out = distance(second, j), number = row(second, j) + offset;
   }
 }
 
@@ -107,6 +133,14 @@ void fail(cudaError_t status) {
 }
 
 void wait_for(Stream stream) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); }
+
+int read_count(const int* count, Stream stream) {
+  int result;
+  check(cudaMemcpyAsync(&result, count, sizeof result, cudaMemcpyDeviceToHost,
+                        static_cast<cudaStream_t>(stream)));
+  wait_for(stream);
+  return result;
+}
 
 void* record_event(Stream stream) { return new Event(stream); }
 
@@ -152,14 +186,26 @@ void fill_bytes(void* memory, int value, size_t bytes, Stream stream) {
   check(cudaMemsetAsync(memory, value, bytes, static_cast<cudaStream_t>(stream)));
 }
 
-void scatter_order(int* order, int count, int stride, Stream stream) {
-  launch<scatter_order_kernel>(looping_grid(count), stream, order, count, stride);
+void scatter_order(Matrix rows, int stride, int* order, Stream stream) {
+  launch<scatter_order_kernel>(looping_grid(rows.count), stream, rows, stride, order);
 }
 
-void drop_self(Answers from, Answers to, Matrix queries, const int* own, int first, Stream stream) {
+void look_up(Items table, const int64_t* places, int64_t count, void* out, Stream stream) {
+  launch<look_up_kernel>(looping_grid(count), stream, table, places, count, out);
+}
+
+void drop_self(Answers from, Answers to, Matrix queries, Dropped dropped, Stream stream) {
   const Grid grid{ceil_div(int64_t{queries.count} * kWarp, kThreads), kThreads};
   with_real(queries.is_double, [&](auto real) {
-    launch<drop_self_kernel<decltype(real)>>(grid, stream, from, to, queries, own, first);
+    launch<drop_self_kernel<decltype(real)>>(grid, stream, from, to, queries, dropped);
+  });
+}
+
+void merge_answers(Answers first, Answers second, int64_t offset, Answers to, Matrix queries,
+                   Stream stream) {
+  const Grid grid{ceil_div(int64_t{queries.count} * to.k, kThreads), kThreads};
+  with_real(queries.is_double, [&](auto real) {
+    launch<merge_kernel<decltype(real)>>(grid, stream, first, second, offset, to, queries);
   });
 }
 

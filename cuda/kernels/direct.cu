@@ -6,14 +6,15 @@
 namespace gpuknn {
 namespace {
 
-// A block for each query merges its distances to `rows` with its answer for the rows before them.
+// A block for each query merges its distances to `rows` with its answer for those `before` them.
 template <class Real>
 __global__ __launch_bounds__(512, 2) void merge_kernel(const Real* distances, int64_t stride,
-                                                       Matrix rows, Matrix queries, Answers answers,
-                                                       SelectPlan plan, void* spilled) {
+                                                       Matrix rows, int before, Matrix queries,
+                                                       Answers answers, SelectPlan plan,
+                                                       void* spilled) {
   const int number = row_number(queries, blockIdx.x);
   const int64_t line = int64_t{number} * answers.k;
-  const int earlier = min(rows.first, answers.k);
+  const int earlier = min(before, answers.k);
   distances += blockIdx.x * stride;
   Best<Real> best(answers.k, plan, spilled);
   best.offer_all(earlier + rows.count, [&](int i) {
@@ -27,14 +28,14 @@ __global__ __launch_bounds__(512, 2) void merge_kernel(const Real* distances, in
 
 // The same for k = 1, where a warp is enough.
 template <class Real>
-__global__ void nearest_kernel(const Real* distances, int64_t stride, Matrix rows, Matrix queries,
-                               Answers answers) {
+__global__ void nearest_kernel(const Real* distances, int64_t stride, Matrix rows, int before,
+                               Matrix queries, Answers answers) {
   const int64_t query = global_thread() / kWarp;
   if (query >= queries.count) return;
   const int number = row_number(queries, query);
   Real& distance = static_cast<Real*>(answers.distances)[number];
   Entry<Real> best = Entry<Real>::last();
-  if (rows.first > 0) best = {distance, static_cast<int>(answers.indices[number])};
+  if (before > 0) best = {distance, static_cast<int>(answers.indices[number])};
 #pragma unroll 8
   for (int i = threadIdx.x % kWarp; i < rows.count; i += kWarp) {
     if (const Entry<Real> mine{distances[query * stride + i], row_number(rows, i)}; mine < best)
@@ -71,15 +72,16 @@ void direct_search(Matrix rows, Formula formula, Matrix queries, Answers answers
   with_real(queries.is_double, [&](auto real) {
     using Real = decltype(real);
     Real* const distances = static_cast<Real*>(work.distances);
-    for (Matrix part = rows; part.first < rows.count; part.first += part.count) {
-      part.count = std::min(chunk, rows.count - part.first);
+    Matrix part = rows;
+    for (int before = 0; before < rows.count; before += part.count) {
+      part.first = rows.first + before, part.count = std::min(chunk, rows.count - before);
       direct_distances(queries, part, formula, {distances, work.stride}, stream);
       if (answers.k == 1 && part.count <= 8192) {
         launch<nearest_kernel<Real>>({ceil_div(queries.count, 8), 8 * kWarp}, stream, distances,
-                                     work.stride, part, queries, answers);
+                                     work.stride, part, before, queries, answers);
       } else {
         launch<merge_kernel<Real>>(select_grid<Real>(queries.count, plan), stream, distances,
-                                   work.stride, part, queries, answers, plan, work.spilled);
+                                   work.stride, part, before, queries, answers, plan, work.spilled);
       }
     }
   });

@@ -70,9 +70,7 @@ int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream 
   for (int first = 0; first < end && end < edges.count;) {
     launch<spread_kernel>(warp_grid(end - first), stream, edges, queue, first, end, reached);
     first = end;
-    check(cudaMemcpyAsync(&end, queue + edges.count, sizeof end, cudaMemcpyDeviceToHost,
-                          cuda_stream));
-    wait_for(stream);
+    end = read_count(queue + edges.count, stream);
   }
   return end;
 }

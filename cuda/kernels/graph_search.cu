@@ -20,6 +20,7 @@ namespace {
 
 constexpr int kMostThreads = 512;
 constexpr int kMostParents = kWarp;
+constexpr int kGaveUp = -2;     // as a block's first candidate
 constexpr int kCommonRows = 8;  // the first of a list, which all of a query's blocks follow
 
 struct Workspace {
@@ -160,6 +161,24 @@ class Frontier {
     }
   }
 
+  // The same for the allowed rows. One warp calls this.
+  __device__ void write_allowed(Entry<float>* out, const bool* allowed) const {
+    int count = 0;
+    for (int first = 0; first < size_; first += kWarp) {
+      const Entry<float> entry = list_[min(first + int(threadIdx.x), size_ - 1)];
+      const bool kept = first + threadIdx.x < size_ && allowed[entry.row / 2];
+      const unsigned keeping = __ballot_sync(kAllLanes, kept);
+      const int place = count + __popc(keeping & ((1u << threadIdx.x) - 1));
+      if (kept && place < plan_.n_candidates) out[place] = {entry.value, entry.row / 2};
+      count += __popc(keeping);
+    }
+    for (int i = count + threadIdx.x; i < plan_.n_candidates; i += kWarp)
+      out[i] = Entry<float>::last();
+    __syncwarp();
+    if (threadIdx.x == 0 && is_full() && count < plan_.fewest_allowed)
+      out[0] = {-kInfinity<float>, kGaveUp};
+  }
+
  private:
   struct Counts {
     int parents, fresh, passing, repeats;
@@ -287,7 +306,9 @@ __global__ __launch_bounds__(kMostThreads,
     if (threadIdx.x < kWarp) frontier.visit(i == next_entry + threadIdx.x, job.entries[i], measure);
     next_entry += kWarp;
   }
-  frontier.write(work.found + int64_t{blockIdx.x} * plan.n_candidates);
+  Entry<float>* const out = work.found + int64_t{blockIdx.x} * plan.n_candidates;
+  if (!job.allowed) return frontier.write(out);
+  if (threadIdx.x < kWarp) frontier.write_allowed(out, job.allowed);
 }
 
 // Moves the first `most` distinct entries of a sorted run to its start, and returns how many.
@@ -323,7 +344,8 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
   __syncthreads();
   if (plan.blocks > 1) block_sort(candidates, count, count);
   const int size = first_distinct(candidates, count, plan.n_candidates);
-  if (size < job.answers.k) return leave_unanswered(job.answers, number, status);
+  if (size < job.answers.k || candidates[0].row == kGaveUp)
+    return leave_unanswered(job.answers, number, status);
   measure_entries(candidates, size, job.copy.quantiser.space.metric, Row<Real>(job.queries, number),
                   job.vectors);
   sort_distinct(candidates, size);

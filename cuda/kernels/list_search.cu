@@ -110,7 +110,8 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
   const int size =
       plan.by_tiles ? work.passing.sizes[blockIdx.x] : list_passing(best, work, plan, list);
   if (size < job.answers.k || size > plan.capacity) {
-    return leave_unanswered(job.answers, number, status);
+    return leave_unanswered(job.answers, number, status,
+                            size > plan.capacity ? kUnanswered : kTooFewRows);
   }
   if (plan.by_tiles && size > plan.finish.folds) {
     best.bound_by_folds(plan.finish.folds, size, [&](int i) { return list[i].value; });
@@ -137,6 +138,19 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
   best.write(job.answers, number);
 }
 
+// A warp for each query counts the allowed rows of its lists.
+__global__ __launch_bounds__(kWarp) void allowed_kernel(ListSearch job, ListWork work, int n_probes,
+                                                        Status* status) {
+  int count = 0;
+  for (int i = threadIdx.x; i < n_probes; i += kWarp) {
+    const int list = work.probes[int64_t{blockIdx.x} * n_probes + i].row;
+    for (int tile = job.lists.first_tiles[list]; tile < job.lists.first_tiles[list + 1]; ++tile)
+      count += work.passing.mask.count_in(tile);
+  }
+  if (team_sum(count) < job.fewest_allowed)
+    leave_unanswered(job.answers, row_number(job.queries, blockIdx.x), status, kTooFewRows);
+}
+
 }  // namespace
 
 size_t search_lists_bytes(Quantiser quantiser, Matrix queries, ListPlan plan) {
@@ -144,7 +158,8 @@ size_t search_lists_bytes(Quantiser quantiser, Matrix queries, ListPlan plan) {
 }
 
 void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status, Stream stream) {
-  const ListWork work(workspace, job.quantiser, job.queries, plan);
+  ListWork work(workspace, job.quantiser, job.queries, plan);
+  work.passing.mask = job.mask;
   project(job.quantiser.space, job.queries, work.points, work.unrotated, work.scales, status,
           stream);
   choose_probes(job.quantiser, work, plan, stream);
@@ -154,6 +169,8 @@ void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status
     launch<finish_kernel<Real>>(select_grid<Real>(job.queries.count, plan.finish.select), stream,
                                 job, work, plan, status);
   });
+  if (job.mask && job.fewest_allowed > 0 && plan.n_probes < job.quantiser.n_lists)
+    launch<allowed_kernel>({job.queries.count, kWarp}, stream, job, work, plan.n_probes, status);
 }
 
 }  // namespace gpuknn

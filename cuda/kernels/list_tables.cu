@@ -112,7 +112,8 @@ __global__ __launch_bounds__(kMostThreads) void table_kernel(Quantiser quantiser
   const int start = lists.tile_starts[tile], height = lists.tile_starts[tile + 1] - start;
   const int taken = threadIdx.x == 0 ? atomicAdd(work.tables.used + query, n_tiles) : 0;
 
-  const bool stored = mine < n_tiles && threadIdx.x % kRowTile < height;
+  const bool stored = mine < n_tiles && threadIdx.x % kRowTile < height &&
+                      work.passing.mask.from(tile * kRowTile + threadIdx.x % kRowTile) & 1;
   const RowWords row{lists.words + int64_t{start} * coding.words + threadIdx.x % kRowTile, height,
                      0};
   const float norm = stored ? __uint_as_float(row[coding.words - 1]) : kInfinity<float>;

@@ -163,10 +163,11 @@ __device__ void list_sample(const InvertedLists& lists, const ListWork& all, con
         const int first = lists.first_tiles[all.probes[pair].row];
         const int tile = first + (i / kTileMinima + plan.sample_tiles - first % plan.sample_tiles) %
                                      plan.sample_tiles;
+        const uint32_t allowed = all.passing.mask.from(tile * kRowTile + StoreMinima::row_of(i, 0));
 #pragma unroll
         for (int j = 0; j < kGroup; ++j) {
           const float cost = scores[j / 4].at[j % 4] + offset;
-          if (!(cost <= threshold)) continue;
+          if (!(cost <= threshold && allowed >> j & 1)) continue;
           const int at = atomicAdd(&size, 1);
           if (at < plan.capacity) list[at] = {cost, tile * kRowTile + StoreMinima::row_of(i, j)};
         }
@@ -220,10 +221,11 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
                       plan.code_stages,
                       plan.books_resident};
   };
-  run_tile_loop<StoreMinima>(source(0), plan.tiles,
-                             {work.minima, work.most_slots, plan.sample_tiles,
-                              plan.sample_tiles * kTileMinima, true, work.owners, work.kept},
-                             stream);
+  run_tile_loop<StoreMinima>(
+      source(0), plan.tiles,
+      {work.minima, work.most_slots, plan.sample_tiles, plan.sample_tiles * kTileMinima, true,
+       all.passing.mask, work.owners, work.kept},
+      stream);
   launch<threshold_kernel>(select_grid<float>(all.n_queries, plan.threshold.select), stream,
                            job.lists, all, plan);
   run_tile_loop<AppendPassing>(source(1), plan.tiles, all.passing, stream);

@@ -8,9 +8,7 @@
 //      outside the list could have won. If one could, report the query as unanswered.
 //
 // The threshold is a guess that only affects speed: step 5 proves each answer.
-#include "common/bound.cuh"
-#include "common/consumers.cuh"
-#include "common/select.cuh"
+#include "common/screen_work.cuh"
 #include "common/tile_loop.cuh"
 
 namespace gpuknn {
@@ -18,37 +16,7 @@ namespace {
 
 constexpr int kMostThreads = 512;
 
-struct Workspace {
-  int padded, minima_per_query;
-  char* packed;
-  QueryBound* bounds;
-  float* minima;
-  Lists lists;
-  void* spilled;
-  size_t bytes;
-
-  Workspace(void* base, Matrix queries, const ScreenPlan& plan) {
-    Carver carver(base);
-    const size_t count = queries.count;
-    padded = round_up(queries.count, kQueryTile * plan.scan.cluster);
-    minima_per_query = plan.sample_tiles * (kRowTile / plan.sample_group);
-    packed = carver.take<char>(size_t{2} * padded * screen_steps(queries.width) * kStep);
-    bounds = carver.take<QueryBound>(count);
-    lists.thresholds = carver.take<float>(count);
-    lists.sizes = carver.take<int>(count);
-    // The minima are done with before the lists fill.
-    lists.entries =
-        carver.take<Entry<float>>(count * std::max(plan.list_capacity, minima_per_query / 2));
-    minima = reinterpret_cast<float*>(lists.entries);
-    lists.queries = queries.count;
-    lists.capacity = plan.list_capacity;
-    spilled = carver.take<char>(std::max(spilled_bytes(count, plan.threshold, false),
-                                         spilled_bytes(count, plan.finish, queries.is_double)));
-    bytes = carver.bytes();
-  }
-};
-
-__global__ __launch_bounds__(kMostThreads) void threshold_kernel(Workspace work, int steps,
+__global__ __launch_bounds__(kMostThreads) void threshold_kernel(ScreenWork work, int steps,
                                                                  ScreenPlan plan) {
   const int query = blockIdx.x;
   const float* const minima = work.minima + int64_t{query} * work.minima_per_query;
@@ -79,7 +47,7 @@ __device__ void measure(Entry<Real>* entries, int count, const Row<Real>& query,
 // Leaves the query's k nearest rows in `best`, and returns whether that is proven.
 template <class Real>
 __device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Screen& screen,
-                       const Workspace& work, bool trusting) {
+                       const ScreenWork& work, bool trusting) {
   __shared__ Entry<Real> waiting[kMostThreads];
   __shared__ int tail;
   const int size = work.lists.sizes[blockIdx.x];
@@ -126,7 +94,7 @@ __device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Sc
 }
 
 template <class Real>
-__global__ __launch_bounds__(kMostThreads) void finish_kernel(Workspace work, Screen screen,
+__global__ __launch_bounds__(kMostThreads) void finish_kernel(ScreenWork work, Screen screen,
                                                               Matrix queries, Answers answers,
                                                               SelectPlan plan, bool trusting,
                                                               Status* status) {
@@ -141,27 +109,35 @@ __global__ __launch_bounds__(kMostThreads) void finish_kernel(Workspace work, Sc
 
 }  // namespace
 
+void scan_screen(const Screen& screen, const ScreenWork& work, const TilePlan& plan,
+                 Stream stream) {
+  Lists lists = work.lists;
+  lists.mask = screen.mask;
+  const Product product = packed_product(work.packed, lists.queries, screen.packed,
+                                         screen.rows.count, screen_steps(screen.rows.width), plan);
+  run_tile_loop<AppendPassing>(product, plan, lists, stream);
+}
+
 size_t screened_search_bytes(Matrix queries, ScreenPlan plan) {
-  return Workspace(nullptr, queries, plan).bytes;
+  return ScreenWork(nullptr, queries, plan).bytes;
 }
 
 void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan plan,
                      void* workspace, Status* status, Stream stream) {
-  const Workspace work(workspace, queries, plan);
+  const ScreenWork work(workspace, queries, plan);
   pack_queries(queries, work.padded, screen, plan.caution, work.packed, work.bounds, stream);
 
   const int steps = screen_steps(queries.width);
-  const auto with_rows = [&](int count) {
-    return packed_product(work.packed, queries.count, screen.packed, count, steps, plan.scan);
-  };
-  run_tile_loop<StoreMinima>(with_rows(plan.sample_tiles * kRowTile), plan.sample,
+  const Product sample = packed_product(work.packed, queries.count, screen.packed,
+                                        plan.sample_tiles * kRowTile, steps, plan.scan);
+  run_tile_loop<StoreMinima>(sample, plan.sample,
                              {work.minima, queries.count, plan.sample_tiles, work.minima_per_query,
-                              plan.sample_group == kGroup},
+                              plan.sample_group == kGroup, screen.mask},
                              stream);
   launch<threshold_kernel>(select_grid<float>(queries.count, plan.threshold), stream, work, steps,
                            plan);
 
-  run_tile_loop<AppendPassing>(with_rows(screen.rows.count), plan.scan, work.lists, stream);
+  scan_screen(screen, work, plan.scan, stream);
   with_real(queries.is_double, [&](auto real) {
     using Real = decltype(real);
     launch<finish_kernel<Real>>(select_grid<Real>(queries.count, plan.finish), stream, work, screen,

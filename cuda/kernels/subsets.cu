@@ -1,16 +1,20 @@
-// Lists of row numbers, for the queries that a screened search leaves over. Their order may differ
-// from run to run, which changes routes but no answer.
+// Some of the rows, as a list of their numbers or as a mask: those that a filter allows, and the
+// queries that a search leaves over. A list's order may differ from run to run, which changes
+// routes but no answer.
+#include "api_answers.h"
 #include "common/distance.cuh"
+#include "common/tile.cuh"
 
 namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void unanswered_kernel(Matrix queries, Answers answers, int* list, int* counter) {
+__global__ void marked_kernel(Matrix queries, Answers answers, int64_t mark, int* list,
+                              int* counter) {
   const bool inside = global_thread() < queries.count;
   const int number = row_number(queries, inside ? global_thread() : 0);
-  const bool wanted = inside && answers.indices[int64_t{number} * answers.k] == kUnanswered;
+  const bool wanted = inside && answers.indices[int64_t{number} * answers.k] == mark;
   const int at = take_number(counter, wanted);
   if (wanted) list[at] = number;
 }
@@ -38,29 +42,54 @@ __global__ __launch_bounds__(kThreads) void within_kernel(Matrix rows, Ball ball
   if (wanted) list[at] = number;
 }
 
-// Calls fill(grid, counter), and waits for the length of the list.
+__global__ void choose_kernel(Choice choice, bool* chosen, int* list, int* counter) {
+  const int64_t row = global_thread();
+  const bool wanted = row < choice.count && (!choice.among || choice.among[row]) &&
+                      load_bits(choice.mask, choice.numbers ? choice.numbers[row] : row, 0);
+  if (row < choice.count) chosen[row] = wanted;
+  const int at = take_number(counter, wanted);
+  if (wanted) list[at] = static_cast<int>(row);
+}
+
+// A block for each tile, and a thread for each bit.
+__global__ __launch_bounds__(kRowTile) void mask_kernel(TiledRows rows, const bool* chosen,
+                                                        uint32_t* mask) {
+  const int start = rows.tile_starts ? rows.tile_starts[blockIdx.x] : blockIdx.x * kRowTile;
+  const int end = rows.tile_starts ? rows.tile_starts[blockIdx.x + 1] : rows.n_positions;
+  const int position = start + TileMask::row_of(threadIdx.x);
+  const int id = position < end ? rows.ids[position] : -1;
+  const uint32_t bits = __ballot_sync(kAllLanes, id >= 0 && chosen[id]);
+  if (threadIdx.x % kWarp == 0) mask[global_thread() / kWarp] = bits;
+}
+
+// Calls fill(grid, counter) for `count` candidates, and waits for the length of the list.
 template <class Fill>
-int counted(Matrix source, int* list, Stream stream, Fill fill) {
-  const auto cuda_stream = static_cast<cudaStream_t>(stream);
-  int* const counter = list + source.count;
-  check(cudaMemsetAsync(counter, 0, sizeof(int), cuda_stream));
-  fill(Grid{ceil_div(source.count, kThreads), kThreads}, counter);
-  int count;
-  check(cudaMemcpyAsync(&count, counter, sizeof count, cudaMemcpyDeviceToHost, cuda_stream));
-  check(cudaStreamSynchronize(cuda_stream));
-  return count;
+int counted(int count, int* list, Stream stream, Fill fill) {
+  fill_bytes(list + count, 0, sizeof(int), stream);
+  fill(Grid{ceil_div(count, kThreads), kThreads}, list + count);
+  return read_count(list + count, stream);
 }
 
 }  // namespace
 
-int list_unanswered(Matrix queries, Answers answers, int* list, Stream stream) {
-  return counted(queries, list, stream, [&](Grid grid, int* counter) {
-    launch<unanswered_kernel>(grid, stream, queries, answers, list, counter);
+int choose_rows(Choice choice, bool* chosen, int* list, Stream stream) {
+  return counted(choice.count, list, stream, [&](Grid grid, int* counter) {
+    launch<choose_kernel>(grid, stream, choice, chosen, list, counter);
+  });
+}
+
+void mask_tiles(TiledRows rows, const bool* chosen, void* mask, Stream stream) {
+  launch<mask_kernel>({rows.n_tiles, kRowTile}, stream, rows, chosen, static_cast<uint32_t*>(mask));
+}
+
+int list_marked(Matrix queries, Answers answers, int64_t mark, int* list, Stream stream) {
+  return counted(queries.count, list, stream, [&](Grid grid, int* counter) {
+    launch<marked_kernel>(grid, stream, queries, answers, mark, list, counter);
   });
 }
 
 int list_within(Matrix rows, Ball ball, int* list, Stream stream) {
-  return counted(rows, list, stream, [&](Grid grid, int* counter) {
+  return counted(rows.count, list, stream, [&](Grid grid, int* counter) {
     with_real(ball.middle.is_double, [&](auto real) {
       launch<within_kernel<decltype(real)>>(grid, stream, rows, ball, list, counter);
     });

@@ -3,6 +3,7 @@
 // The k-d order comes from sorting aligned segments, whose length halves from all the rows down to
 // two leaves, each along its own widest feature. It depends on ranks alone, so offsets, outliers
 // and uneven density do it no harm.
+#include "api_answers.h"
 #include "common/matrix.cuh"
 #include "common/sort.cuh"
 #include "common/tree.cuh"
@@ -102,6 +103,20 @@ __global__ void boxes_kernel(Level below, Level above) {
   if (writes) above.first_row[node] = first_row;
 }
 
+__global__ void hide_kernel(Level points, const bool* chosen) {
+  if (global_thread() >= points.low.count) return;
+  if (int& row = points.first_row[global_thread()]; !chosen[row]) row = INT_MAX;
+}
+
+void fill_boxes(const Tree& tree, Stream stream) {
+  with_real(tree.levels[0].low.is_double, [&](auto real) {
+    for (int i = 0; i < tree.top; ++i) {
+      launch<boxes_kernel<decltype(real)>>(thread_for_each(tree.levels[i].low.count), stream,
+                                           tree.levels[i], tree.levels[i + 1]);
+    }
+  });
+}
+
 }  // namespace
 
 size_t tree_bytes(Matrix rows) { return Tree(nullptr, rows).bytes; }
@@ -122,11 +137,16 @@ void build_tree(Matrix rows, void* memory, void* workspace, Stream stream) {
       sort_segments(entries, rows.count, segment, order, stream);
     }
     launch<points_kernel<Real>>(thread_for_each(rows.count), stream, rows, tree.levels[0]);
-    for (int i = 0; i < tree.top; ++i) {
-      launch<boxes_kernel<Real>>(thread_for_each(tree.levels[i].low.count), stream, tree.levels[i],
-                                 tree.levels[i + 1]);
-    }
   });
+  fill_boxes(tree, stream);
+}
+
+void mask_tree(Matrix rows, const void* memory, const bool* chosen, void* copy, Stream stream) {
+  const Tree tree(copy, rows);
+  check(cudaMemcpyAsync(copy, memory, tree.bytes, cudaMemcpyDeviceToDevice,
+                        static_cast<cudaStream_t>(stream)));
+  launch<hide_kernel>(thread_for_each(rows.count), stream, tree.levels[0], chosen);
+  fill_boxes(tree, stream);
 }
 
 }  // namespace gpuknn

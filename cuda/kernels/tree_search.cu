@@ -4,6 +4,7 @@
 // winner, and comes back for the next. Rounding is monotonic, so the computed distance to a box is
 // never more than that to a row in it, and no margin is needed.
 #include "common/distance.cuh"
+#include "common/radius.cuh"
 #include "common/select.cuh"
 #include "common/tree.cuh"
 
@@ -18,6 +19,7 @@ __device__ Entry<Real> measure(const Level& level, int node, const Real (&query)
   Real nearest[kTreeWidth], high[kTreeWidth], sum = 0;
   Row<Real>(level.low, node).load(nearest, 0);
   Row<Real>(level.high, node).load(high, 0);
+  const int row = level.first_row[node];
   bool differ = false;
 #pragma unroll
   for (int f = 0; f < kTreeWidth; ++f) {
@@ -25,10 +27,11 @@ __device__ Entry<Real> measure(const Level& level, int node, const Real (&query)
     sum = SquaredGap::add(sum, query[f], nearest[f]);
     differ |= query[f] != nearest[f];
   }
+  if (row == INT_MAX) return Entry<Real>::last();
   return {left_range(metric, sum, differ)
               ? rescaled_distance(metric, sum, query, nearest, kTreeWidth)
               : distance_of(metric, sum, false),
-          level.first_row[node]};
+          row};
 }
 
 template <class Real>
@@ -62,7 +65,39 @@ __global__ __launch_bounds__(kWarp) void tree_search_kernel(const __grid_constan
   best.write(answers, number);
 }
 
+// With a fixed radius, the order of the children does not matter.
+template <class Real>
+__global__ __launch_bounds__(kWarp) void tree_within_kernel(const __grid_constant__ Tree tree,
+                                                            Metric metric, RadiusSearch job) {
+  Real query[kTreeWidth];
+  Row<Real>(job.queries, row_number(job.queries, blockIdx.x)).load(query, 0);
+  const Collector<Real> out(job, blockIdx.x);
+  uint32_t waiting = 0;  // bit l: this lane's child at level l is still to be entered
+  int level = tree.top, parent = 0;
+  for (bool entering = true; level <= tree.top;) {
+    if (entering) {
+      const Entry<Real> child =
+          measure(tree.levels[level], parent * kWarp + threadIdx.x, query, metric);
+      if (level == 0) out.offer(true, child);
+      waiting |= uint32_t{level > 0 && out.reaches(child)} << level;
+    }
+    const int chosen = __ffs(__ballot_sync(kAllLanes, waiting >> level & 1)) - 1;
+    if (threadIdx.x == chosen) waiting ^= 1u << level;
+    entering = chosen >= 0;
+    parent = entering ? parent * kWarp + chosen : parent / kWarp;
+    level += entering ? -1 : 1;
+  }
+}
+
 }  // namespace
+
+void tree_within(RadiusSearch job, Matrix rows, void* tree, Metric metric, Stream stream) {
+  clear_counts(job, stream);
+  with_real(job.queries.is_double, [&](auto real) {
+    launch<tree_within_kernel<decltype(real)>>({job.queries.count, kWarp}, stream, Tree(tree, rows),
+                                               metric, job);
+  });
+}
 
 void tree_search(Matrix rows, void* tree, Metric metric, Matrix queries, Answers answers,
                  SelectPlan plan, Stream stream) {

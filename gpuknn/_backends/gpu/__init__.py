@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..protocol import Array, Compression, Metric, Precision, Quantiser, Space
-from . import graph_build, runtime
+from ..protocol import (
+    Array,
+    Compression,
+    Found,
+    Metric,
+    Precision,
+    Quantiser,
+    Space,
+    Voters,
+    Within,
+)
+from . import graph_build, runtime, votes
 from .call import Call, check_numbers
 from .coder import GpuCoder, place_quantiser, place_space, project, residual_parts
+from .filtered import find_allowed, find_among
 from .graph import GpuGraph, compress
 from .index import GpuIndex, prepare
 from .nearest import find_nearest
 from .pairwise import fill_distances, most_workspace
 from .partition import GpuPartition, GroupedPartition
 from .points import Points
+from .radius import count_within, find_within
 from .search import find_neighbors
-from .views import Answers, Matrix
+from .subset import GpuSubset
+from .views import Answers, Dropped, Matrix
 
 _INT64 = np.dtype(np.int64)
+
+
+def _lines_of(distances: Array) -> Matrix:
+    """Stand in for the queries that some answers belong to."""
+    return Matrix(0, 0, distances.itemsize == 8, 0, len(distances))
 
 
 class GpuBackend:
@@ -66,21 +85,88 @@ class GpuBackend:
         with Call(self._runtime) as call:
             return prepare(call, rows, metric)
 
+    def check_finite(self, rows: Array) -> None:
+        with Call(self._runtime) as call:
+            call.check_finite(call.view(rows))
+            call.finish()
+
+    def subset(self, mask: Any, numbers: Array | None = None, among: Any = None) -> GpuSubset:
+        return GpuSubset(Call(self._runtime), mask, numbers, among)
+
     def knn(
-        self, index: GpuIndex, queries: Array, k: int, precision: Precision
-    ) -> tuple[Array, Array]:
+        self, index: GpuIndex, queries: Array, k: int, precision: Precision, allowed: Any = None
+    ) -> Found:
         with Call(self._runtime) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
-            find_neighbors(call, index, call.view(queries, index.metric), answers, precision)
+            matrix = call.view(queries, index.metric)
+            if allowed is None:
+                find_neighbors(call, index, matrix, answers, precision)
+            else:
+                find_allowed(call, index, allowed, matrix, answers)
         return distances, indices
 
-    def drop_self(self, distances: Array, indices: Array, first: int) -> tuple[Array, Array]:
-        card, (count, k) = self._runtime, indices.shape
-        source = Answers(card.pointer(distances), card.pointer(indices), k)
-        *result, target = Call(card).new_answers(count, k - 1, distances.dtype)
-        queries = Matrix(0, 0, distances.itemsize == 8, 0, count)
-        card.native.drop_self(source, target, queries, 0, first, card.stream())
+    def knn_among(self, rows: Array, metric: Metric, queries: Array, k: int, allowed: Any) -> Found:
+        with Call(self._runtime) as call:
+            distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
+            some, matrix = call.view(rows, metric, allowed.of), call.view(queries, metric)
+            find_among(call, some, metric, matrix, len(queries), answers)
+        return distances, indices
+
+    def within(
+        self, index: GpuIndex, queries: Array, radius: float, first: int | None = None
+    ) -> Within:
+        with Call(self._runtime) as call:
+            return find_within(call, index, queries, radius, first)
+
+    def count_within(self, index: GpuIndex, queries: Array, radius: float) -> np.ndarray:
+        with Call(self._runtime) as call:
+            return count_within(call, index, queries, radius)
+
+    def drop_self(self, distances: Array, indices: Array, own: int | np.ndarray) -> Found:
+        call, (count, k) = Call(self._runtime), indices.shape
+        *result, target = call.new_answers(count, k - 1, distances.dtype)
+        if isinstance(own, np.ndarray):
+            dropped = Dropped(own=call.upload(own, _INT64))
+        else:
+            dropped = Dropped(first=own)
+        source = self._answers((distances, indices))
+        call.native.drop_self(source, target, _lines_of(distances), dropped, call.stream)
         return result[0], result[1]
+
+    def merge(self, first: Found, second: Found, offset: int, k: int) -> Found:
+        call, lines = Call(self._runtime), _lines_of(first[0])
+        distances, indices, target = call.new_answers(lines.size, k, first[0].dtype)
+        sources = self._answers(first), self._answers(second)
+        call.native.merge_answers(*sources, offset, target, lines, call.stream)
+        return distances, indices
+
+    def _answers(self, found: Found) -> Answers:
+        pointer = self._runtime.pointer
+        return Answers(pointer(found[0]), pointer(found[1]), found[1].shape[1])
+
+    def look_up(self, table: Array, places: Array) -> Array:
+        call, pointer = Call(self._runtime), self._runtime.pointer
+        found = self._runtime.empty(places.shape, table.dtype)
+        call.native.look_up(
+            call.items(table), pointer(places), places.size, pointer(found), call.stream
+        )
+        return found
+
+    def distinct(self, column: Any) -> tuple[np.ndarray, Array]:
+        return votes.distinct(Call(self._runtime), column)
+
+    def vote(self, voters: Voters, labels: Sequence[Array], classes: Sequence[Array]) -> Array:
+        return votes.vote(Call(self._runtime), voters, labels, classes)
+
+    def shares(self, voters: Voters, labels: Array, n_classes: int) -> Array:
+        return votes.shares(Call(self._runtime), voters, labels, n_classes)
+
+    def any_weightless(self, weights: Array) -> bool:
+        with Call(self._runtime) as call:
+            return votes.any_weightless(call, weights)
+
+    def average(self, voters: Voters, targets: Array) -> Array:
+        return votes.average(Call(self._runtime), voters, targets)
 
     def pairwise(
         self, X: Array, Y: Array, metric: Metric, precision: Precision, first: int | None = None

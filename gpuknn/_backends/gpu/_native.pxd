@@ -32,6 +32,16 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         char kind
         int item_size
 
+    cdef struct Items:
+        const void* data
+        int64_t count
+        int item_size
+
+    cdef struct Dropped:
+        const int* hidden
+        const int64_t* own
+        int64_t first
+
     cdef struct Status:
         pass
 
@@ -83,6 +93,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         Metric metric
         Frame frame
         void* packed
+        const void* mask
 
     cdef struct Ball:
         Matrix middle, reference
@@ -99,8 +110,11 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
     void c_convert "gpuknn::convert"(Strided, void*, bool, Stream) except +
     void c_find_normalisers "gpuknn::find_normalisers"(
         Matrix, Normalising, Normaliser*, Status*, Stream) except +
-    void c_scatter_order "gpuknn::scatter_order"(int*, int, int, Stream) except +
-    void c_drop_self "gpuknn::drop_self"(Answers, Answers, Matrix, const int*, int, Stream) except +
+    void c_scatter_order "gpuknn::scatter_order"(Matrix, int, int*, Stream) except +
+    void c_drop_self "gpuknn::drop_self"(Answers, Answers, Matrix, Dropped, Stream) except +
+    void c_merge_answers "gpuknn::merge_answers"(
+        Answers, Answers, int64_t, Answers, Matrix, Stream) except +
+    void c_look_up "gpuknn::look_up"(Items, const int64_t*, int64_t, void*, Stream) except +
 
     void c_direct_distances "gpuknn::direct_distances"(
         Matrix, Matrix, Formula, Output, Stream) except +
@@ -116,7 +130,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
     size_t c_screened_search_bytes "gpuknn::screened_search_bytes"(Matrix, ScreenPlan)
     void c_screened_search "gpuknn::screened_search"(
         Screen, Matrix, Answers, ScreenPlan, void*, Status*, Stream) except +
-    int c_list_unanswered "gpuknn::list_unanswered"(Matrix, Answers, int*, Stream) except +
+    int c_list_marked "gpuknn::list_marked"(Matrix, Answers, int64_t, int*, Stream) except +
     int c_list_within "gpuknn::list_within"(Matrix, Ball, int*, Stream) except +
 
     size_t c_direct_search_bytes "gpuknn::direct_search_bytes"(Matrix, int, SelectPlan)

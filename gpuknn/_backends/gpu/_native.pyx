@@ -30,8 +30,14 @@ cdef Answers as_answers(view) except *:
 
 
 cdef Screen as_screen(view) except *:
-    rows, metric, frame, packed = view
-    return Screen(as_matrix(rows), <Metric><int>metric, as_frame(frame), address(packed))
+    rows, metric, frame, packed, mask = view
+    return Screen(as_matrix(rows), <Metric><int>metric, as_frame(frame), address(packed),
+                  address(mask))
+
+
+cdef Items as_items(view) except *:
+    data, count, item_size = view
+    return Items(address(data), count, item_size)
 
 
 cdef Pairwise as_pairwise(part) except *:
@@ -135,16 +141,32 @@ def find_normalisers(matrix, int kind, uintptr_t out, uintptr_t status, uintptr_
                            address(stream))
 
 
-def scatter_order(uintptr_t order, int count, int stride, uintptr_t stream):
+def scatter_order(rows, int stride, uintptr_t order, uintptr_t stream):
+    cdef Matrix c_rows = as_matrix(rows)
     with nogil:
-        c_scatter_order(<int*>order, count, stride, address(stream))
+        c_scatter_order(c_rows, stride, <int*>order, address(stream))
 
 
-def drop_self(source, target, queries, uintptr_t own, int first, uintptr_t stream):
+def look_up(table, uintptr_t places, int64_t count, uintptr_t out, uintptr_t stream):
+    cdef Items c_table = as_items(table)
+    with nogil:
+        c_look_up(c_table, <int64_t*>places, count, address(out), address(stream))
+
+
+def drop_self(source, target, queries, dropped, uintptr_t stream):
+    hidden, own, first = dropped
+    cdef Dropped c_dropped = Dropped(<int*>address(hidden), <int64_t*>address(own), first)
     cdef Matrix c_queries = as_matrix(queries)
     cdef Answers c_source = as_answers(source), c_target = as_answers(target)
     with nogil:
-        c_drop_self(c_source, c_target, c_queries, <int*>own, first, address(stream))
+        c_drop_self(c_source, c_target, c_queries, c_dropped, address(stream))
+
+
+def merge_answers(first, second, int64_t offset, target, queries, uintptr_t stream):
+    cdef Matrix c_queries = as_matrix(queries)
+    cdef Answers a = as_answers(first), b = as_answers(second), c_target = as_answers(target)
+    with nogil:
+        c_merge_answers(a, b, offset, c_target, c_queries, address(stream))
 
 
 # ---- Distance matrices ---------------------------------------------------------------------------
@@ -215,11 +237,11 @@ def screened_search(screen, queries, answers, plan, uintptr_t workspace, uintptr
                           <Status*>status, address(stream))
 
 
-def list_unanswered(queries, answers, uintptr_t out, uintptr_t stream):
+def list_marked(queries, answers, int64_t mark, uintptr_t out, uintptr_t stream):
     cdef Matrix c_queries = as_matrix(queries)
     cdef Answers c_answers = as_answers(answers)
     with nogil:
-        count = c_list_unanswered(c_queries, c_answers, <int*>out, address(stream))
+        count = c_list_marked(c_queries, c_answers, mark, <int*>out, address(stream))
     return count
 
 
@@ -429,3 +451,4 @@ def choose_candidate(seeding, vector[int] slots, uintptr_t marks, uintptr_t work
 
 include "_native_lists.pxi"
 include "_native_graphs.pxi"
+include "_native_answers.pxi"

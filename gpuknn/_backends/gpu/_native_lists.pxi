@@ -57,6 +57,8 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         InvertedLists lists
         Matrix vectors, queries
         Answers answers
+        const void* mask
+        int fewest_allowed
 
     cdef struct QueryScale:
         pass
@@ -73,7 +75,8 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         InvertedLists, Codes, int, const int*, int*, Stream) except +
     void c_fill_lists "gpuknn::fill_lists"(
         Quantiser, InvertedLists, const Codes*, int, Stream) except +
-    void c_read_lists "gpuknn::read_lists"(Quantiser, InvertedLists, int, Codes, Stream) except +
+    void c_read_lists "gpuknn::read_lists"(
+        Quantiser, InvertedLists, const int*, int, Codes, Stream) except +
     size_t c_search_lists_bytes "gpuknn::search_lists_bytes"(Quantiser, Matrix, ListPlan)
     void c_search_lists "gpuknn::search_lists"(
         ListSearch, ListPlan, void*, Status*, Stream) except +
@@ -140,10 +143,12 @@ cdef class ListSearcher:
         if vectors is not None:
             self.c.vectors = as_matrix(vectors)
 
-    def search(self, queries, answers, CompiledListPlan plan not None, uintptr_t workspace,
-               uintptr_t status, uintptr_t stream):
+    def search(self, queries, answers, uintptr_t mask, int fewest_allowed,
+               CompiledListPlan plan not None, uintptr_t workspace, uintptr_t status,
+               uintptr_t stream):
         cdef ListSearch job = self.c
         job.queries, job.answers = as_matrix(queries), as_answers(answers)
+        job.mask, job.fewest_allowed = address(mask), fewest_allowed
         with nogil:
             c_search_lists(job, plan.c, address(workspace), <Status*>status, address(stream))
 
@@ -197,9 +202,9 @@ def fill_lists(quantiser, lists, uintptr_t batches, int n_batches, uintptr_t str
         c_fill_lists(c_quantiser, c_lists, <Codes*>batches, n_batches, address(stream))
 
 
-def read_lists(quantiser, lists, int first, out, uintptr_t stream):
+def read_lists(quantiser, lists, uintptr_t places, int first, out, uintptr_t stream):
     cdef Quantiser c_quantiser = as_quantiser(quantiser)
     cdef InvertedLists c_lists = as_lists(lists)
     cdef Codes c_out = as_codes(out)
     with nogil:
-        c_read_lists(c_quantiser, c_lists, first, c_out, address(stream))
+        c_read_lists(c_quantiser, c_lists, <int*>places, first, c_out, address(stream))

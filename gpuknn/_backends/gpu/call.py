@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,6 +25,7 @@ _LEAST_WORKSPACE = 1 << 20
 _MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit inside the kernels, which round counts up
 _CLEAR = bytes(STATUS.size)
 _INT64 = np.dtype(np.int64)
+_PLAIN = Metric("euclidean")
 
 
 def workspace_budget(most: int = _MOST_WORKSPACE) -> int:
@@ -96,11 +97,26 @@ class Call:
             del self.held[count:]
             self.budget = budget
 
-    def view(self, array: Array, metric: Metric) -> Matrix:
-        """Describe an array to the kernels."""
+    def column(self, array: Any) -> tuple[int, int, int, int]:
+        """Describe a 1-D NumPy or CuPy array of any layout, bringing it to the card if need be."""
+        if not self.runtime.is_resident(array):
+            array = self.runtime.upload(array[:, None], array.dtype)
+            self.held.append(array)
+        return self.runtime.pointer(array), len(array), array.strides[0], array.itemsize
+
+    def items(self, array: Array) -> tuple[int, int, int]:
+        """Describe an array as a run of items."""
+        return self.runtime.pointer(array), array.size, array.itemsize
+
+    def view(
+        self, array: Array, metric: Metric = _PLAIN, only: Callable[[Matrix], Matrix] | None = None
+    ) -> Matrix:
+        """Describe an array to the kernels, or ``only`` some of its rows."""
         count, width = array.shape
         check_count(count)
         matrix = Matrix(self.runtime.readable_pointer(array), width, array.itemsize == 8, 0, count)
+        if only is not None:
+            matrix = only(matrix)
         if (kind := NORMALISING_CODES.get(metric.name)) is None:
             return matrix
         normalisers = self.allocate(2 * count, np.float64)

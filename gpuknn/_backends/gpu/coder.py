@@ -9,7 +9,7 @@ import numpy as np
 from ..plan.tiles import ceil_div
 from ..protocol import Array, Codes, Metric, Quantiser, Space
 from .call import Call
-from .lists import GpuLists, empty_codes, view_codes
+from .lists import GpuLists, bytes_of_code, empty_codes, view_codes
 from .nearest import find_nearest, find_nearest_in_groups
 from .runtime import Runtime
 from .views import METRIC_CODES, Answers, CodesView, Matrix, QuantiserView, SpaceView
@@ -89,7 +89,7 @@ class GpuCoder:
     def encode(self, rows: Array, labels: np.ndarray | None = None) -> Codes:
         runtime, view, count = self._runtime, self._view, len(rows)
         columns = view.space.columns
-        code_bytes = ceil_div(view.parts * view.bits, 8) or 2 * columns
+        code_bytes = bytes_of_code(view)
         codes = empty_codes(runtime, count, code_bytes)
         if labels is not None:
             codes = codes._replace(labels=runtime.upload(labels[:, None], np.int32).reshape(-1))

@@ -8,15 +8,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..plan import GraphShape, GraphWalk, Overrides, WalkPlan, plan_walk
-from ..protocol import Array, Compression, Metric, Walk
+from ..protocol import Array, Compression, Found, Metric, Walk
 from .call import Call, check_numbers
 from .coder import GpuCoder, place_quantiser, place_space, project
+from .filtered import find_among
 from .graph_build import view_edges
 from .lists import view_codes
 from .regions import Leftovers
 from .runtime import Runtime
-from .search import search_directly
-from .views import COPY_CODES, Answers, CodesView, CopyView, EdgesView, Matrix, QuantiserView
+from .views import (
+    COPY_CODES,
+    Answers,
+    CodesView,
+    CopyView,
+    Dropped,
+    EdgesView,
+    Matrix,
+    QuantiserView,
+)
 
 _MOST_ROWS = 2**30  # a walk's list keeps a flag beside each row number
 _NO_CODES = CodesView(0, 0, 0, 0)
@@ -106,8 +115,8 @@ class GpuGraph:
             return GpuGraph(call, self._shared, entries)
 
     def search(
-        self, queries: Array, k: int, walk: Walk, hidden: Array | None = None
-    ) -> tuple[Array, Array]:
+        self, queries: Array, k: int, walk: Walk, hidden: Array | None = None, allowed: Any = None
+    ) -> Found:
         with Call(self._runtime) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             left = matrix = call.view(queries, self._shared.metric)
@@ -118,7 +127,8 @@ class GpuGraph:
                 call.finish()
             else:
                 plan, compiled = planned
-                job = 0 if hidden is None else self._runtime.pointer(hidden), answers, compiled
+                own = 0 if hidden is None else self._runtime.pointer(hidden)
+                job = own, 0 if allowed is None else allowed.chosen, answers, compiled
                 for first in range(0, matrix.size, plan.batch):
                     batch = matrix.part(first, plan.batch)
                     self._searcher.search(batch, *job, workspace, call.status, call.stream)
@@ -127,21 +137,28 @@ class GpuGraph:
                 left = Leftovers(call, matrix, answers).queries
             if not walk.falls_back:
                 raise RuntimeError(f"A walk of the graph cannot find {k} rows for every query.")
-            self._search_exactly(call, left, len(queries), answers, hidden)
+            rows = self._shared.vectors if allowed is None else allowed.of(self._shared.vectors)
+            self._search_exactly(call, rows, left, len(queries), answers, hidden)
         return distances, indices
 
     def _search_exactly(
-        self, call: Call, queries: Matrix, n_lines: int, answers: Answers, hidden: Array | None
+        self,
+        call: Call,
+        rows: Matrix,
+        queries: Matrix,
+        n_lines: int,
+        answers: Answers,
+        hidden: Array | None,
     ) -> None:
-        rows, metric = self._shared.vectors, self._shared.metric
-        if hidden is None:
-            search_directly(call, queries, rows, metric, answers)
+        metric = self._shared.metric
+        if hidden is None or rows.size == answers.k:  # Then no hidden row is among them.
+            find_among(call, rows, metric, queries, n_lines, answers)
         else:
             dtype = np.float64 if queries.is_double else np.float32
             *arrays, longer = call.new_answers(n_lines, answers.k + 1, dtype)
             call.held += arrays
-            search_directly(call, queries, rows, metric, longer)
+            find_among(call, rows, metric, queries, n_lines, longer)
             call.native.drop_self(
-                longer, answers, queries, call.runtime.pointer(hidden), 0, call.stream
+                longer, answers, queries, Dropped(call.runtime.pointer(hidden)), call.stream
             )
         call.finish()

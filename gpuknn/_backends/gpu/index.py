@@ -11,7 +11,7 @@ from ..plan import current_overrides, plan_structure
 from ..plan.search import Structure
 from ..protocol import Array, Metric
 from .call import Call
-from .views import METRIC_CODES, Frame, Matrix, Screen
+from .views import METRIC_CODES, Frame, Matrix, Screen, Tree
 
 
 class GpuIndex(NamedTuple):
@@ -20,10 +20,10 @@ class GpuIndex(NamedTuple):
     rows: Array
     metric: Metric
     matrix: Matrix
-    """The rows that are searched: all of them, except in a search of one region."""
+    """The rows that may be found: all of them, except in one region or under a filter."""
     structure: Structure
     screen: Screen | None
-    tree: int | None
+    tree: Tree | None
     held: list[Array]
     """The memory behind the addresses above."""
 
@@ -50,8 +50,8 @@ def scattered(call: Call, rows: Matrix) -> Matrix:
     while math.gcd(stride, rows.size) != 1:
         stride += 1
     order = call.allocate(rows.size, np.int32)
-    call.native.scatter_order(order, rows.size, stride, call.stream)
-    return rows._replace(ids=order)
+    call.native.scatter_order(rows, stride, order, call.stream)
+    return rows.subset(order, rows.size)
 
 
 def choose_frame(call: Call, rows: Matrix) -> Frame:
@@ -71,8 +71,8 @@ def build_screen(call: Call, rows: Matrix, metric: Metric) -> Screen:
     return screen
 
 
-def _build_tree(call: Call, rows: Matrix) -> int:
+def _build_tree(call: Call, rows: Matrix) -> Tree:
     tree = call.allocate(call.native.tree_bytes(rows))
     workspace = call.runtime.empty(call.native.build_tree_bytes(rows))
     call.native.build_tree(rows, tree, call.runtime.pointer(workspace), call.stream)
-    return tree
+    return Tree(rows, tree)

@@ -10,15 +10,21 @@ import numpy as np
 
 from ..plan import ListPlan, ListScan, ListShape, Overrides, current_overrides, plan_lists
 from ..plan.tiles import ROW_TILE, ceil_div
-from ..protocol import Array, Codes, Metric
-from .call import Call, check_count, workspace_budget
+from ..protocol import Array, Codes, Found, Metric
+from .call import Call, check_count, check_numbers, workspace_budget
 from .regions import Leftovers
 from .runtime import Runtime
-from .views import Answers, CodesView, ListsView, Matrix, QuantiserView
+from .subset import GpuSubset
+from .views import TOO_FEW_ROWS, Answers, CodesView, ListsView, Matrix, QuantiserView, TiledRows
 
 # Each batch of queries decodes every list that it probes, so batches must be large to cost the same
 # for each query.
 _MOST_WORKSPACE = 1000 << 20
+
+
+def bytes_of_code(quantiser: QuantiserView) -> int:
+    """Of one row. A flat list's code is the residual in fp16."""
+    return ceil_div(quantiser.parts * quantiser.bits, 8) or 2 * quantiser.space.columns
 
 
 def empty_codes(runtime: Runtime, count: int, code_bytes: int) -> Codes:
@@ -96,57 +102,90 @@ class GpuLists:
             for first in range(0, count, size):
                 part = empty_codes(runtime, min(size, count - first), code_bytes)
                 out = view_codes(runtime, part)
-                call.native.read_lists(self._quantiser, self._view, first, out, call.stream)
+                out = out if code_bytes else out._replace(codes=0)
+                call.native.read_lists(self._quantiser, self._view, 0, first, out, call.stream)
                 for array, whole in zip(part, result, strict=True):
                     if array.size:
                         runtime.download(array, whole[first : first + size])
         return result
 
+    def encoded(self, rows: np.ndarray | None = None) -> Codes:
+        runtime, count, places = self._runtime, self._shape.n_rows, 0
+        with Call(runtime) as call:
+            if rows is not None:
+                check_numbers(rows, count)
+                of_row, count = np.full(count, -1, np.int32), len(rows)
+                of_row[rows] = np.arange(count)
+                places = call.upload(of_row, np.int32)
+            codes = empty_codes(runtime, count, bytes_of_code(self._quantiser))
+            out = view_codes(runtime, codes)
+            call.native.read_lists(self._quantiser, self._view, places, 0, out, call.stream)
+        return codes
+
     def search(
-        self, queries: Array, k: int, n_probes: int, n_candidates: int | None
-    ) -> tuple[Array, Array]:
+        self,
+        queries: Array,
+        k: int,
+        n_probes: int,
+        n_candidates: int | None,
+        allowed: Any = None,
+        fewest_allowed: int = 0,
+    ) -> Found:
         searcher = self._estimating if n_candidates is None else self._measuring
+        n_lists, n_candidates, by_tiles = self._shape.n_lists, n_candidates or k, None
         with Call(self._runtime, _MOST_WORKSPACE) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
-            matrix, n_probes = call.view(queries, self._metric), min(n_probes, self._shape.n_lists)
-            job = searcher, answers, n_candidates or k
-            plan = self._run_plan(call, matrix, *job, n_probes, None)
-            if call.finish():
-                # With room for every row, only lists that hold too few leave a query unanswered.
-                left, route = Leftovers(call, matrix, answers), plan.by_tiles
-                self._run_plan(call, left.queries, *job, n_probes, route)
-                while call.finish():
-                    if n_probes == self._shape.n_lists:
-                        raise ValueError(f"The lists hold fewer than {k} rows.")
-                    n_probes = min(2 * n_probes, self._shape.n_lists)
-                    self._run_plan(call, left.update(), *job, n_probes, route)
+            left, n_probes = call.view(queries, self._metric), min(n_probes, n_lists)
+            job = answers, 0 if allowed is None else self._mask(call, allowed), fewest_allowed
+            while True:
+                scan = self._scan(left.size, n_probes, n_candidates, queries.itemsize, by_tiles)
+                by_tiles = _run_plan(call, searcher, left, job, scan).by_tiles
+                if not call.finish():
+                    break
+                if (crowded := Leftovers(call, left, answers).queries).size:
+                    scan = scan._replace(n_queries=crowded.size, by_tiles=by_tiles, roomy=True)
+                    _run_plan(call, searcher, crowded, job, scan)
+                    call.finish()
+                if not (left := Leftovers(call, left, answers, TOO_FEW_ROWS).queries).size:
+                    break
+                if n_probes == n_lists:
+                    raise ValueError(f"The lists hold fewer than {k} rows.")
+                n_probes = min(2 * n_probes, n_lists)
         return distances, indices
 
     def plan(self, n_queries: int, n_probes: int, n_candidates: int) -> ListPlan:
         """Return the plan that a search for float32 queries would follow."""
-        scan = ListScan(
-            self._shape, n_queries, n_probes, n_candidates, self._most_tiles[n_probes - 1]
+        scan, budget = (
+            self._scan(n_queries, n_probes, n_candidates),
+            workspace_budget(_MOST_WORKSPACE),
         )
-        budget = workspace_budget(_MOST_WORKSPACE)
         return plan_lists(scan, self._runtime.card, current_overrides(), budget)
 
-    def _run_plan(
+    def _scan(
         self,
-        call: Call,
-        queries: Matrix,
-        searcher: Any,
-        answers: Answers,
-        n_candidates: int,
+        n_queries: int,
         n_probes: int,
-        again_by_tiles: bool | None,
-    ) -> ListPlan:
-        sizes = queries.size, n_probes, n_candidates, self._most_tiles[n_probes - 1]
-        scan = ListScan(self._shape, *sizes, 8 if queries.is_double else 4, again_by_tiles)
-        (plan, compiled), workspace = call.workspace(_sized_plan, scan)
-        for first in range(0, queries.size, plan.batch):
-            batch = queries.part(first, plan.batch)
-            searcher.search(batch, answers, compiled, workspace, call.status, call.stream)
-        return plan
+        n_candidates: int,
+        itemsize: int = 4,
+        by_tiles: bool | None = None,
+    ) -> ListScan:
+        sizes = n_queries, n_probes, n_candidates, self._most_tiles[n_probes - 1]
+        return ListScan(self._shape, *sizes, itemsize, by_tiles)
+
+    def _mask(self, call: Call, allowed: GpuSubset) -> int:
+        view = self._view
+        rows = TiledRows(view.ids, len(self._ids), view.tile_starts, view.n_tiles)
+        return allowed.tile_mask(call, self._ids, rows)
+
+
+def _run_plan(
+    call: Call, searcher: Any, queries: Matrix, job: tuple[Answers, int, int], scan: ListScan
+) -> ListPlan:
+    (plan, compiled), workspace = call.workspace(_sized_plan, scan)
+    for first in range(0, queries.size, plan.batch):
+        batch = queries.part(first, plan.batch)
+        searcher.search(batch, *job, compiled, workspace, call.status, call.stream)
+    return plan
 
 
 def _arrange(

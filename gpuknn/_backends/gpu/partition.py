@@ -137,7 +137,7 @@ class GpuPartition:
         if plan.kernel == "direct":
             self._native.nearest_direct(job, 0, stream)
         elif screen := self._centres.screen:
-            _, _, frame, packed = screen
+            _, _, frame, packed = screen[:4]
 
             workspace = self._runtime.pointer(self._centres.workspace)
             self._native.nearest_tensor(job, frame, packed, plan.tiles, trusting, workspace, stream)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..protocol import Metric
 from .call import Call
-from .views import METRIC_CODES, Answers, Frame, Matrix
+from .views import METRIC_CODES, UNANSWERED, Answers, Frame, Matrix
 
 _MOST_MISSES = 3
 
@@ -22,15 +22,19 @@ _MOST_MISSES = 3
 class Leftovers:
     """Those of some queries that are still marked as unanswered."""
 
-    def __init__(self, call: Call, queries: Matrix, answers: Answers) -> None:
-        self._call, self._all, self._answers = call, queries, answers
+    def __init__(
+        self, call: Call, queries: Matrix, answers: Answers, mark: int = UNANSWERED
+    ) -> None:
+        self._call, self._all, self._answers, self._mark = call, queries, answers, mark
         self._ids = call.allocate(queries.size + 1, np.int32)
         self.queries = self.update()
 
     def update(self) -> Matrix:
         """Wait for the stream, and list them again."""
         call = self._call
-        count = call.native.list_unanswered(self._all, self._answers, self._ids, call.stream)
+        count = call.native.list_marked(
+            self._all, self._answers, self._mark, self._ids, call.stream
+        )
         self.queries = self._all.subset(self._ids, count)
         return self.queries
 

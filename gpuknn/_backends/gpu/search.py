@@ -11,7 +11,7 @@ import functools
 from ..plan import DirectPlan, Overrides, ScreenPlan, Search, SearchPlan, plan_search
 from ..protocol import Metric, Precision
 from .call import Call
-from .index import GpuIndex, build, build_screen
+from .index import GpuIndex, build, build_screen, scattered
 from .regions import Leftovers
 from .runtime import Runtime
 from .views import METRIC_CODES, Answers, Matrix
@@ -32,9 +32,8 @@ def find_neighbors(
     if not isinstance(_run_plan(call, index, queries, answers, 0, trusting), ScreenPlan):
         call.check_finite(queries)
     if call.finish():
-        call.check_finite(
-            queries
-        )  # a screen leaves such queries unanswered, so it checks no sooner
+        # A screen leaves such queries unanswered, so it checks no sooner.
+        call.check_finite(queries)
         call.finish()
         _settle(call, index, queries, answers, _MOST_NESTING)
 
@@ -62,8 +61,9 @@ def _run_plan(
 ) -> SearchPlan:
     native, rows, total = call.native, index.matrix, queries.size
     itemsize, metric = 8 if queries.is_double else 4, METRIC_CODES[index.metric.name]
+    n_rows = rows.size if index.screen is None else index.screen.rows.size
     shape = Search(
-        total, rows.size, rows.width, answers.k, itemsize, index.structure, attempt, trusting
+        total, n_rows, rows.width, answers.k, itemsize, index.structure, attempt, trusting
     )
     plan, workspace = call.workspace(_sized_plan, shape)
     for first in range(0, total, plan.batch):
@@ -77,7 +77,8 @@ def _run_plan(
                 rows, metric, index.metric.p, batch, answers, plan, workspace, call.stream
             )
         else:
-            native.tree_search(rows, index.tree, metric, batch, answers, plan, call.stream)
+            assert index.tree is not None
+            native.tree_search(*index.tree, metric, batch, answers, plan, call.stream)
     return plan
 
 
@@ -103,7 +104,8 @@ def _settle(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, nest
 
     left = Leftovers(call, queries, answers)
     if nesting > 0 and index.screen is not None:
-        rows, _, frame, _ = index.screen
+        rows, _, frame, _, mask = index.screen
+        rows = scattered(call, index.matrix) if mask else rows
         left.try_regions(rows, frame, index.metric, _REGION, _FEWEST_IN_REGION, search_region)
     attempt = 1
     while left.queries.size:

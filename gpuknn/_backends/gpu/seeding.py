@@ -55,7 +55,7 @@ class GpuSeeding:
         rows, costs = runtime.download(drawn).T
         self._marked = self._marks is not None and count <= ROW_TILE
         if self._marked:
-            _, _, frame, packed = self._points.screen
+            _, _, frame, packed = self._points.screen[:4]
             marks = runtime.pointer(self._marks)
             native.mark_candidates(job, count, frame, packed, self._plan.tiles, marks, stream)
         return rows.astype(np.int64), costs

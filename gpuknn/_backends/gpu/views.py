@@ -6,6 +6,7 @@ import struct
 from typing import NamedTuple
 
 STATUS = struct.Struct("4?4d")
+UNANSWERED, TOO_FEW_ROWS = -2, -3
 
 _METRICS = (
     *("euclidean", "sqeuclidean", "cosine", "inner_product", "manhattan", "chebyshev", "minkowski"),
@@ -53,6 +54,12 @@ class Screen(NamedTuple):
     metric: int
     frame: Frame
     packed: int
+    mask: int = 0
+
+
+class Tree(NamedTuple):
+    rows: Matrix
+    nodes: int
 
 
 class Nearest(NamedTuple):
@@ -129,3 +136,34 @@ class CopyView(NamedTuple):
     kind: int
     quantiser: QuantiserView
     data: int
+
+
+class Dropped(NamedTuple):
+    hidden: int = 0
+    own: int = 0
+    first: int = 0
+
+
+class TiledRows(NamedTuple):
+    ids: int
+    n_positions: int
+    tile_starts: int
+    n_tiles: int
+
+
+class RadiusSearch(NamedTuple):
+    queries: Matrix
+    radius: float
+    own: int | None
+    counts: int
+    starts: int = 0
+    entries: int = 0
+
+
+class VotersView(NamedTuple):
+    indices: int
+    size: int
+    k: int
+    weighting: int
+    values: int
+    is_double: bool

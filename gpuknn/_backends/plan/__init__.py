@@ -3,10 +3,12 @@
 Nothing here touches a GPU, so plans can be printed and tested for any card.
 """
 
+from .filtered import Filtered, plan_masks, plan_parts
 from .graph import GraphShape, GraphWalk, WalkPlan, plan_walk
 from .lists import ListPlan, ListScan, ListShape, plan_lists
 from .nearest import NearestCentre, NearestPlan, plan_nearest, plan_sums
 from .pairwise import Pairwise, ProductPlan, plan_pairwise
+from .radius import RadiusPlan, plan_radius, plan_sorts
 from .search import (
     DirectPlan,
     ScreenPlan,
@@ -22,6 +24,7 @@ from .tiles import TilePlan, plan_tiles
 __all__ = [
     "Card",
     "DirectPlan",
+    "Filtered",
     "GraphShape",
     "GraphWalk",
     "ListPlan",
@@ -32,6 +35,7 @@ __all__ = [
     "Overrides",
     "Pairwise",
     "ProductPlan",
+    "RadiusPlan",
     "ScreenPlan",
     "Search",
     "SearchPlan",
@@ -41,9 +45,13 @@ __all__ = [
     "current_overrides",
     "override",
     "plan_lists",
+    "plan_masks",
     "plan_nearest",
     "plan_pairwise",
+    "plan_parts",
+    "plan_radius",
     "plan_search",
+    "plan_sorts",
     "plan_structure",
     "plan_sums",
     "plan_tiles",

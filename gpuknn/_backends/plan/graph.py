@@ -60,6 +60,7 @@ class WalkPlan(NamedTuple):
     finish_threads: int
     coarse: ProductPlan | None
     """For the distances to the entries. A few queries subtract."""
+    fewest_allowed: int = 0
 
 
 def plan_walk(
@@ -102,7 +103,10 @@ def plan_walk(
     work = walk.n_candidates * graph.width
     finish = 256 if per_multiprocessor <= 4 else _WARP if work <= 8192 else 4 * _WARP
     bits = slots.bit_length() - 1
-    return WalkPlan(batch, size, walk.n_candidates, width, blocks, threads, bits, finish, coarse)
+    fewest = walk.fewest_allowed * size // walk.itopk_size
+    return WalkPlan(
+        batch, size, walk.n_candidates, width, blocks, threads, bits, finish, coarse, fewest
+    )
 
 
 def _power_of_two_within(value: int) -> int:

@@ -67,8 +67,10 @@ class ListScan(NamedTuple):
     most_tiles: int
     """In the ``n_probes`` largest lists."""
     itemsize: int = 4
-    again_by_tiles: bool | None = None
+    by_tiles: bool | None = None
     """For queries that a first plan left unanswered, the route that it took."""
+    roomy: bool = False
+    """Whether a query must have room to list every row that it probes."""
 
 
 class FoldedSelect(NamedTuple):
@@ -130,7 +132,7 @@ class _Batching(NamedTuple):
 def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int) -> ListPlan:
     """Plan a search within ``workspace`` bytes, or for one query at a time if that is too few."""
     card = overrides.restrict(card)
-    lists, n_candidates, by_tiles = scan.lists, scan.n_candidates, scan.again_by_tiles
+    lists, n_candidates, by_tiles = scan.lists, scan.n_candidates, scan.by_tiles
     if by_tiles is None:
         forced = overrides.lists
         by_tiles = forced == "tiles" if forced else _tile_cost(scan, card) < _table_cost(scan, card)
@@ -150,7 +152,7 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
         route = _plan_tile_scan(scan._replace(n_queries=batch), card, sample, room)
     else:
         capacity = min(_probed_rows(scan), 4 * n_candidates + 4096)
-        capacity = capacity if scan.again_by_tiles is None else _probed_rows(scan)
+        capacity = _probed_rows(scan) if scan.roomy else capacity
         coarse = 4 * lists.n_lists + 16 + 4 * lists.width * lists.rotated
         each = lasting + max(4 * lists.columns, 8 * capacity)
         each += max(coarse, scan.most_tiles * (4 * ROW_TILE + 36))
@@ -173,7 +175,7 @@ def _sample_choices(lists: ListShape, kept: bool | None) -> list[Sample]:
 def _tile_batching(scan: ListScan, sample: Sample, lasting: int, workspace: int) -> _Batching:
     """The largest even batches that fit."""
     lists, capacity = scan.lists, _probed_rows(scan)
-    if scan.again_by_tiles is None:
+    if not scan.roomy:
         # A list that is longer than usual has a thinner sample, and counts vary by chance.
         longer = (lists.usual + min(lists.largest, 3 * lists.usual)) // 2
         listed = _listed(scan, sample.tiles, longer) * (1.1 + 5 / math.sqrt(scan.n_candidates))

@@ -129,13 +129,14 @@ def plan_search(search: Search, card: Card, overrides: Overrides, workspace: int
     if (
         structure == "screen"
         and search.attempt < 2
-        and (overrides.search or _worth_screening(search))
+        and (overrides.search or worth_screening(search))
     ):
         return _plan_screen(search, card, workspace)
     return _plan_direct(search, card, workspace)
 
 
-def _worth_screening(search: Search) -> bool:
+def worth_screening(search: Search) -> bool:
+    """Whether the products save more than their launches cost."""
     work = max(search.n_queries, 64) * search.n_rows * (search.width + 16)
     # A trusting search always screens, so that its answers do not depend on the batch.
     return (search.trusting or work > _SMALL_PROBLEM) and 16 * search.k <= search.n_rows
@@ -192,15 +193,22 @@ def _cheapest_sample(search: Search, row_tiles: int, steps: int) -> _Sample:
     return min(samples, key=lambda s: s.tiles * tile_cost + s.minima + s.listed * _LISTED_COST)
 
 
+def list_capacity(search: Search) -> int:
+    """The rows that a screen has room to list for a query, whatever it expects."""
+    if (
+        search.attempt
+    ):  # Past a sixteenth of the rows, measuring a list costs more than all of them.
+        return min(max(search.n_rows // 16, 1 << 14), 1 << 17)
+    # Wide rows have more near-ties, and their scan costs too much to repeat.
+    return 8192 if screen_steps(search.width) >= 16 else 4096
+
+
 def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
     careful = search.attempt > 0
     row_tiles = ceil_div(search.n_rows, ROW_TILE)
     steps = screen_steps(search.width)
     sample = _sample(search, row_tiles) if careful else _cheapest_sample(search, row_tiles, steps)
-    # Past a sixteenth of the rows, measuring a list costs more than a direct search. Wide rows
-    # have more near-ties, and their scan costs too much to repeat.
-    longest = min(max(search.n_rows // 16, 1 << 14), 1 << 17) if careful else 4096 << (steps >= 16)
-    capacity = min(search.n_rows, max(longest, math.ceil(3 * sample.listed)))
+    capacity = min(search.n_rows, max(list_capacity(search), math.ceil(3 * sample.listed)))
 
     threads = select_threads(search.k, search.n_queries, card)
     # Few of the lowest minima share a fold, so folding barely loosens the threshold.

@@ -123,7 +123,7 @@ class Backend(Protocol):
 
         An output has the int32 label of every row, and the 1-D table that those are places in. The
         tables are as for `look_up`, and of one type, which the result of shape
-        (n_queries, n_outputs) has too. No memory is taken for each class.
+        (n_queries, n_outputs) has too. A class with no voters weighs 0, and takes no memory.
         """
 
     def shares(self, voters: Voters, labels: Array, n_classes: int) -> Array:

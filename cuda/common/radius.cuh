@@ -1,0 +1,42 @@
+// What the routes of a radius search share: see RadiusSearch in api_answers.h.
+#pragma once
+
+#include "api_answers.h"
+#include "common/matrix.cuh"
+#include "common/sort.cuh"
+
+namespace gpuknn {
+
+// Counts or writes those of one query's entries that are within the radius.
+template <class Real>
+class Collector {
+ public:
+  __device__ Collector(const RadiusSearch& job, int query)
+      : radius_(static_cast<Real>(job.radius)),
+        own_(job.self == kNoSelf ? -1 : job.self + row_number(job.queries, query)),
+        count_(job.counts + query),
+        run_(job.entries ? static_cast<Entry<Real>*>(job.entries) + job.starts[query] : nullptr) {}
+
+  __device__ bool reaches(Entry<Real> entry) const {
+    return entry.value <= radius_ && entry.row != INT_MAX;
+  }
+
+  // Whole warps call this.
+  __device__ void offer(bool valid, Entry<Real> entry) const {
+    const bool kept = valid && reaches(entry) && entry.row != own_;
+    const int place = take_number(count_, kept);
+    if (kept && run_) run_[place] = entry;
+  }
+
+ private:
+  Real radius_;
+  int own_;
+  int* count_;
+  Entry<Real>* run_;
+};
+
+inline void clear_counts(const RadiusSearch& job, Stream stream) {
+  fill_bytes(job.counts, 0, sizeof(int) * job.queries.count, stream);
+}
+
+}  // namespace gpuknn

@@ -1,0 +1,68 @@
+"""Labels, and predictions from those of the neighbours. `Backend` describes the operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..protocol import Array, Voters
+from .call import Call, check_count
+from .views import VotersView
+
+_WEIGHTING_CODES = {"uniform": 0, "distance": 1, "given": 2}
+
+
+def _view(call: Call, voters: Voters) -> VotersView:
+    indices, weighting, values = voters
+    pointer, (count, k) = call.runtime.pointer, indices.shape
+    given = (0, False) if values is None else (pointer(values), values.itemsize == 8)
+    return VotersView(pointer(indices), count, k, _WEIGHTING_CODES[weighting], *given)
+
+
+def vote(call: Call, voters: Voters, labels: Sequence[Array], classes: Sequence[Array]) -> Array:
+    pointer, view = call.runtime.pointer, _view(call, voters)
+    winners = call.runtime.empty((view.size, len(labels)), classes[0].dtype)
+    for output, (own, table) in enumerate(zip(labels, classes, strict=True)):
+        column = pointer(winners) + output * winners.itemsize, len(labels)
+        call.native.vote(view, pointer(own), call.items(table), *column, call.stream)
+    return winners
+
+
+def shares(call: Call, voters: Voters, labels: Array, n_classes: int) -> Array:
+    pointer, view = call.runtime.pointer, _view(call, voters)
+    result = call.runtime.empty((view.size, n_classes), np.float64)
+    call.native.share_votes(view, pointer(labels), n_classes, pointer(result), call.stream)
+    return result
+
+
+def average(call: Call, voters: Voters, targets: Array) -> Array:
+    view = _view(call, voters)
+    means = call.runtime.empty((view.size, targets.shape[1]), targets.dtype)
+    call.native.average(view, call.view(targets), call.runtime.pointer(means), call.stream)
+    return means
+
+
+def any_weightless(call: Call, weights: Array) -> bool:
+    call.native.check_weights(call.view(weights), call.status, call.stream)
+    return call.finish()
+
+
+def distinct(call: Call, column: Any) -> tuple[np.ndarray, Array]:
+    """Only the distinct values of a column on the GPU come to the host, where they are sorted."""
+    runtime, native, count = call.runtime, call.native, len(column)
+    if isinstance(column, np.ndarray) and not runtime.is_resident(column):
+        values, places = np.unique(column, return_inverse=True)
+        return values, runtime.upload(places[:, None], np.int32).reshape(-1)
+    check_count(count)
+    patterns, codes = runtime.empty(count, np.uint64), runtime.empty(count, np.int32)
+    listed = runtime.pointer(patterns), call.allocate(count, np.int64)
+    workspace = call.allocate(native.list_distinct_bytes(count))
+    found = native.list_distinct(call.column(column), *listed, workspace, call.stream)
+    unsorted = runtime.download(patterns[:found]).astype(f"u{column.itemsize}").view(column.dtype)
+    values, ranks = np.unique(unsorted, return_inverse=True)
+    table = runtime.upload(ranks[:, None], np.int32)
+    native.look_up(call.items(table), listed[1], count, runtime.pointer(codes), call.stream)
+    call.finish()
+    return values, codes
