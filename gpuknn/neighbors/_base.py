@@ -155,6 +155,7 @@ class KNeighborsMixin(ABC):
         n_rows = self.n_samples_fit_ if changes is None else changes.n_live
         if int(k) + (X is None) > n_rows:
             n_queries = n_rows if X is None else operator.length_hint(X)
+            n_queries = X.shape[0] if X is not None and scipy.sparse.issparse(X) else n_queries
             n_removed = self.n_samples_fit_ - n_rows
             raise ValueError(
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but "
