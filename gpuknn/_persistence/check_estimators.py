@@ -23,6 +23,8 @@ def check_kmeans(state: Fields) -> None:
     if "n_features_in_" in state:
         _check_features(state)
         state.choice("_fitted_metric", ["euclidean", "cosine"])
+    if "_fitted_sparse" in state:
+        state.instance("_fitted_sparse", bool)
     _check_output_config(state)
     if isinstance(centres := state.unchecked("cluster_centers_"), list):
         return
