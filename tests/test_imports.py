@@ -68,23 +68,32 @@ def test_cpu_backend_stands_alone():
     assert within(names, "gpuknn", "cupy") == allowed
 
 
+def test_files_are_read_with_nothing_that_runs_code():
+    names = imports_under("_persistence") | imports_under("io")
+    assert not within(names, "pickle", "joblib", "marshal", "cupy")
+    assert not within(imports_under("_persistence"), "importlib")
+
+
 def test_no_private_part_of_scikit_learn_is_imported():
     names = within(imports_under("."), "sklearn")
     assert names
     assert not {name for name in names if "._" in name.replace(".__version__", "")}
 
 
-def test_import_construction_clone_and_unpickling_do_not_load_cupy(device):
+def test_import_construction_clone_and_loading_leave_cupy_alone(device, tmp_path):
+    fitted = gpuknn.NearestNeighbors(device=device).fit(np.eye(6))
+    fitted.save(tmp_path / "model")
     code = (
         "import pickle, sys, gpuknn, sklearn.base\n"
         "sklearn.base.clone(gpuknn.NearestNeighbors(device='cuda'))\n"
         "model = pickle.load(sys.stdin.buffer)\n"
         "repr(model), sklearn.base.clone(model), pickle.dumps(model)\n"
-        "print(sorted({'cupy', 'torch'} & set(sys.modules)))\n"
+        "gpuknn.load(sys.argv[1]).save(sys.argv[1])\n"
+        "print(sorted({'cupy', 'torch', 'h5py'} & set(sys.modules)))\n"
     )
     child = subprocess.run(
-        [sys.executable, "-c", code],
-        input=pickle.dumps(gpuknn.NearestNeighbors(device=device).fit(np.eye(6))),
+        [sys.executable, "-c", code, tmp_path / "model"],
+        input=pickle.dumps(fitted),
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdout=subprocess.PIPE,
         check=True,

@@ -200,6 +200,7 @@ def schedule(*items):
         ("nearest", "n_features_in_", lambda _: 7, r"rows must have shape \(48, 7\)"),
         ("nearest", "n_samples_fit_", lambda _: 49, "must have shape"),
         ("kmeans", "cluster_centers_", holding(np.inf), "NaN or infinity"),
+        ("kmeans", "n_features_in_", lambda _: 7, r"centers_ must have shape \(any, 7\)"),
         ("minibatch", "_counts", holding(-1), "_counts must be within"),
         ("minibatch", "_random_state.pos", lambda _: 625, "pos must be an int"),
         ("minibatch", "_random_state.key", np.zeros_like, "all zeros"),

@@ -18,17 +18,18 @@ _INDEX_METRICS = ("cosine", "euclidean", "inner_product", "sqeuclidean")
 
 
 def check_kmeans(state: Fields) -> None:
-    """Its centres may have been replaced or assigned, so each query checks them against its own."""
+    """Its centres may have been replaced, or assigned with no fit. Each query checks them too."""
     check_format(state, "_format", _KMEANS_FORMAT)
+    width = None
     if "n_features_in_" in state:
-        _check_features(state)
+        width = _check_features(state)
         state.choice("_fitted_metric", ["euclidean", "cosine"])
     if "_fitted_sparse" in state:
         state.instance("_fitted_sparse", bool)
     _check_output_config(state)
     if isinstance(centres := state.unchecked("cluster_centers_"), list):
         return
-    if not (centres := state.array("cluster_centers_", REALS, (None, None))).size:
+    if not (centres := state.array("cluster_centers_", REALS, (None, width))).size:
         raise state.error("cluster_centers_", f"must not be empty, but has shape {centres.shape}")
 
 
