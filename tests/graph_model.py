@@ -36,18 +36,37 @@ def reverse_edges(lines):
     return [[a for *_, a in sorted(edges)] for edges in arrivals]
 
 
-def pruned(neighbors, degree):
-    lists, kept = np.zeros((len(neighbors), len(neighbors)), bool), []
-    np.put_along_axis(lists, neighbors, True, axis=1)
-    for line in neighbors:
+def kept_edges(lines, degree, first=0):
+    """Every row's edges with the fewest detours. The rows before ``first`` keep none."""
+    lists, kept = np.zeros((len(lines), len(lines)), bool), [[] for _ in range(first)]
+    for row, line in enumerate(lines):
+        lists[row, line] = True
+    for line in lines[first:]:
         detours = np.triu(lists[np.ix_(line, line)], 1).sum(axis=0)
         kept.append(line[np.argsort(detours, kind="stable")[:degree]].tolist())
-    half = -(-degree // 2)
-    edges = [
-        list(dict.fromkeys(line[:half] + reverse[: degree // 2] + line[half:]))[:degree]
-        for line, reverse in zip(kept, reverse_edges(kept), strict=True)
-    ]
-    return np.array(edges, np.int32)
+    return kept
+
+
+def with_reverse_edges(line, reverse):
+    degree, half = len(line), -(-len(line) // 2)
+    return list(dict.fromkeys(line[:half] + reverse[: degree // 2] + line[half:]))[:degree]
+
+
+def pruned(neighbors, degree):
+    kept = kept_edges(neighbors, degree)
+    return np.array(list(map(with_reverse_edges, kept, reverse_edges(kept))), np.int32)
+
+
+def extended(edges, neighbors):
+    """The result of `Backend.extend_graph`."""
+    n_old, degree = edges.shape
+    kept, half = kept_edges([*edges, *neighbors], degree, n_old), -(-degree // 2)
+    reverse, lines = reverse_edges(kept), []
+    for row, line in enumerate(edges.tolist()):
+        ranked = [(kept[a].index(row), a) for a in reverse[row]] + list(enumerate(line[half:]))
+        lines.append(line[:half] + [a for _, a in sorted(ranked, key=lambda pair: pair[0])])
+    lines += map(with_reverse_edges, kept[n_old:], reverse[n_old:])
+    return np.array([line[:degree] for line in lines], np.int32)
 
 
 def descent_candidates(neighbors):

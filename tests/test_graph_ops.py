@@ -11,6 +11,7 @@ from gpuknn._devices import select_backend
 from graph_model import (
     descent_candidates,
     distance_table,
+    extended,
     make_rows,
     nearest_lines,
     pruned,
@@ -90,6 +91,51 @@ def test_prune_hubs(backend, rng, n, width, degree, n_hubs):
 def test_prune_copies(backend, rng, n_distinct):
     X = make_rows(rng, n_distinct, 4)[rng.integers(n_distinct, size=200)]
     check_prune(backend, knn_graph(X, 16), 9)
+
+
+def check_extend(backend, X, n_old, width, degree, lines=None):
+    edges = pruned(knn_graph(X[:n_old], min(width, n_old - 1)), degree)
+    neighbors = (knn_graph(X, width) if lines is None else lines)[n_old:]
+    given = backend.asarray(edges, np.int32, copy=True), backend.asarray(neighbors, np.int64)
+    result = backend.to_numpy(backend.extend_graph(*given))
+    assert_array_equal(result, extended(edges, neighbors), strict=True)
+    assert_array_equal(backend.to_numpy(given[0]), edges)
+
+
+def lattice(rng, n):
+    """Rows whose distances are exact in any arithmetic, and often equal."""
+    return rng.integers(-4, 5, (n, 6)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "n_old, n_new, width, degree",
+    [
+        pytest.param(2, 1, 2, 1, marks=small),
+        pytest.param(40, 10, 3, 2, marks=small),
+        pytest.param(4, 60, 6, 3, marks=small),
+        pytest.param(100, 1, 9, 9, marks=small),
+        pytest.param(80, 40, 50, 33, marks=small),
+        (300, 3, 32, 16),
+        (200, 200, 128, 64),
+        (140, 160, 260, 131),
+        (2200, 2200, 12, 7),
+    ],
+)
+def test_extend(backend, rng, n_old, n_new, width, degree):
+    check_extend(backend, lattice(rng, n_old + n_new), n_old, width, degree)
+
+
+@pytest.mark.parametrize(
+    "n, width, degree, n_hubs", [pytest.param(400, 9, 8, 6, marks=small), (600, 80, 70, 50)]
+)
+def test_extend_hubs(backend, rng, n, width, degree, n_hubs):
+    check_extend(backend, lattice(rng, n), n // 2, width, degree, with_hubs(rng, n, width, n_hubs))
+
+
+@small
+@pytest.mark.parametrize("n_distinct", [1, 30])
+def test_extend_copies(backend, rng, n_distinct):
+    check_extend(backend, lattice(rng, n_distinct)[rng.integers(n_distinct, size=200)], 120, 16, 9)
 
 
 def descend(backend, X, metric, neighbors):

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Compression, Metric, Quantiser, Space
-from .quantiser import _USUAL_RESIDUAL, Layout, train_quantiser, usual_lists, usual_parts
+from .quantiser import Layout, train_quantiser, usual_lists, usual_parts
 from .sampling import Split
 from .space import choose_space, features_of
 
@@ -38,7 +38,7 @@ _JUDGED_NEW_ROWS = 16
 _MOST_CLIPPED_NEW_SHARE = 0.03
 _MOST_BLURRED_NEW_SHARE = 0.25
 _FAR_FROM_CENTRES = 2.0
-"""Times the usual residual, beyond which codewords do not reach."""
+"""Times the old rows' residuals, beyond which codewords do not reach."""
 
 
 def candidates_for(kind: str | None, k: int, itopk_size: int) -> int:
@@ -116,7 +116,9 @@ def compression_for_new_rows(
     new = first + Split(n_rows - first, random_state).walk(count)
     rows, space = backend.take(vectors, new), compression.space
     if compression.quantiser is not None:
-        kind, suits = "pq", _are_near_centres(backend, compression.quantiser, rows)
+        old = backend.take(vectors, Split(first, random_state).walk(min(count, first)))
+        usual, recent = (_residual(backend, compression.quantiser, each) for each in (old, rows))
+        kind, suits = "pq", recent <= _FAR_FROM_CENTRES * usual
     else:
         # A sample might miss the few rows for which a larger kind was chosen.
         kind = None if compression.kind is None else kind
@@ -141,11 +143,12 @@ def _are_in_range(compression: Compression, rows: np.ndarray) -> bool:
     return bool(excess.max() <= _MOST_CLIPPING and (excess > 1).mean() <= _MOST_CLIPPED_NEW_SHARE)
 
 
-def _are_near_centres(backend: Backend, quantiser: Quantiser, rows: Array) -> bool:
+def _residual(backend: Backend, quantiser: Quantiser, rows: Array) -> float:
+    """Return the distance from a centre that most of these rows are within."""
     centres = backend.asarray(quantiser.centres, np.float32)
     points = backend.project(quantiser.space, rows)
     lengths = backend.to_numpy(backend.nearest(points, centres, Metric("euclidean"), "exact")[0])
-    return bool(np.quantile(lengths, 0.75) * quantiser.gain <= _FAR_FROM_CENTRES * _USUAL_RESIDUAL)
+    return float(np.quantile(lengths, 0.75))
 
 
 def _neighborhoods(

@@ -56,7 +56,8 @@ def enter_lost_clusters(
     share = -(-_MOST_ADDED_ENTRIES * n_tried // n_rows)
     most = len(entries) + min(max(room, share), _MOST_ADDED_ENTRIES)
     # A cluster that no edge leaves has more rows than the degree, so this samples it about twice.
-    lost = first + split.walk(-(-n_tried // max(degree // 2, 1)))
+    # Fewer edges lead into a cluster of added rows, so those are sampled more closely.
+    lost = first + split.walk(-(-n_tried // max(degree // (8 if first else 2), 1)))
     lost = _lost_among(backend, graph, parts, lost, _QUICK_ITOPK)
     for _ in range(_MOST_ROUNDS):
         lost = _lost_among(backend, graph, parts, lost[~np.isin(lost, entries)], _PATIENT_ITOPK)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._backends.protocol import MOST_DEGREE, Array, Backend, Graph, Walk
+from .._backends.protocol import MOST_DEGREE, Array, Backend, Found, Graph, Walk
+from .batches import batch_size, query_bytes, search_in_batches
 from .compression import WantedKind, compression_for_new_rows
 from .entries import GraphParts, even_entries
 from .graph import make_searchable
-from .knn_graph import fill_lines, most_exact_rows
+from .knn_graph import most_exact_rows
 from .sampling import Split
 
 _NEIGHBORS_PER_EDGE = 2
 _LEAST_ITOPK = 64
+_ANSWERS = 3
+"""That a batch holds at once: among the old rows, among the new, and among both."""
 
 
 def insert_rows(
@@ -68,9 +71,13 @@ def _new_lines(backend: Backend, graph: Graph, parts: GraphParts, vectors: Array
     walk = Walk(min(max(k_old, _LEAST_ITOPK), n_old), k_old)
     index = backend.prepare(new, parts.compression.space.metric)
 
-    def search(rows: Array) -> Array:
+    def search(rows: Array) -> Found:
         among_old = graph.search(rows, k_old, walk)
         among_new = backend.knn(index, rows, k_new, "exact")
-        return backend.merge(among_old, among_new, n_old, width + 1)[1]
+        return backend.merge(among_old, among_new, n_old, width + 1)
 
-    return fill_lines(backend, vectors, width, np.arange(n_old, len(vectors)), search)[n_old:]
+    size = batch_size(len(new), _ANSWERS * query_bytes(new.shape[1], new.dtype, width + 1))
+    found = search_in_batches(
+        backend, search, new, new.dtype, width + 1, size, drop_self=False, to_host=False
+    )
+    return backend.drop_self(*found, n_old)[1]

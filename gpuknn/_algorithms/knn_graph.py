@@ -137,7 +137,7 @@ def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: in
     def search(rows: Array) -> Array:
         return backend.knn(index, rows, degree + 1, "exact")[1]
 
-    return fill_lines(backend, vectors, degree, np.arange(len(vectors)), search)
+    return _fill(backend, vectors, degree, np.arange(len(vectors)), search)
 
 
 def _search_lists(
@@ -156,7 +156,7 @@ def _search_lists(
     choices = _probe_choices(len(vectors), len(quantiser.centres), degree)
     n_probes = choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=is_enough)]
     # In the lists' order, the rows of a batch probe few lists between them.
-    return fill_lines(backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes))
+    return _fill(backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes))
 
 
 def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
@@ -170,7 +170,7 @@ def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
     return choices
 
 
-def fill_lines(
+def _fill(
     backend: Backend,
     vectors: Array,
     degree: int,

@@ -48,10 +48,7 @@ def prune(neighbors: np.ndarray, degree: int, workers: Workers) -> np.ndarray:
     return edges
 
 
-def extend_graph(
-    edges: np.ndarray, neighbors: np.ndarray, workers: Workers | None = None
-) -> np.ndarray:
-    workers = workers or Workers(1)
+def extend_graph(edges: np.ndarray, neighbors: np.ndarray, workers: Workers) -> np.ndarray:
     n_old, degree = edges.shape
     kept = _direct_edges(_all_lines(edges, neighbors), n_old, degree, workers)
     reverse, places = _reverse_edges(kept, degree // 2, n_old)

@@ -228,14 +228,15 @@ class Backend(Protocol):
     def extend_graph(self, edges: Array, neighbors: Array) -> Array:
         """Return a graph with more rows, and leave ``edges`` as it is.
 
-        ``neighbors`` has the new rows' lines, as for `prune_graph`, over the old rows and the new.
+        ``neighbors`` has the new rows' lines, as for `prune_graph` but in int64, over the old rows
+        and the new. The degree is that of ``edges``, and at least 1.
 
         1. A new row keeps edges as there. The line of an old row is its edges.
-        2. The reverse edges are as there, from the new rows alone.
+        2. The reverse edges are as there, of what the new rows kept.
         3. A new row's edges are as there. An old row keeps its first ``ceil(degree / 2)``. The rest
            are the first among its other edges, each ranked by its place among those, and its
-           reverse edges, each ranked by the place of the edge that it reverses. At equal ranks a
-           reverse edge comes first.
+           reverse edges, each ranked by the place of the edge that it reverses. At equal ranks,
+           reverse edges come first, in their order.
         """
 
     def unreachable(self, edges: Array, entries: np.ndarray) -> np.ndarray:
