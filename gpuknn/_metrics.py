@@ -69,7 +69,7 @@ def why_no_kernel(metric: Any, options: Mapping[str, Any], *arrays: Any) -> str 
         return f"the {metric} metric"
     if any(map(issparse, arrays)):
         reason = "sparse input"
-    elif given := sorted(name for name, value in options.items() if value is not None):
+    elif options and (given := sorted(k for k, value in options.items() if value is not None)):
         reason = f"the metric parameters {given}"
     else:
         return None

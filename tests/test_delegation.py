@@ -163,6 +163,14 @@ def test_partial_fit_takes_sparse_and_dense_batches(X, first):
             ours.partial_fit(sparse.csr_array(batch * np.nan))
     assert ours.n_steps_ == 4
     assert_allclose(ours.cluster_centers_, theirs.cluster_centers_)
+    assert ours.partial_fit(X.astype(np.float32)).cluster_centers_.dtype == np.float64
+
+
+def test_sparse_kmeans_can_be_saved(X, tmp_path):
+    rows = sparse.csr_array(X)
+    model = KMeans(4, random_state=0).fit(rows)
+    model.save(tmp_path / "model")
+    assert_array_equal(gpuknn.load(tmp_path / "model").predict(rows), model.labels_)
 
 
 def test_sparse_seeding_is_scikit_learns(X):

@@ -203,7 +203,7 @@ class MiniBatchKMeans(BaseKMeans):
         if self._fitted_sparse:
             model = _sparse.resumed_model(self, self._delegate)
             with unchanged_on_failure(self):
-                _sparse.run(self, model.partial_fit, X, sample_weight, reset=False)
+                _sparse.run(self, model.partial_fit, X, sample_weight, model.cluster_centers_.dtype)
             self._delegate = model
             return self
         if issparse(X):

@@ -48,9 +48,18 @@ def resumed_model(owner: Any, model: Any) -> Any:
     return resumed
 
 
-def run(owner: Any, method: Any, X: Any, sample_weight: Any, *, reset: bool = True) -> None:
-    """Call a model's ``fit`` or ``partial_fit``, and give ``owner`` its results."""
-    X = validate_data(owner, on_host(X), reset=reset, accept_sparse="csr")
+def run(owner: Any, method: Any, X: Any, sample_weight: Any, dtype: np.dtype | None = None) -> None:
+    """Call a model's ``fit`` or ``partial_fit``, and give ``owner`` its results.
+
+    To continue a fit, give the ``dtype`` of its centres: scikit-learn takes batches of no other.
+    """
+    X = validate_data(
+        owner,
+        on_host(X),
+        reset=dtype is None,
+        accept_sparse="csr",
+        dtype="numeric" if dtype is None else dtype,
+    )
     model = method(X, sample_weight=check_weights(sample_weight, X.shape[0]))
     forget(owner, *_RESULTS)
     for name in _RESULTS:

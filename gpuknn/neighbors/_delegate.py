@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.neighbors import NearestNeighbors
+from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from .._backends.protocol import Within
@@ -77,6 +79,8 @@ def _checked(owner: Any, X: Any | None, *, reset: bool = False) -> Any:
     if X is None and not reset:
         return None
     X = on_host(X)
-    if owner.metric == "precomputed" and not reset and np.shape(X)[1:] == (owner.n_features_in_,):
-        return X  # Its columns are rows, whose names need not match.
+    if owner.metric == "precomputed" and not reset:
+        X = X if issparse(X) else check_array(X, input_name="X")
+        if X.shape[1:] == (owner.n_features_in_,):
+            return X  # Its columns are rows, whose names need not match.
     return validate_data(owner, X, reset=reset, accept_sparse=True, ensure_all_finite=False)

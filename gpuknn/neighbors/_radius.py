@@ -16,7 +16,7 @@ from .._interchange import HOST, Origin, on_host
 from .._validation import check_rows, check_sparse, reworded, working_dtype
 from ._base import check_mode, csr_graph, line_starts
 from ._exact import BaseExact
-from ._ragged import RaggedArray, object_arrays
+from ._ragged import RaggedArray, object_array
 
 _ONE_LEAF = 60
 """scikit-learn promises no order without ``sort_results``. But up to this many rows, its trees are
@@ -51,7 +51,8 @@ class BaseRadius(BaseExact):
         return_distance : bool, default=True
             Whether to return the distances too.
         sort_results : bool, default=False
-            Whether each query's rows must be in order of (distance, row), which takes no longer.
+            Whether each query's rows must be in order of (distance, row). That takes no longer:
+            without it, only a model of at most 60 rows answers in another order.
 
         Returns
         -------
@@ -66,11 +67,8 @@ class BaseRadius(BaseExact):
             raise ValueError("return_distance must be True if sort_results is True.")
         origin = self._origin_for(X)
         starts, *arrays = self._within(X, radius, origin, sort=sort_results)
-        wanted = arrays if return_distance else arrays[1:]
-        if origin == HOST:
-            results: list[Any] = object_arrays(wanted, starts)
-        else:
-            results = [RaggedArray(values, starts) for values in wanted]
+        cut = object_array if origin == HOST else RaggedArray
+        results = [cut(values, starts) for values in (arrays if return_distance else arrays[1:])]
         return tuple(results) if return_distance else results[0]
 
     def radius_neighbors_graph(

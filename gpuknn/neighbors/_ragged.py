@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -55,18 +56,16 @@ class RaggedArray(Sequence[Any]):
         return RaggedArray(self.values[int(starts[0]) : int(starts[-1])], starts - starts[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.values.__getitem__, _slices(self.starts))
+        return _views(self.values, self.starts)
 
     def __repr__(self) -> str:
         return f"<RaggedArray of {len(self)} arrays, with {len(self.values)} {self.values.dtype}>"
 
 
-def object_arrays(arrays: Sequence[np.ndarray], starts: np.ndarray) -> list[np.ndarray]:
-    """Cut each flat array into scikit-learn's array of arrays, with no copy."""
-    slices = list(_slices(starts))
-    return [np.fromiter(map(flat.__getitem__, slices), object, len(slices)) for flat in arrays]
+def object_array(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Cut a flat array into scikit-learn's array of arrays, with no copy."""
+    return np.fromiter(_views(values, starts), object, len(starts) - 1)
 
 
-def _slices(starts: np.ndarray) -> Iterator[slice]:
-    bounds = starts.tolist()
-    return map(slice, bounds, bounds[1:])
+def _views(values: Any, starts: np.ndarray) -> Iterator[Any]:
+    return (values[start:end] for start, end in pairwise(starts.tolist()))
