@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Precision
+
+
+class Outliers(NamedTuple):
+    """Some rows that are far from their centres, on the host."""
+
+    points: np.ndarray
+    distances: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    is_spread: np.ndarray
+    """For each cluster, whether any row at all is off its centre."""
 
 
 class Dataset:
@@ -45,6 +57,41 @@ class Dataset:
     def host_labels(self) -> np.ndarray:
         """Return each row's centre on the host."""
         return self.backend.to_numpy(self.partition.labels())
+
+    def reducible_distances(self) -> np.ndarray:
+        """Return each row's distance to its centre, or 0 if one of its own would gain nothing."""
+        backend, rows = self.backend, self.rows
+        distances = backend.to_numpy(self.partition.distances())
+        if self.weights is not None:
+            distances[self.weights == 0] = 0
+        if self.is_spherical:
+            origin = backend.asarray(np.zeros((1, rows.shape[1])), rows.dtype)
+            lengths = backend.nearest(rows, origin, Metric("euclidean"), "exact")[0]
+            is_zero = backend.to_numpy(lengths) == 0
+            distances[is_zero | (distances <= 4 * np.finfo(rows.dtype).eps)] = 0
+        return distances
+
+    def outliers(self, count: int, n_clusters: int) -> Outliers:
+        """Return at most ``count`` rows with the largest `reducible_distances`, none of them 0."""
+        labels, distances = self.host_labels(), self.reducible_distances()
+        far = np.argpartition(distances, -min(count, len(self)))[::-1][:count]
+        far = far[distances[far] > 0]
+        points = self.fetch(far) if len(far) else np.empty((0, self.rows.shape[1]), self.rows.dtype)
+        weights = np.ones(len(far)) if self.weights is None else self.weights[far]
+        is_spread = np.bincount(labels[distances > 0], minlength=n_clusters) > 0
+        return Outliers(points, distances[far], labels[far], weights, is_spread)
+
+    def are_renumbered(self, first: Array, second: Array, n_clusters: int) -> bool:
+        """Whether rows that share a label in ``first`` always share one in ``second``."""
+        ours, theirs = self.backend.to_numpy(first), self.backend.to_numpy(second)
+        renumbered = np.empty(n_clusters, theirs.dtype)
+        renumbered[ours] = theirs
+        return np.array_equal(renumbered[ours], theirs)
+
+    def count_labels(self, labels: Array, weights: np.ndarray) -> int:
+        """Return how many distinct labels there are, given the ``weights`` of their clusters."""
+        sizes = weights if self.weights is None else np.bincount(self.backend.to_numpy(labels))
+        return int(np.count_nonzero(sizes))
 
     def subset(self, numbers: np.ndarray, *, weighted: bool = True) -> Dataset:
         """Copy some rows. If none of them has any weight, they all count alike."""

@@ -3,12 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._backends.protocol import Array, Metric, Step
-from .dataset import Dataset, unit_vectors
+from .._backends.protocol import Array, Step
+from .dataset import Outliers, unit_vectors
+
+
+class Clusters(Protocol):
+    """The part of `Partition` that is used here. Only `Clusterable` reads the labels."""
+
+    @property
+    def variance(self) -> float: ...
+    def place(self, centres: np.ndarray) -> None: ...
+    def step(self) -> Step: ...
+    def centres(self) -> np.ndarray: ...
+    def weights(self) -> np.ndarray: ...
+    def sums(self) -> np.ndarray: ...
+    def labels(self) -> Array: ...
+    def inertia(self) -> float: ...
+
+
+class Clusterable(Protocol):
+    """The part of `Dataset` that is used here, which rows on many machines can offer too."""
+
+    @property
+    def partition(self) -> Clusters: ...
+    @property
+    def is_spherical(self) -> bool: ...
+    def as_centres(self, points: np.ndarray) -> np.ndarray: ...
+    def outliers(self, count: int, n_clusters: int) -> Outliers: ...
+    def are_renumbered(self, first: Array, second: Array, n_clusters: int) -> bool: ...
+    def count_labels(self, labels: Array, weights: np.ndarray) -> int: ...
 
 
 class Clustering(NamedTuple):
@@ -21,13 +48,13 @@ class Clustering(NamedTuple):
     n_iter: int
 
 
-def absolute_tolerance(data: Dataset, tol: float) -> float:
+def absolute_tolerance(data: Clusterable, tol: float) -> float:
     """Return the squared shift of the centres that a relative ``tol`` allows."""
     return tol * data.partition.variance if tol else 0.0
 
 
 def lloyd(
-    data: Dataset, centres: np.ndarray, max_iter: int, tolerance: float, verbose: bool = False
+    data: Clusterable, centres: np.ndarray, max_iter: int, tolerance: float, verbose: bool = False
 ) -> int:
     """Iterate from ``centres``, and return the number of steps. The partition holds the result."""
     report = print if verbose else lambda message: None
@@ -49,7 +76,7 @@ def lloyd(
     return iteration + 1
 
 
-def advance(data: Dataset) -> Step:
+def advance(data: Clusterable) -> Step:
     """Take one step, which moves the centres even if some clusters are empty."""
     step = data.partition.step()
     if step.n_empty == 0:
@@ -61,25 +88,21 @@ def advance(data: Dataset) -> Step:
         return step._replace(shift=float(np.square(after.astype(np.float64) - before).sum()))
 
 
-def _means_with_relocation(data: Dataset, centres: np.ndarray) -> np.ndarray:
+def _means_with_relocation(data: Clusterable, centres: np.ndarray) -> np.ndarray:
     """Hand each empty cluster one of the rows farthest from their centres, and return the means."""
     sums, totals = data.partition.sums().copy(), data.partition.weights().copy()
-    labels, distances = data.host_labels(), _reducible_distances(data)
     empty = np.flatnonzero(totals == 0)
-    far = np.argpartition(distances, -len(empty))[::-1][: len(empty)]
-    far = far[distances[far] > 0]
+    far = data.outliers(len(empty), len(centres))
 
     # A centre that all its rows lie on stays there. Its mean may be off by a rounding error, which
     # an empty cluster would chase for ever if there are too few distinct rows.
-    moving = np.bincount(labels[distances > 0], minlength=len(centres)) > 0
+    moving = far.is_spread
     centres = centres.copy()
-    if len(far):
-        points = data.fetch(far)
-        centres[empty[: len(far)]] = data.as_centres(points)
-        weights = np.ones(len(far)) if data.weights is None else data.weights[far]
-        terms = unit_vectors(points) if data.is_spherical else points
-        np.subtract.at(sums, labels[far], terms * weights[:, None])
-        remainders = totals - np.bincount(labels[far], weights, len(centres))
+    if len(far.points):
+        centres[empty[: len(far.points)]] = data.as_centres(far.points)
+        terms = unit_vectors(far.points) if data.is_spherical else far.points
+        np.subtract.at(sums, far.labels, terms * far.weights[:, None])
+        remainders = totals - np.bincount(far.labels, far.weights, len(centres))
         moving &= remainders > totals * 1e-12
         totals = remainders
     moving &= np.isfinite(sums).all(axis=1)
@@ -89,20 +112,7 @@ def _means_with_relocation(data: Dataset, centres: np.ndarray) -> np.ndarray:
     return centres
 
 
-def _reducible_distances(data: Dataset) -> np.ndarray:
-    """Return each row's distance to its centre, or 0 if a centre of its own would gain nothing."""
-    backend, rows = data.backend, data.rows
-    distances = backend.to_numpy(data.partition.distances())
-    if data.weights is not None:
-        distances[data.weights == 0] = 0
-    if data.is_spherical:
-        origin = backend.asarray(np.zeros((1, rows.shape[1])), rows.dtype)
-        lengths = backend.to_numpy(backend.nearest(rows, origin, Metric("euclidean"), "exact")[0])
-        distances[(lengths == 0) | (distances <= 4 * np.finfo(rows.dtype).eps)] = 0
-    return distances
-
-
-def best_of(data: Dataset, n_runs: int, run: Callable[[], int]) -> Clustering:
+def best_of(data: Clusterable, n_runs: int, run: Callable[[], int]) -> Clustering:
     """Keep the lowest inertia that ``run``, which returns its number of steps, leaves behind.
 
     Of runs that divide the rows alike, the first is kept.
@@ -122,19 +132,15 @@ def best_of(data: Dataset, n_runs: int, run: Callable[[], int]) -> Clustering:
     return best
 
 
-def _divide_alike(data: Dataset, first: Clustering, second: Clustering) -> bool:
+def _divide_alike(data: Clusterable, first: Clustering, second: Clustering) -> bool:
     """Whether two results differ only in the numbering of their clusters."""
     if not np.allclose(np.sort(first.weights), np.sort(second.weights), rtol=1e-9, atol=0):
         return False
-    ours, theirs = data.backend.to_numpy(first.labels), data.backend.to_numpy(second.labels)
-    renumbered = np.empty(len(first.centres), theirs.dtype)
-    renumbered[ours] = theirs
-    return np.array_equal(renumbered[ours], theirs)
+    return data.are_renumbered(first.labels, second.labels, len(first.centres))
 
 
-def count_occupied(data: Dataset, result: Clustering) -> int:
+def count_occupied(data: Clusterable, result: Clustering) -> int:
     """Return the number of clusters that hold a row, of any weight."""
-    count = np.count_nonzero(result.weights)
-    if count < len(result.centres) and data.weights is not None:
-        count = np.count_nonzero(np.bincount(data.backend.to_numpy(result.labels)))
-    return int(count)
+    if result.weights.all():
+        return len(result.centres)
+    return data.count_labels(result.labels, result.weights)
