@@ -29,6 +29,10 @@ class Clusterable(Protocol):
     """The part of `Dataset` that is used here, which rows on many machines can offer too."""
 
     @property
+    def rows(self) -> Array:
+        """Only their width and type are read."""
+
+    @property
     def partition(self) -> Clusters: ...
     @property
     def is_spherical(self) -> bool: ...

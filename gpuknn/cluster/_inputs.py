@@ -10,6 +10,7 @@ from sklearn.utils import check_array
 
 from .. import _parameters as rules
 from .._algorithms.dataset import Dataset
+from .._algorithms.lloyd import Clusterable
 from .._backends.protocol import Array, Backend, BadValueError, Metric
 from .._config import resolve_precision
 from .._interchange import Origin, on_host
@@ -81,7 +82,7 @@ def check_centres(centres: Any, name: str) -> np.ndarray:
     return np.ascontiguousarray(centres, working_dtype(centres))
 
 
-def check_start(centres: Any, data: Dataset, n_clusters: int) -> np.ndarray:
+def check_start(centres: Any, data: Clusterable, n_clusters: int) -> np.ndarray:
     """Return the caller's starting centres as a new array that suits the rows."""
     start = check_centres(centres, "init")
     sizes = {"clusters": n_clusters, "features of the data": data.rows.shape[1]}
