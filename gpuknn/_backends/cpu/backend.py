@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -76,6 +76,12 @@ class CpuBackend:
             return array
         out[...] = array
         return out
+
+    def room(self) -> None:
+        return None
+
+    def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[np.ndarray]:
+        return (self.asarray(X[first : first + size], dtype) for first in range(0, len(X), size))
 
     def prepare(self, rows: np.ndarray, metric: Metric) -> CpuIndex:
         norms = None

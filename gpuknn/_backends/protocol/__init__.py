@@ -2,7 +2,7 @@
 
 from .answers import Found, Subset, Voters, Within
 from .backend import Backend
-from .basics import Array, BadValueError, ExactIndex, Metric, Precision
+from .basics import Array, BadValueError, ExactIndex, HostRows, Metric, Precision
 from .clusters import Partition, Seeding, Step
 from .graphs import MOST_DEGREE, Compression, Graph, Walk
 from .lists import Coder, Codes, Lists, Quantiser, Space
@@ -18,6 +18,7 @@ __all__ = [
     "ExactIndex",
     "Found",
     "Graph",
+    "HostRows",
     "Lists",
     "Metric",
     "Partition",

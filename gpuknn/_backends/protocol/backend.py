@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -40,6 +40,15 @@ class Backend(Protocol):
 
     def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """Bring a 1-D or 2-D array to the host, into a C-contiguous ``out`` if one is given."""
+
+    def room(self) -> int | None:
+        """Return the bytes that a call may take, under ``memory_limit``; None on the CPU."""
+
+    def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[Array]:
+        """Yield `asarray` of ``size`` rows at a time. Each part lasts until the next is asked for.
+
+        From the host to a GPU, the next is copied meanwhile, so two are in its memory.
+        """
 
     def prepare(self, rows: Array, metric: Metric) -> ExactIndex:
         """Prepare ``rows`` for `knn`. The index keeps a reference to them.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 Array: TypeAlias = Any
 """A C-contiguous array in a backend's own memory: NumPy on the CPU, CuPy on a GPU."""
 
@@ -25,6 +27,23 @@ class Metric(NamedTuple):
     def takes_distributions(self) -> bool:
         """Whether rows must not be negative, and are divided by their sums."""
         return self.name in ("hellinger", "jensenshannon")
+
+
+class HostRows:
+    """Rows too large for a backend's `Backend.room`, left in a host array of any type and layout.
+
+    `Backend.prepare`, `Backend.partition` and `Backend.take` accept them in place of an `Array`,
+    and convert them to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays.
+    """
+
+    def __init__(self, array: np.ndarray, dtype: np.dtype) -> None:
+        self.array, self.dtype, self.shape = array, dtype, (len(array), int(array.shape[1]))
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.array[rows]
 
 
 class ExactIndex(Protocol):
