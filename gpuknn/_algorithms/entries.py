@@ -37,9 +37,7 @@ def even_entries(n_rows: int, split: Split, first: int = 0) -> np.ndarray:
 
     ``split`` is over those rows, here and below.
     """
-    count = min(math.ceil(_ENTRIES_PER_ROOT * math.sqrt(n_rows)), _MOST_EVEN_ENTRIES, n_rows)
-    share = count - count * first // n_rows
-    return first + np.sort(split.walk(share)).astype(np.int64)
+    return first + np.sort(split.walk(_even_share(n_rows, first))).astype(np.int64)
 
 
 def enter_lost_clusters(
@@ -59,14 +57,23 @@ def enter_lost_clusters(
     # Fewer edges lead into a cluster of added rows, so those are sampled more closely.
     lost = first + split.walk(-(-n_tried // max(degree // (8 if first else 2), 1)))
     lost = _lost_among(backend, graph, parts, lost, _QUICK_ITOPK)
+    if first and len(lost):  # For the same reason, a few get an entry without a patient walk.
+        apart = _one_in_each_cluster(backend, parts.edges, lost)
+        entries = np.union1d(entries, apart[: min(_even_share(n_rows, first), most - len(entries))])
+        graph = graph.with_entries(entries)
     for _ in range(_MOST_ROUNDS):
         lost = _lost_among(backend, graph, parts, lost[~np.isin(lost, entries)], _PATIENT_ITOPK)
         if not len(lost) or len(entries) == most:
             break
-        apart = lost[_share_no_earlier_row(_with_edges(backend, parts.edges, lost))]
+        apart = _one_in_each_cluster(backend, parts.edges, lost)
         entries = np.union1d(entries, apart[: most - len(entries)])
         graph = graph.with_entries(entries)
     return entries
+
+
+def _even_share(n_rows: int, first: int) -> int:
+    count = min(math.ceil(_ENTRIES_PER_ROOT * math.sqrt(n_rows)), _MOST_EVEN_ENTRIES, n_rows)
+    return count - count * first // n_rows
 
 
 def _lost_among(
@@ -100,7 +107,8 @@ def _with_edges(backend: Backend, edges: Array, numbers: np.ndarray) -> np.ndarr
     return np.column_stack([numbers, backend.to_numpy(backend.take(edges, numbers))])
 
 
-def _share_no_earlier_row(lines: np.ndarray) -> np.ndarray:
-    """Mark the lines that have no row in common with an earlier one: about one in each cluster."""
+def _one_in_each_cluster(backend: Backend, edges: Array, numbers: np.ndarray) -> np.ndarray:
+    """Return the rows whose lines have no row in common with an earlier one's."""
+    lines = _with_edges(backend, edges, numbers)
     firsts = np.unique(lines, return_index=True)[1] // lines.shape[1]
-    return np.bincount(firsts, minlength=len(lines)) == lines.shape[1]
+    return numbers[np.bincount(firsts, minlength=len(lines)) == lines.shape[1]]
