@@ -11,6 +11,7 @@ import math
 
 import numpy as np
 
+from .._progress import track
 from .dataset import Dataset
 from .lloyd import advance
 from .seeding import Seeder, random_centres
@@ -66,7 +67,7 @@ def _balance(
     if verbose:
         print("Initialization complete")
     best, least, failures = centres, (math.inf, math.inf), 0
-    for n_iter in range(1, max_iter + 1):
+    for n_iter in track(range(1, max_iter + 1), "balancing", may_end_early=True):
         if verbose:
             print(f"Iteration {n_iter - 1}, inertia {partition.inertia()}.")
         has_settled = advance(data).shift <= tolerance
@@ -149,8 +150,8 @@ def _two_level_centres(
     sizes = np.bincount(labels, minlength=n_coarse)
     groups = np.split(numbers[np.argsort(labels, kind="stable")], sizes.cumsum()[:-1])
     counts = _share_out(n_clusters, data.partition.weights(), sizes)
-    shares = zip(groups, counts, strict=True)
-    return np.vstack([cluster(data.subset(group), count) for group, count in shares if count])
+    shares = [share for share in zip(groups, counts, strict=True) if share[1]]
+    return np.vstack([cluster(data.subset(group), n) for group, n in track(shares, "region")])
 
 
 def _share_out(total: int, weights: np.ndarray, limits: np.ndarray) -> list[int]:

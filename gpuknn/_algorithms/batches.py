@@ -9,6 +9,8 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend
 from .._config import get_setting
+from .._progress import track_rows
+from .pacing import is_one_step
 
 _BATCH_BYTES = 256 << 20
 """The most that a batch of rows, with its answers, takes in the backend's memory."""
@@ -21,10 +23,17 @@ def batch_size(count: int, row_bytes: int, most_bytes: int = _BATCH_BYTES) -> in
     return -(-count // n_batches)
 
 
-def row_batches(shape: tuple[int, int], dtype: np.dtype) -> Iterator[slice]:
-    """Cut rows that will have this type, and a few numbers each besides, into batches."""
+def row_batches(
+    shape: tuple[int, int], dtype: np.dtype, stage: str | None = None
+) -> Iterator[slice]:
+    """Cut rows that will have this type, and a few numbers each besides, into batches.
+
+    With the name of a ``stage``, a progress bar counts them.
+    """
     count, width = shape
     size = batch_size(count, width * dtype.itemsize + 32)
+    if stage is not None:
+        return track_rows(count, size, stage)
     return (slice(first, first + size) for first in range(0, count, size))
 
 
@@ -64,11 +73,10 @@ def search_in_batches(
         return (backend.to_numpy(found[0]), backend.to_numpy(found[1])) if to_host else found
 
     count = queries.shape[0]
-    if count <= size:
+    if is_one_step(backend, count, size):
         return answer(queries[:] if drop_self else queries, 0)
     empty = np.empty if to_host else backend.empty
     distances, indices = empty((count, k), dtype), empty((count, k), np.int64)
-    for first in range(0, count, size):
-        batch = slice(first, first + size)
-        distances[batch], indices[batch] = answer(queries[batch], first)
+    for batch in track_rows(count, size, "searching"):
+        distances[batch], indices[batch] = answer(queries[batch], batch.start)
     return distances, indices

@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from .._progress import track
+
 Setting: TypeAlias = dict[str, int]
 """A value for each knob, by its name."""
 Schedule: TypeAlias = dict[int, Setting]
@@ -63,7 +65,7 @@ def calibrate(
     """
     schedule: Schedule = {}
     recalls = []
-    for k in levels:
+    for k in track(list(levels), "calibrating", may_end_early=True):
         knobs = dict(knobs_for(k))
         if schedule:
             start = schedule[max((level for level in schedule if level < k), default=min(schedule))]

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend, ExactIndex, Precision
 from .batches import query_bytes, search_in_batches
+from .pacing import FEW_QUERIES, most_exact_queries
 
 _BATCH_BYTES = 96 << 20
 """The most that a batch's converted queries and its answers take in the backend's memory."""
@@ -30,6 +31,8 @@ def kneighbors(
     """
     source = index.rows if queries is None else queries
     size = max(1, _BATCH_BYTES // query_bytes(source.shape[1], dtype, k))
+    if source.shape[0] > FEW_QUERIES:
+        size = min(size, most_exact_queries(backend, index.rows.shape, index.metric))
     if size > 256:
         size -= size % 256  # whole tiles
     drop_self = queries is None

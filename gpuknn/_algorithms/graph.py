@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Graph, Metric
+from .._progress import Stage
 from .compression import WantedKind, choose_compression
 from .entries import GraphParts, enter_lost_clusters, even_entries
 from .knn_graph import BuildAlgo, knn_graph
@@ -40,7 +41,8 @@ def build_graph(
         edges = backend.empty((1, 0), np.int32)
     compression = choose_compression(backend, vectors, metric, kind, edges, split, random_state)
     if degree:  # This frees the k-NN graph before the compressed copy is made.
-        edges = backend.prune_graph(edges, degree)
+        with Stage("pruning"):
+            edges = backend.prune_graph(edges, degree)
 
     parts = GraphParts(vectors, edges, even_entries(len(vectors), split), compression)
     return make_searchable(backend, parts, split)
@@ -56,8 +58,9 @@ def make_searchable(
     graph = backend.graph(*parts)
     if len(parts.entries) == len(parts.vectors):
         return graph, parts
-    entries = enter_lost_clusters(backend, graph, parts, split, first)
-    entries = connect(backend, parts.edges, entries)
+    with Stage("connecting"):
+        entries = enter_lost_clusters(backend, graph, parts, split, first)
+        entries = connect(backend, parts.edges, entries)
     if len(entries) > len(parts.entries):
         graph = graph.with_entries(entries)
     return graph, parts._replace(entries=entries)

@@ -10,6 +10,7 @@ from .compression import WantedKind, compression_for_new_rows
 from .entries import GraphParts, even_entries
 from .graph import make_searchable
 from .knn_graph import most_exact_rows
+from .pacing import most_index_queries
 from .sampling import Split
 
 _NEIGHBORS_PER_EDGE = 2
@@ -77,6 +78,7 @@ def _new_lines(backend: Backend, graph: Graph, parts: GraphParts, vectors: Array
         return backend.merge(among_old, among_new, n_old, width + 1)
 
     size = batch_size(len(new), _ANSWERS * query_bytes(new.shape[1], new.dtype, width + 1))
+    size = min(size, most_index_queries(backend, "graph", walk.itopk_size * degree, new.shape[1]))
     found = search_in_batches(
         backend, search, new, new.dtype, width + 1, size, drop_self=False, to_host=False
     )

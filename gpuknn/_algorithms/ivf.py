@@ -69,14 +69,14 @@ def extend_lists(
     encoded = [lists.encoded(kept)] if n_kept else []
     if n_new:
         new = rows.last(n_new) if vectors is None else vectors[n_kept:]
-        for batch in row_batches(new.shape, rows.dtype):
+        for batch in row_batches(new.shape, rows.dtype, "encoding"):
             encoded.append(coder.encode(backend.asarray(new[batch], rows.dtype)))
     return coder.arrange(encoded, vectors), vectors
 
 
 def lists_over(backend: Backend, quantiser: Quantiser, vectors: Array) -> Lists:
     """As `fill_lists`, for rows that are in the backend's memory already and are not copied."""
-    coder, batches = backend.coder(quantiser), row_batches(vectors.shape, vectors.dtype)
+    coder, batches = backend.coder(quantiser), row_batches(vectors.shape, vectors.dtype, "encoding")
     return coder.arrange([coder.encode(vectors[batch]) for batch in batches], vectors)
 
 

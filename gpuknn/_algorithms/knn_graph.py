@@ -10,8 +10,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Quantiser
+from .._progress import track, track_rows
 from .batches import batch_size, query_bytes
 from .ivf import fewest_candidates, lists_over
+from .pacing import most_exact_queries, most_index_queries
 from .quantiser import Layout, train_quantiser, usual_lists, usual_parts
 from .recall import Truth, without_own
 from .sampling import Split
@@ -96,7 +98,7 @@ def knn_graph(
         return neighbors
 
     before, recall = -math.inf, sample.recall_of_graph(neighbors)
-    for _ in range(_MOST_ROUNDS):
+    for _ in track(range(_MOST_ROUNDS), "NN-descent", may_end_early=True):
         if recall >= _DESCENT_BELOW or recall < before + _LEAST_ROUND_GAIN:
             break
         neighbors = backend.descend(vectors, metric, neighbors)
@@ -137,7 +139,8 @@ def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: in
     def search(rows: Array) -> Array:
         return backend.knn(index, rows, degree + 1, "exact")[1]
 
-    return _fill(backend, vectors, degree, np.arange(len(vectors)), search)
+    most = most_exact_queries(backend, vectors.shape, metric)
+    return _fill(backend, vectors, degree, np.arange(len(vectors)), search, most)
 
 
 def _search_lists(
@@ -155,8 +158,10 @@ def _search_lists(
 
     choices = _probe_choices(len(vectors), len(quantiser.centres), degree)
     n_probes = choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=is_enough)]
+    n_scanned = n_probes * len(vectors) // len(quantiser.centres)
+    most = most_index_queries(backend, "lists", n_scanned, vectors.shape[1])
     # In the lists' order, the rows of a batch probe few lists between them.
-    return _fill(backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes))
+    return _fill(backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes), most)
 
 
 def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
@@ -176,13 +181,16 @@ def _fill(
     degree: int,
     order: np.ndarray,
     search: Callable[[Array], Array],
+    most_queries: int,
 ) -> Array:
     """Make a graph from a search for ``degree + 1`` rows, which takes the rows in this order."""
     n_rows, width = vectors.shape
     row_bytes = query_bytes(width, vectors.dtype, degree + 1)
-    size = batch_size(n_rows, row_bytes, min(_BATCH_ROWS * row_bytes, _BATCH_BYTES))
+    size = batch_size(
+        n_rows, row_bytes, min(min(_BATCH_ROWS, most_queries) * row_bytes, _BATCH_BYTES)
+    )
     neighbors = backend.empty((n_rows, degree), np.int32)
-    for first in range(0, n_rows, size):
-        numbers = order[first : first + size]
+    for batch in track_rows(n_rows, size, "finding neighbours"):
+        numbers = order[batch]
         backend.keep_neighbors(neighbors, numbers, search(backend.take(vectors, numbers)))
     return neighbors

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from .._backends.protocol import Array, Step
+from .._progress import Stage, track
 from .dataset import Outliers, unit_vectors
 
 
@@ -64,7 +65,7 @@ def lloyd(
     report = print if verbose else lambda message: None
     data.partition.place(centres)
     report("Initialization complete")
-    for iteration in range(max_iter):
+    for iteration in track(range(max_iter), "iterating", may_end_early=True, quiet=verbose):
         if verbose:
             print(f"Iteration {iteration}, inertia {data.partition.inertia()}.")
         step = advance(data)
@@ -128,11 +129,15 @@ def best_of(data: Clusterable, n_runs: int, run: Callable[[], int]) -> Clusterin
         labels, inertia = partition.labels(), partition.inertia()
         return Clustering(partition.centres(), labels, partition.weights(), inertia, n_iter)
 
-    best = finish()
-    for _ in range(n_runs - 1):
-        result = finish()
-        if result.inertia < best.inertia and not _divide_alike(data, result, best):
-            best = result
+    if n_runs == 1:
+        return finish()
+    with Stage("run", n_runs) as stage:
+        best = finish()
+        for _ in range(n_runs - 1):
+            stage.advance()
+            result = finish()
+            if result.inertia < best.inertia and not _divide_alike(data, result, best):
+                best = result
     return best
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._progress import track
 from .dataset import Dataset
 from .seeding import Seeder
 
@@ -88,7 +89,7 @@ def best_start(
     """Return the start with the lowest inertia on one more sample. ``method`` is only printed."""
     judge = data.subset(learner.random_state.randint(0, len(data), size)).partition
     starts = []
-    for number in range(1, n_starts + 1):
+    for number in track(range(1, n_starts + 1), "start"):
         if learner.verbose:
             print(f"Init {number}/{n_starts} with method {method}")
         centres = seed_from_sample(data, n_clusters, size, seeder, learner.random_state)
@@ -116,7 +117,7 @@ def learn_from_batches(
     means, size = RunningMeans.starting_at(centres), learner.batch_size
     rate = min(1, 2 * size / (len(data) + 1))
     smoothed, lowest, stalled = math.nan, math.inf, 0
-    for step in range(1, max_steps + 1):
+    for step in track(range(1, max_steps + 1), "mini-batches", may_end_early=True):
         batch = data.subset(data.draw(size, learner.random_state), weighted=False)
         before, means = means.centres, learner.learn(means, batch)
         cost, where = batch.partition.inertia() / size, f"step {step}/{max_steps}"

@@ -9,6 +9,8 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Precision
 from .._config import get_setting
+from .._progress import Stage
+from .pacing import most_exact_queries
 
 _TILE_BYTES = 256 << 20
 """The most that a tile of a host result, with its rows of X, takes in the backend's memory."""
@@ -38,19 +40,28 @@ def distance_matrix(
         x = backend.asarray(source if size >= count else source[first : first + size], dtype)
         return backend.pairwise(x, y, metric, precision, first if X is Y else None)
 
-    if not to_host or backend.name == "cpu":
+    if backend.name == "cpu":
+        with Stage("measuring"):
+            return tile(0, count)
+    most = most_exact_queries(backend, Y.shape, metric, by_product=dtype.itemsize == 4)
+    if not to_host and count <= most:
         return tile(0, count)
-    distances = np.empty((count, len(Y)), dtype)
+    distances = (np.empty if to_host else backend.empty)((count, len(Y)), dtype)
     room = min(_TILE_BYTES, (get_setting("memory_limit") or 2 * _TILE_BYTES) // 2)
-    first, size = 0, min(count, max(1, room // ((len(Y) + width) * dtype.itemsize)))
-    while first < count:
-        try:
-            backend.to_numpy(tile(first, size), out=distances[first : first + size])
-            first += size
-        except MemoryError:
-            if size == 1:
-                raise
-            size //= 2
+    size = min(count, most, max(1, room // ((len(Y) + width) * dtype.itemsize)))
+    with Stage("measuring", count) as stage:
+        while (first := stage.done) < count:
+            try:
+                if to_host:
+                    backend.to_numpy(tile(first, size), out=distances[first : first + size])
+                else:
+                    distances[first : first + size] = tile(first, size)
+                    backend.to_numpy(distances[first : first + 1].reshape(-1)[:1])  # This waits.
+                stage.advance(min(size, count - first))
+            except MemoryError:
+                if size == 1:
+                    raise
+                size //= 2
     return distances
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Quantiser, Space
 from .._config import get_setting
+from .._progress import Stage, track
 from .balanced import balanced_kmeans
 from .batches import row_batches
 from .dataset import Dataset
@@ -69,7 +70,10 @@ def train_quantiser(
     data = Dataset(backend, points, None, _EUCLIDEAN, "exact")
     # Two levels save products but add waits, which is a gain only on the CPU.
     on_cpu = backend.name == "cpu"
-    balanced_kmeans(data, layout.n_lists, random_state, hierarchical=on_cpu, max_iter=_LIST_STEPS)
+    with Stage("training lists"):
+        balanced_kmeans(
+            data, layout.n_lists, random_state, hierarchical=on_cpu, max_iter=_LIST_STEPS
+        )
     quantiser = Quantiser(space, data.partition.centres(), _choose_gain(data), None)
     if not layout.bits:
         return quantiser
@@ -129,7 +133,7 @@ def _train_codebooks(
     residuals = backend.residual_parts(quantiser, points, labels)
     partition = backend.partition(residuals, None, _EUCLIDEAN, "exact", groups=parts)
     partition.place(seed_codewords(candidates, size))
-    for _ in range(_CODEBOOK_STEPS):
+    for _ in track(range(_CODEBOOK_STEPS), "training codebooks"):
         if partition.step().changed == 0:
             break
     return partition.centres().reshape(parts, size, width).astype(np.float16)

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .._backends.protocol import Seeding
+from .._progress import Stage
 from .dataset import Dataset
 
 Seeder: TypeAlias = Callable[[Dataset, int, np.random.RandomState], np.ndarray]
@@ -36,7 +37,9 @@ def plusplus_rows(
     """
     trials = 2 + int(math.log(count)) if trials is None else trials
     chosen = [int(data.draw(1, random_state)[0])]
-    if count > 1:
+    if count == 1:
+        return np.array(chosen, np.int64)
+    with Stage("seeding", count) as stage:
         seeding = data.partition.seeding(chosen[0])
         most_choices = seeding.most_candidates // trials
         while len(chosen) < count:
@@ -44,6 +47,7 @@ def plusplus_rows(
             size = trials * max(1, min(len(chosen) // 2, most_choices))
             choices = _choose_from_pool(data, seeding, size, trials, random_state)
             chosen.extend(islice(choices, count - len(chosen)))
+            stage.advance(len(chosen) - stage.done)
     return np.array(chosen, np.int64)
 
 

@@ -8,7 +8,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from .._backends.protocol import Array, Backend, ExactIndex, Precision, Voters
+from .._progress import Stage
 from .batches import batch_size, query_bytes
+from .pacing import FEW_QUERIES, most_exact_queries
 
 Decide: TypeAlias = Callable[[Voters], list[Array]]
 """Returns some 2-D arrays, with a line for each query."""
@@ -31,6 +33,8 @@ def search_voters(
     source = index.rows if queries is None else queries
     count, width = source.shape
     size = batch_size(count, query_bytes(width, dtype, k) + result_bytes)
+    if size > FEW_QUERIES:
+        size = min(size, most_exact_queries(backend, index.rows.shape, index.metric))
     for first in range(0, count, size):
         batch = backend.asarray(source if size == count else source[first : first + size], dtype)
         found = backend.knn(index, batch, k + (queries is None), precision)
@@ -54,6 +58,21 @@ def collect(
     backend: Backend, batches: Iterable[Voters], count: int, decide: Decide, *, to_host: bool
 ) -> list[Array]:
     """Return what ``decide`` makes of all ``count`` queries: on the host, or in the backend."""
+    if count <= FEW_QUERIES:
+        return _collect(backend, batches, count, decide, to_host)
+    with Stage("predicting", count) as stage:
+        return _collect(backend, _counted(batches, stage), count, decide, to_host)
+
+
+def _counted(batches: Iterable[Voters], stage: Stage) -> Iterator[Voters]:
+    for voters in batches:
+        yield voters
+        stage.advance(len(voters.indices))
+
+
+def _collect(
+    backend: Backend, batches: Iterable[Voters], count: int, decide: Decide, to_host: bool
+) -> list[Array]:
     results: list[Array] = []
     first = 0
     for voters in batches:

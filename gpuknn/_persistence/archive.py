@@ -15,6 +15,7 @@ from numpy.lib import format as npy
 
 from .. import __version__
 from .._npy import read_npy_header
+from .._progress import Stage
 from .errors import CorruptedError, UnreadableError
 
 FORMAT = 1
@@ -49,8 +50,11 @@ def write_archive(
     file: BinaryIO, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> None:
     """Write C-ordered arrays under these names, and the header with its versions and checksums."""
-    with zipfile.ZipFile(file, "w") as archive:
-        checksums = {name: _write_array(archive, name, array) for name, array in arrays.items()}
+    size = sum(array.nbytes for array in arrays.values())
+    with Stage("saving MiB", size // _CHUNK) as stage, zipfile.ZipFile(file, "w") as archive:
+        checksums = {
+            name: _write_array(archive, name, array, stage) for name, array in arrays.items()
+        }
         whole = {"format": FORMAT, "version": __version__, **header, "crc32": checksums}
         text = json.dumps(whole, allow_nan=False, separators=(",", ":")).encode()
         archive.writestr(_new_member(_HEADER), text)
@@ -63,12 +67,13 @@ def _new_member(name: str) -> zipfile.ZipInfo:
     return member
 
 
-def _write_array(archive: zipfile.ZipFile, name: str, array: np.ndarray) -> int:
+def _write_array(archive: zipfile.ZipFile, name: str, array: np.ndarray, stage: Stage) -> int:
     member, array = _new_member(name), array.astype(array.dtype.newbyteorder("<"), copy=False)
     with archive.open(member, "w", force_zip64=True) as stream:
         npy.write_array_header_1_0(stream, npy.header_data_from_array_1_0(array))
         for chunk in _chunks(array):
             stream.write(chunk)
+            stage.advance(len(chunk) // _CHUNK)
     return member.CRC
 
 
@@ -93,8 +98,8 @@ def read_archive(file: BinaryIO) -> tuple[dict[str, Any], dict[str, np.ndarray]]
     except (*_ZIP_ERRORS, KeyError, ValueError):
         raise _why_no_header(file, size) from None
     try:
-        with archive:
-            reader = _Reader(archive, size)
+        with archive, Stage("loading MiB", size // _CHUNK) as stage:
+            reader = _Reader(archive, size, stage)
             header = reader.header()
             return header, {name: reader.array(name, crc) for name, crc in header["crc32"].items()}
     except (*_ZIP_ERRORS, UnicodeDecodeError) as error:
@@ -124,8 +129,8 @@ def _why_no_header(file: BinaryIO, size: int) -> ValueError:
 class _Reader:
     """Opens each member once, and only if the file has room for all that it declares."""
 
-    def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
-        self._archive, self._size, self._unclaimed = archive, size, size
+    def __init__(self, archive: zipfile.ZipFile, size: int, stage: Stage) -> None:
+        self._archive, self._size, self._unclaimed, self._stage = archive, size, size, stage
 
     def header(self) -> dict[str, Any]:
         text = self._read(_HEADER)
@@ -170,6 +175,7 @@ class _Reader:
             stream.read(offset)
             for chunk in _chunks(array):
                 chunk[:] = stream.read(len(chunk))
+                self._stage.advance(len(chunk) // _CHUNK)
         return array.astype(dtype.newbyteorder("="), copy=False)
 
     def _read(self, name: str) -> bytes:

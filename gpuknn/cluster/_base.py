@@ -29,6 +29,7 @@ from .._config import resolve_precision
 from .._devices import select_backend
 from .._interchange import Origin, on_host, origin_of
 from .._persistence import SaveMixin
+from .._progress import Stage
 from .._validation import (
     check_matrix,
     check_rows,
@@ -86,6 +87,7 @@ class BaseKMeans(
     n_clusters: int
     init: Any
     n_init: int | str
+    verbose: int
     metric: str
     precision: str | None
     device: str
@@ -109,8 +111,9 @@ class BaseKMeans(
         -------
         labels : int32 array of shape (n_samples,)
         """
-        self.fit(X, sample_weight=sample_weight)
-        return self.labels_ if hasattr(self, "labels_") else self.predict(X)
+        with unchanged_on_failure(self):
+            self.fit(X, sample_weight=sample_weight)
+            return self.labels_ if hasattr(self, "labels_") else self.predict(X)
 
     def fit_transform(self, X: Any, y: object = None, sample_weight: Any | None = None) -> Any:
         """Fit, with the same arguments as `fit`, and return each row's distance to each centre.
@@ -119,7 +122,8 @@ class BaseKMeans(
         -------
         distances : array of shape (n_samples, n_clusters)
         """
-        return self.fit(X, sample_weight=sample_weight).transform(X)
+        with unchanged_on_failure(self), Stage("fit_transform"):
+            return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def predict(self, X: Any) -> Any:
         """Return the number of each row's nearest centre; at equal distances, the lowest.
@@ -225,7 +229,8 @@ class BaseKMeans(
         rules.check_parameters(self, self._rules)
         origin = origin_of(X)
         backend = select_backend(self.device, origin.gpu)
-        with unchanged_on_failure(self), backend.scope(X):
+        stage = Stage(f"{type(self).__name__}.fit", quiet=bool(self.verbose))
+        with unchanged_on_failure(self), backend.scope(X), stage:
             X = check_rows(self, X, origin, reset=True)
             check_enough_rows(len(X), self.n_clusters)
             self._fitted_metric = self.metric

@@ -265,6 +265,10 @@ class CAGRAIndex(GrowingIndex):
         walk = self._walk(fitted, k + spare, tuned)
         return lambda queries: structure.search(queries, k + spare, walk)
 
+    def _effort(self, fitted: FittedGraph, k: int, tuned: Setting) -> Effort:
+        size = self._walk(fitted, k, tuned).itopk_size
+        return Effort("graph", size * fitted.edges.shape[1], size)
+
     def _searcher_among(
         self, fitted: FittedGraph, structure: Graph, k: int, tuned: Setting, allowed: Subset
     ) -> tuple[Search, Effort]:

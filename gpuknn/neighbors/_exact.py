@@ -15,6 +15,7 @@ from sklearn.neighbors import VALID_METRICS, BallTree, KDTree
 from .. import _parameters as rules
 from .._algorithms import exact
 from .._algorithms.filtering import Effort, Search
+from .._algorithms.pacing import most_exact_queries
 from .._backends.protocol import (
     Array,
     Backend,
@@ -166,8 +167,9 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
                     )
                 else:
                     plan = partial(_plan, backend, index, precision)
+                    most = partial(most_exact_queries, backend, index.rows.shape, index.metric)
                     found = search_filtered(
-                        backend, fitted, plan, X, dtype, k, filter, to_host=to_host
+                        backend, fitted, plan, most, X, dtype, k, filter, to_host=to_host
                     )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, index.metric) from None

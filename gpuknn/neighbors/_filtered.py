@@ -10,6 +10,7 @@ import numpy as np
 from .._algorithms.batches import batch_size, query_bytes, search_in_batches
 from .._algorithms.filtering import Effort, Search, exact_is_cheaper, search_allowed
 from .._algorithms.joined import JoinedRows
+from .._algorithms.pacing import FEW_QUERIES, most_exact_queries, most_index_queries
 from .._backends.protocol import Backend, Found, Subset
 from .._interchange import on_host
 from ._fitted import Fitted
@@ -23,6 +24,7 @@ def search_filtered(
     backend: Backend,
     fitted: Fitted[Any],
     plan: Plan,
+    most_queries: Callable[[], int],
     queries: Any | None,
     dtype: np.dtype,
     k: int,
@@ -33,7 +35,7 @@ def search_filtered(
     """Return the ``k`` nearest live rows that ``filter`` allows, padded if there are fewer.
 
     Without ``queries``, each live row is one. The result is in NumPy arrays if ``to_host``, and
-    otherwise in the backend's.
+    otherwise in the backend's. ``most_queries`` bounds a batch that searches all the slots.
     """
     changes, vectors, metric = fitted.all_changes(), fitted.vectors, fitted.metric
     drop_self, own = queries is None, None
@@ -46,9 +48,16 @@ def search_filtered(
             own[~on_host(mask)[own]] = -1
     count, width = queries.shape
     size = batch_size(count, query_bytes(width, dtype, 3 * k))
+    if size > FEW_QUERIES:
+        size = min(size, most_queries())
 
     def searcher(k: int, allowed: Subset | None) -> Search:
+        nonlocal size
         search, effort = plan(k, allowed)
+        if size > FEW_QUERIES and allowed is not None and effort and effort.kind != "rows":
+            # An index widens its search, and may yet have to measure all the allowed rows.
+            widened = most_index_queries(backend, effort.kind, effort.n_scored, width)
+            size = min(size, widened, most_exact_queries(backend, (allowed.count, width), metric))
         if allowed is None or effort is None or vectors is None:
             return search
         where = {"on_gpu": backend.name != "cpu", "from_host": fitted.store == "host"}

@@ -19,6 +19,7 @@ from .._algorithms.batches import batch_size, needs_no_copy, query_bytes, search
 from .._algorithms.calibration import Knob, Schedule, Setting, calibrate, plan_queries, setting_at
 from .._algorithms.filtering import Effort, Search
 from .._algorithms.ivf import Store
+from .._algorithms.pacing import FEW_QUERIES, most_index_queries
 from .._algorithms.recall import find_truths, without_own
 from .._algorithms.sampling import Split, gather
 from .._backends.protocol import Array, Backend, BadValueError, Metric, Subset
@@ -26,6 +27,7 @@ from .._devices import select_backend
 from .._interchange import Origin, origin_of
 from .._metrics import resolve_metric
 from .._persistence import SaveMixin
+from .._progress import Stage
 from .._validation import (
     check_rows,
     reworded,
@@ -108,6 +110,10 @@ class BaseIndex(
     ) -> tuple[Search, Effort]:
         """Likewise for some slots, widened to keep the recall, with what that takes."""
 
+    @abstractmethod
+    def _effort(self, fitted: Any, k: int, tuned: Setting) -> Effort:
+        """Return what a search of all the slots takes."""
+
     def _wanted_store(self) -> Store:
         """Return where `fit` keeps the rows themselves."""
         return "device"
@@ -144,7 +150,7 @@ class BaseIndex(
         metric, origin = resolve_metric(self.metric), origin_of(X)
         random_state = check_random_state(self.random_state)
         backend = select_backend(self.device, origin.gpu, self.n_jobs)
-        with unchanged_on_failure(self), backend.scope(X):
+        with unchanged_on_failure(self), backend.scope(X), Stage(f"{type(self).__name__}.fit"):
             X = check_rows(self, X, origin, reset=True)
             split = Split(len(X), random_state)
             self.device_ = backend.name
@@ -187,7 +193,7 @@ class BaseIndex(
         target = self.target_recall if target_recall is None else target_recall
         rules.check_parameter("tune", "target_recall", target, rules.SHARE)
         backend, origin = self._backend_for("tune"), origin_of(queries)
-        with backend.scope(queries), self._draft() as draft:
+        with backend.scope(queries), self._draft("tune") as draft:
             fitted, vectors = self._fitted, self._vectors_for("tune")
             queries = check_rows(self, queries, origin, reset=False)
             dtype = working_dtype(queries, fitted)
@@ -237,7 +243,7 @@ class BaseIndex(
             As from `transform`, but each row's first entry is always itself, at distance 0.
         """
         self._check_transformable(self.metric)
-        with unchanged_on_failure(self):
+        with unchanged_on_failure(self), Stage("fit_transform"):
             distances, indices = self.fit(X)._search_for_graph(X)
         own = np.arange(len(indices))
         distances[:, 1:], indices[:, 1:] = without_own(distances, indices, own)
@@ -286,6 +292,8 @@ class BaseIndex(
                     # A GPU is fastest when it sees all the queries, and bounds its own workspace.
                     if size > 1 and (to_host or not needs_no_copy(queries, dtype)):
                         size = batch_size(size, query_bytes(width, dtype, k))
+                    if size > FEW_QUERIES:
+                        size = min(size, self._most_queries(backend, fitted, k, tuned))
                     found = search_in_batches(
                         backend,
                         search,
@@ -298,12 +306,17 @@ class BaseIndex(
                     )
                 else:
                     plan = partial(self._plan, fitted, structure, tuned)
+                    most = partial(self._most_queries, backend, fitted, k, tuned)
                     found = search_filtered(
-                        backend, fitted, plan, X, dtype, k, filter, to_host=to_host
+                        backend, fitted, plan, most, X, dtype, k, filter, to_host=to_host
                     )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
+
+    def _most_queries(self, backend: Backend, fitted: Fitted[Any], k: int, tuned: Setting) -> int:
+        effort = self._effort(fitted, k, tuned)
+        return most_index_queries(backend, effort.kind, effort.n_scored, self.n_features_in_)
 
     def _plan(
         self, fitted: Fitted[Any], structure: Any, tuned: Setting, k: int, allowed: Subset | None
@@ -330,7 +343,7 @@ class BaseIndex(
 
     def _calibrate_late(self) -> None:
         self._check_parameters()
-        with self._fitted.updating:
+        with self._fitted.updating, Stage(type(self).__name__):
             vectors = self._vectors_for(f"{self._recall_knob}='auto'")
             if self._awaits_calibration():
                 self._calibrate_on_rows(vectors, self._held_out)

@@ -21,6 +21,9 @@ from ._fitted_lists import FittedLists
 from ._growing import GrowingIndex
 from ._index import BaseIndex, Rules
 
+_SCANS_PER_CANDIDATE = 32
+"""The rows that are scanned in the time that it takes to select one and measure it exactly."""
+
 
 class BaseIVF(GrowingIndex):
     """An index that divides its rows among lists, and scans those nearest to a query."""
@@ -105,6 +108,11 @@ class BaseIVF(GrowingIndex):
         if candidates is not None:
             candidates = min(candidates + spare, fitted.n_slots)
         return lambda queries: structure.search(queries, k + spare, n_probes, candidates)
+
+    def _effort(self, fitted: FittedLists, k: int, tuned: Setting) -> Effort:
+        n_lists = len(fitted.quantiser.centres)
+        n_scanned = n_lists + self._probes(tuned) * fitted.n_slots // n_lists
+        return Effort("lists", n_scanned + _SCANS_PER_CANDIDATE * (self._candidates(k, tuned) or k))
 
     def _searcher_among(
         self, fitted: FittedLists, structure: Lists, k: int, tuned: Setting, allowed: Subset

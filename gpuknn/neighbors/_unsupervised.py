@@ -135,7 +135,7 @@ class NearestNeighbors(IndexMixin, BaseRadius):
         backend, index = fitted.placed(self._backend_after_pickle)
         if fitted.changes is None:
             return backend, index, None
-        with backend.scope(None), self._draft() as draft:
+        with backend.scope(None), self._draft("radius_neighbors") as draft:
             changes = draft._fitted.all_changes()
             if changes.tail is not None or changes.n_slots > max(changes.n_live, 1):
                 draft._absorb(backend, reclaim=changes.n_live < changes.n_slots)

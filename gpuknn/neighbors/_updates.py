@@ -15,6 +15,7 @@ from .._algorithms.filtering import check_values
 from .._algorithms.joined import JoinedRows, Piece
 from .._backends.protocol import Backend, BadValueError
 from .._interchange import origin_of
+from .._progress import Stage
 from .._validation import check_rows, reworded, working_dtype
 from ._base import KNeighborsMixin
 from ._fitted import Fitted
@@ -75,7 +76,7 @@ class IndexMixin(KNeighborsMixin):
         self : object
         """
         backend, origin = self._backend_for("add"), origin_of(X)
-        with backend.scope(X), self._draft() as draft:
+        with backend.scope(X), self._draft("add") as draft:
             X = check_rows(self, X, origin, reset=False)
             try:
                 draft._append(backend, X)
@@ -99,7 +100,7 @@ class IndexMixin(KNeighborsMixin):
         self : object
         """
         backend = self._backend_for("remove")
-        with backend.scope(rows), self._draft() as draft:
+        with backend.scope(rows), self._draft("remove") as draft:
             changes = draft._fitted.all_changes()
             if len(numbers := check_numbers(rows, changes.n_numbers)):
                 changes = changes.without(numbers)
@@ -129,9 +130,9 @@ class IndexMixin(KNeighborsMixin):
         return self._fitted.placed(self._backend_after_pickle)[0]
 
     @contextmanager
-    def _draft(self) -> Iterator[Self]:
+    def _draft(self, method: str) -> Iterator[Self]:
         """Give a shallow copy to work on, and take its attributes in one step if that succeeds."""
-        with (lock := self._fitted.updating):
+        with (lock := self._fitted.updating), Stage(f"{type(self).__name__}.{method}"):
             before, draft = dict(vars(self)), object.__new__(type(self))
             vars(draft).update(before)
             yield draft

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -37,6 +38,8 @@ from .screens import choose_frame, sample_rows, squared_norms
 
 # Values that are projected in one step: the float64 temporaries stay in the cache.
 _PROJECTED_VALUES = 2**17
+# Likewise gathered, since Ctrl-C cannot stop one NumPy call.
+_TAKEN_VALUES = 2**22
 
 
 class CpuBackend:
@@ -188,7 +191,17 @@ class CpuBackend:
         return labelled_distances(framed, Y, labels, metric, X.dtype), labels.astype(np.int64)
 
     def take(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return array.take(rows, axis=0)
+        shape = len(rows), *array.shape[1:]
+        if math.prod(shape) <= _TAKEN_VALUES:
+            return array.take(rows, axis=0)
+        result = np.empty(shape, array.dtype)
+
+        def take_range(part: slice) -> None:
+            result[part] = array.take(rows[part], axis=0)
+
+        parts = slices(len(rows), max(1, _TAKEN_VALUES // result[0].size))
+        Workers(self.n_threads).map(take_range, parts, pass_work(len(rows), result[0].size))
+        return result
 
     def partition(
         self,

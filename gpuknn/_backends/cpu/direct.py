@@ -16,6 +16,7 @@ from scipy.spatial.distance import cdist
 
 from ..protocol import Metric
 from .distances import split_exponents
+from .parallel import checkpoint
 
 _Formula: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -31,6 +32,7 @@ def fill_directly(out: np.ndarray, X: np.ndarray, Y: np.ndarray, metric: Metric)
     A = _operand(X, metric)
     step = max(1, _CHUNK_VALUES // max(X.shape))
     for start in range(0, len(Y), step):
+        checkpoint()
         chunk = slice(start, start + step)
         out[:, chunk] = formula(A, _operand(Y[chunk], metric))
 
@@ -54,7 +56,11 @@ def _operand(X: np.ndarray, metric: Metric) -> np.ndarray:
 def _broadcast(formula: _Formula, A: np.ndarray, B: np.ndarray) -> np.ndarray:
     """Apply a formula over the last axis to every pair, a few rows of ``A`` at a time."""
     step = max(1, _CHUNK_VALUES // B.size)
-    return np.vstack([formula(A[at : at + step, None], B) for at in range(0, len(A), step)])
+    parts = []
+    for at in range(0, len(A), step):
+        checkpoint()
+        parts.append(formula(A[at : at + step, None], B))
+    return np.vstack(parts)
 
 
 def _minkowski(A: np.ndarray, B: np.ndarray, p: float) -> np.ndarray:

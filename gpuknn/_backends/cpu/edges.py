@@ -10,7 +10,7 @@ import numpy as np
 
 from ..protocol import Metric
 from .extension import native
-from .parallel import Workers, gather_work, pass_work, slices
+from .parallel import Workers, checkpoint, gather_work, pass_work, slices
 
 # NN-descent reads this much of the lines of this many neighbours, and of as many reverse ones.
 _DESCENT_PLACES = 16
@@ -18,6 +18,7 @@ _DESCENT_SOURCES = 8
 
 # Short enough for Ctrl-C, and long enough to pay for a task's table of all the rows.
 _TILE_ROWS = 2048
+_MOST_TILE_WORK = 5 * 10**9
 
 
 def descend(
@@ -37,7 +38,7 @@ def descend(
     n_candidates = neighbors.shape[1] + 2 * _DESCENT_SOURCES * _DESCENT_PLACES
     work = gather_work(len(own) * n_candidates, vectors.shape[1])
     if neighbors.size:
-        workers.map(improve, slices(len(own), _TILE_ROWS), work)
+        workers.map(improve, _tiles(len(own), work), work)
     return result
 
 
@@ -86,6 +87,10 @@ def without_own(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return keep
 
 
+def _tiles(n_rows: int, work: int) -> list[slice]:
+    return slices(n_rows, max(1, min(_TILE_ROWS, _MOST_TILE_WORK * n_rows // max(work, 1))))
+
+
 def _own_rows(graph: np.ndarray) -> np.ndarray:
     return np.arange(len(graph), dtype=np.int32)
 
@@ -114,7 +119,8 @@ def _direct_edges(lines: np.ndarray, first: int, degree: int, workers: Workers) 
         edges[tile] = np.take_along_axis(neighbors[tile], places, axis=1)
 
     if degree:
-        workers.map(keep, slices(len(edges), _TILE_ROWS), pass_work(neighbors.size, width))
+        work = pass_work(neighbors.size, width)
+        workers.map(keep, _tiles(len(edges), work), work)
     return edges
 
 
@@ -142,6 +148,7 @@ def _reverse_edges(edges: np.ndarray, count: int, first: int = 0) -> tuple[np.nd
     places = np.full(reverse.shape, edges.shape[1], np.int16)
     filled = np.zeros(n_rows, np.int64)
     for place, column in enumerate(edges.T):
+        checkpoint()
         is_wanted = filled[column] < count
         sources, targets = first + np.flatnonzero(is_wanted), column[is_wanted].astype(np.int64)
         hashes = (0x9E3779B1 * sources + 0x85EBCA77 * targets) % 2**32 >> 22

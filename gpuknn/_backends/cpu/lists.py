@@ -61,8 +61,9 @@ class CpuLists:
         self._codewords, self._vectors, self._metric = codewords, vectors, quantiser.space.metric
         self.sizes = np.bincount(codes.labels, minlength=len(quantiser.centres))
         self._starts = np.cumsum(self.sizes) - self.sizes
-        self._rows = np.argsort(codes.labels, kind="stable").astype(np.uint32)
-        self._codes, self._norms = codes.codes[self._rows], codes.norms[self._rows]
+        labels = codes.labels.astype(np.min_scalar_type(len(self.sizes)))  # sorts by radix
+        self._rows = np.argsort(labels, kind="stable").astype(np.uint32)
+        self._codes, self._norms = backend.take(codes.codes, self._rows), codes.norms[self._rows]
 
         self._by_product = self._metric.name == "inner_product"
         nearness = self._metric if self._by_product else Metric("sqeuclidean")

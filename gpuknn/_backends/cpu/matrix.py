@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..protocol import Metric
+from ..protocol.pulse import pulse
 from .direct import fill_directly
 from .distances import PRODUCT_METRICS
 from .parallel import count_workers, map_tasks, pair_work, slices
@@ -34,8 +35,10 @@ def distance_matrix(
     work = max(len(X), PANEL) * len(Y) * pair_work(X.shape[1], metric)
     # Even a small matrix takes a worker, since only there is BLAS held to one thread.
     n_workers = max(1, count_workers(work, n_threads))
-    with map_tasks(fill, _tiles(len(X), len(Y), X.shape[1], n_workers), n_workers) as results:
-        list(results)
+    tiles = _tiles(len(X), len(Y), X.shape[1], n_workers)
+    with map_tasks(fill, tiles, n_workers) as results:
+        for done, _ in enumerate(results, 1):
+            pulse(done / len(tiles))
     return distances
 
 

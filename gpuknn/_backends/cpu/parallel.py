@@ -7,7 +7,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +17,7 @@ from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
 
 from ..protocol import Metric
+from ..protocol.pulse import pulse
 from .distances import PRODUCT_METRICS
 
 Task = TypeVar("Task")
@@ -39,6 +40,10 @@ _WORK_PER_VALUE = 64
 _WORK_PER_DIRECT_TERM = 16
 _WORK_TO_WAKE_A_THREAD = 4 * 10**7
 _TRIVIAL_WORK = 10**6
+
+# Ctrl-C cannot stop a NumPy call, so a pass gives one no more values than this.
+_MOST_RANGE_VALUES = 2**24
+_SECONDS_BETWEEN_PULSES = 0.1
 
 
 class Split(NamedTuple):
@@ -75,9 +80,26 @@ def map_row_ranges(
     n_rows, width = shape
     work = _WORK_PER_VALUE * n_rows * width
     n_workers = min(n_rows, count_workers(work, n_threads))
-    if n_workers <= 1:
+    if n_workers <= 1 and n_rows * width <= _MOST_RANGE_VALUES:
         return [function(slice(None))]
-    return Workers(n_workers).map(function, _even_slices(n_rows, n_workers), work)
+    n_ranges = min(n_rows, n_workers * _ceil_div(n_rows * width, n_workers * _MOST_RANGE_VALUES))
+    return Workers(n_workers).map(function, _even_slices(n_rows, n_ranges), work)
+
+
+class _Thread(threading.local):
+    abandoned: threading.Event | None = None
+    """In a worker of `map_tasks`, set once nobody waits for its results."""
+
+
+_thread = _Thread()
+
+
+def checkpoint() -> None:
+    """Let a long task end here if it has been abandoned, or let its caller show progress."""
+    if (abandoned := _thread.abandoned) is None:
+        pulse()
+    elif abandoned.is_set():
+        raise CancelledError
 
 
 class Workers:
@@ -108,6 +130,7 @@ class Workers:
                 with blas, np.errstate(all="ignore"):
                     for number, task in _pop_all(waiting):
                         results[number] = function(task)
+                        pulse()
             finally:
                 waiting.clear()  # After an error or Ctrl-C, the others stop too.
 
@@ -117,7 +140,7 @@ class Workers:
         drain()
         for helper in helpers:
             if not helper.cancel():
-                helper.result()
+                _result(helper)
         return [results[number] for number in range(len(tasks))]
 
 
@@ -132,20 +155,32 @@ def _pop_all(queue: deque[Task]) -> Iterator[Task]:
 def map_tasks(
     function: Callable[[Task], Result], tasks: Sequence[Task], n_workers: int
 ) -> Iterator[Iterator[Result]]:
-    """Give the results in order. Leaving early, as on Ctrl-C, cancels the tasks not yet begun."""
+    """Give the results in order. Leaving early, as on Ctrl-C, ends all tasks at a `checkpoint`."""
     if n_workers == 0:
         yield map(function, tasks)
         return
 
+    abandoned = threading.Event()
+
     def run(task: Task) -> Result:
+        _thread.abandoned = abandoned
         with _single_threaded_blas:
             return function(task)
 
     pool = ThreadPoolExecutor(n_workers, thread_name_prefix="gpuknn")
     try:
-        yield pool.map(run, tasks)
+        yield map(_result, _pop_all(deque(pool.submit(run, task) for task in tasks)))
     finally:
+        abandoned.set()
         pool.shutdown(cancel_futures=True)
+
+
+def _result(future: Future[Result]) -> Result:
+    """Wait in short spells, which also lets Ctrl-C in where a wait does not."""
+    while not future.done():
+        wait([future], _SECONDS_BETWEEN_PULSES)
+        pulse()
+    return future.result()
 
 
 class _SingleThreadedBlas:

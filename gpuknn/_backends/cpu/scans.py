@@ -9,6 +9,7 @@ import numpy as np
 
 from ..protocol import Metric
 from .direct import fill_directly
+from .parallel import checkpoint
 from .screens import Screen
 
 # A tile is large enough that its few dozen NumPy calls leave the GIL free most of the time.
@@ -57,7 +58,9 @@ class Scan(NamedTuple):
         return Scan(self.rows, self.norms, self.numbers[places])
 
     def tiles(self, step: int) -> Iterator[Scan]:
-        return (self.part(slice(at, at + step)) for at in range(0, len(self.numbers), step))
+        for at in range(0, len(self.numbers), step):
+            checkpoint()
+            yield self.part(slice(at, at + step))
 
     def screening_step(self, n_queries: int) -> int:
         """The rows in a tile that is to be scored."""
