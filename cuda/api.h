@@ -74,6 +74,7 @@ void convert(Strided from, void* to, bool to_double, Stream stream);
 void gather(Matrix rows, void* out, Stream stream);
 void look_up(Items table, const int64_t* places, int64_t count, void* out, Stream stream);
 void narrow(const int64_t* from, int* to, int count, Stream stream);
+void copy_bytes(const void* from, void* to, size_t bytes, Stream stream);  // also to pinned memory
 void fill_bytes(void* memory, int value, size_t bytes, Stream stream);
 // order[i] is the number of row i * stride mod count of the view. Stride and count are coprime.
 void scatter_order(Matrix rows, int stride, int* order, Stream stream);
@@ -279,9 +280,10 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
 
 // ---- k-means ------------------------------------------------------------------------------------
 
-// kernels/columns.cu. Each feature times its shrink, a power of two, is within 1.
+// kernels/columns.cu. Each feature times its shrink, a power of two, is within 1. `moments` gets
+// the variances, and then the means.
 size_t describe_columns_bytes(Matrix rows);
-void describe_columns(Matrix rows, double* variances, double* shrinks, void* workspace,
+void describe_columns(Matrix rows, double* moments, double* shrinks, void* workspace,
                       Stream stream);
 
 struct Clusters {
@@ -294,6 +296,7 @@ struct Clusters {
   int* labels;  // the cluster that each point is counted in
   void* table;
   int block_points;  // how many one block of update_sums takes
+  int all_points;    // that share the table, if `points` is only a part of them
 };
 
 // kernels/cluster_sums.cu
@@ -325,6 +328,10 @@ struct Seeding {
 // kernels/seeding.cu. `fractions` and `slots` are on the host.
 int cost_sums_count(int points);
 void sum_costs(Costs costs, double* sums, Stream stream);
+// Line t of `out` gets the lower of `closest` and line t of `trials`, and line t of `sums` what
+// sum_costs gives for that.
+void try_costs(Costs closest, const void* trials, int count, Output out, double* sums,
+               Stream stream);
 void draw_candidates(Seeding job, const double* fractions, int count, double* sums, double* drawn,
                      Stream stream);
 // For up to 256 candidates.

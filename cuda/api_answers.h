@@ -42,6 +42,7 @@ struct RadiusSearch {
   Matrix queries;
   double radius;
   int self;     // row q of the queries' array is row self + q, unless this is kNoSelf
+  int offset;   // is added to the rows' numbers
   int* counts;  // for each query of the view; negative if it has to be searched another way
   const int64_t* starts;
   void* entries;
@@ -62,8 +63,8 @@ struct Run {
 };
 
 // Sorts each run into the result. The plan's capacity is the longest that shared memory takes.
-void sort_runs(const Run* runs, int count, bool is_double, Answers result, SelectPlan plan,
-               Stream stream);
+void sort_runs(const Run* runs, int count, bool is_double, bool by_row, Answers result,
+               SelectPlan plan, Stream stream);
 
 // ---- Votes (kernels/votes.cu) -------------------------------------------------------------------
 

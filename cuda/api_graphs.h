@@ -23,8 +23,11 @@ int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream 
 
 size_t descend_bytes(Edges from);
 void descend(Matrix vectors, Metric metric, Edges from, Edges to, void* workspace, Stream stream);
-size_t prune_graph_bytes(Edges to);
+size_t prune_graph_bytes(Edges to, int n_old);
 void prune_graph(Edges from, Edges to, void* workspace, Stream stream);
+// `to` gets the rows of `old`, and then those of `from`. The workspace is as for prune_graph.
+void extend_graph(Matrix vectors, Metric metric, Edges old, Edges from, Edges to, void* workspace,
+                  Stream stream);
 
 // ---- The copy that a search walks (kernels/graph_copy.cu) ---------------------------------------
 

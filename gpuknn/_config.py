@@ -11,11 +11,13 @@ from typing import Any
 from ._backends.protocol import Precision
 from ._parameters import DEVICE, NONE, PRECISION, check_parameter, instance_of, int_from
 
+LEAST_MEMORY_LIMIT = 1 << 20
+
 _KEEP: Any = object()
 _RULES = {
     "device": (DEVICE,),
     "precision": (PRECISION,),
-    "memory_limit": (int_from(1 << 20), NONE),
+    "memory_limit": (int_from(LEAST_MEMORY_LIMIT), NONE),
     "progress": (instance_of(bool),),
 }
 

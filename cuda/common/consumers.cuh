@@ -145,6 +145,7 @@ class AppendPassing {
 
   __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
     uint32_t mine = passing_groups(scores, ~0ull), any = warp_or(mine);
+    if (any == 0) return;
     if (lists_.mask && __popc(any) > kFewGroups) {
       mine = passing_groups(scores, lists_.mask.of_lane(row_tile)), any = warp_or(mine);
     }

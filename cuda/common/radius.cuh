@@ -14,6 +14,7 @@ class Collector {
   __device__ Collector(const RadiusSearch& job, int query)
       : radius_(static_cast<Real>(job.radius)),
         own_(job.self == kNoSelf ? -1 : job.self + row_number(job.queries, query)),
+        offset_(job.offset),
         count_(job.counts + query),
         run_(job.entries ? static_cast<Entry<Real>*>(job.entries) + job.starts[query] : nullptr) {}
 
@@ -23,14 +24,14 @@ class Collector {
 
   // Whole warps call this.
   __device__ void offer(bool valid, Entry<Real> entry) const {
-    const bool kept = valid && reaches(entry) && entry.row != own_;
+    const bool kept = valid && reaches(entry) && entry.row + offset_ != own_;
     const int place = take_number(count_, kept);
-    if (kept && run_) run_[place] = entry;
+    if (kept && run_) run_[place] = {entry.value, entry.row + offset_};
   }
 
  private:
   Real radius_;
-  int own_;
+  int own_, offset_;
   int* count_;
   Entry<Real>* run_;
 };

@@ -160,8 +160,7 @@ void convert(Strided from, void* to, bool to_double, Stream stream) {
   const int size = to_double ? 8 : 4;
   if (from.kind == 'f' && from.item_size == size && from.column_stride == size &&
       from.row_stride == from.width * size) {
-    return check(cudaMemcpyAsync(to, from.data, from.rows * from.row_stride,
-                                 cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(stream)));
+    return copy_bytes(from.data, to, from.rows * from.row_stride, stream);
   }
   with_real(to_double, [&](auto real) {
     using Real = decltype(real);
@@ -180,6 +179,10 @@ void gather(Matrix rows, void* out, Stream stream) {
 
 void narrow(const int64_t* from, int* to, int count, Stream stream) {
   launch<narrow_kernel>(looping_grid(count), stream, from, to, count);
+}
+
+void copy_bytes(const void* from, void* to, size_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)));
 }
 
 void fill_bytes(void* memory, int value, size_t bytes, Stream stream) {

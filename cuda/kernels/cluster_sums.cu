@@ -253,7 +253,11 @@ __global__ void totals_kernel(Clusters job, Table table, int first, double* out)
   out[i] = table.total(i / count, feature) / shrink / job.weight_shrink;
 }
 
-Table table_of(const Clusters& job) { return {job.table, job.points, job.count}; }
+Table table_of(const Clusters& job) {
+  Matrix all = job.points;
+  all.count = std::max(all.count, job.all_points);
+  return {job.table, all, job.count};
+}
 
 }  // namespace
 

@@ -1,4 +1,5 @@
-// Each feature's variance, and a power of two above its magnitude, in one pass and a fixed order.
+// Each feature's mean and variance, and a power of two above its magnitude, in one pass and a fixed
+// order.
 //
 // A block takes up to 256 features of a slice of the rows, with neighbouring threads on
 // neighbouring features. A second kernel gives each feature a warp, to join the slices.
@@ -65,7 +66,8 @@ __global__ __launch_bounds__(kThreads) void moments_kernel(Matrix rows, Slicing 
   out[int64_t{feature} * slicing.slices + slice] = mine;
 }
 
-__global__ void columns_kernel(const Moments* moments, int slices, Matrix rows, double* variances,
+template <class Real>
+__global__ void columns_kernel(const Moments* moments, int slices, Matrix rows, double* out,
                                double* shrinks) {
   const int64_t feature = global_thread() / kWarp;
   if (feature >= rows.width) return;
@@ -75,7 +77,8 @@ __global__ void columns_kernel(const Moments* moments, int slices, Matrix rows, 
   const double mean = team_sum(mine.sum) / rows.count, square = team_sum(mine.square) / rows.count;
   const double largest = team_max(mine.largest);
   if (threadIdx.x % kWarp != 0) return;
-  variances[feature] = square - mean * mean;
+  out[feature] = square - mean * mean;
+  out[rows.width + feature] = Row<Real>(rows, rows.first)[feature] + mean;
   shrinks[feature] = largest > 0 ? ldexp(1.0, -max(-1022, min(ilogb(largest), 1023) + 1)) : 1;
 }
 
@@ -85,16 +88,17 @@ size_t describe_columns_bytes(Matrix rows) {
   return sizeof(Moments) * Slicing(rows).slices * rows.width;
 }
 
-void describe_columns(Matrix rows, double* variances, double* shrinks, void* workspace,
+void describe_columns(Matrix rows, double* moments, double* shrinks, void* workspace,
                       Stream stream) {
   const Slicing slicing(rows);
-  auto* const moments = static_cast<Moments*>(workspace);
+  auto* const parts = static_cast<Moments*>(workspace);
   with_real(rows.is_double, [&](auto real) {
-    launch<moments_kernel<decltype(real)>>({slicing.chunks * slicing.slices, kThreads}, stream,
-                                           rows, slicing, moments);
+    using Real = decltype(real);
+    launch<moments_kernel<Real>>({slicing.chunks * slicing.slices, kThreads}, stream, rows, slicing,
+                                 parts);
+    launch<columns_kernel<Real>>({ceil_div(rows.width, kThreads / kWarp), kThreads}, stream, parts,
+                                 slicing.slices, rows, moments, shrinks);
   });
-  launch<columns_kernel>({ceil_div(rows.width, kThreads / kWarp), kThreads}, stream, moments,
-                         slicing.slices, rows, variances, shrinks);
 }
 
 }  // namespace gpuknn

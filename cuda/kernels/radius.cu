@@ -56,9 +56,37 @@ __global__ __launch_bounds__(kThreads) void line_kernel(RadiusSearch job, const 
   }
 }
 
+// Finite floats in the order of the rows.
+__device__ float key_of(int row) {
+  constexpr int kMiddle = 1 << 30;
+  return row >= kMiddle ? __int_as_float(row - kMiddle) : -__int_as_float(kMiddle - row);
+}
+
+__device__ int row_of(float key) {
+  return (1 << 30) + (key < 0 ? -__float_as_int(-key) : __float_as_int(key));
+}
+
+// Sorts by row, while the distances wait where the row numbers will go.
 template <class Real>
-__global__ __launch_bounds__(kMostSortThreads) void sort_kernel(const Run* runs, Answers result,
-                                                                int capacity) {
+__device__ void write_by_row(Entry<Real>* entries, int count, Answers out) {
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    out.indices[i] = __double_as_longlong(entries[i].value);
+    entries[i] = {key_of(entries[i].row), i};
+  }
+  __syncthreads();
+  sort_distinct(entries, count);
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    static_cast<Real*>(out.distances)[i] =
+        static_cast<Real>(__longlong_as_double(out.indices[entries[i].row]));
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < count; i += blockDim.x)
+    out.indices[i] = row_of(static_cast<float>(entries[i].value));
+}
+
+template <class Real>
+__global__ __launch_bounds__(kMostSortThreads, 1) void sort_kernel(const Run* runs, bool by_row,
+                                                                   Answers result, int capacity) {
   const Run run = runs[blockIdx.x];
   const int count = static_cast<int>(run.count);
   auto* entries = static_cast<Entry<Real>*>(run.entries);
@@ -68,8 +96,9 @@ __global__ __launch_bounds__(kMostSortThreads) void sort_kernel(const Run* runs,
     entries = shared;
     __syncthreads();
   }
-  sort_distinct(entries, count);
   const Answers own{static_cast<Real*>(result.distances) + run.start, result.indices + run.start};
+  if (by_row) return write_by_row(entries, count, own);
+  sort_distinct(entries, count);
   write_answer(entries, count, own, 0);
 }
 
@@ -103,11 +132,12 @@ void direct_within(RadiusSearch job, Matrix rows, Formula formula, int splits, v
   });
 }
 
-void sort_runs(const Run* runs, int count, bool is_double, Answers result, SelectPlan plan,
-               Stream stream) {
+void sort_runs(const Run* runs, int count, bool is_double, bool by_row, Answers result,
+               SelectPlan plan, Stream stream) {
   with_real(is_double, [&](auto real) {
     using Real = decltype(real);
-    launch<sort_kernel<Real>>(select_grid<Real>(count, plan), stream, runs, result, plan.capacity);
+    launch<sort_kernel<Real>>(select_grid<Real>(count, plan), stream, runs, by_row, result,
+                              plan.capacity);
   });
 }
 

@@ -52,6 +52,22 @@ __global__ __launch_bounds__(kThreads) void cost_sums_kernel(Costs costs, double
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
+template <class Real>
+__global__ __launch_bounds__(kThreads) void try_kernel(Costs closest, const Real* trials,
+                                                       Output out, double* sums) {
+  const int blocks = ceil_div(closest.count, kCostBlock), first = blockIdx.x % blocks * kCostBlock;
+  const int64_t trial = blockIdx.x / blocks;
+  double sum = 0;
+  for (int i = first + threadIdx.x; i < min(first + kCostBlock, closest.count); i += kThreads) {
+    const Real lower =
+        fmin(static_cast<const Real*>(closest.distances)[i], trials[trial * closest.count + i]);
+    static_cast<Real*>(out.data)[trial * out.stride + i] = lower;
+    sum += weighted(closest, i, cost_of(closest, lower));
+  }
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+}
+
 // The first of `count` values at which their running sum reaches `target`, which is left relative
 // to that value. Zeros are passed over, and rounding cannot carry it past the last other one.
 template <class ValueAt>
@@ -284,6 +300,15 @@ void sum_costs(Costs costs, double* sums, Stream stream) {
   with_real(costs.is_double, [&](auto real) {
     launch<cost_sums_kernel<decltype(real)>>({cost_sums_count(costs.count), kThreads}, stream,
                                              costs, sums);
+  });
+}
+
+void try_costs(Costs closest, const void* trials, int count, Output out, double* sums,
+               Stream stream) {
+  with_real(closest.is_double, [&](auto real) {
+    using Real = decltype(real);
+    launch<try_kernel<Real>>({int64_t{count} * cost_sums_count(closest.count), kThreads}, stream,
+                             closest, static_cast<const Real*>(trials), out, sums);
   });
 }
 

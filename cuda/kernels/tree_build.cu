@@ -143,8 +143,7 @@ void build_tree(Matrix rows, void* memory, void* workspace, Stream stream) {
 
 void mask_tree(Matrix rows, const void* memory, const bool* chosen, void* copy, Stream stream) {
   const Tree tree(copy, rows);
-  check(cudaMemcpyAsync(copy, memory, tree.bytes, cudaMemcpyDeviceToDevice,
-                        static_cast<cudaStream_t>(stream)));
+  copy_bytes(memory, copy, tree.bytes, stream);
   launch<hide_kernel>(thread_for_each(rows.count), stream, tree.levels[0], chosen);
   fill_boxes(tree, stream);
 }

@@ -61,9 +61,20 @@ class EmulatedRuntime:
         return isinstance(X, DeviceArray)
 
     def upload(self, X, dtype):
-        array = DeviceArray(X.shape, dtype)
+        array = self.empty(X.shape, dtype)
         array[...] = X
         return array
+
+    def feed(self, X, dtype, size):
+        targets = [self.empty((min(size, len(X)), X.shape[1]), dtype) for _ in X[::size][:2]]
+        for number, first in enumerate(range(0, len(X), size)):
+            part = targets[number % 2][: len(X) - first]
+            part[...] = X[first : first + size]
+            yield part
+            ctypes.memset(self.pointer(part), 0xFF, part.nbytes)
+
+    def free_bytes(self):
+        return 16 << 30
 
     def download(self, array, out=None):
         out = np.empty(array.shape, array.dtype) if out is None else out

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..protocol import (
     Array,
     Compression,
     Found,
+    HostRows,
     Metric,
     Precision,
     Quantiser,
@@ -32,6 +33,8 @@ from .partition import GpuPartition, GroupedPartition
 from .points import Points
 from .radius import count_within, find_within
 from .search import find_neighbors
+from .streamed_partition import StreamedPartition, StreamedPoints
+from .streaming import StreamedIndex, find_streamed, prepare_streamed
 from .subset import GpuSubset
 from .views import Answers, Dropped, Matrix
 
@@ -79,10 +82,22 @@ class GpuBackend:
         return array
 
     def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None and isinstance(array, np.ndarray) and not self._runtime.is_resident(array):
+            return array
         return self._runtime.download(array, out)
 
-    def prepare(self, rows: Array, metric: Metric) -> GpuIndex:
+    def free_bytes(self) -> int:
+        return self._runtime.free_bytes()
+
+    def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[Array]:
+        if size < len(X) and isinstance(X, np.ndarray) and not self._runtime.is_resident(X):
+            return self._runtime.feed(X, dtype, size)
+        return (self.asarray(X[first : first + size], dtype) for first in range(0, len(X), size))
+
+    def prepare(self, rows: Array, metric: Metric) -> GpuIndex | StreamedIndex:
         with Call(self._runtime) as call:
+            if isinstance(rows, HostRows):
+                return prepare_streamed(call, rows, metric)
             return prepare(call, rows, metric)
 
     def check_finite(self, rows: Array) -> None:
@@ -94,12 +109,14 @@ class GpuBackend:
         return GpuSubset(Call(self._runtime), mask, numbers, among)
 
     def knn(
-        self, index: GpuIndex, queries: Array, k: int, precision: Precision, allowed: Any = None
+        self, index: Any, queries: Array, k: int, precision: Precision, allowed: Any = None
     ) -> Found:
         with Call(self._runtime) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             matrix = call.view(queries, index.metric)
-            if allowed is None:
+            if isinstance(index, StreamedIndex):
+                find_streamed(call, index, allowed, matrix, answers)
+            elif allowed is None:
                 find_neighbors(call, index, matrix, answers, precision)
             else:
                 find_allowed(call, index, allowed, matrix, answers)
@@ -113,12 +130,17 @@ class GpuBackend:
         return distances, indices
 
     def within(
-        self, index: GpuIndex, queries: Array, radius: float, first: int | None = None
+        self,
+        index: Any,
+        queries: Array,
+        radius: float,
+        first: int | None = None,
+        by_row: bool = False,
     ) -> Within:
         with Call(self._runtime) as call:
-            return find_within(call, index, queries, radius, first)
+            return find_within(call, index, queries, radius, first, by_row)
 
-    def count_within(self, index: GpuIndex, queries: Array, radius: float) -> np.ndarray:
+    def count_within(self, index: Any, queries: Array, radius: float) -> np.ndarray:
         with Call(self._runtime) as call:
             return count_within(call, index, queries, radius)
 
@@ -191,6 +213,8 @@ class GpuBackend:
     def take(self, array: Array, rows: np.ndarray) -> Array:
         card, (count, width) = self._runtime, array.shape
         check_numbers(rows, count)
+        if isinstance(array, HostRows):
+            return card.upload(array.array[rows], array.dtype)
         ids, taken = (
             card.upload(rows[:, None], np.int32),
             card.empty((len(rows), width), array.dtype),
@@ -208,8 +232,10 @@ class GpuBackend:
         metric: Metric,
         precision: Precision,
         groups: int = 1,
-    ) -> GpuPartition:
+    ) -> GpuPartition | StreamedPartition:
         with Call(self._runtime) as call:
+            if isinstance(rows, HostRows):
+                return StreamedPartition(StreamedPoints(call, rows, weights, metric))
             points = Points(call, rows, weights, metric, precision)
             return GpuPartition(points) if groups == 1 else GroupedPartition(points, groups)
 
@@ -240,6 +266,9 @@ class GpuBackend:
 
     def prune_graph(self, neighbors: Array, degree: int) -> Array:
         return graph_build.prune(Call(self._runtime), neighbors, degree)
+
+    def extend_graph(self, vectors: Array, metric: Metric, edges: Array, neighbors: Array) -> Array:
+        return graph_build.extend(Call(self._runtime), vectors, metric, edges, neighbors)
 
     def unreachable(self, edges: Array, entries: np.ndarray) -> np.ndarray:
         check_numbers(entries, len(edges))

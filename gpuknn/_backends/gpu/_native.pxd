@@ -147,6 +147,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
     void c_wait_for_event "gpuknn::wait_for_event"(void*) except +
     void c_gather "gpuknn::gather"(Matrix, void*, Stream) except +
     void c_narrow "gpuknn::narrow"(const int64_t*, int*, int, Stream) except +
+    void c_copy_bytes "gpuknn::copy_bytes"(const void*, void*, size_t, Stream) except +
     void c_fill_bytes "gpuknn::fill_bytes"(void*, int, size_t, Stream) except +
     void c_pack_points "gpuknn::pack_points"(Matrix, Metric, Frame, void*, Stream) except +
 
@@ -177,7 +178,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
         const int64_t* nearest
         int* labels
         void* table
-        int block_points
+        int block_points, all_points
 
     size_t c_cluster_table_bytes "gpuknn::cluster_table_bytes"(Matrix, int)
     void c_clear_sums "gpuknn::clear_sums"(Clusters, Stream) except +
@@ -200,6 +201,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
 
     int c_cost_sums_count "gpuknn::cost_sums_count"(int)
     void c_sum_costs "gpuknn::sum_costs"(Costs, double*, Stream) except +
+    void c_try_costs "gpuknn::try_costs"(Costs, const void*, int, Output, double*, Stream) except +
     void c_draw_candidates "gpuknn::draw_candidates"(
         Seeding, const double*, int, double*, double*, Stream) except +
     size_t c_mark_candidates_bytes "gpuknn::mark_candidates_bytes"(Matrix)

@@ -116,6 +116,11 @@ def narrow(uintptr_t source, uintptr_t target, int count, uintptr_t stream):
         c_narrow(<int64_t*>source, <int*>target, count, address(stream))
 
 
+def copy_bytes(uintptr_t source, uintptr_t target, size_t size, uintptr_t stream):
+    with nogil:
+        c_copy_bytes(address(source), address(target), size, address(stream))
+
+
 def fill_bytes(uintptr_t memory, int value, size_t size, uintptr_t stream):
     with nogil:
         c_fill_bytes(address(memory), value, size, address(stream))
@@ -344,21 +349,21 @@ def nearest_tensor(job, frame, uintptr_t packed, plan, bool trusting, uintptr_t 
 # ---- Cluster sums --------------------------------------------------------------------------------
 
 cdef Clusters as_clusters(view) except *:
-    points, count, weights, weight_shrink, shrinks, nearest, labels, table, block_points = view
+    points, count, weights, weight_shrink, shrinks, nearest, labels, table, block, total = view
     return Clusters(as_matrix(points), count, <double*>address(weights), weight_shrink,
                     <double*>address(shrinks), <int64_t*>address(nearest), <int*>address(labels),
-                    address(table), block_points)
+                    address(table), block, total)
 
 
 def describe_columns_bytes(rows):
     return c_describe_columns_bytes(as_matrix(rows))
 
 
-def describe_columns(rows, uintptr_t variances, uintptr_t shrinks, uintptr_t workspace,
+def describe_columns(rows, uintptr_t moments, uintptr_t shrinks, uintptr_t workspace,
                      uintptr_t stream):
     cdef Matrix c_rows = as_matrix(rows)
     with nogil:
-        c_describe_columns(c_rows, <double*>variances, <double*>shrinks, address(workspace),
+        c_describe_columns(c_rows, <double*>moments, <double*>shrinks, address(workspace),
                            address(stream))
 
 
@@ -413,6 +418,14 @@ def sum_costs(costs, uintptr_t sums, uintptr_t stream):
     cdef Costs c_costs = as_costs(costs)
     with nogil:
         c_sum_costs(c_costs, <double*>sums, address(stream))
+
+
+def try_costs(closest, uintptr_t trials, int count, uintptr_t out, int64_t stride, uintptr_t sums,
+              uintptr_t stream):
+    cdef Costs costs = as_costs(closest)
+    with nogil:
+        c_try_costs(costs, address(trials), count, Output(address(out), stride), <double*>sums,
+                    address(stream))
 
 
 def draw_candidates(seeding, vector[double] fractions, uintptr_t sums, uintptr_t drawn,

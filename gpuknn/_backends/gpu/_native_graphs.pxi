@@ -32,8 +32,10 @@ cdef extern from "api_graphs.h" namespace "gpuknn" nogil:
     int c_mark_reachable "gpuknn::mark_reachable"(Edges, int, int*, int*, Stream) except +
     size_t c_descend_bytes "gpuknn::descend_bytes"(Edges)
     void c_descend "gpuknn::descend"(Matrix, Metric, Edges, Edges, void*, Stream) except +
-    size_t c_prune_graph_bytes "gpuknn::prune_graph_bytes"(Edges)
+    size_t c_prune_graph_bytes "gpuknn::prune_graph_bytes"(Edges, int)
     void c_prune_graph "gpuknn::prune_graph"(Edges, Edges, void*, Stream) except +
+    void c_extend_graph "gpuknn::extend_graph"(
+        Matrix, Metric, Edges, Edges, Edges, void*, Stream) except +
     int c_copy_row_bytes "gpuknn::copy_row_bytes"(WalkedCopy)
     void c_write_copy "gpuknn::write_copy"(WalkedCopy, Matrix, const float*, Codes, Stream) except +
     size_t c_search_graph_bytes "gpuknn::search_graph_bytes"(GraphSearch, WalkPlan)
@@ -82,14 +84,22 @@ def descend(vectors, int metric, source, target, uintptr_t workspace, uintptr_t 
                   address(stream))
 
 
-def prune_graph_bytes(target):
-    return c_prune_graph_bytes(as_edges(target))
+def prune_graph_bytes(target, int n_old):
+    return c_prune_graph_bytes(as_edges(target), n_old)
 
 
 def prune_graph(source, target, uintptr_t workspace, uintptr_t stream):
     cdef Edges c_source = as_edges(source), c_target = as_edges(target)
     with nogil:
         c_prune_graph(c_source, c_target, address(workspace), address(stream))
+
+
+def extend_graph(vectors, int metric, old, source, target, uintptr_t workspace, uintptr_t stream):
+    cdef Matrix c_vectors = as_matrix(vectors)
+    cdef Edges c_old = as_edges(old), c_source = as_edges(source), c_target = as_edges(target)
+    with nogil:
+        c_extend_graph(c_vectors, <Metric>metric, c_old, c_source, c_target, address(workspace),
+                       address(stream))
 
 
 def copy_row_bytes(copy):

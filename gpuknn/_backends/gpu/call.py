@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..._config import get_setting
+from ..._memory_limit import WORKSPACE_SHARE, share_of_limit
 from ..plan import Overrides, current_overrides
 from ..protocol import Array, BadValueError, Metric
 from .runtime import Runtime
@@ -30,7 +30,7 @@ _PLAIN = Metric("euclidean")
 
 def workspace_budget(most: int = _MOST_WORKSPACE) -> int:
     """The bytes that a call may take, under the configured limit."""
-    return min(most, get_setting("memory_limit") or most)
+    return share_of_limit(WORKSPACE_SHARE, most)
 
 
 def check_count(count: int) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from ..plan import Filtered, current_overrides, plan_masks, plan_parts
+from ..plan import Filtered, current_overrides, plan_masks, plan_packs, plan_part
 from ..plan.tiles import ROW_TILE, ceil_div
 from ..protocol import Metric
 from .call import Call, workspace_budget
@@ -42,33 +44,55 @@ def find_among(
     """The same for finite rows with no index. ``answers`` has ``n_lines``."""
     call.drop_workspace()
     call.budget = workspace_budget(_MOST_WORKSPACE)
-    shape = _shape(rows, queries, answers)
-    structure, size = plan_parts(shape, metric, current_overrides(), call.budget // 2)
-
-    def search(part: Matrix, out: Answers) -> None:
-        with call.temporaries():
-            call.budget -= call.native.packed_rows_bytes(part.size, part.width) if structure else 0
-            find_neighbors(call, build(call, part, metric, structure), queries, out, "exact")
-            call.drop_workspace()
-
+    size = plan_part(_shape(rows, queries, answers), metric, current_overrides(), call.budget // 2)
     if size >= rows.size:
-        return search(rows, answers)
+        _search_once(call, rows, metric, queries, answers)
+    else:
+        parts = ((0, rows.part(first, size)) for first in range(0, rows.size, size))
+        find_in_parts(call, parts, metric, queries, n_lines, answers)
 
-    def new_answers(k: int) -> tuple[object, Answers]:
-        dtype = np.float64 if queries.is_double else np.float32
-        *arrays, view = call.new_answers(n_lines, min(k, answers.k), dtype)
-        return arrays, view
 
-    so_far: tuple[object, Answers] = None, Answers(0, 0, 0)
-    for first in range(0, rows.size, size):
-        part = rows.part(first, size)
-        found = new_answers(part.size)
-        search(part, found[1])
-        merged = (None, answers) if first + size >= rows.size else new_answers(first + size)
-        call.native.merge_answers(so_far[1], found[1], 0, merged[1], queries, call.stream)
-        so_far = merged
+def find_in_parts(
+    call: Call,
+    parts: Iterable[tuple[int, Matrix]],
+    metric: Metric,
+    queries: Matrix,
+    n_lines: int,
+    answers: Answers,
+) -> None:
+    """The same for rows that come in parts, each with what to add to its row numbers."""
+    dtype, merge = np.float64 if queries.is_double else np.float32, call.native.merge_answers
+    buffers = [call.new_answers(n_lines, answers.k, dtype) for _ in range(2)]
+    so_far, spare = buffers[0][2]._replace(k=0), buffers[1][2]
+    for offset, part in parts:
+        found = answers._replace(k=min(answers.k, part.size))
+        if found.k < answers.k:  # Other queries' lines of `answers` must stay as they are.
+            *kept, found = call.new_answers(n_lines, found.k, dtype)
+            call.held += kept
+        _search_once(call, part, metric, queries, found)
+        spare = spare._replace(k=min(answers.k, so_far.k + found.k))
+        merge(so_far, found, offset, spare, queries, call.stream)
+        so_far, spare = spare, so_far
+    merge(so_far, Answers(0, 0, 0), 0, answers, queries, call.stream)
     call.finish()
-    return None
+
+
+def build_for_once(call: Call, rows: Matrix, metric: Metric, n_queries: int, k: int) -> GpuIndex:
+    """Index finite rows as far as one search repays, at the cost of the call's budget."""
+    screened = plan_packs(
+        Filtered(n_queries, rows.size, rows.width, k), metric, current_overrides()
+    )
+    call.budget -= call.native.packed_rows_bytes(rows.size, rows.width) if screened else 0
+    return build(call, rows, metric, "screen" if screened else None)
+
+
+def _search_once(
+    call: Call, rows: Matrix, metric: Metric, queries: Matrix, answers: Answers
+) -> None:
+    with call.temporaries():
+        index = build_for_once(call, rows, metric, queries.size, answers.k)
+        find_neighbors(call, index, queries, answers, "exact")
+        call.drop_workspace()
 
 
 def _shape(rows: Matrix, queries: Matrix, answers: Answers) -> Filtered:

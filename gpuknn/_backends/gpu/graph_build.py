@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..protocol import Array, Metric
-from .call import Call
+from .call import Call, check_count
 from .views import METRIC_CODES, EdgesView
 
 
@@ -35,9 +35,21 @@ def descend(call: Call, vectors: Array, metric: Metric, neighbors: Array) -> Arr
 def prune(call: Call, neighbors: Array, degree: int) -> Array:
     edges = call.runtime.empty((len(neighbors), degree), np.int32)
     source, target = view_edges(call, neighbors), view_edges(call, edges)
-    workspace = call.allocate(call.native.prune_graph_bytes(target))
+    workspace = call.allocate(call.native.prune_graph_bytes(target, 0))
     call.native.prune_graph(source, target, workspace, call.stream)
     return edges
+
+
+def extend(call: Call, vectors: Array, metric: Metric, edges: Array, neighbors: Array) -> Array:
+    check_count(neighbors.size)
+    lines = EdgesView(call.allocate(neighbors.size, np.int32), *neighbors.shape)
+    call.native.narrow(call.runtime.pointer(neighbors), lines.data, neighbors.size, call.stream)
+    result = call.runtime.empty((len(vectors), edges.shape[1]), np.int32)
+    old, target = view_edges(call, edges), view_edges(call, result)
+    rows = call.view(vectors, metric), METRIC_CODES[metric.name]
+    workspace = call.allocate(call.native.prune_graph_bytes(target, old.size))
+    call.native.extend_graph(*rows, old, lines, target, workspace, call.stream)
+    return result
 
 
 def unreachable(call: Call, edges: Array, entries: np.ndarray) -> np.ndarray:

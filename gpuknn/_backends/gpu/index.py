@@ -27,6 +27,11 @@ class GpuIndex(NamedTuple):
     held: list[Array]
     """The memory behind the addresses above."""
 
+    @property
+    def nbytes(self) -> int:
+        """That memory, which leaves out the rows."""
+        return sum(array.nbytes for array in self.held)
+
 
 def prepare(call: Call, rows: Array, metric: Metric) -> GpuIndex:
     matrix = call.view(rows, metric)

@@ -33,7 +33,7 @@ def empty_codes(runtime: Runtime, count: int, code_bytes: int) -> Codes:
 
 
 def view_codes(runtime: Runtime, codes: Codes) -> CodesView:
-    labels, packed, norms = map(runtime.pointer, codes)
+    labels, packed, norms = map(runtime.readable_pointer, codes)
     return CodesView(labels, packed, norms, len(codes.labels))
 
 
@@ -197,8 +197,14 @@ def _arrange(
     def placed(array: Array) -> Array:
         if runtime.is_resident(array):
             return array
-        return runtime.upload(array.reshape(len(array), -1), array.dtype)
+        if not is_large:
+            return runtime.upload(array.reshape(len(array), -1), array.dtype)
+        pinned = runtime.host_empty(array.shape, array.dtype)  # The kernels read it only once.
+        pinned[...] = array
+        return pinned
 
+    size = sum(array.nbytes for batch in batches for array in batch)
+    is_large = 2 * size > call.budget
     batches = [Codes(*map(placed, batch)) for batch in batches if len(batch.labels)]
     views = [view_codes(runtime, batch) for batch in batches]
     counters = runtime.empty((2, n_lists), np.int32)
@@ -231,4 +237,6 @@ def _arrange(
     with call.temporaries():
         address = call.upload(np.array(table, np.uint64), np.uint64)
         native.fill_lists(quantiser, lists, address, len(table), stream)
+    if is_large:
+        native.wait_for(stream)  # Pinned memory is freed at once.
     return sizes, ids, lists

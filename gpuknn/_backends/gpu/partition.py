@@ -10,8 +10,9 @@ import numpy as np
 
 from ..plan import NearestPlan, plan_sums
 from ..protocol import Array, Step
+from .call import Call
 from .nearest import find_nearest_in_groups, search_centres, settle_nearest
-from .points import Points
+from .points import Points, total_cost
 from .seeding import GpuSeeding
 from .views import NORMALISING_CODES, Answers, Clusters, Matrix, Nearest
 
@@ -103,11 +104,8 @@ class GpuPartition:
         return distances
 
     def inertia(self) -> float:
-        distances, sums = self.distances(), self._points.new_cost_sums()
-        costs = self._points.costs(distances)
-        self._native.sum_costs(costs, self._runtime.pointer(sums), self._call.stream)
-        with np.errstate(over="ignore"):
-            return float(self._runtime.download(sums).sum())
+        distances = self.distances()
+        return total_cost(self._call, self._points.costs(distances))
 
     def _plan(self, n_centres: int) -> NearestPlan:
         return self._points.plan(n_centres)
@@ -182,13 +180,15 @@ class GpuPartition:
 
     def _read_sums(self, first_feature: int) -> np.ndarray:
         self._settle()
-        clusters = self._updated_clusters()
-        shape = clusters.size, clusters.points.width + 1 - first_feature
-        sums = self._runtime.empty(shape, np.float64)
-        self._native.read_sums(
-            clusters, first_feature, self._runtime.pointer(sums), self._call.stream
-        )
-        return self._runtime.download(sums)
+        return read_sums(self._call, self._updated_clusters(), first_feature)
+
+
+def read_sums(call: Call, clusters: Clusters, first_feature: int) -> np.ndarray:
+    """Return a line for each cluster: its sums from ``first_feature`` on, and then its weight."""
+    shape = clusters.size, clusters.points.width + 1 - first_feature
+    sums = call.runtime.empty(shape, np.float64)
+    call.native.read_sums(clusters, first_feature, call.runtime.pointer(sums), call.stream)
+    return call.runtime.download(sums)
 
 
 class GroupedPartition(GpuPartition):

@@ -13,7 +13,7 @@ from ..protocol import Array, Metric, Precision
 from .call import Call
 from .index import choose_frame
 from .nearest import sized_plan
-from .views import METRIC_CODES, Costs, Screen
+from .views import METRIC_CODES, Costs, Matrix, Screen
 
 
 class Points:
@@ -27,30 +27,16 @@ class Points:
         metric: Metric,
         precision: Precision,
     ) -> None:
-        native, runtime = call.native, call.runtime
         self.call, self.rows, self.metric = call, rows, metric
         self.trusting = precision == "tf32" and rows.itemsize == 4
         self.code = METRIC_CODES[metric.name]
         self.matrix = matrix = call.view(rows, metric)
 
         self.shrinks = call.allocate(matrix.width, np.float64)
-        variances = runtime.empty(matrix.width, np.float64)
-        moments = runtime.empty(native.describe_columns_bytes(matrix))
-        arrays = runtime.pointer(variances), self.shrinks, runtime.pointer(moments)
-        native.describe_columns(matrix, *arrays, call.stream)
-
+        self.variance = variance_of(call, matrix, describe_columns(call, matrix, self.shrinks)[0])
         self.weights, self.weight_shrink = 0, 1.0
         if weights is not None:
-            self.weights = call.upload(weights, np.float64)
-            largest = max(weights.max(), -weights.min(), sys.float_info.min)
-            self.weight_shrink = math.ldexp(1, -math.frexp(largest)[1])
-
-        with np.errstate(over="ignore"):
-            self.variance = float(runtime.download(variances).mean())
-        if not math.isfinite(self.variance):  # either the rows are not finite, or merely huge
-            call.check_finite(matrix)
-            call.finish()
-            self.variance = math.inf
+            self.weights, self.weight_shrink = call.upload(weights, np.float64), shrink_of(weights)
 
     def plan(self, n_centres: int) -> NearestPlan:
         """The plan for all the points at once, since their 16-bit copy is kept."""
@@ -76,6 +62,36 @@ class Points:
         squared, address = self.metric.name == "euclidean", self.call.runtime.pointer(distances)
         return Costs(address, self.matrix.is_double, squared, self.matrix.size, self.weights)
 
-    def new_cost_sums(self) -> Array:
-        count = self.call.native.cost_sums_count(self.matrix.size)
-        return self.call.runtime.empty(count, np.float64)
+
+def describe_columns(call: Call, rows: Matrix, shrinks: int) -> np.ndarray:
+    """Write each feature's shrink, and return a line of their variances and one of their means."""
+    runtime = call.runtime
+    moments = runtime.empty((2, rows.width), np.float64)
+    workspace = runtime.empty(call.native.describe_columns_bytes(rows))
+    arrays = runtime.pointer(moments), shrinks, runtime.pointer(workspace)
+    call.native.describe_columns(rows, *arrays, call.stream)
+    return runtime.download(moments)
+
+
+def variance_of(call: Call, rows: Matrix, variances: np.ndarray) -> float:
+    """Average the features' variances. Raises `BadValueError` if the rows are not finite."""
+    with np.errstate(over="ignore"):
+        variance = float(variances.mean())
+    if math.isfinite(variance):
+        return variance
+    call.check_finite(rows)  # They may be merely huge.
+    call.finish()
+    return math.inf
+
+
+def shrink_of(weights: np.ndarray) -> float:
+    """Return a power of two that brings the weights within 1."""
+    largest = max(weights.max(), -weights.min(), sys.float_info.min)
+    return math.ldexp(1, -math.frexp(largest)[1])
+
+
+def total_cost(call: Call, costs: Costs) -> float:
+    sums = call.runtime.empty(call.native.cost_sums_count(costs.size), np.float64)
+    call.native.sum_costs(costs, call.runtime.pointer(sums), call.stream)
+    with np.errstate(over="ignore"):
+        return float(call.runtime.download(sums).sum())

@@ -11,32 +11,54 @@ import numpy as np
 from ..plan import Overrides, RadiusPlan, Search, current_overrides, plan_radius, plan_sorts
 from ..protocol import Array, Within
 from .call import Call
+from .filtered import build_for_once
 from .index import GpuIndex
 from .runtime import Runtime
+from .streaming import StreamedIndex, parts_of
 from .views import METRIC_CODES, Answers, Matrix, RadiusSearch
 
 Write: TypeAlias = Callable[[int, int], None]
 """Takes the address of each query's start, and that of the entries."""
 
 
-def count_within(call: Call, index: GpuIndex, queries: Array, radius: float) -> np.ndarray:
+def count_within(
+    call: Call,
+    index: GpuIndex | StreamedIndex,
+    queries: Array,
+    radius: float,
+    first: int | None = None,
+) -> np.ndarray:
     counts = np.zeros(len(queries), np.int64)
-    for numbers, found, _ in _batches(call, index, queries, radius, None):
-        counts[numbers] = found
+    for numbers, found, _ in _all_batches(call, index, queries, radius, first):
+        counts[numbers] += found
     return counts
 
 
 def find_within(
-    call: Call, index: GpuIndex, queries: Array, radius: float, first: int | None
+    call: Call,
+    index: GpuIndex | StreamedIndex,
+    queries: Array,
+    radius: float,
+    first: int | None,
+    by_row: bool,
 ) -> Within:
     runtime, entry_bytes = call.runtime, 2 * queries.itemsize
     runs = np.zeros((len(queries), 3), np.int64)  # Run in cuda/api_answers.h
-    for numbers, counts, write in _batches(call, index, queries, radius, first):
-        ends = counts.cumsum(dtype=np.int64)
-        if ends[-1]:
-            starts, entries = ends - counts, call.allocate(int(ends[-1]) * entry_bytes)
-            write(call.upload(starts, np.int64), entries)
-            runs[numbers, 0], runs[numbers, 2] = entries + starts * entry_bytes, counts
+
+    def make_room(numbers: np.ndarray | slice, counts: np.ndarray) -> None:
+        entries = call.allocate(max(int(counts.sum()), 1) * entry_bytes)
+        runs[numbers, 0] = entries + (counts.cumsum() - counts) * entry_bytes
+
+    # A query's rows must lie together, so all parts are counted before any is written.
+    if in_parts := isinstance(index, StreamedIndex):
+        make_room(slice(None), count_within(call, index, queries, radius, first))
+    for numbers, counts, write in _all_batches(call, index, queries, radius, first):
+        if counts.any():
+            if not in_parts:
+                make_room(numbers, counts)
+            places = runs[numbers, 0] + runs[numbers, 2] * entry_bytes
+            write(call.upload((places - places[0]) // entry_bytes, np.int64), int(places[0]))
+            runs[numbers, 2] += counts
     call.drop_workspace()
 
     counts = runs[:, 2]
@@ -50,7 +72,9 @@ def find_within(
         if len(some):
             table = call.upload(some, np.int64), len(some)
             fitting = plan._replace(capacity=min(plan.capacity, int(some[:, 2].max())))
-            call.native.sort_runs(*table, queries.itemsize == 8, result, fitting, call.stream)
+            call.native.sort_runs(
+                *table, queries.itemsize == 8, by_row, result, fitting, call.stream
+            )
     call.finish()
     return Within(starts, distances, indices)
 
@@ -66,24 +90,38 @@ def _sized_plan(
     return plan, plan.batch * shape.n_rows * shape.itemsize if plan.route == "direct" else 0
 
 
-def _batches(
-    call: Call, index: GpuIndex, queries: Array, radius: float, first: int | None
+def _all_batches(
+    call: Call, index: GpuIndex | StreamedIndex, queries: Array, radius: float, first: int | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Write]]:
     """Yield some queries' numbers, their counts, and what writes their rows until the next turn.
 
-    A query may come with a count of 0, and again later with its true one.
+    A query may come several times, and its counts add up.
     """
-    matrix, numbers, rows = call.view(queries, index.metric), np.arange(len(queries)), index.matrix
+    matrix, counts = call.view(queries, index.metric), call.runtime.empty(len(queries), np.int32)
     call.check_finite(matrix)
-    counts = call.runtime.empty(len(queries), np.int32)
-    shape = Search(len(queries), rows.size, rows.width, 1, queries.itemsize, index.structure)
+    job = RadiusSearch(matrix, radius, first, 0, call.runtime.pointer(counts))
+    if isinstance(index, GpuIndex):
+        yield from _batches(call, index, job, counts)
+        return
+    for offset, part in parts_of(call, *index):
+        built = build_for_once(call, part, index.metric, matrix.size, 1)
+        yield from _batches(call, built, job._replace(offset=offset), counts)
+
+
+def _batches(
+    call: Call, index: GpuIndex, job: RadiusSearch, counts: Array
+) -> Iterator[tuple[np.ndarray, np.ndarray, Write]]:
+    matrix, numbers, rows = job.queries, np.arange(job.queries.size), index.matrix
+    itemsize = 8 if matrix.is_double else 4
+    shape = Search(matrix.size, rows.size, rows.width, 1, itemsize, index.structure)
     while True:
         plan, workspace = call.workspace(_sized_plan, shape)
         left = []
         for start in range(0, matrix.size, plan.batch):
             batch, own = matrix.part(start, plan.batch), numbers[start : start + plan.batch]
-            job = RadiusSearch(batch, radius, first, call.runtime.pointer(counts))
-            run = functools.partial(_run_pass, call, index, plan, workspace, job)
+            run = functools.partial(
+                _run_pass, call, index, plan, workspace, job._replace(queries=batch)
+            )
             run(0, 0)
             found = call.runtime.download(counts[: batch.size])
             call.finish(wait=False)

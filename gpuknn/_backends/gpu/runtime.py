@@ -138,6 +138,26 @@ class Runtime:
         staging.upload(self._cupy, X, array)
         return array
 
+    def feed(self, X: np.ndarray, dtype: DTypeLike, size: int) -> Iterator[Array]:
+        """Yield ``size`` rows at a time. Each part lasts until the next is asked for, and that is
+        being copied meanwhile."""
+        cuda, shape = self._cupy.cuda, (min(size, len(X)), X.shape[1])
+        targets = [self.empty(shape, dtype) for _ in range(1 + (size < len(X)))]
+        own, side = cuda.get_current_stream(), cuda.Stream(non_blocking=True)
+        own.synchronize()  # The pool's memory may still be in use.
+        for part in staging.feed(self._cupy, X, targets, side):
+            yield part
+            own.synchronize()
+
+    def free_bytes(self) -> int:
+        """What `empty` can still give, at most. Of another library's pool, that is not known."""
+        cuda = self._cupy.cuda
+        free, total = cuda.runtime.memGetInfo()
+        pool = getattr(cuda.get_allocator(), "__self__", None)
+        if not isinstance(pool, cuda.MemoryPool):
+            return int(total)
+        return int(min(free + pool.free_bytes(), (pool.get_limit() or total) - pool.used_bytes()))
+
     def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """Copy a C-contiguous array to the host, and wait for it."""
         out = np.empty(array.shape, array.dtype) if out is None else out

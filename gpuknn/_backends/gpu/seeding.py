@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import numpy as np
 
 from ..plan import current_overrides
 from ..plan.tiles import ROW_TILE
 from ..protocol import Array
+from .call import Call
 from .points import Points
-from .views import Nearest
+from .views import Costs, Matrix, Nearest
 
 _POOLED_VALUES = 1 << 24
 """Below this many values, a draw is cheap enough to make for each choice, as scikit-learn does."""
+
+
+Job: TypeAlias = tuple[Matrix, int, Costs, int]
+"""The struct ``Seeding``."""
+
+
+def most_candidates(points: Matrix) -> int:
+    return ROW_TILE if points.size * points.width >= _POOLED_VALUES else 0
+
+
+def draw_candidates(call: Call, job: Job, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """See `Seeding.draw`."""
+    runtime = call.runtime
+    sums = runtime.empty(call.native.cost_sums_count(job[0].size), np.float64)
+    drawn = runtime.empty((len(fractions), 2), np.float64)
+    arrays = runtime.pointer(sums), runtime.pointer(drawn)
+    call.native.draw_candidates(job, fractions.tolist(), *arrays, call.stream)
+    rows, costs = runtime.download(drawn).T
+    return rows.astype(np.int64), costs
 
 
 class GpuSeeding:
@@ -20,7 +42,7 @@ class GpuSeeding:
     def __init__(self, points: Points, first: int) -> None:
         self._points, self._call = points, points.call
         runtime, native, matrix = points.call.runtime, points.call.native, points.matrix
-        self._closest, self._sums = points.new_distances(), points.new_cost_sums()
+        self._closest = points.new_distances()
         self._costs = points.costs(self._closest)
         self._candidates: Array = runtime.empty(ROW_TILE, np.int32)
         self._workspace: Array = runtime.empty(0)
@@ -37,11 +59,10 @@ class GpuSeeding:
         del zeros
 
         self._plan = points.plan(ROW_TILE)
-        large = points.rows.size >= _POOLED_VALUES
-        self.most_candidates = ROW_TILE if large else 0
+        self.most_candidates = most_candidates(matrix)
         self._marks: Array | None = None
         self._marked = False
-        if self._plan.kernel == "tensor" and (large or current_overrides().nearest):
+        if self._plan.kernel == "tensor" and (self.most_candidates or current_overrides().nearest):
             self._marks = runtime.empty(native.mark_candidates_bytes(matrix))
 
     def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -49,16 +70,14 @@ class GpuSeeding:
         count = len(fractions)
         if count > len(self._candidates):
             self._candidates = runtime.empty(count, np.int32)
-        drawn, job = runtime.empty((count, 2), np.float64), self._job()
-        sums = runtime.pointer(self._sums)
-        native.draw_candidates(job, fractions.tolist(), sums, runtime.pointer(drawn), stream)
-        rows, costs = runtime.download(drawn).T
+        job = self._job()
+        drawn = draw_candidates(self._call, job, fractions)
         self._marked = self._marks is not None and count <= ROW_TILE
         if self._marked:
             _, _, frame, packed = self._points.screen[:4]
             marks = runtime.pointer(self._marks)
             native.mark_candidates(job, count, frame, packed, self._plan.tiles, marks, stream)
-        return rows.astype(np.int64), costs
+        return drawn
 
     def choose(self, slots: np.ndarray) -> int:
         call, pointer = self._call, self._call.runtime.pointer
@@ -71,7 +90,7 @@ class GpuSeeding:
         )
         return int(call.report()[0])
 
-    def _job(self) -> tuple[object, ...]:
-        """The struct ``Seeding``."""
+    def _job(self) -> Job:
+
         candidates = self._call.runtime.pointer(self._candidates)
         return self._points.matrix, self._points.code, self._costs, candidates

@@ -7,9 +7,11 @@ each have a pinned buffer: while some are in flight, the others are filled or em
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,58 +21,134 @@ _SMALL_BYTES = 16 << 20
 _BUFFER_BYTES = 4 << 20
 _MOST_THREADS = 12
 
+Move: TypeAlias = Callable[[int, np.ndarray, Callable[[], None]], None]
+"""Takes the number of a piece, a pinned buffer, and what waits for the stream."""
+
 
 def upload(cupy: Any, source: np.ndarray, target: Array) -> None:
     """Copy a 2-D array of any type and layout into a C-contiguous one, on the current stream."""
     if target.nbytes <= _SMALL_BYTES:
         target.set(np.ascontiguousarray(source, target.dtype))
         return
-    stream = cupy.cuda.get_current_stream()
+    for _ in feed(cupy, source, [target], cupy.cuda.get_current_stream()):
+        pass
 
-    def move(rows: slice, buffer: np.ndarray, place: Any, wait: Callable[[], None]) -> None:
-        np.copyto(buffer, source[rows], casting="unsafe")
-        place.copy_from_host_async(buffer.ctypes.data, buffer.nbytes, stream)
+
+def feed(cupy: Any, source: np.ndarray, targets: Sequence[Array], stream: Any) -> Iterator[Array]:
+    """Yield the parts of ``source`` as they land in equal ``targets``, which take turns.
+
+    The next parts are copied meanwhile. A target is overwritten once the caller asks for more.
+    """
+    size, row_bytes = len(targets[0]), targets[0][:1].nbytes
+    step = _rows_of_piece(targets[0])
+    each, count = -(-size // step), len(source)
+    missing = [-(-min(size, count - first) // step) for first in range(0, count, size)]
+    changed, turns = threading.Condition(), _Turns(len(targets))
+
+    def move(piece: int, buffer: np.ndarray, wait: Callable[[], None]) -> None:
+        part, start = piece // each, piece % each * step
+        rows = source[part * size : (part + 1) * size][start : start + step]
+        np.copyto(buffer[: len(rows)], rows, casting="unsafe")
+        with changed:
+            changed.wait_for(lambda: part < turns.open or turns.stopped)
+        if turns.stopped:
+            return
+        place = targets[part % len(targets)].data + start * row_bytes
+        place.copy_from_host_async(buffer.ctypes.data, len(rows) * row_bytes, stream)
         wait()
+        with changed:
+            missing[part] -= 1
+            if not missing[part]:
+                changed.notify_all()
 
-    _in_parts(cupy, target, stream, move)
+    def stop() -> None:
+        with changed:
+            turns.stopped = True
+            changed.notify_all()
+
+    with _moving(cupy, targets[0], sum(missing), stream, move, stop):
+        for part, first in enumerate(range(0, count, size)):
+            with changed:
+                while missing[part] and not turns.stopped:
+                    changed.wait()
+            if turns.stopped:  # by an error, which is raised on the way out
+                return
+            yield targets[part % len(targets)][: count - first]
+            with changed:
+                turns.open += 1
+                changed.notify_all()
+
+
+class _Turns:
+    """How far a feed's threads may go."""
+
+    def __init__(self, open_parts: int) -> None:
+        self.open, self.stopped = open_parts, False
 
 
 def download(cupy: Any, source: Array, target: np.ndarray) -> None:
     """Copy a C-contiguous 1-D or 2-D array into another, after the work on the current stream."""
-    if source.nbytes <= _SMALL_BYTES:
+    if source.nbytes <= _SMALL_BYTES or _is_pinned(cupy, target):
         source.get(out=target)
         return
     source, target = source.reshape(len(source), -1), target.reshape(len(source), -1)
-    stream = cupy.cuda.get_current_stream()
+    stream, step = cupy.cuda.get_current_stream(), _rows_of_piece(source)
 
-    def move(rows: slice, buffer: np.ndarray, place: Any, wait: Callable[[], None]) -> None:
-        place.copy_to_host_async(buffer.ctypes.data, buffer.nbytes, stream)
+    def move(piece: int, buffer: np.ndarray, wait: Callable[[], None]) -> None:
+        rows = target[piece * step : (piece + 1) * step]
+        place = source.data + piece * buffer.nbytes
+        place.copy_to_host_async(buffer.ctypes.data, rows.nbytes, stream)
         wait()
-        target[rows] = buffer
+        rows[...] = buffer[: len(rows)]
 
-    _in_parts(cupy, source, stream, move)
+    with _moving(cupy, source, -(-len(source) // step), stream, move, lambda: None):
+        pass
 
 
-def _in_parts(cupy: Any, array: Array, stream: Any, move: Callable[..., None]) -> None:
-    """Call ``move(rows, pinned buffer, their device address, wait for the stream)`` in threads."""
-    count, width = array.shape
-    step = max(1, _BUFFER_BYTES * count // array.nbytes)
-    starts = iter(range(0, count, step))  # shared: each thread takes the next
+def _is_pinned(cupy: Any, array: np.ndarray) -> bool:
+    runtime = cupy.cuda.runtime
+    return bool(runtime.pointerGetAttributes(array.ctypes.data).type == runtime.memoryTypeHost)
 
-    def work(_: int) -> None:
-        with array.device:
-            memory = cupy.cuda.alloc_pinned_memory(step * width * array.itemsize)
-            buffer = np.frombuffer(memory, array.dtype, step * width).reshape(step, width)
+
+def _rows_of_piece(array: Array) -> int:
+    return min(len(array), max(1, _BUFFER_BYTES * len(array) // array.nbytes))
+
+
+@contextmanager
+def _moving(
+    cupy: Any, array: Array, n_pieces: int, stream: Any, move: Move, stop: Callable[[], None]
+) -> Iterator[None]:
+    """Move pieces of arrays like this one, in threads, until the block ends or anything raises."""
+    shape, failed = (_rows_of_piece(array), array.shape[1]), threading.Event()
+    pieces = iter(range(n_pieces))  # shared: each thread takes the next
+
+    @contextmanager
+    def stopping_on_error() -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            failed.set()
+            stop()
+            raise
+
+    def work() -> None:
+        with stopping_on_error(), array.device:
+            memory = cupy.cuda.alloc_pinned_memory(shape[0] * shape[1] * array.itemsize)
+            buffer = np.frombuffer(memory, array.dtype, shape[0] * shape[1]).reshape(shape)
             done = cupy.cuda.Event(disable_timing=True)
 
             def wait() -> None:
                 done.record(stream)
                 done.synchronize()
 
-            for start in starts:
-                place = array.data + start * width * array.itemsize
-                move(slice(start, start + step), buffer[: count - start], place, wait)
+            for piece in pieces:
+                if failed.is_set():
+                    return
+                move(piece, buffer, wait)
 
-    threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)), array.nbytes // _BUFFER_BYTES // 2)
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, range(threads)))
+    threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)), -(-n_pieces // 2))
+    with ThreadPoolExecutor(threads) as pool, stopping_on_error():
+        running = [pool.submit(work) for _ in range(threads)]
+        yield
+        for thread in running:
+            thread.result()

@@ -33,6 +33,10 @@ class GpuSubset:
         """Return these rows of an array, in no fixed order."""
         return rows.subset(self._ids, self.count)
 
+    def part(self, call: Call, first: int, size: int) -> GpuSubset:
+        """Return those among ``size`` rows from ``first``, numbered from there."""
+        return GpuSubset(call, self._held[0][first : first + size], None, None)
+
     def tile_mask(self, call: Call, owner: object, rows: TiledRows) -> int:
         """Return the address of the bits by which the tile loop passes over ``owner``'s others."""
         return self._derive(

@@ -80,6 +80,7 @@ class Clusters(NamedTuple):
     labels: int
     table: int
     block_points: int
+    all_points: int = 0
 
 
 class Costs(NamedTuple):
@@ -155,6 +156,7 @@ class RadiusSearch(NamedTuple):
     queries: Matrix
     radius: float
     own: int | None
+    offset: int
     counts: int
     starts: int = 0
     entries: int = 0

@@ -3,7 +3,7 @@
 Nothing here touches a GPU, so plans can be printed and tested for any card.
 """
 
-from .filtered import Filtered, plan_masks, plan_parts
+from .filtered import Filtered, plan_masks, plan_packs, plan_part
 from .graph import GraphShape, GraphWalk, WalkPlan, plan_walk
 from .lists import ListPlan, ListScan, ListShape, plan_lists
 from .nearest import NearestCentre, NearestPlan, plan_nearest, plan_sums
@@ -18,6 +18,7 @@ from .search import (
     plan_search,
     plan_structure,
 )
+from .stream import StreamPlan, plan_stream
 from .target import Card, Overrides, current_overrides, override
 from .tiles import TilePlan, plan_tiles
 
@@ -39,6 +40,7 @@ __all__ = [
     "ScreenPlan",
     "Search",
     "SearchPlan",
+    "StreamPlan",
     "TilePlan",
     "TreePlan",
     "WalkPlan",
@@ -47,11 +49,13 @@ __all__ = [
     "plan_lists",
     "plan_masks",
     "plan_nearest",
+    "plan_packs",
     "plan_pairwise",
-    "plan_parts",
+    "plan_part",
     "plan_radius",
     "plan_search",
     "plan_sorts",
+    "plan_stream",
     "plan_structure",
     "plan_sums",
     "plan_tiles",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..protocol import Metric
-from .search import Search, Structure, even_batch, worth_screening
+from .search import Search, even_batch, worth_screening
 from .target import Overrides
 from .tiles import ROW_TILE, STEP, screen_steps
 
@@ -37,15 +37,18 @@ def plan_masks(search: Filtered, n_rows: int, overrides: Overrides) -> bool:
     return n_rows * scan <= packed
 
 
-def plan_parts(
-    search: Filtered, metric: Metric, overrides: Overrides, room: int
-) -> tuple[Structure, int]:
-    """Return what to build over rows that have no index, and for how many of them at a time."""
+def plan_packs(search: Filtered, metric: Metric, overrides: Overrides) -> bool:
+    """Whether rows that have no index are worth a 16-bit copy, for one search."""
     screened = overrides.search == "screen" if overrides.search else _is_screened(search)
-    if not (screened and metric.has_product_form):
-        return None, search.n_allowed
+    return screened and metric.has_product_form
+
+
+def plan_part(search: Filtered, metric: Metric, overrides: Overrides, room: int) -> int:
+    """Return how many such rows to search at a time, with ``room`` bytes for that copy."""
+    if not plan_packs(search, metric, overrides):
+        return search.n_allowed
     most = room // (2 * STEP * screen_steps(search.width) + 4)
-    return "screen", even_batch(search.n_allowed, max(most, ROW_TILE), ROW_TILE)
+    return even_batch(search.n_allowed, max(most, ROW_TILE), ROW_TILE)
 
 
 def _is_screened(search: Filtered) -> bool:
