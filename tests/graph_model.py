@@ -57,14 +57,18 @@ def pruned(neighbors, degree):
     return np.array(list(map(with_reverse_edges, kept, reverse_edges(kept))), np.int32)
 
 
-def extended(edges, neighbors):
+def extended(table, edges, neighbors):
     """The result of `Backend.extend_graph`."""
     n_old, degree = edges.shape
     kept, half = kept_edges([*edges, *neighbors], degree, n_old), -(-degree // 2)
     reverse, lines = reverse_edges(kept), []
+    heads = [line[:half] for line in edges.tolist() + kept[n_old:]]
     for row, line in enumerate(edges.tolist()):
-        ranked = [(kept[a].index(row), a) for a in reverse[row]] + list(enumerate(line[half:]))
-        lines.append(line[:half] + [a for _, a in sorted(ranked, key=lambda pair: pair[0])])
+        if reverse[row]:
+            line = sorted(line + reverse[row][:degree], key=lambda a: (table[row, a], a))
+            places = {a: heads[a].index(row) if row in heads[a] else half for a in line}
+            line[half:] = sorted(line[half:], key=places.get)
+        lines.append(line)
     lines += map(with_reverse_edges, kept[n_old:], reverse[n_old:])
     return np.array([line[:degree] for line in lines], np.int32)
 

@@ -67,7 +67,7 @@ def test_a_small_insertion(backend, rng):
 def test_doubling_keeps_the_recall(backend, rng, metric):
     X, Q = dataset(rng, 3000, 16, 1000, rank=12)
     fresh = Grown(backend, X, [3000], metric=metric).recall(Q, 20)
-    loss = 0.1 if metric == "inner_product" else 0.03
+    loss = 0.02
     for count in (1, 20):
         assert Grown(backend, X, steps(1500, 3000, count), 16, metric).recall(Q, 20) >= fresh - loss
 

@@ -93,12 +93,16 @@ def test_prune_copies(backend, rng, n_distinct):
     check_prune(backend, knn_graph(X, 16), 9)
 
 
-def check_extend(backend, X, n_old, width, degree, lines=None):
+def check_extend(backend, X, n_old, width, degree, lines=None, metric="euclidean"):
     edges = pruned(knn_graph(X[:n_old], min(width, n_old - 1)), degree)
     neighbors = (knn_graph(X, width) if lines is None else lines)[n_old:]
     given = backend.asarray(edges, np.int32, copy=True), backend.asarray(neighbors, np.int64)
-    result = backend.to_numpy(backend.extend_graph(*given))
-    assert_array_equal(result, extended(edges, neighbors), strict=True)
+    result = backend.to_numpy(
+        backend.extend_graph(backend.asarray(X, X.dtype), Metric(metric), *given)
+    )
+    assert_array_equal(
+        result, extended(distance_table(X, X, metric), edges, neighbors), strict=True
+    )
     assert_array_equal(backend.to_numpy(given[0]), edges)
 
 
@@ -136,6 +140,14 @@ def test_extend_hubs(backend, rng, n, width, degree, n_hubs):
 @pytest.mark.parametrize("n_distinct", [1, 30])
 def test_extend_copies(backend, rng, n_distinct):
     check_extend(backend, lattice(rng, n_distinct)[rng.integers(n_distinct, size=200)], 120, 16, 9)
+
+
+@small
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_extend_by_the_metric(backend, rng, metric, dtype):
+    X = make_rows(rng, 60, 6, metric)
+    check_extend(backend, X.astype(dtype), 40, 8, 5, metric=metric)
 
 
 def descend(backend, X, metric, neighbors):

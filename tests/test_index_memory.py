@@ -59,19 +59,20 @@ def test_streaming_under_a_memory_limit_changes_no_answer(
 
 
 @pytest.mark.parametrize(
-    "name, params",
+    "name, params, limit",
     [
-        ("IVFPQIndex", {"n_lists": 40, "pq_bits": 4}),
-        ("CAGRAIndex", {"build_algo": "nn_descent"} | degrees(16)),
+        ("IVFPQIndex", {"n_lists": 40, "pq_bits": 4}, MIB),
+        ("CAGRAIndex", {"build_algo": "nn_descent"} | degrees(16), 12 * MIB),
     ],
     ids=["IVFPQIndex", "CAGRAIndex"],
 )
 def test_a_memory_limit_that_cuts_the_training_sample_keeps_the_recall(
-    device, rng, tmp_path, name, params
+    device, rng, tmp_path, name, params, limit
 ):
     X, Q = dataset(rng, 15_000, 32, 600, dtype="float64")
     np.save(tmp_path / "rows.npy", X)
-    with gpuknn.config_context(memory_limit=MIB):
+    # A GPU refuses a graph that does not fit under the limit.
+    with gpuknn.config_context(memory_limit=MIB if device == "cpu" else limit):
         index = make(name, **params).fit(np.load(tmp_path / "rows.npy", mmap_mode="r"))
         result = index.kneighbors(Q)
     check_answer(result, Q, X, 10, least_recall=0.94)

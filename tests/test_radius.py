@@ -24,12 +24,13 @@ def Q(rng):
     return rng.random((20, 7), np.float32)
 
 
-def check_within(result, model, Q, radius):
+def check_within(result, model, Q, radius, by_row=True):
     """Compare with the start of each query's complete ranking, bit for bit."""
     distances, indices = model.kneighbors(Q, model.n_samples_fit_ - (Q is None))
     assert len(result[0]) == len(result[1]) == len(distances)
     for query, reach in enumerate(np.broadcast_to(radius, len(distances))):
-        kept = distances[query] <= distances.dtype.type(reach)
+        kept = np.flatnonzero(distances[query] <= distances.dtype.type(reach))
+        kept = kept[indices[query, kept].argsort()] if by_row else kept
         assert_array_equal(result[0][query], distances[query, kept], strict=True)
         assert_array_equal(result[1][query], indices[query, kept], strict=True)
 
@@ -55,7 +56,7 @@ def test_every_metric_includes_the_boundary(device, X, Q, metric):
     radius = float(model.kneighbors(Q[:1], 12)[0][0, -1])
     result = model.radius_neighbors(Q, radius)
     check_within(result, model, Q, radius)
-    assert result[0][0][-1] == radius
+    assert result[0][0].max() == radius
 
 
 @pytest.mark.small
@@ -82,13 +83,13 @@ def test_results_are_scikit_learns(device, X, Q):
         assert_allclose(graph.toarray(), reference.toarray())
 
 
-@pytest.mark.parametrize("name", ["kd_tree", "ball_tree", "brute"])
-def test_rows_of_one_leaf_come_in_scikit_learns_order(device, X, Q, name):
-    ours = NearestNeighbors(algorithm=name).fit(X[:60])
-    theirs = neighbors.NearestNeighbors(algorithm=name).fit(X[:60])
+@pytest.mark.parametrize("name, count", [("kd_tree", 60), ("ball_tree", 60), ("brute", 250)])
+def test_unsorted_rows_come_in_scikit_learns_order(device, X, Q, name, count):
+    ours = NearestNeighbors(algorithm=name).fit(X[:count])
+    theirs = neighbors.NearestNeighbors(algorithm=name).fit(X[:count])
     for part, reference in zip(ours.radius_neighbors(Q), theirs.radius_neighbors(Q), strict=True):
         assert_allclose(np.concatenate(part), np.concatenate(reference), rtol=1e-5)
-    check_within(ours.radius_neighbors(Q, sort_results=True), ours, Q, 1.0)
+    check_within(ours.radius_neighbors(Q, sort_results=True), ours, Q, 1.0, by_row=False)
 
 
 @pytest.mark.small

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Partition, Precision
-from .batches import row_batches
+from .batches import stream_batches
+from .pacing import most_exact_queries
 
 
 def nearest_rows(
@@ -26,13 +27,15 @@ def nearest_rows(
 ) -> tuple[Array, Array]:
     """Return the distance from each row of ``X`` to the nearest row of ``Y``, and its number."""
     y = backend.asarray(Y, dtype)
-    if not to_host:
+    most = most_exact_queries(backend, y.shape, metric)
+    if not to_host and len(X) <= most:
         return backend.nearest(backend.asarray(X, dtype), y, metric, precision)
-    distances, numbers = np.empty(len(X), dtype), np.empty(len(X), np.int64)
-    for batch in row_batches(X.shape, dtype):
-        found = backend.nearest(backend.asarray(X[batch], dtype), y, metric, precision)
-        backend.to_numpy(found[0], out=distances[batch])
-        backend.to_numpy(found[1], out=numbers[batch])
+    empty = np.empty if to_host else backend.empty
+    distances, numbers = empty((len(X),), dtype), empty((len(X),), np.int64)
+    for batch, rows in stream_batches(backend, X, dtype, "searching", most):
+        found = backend.nearest(rows, y, metric, precision)
+        _store(backend, found[0], distances, batch, to_host)
+        _store(backend, found[1], numbers, batch, to_host)
     return distances, numbers
 
 
@@ -46,12 +49,13 @@ def labels_of(
     to_host: bool,
 ) -> Array:
     """Return the int32 number of each row's nearest centre, working in the centres' type."""
-    if not to_host:
+    most = most_exact_queries(backend, centres.shape, metric)
+    if not to_host and len(X) <= most:
         return _placed(backend, X, None, centres, metric, precision).labels()
-    labels = np.empty(len(X), np.int32)
-    for batch in row_batches(X.shape, centres.dtype):
-        found = _placed(backend, X[batch], None, centres, metric, precision).labels()
-        backend.to_numpy(found, out=labels[batch])
+    labels = (np.empty if to_host else backend.empty)((len(X),), np.int32)
+    for batch, rows in stream_batches(backend, X, centres.dtype, "labelling", most):
+        found = _placed(backend, rows, None, centres, metric, precision).labels()
+        _store(backend, found, labels, batch, to_host)
     return labels
 
 
@@ -64,12 +68,20 @@ def inertia_of(
     precision: Precision,
 ) -> float:
     """Return the sum of weight times cost to the nearest centre, working in the centres' type."""
-    total = 0.0
-    on_host = isinstance(X, np.ndarray)
-    for batch in row_batches(X.shape, centres.dtype) if on_host else [slice(None)]:
+    total, most = 0.0, most_exact_queries(backend, centres.shape, metric)
+    if not isinstance(X, np.ndarray) and len(X) <= most:
+        return _placed(backend, X, weights, centres, metric, precision).inertia()
+    for batch, rows in stream_batches(backend, X, centres.dtype, "scoring", most):
         part = None if weights is None else weights[batch]
-        total += _placed(backend, X[batch], part, centres, metric, precision).inertia()
+        total += _placed(backend, rows, part, centres, metric, precision).inertia()
     return total
+
+
+def _store(backend: Backend, part: Array, whole: Array, batch: slice, to_host: bool) -> None:
+    if to_host:
+        backend.to_numpy(part, out=whole[batch])
+    else:
+        whole[batch] = part
 
 
 def _placed(

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from .._backends.protocol import Array, Backend
-from .._config import get_setting
+from .._memory_limit import BATCH_SHARE, share_of_limit
 from .._progress import track_rows
-from .pacing import is_one_step
+from .pacing import is_one_step, paced
 
 _BATCH_BYTES = 256 << 20
 """The most that a batch of rows, with its answers, takes in the backend's memory."""
@@ -18,7 +18,7 @@ _BATCH_BYTES = 256 << 20
 
 def batch_size(count: int, row_bytes: int, most_bytes: int = _BATCH_BYTES) -> int:
     """Return the size that cuts ``count`` rows into the fewest batches that fit, about equal."""
-    room = min(most_bytes, (get_setting("memory_limit") or 2 * most_bytes) // 2)
+    room = share_of_limit(BATCH_SHARE, most_bytes)
     n_batches = -(-count // max(1, room // row_bytes))
     return -(-count // n_batches)
 
@@ -35,6 +35,20 @@ def row_batches(
     if stage is not None:
         return track_rows(count, size, stage)
     return (slice(first, first + size) for first in range(0, count, size))
+
+
+def stream_batches(
+    backend: Backend, X: Any, dtype: np.dtype, stage: str, most: int | None = None
+) -> Iterator[tuple[slice, Array]]:
+    """Yield such batches with their rows, which are the backend's until the next is asked for."""
+    count, width = X.shape
+    at_once = 2 if isinstance(X, np.ndarray) else 1  # One is copied while the other is used.
+    size = batch_size(count, at_once * width * dtype.itemsize + 32)
+    size = min(size, most or size)
+    parts = backend.stream(X, dtype, size)
+    for batch in paced(backend, count, size, stage):
+        yield batch, next(parts)
+    next(parts, None)  # which lets the stream end as it would in a loop
 
 
 def query_bytes(width: int, dtype: np.dtype, k: int) -> int:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backends.protocol import Array, Backend, Metric, Precision
+from .._backends.protocol import Array, Backend, HostRows, Metric, Precision
+from .assignment import nearest_rows
+from .residence import admit
 
 
 class Outliers(NamedTuple):
@@ -22,7 +24,7 @@ class Outliers(NamedTuple):
 
 
 class Dataset:
-    """Weighted rows in a backend's memory, with their `Partition`.
+    """Weighted rows, as an `Array` or `HostRows`, with their `Partition`.
 
     ``weights`` are on the host, not negative and not all zero. None stands for ones. Raises
     `BadValueError` if the rows are not finite.
@@ -47,6 +49,11 @@ class Dataset:
         return len(self.rows)
 
     @property
+    def source(self) -> Any:
+        """The array that holds the rows."""
+        return self.rows.array if isinstance(self.rows, HostRows) else self.rows
+
+    @property
     def is_spherical(self) -> bool:
         return self.metric.name == "cosine"
 
@@ -65,9 +72,11 @@ class Dataset:
         if self.weights is not None:
             distances[self.weights == 0] = 0
         if self.is_spherical:
-            origin = backend.asarray(np.zeros((1, rows.shape[1])), rows.dtype)
-            lengths = backend.nearest(rows, origin, Metric("euclidean"), "exact")[0]
-            is_zero = backend.to_numpy(lengths) == 0
+            origin, plain = np.zeros((1, rows.shape[1])), Metric("euclidean")
+            found = nearest_rows(
+                backend, self.source, origin, rows.dtype, plain, "exact", to_host=True
+            )
+            is_zero = found[0] == 0
             distances[is_zero | (distances <= 4 * np.finfo(rows.dtype).eps)] = 0
         return distances
 
@@ -98,7 +107,10 @@ class Dataset:
         weights = self.weights[numbers] if weighted and self.weights is not None else None
         if weights is not None and not weights.any():
             weights = None
-        rows = self.backend.take(self.rows, numbers)
+        if isinstance(self.rows, HostRows):
+            rows = admit(self.backend, self.source[numbers], self.rows.dtype)
+        else:
+            rows = self.backend.take(self.rows, numbers)
         return Dataset(self.backend, rows, weights, self.metric, self.precision)
 
     def as_centres(self, points: np.ndarray) -> np.ndarray:

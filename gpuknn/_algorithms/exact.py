@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._backends.protocol import Array, Backend, ExactIndex, Precision
+from .._backends.protocol import Array, Backend, ExactIndex, HostRows, Precision
+from .._memory_limit import BATCH_SHARE, share_of_limit
 from .batches import query_bytes, search_in_batches
 from .pacing import FEW_QUERIES, most_exact_queries
 
@@ -30,7 +31,9 @@ def kneighbors(
     arrays if ``to_host``, and otherwise in the backend's.
     """
     source = index.rows if queries is None else queries
-    size = max(1, _BATCH_BYTES // query_bytes(source.shape[1], dtype, k))
+    answers = 3 if isinstance(index.rows, HostRows) else 1  # so far, in one part, and in both
+    room = share_of_limit(BATCH_SHARE, _BATCH_BYTES)
+    size = max(1, room // query_bytes(source.shape[1], dtype, answers * k))
     if source.shape[0] > FEW_QUERIES:
         size = min(size, most_exact_queries(backend, index.rows.shape, index.metric))
     if size > 256:

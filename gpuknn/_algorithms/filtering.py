@@ -58,10 +58,20 @@ def search_allowed(
     return search
 
 
-def widened_probes(n_probes: int, n_lists: int, n_rows: int, n_allowed: int) -> tuple[int, int]:
-    """Return the lists to probe for as many allowed rows as usual, and the fewest to accept."""
-    wider = min(math.ceil(n_probes * n_rows / n_allowed - 0.1), n_lists)
-    return wider, wider * n_allowed // (2 * n_lists)
+def widened_scan(
+    n_probes: int, n_candidates: int | None, n_lists: int, n_rows: int, n_allowed: int
+) -> tuple[int, int | None, int]:
+    """Return the lists to probe, the rows to measure, and the fewest allowed ones to accept.
+
+    A query far from the allowed rows is harder, as their distances differ less. So there is a
+    margin, which grows to a factor of 2 until as many rows are excluded as a query usually scans.
+    """
+    margin = 1 + min(1.0, (n_rows - n_allowed) * n_lists / (n_probes * n_rows))
+    wider = math.ceil(n_probes * margin * n_rows / n_allowed - 0.1)
+    wider = min(wider, n_lists)
+    if n_candidates is not None:
+        n_candidates = min(round(n_candidates * margin), n_allowed)
+    return wider, n_candidates, 3 * wider * n_allowed // (4 * n_lists)
 
 
 def widened_walk(itopk_size: int, n_rows: int, n_allowed: int) -> tuple[int, int]:
@@ -81,7 +91,7 @@ class Effort(NamedTuple):
     n_scored: int
     """The rows that it scores."""
     n_steps: int = 0
-    """The steps of a walk, each of which waits for the one before."""
+    """The lists that it probes, or the steps of its walk."""
 
 
 class _Rates(NamedTuple):
@@ -94,8 +104,8 @@ class _Rates(NamedTuple):
     """To read or decode it, once for all the queries that score it."""
     score: dict[str, float]
     """To score it for a query."""
-    step: float
-    """For a step of a walk."""
+    step: dict[str, float]
+    """For each of `Effort.n_steps`, however few the queries are."""
     setup: float
     """For a whole search of the allowed rows alone, beyond what any search takes."""
 
@@ -105,15 +115,15 @@ _GPU = _Rates(
     gather_from_host=9e-5,
     read={"rows": 1.2e-6, "lists": 1e-6, "graph": 0.0},
     score={"rows": 3.5e-9, "lists": 2.5e-8, "graph": 3e-7},
-    step=1.5,
+    step={"rows": 0.0, "lists": 0.0, "graph": 1.5},
     setup=50.0,
 )
 _CPU = _Rates(
     gather=2e-3,
     gather_from_host=2e-3,
     read={"rows": 5e-4, "lists": 4e-3, "graph": 0.0},
-    score={"rows": 3e-5, "lists": 1e-4, "graph": 3e-4},
-    step=0.0,
+    score={"rows": 5e-5, "lists": 3e-4, "graph": 1.5e-3},
+    step={"rows": 0.0, "lists": 200.0, "graph": 0.0},
     setup=0.0,
 )
 _LEAST_WIDTH = 32
@@ -135,4 +145,4 @@ def exact_is_cheaper(
     gather = rates.gather_from_host if from_host else rates.gather
     exact = rates.setup + width * n_allowed * (gather + n_queries * rates.score["rows"])
     values = min(scored, n_rows) * rates.read[effort.kind] + scored * rates.score[effort.kind]
-    return exact <= effort.n_steps * rates.step + width * values
+    return exact <= effort.n_steps * rates.step[effort.kind] + width * values

@@ -24,6 +24,13 @@ class Recipe(NamedTuple):
     compression: WantedKind
 
 
+def row_bytes_to_build(width: int, dtype: np.dtype, recipe: Recipe) -> int:
+    """Return the most that a build holds for each row at one time, besides its workspace."""
+    halves, line = 2 * width + 32, 4 * recipe.intermediate_degree
+    # While the rows are put into lists, while those are searched, and while edges are reversed.
+    return width * dtype.itemsize + max(2 * halves, halves + line, line + 12 * recipe.degree + 16)
+
+
 def build_graph(
     backend: Backend,
     vectors: Array,

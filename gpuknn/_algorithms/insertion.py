@@ -52,7 +52,8 @@ def _insert_stage(
     n_rows, n_old = len(vectors), len(parts.vectors)
     split = Split(n_rows - n_old, random_state)
     if parts.edges.shape[1]:
-        edges = backend.extend_graph(parts.edges, _new_lines(backend, graph, parts, vectors))
+        lines = _new_lines(backend, graph, parts, vectors)
+        edges = backend.extend_graph(vectors, parts.compression.space.metric, parts.edges, lines)
         entries = even_entries(n_rows, split, n_old)
     else:  # With no edges, a row can only be found as an entry.
         edges, entries = backend.empty((n_rows, 0), np.int32), np.arange(n_old, n_rows)

@@ -9,8 +9,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Codes, Lists, Quantiser
-from .batches import row_batches
+from .batches import row_batches, stream_batches
 from .joined import JoinedRows
+from .residence import fits
 from .space import rows_of
 
 Store: TypeAlias = Literal["device", "host"] | None
@@ -20,6 +21,21 @@ Store: TypeAlias = Literal["device", "host"] | None
 def fewest_candidates(k: int) -> int:
     """Return enough candidates to make up for a ranking in fp16, which swaps a few rows."""
     return k + max(8, k // 4)
+
+
+def listed_bytes(quantiser: Quantiser) -> int:
+    """Return what a row with product codes takes in the lists."""
+    return -(-quantiser.space.parts * quantiser.bits // 32) * 4 + 8
+
+
+def choose_store(
+    backend: Backend, quantiser: Quantiser, X: Any, dtype: np.dtype, store: Store
+) -> Store:
+    """Return ``"host"`` for rows that come from there and do not fit beside their product codes."""
+    if store != "device" or not quantiser.bits or not isinstance(X, np.ndarray):
+        return store
+    size = len(X) * (X.shape[1] * dtype.itemsize + 2 * listed_bytes(quantiser))
+    return store if fits(backend, size) else "host"
 
 
 def fill_lists(
@@ -37,13 +53,14 @@ def fill_lists(
     """
     coder = backend.coder(quantiser)
     vectors = None if store is None else _allocate(backend, X.shape, dtype, store)
-    encoded = []
-    for batch in row_batches(X.shape, dtype):
-        rows = backend.asarray(X[batch], dtype)
+    # Arranging holds the codes twice, unless one copy waits on the host.
+    encoded, spills = [], quantiser.bits and not fits(backend, 3 * len(X) * listed_bytes(quantiser))
+    for batch, rows in stream_batches(backend, X, dtype, "encoding"):
         if vectors is not None:
             _keep(backend, rows, vectors, batch, store)
-        encoded.append(coder.encode(rows, None if labels is None else labels[batch]))
-        del rows  # before the next batch is allocated
+        codes = coder.encode(rows, None if labels is None else labels[batch])
+        encoded.append(Codes(*map(backend.to_numpy, codes)) if spills else codes)
+    del rows, codes
     return coder.arrange(encoded, vectors), vectors
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Precision
-from .._config import get_setting
+from .._memory_limit import BATCH_SHARE, share_of_limit
 from .._progress import Stage
 from .pacing import most_exact_queries
 
@@ -47,7 +47,7 @@ def distance_matrix(
     if not to_host and count <= most:
         return tile(0, count)
     distances = (np.empty if to_host else backend.empty)((count, len(Y)), dtype)
-    room = min(_TILE_BYTES, (get_setting("memory_limit") or 2 * _TILE_BYTES) // 2)
+    room = share_of_limit(BATCH_SHARE, _TILE_BYTES)
     size = min(count, most, max(1, room // ((len(Y) + width) * dtype.itemsize)))
     with Stage("measuring", count) as stage:
         while (first := stage.done) < count:

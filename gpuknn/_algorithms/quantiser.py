@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Quantiser, Space
-from .._config import get_setting
+from .._memory_limit import BATCH_SHARE, share_of_limit
 from .._progress import Stage, track
 from .balanced import balanced_kmeans
 from .batches import row_batches
@@ -98,7 +98,7 @@ def _train_space(
 
 def _sample_size(layout: Layout, space: Space) -> int:
     wanted = max(_ROWS_PER_LIST * layout.n_lists, _ROWS_FOR_CODEBOOKS if layout.bits else 0)
-    room = min(_SAMPLE_BYTES, (get_setting("memory_limit") or 2 * _SAMPLE_BYTES) // 2)
+    room = share_of_limit(BATCH_SHARE, _SAMPLE_BYTES)
     least = _LEAST_ROWS_PER_CENTRE * max(layout.n_lists, 2**layout.bits)
     return max(least, min(wanted, room // (4 * space.columns)))
 

@@ -9,7 +9,9 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend, ExactIndex, Within
 from .._host_memory import available_bytes
+from .._progress import Stage
 from .batches import batch_size, query_bytes
+from .pacing import FEW_QUERIES, most_exact_queries
 
 _SAFE_BYTES = 256 << 20
 """A result that cannot be larger is neither estimated nor checked."""
@@ -26,6 +28,7 @@ def radius_neighbors(
     radius: float | np.ndarray,
     numbers: Array | None,
     *,
+    by_row: bool,
     to_host: bool,
 ) -> Within:
     """Return the rows within ``radius`` of each query, by their ``numbers`` if there are any.
@@ -48,29 +51,37 @@ def radius_neighbors(
         size = batch_size(count, query_bytes(width, dtype, expected))
     else:
         size = batch_size(count, query_bytes(width, dtype, 0))
+    if size > FEW_QUERIES:  # A GPU counts the rows, and then lists them.
+        size = min(size, most_exact_queries(backend, index.rows.shape, index.metric) // 2)
 
     parts: list[Within] = []
     first = held = 0
-    while first < count:
-        batch = backend.asarray(source if size >= count else source[first : first + size], dtype)
-        reach = widest if radii is None else float(radii[first : first + size].max())
-        try:
-            part = backend.within(index, batch, reach, first if queries is None else None)
-        except MemoryError as error:
-            if len(batch) == 1 or not to_host:
-                raise MemoryError(f"The result does not fit. {_ADVICE} {error}") from None
-            size = len(batch) // 2  # These queries find more than the sample did.
-            continue
-        if numbers is not None and len(part.indices):
-            part = part._replace(indices=backend.look_up(numbers, part.indices))
-        if to_host:
-            part = _to_host(backend, part)
-        if radii is not None:
-            part = _cut(part, radii[first : first + size])
-        parts.append(part)
-        first, held = first + size, held + len(part.indices)
-        if first < count and to_host:
-            _check_room(backend, held + len(part.indices), held, entry_bytes, to_host)
+    with Stage("searching", count) as stage:
+        while first < count:
+            batch = backend.asarray(
+                source if size >= count else source[first : first + size], dtype
+            )
+            reach = widest if radii is None else float(radii[first : first + size].max())
+            try:
+                part = backend.within(
+                    index, batch, reach, first if queries is None else None, by_row
+                )
+            except MemoryError as error:
+                if len(batch) == 1 or not to_host:
+                    raise MemoryError(f"The result does not fit. {_ADVICE} {error}") from None
+                size = len(batch) // 2  # These queries find more than the sample did.
+                continue
+            if numbers is not None and len(part.indices):
+                part = part._replace(indices=backend.look_up(numbers, part.indices))
+            if to_host:
+                part = _to_host(backend, part)
+            if radii is not None:
+                part = _cut(part, radii[first : first + size])
+            parts.append(part)
+            stage.advance(len(batch))
+            first, held = first + size, held + len(part.indices)
+            if first < count and to_host:
+                _check_room(backend, held + len(part.indices), held, entry_bytes, to_host)
     return join(parts, np.empty if to_host else backend.empty)
 
 
@@ -89,12 +100,6 @@ def join(parts: list[Within], empty: Any = np.empty) -> Within:
     return Within(starts, distances, indices)
 
 
-def in_row_order(found: Within) -> Within:
-    """Sort each query's rows by their numbers, on the host."""
-    order = np.lexsort((found.indices, _queries_of(found)))
-    return Within(found.starts, found.distances[order], found.indices[order])
-
-
 def _sample(queries: Any, index: ExactIndex) -> Any:
     """Return a view of evenly spaced queries, too few to take long."""
     most = min(_MOST_SAMPLED, max(4, _MOST_SAMPLED_PAIRS // len(index.rows)))
@@ -107,18 +112,14 @@ def _check_room(backend: Backend, entries: int, held: int, entry_bytes: int, to_
     size = entries * entry_bytes
     if size <= _SAFE_BYTES:
         return
-    if to_host or backend.name == "cpu":
-        # The system may grant such arrays, and kill the process only as they fill.
-        free = available_bytes()
-        if free is None or size <= (room := free + held * entry_bytes):
-            return
-        limit = f"this process has {room / 2**30:,.1f} GiB of memory available"
-    else:
-        try:
-            backend.empty((size,), np.uint8)
-            return
-        except MemoryError:
-            limit = f"{backend.name} has less free (with NumPy queries they go to the host)"
+    # The system may grant host arrays, and kill the process only as they fill.
+    on_host = to_host or backend.name == "cpu"
+    free = available_bytes() if on_host else backend.free_bytes()
+    if free is None or size <= (room := free + held * entry_bytes):
+        return
+    limit = f"{'this process' if on_host else backend.name} has {room / 2**30:,.1f} GiB available"
+    if not on_host:
+        limit += " (with NumPy queries they go to the host)"
     raise MemoryError(
         f"This radius holds about {entries:,} neighbours or more, which take "
         f"{size / 2**30:,.1f} GiB, and {limit}. {_ADVICE}"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric
-from .batches import row_batches
+from .batches import stream_batches
 
 _TIE = 4
 """Distances this many rounding errors apart are equal."""
@@ -59,8 +59,8 @@ def find_truths(
     If the queries are rows of ``X``, ``own`` has their numbers, and they do not find themselves.
     """
     nearest: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-    for batch in row_batches(X.shape, dtype):
-        index = backend.prepare(backend.asarray(X[batch], dtype), metric)
+    for batch, rows in stream_batches(backend, X, dtype, "finding true neighbours"):
+        index = backend.prepare(rows, metric)
         for k, count in counts.items():
             kept = k + k // 4 + 8
             found = backend.knn(index, queries[:count], min(kept, len(index.rows)), "exact")

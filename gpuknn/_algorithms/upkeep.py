@@ -9,11 +9,10 @@ import numpy as np
 
 from .calibration import Schedule, setting_at
 
-_RETRAIN_AT = 4
 _RECALIBRATE_AT = 1.25
-_TOLERANCE = 0.02
+_TOLERANCE = 0.015
 """How much less recall new rows may have than the others."""
-_STANDARD_ERRORS = 2.5
+_STANDARD_ERRORS = 2.0
 
 
 class History(NamedTuple):
@@ -30,9 +29,9 @@ class History(NamedTuple):
     n_floor: int = 0
     """The rows that they were for."""
 
-    def is_outgrown(self, n_rows: int) -> bool:
-        """Whether so many rows call for other sizes, and for training anew."""
-        return _factor(self.n_trained, n_rows) >= _RETRAIN_AT
+    def is_outgrown(self, n_rows: int, factor: float) -> bool:
+        """Whether so many rows are this many times more, or fewer, than were trained for."""
+        return _factor(self.n_trained, n_rows) >= factor
 
     def is_stale(self, n_rows: int) -> bool:
         """Whether so many rows call for other search settings."""

@@ -10,10 +10,10 @@ from .._backends.protocol import MOST_DEGREE
 from .._metrics import METRIC_NAMES
 from ..cluster._base import _FORMAT as _KMEANS_FORMAT
 from .check_structures import Rows, check_format, check_graph, check_lists, check_rows
+from .check_updates import check_schedule
 from .delegated import check_delegate
-from .fields import FLOATS, REALS, Fields, is_integer
+from .fields import FLOATS, REALS, Fields
 
-_MOST_COUNT = 2**31 - 1
 _INDEX_METRICS = ("cosine", "euclidean", "inner_product", "sqeuclidean")
 
 
@@ -46,7 +46,7 @@ def check_minibatch(state: Fields) -> None:
 
 
 def check_nearest_neighbors(state: Fields) -> None:
-    _check_exact(state)
+    _check_exact(state, can_change=True)
 
 
 def check_transformer(state: Fields) -> None:
@@ -114,11 +114,12 @@ def _check_output_config(state: Fields) -> None:
                 config.instance("transform", str)
 
 
-def _check_exact(state: Fields) -> Rows:
+def _check_exact(state: Fields, *, can_change: bool = False) -> Rows:
     if "_delegate" in state:
         check_delegate(state, "_delegate", rows := _check_neighbors(state, None))
     else:
-        check_rows(state, "_fitted", rows := _check_neighbors(state, METRIC_NAMES))
+        rows = _check_neighbors(state, METRIC_NAMES)._replace(can_change=can_change)
+        check_rows(state, "_fitted", rows)
     return rows
 
 
@@ -137,22 +138,5 @@ def _check_index(state: Fields, knobs: Collection[str]) -> Rows:
     state.integer("_n_features_out", rows.size, rows.size)
     if not state.is_none("recall_"):
         state.real("recall_", 0, 1)
-    if not len(state.numbers("_held_out", [np.int32, np.int64], (None,), rows.size)):
-        raise state.error("_held_out", "must not be empty")
-    _check_schedule(state, knobs)
-    return rows
-
-
-def _check_schedule(state: Fields, knobs: Collection[str]) -> None:
-    """A `Schedule` starts at k=1, and sets the same knobs at every level."""
-    schedule = state.instance("_schedule", dict)
-    levels = list(schedule)
-    if not all(is_integer(level) and 1 <= level <= _MOST_COUNT for level in levels):
-        raise state.error("_schedule", "must have numbers of neighbours for keys")
-    if levels and (levels[0] != 1 or levels != sorted(levels)):
-        raise state.error("_schedule", "must ascend from k=1")
-    for level in levels:
-        with Fields(schedule[level], state.name(f"_schedule[{level}]")) as setting:
-            for knob in knobs:
-                if knob in schedule[1]:
-                    setting.integer(knob, 1, _MOST_COUNT)
+    check_schedule(state, "_schedule", knobs)
+    return rows._replace(can_change=True, knobs=knobs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from .._backends.protocol import MOST_DEGREE, Metric, Quantiser, Space
 from .._metrics import check_width, resolve_metric
 from ..neighbors._fitted import _FORMAT
+from .check_updates import check_changes, check_history, count_slots
 from .errors import UnreadableError
 from .fields import FLOATS, Fields
 from .tree import Record
@@ -27,6 +28,10 @@ class Rows(NamedTuple):
     size: int
     width: int
     metric: str
+    can_change: bool = False
+    """Whether it has ``add`` and ``remove``."""
+    knobs: Collection[str] = ()
+    """Those that it calibrates."""
 
 
 def check_format(state: Fields, key: str, newest: int) -> None:
@@ -47,11 +52,16 @@ def open_record(owner: Fields, key: str, name: str) -> Fields:
 
 
 @contextmanager
-def _fitted(owner: Fields, key: str, name: str, rows: Rows) -> Iterator[tuple[Fields, Metric]]:
-    """Open the state of a `Fitted` of the class ``name``, and check what they all have."""
+def _fitted(owner: Fields, key: str, name: str, rows: Rows) -> Iterator[tuple[Fields, Metric, int]]:
+    """Check what every `Fitted` has, and give its state, its metric and its number of slots."""
     with open_record(owner, key, name) as state:
         check_format(state, "format", _FORMAT)
-        yield state, _check_metric(state, rows)
+        size = count_slots(state, rows.size) if rows.can_change else rows.size
+        if rows.knobs:
+            check_history(state, rows.knobs)
+            if not len(owner.numbers("_held_out", [np.int32, np.int64], (None,), size)):
+                raise owner.error("_held_out", "must not be empty")
+        yield state, _check_metric(state, rows), size
 
 
 def _check_metric(state: Fields, rows: Rows) -> Metric:
@@ -71,35 +81,39 @@ def _check_metric(state: Fields, rows: Rows) -> Metric:
 
 def check_rows(owner: Fields, key: str, rows: Rows) -> None:
     """Check a `FittedRows`."""
-    with _fitted(owner, key, "FittedRows", rows) as (state, metric):
+    with _fitted(owner, key, "FittedRows", rows) as (state, metric, size):
         least = 0 if metric.takes_distributions else -math.inf
-        state.array("rows", FLOATS, (rows.size, rows.width), least=least)
+        dtype = state.array("rows", FLOATS, (size, rows.width), least=least).dtype
+        if rows.can_change:
+            check_changes(state, rows.size, rows.width, [dtype], least)
 
 
 def check_lists(owner: Fields, key: str, rows: Rows, n_lists: int, *, has_codes: bool) -> None:
     """Check a `FittedLists`, of product codes or else of flat lists."""
-    with _fitted(owner, key, "FittedLists", rows) as (state, metric):
+    with _fitted(owner, key, "FittedLists", rows) as (state, metric, size):
         space = _check_space(state, metric, rows.width, has_codes=has_codes)
         quantiser = _check_quantiser(state, space, n_lists, has_codes=has_codes)
         with state.section("codes") as codes:
-            codes.numbers("labels", [np.int32], (rows.size,), n_lists)
-            codes.array("codes", [np.uint8], (rows.size, -(-space.parts * quantiser.bits // 8)))
-            codes.array("norms", [np.float32], (rows.size,), least=0)
+            codes.numbers("labels", [np.int32], (size,), n_lists)
+            codes.array("codes", [np.uint8], (size, -(-space.parts * quantiser.bits // 8)))
+            codes.array("norms", [np.float32], (size,), least=0)
         dtypes = _check_dtype(state)
         if state.choice("store", ["device", "host", None] if has_codes else ["device"]) is None:
             state.choice("vectors", [None])
         else:
-            state.array("vectors", dtypes, (rows.size, rows.width))
+            dtypes = [state.array("vectors", dtypes, (size, rows.width)).dtype.name]
+        check_changes(state, rows.size, rows.width, dtypes[-1:])
 
 
 def check_graph(owner: Fields, key: str, rows: Rows, degree: int) -> None:
     """Check a `FittedGraph`."""
-    with _fitted(owner, key, "FittedGraph", rows) as (state, metric):
-        state.array("vectors", _check_dtype(state), (rows.size, rows.width))
-        if not min(1, rows.size - 1) <= degree <= min(MOST_DEGREE, rows.size - 1):
-            raise state.error("edges", f"cannot be {degree} for each of {rows.size} rows")
-        state.numbers("edges", [np.int32], (rows.size, degree), rows.size)
-        entries = state.numbers("entries", [np.int64], (None,), rows.size)
+    with _fitted(owner, key, "FittedGraph", rows) as (state, metric, size):
+        dtype = state.array("vectors", _check_dtype(state), (size, rows.width)).dtype
+        check_changes(state, rows.size, rows.width, [dtype])
+        if not min(1, size - 1) <= degree <= min(MOST_DEGREE, size - 1):
+            raise state.error("edges", f"cannot be {degree} for each of {size} rows")
+        state.numbers("edges", [np.int32], (size, degree), size)
+        entries = state.numbers("entries", [np.int64], (None,), size)
         if not len(entries) or (np.diff(entries) <= 0).any():
             raise state.error("entries", "must be one or more rows, ascending")
         with state.section("compression") as compression:

@@ -248,7 +248,7 @@ class BaseKMeans(
         def given(data: Dataset, count: int, random_state: np.random.RandomState) -> np.ndarray:
             if not callable(init):
                 return check_start(init, data, count)
-            rows = deliver(data.backend, data.rows, origin)
+            rows = deliver(data.backend, data.source, origin)
             return check_start(init(rows, count, random_state=random_state), data, count)
 
         return given

@@ -11,6 +11,7 @@ from sklearn.utils import check_array
 from .. import _parameters as rules
 from .._algorithms.dataset import Dataset
 from .._algorithms.lloyd import Clusterable
+from .._algorithms.residence import admit
 from .._backends.protocol import Array, Backend, BadValueError, Metric
 from .._config import resolve_precision
 from .._interchange import Origin, on_host
@@ -33,9 +34,9 @@ def load_dataset(
     precision: str | None,
     owner: str | None,
 ) -> Dataset:
-    """Bring a checked matrix to the backend, with no copy if it is there, and check its values."""
+    """Bring a matrix to the backend, unless it is there or too large, and check its values."""
     weights = check_weights(sample_weight, len(X))
-    rows = backend.asarray(X, dtype)
+    rows = admit(backend, X, dtype)
     try:
         return Dataset(backend, rows, weights, metric, resolve_precision(precision))
     except BadValueError as error:

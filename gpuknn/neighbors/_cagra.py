@@ -10,11 +10,12 @@ from .. import _parameters as rules
 from .._algorithms.calibration import Knob, Setting, setting_at
 from .._algorithms.compression import candidates_for
 from .._algorithms.filtering import Effort, Search, widened_walk
-from .._algorithms.graph import Recipe, build_graph
+from .._algorithms.graph import Recipe, build_graph, row_bytes_to_build
 from .._algorithms.insertion import insert_rows
 from .._algorithms.ivf import Store
 from .._algorithms.joined import JoinedRows
 from .._algorithms.knn_graph import BuildAlgo, choose_build_algo
+from .._algorithms.residence import fits, resident_room
 from .._algorithms.sampling import Split
 from .._algorithms.stand_ins import stand_in_queries
 from .._backends.protocol import MOST_DEGREE, Array, Backend, Graph, Metric, Subset, Walk
@@ -23,6 +24,8 @@ from .._validation import storage_dtype, working_dtype
 from ._fitted_graph import FittedGraph
 from ._growing import GrowingIndex
 from ._index import BaseIndex, Rules
+
+_LEAST_USEFUL_DEGREE = 8
 
 
 class CAGRAIndex(GrowingIndex):
@@ -89,7 +92,7 @@ class CAGRAIndex(GrowingIndex):
     itopk_size_ : int
         The rows that a query for ``n_neighbors`` keeps in hand.
     recall_ : float or None
-        The recall that was last measured, by `fit` or `tune`.
+        The recall that was last measured, by `fit`, `tune` or an update.
     device_ : str
         ``"cpu"`` or ``"cuda:N"``.
     effective_metric_ : str
@@ -119,6 +122,7 @@ class CAGRAIndex(GrowingIndex):
     """
 
     _recall_knob = "itopk_size"
+    _outgrown_at = 1.5  # A thin graph that doubles by insertion loses about 0.01 of recall.
     _rules: ClassVar[Rules] = BaseIndex._rules | {
         "graph_degree": (rules.int_between(1, MOST_DEGREE),),
         "intermediate_graph_degree": (rules.int_between(1, MOST_DEGREE),),
@@ -220,6 +224,7 @@ class CAGRAIndex(GrowingIndex):
         )
         degrees = self.graph_degree_, self.intermediate_graph_degree_
         recipe = Recipe(*degrees, self.build_algo_, self.compression)
+        _check_room(backend, X, recipe)
         is_joined = isinstance(X, JoinedRows)
         vectors = X.copy() if is_joined else backend.asarray(X, storage_dtype(X), copy=True)
         built = build_graph(backend, vectors, metric, recipe, split, random_state)
@@ -295,3 +300,30 @@ class CAGRAIndex(GrowingIndex):
         walk = self._walk(self._fitted, k, tuned)._replace(falls_back=True)
         distances, indices = map(backend.to_numpy, graph.search(queries, k, walk, hidden))
         return distances, indices
+
+
+def _check_room(backend: Backend, X: Any, recipe: Recipe) -> None:
+    """Raise MemoryError, with what would fit, if a build does not."""
+    (n_rows, width), dtype = X.shape, storage_dtype(X)
+    each = row_bytes_to_build(width, dtype, recipe)
+    if fits(backend, n_rows * each):
+        return
+    room = resident_room(backend) or 0
+    remedies = [f"At most {room // each:,} such rows would fit"]
+    for degree in (recipe.degree >> halvings for halvings in (1, 2, 3)):
+        thinner = recipe._replace(degree=degree, intermediate_degree=2 * degree)
+        if (
+            degree >= _LEAST_USEFUL_DEGREE
+            and n_rows * row_bytes_to_build(width, dtype, thinner) <= room
+        ):
+            remedies.append(
+                f"or all with graph_degree={degree} and intermediate_graph_degree={2 * degree}"
+            )
+            break
+    raise MemoryError(
+        f"CAGRAIndex needs {n_rows * each:,} bytes on {backend.name} to build a graph of "
+        f"{n_rows:,} rows, and the free memory and memory_limit leave it {room:,}. "
+        f"{', '.join(remedies)}. "
+        "IVFPQIndex and NearestNeighbors take rows that stay on the host, and "
+        "gpuknn.dask.ShardedIndex spreads a graph over several GPUs."
+    )

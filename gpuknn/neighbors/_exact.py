@@ -16,11 +16,13 @@ from .. import _parameters as rules
 from .._algorithms import exact
 from .._algorithms.filtering import Effort, Search
 from .._algorithms.pacing import most_exact_queries
+from .._algorithms.residence import admit
 from .._backends.protocol import (
     Array,
     Backend,
     BadValueError,
     ExactIndex,
+    HostRows,
     Metric,
     Precision,
     Subset,
@@ -28,6 +30,7 @@ from .._backends.protocol import (
 from .._config import resolve_precision
 from .._devices import select_backend
 from .._interchange import Origin, origin_of
+from .._memory_limit import holding
 from .._metrics import METRIC_RULES, check_width, resolve_metric
 from .._persistence import SaveMixin
 from .._validation import check_rows, dense_batches, forget, reworded, working_dtype
@@ -77,7 +80,7 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
             check_width(metric, X.shape[1])
             dtype = working_dtype(X)
             try:
-                index = backend.prepare(backend.asarray(X, dtype, copy=True), metric)
+                index = backend.prepare(admit(backend, X, dtype, copy=True), metric)
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, metric) from None
         self._fitted = FittedRows(backend, index, origin)
@@ -153,7 +156,7 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
         fitted = self._fitted
         backend, index = fitted.placed(self._backend_after_pickle)
         origin = fitted.origin if X is None else origin_of(X)
-        with backend.scope(X):
+        with backend.scope(X), holding(fitted.device_bytes):
             if X is None:
                 dtype = index.rows.dtype
             else:
@@ -185,8 +188,8 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
 
 def _plan(
     backend: Backend, index: ExactIndex, precision: Precision, k: int, allowed: Subset | None
-) -> tuple[Search, Effort]:
-    effort = Effort("rows", len(index.rows))
+) -> tuple[Search, Effort | None]:
+    effort = None if isinstance(index.rows, HostRows) else Effort("rows", len(index.rows))
     return lambda queries: backend.knn(index, queries, k, precision, allowed), effort
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from .._algorithms.changes import Changes, prepared_bytes
 from .._algorithms.ivf import Store
 from .._algorithms.joined import Piece
+from .._algorithms.residence import admit
 from .._algorithms.upkeep import History
-from .._backends.protocol import Backend, ExactIndex, Metric, Quantiser, Space
+from .._backends.protocol import Backend, ExactIndex, HostRows, Metric, Quantiser, Space
 from .._interchange import HOST, Origin
 from .._validation import storage_dtype, working_dtype
 
@@ -108,6 +109,12 @@ class Fitted(ABC, Generic[Structure]):
         held = (part.nbytes for part in (self.vectors, self.changes) if part is not None)
         return int(sum(held)) + self._structure_bytes(self._placed[1])
 
+    def device_bytes(self) -> int:
+        """Return those of them that are in the backend's own memory."""
+        return self.nbytes - (
+            0 if self.vectors is None or self.store == "device" else self.vectors.nbytes
+        )
+
     def all_changes(self) -> Changes:
         """Return the changes, even if there are none."""
         return self.changes or Changes.none(self.n_slots)
@@ -125,6 +132,8 @@ class Fitted(ABC, Generic[Structure]):
         return pieces
 
     def _on_host(self, array: Any) -> np.ndarray:
+        if isinstance(array, HostRows):
+            return np.asarray(array.array, array.dtype)
         if self._placed is None or isinstance(array, np.ndarray):
             return np.asarray(array)
         if not array.size:
@@ -166,14 +175,18 @@ class FittedRows(Fitted[ExactIndex]):
 
     @property
     def tail_share(self) -> float:
-        """A tail is searched as fast as the other rows are."""
-        return 1 / 8
+        """A tail is searched as fast as the other rows are, but must fit on the device."""
+        return 1 / 8 if self.store == "device" else 1 / 128
 
     def dtype_to_store(self, X: Any) -> np.dtype:
         return working_dtype(X)
 
     def _hold(self, rows: Any) -> None:
         self.vectors, self.n_slots, self.dtype = rows, len(rows), rows.dtype
+        self.store = "host" if isinstance(rows, HostRows) else "device"
+
+    def source(self) -> Any:
+        return self.vectors.array if self.store == "host" else self.vectors
 
     def _structure_bytes(self, structure: ExactIndex) -> int:
         return prepared_bytes(structure)
@@ -184,7 +197,7 @@ class FittedRows(Fitted[ExactIndex]):
             return self._on_host(self.vectors)
 
     def _place(self, backend: Backend) -> ExactIndex:
-        index = backend.prepare(backend.asarray(self.vectors, self.vectors.dtype), self.metric)
+        index = backend.prepare(admit(backend, self.vectors, self.vectors.dtype), self.metric)
         self._hold(index.rows)
         return index
 

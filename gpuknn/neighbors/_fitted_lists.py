@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._algorithms.ivf import DecodedRows, Store, restore_lists
-from .._backends.protocol import Array, Backend, Codes, Lists, Quantiser, Space
+from .._backends.protocol import Array, Backend, Codes, Lists, Quantiser, Space, Subset
 from .._devices import select_backend
 from .._interchange import Origin
 from ._fitted import Fitted, fields_after_first
@@ -15,6 +15,8 @@ from ._fitted import Fitted, fields_after_first
 
 class FittedLists(Fitted[Lists]):
     """A quantiser, the rows that it has encoded, and their vectors if those are kept."""
+
+    _every_slot: Subset | None = None
 
     def __init__(
         self,
@@ -53,6 +55,19 @@ class FittedLists(Fitted[Lists]):
             return sizes + self._count(
                 coder.encode(self._on_host(tail.rows)).labels[recent.live_mask()]
             )
+
+    def has_hollow_lists(self) -> bool:
+        """Whether rows have been dropped, and some lists have under half of the usual number."""
+        if self.changes is None or self.changes.main.numbers is None:
+            return False
+        return bool(2 * self.lists.sizes.min() * len(self.lists.sizes) < self.n_slots)
+
+    def every_slot(self) -> Subset:
+        """Return all the slots as a subset, once placed."""
+        assert self._placed is not None
+        if self._every_slot is None:
+            self._every_slot = self._placed[0].subset(np.ones(self.n_slots, bool))
+        return self._every_slot
 
     def source(self) -> Any:
         """Return the vectors, or else the decoded rows."""

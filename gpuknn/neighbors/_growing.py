@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from typing import ClassVar
 
 import numpy as np
 from sklearn.utils import check_random_state
@@ -24,6 +25,9 @@ _SURELY_FOUND = 0.98
 
 class GrowingIndex(BaseIndex):
     """An index that extends its structure while that suits the rows, and otherwise builds anew."""
+
+    _outgrown_at: ClassVar[float]
+    """The factor by which the rows may grow or shrink before it is built anew."""
 
     @abstractmethod
     def _can_extend(self, n_rows: int, drops_rows: bool) -> bool:
@@ -51,7 +55,7 @@ class GrowingIndex(BaseIndex):
             n_trained=old.history.n_trained or old.n_slots,
             n_calibrated=old.history.n_calibrated or old.n_slots,
         )
-        is_outgrown = history.is_outgrown(n_rows)
+        is_outgrown = history.is_outgrown(n_rows, self._outgrown_at)
         if old.vectors is not None and (
             is_outgrown or n_new == n_rows or not self._can_extend(n_rows, drops_rows)
         ):
@@ -154,7 +158,7 @@ class GrowingIndex(BaseIndex):
             "store_vectors=None keeps no rows to train on again. Fit again on all the rows, or "
             "with store_vectors='host', which retrains by itself."
         )
-        if n_rows > history.n_trained and history.is_outgrown(n_rows):
+        if n_rows > history.n_trained and history.is_outgrown(n_rows, self._outgrown_at):
             warn(
                 f"{type(self).__name__} has grown to {n_rows} rows from the {history.n_trained} "
                 f"that its lists and codebooks suited, which may cost speed and recall. {remedy}"

@@ -25,6 +25,7 @@ from .._algorithms.sampling import Split, gather
 from .._backends.protocol import Array, Backend, BadValueError, Metric, Subset
 from .._devices import select_backend
 from .._interchange import Origin, origin_of
+from .._memory_limit import holding
 from .._metrics import resolve_metric
 from .._persistence import SaveMixin
 from .._progress import Stage
@@ -165,7 +166,8 @@ class BaseIndex(
                 raise reworded(error, type(self).__name__, working_dtype(X), metric) from None
             self._held_out = self._fit_as_queries(split.held_out())
             if self._awaits_calibration():
-                self._calibrate_on_rows(X, self._held_out)
+                with holding(self._fitted.device_bytes):
+                    self._calibrate_on_rows(X, self._held_out)
         return self
 
     def tune(self, queries: Any, target_recall: float | None = None) -> Self:
@@ -193,7 +195,11 @@ class BaseIndex(
         target = self.target_recall if target_recall is None else target_recall
         rules.check_parameter("tune", "target_recall", target, rules.SHARE)
         backend, origin = self._backend_for("tune"), origin_of(queries)
-        with backend.scope(queries), self._draft("tune") as draft:
+        with (
+            backend.scope(queries),
+            holding(self._fitted.device_bytes),
+            self._draft("tune") as draft,
+        ):
             fitted, vectors = self._fitted, self._vectors_for("tune")
             queries = check_rows(self, queries, origin, reset=False)
             dtype = working_dtype(queries, fitted)
@@ -275,7 +281,7 @@ class BaseIndex(
         fitted, drop_self = self._fitted, X is None
         backend, structure = fitted.placed(self._backend_after_pickle)
         origin = fitted.origin if drop_self else origin_of(X)
-        with backend.scope(X):
+        with backend.scope(X), holding(fitted.device_bytes):
             if drop_self:
                 dtype = fitted.dtype
             else:

@@ -9,8 +9,8 @@ import numpy as np
 
 from .. import _parameters as rules
 from .._algorithms.calibration import Knob, Setting, setting_at
-from .._algorithms.filtering import Effort, Search, widened_probes
-from .._algorithms.ivf import Store, extend_lists, fill_lists
+from .._algorithms.filtering import Effort, Search, widened_scan
+from .._algorithms.ivf import Store, choose_store, extend_lists, fill_lists
 from .._algorithms.joined import JoinedRows
 from .._algorithms.quantiser import Layout, train_quantiser, usual_lists
 from .._algorithms.sampling import Split
@@ -29,6 +29,7 @@ class BaseIVF(GrowingIndex):
     """An index that divides its rows among lists, and scans those nearest to a query."""
 
     _recall_knob = "n_probes"
+    _outgrown_at = 4
     _rules: ClassVar[Rules] = BaseIndex._rules | {"n_lists": (rules.int_from(1), rules.AUTO)}
     _search_rules: ClassVar[Rules] = {"n_probes": (rules.int_from(1), rules.AUTO)}
 
@@ -70,6 +71,7 @@ class BaseIVF(GrowingIndex):
         self.n_lists_ = min(wanted, n_rows)
         layout, dtype = self._layout(self.n_lists_, width), storage_dtype(X)
         quantiser = train_quantiser(backend, X, dtype, metric, layout, split, random_state)
+        store = choose_store(backend, quantiser, X, dtype, store)
         filled = fill_lists(backend, quantiser, X, dtype, store)
         self._fitted = FittedLists(backend, quantiser, *filled, store, working_dtype(X), origin)
 
@@ -109,6 +111,13 @@ class BaseIVF(GrowingIndex):
             candidates = min(candidates + spare, fitted.n_slots)
         return lambda queries: structure.search(queries, k + spare, n_probes, candidates)
 
+    def _plan(
+        self, fitted: Any, structure: Any, tuned: Setting, k: int, allowed: Subset | None
+    ) -> tuple[Search, Effort | None]:
+        if allowed is None and fitted.has_hollow_lists():
+            allowed = fitted.every_slot()  # A search among a subset goes on past such lists.
+        return super()._plan(fitted, structure, tuned, k, allowed)
+
     def _effort(self, fitted: FittedLists, k: int, tuned: Setting) -> Effort:
         n_lists = len(fitted.quantiser.centres)
         n_scanned = n_lists + self._probes(tuned) * fitted.n_slots // n_lists
@@ -118,11 +127,9 @@ class BaseIVF(GrowingIndex):
         self, fitted: FittedLists, structure: Lists, k: int, tuned: Setting, allowed: Subset
     ) -> tuple[Search, Effort]:
         n_rows, n_lists = fitted.n_slots, len(structure.sizes)
-        n_probes, fewest = widened_probes(self._probes(tuned), n_lists, n_rows, allowed.count)
-        candidates = self._candidates(k, tuned)
-        if candidates is not None:
-            candidates = min(candidates, allowed.count)
+        usual = self._probes(tuned), self._candidates(k, tuned)
+        n_probes, candidates, fewest = widened_scan(*usual, n_lists, n_rows, allowed.count)
         return (
             lambda queries: structure.search(queries, k, n_probes, candidates, allowed, fewest),
-            Effort("lists", n_probes * n_rows // n_lists),
+            Effort("lists", n_probes * n_rows // n_lists, n_probes),
         )

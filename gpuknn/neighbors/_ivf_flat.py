@@ -48,7 +48,7 @@ class IVFFlatIndex(BaseIVF):
     n_probes_ : int
         The lists that a query for ``n_neighbors`` probes.
     recall_ : float or None
-        The recall that was last measured, by `fit` or `tune`.
+        The recall that was last measured, by `fit`, `tune` or an update.
     device_ : str
         ``"cpu"`` or ``"cuda:N"``.
     effective_metric_ : str

@@ -74,12 +74,14 @@ class IVFPQIndex(BaseIVF):
         The number of live rows in each list.
     n_probes_ : int
         The lists that a query for ``n_neighbors`` probes.
+    store_vectors_ : str or None
+        Where the rows are kept: ``"host"`` too if they came from there and do not fit on the GPU.
     pq_dim_ : int
         The codes of a row, which are at most as many as its features.
     refine_ratio_ : float or None
         The candidates for each neighbour in a query for ``n_neighbors``.
     recall_ : float or None
-        The recall that was last measured, by `fit` or `tune`.
+        The recall that was last measured, by `fit`, `tune` or an update.
     device_ : str
         ``"cpu"`` or ``"cuda:N"``.
     effective_metric_ : str
@@ -147,6 +149,11 @@ class IVFPQIndex(BaseIVF):
     def pq_dim_(self) -> int:
         """The codes of a row."""
         return self._fitted.quantiser.space.parts
+
+    @property
+    def store_vectors_(self) -> Store:
+        """Where the rows themselves are kept."""
+        return self._fitted.store
 
     @property
     def refine_ratio_(self) -> float | None:

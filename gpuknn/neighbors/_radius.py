@@ -10,17 +10,13 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils.validation import check_is_fitted
 
-from .._algorithms.radius import in_row_order, join, radius_neighbors
+from .._algorithms.radius import join, radius_neighbors
 from .._backends.protocol import BadValueError, Within
 from .._interchange import HOST, Origin, on_host
 from .._validation import check_rows, check_sparse, reworded, working_dtype
 from ._base import check_mode, csr_graph, line_starts
 from ._exact import BaseExact
 from ._ragged import RaggedArray, object_array
-
-_ONE_LEAF = 60
-"""scikit-learn promises no order without ``sort_results``. But up to this many rows, its trees are
-one leaf, so every algorithm gives the rows' own order, which its examples and tests rely on."""
 
 
 class BaseRadius(BaseExact):
@@ -51,8 +47,7 @@ class BaseRadius(BaseExact):
         return_distance : bool, default=True
             Whether to return the distances too.
         sort_results : bool, default=False
-            Whether each query's rows must be in order of (distance, row). That takes no longer:
-            without it, only a model of at most 60 rows answers in another order.
+            Whether each query's rows are in order of (distance, row), or just of their numbers.
 
         Returns
         -------
@@ -122,13 +117,14 @@ class BaseRadius(BaseExact):
                     raise ValueError("Every row has been removed, so there are no queries.")
                 radius = -math.inf  # No index is empty: this one holds a removed row.
             dtype = working_dtype(source, index.rows)
-            by_row = not sort and origin.gpu is None and len(index.rows) <= _ONE_LEAF
             to_host = origin.gpu is None or isinstance(radius, np.ndarray)
             try:
-                found = radius_neighbors(backend, index, X, dtype, radius, numbers, to_host=to_host)
+                found = radius_neighbors(
+                    backend, index, X, dtype, radius, numbers, by_row=not sort, to_host=to_host
+                )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, index.metric) from None
-            return _delivered(in_row_order(found) if by_row else found, origin)
+            return _delivered(found, origin)
 
     def _within_sparse(self, X: Any, radius: float | np.ndarray, *, sort: bool) -> Within:
         _check_radius_count(radius, X.shape[0])

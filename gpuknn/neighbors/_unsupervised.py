@@ -9,7 +9,8 @@ import numpy as np
 from .. import _parameters as rules
 from .._algorithms.changes import Changes
 from .._algorithms.joined import JoinedRows
-from .._backends.protocol import Array, Backend, ExactIndex
+from .._algorithms.residence import fits_exact
+from .._backends.protocol import Array, Backend, ExactIndex, HostRows
 from .._validation import unchanged_on_failure
 from ._fitted import FittedRows
 from ._radius import BaseRadius
@@ -112,7 +113,8 @@ class NearestNeighbors(IndexMixin, BaseRadius):
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
             The rows, on the host or on a GPU; or a fitted neighbours estimator, ``KDTree`` or
-            ``BallTree`` to take them from.
+            ``BallTree`` to take them from. Rows on the host that do not fit on the GPU, or under
+            ``memory_limit``, are not copied: each search reads them, so they must not change.
         y : None
             Ignored.
 
@@ -127,7 +129,11 @@ class NearestNeighbors(IndexMixin, BaseRadius):
     def _restructure(
         self, backend: Backend, rows: JoinedRows, kept: np.ndarray | None, n_new: int
     ) -> None:
-        index = backend.prepare(rows.copy(), self._fitted.metric)
+        if self._fitted.origin.gpu is not None or fits_exact(backend, rows.shape, rows.dtype):
+            copy = rows.copy()
+        else:
+            copy = HostRows(rows.copy_to_host(np.empty(rows.shape, rows.dtype)), rows.dtype)
+        index = backend.prepare(copy, self._fitted.metric)
         self._fitted = FittedRows(backend, index, self._fitted.origin)
 
     def _settled(self) -> tuple[Backend, ExactIndex, Array | None]:

@@ -80,7 +80,7 @@ class CpuBackend:
         out[...] = array
         return out
 
-    def room(self) -> None:
+    def free_bytes(self) -> None:
         return None
 
     def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[np.ndarray]:
@@ -128,10 +128,23 @@ class CpuBackend:
         return self.knn(CpuIndex(rows, metric, frame, None), queries, k, "exact", allowed)
 
     def within(
-        self, index: CpuIndex, queries: np.ndarray, radius: float, first: int | None = None
+        self,
+        index: CpuIndex,
+        queries: np.ndarray,
+        radius: float,
+        first: int | None = None,
+        by_row: bool = False,
     ) -> Within:
         self._check_values(queries, index.metric)
-        return exact.within(index, queries, radius, first, self.n_threads)
+        starts, distances, rows = found = exact.within(
+            index, queries, radius, first, self.n_threads
+        )
+        if not by_row:
+            return found
+        order = np.argsort(
+            np.repeat(np.arange(len(queries)) * len(index.rows), np.diff(starts)) + rows
+        )
+        return Within(starts, distances[order], rows[order])
 
     def count_within(self, index: CpuIndex, queries: np.ndarray, radius: float) -> np.ndarray:
         self._check_values(queries, index.metric)
@@ -249,8 +262,10 @@ class CpuBackend:
     def prune_graph(self, neighbors: np.ndarray, degree: int) -> np.ndarray:
         return prune(neighbors, degree, Workers(self.n_threads))
 
-    def extend_graph(self, edges: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
-        return extend_graph(edges, neighbors, Workers(self.n_threads))
+    def extend_graph(
+        self, vectors: np.ndarray, metric: Metric, edges: np.ndarray, neighbors: np.ndarray
+    ) -> np.ndarray:
+        return extend_graph(vectors, metric, edges, neighbors, Workers(self.n_threads))
 
     def unreachable(self, edges: np.ndarray, entries: np.ndarray) -> np.ndarray:
         return unreachable(edges, entries)

@@ -19,13 +19,14 @@ _DESCENT_SOURCES = 8
 # Short enough for Ctrl-C, and long enough to pay for a task's table of all the rows.
 _TILE_ROWS = 2048
 _MOST_TILE_WORK = 5 * 10**9
+_TILE_VALUES = 1 << 22
 
 
 def descend(
     vectors: np.ndarray, metric: Metric, neighbors: np.ndarray, workers: Workers
 ) -> np.ndarray:
     heads = neighbors[:, :_DESCENT_PLACES]
-    reverse, _ = _reverse_edges(heads, _DESCENT_PLACES)
+    reverse = _reverse_edges(heads, _DESCENT_PLACES)
     own, result = _own_rows(neighbors), np.empty_like(neighbors)
 
     def improve(tile: slice) -> None:
@@ -44,26 +45,36 @@ def descend(
 
 def prune(neighbors: np.ndarray, degree: int, workers: Workers) -> np.ndarray:
     edges = _direct_edges(neighbors, 0, degree, workers)
-    reverse, _ = _reverse_edges(edges, degree // 2)
+    reverse = _reverse_edges(edges, degree // 2)
     _add_reverse_edges(edges, reverse, 0, workers)
     return edges
 
 
-def extend_graph(edges: np.ndarray, neighbors: np.ndarray, workers: Workers) -> np.ndarray:
+def extend_graph(
+    vectors: np.ndarray, metric: Metric, edges: np.ndarray, neighbors: np.ndarray, workers: Workers
+) -> np.ndarray:
     n_old, degree = edges.shape
     kept = _direct_edges(_all_lines(edges, neighbors), n_old, degree, workers)
-    reverse, places = _reverse_edges(kept, degree // 2, n_old)
-    _add_reverse_edges(kept, reverse[n_old:], n_old, workers)
-    result = np.vstack([edges, kept])
+    reverse = _reverse_edges(kept, degree, n_old)
+    _add_reverse_edges(kept, reverse[n_old:, : degree // 2], n_old, workers)
+    result, half = np.vstack([edges, kept]), degree - degree // 2
+    heads = result[:, :half].copy()
+    changed = np.flatnonzero(reverse[:n_old, 0] >= n_old).astype(np.int32)
 
-    half = degree - degree // 2
-    changed = np.flatnonzero((places[:n_old, :1] < degree // 2).any(axis=1))
-    for tile in slices(len(changed), _TILE_ROWS):
+    def choose(tile: slice) -> None:
         rows = changed[tile]
-        ranks = np.hstack([places[rows], np.tile(np.arange(degree // 2), (len(rows), 1))])
-        first = np.argsort(ranks, axis=1, kind="stable")[:, : degree // 2]
-        choices = np.hstack([reverse[rows], edges[rows, half:]])
-        result[rows, half:] = np.take_along_axis(choices, first, axis=1)
+        choices = np.hstack([edges[rows], reverse[rows]])
+        choices = np.ascontiguousarray(choices[:, (choices != rows[:, None]).any(axis=0)])
+        nearest = np.empty_like(choices)  # Padded with -1.
+        native.rank(vectors, metric.name, choices, vectors[rows].astype(np.float64), rows, nearest)
+        rest = nearest[:, half:]
+        returns = heads[rest] == rows[:, None, None]
+        places = np.where(returns.any(axis=2) & (rest >= 0), returns.argmax(axis=2), half)
+        first = np.argsort(places, axis=1, kind="stable")[:, : degree // 2]
+        result[rows] = np.hstack([nearest[:, :half], np.take_along_axis(rest, first, axis=1)])
+
+    work = gather_work(len(changed) * degree, vectors.shape[1])
+    workers.map(choose, slices(len(changed), max(1, _TILE_VALUES // degree**2)), work)
     return result
 
 
@@ -138,16 +149,15 @@ def _add_reverse_edges(
     workers.map(add, slices(len(edges), _TILE_ROWS), 16 * pass_work(len(edges), degree))
 
 
-def _reverse_edges(edges: np.ndarray, count: int, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's first ``count`` reverse edges, and the places of the edges they reverse.
+def _reverse_edges(edges: np.ndarray, count: int, first: int = 0) -> np.ndarray:
+    """Return each row's first ``count`` reverse edges.
 
     ``edges`` are those of the rows from ``first`` on, and are dealt out one place at a time.
     """
     n_rows = first + len(edges)
     reverse = np.arange(n_rows, dtype=np.int32)[:, None].repeat(count, axis=1)
-    places = np.full(reverse.shape, edges.shape[1], np.int16)
     filled = np.zeros(n_rows, np.int64)
-    for place, column in enumerate(edges.T):
+    for column in edges.T:
         checkpoint()
         is_wanted = filled[column] < count
         sources, targets = first + np.flatnonzero(is_wanted), column[is_wanted].astype(np.int64)
@@ -157,10 +167,9 @@ def _reverse_edges(edges: np.ndarray, count: int, first: int = 0) -> tuple[np.nd
         arrivals = np.bincount(targets, minlength=n_rows)
         slots = (filled - (np.cumsum(arrivals) - arrivals))[targets] + np.arange(len(targets))
         fits = slots < count
-        at = targets[fits], slots[fits]
-        reverse[at], places[at] = sources[fits], place
+        reverse[targets[fits], slots[fits]] = sources[fits]
         filled += arrivals
-    return reverse, places
+    return reverse
 
 
 def _first_distinct(lines: np.ndarray, count: int) -> np.ndarray:

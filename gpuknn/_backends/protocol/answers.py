@@ -21,7 +21,7 @@ class Subset(Protocol):
 
 
 class Within(NamedTuple):
-    """The rows within a radius, query after query. A query's are sorted by (distance, row)."""
+    """The rows within a radius, query after query."""
 
     starts: np.ndarray
     """int64 and on the host: where each query's rows begin, and then the end."""

@@ -41,8 +41,8 @@ class Backend(Protocol):
     def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """Bring a 1-D or 2-D array to the host, into a C-contiguous ``out`` if one is given."""
 
-    def room(self) -> int | None:
-        """Return the bytes that a call may take, under ``memory_limit``; None on the CPU."""
+    def free_bytes(self) -> int | None:
+        """Return the memory that can still be allocated, at most; None on the CPU."""
 
     def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[Array]:
         """Yield `asarray` of ``size`` rows at a time. Each part lasts until the next is asked for.
@@ -92,11 +92,19 @@ class Backend(Protocol):
         It takes time for the allowed rows only.
         """
 
-    def within(self, index: Any, queries: Array, radius: float, first: int | None = None) -> Within:
+    def within(
+        self,
+        index: Any,
+        queries: Array,
+        radius: float,
+        first: int | None = None,
+        by_row: bool = False,
+    ) -> Within:
         """Return the rows whose distance, as `knn` gives it, is at most ``radius``.
 
         The radius may be negative or infinite, and is rounded to the queries' type. If the queries
-        are the rows from ``first`` on, none finds itself. Raises as `knn` does.
+        are the rows from ``first`` on, none finds itself. A query's rows are sorted by (distance,
+        row), or else ``by_row``. Raises as `knn` does.
         """
 
     def count_within(self, index: Any, queries: Array, radius: float) -> np.ndarray:
@@ -234,7 +242,7 @@ class Backend(Protocol):
            that it kept.
         """
 
-    def extend_graph(self, edges: Array, neighbors: Array) -> Array:
+    def extend_graph(self, vectors: Array, metric: Metric, edges: Array, neighbors: Array) -> Array:
         """Return a graph with more rows, and leave ``edges`` as it is.
 
         ``neighbors`` has the new rows' lines, as for `prune_graph` but in int64, over the old rows
@@ -242,10 +250,11 @@ class Backend(Protocol):
 
         1. A new row keeps edges as there. The line of an old row is its edges.
         2. The reverse edges are as there, of what the new rows kept.
-        3. A new row's edges are as there. An old row keeps its first ``ceil(degree / 2)``. The rest
-           are the first among its other edges, each ranked by its place among those, and its
-           reverse edges, each ranked by the place of the edge that it reverses. At equal ranks,
-           reverse edges come first, in their order.
+        3. A new row's edges are as there. An old row B with no reverse edge keeps its line.
+        4. Otherwise B's edges and its first ``degree`` reverse edges are sorted by (distance, row).
+           The first ``ceil(degree / 2)`` begin its line. The rest of the line is the first of the
+           others by (B's place among that row's first ``ceil(degree / 2)`` edges, distance, row).
+           Those are its edges as given, or as kept if it is new, and without B count as last.
         """
 
     def unreachable(self, edges: Array, entries: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ class Metric(NamedTuple):
 
 
 class HostRows:
-    """Rows too large for a backend's `Backend.room`, left in a host array of any type and layout.
+    """Rows too large for a GPU's memory, left in a host array of any type and layout.
 
     `Backend.prepare`, `Backend.partition` and `Backend.take` accept them in place of an `Array`,
     and convert them to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays.
@@ -38,6 +38,11 @@ class HostRows:
 
     def __init__(self, array: np.ndarray, dtype: np.dtype) -> None:
         self.array, self.dtype, self.shape = array, dtype, (len(array), int(array.shape[1]))
+
+    @property
+    def nbytes(self) -> int:
+        """Of the host array."""
+        return self.array.nbytes
 
     def __len__(self) -> int:
         return len(self.array)
