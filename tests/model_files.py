@@ -28,6 +28,9 @@ MODELS = {
     "ivf-pq-codes": gpuknn.IVFPQIndex(n_probes=3, store_vectors=None, **_CODES),
     "cagra": gpuknn.CAGRAIndex(compression="int8", **_GRAPH),
     "cagra-pq": gpuknn.CAGRAIndex(compression="pq", metric="inner_product", **_GRAPH),
+    "nearest-updated": gpuknn.NearestNeighbors(),
+    "ivf-pq-updated": gpuknn.IVFPQIndex(**_CODES),
+    "cagra-updated": gpuknn.CAGRAIndex(**_GRAPH),
 }
 
 
@@ -41,7 +44,16 @@ def fitted(name, X=None, **parameters):
     y = labels if "classifier" in name else np.arange(len(X)) / 4
     if name == "sparse":
         X = scipy.sparse.csr_array(X.clip(0))
-    return clone(MODELS[name]).set_params(**parameters).fit(X, y)
+    model = clone(MODELS[name]).set_params(**parameters)
+    return updated(model, X) if name.endswith("-updated") else model.fit(X, y)
+
+
+def updated(index, X):
+    """Tuned and reclaimed, with removed rows both in its structure and in its tail."""
+    index.fit(X[:-6]).remove(np.arange(0, len(X) - 6, 3))
+    if hasattr(index, "tune"):
+        index.tune(X)
+    return index.add(X[-6:]).remove([1, len(X) - 2])
 
 
 def answers(model, queries):

@@ -233,6 +233,18 @@ def schedule(*items):
         ("cagra", "_fitted.compression.kind", lambda _: "pq", "quantiser must be a dict"),
         ("cagra", "_fitted.space.mean", lambda a: a[:5], "mean must have shape"),
         ("cagra-pq", "_fitted.quantiser.codebooks", lambda a: a[:, :16].copy(), "not 16"),
+        ("nearest-updated", "_fitted.changes.n_numbers", lambda _: 49, "n_numbers must be 48"),
+        ("nearest-updated", "_fitted.changes.numbers", holding(42), "numbers must be within"),
+        ("nearest-updated", "_fitted.changes.numbers", holding(0), "numbers must ascend"),
+        ("nearest-updated", "_fitted.changes.numbers", lambda a: a[1:], "rows must have shape"),
+        ("nearest-updated", "_fitted.changes.numbers", lambda a: a[:0], "at least one row"),
+        ("nearest-updated", "_fitted.changes.alive", lambda a: a[1:], "alive must have shape"),
+        ("nearest-updated", "_fitted.changes.tail", holding(np.inf), "tail holds NaN or"),
+        ("nearest-updated", "_fitted.changes.tail", lambda a: a[1:], "tail_alive must have shape"),
+        ("ivf-pq-updated", "_fitted.changes.tail", lambda a: a.astype(float), "must hold float32,"),
+        ("ivf-pq-updated", "_fitted.history.n_floor", lambda _: 0, "n_floor must be an int"),
+        ("cagra-updated", "_held_out", holding(28), "_held_out must be within"),
+        ("cagra-updated", "_fitted.edges", holding(28), "edges must be within"),
     ],
 )
 def test_contents_are_checked_though_the_checksums_are_right(
