@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gpuknn
 from approximate import dataset, degrees
 from gpuknn import planning
-from gpuknn._backends.protocol import Metric
+from gpuknn._backends.protocol import Metric, Walk
 from gpuknn._devices import select_backend
 
 pytestmark = pytest.mark.gpu
@@ -168,3 +168,84 @@ def test_graph_descent_and_repair(rng):
     on_gpu = map(pytest.importorskip("cupy").asarray, (X, edges))
     ours = backend.descend(next(on_gpu), Metric("euclidean"), next(on_gpu))
     assert_array_equal(ours.get(), select_backend("cpu").descend(X, Metric("euclidean"), edges))
+
+
+def test_graph_insertion(rng):
+    X, Q = dataset(rng, 700, 21, 3)
+    index = gpuknn.CAGRAIndex(itopk_size=100, random_state=0, device="cuda", **degrees(9))
+    index.fit(X[:550]).add(X[550:])
+    assert (index.graph_ >= 0).all()
+    exact = gpuknn.NearestNeighbors(device="cpu").fit(X)
+    assert_array_equal(index.kneighbors(Q)[1], exact.kneighbors(Q)[1])
+
+
+@pytest.mark.parametrize("width, dtype, metric", [(3, "f4", "l2"), (40, "f8", "cosine")])
+@pytest.mark.parametrize("search", [None, "screen"])
+def test_radius_and_filter(rng, width, dtype, metric, search):
+    X, Q = dataset(rng, 1500, width, 5, dtype=dtype)
+    allowed = rng.random(len(X)) < 0.5
+
+    def answers():
+        model = gpuknn.NearestNeighbors(metric=metric).fit(X).add(X[:9] + 1).remove([3, 1501])
+        near = model.kneighbors(Q, filter=np.append(allowed, [True] * 9))[1]
+        radius = 1.001 * model.kneighbors(Q[:1], 1100)[0].max()
+        found = (model.radius_neighbors(Q, radius, sort_results=sort)[0] for sort in (False, True))
+        return near, model.kneighbors()[1][:9], *map(np.concatenate, found)
+
+    with planning.override(search=search):
+        for ours, theirs in zip(*on_both(answers), strict=True):
+            assert_allclose(ours, theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "forced",
+    [
+        {"lists": "tables"},
+        {"lists": "tiles", "keeps_sample": True},
+        {"lists": "tiles", "keeps_sample": False, "tile_loop": "mma"},
+    ],
+    ids=str,
+)
+def test_lists_grown_and_filtered(rng, forced):
+    X, Q = dataset(rng, 900, 16, 5)
+    params = {"n_lists": 4, "n_probes": 1, "pq_bits": 4, "pq_dim": 16, "store_vectors": None}
+    index = gpuknn.IVFPQIndex(random_state=0, device="cuda", **params).fit(X[:700])
+    allowed = np.arange(len(X)) % 3 > 0
+    with planning.override(**forced):
+        found = index.add(X[700:]).remove(np.arange(300)).kneighbors(Q, filter=allowed)[1]
+    assert found.min() >= 300 and allowed[found].all()
+
+
+def test_filtered_walk(rng):
+    X, Q = dataset(rng, 300, 21, 3)
+    backend, allowed = select_backend("cuda"), np.arange(len(X)) % 2 > 0
+    index = gpuknn.CAGRAIndex(itopk_size=60, device="cuda", **degrees(9)).fit(X)
+    exact = gpuknn.NearestNeighbors(device="cpu").fit(X).kneighbors(Q, filter=allowed)[1]
+    _, graph = index._fitted.placed(None)
+    for fewest in 5, 60:
+        walk, queries = Walk(60, 20, fewest_allowed=fewest), backend.asarray(Q, Q.dtype)
+        found = graph.search(queries, 5, walk, allowed=backend.subset(allowed))[1]
+        assert_array_equal(found.get(), exact)
+
+
+@pytest.mark.parametrize("weights", ["distance", lambda distances: distances + 1])
+def test_predictions(rng, weights):
+    cupy = pytest.importorskip("cupy")
+    X, Q = dataset(rng, 200, 5, 9)
+    y = rng.integers(0, 6, (len(X), 2))
+
+    def predictions():
+        classifier = gpuknn.KNeighborsClassifier(40, weights=weights).fit(X, cupy.asarray(y))
+        regressor = gpuknn.KNeighborsRegressor(40, weights=weights).fit(X, y)
+        return classifier.predict(Q), *classifier.predict_proba(Q), regressor.predict(Q)
+
+    for ours, theirs in zip(*on_both(predictions), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-4)
+
+
+def test_streamed_rows(rng):
+    X, Q = dataset(rng, 3000, 30, 5)
+    with gpuknn.config_context(memory_limit=1 << 20):
+        check_neighbors(X, Q, 5)
+        ours, theirs = on_both(lambda: gpuknn.KMeans(3, max_iter=2, random_state=0).fit(X))
+    assert_allclose(ours.inertia_, theirs.inertia_, rtol=1e-4)

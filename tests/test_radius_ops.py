@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 
 import test_exactness as cases
 from gpuknn._backends.cpu import CpuBackend, parallel, radius, scans
-from gpuknn._backends.protocol import BadValueError
+from gpuknn._backends.protocol import BadValueError, Metric
 from ops_helpers import backend_of, download, metric_named, some_small, upload
 from oracle import ALL_METRICS, METRICS, PRODUCT_METRICS, assert_same_bits, check_neighbors
 from test_exactness import CASES, DTYPES, make_data
@@ -329,3 +329,21 @@ def test_cpu_screen_is_tightened_for_tight_clusters(monkeypatch):
     )
     Q, X = make_data(cases.tight_distant_clusters, 4000, 5, "float32")
     assert Rows(CpuBackend(1), X).count(Q, 1.0).sum() <= sum(measured) < len(Q) * len(X) / 50
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("radius", [0.3, 1.2])
+def test_by_row_has_the_same_pairs(route, rng, dtype, radius):
+    X = rng.random((1500, 5)).astype(dtype)
+    with backend_of(route) as backend:
+        rows = backend.asarray(X, dtype)
+        index = backend.prepare(rows, Metric("euclidean"))
+        nearest_first, by_row = (
+            backend.within(index, rows[:3], radius, 0, order) for order in (False, True)
+        )
+        assert_array_equal(by_row.starts, nearest_first.starts)
+        queries = np.repeat(np.arange(3), np.diff(by_row.starts))
+        order = np.lexsort((backend.to_numpy(nearest_first.indices), queries))
+        for ours, theirs in zip(by_row[1:], nearest_first[1:], strict=True):
+            assert_array_equal(backend.to_numpy(ours), backend.to_numpy(theirs)[order], strict=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .._backends.protocol import Backend, Metric
+from .._backends.protocol import Backend, ExactIndex, HostRows, Metric
 from .._progress import track_rows
 
 FEW_QUERIES = 16
@@ -28,7 +28,7 @@ _TILE = 256
 
 _CPU_PRODUCT_WORK, _CPU_PRODUCT_QUERIES = 2e11, 4096
 _CPU_DIRECT_WORK, _CPU_DIRECT_QUERIES = 1e10, 256
-CPU_INDEX_QUERIES = 16384
+_CPU_INDEX_QUERIES = 16384
 
 
 def most_exact_queries(
@@ -50,10 +50,18 @@ def most_exact_queries(
     return _within_time(work / rate)
 
 
+def most_queries_of(backend: Backend, index: ExactIndex) -> int:
+    """Likewise for prepared rows. A pass over `HostRows` can be stopped after any part."""
+    n_rows, width = index.rows.shape
+    if isinstance(index.rows, HostRows):
+        n_rows = min(n_rows, HostRows.MOST_PART_BYTES // (width * index.rows.dtype.itemsize) + 1)
+    return most_exact_queries(backend, (n_rows, width), index.metric)
+
+
 def most_index_queries(backend: Backend, kind: str, n_scored: int, width: int) -> int:
     """Likewise for an index, in which each query scores so many rows of its lists or its graph."""
     if backend.name == "cpu":
-        return CPU_INDEX_QUERIES
+        return _CPU_INDEX_QUERIES
     work = n_scored * max(width, _LEAST_PRODUCT_WIDTH)
     return _within_time(max(work / _INDEX_RATES[kind], _LEAST_INDEX_SECONDS))
 

@@ -11,7 +11,7 @@ from .._backends.protocol import Array, Backend, ExactIndex, Within
 from .._host_memory import available_bytes
 from .._progress import Stage
 from .batches import batch_size, query_bytes
-from .pacing import FEW_QUERIES, most_exact_queries
+from .pacing import FEW_QUERIES, most_queries_of
 
 _SAFE_BYTES = 256 << 20
 """A result that cannot be larger is neither estimated nor checked."""
@@ -52,7 +52,7 @@ def radius_neighbors(
     else:
         size = batch_size(count, query_bytes(width, dtype, 0))
     if size > FEW_QUERIES:  # A GPU counts the rows, and then lists them.
-        size = min(size, most_exact_queries(backend, index.rows.shape, index.metric) // 2)
+        size = min(size, most_queries_of(backend, index) // 2)
 
     parts: list[Within] = []
     first = held = 0

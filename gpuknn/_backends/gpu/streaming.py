@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..._memory_limit import room_for
 from ..plan import plan_stream
 from ..protocol import Array, HostRows, Metric
+from ..protocol.pulse import pulse
 from .call import Call, check_count, workspace_budget
 from .filtered import find_in_parts
 from .subset import GpuSubset
@@ -35,6 +36,7 @@ def parts_of(call: Call, rows: HostRows, metric: Metric) -> Iterator[tuple[int, 
             call.budget = min(plan.workspace, workspace_budget())
             yield number * plan.part_rows, call.view(part, metric)
             call.drop_workspace()
+        pulse()
 
 
 def prepare_streamed(call: Call, rows: HostRows, metric: Metric) -> StreamedIndex:

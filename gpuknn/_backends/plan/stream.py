@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..protocol import HostRows
 from .search import even_batch
 from .tiles import ROW_TILE, STEP, screen_steps
 
-_MOST_PART_BYTES = 256 << 20
 _BESIDE_A_ROW = 96
 """Its normaliser, label, close calls and trial distances."""
 
@@ -23,6 +23,6 @@ class StreamPlan(NamedTuple):
 def plan_stream(n_rows: int, width: int, itemsize: int, room: int) -> StreamPlan:
     """Plan a pass within ``room`` bytes, or with parts of one tile if that is too few."""
     row, packed = width * itemsize, 2 * STEP * screen_steps(width)
-    most = min(room * 3 // 5 // (2 * row + packed + _BESIDE_A_ROW), _MOST_PART_BYTES // row)
+    most = min(room * 3 // 5 // (2 * row + packed + _BESIDE_A_ROW), HostRows.MOST_PART_BYTES // row)
     size = even_batch(n_rows, max(most, ROW_TILE), ROW_TILE)
     return StreamPlan(size, max(0, room - size * (2 * row + _BESIDE_A_ROW)))

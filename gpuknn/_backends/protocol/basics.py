@@ -36,6 +36,8 @@ class HostRows:
     and convert them to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays.
     """
 
+    MOST_PART_BYTES = 256 << 20
+
     def __init__(self, array: np.ndarray, dtype: np.dtype) -> None:
         self.array, self.dtype, self.shape = array, dtype, (len(array), int(array.shape[1]))
 
