@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -18,6 +19,7 @@ _LEAST_COSINE_SPREAD = 2.0**-16
 _MOST_EXPONENT = 1000
 
 _MOST_ROTATED_WIDTH = 2048
+_MOST_QUICKLY_ROTATED_WIDTH = 768
 _LEAST_ROTATION_GAIN = 2.0
 """A rotation costs every query a product, so it must promise this much less squared error."""
 
@@ -96,9 +98,23 @@ def is_worth_rotating(space: Space, features: np.ndarray, bits: int) -> bool:
 
 def even_rotation(space: Space, features: np.ndarray, bits: int) -> np.ndarray:
     """Return the principal axes, ordered so that each part gets an even share of the variance."""
-    variances, axes = np.linalg.eigh(features.T @ features)
+    variances, axes = _principal_axes(features)
     owners = _allocate(_log_variances(variances, bits * space.parts), _owners(space))
     return np.ascontiguousarray(axes.T[np.argsort(owners, kind="stable")], np.float32)
+
+
+def _principal_axes(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For wide rows LAPACK takes seconds. Ctrl-C cannot stop that, but can stop a wait for it."""
+
+    def decompose() -> tuple[np.ndarray, np.ndarray]:
+        return np.linalg.eigh(features.T @ features)
+
+    if features.shape[1] <= _MOST_QUICKLY_ROTATED_WIDTH:
+        return decompose()
+    pool = ThreadPoolExecutor(1, thread_name_prefix="gpuknn")
+    future = pool.submit(decompose)
+    pool.shutdown(wait=False)
+    return future.result()
 
 
 def _owners(space: Space) -> np.ndarray:

@@ -3,12 +3,29 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+_MOST_UNSYNCED_BYTES = 64 << 20
+
+
+class _SyncingWriter(io.BufferedWriter):
+    """Syncs as it goes, since Ctrl-C cannot stop one long sync at the end."""
+
+    _unsynced = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        self._unsynced += count
+        if self._unsynced >= _MOST_UNSYNCED_BYTES:
+            self._unsynced = 0
+            os.fsync(self.fileno())
+        return count
 
 
 @contextmanager
@@ -26,7 +43,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         def create(name: str, flags: int) -> int:
             return os.open(name, flags, 0o666 if mode is None else 0o600)
 
-        with open(temporary, "xb", opener=create) as file:
+        with _SyncingWriter(io.FileIO(temporary, "xb", opener=create)) as file:
             yield file
             file.flush()
             if mode is not None:

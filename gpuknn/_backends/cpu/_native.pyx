@@ -6,6 +6,7 @@ Indexing is bounds-checked, and a row number is checked by `Visited` before it b
 """
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
 from libc.limits cimport INT_MAX
 from libc.math cimport INFINITY, fabs, isnan, sqrt
 from libc.stdint cimport uint16_t
@@ -211,6 +212,9 @@ def reach(const int[:, ::1] edges, const int[::1] entries, unsigned char[::1] ou
             out[visited.rows[i]] = True
             follow(visited, edges, visited.rows[i])
             i += 1
+            if i % 65536 == 0:  # The other loops are cut into short tasks instead.
+                with gil:
+                    PyErr_CheckSignals()
 
 
 def count_detours(const int[:, ::1] neighbors, Py_ssize_t first, uint16_t[:, ::1] out):
