@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from sklearn.feature_extraction.text import HashingVectorizer
 
 import gpuknn
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+FOLDER = Path(__file__).parents[1] / "examples"
+EXAMPLES = sorted(FOLDER.glob("*.py"))
+NEEDS = {"semantic_search.py": "sentence_transformers"}
 SIZES = {"tsne_from_graph.py": 300}
 
 
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.name)
 def test_example_runs(script: Path, tmp_path: Path) -> None:
+    if script.name in NEEDS and not importlib.util.find_spec(NEEDS[script.name]):
+        pytest.skip(f"needs {NEEDS[script.name]}")
     # The example must import the gpuknn under test, which need not be installed.
     search_path = [str(Path(gpuknn.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     done = subprocess.run(
@@ -28,3 +37,16 @@ def test_example_runs(script: Path, tmp_path: Path) -> None:
         timeout=120,
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_semantic_search_with_a_stand_in_for_its_model(device, capsys):
+    def embed(texts):
+        counts = HashingVectorizer(analyzer="char_wb", ngram_range=(3, 3), n_features=64)
+        return counts.transform(texts).toarray().astype(np.float32)
+
+    example = runpy.run_path(str(FOLDER / "semantic_search.py"))
+    entry = next(example["read_entries"]("logging"))
+    example["demonstrate"](embed, 1000, [entry.summary])
+    printed = capsys.readouterr().out
+    assert f"anywhere  1.00  {entry.name}" in printed
+    assert len(re.findall(r"in scipy +\S+ +scipy/", printed)) == 2
