@@ -42,15 +42,16 @@ def radius(name: str) -> None:
     for where, given in ("GPU", array(queries)), ("NumPy", on_host):
         nearest = timed(partial(model.kneighbors, given))[0]
         within = timed(partial(model.radius_neighbors, given, reach))[0]
+        many = array(base) if where == "GPU" else base.cpu().numpy()
         start = time.perf_counter()
         try:
-            model.radius_neighbors(given, np.inf)
+            model.radius_neighbors(many, np.inf)
             refusal = "fits"
         except MemoryError:
             refusal = f"is refused in {1e3 * (time.perf_counter() - start):.1f} ms"
         print(
             f"  {where}: k={RESULTS} {nearest:.2f} ms, radius {within:.2f} ms, "
-            f"{within / nearest:.2f} times; an infinite one {refusal}"
+            f"{within / nearest:.2f} times; an infinite one for every row {refusal}"
         )
 
 

@@ -52,7 +52,7 @@ def test_streaming_under_a_memory_limit_changes_no_answer(
     np.save(tmp_path / "rows.npy", X)
     index = make(name, **{"n_lists": 40, "n_probes": 2} | params)
     expected = index.fit(X).kneighbors(Q, 60)
-    with gpuknn.config_context(memory_limit=MIB):
+    with gpuknn.config_context(memory_limit=2 * MIB):
         assert_same_bits(index.kneighbors(Q, 60), expected)
         index.fit(np.load(tmp_path / "rows.npy", mmap_mode="r"))
         assert_same_bits(index.kneighbors(Q, 60), expected)

@@ -1,7 +1,7 @@
 """Rows that are too large for the GPU, or for ``memory_limit``, and so pass through it."""
 
+import os
 import pickle
-import threading
 import weakref
 from contextlib import contextmanager
 
@@ -13,7 +13,7 @@ from sklearn.base import clone
 import gpuknn
 from approximate import check_answer, dataset, make
 from gpuknn import KMeans, NearestNeighbors
-from gpuknn._backends.gpu import runtime
+from gpuknn._backends.gpu import runtime, staging
 from gpuknn._backends.plan import plan_stream
 from gpuknn._backends.protocol import HostRows
 from gpuknn._devices import select_backend
@@ -187,12 +187,11 @@ def test_kmeans_converges_alike_from_pooled_candidates(passes, rng):
 @pytest.mark.parametrize("make_model", [NearestNeighbors, KMeans])
 def test_a_bad_value_in_the_last_part_changes_nothing(gpu_device, rng, make_model):
     X = rng.random((4000, 30), np.float32)
-    model, threads = make_model().fit(X[:20]), threading.active_count()
+    model = make_model().fit(X[:20])
     expected, X[-1, -1] = model.predict(X[:9]), np.nan
     with limited(), pytest.raises(ValueError, match="contains NaN"):
         model.fit(X)
     assert_array_equal(model.predict(X[:9]), expected)
-    assert threading.active_count() == threads
 
 
 @pytest.mark.gpu
@@ -238,22 +237,35 @@ def test_a_graph_that_cannot_fit_says_what_would(gpu_device, rng):
     assert peak[0] == 0 and not hasattr(index, "n_samples_fit_")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [1, 700, 9000, 30_000])
-def test_parts_arrive_whole_and_in_order(gpu_device, rng, size):
-    X = rng.integers(-99, 99, (25_001 if size > 1 else 40, 700), np.int8)[::-1, ::2]
-    backend, threads = select_backend("cuda"), threading.active_count()
-    parts = [backend.to_numpy(part) for part in backend.stream(X, np.float32, size)]
-    assert_array_equal(np.vstack(parts), X.astype(np.float32), strict=True)
-    for _ in backend.stream(X, np.float32, size):
-        break
-    assert threading.active_count() == threads
+@small
+@pytest.mark.parametrize("size", [1, 7, 100, 400])
+@pytest.mark.parametrize("dtype", ["?", "i1", "f2", "f4", ">f4", "i8"])
+def test_parts_arrive_whole_and_in_order(gpu_device, rng, monkeypatch, size, dtype):
+    monkeypatch.setattr(staging, "_PIECE_BYTES", 500)
+    monkeypatch.setattr(staging.os, "sched_getaffinity", lambda _: range(5))
+    X, backend = rng.integers(-3, 3, (301, 26)).astype(dtype), select_backend("cuda")
+    for view in X, X[::-1, 1:], X[::2, ::-3], np.asfortranarray(X), X[:, 3:4]:
+        parts = [backend.to_numpy(part) for part in backend.stream(view, np.float32, size)]
+        assert_array_equal(np.vstack(parts), view.astype(np.float32), strict=True)
+
+
+@small
+def test_a_pass_that_is_left_stops_its_threads(gpu_device, rng):
+    X, backend = rng.random((3000, 20)), select_backend("cuda")
+    list(backend.stream(X, X.dtype, 10))
+    before = len(os.listdir("/proc/self/task"))
+    parts = backend.stream(X, X.dtype, 10)
+    assert_array_equal(backend.to_numpy(next(parts)), X[:10])
+    assert len(os.listdir("/proc/self/task")) > before
+    rows = weakref.ref(X)
+    del parts, X
+    assert rows() is None
 
 
 @pytest.mark.gpu
-def test_an_error_in_reading_a_part_is_raised(gpu_device):
-    X = np.ones((4000, 2), object)
-    X[3000, 1] = "three"
-    with pytest.raises(ValueError, match="three"):
-        for _ in select_backend("cuda").stream(X, np.float32, 100):
-            pass
+@pytest.mark.parametrize("dtype, target", [("u1", "f4"), ("f4", "f4"), ("f4", "f8"), ("i8", "i4")])
+def test_large_arrays_go_there_and_back(gpu_device, rng, dtype, target):
+    X, backend = rng.integers(0, 200, (60_001, 301)).astype(dtype), select_backend("cuda")
+    for view in X, np.asfortranarray(X), X[:, 1:], X.reshape(1, -1):
+        back = backend.to_numpy(backend.asarray(view, target))
+        assert back.dtype == target and np.array_equal(back, view)

@@ -44,9 +44,18 @@ __global__ __launch_bounds__(kRowTile) void fill_kernel(Coding coding, InvertedL
   const int64_t row = id < 0 ? 0 : id - batch.count;
   const uint8_t* const from = batch.codes + row * coding.code_bytes;
   uint32_t* const to = lists.words + int64_t{start} * coding.words + threadIdx.x;
+  if (coding.code_bytes % 16 == 0 && reinterpret_cast<uintptr_t>(from) % 16 == 0) {
+#pragma unroll 4
+    for (int word = 0; word < coding.words - 1; word += 4) {
+      const auto four = reinterpret_cast<const Vector<uint32_t>*>(from)[word / 4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) to[(word + i) * height] = four.at[i];
+    }
+  } else {
 #pragma unroll 8
-  for (int word = 0; word < coding.words - 1; ++word)
-    to[word * height] = code_word(coding, from, word);
+    for (int word = 0; word < coding.words - 1; ++word)
+      to[word * height] = code_word(coding, from, word);
+  }
   to[(coding.words - 1) * height] = __float_as_uint(id < 0 ? kInfinity<float> : batch.norms[row]);
 }
 
@@ -64,6 +73,7 @@ __global__ __launch_bounds__(kRowTile) void read_kernel(Coding coding, InvertedL
   if (!out.codes) return;
   uint8_t* const to = out.codes + row * coding.code_bytes;
   if (coding.code_bytes % 16 == 0) {
+#pragma unroll 4
     for (int i = 0; i < coding.code_bytes / 4; i += 4)
       reinterpret_cast<uint4*>(to)[i / 4] =
           make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]);

@@ -15,11 +15,6 @@ import numpy as np
 from .._backends.protocol import Array, Backend, ExactIndex, Metric, Subset
 
 
-def prepared_bytes(index: ExactIndex | None) -> int:
-    """Return the bytes that an exact index holds besides its rows."""
-    return getattr(index, "nbytes", 0)
-
-
 class Slots:
     """The row numbers of some slots, and which of them have not been removed.
 
@@ -126,7 +121,7 @@ class Tail:
     @property
     def nbytes(self) -> int:
         """The bytes of the rows, their spare room, and what a search has prepared of them."""
-        return int(self._buffer.array.nbytes) + prepared_bytes(self._index)
+        return int(self._buffer.array.nbytes) + (0 if self._index is None else self._index.nbytes)
 
     def appended(self, backend: Backend, rows: Array) -> Tail:
         """Return a longer tail, in amortised time for the new rows alone."""

@@ -54,15 +54,17 @@ def search_filtered(
     def searcher(k: int, allowed: Subset | None) -> Search:
         nonlocal size
         search, effort = plan(k, allowed)
-        if size > FEW_QUERIES and allowed is not None and effort and effort.kind != "rows":
-            # An index widens its search, and may yet have to measure all the allowed rows.
-            widened = most_index_queries(backend, effort.kind, effort.n_scored, width)
-            size = min(size, widened, most_exact_queries(backend, (allowed.count, width), metric))
-        if allowed is None or effort is None or vectors is None:
+        if allowed is None or effort is None:
             return search
+        if size > FEW_QUERIES:  # An index too may have to measure all the allowed rows.
+            size = min(size, most_exact_queries(backend, (allowed.count, width), metric))
         where = {"on_gpu": backend.name != "cpu", "from_host": fitted.store == "host"}
-        if exact_is_cheaper(effort, vectors.shape, allowed.count, size, **where):
+        if vectors is not None and exact_is_cheaper(
+            effort, vectors.shape, allowed.count, size, **where
+        ):
             return lambda queries: backend.knn_among(vectors, metric, queries, k, allowed)
+        if size > FEW_QUERIES and effort.kind != "rows":
+            size = min(size, most_index_queries(backend, effort.kind, effort.n_scored, width))
         return search
 
     search = search_allowed(backend, changes, metric, mask, k + drop_self, searcher)

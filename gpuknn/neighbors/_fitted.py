@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from .._algorithms.changes import Changes, prepared_bytes
+from .._algorithms.changes import Changes
 from .._algorithms.ivf import Store
 from .._algorithms.joined import Piece
 from .._algorithms.residence import admit
@@ -189,7 +189,7 @@ class FittedRows(Fitted[ExactIndex]):
         return self.vectors.array if self.store == "host" else self.vectors
 
     def _structure_bytes(self, structure: ExactIndex) -> int:
-        return prepared_bytes(structure)
+        return structure.nbytes
 
     def to_numpy(self) -> np.ndarray:
         """Return the rows on the host."""

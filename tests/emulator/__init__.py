@@ -15,6 +15,8 @@ from unittest import mock
 
 import numpy as np
 
+from gpuknn._backends.gpu import staging
+
 from .toolchain import build
 
 
@@ -66,12 +68,10 @@ class EmulatedRuntime:
         return array
 
     def feed(self, X, dtype, size):
-        targets = [self.empty((min(size, len(X)), X.shape[1]), dtype) for _ in X[::size][:2]]
-        for number, first in enumerate(range(0, len(X), size)):
-            part = targets[number % 2][: len(X) - first]
-            part[...] = X[first : first + size]
-            yield part
-            ctypes.memset(self.pointer(part), 0xFF, part.nbytes)
+        return staging.feed(self, X, np.dtype(dtype), size, 0)
+
+    def pinned_buffer(self, size):
+        return np.empty(size, np.uint8)
 
     def free_bytes(self):
         return 16 << 30

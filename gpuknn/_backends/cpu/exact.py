@@ -27,6 +27,10 @@ class CpuIndex(NamedTuple):
     norms: np.ndarray | None
     """The rows' `squared_norms`, under the euclidean metrics."""
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.norms is None else self.norms.nbytes
+
     def scan(self, numbers: np.ndarray | None = None) -> Scan:
         return Scan(self.rows, self.norms, range(len(self.rows)) if numbers is None else numbers)
 

@@ -19,6 +19,11 @@ cdef Matrix as_matrix(view) except *:
                   <Normaliser*>address(normalisers))
 
 
+cdef Strided as_strided(uintptr_t data, shape, strides, dtype) except *:
+    return Strided(address(data), shape[0], shape[1], strides[0], strides[1], ord(dtype.kind),
+                   dtype.itemsize)
+
+
 cdef Frame as_frame(view) except *:
     centre, scale = view
     return Frame(address(centre), <double*>address(scale))
@@ -133,8 +138,7 @@ def check_finite(matrix, uintptr_t status, uintptr_t stream):
 
 
 def convert(uintptr_t data, shape, strides, dtype, uintptr_t to, bool to_double, uintptr_t stream):
-    cdef Strided source = Strided(address(data), shape[0], shape[1], strides[0], strides[1],
-                                  ord(dtype.kind), dtype.itemsize)
+    cdef Strided source = as_strided(data, shape, strides, dtype)
     with nogil:
         c_convert(source, address(to), to_double, address(stream))
 
@@ -465,3 +469,4 @@ def choose_candidate(seeding, vector[int] slots, uintptr_t marks, uintptr_t work
 include "_native_lists.pxi"
 include "_native_graphs.pxi"
 include "_native_answers.pxi"
+include "_native_transfer.pxi"

@@ -103,7 +103,7 @@ def _all_batches(
     if isinstance(index, GpuIndex):
         yield from _batches(call, index, job, counts)
         return
-    for offset, part in parts_of(call, *index):
+    for offset, part in parts_of(call, index.rows, index.metric):
         built = build_for_once(call, part, index.metric, matrix.size, 1)
         yield from _batches(call, built, job._replace(offset=offset), counts)
 

@@ -135,19 +135,20 @@ class Runtime:
                 self._cupy.cuda.get_current_stream().synchronize()
             return self._cupy.asarray(X)
         array = self.empty(X.shape, dtype)
-        staging.upload(self._cupy, X, array)
+        if array.nbytes <= staging.SMALL_BYTES:
+            array.set(np.ascontiguousarray(X, dtype))
+        else:
+            list(staging.transfer(self, X, [array], self.stream(), to_host=False))
         return array
 
     def feed(self, X: np.ndarray, dtype: DTypeLike, size: int) -> Iterator[Array]:
-        """Yield ``size`` rows at a time. Each part lasts until the next is asked for, and that is
-        being copied meanwhile."""
-        cuda, shape = self._cupy.cuda, (min(size, len(X)), X.shape[1])
-        targets = [self.empty(shape, dtype) for _ in range(1 + (size < len(X)))]
-        own, side = cuda.get_current_stream(), cuda.Stream(non_blocking=True)
-        own.synchronize()  # The pool's memory may still be in use.
-        for part in staging.feed(self._cupy, X, targets, side):
-            yield part
-            own.synchronize()
+        """See `Backend.stream`."""
+        side = self._cupy.cuda.Stream(non_blocking=True)
+        yield from staging.feed(self, X, np.dtype(dtype), size, side.ptr)
+
+    def pinned_buffer(self, size: int) -> np.ndarray:
+        """Borrow pinned bytes from CuPy's pool."""
+        return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
 
     def free_bytes(self) -> int:
         """What `empty` can still give, at most. Of another library's pool, that is not known."""
@@ -161,8 +162,16 @@ class Runtime:
     def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """Copy a C-contiguous array to the host, and wait for it."""
         out = np.empty(array.shape, array.dtype) if out is None else out
-        staging.download(self._cupy, array, out)
+        if array.nbytes <= staging.SMALL_BYTES or self._is_pinned(out):
+            array.get(out=out)
+        else:
+            source, target = array.reshape(len(array), -1), out.reshape(len(array), -1)
+            list(staging.transfer(self, target, [source], self.stream(), to_host=True))
         return out
+
+    def _is_pinned(self, array: np.ndarray) -> bool:
+        cuda = self._cupy.cuda.runtime
+        return bool(cuda.pointerGetAttributes(array.ctypes.data).type == cuda.memoryTypeHost)
 
 
 def _readable(size: int) -> str:

@@ -20,6 +20,7 @@ class StreamedIndex(NamedTuple):
 
     rows: HostRows
     metric: Metric
+    nbytes: int = 0
 
 
 def parts_of(call: Call, rows: HostRows, metric: Metric) -> Iterator[tuple[int, Matrix]]:
@@ -53,7 +54,7 @@ def find_streamed(
     """Fill in ``answers`` in one pass, and wait for them."""
 
     def allowed_parts() -> Iterator[tuple[int, Matrix]]:
-        for first, part in parts_of(call, *index):
+        for first, part in parts_of(call, index.rows, index.metric):
             some = None if allowed is None else allowed.part(call, first, part.size)
             if some is None or some.count:
                 yield first, part if some is None else some.of(part)

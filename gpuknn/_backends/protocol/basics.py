@@ -61,6 +61,10 @@ class ExactIndex(Protocol):
         """The float32 or float64 rows, as they were given."""
 
     @property
+    def nbytes(self) -> int:
+        """The memory that this holds besides them."""
+
+    @property
     def metric(self) -> Metric:
         """The metric that the rows were prepared for."""
 
