@@ -1,0 +1,179 @@
+"""A worker's share of k-means: one chunk of rows in its backend's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._algorithms.dataset import Dataset, Outliers
+from .._algorithms.lloyd import absolute_tolerance, lloyd
+from .._algorithms.seeding import plusplus_centres
+from .._backends.protocol import Array, Backend, BadValueError, Metric, Precision
+from .._devices import select_backend
+from .._interchange import on_host, origin_of
+from .._validation import reworded
+from ..cluster._inputs import check_weights
+from ._arrays import check_block
+
+
+class Problem(NamedTuple):
+    """What all the chunks have in common."""
+
+    width: int
+    dtype: np.dtype
+    metric: Metric
+    precision: Precision
+    device: str
+
+
+class Summary(NamedTuple):
+    """What the client needs to know of a chunk."""
+
+    n_rows: int
+    n_weighted: int
+    device: str
+
+
+class Chunk:
+    """Checked rows and their weights. They never change, so any thread may call any method.
+
+    A `Partition` belongs to one thread, and would be state that no task graph could restore. So
+    each call makes its own, from rows that are already on the device.
+    """
+
+    def __init__(self, block: Any, weights: Any, problem: Problem) -> None:
+        self._problem = problem
+        self._placed: tuple[Backend, Array] | None = None
+        self._weights: np.ndarray | None = None
+        if (rows := check_block(block, problem.width, "KMeans")) is None:
+            return
+        if isinstance(weights, Number):
+            weights = np.full(len(rows), weights)
+        if weights is not None:
+            # Only the weights of all the chunks together must not be zero.
+            weights = on_host(weights)
+            is_zero = weights.shape == (len(rows),) and not weights.any()
+            self._weights = np.zeros(len(rows)) if is_zero else check_weights(weights, len(rows))
+        backend = select_backend(problem.device, origin_of(rows).gpu)
+        with backend.scope(rows):
+            rows = backend.asarray(rows, problem.dtype)
+            try:
+                backend.check_finite(rows)
+            except BadValueError as error:
+                raise reworded(error, "KMeans", problem.dtype, problem.metric) from None
+        self._placed = backend, rows
+
+    def __sizeof__(self) -> int:
+        """The bytes on the host, which are what Dask manages."""
+        arrays = self._weights, self._placed and self._placed[1]
+        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+
+    def __reduce__(self) -> tuple[type[Chunk], tuple[Any, ...]]:
+        """For when Dask spills it to disk, or retires its worker."""
+        rows = np.empty((0, self._problem.width))
+        if self._placed is not None:
+            backend = self._placed[0]
+            with backend.scope(None):
+                rows = backend.to_numpy(self._placed[1])
+        return Chunk, (rows, self._weights, self._problem)
+
+    @contextmanager
+    def _data(
+        self, centres: np.ndarray | None = None, *, weighted: bool = True
+    ) -> Iterator[Dataset]:
+        assert self._placed is not None
+        (backend, rows), problem = self._placed, self._problem
+        with backend.scope(None):
+            weights = self._weights if weighted else None
+            data = Dataset(backend, rows, weights, problem.metric, problem.precision)
+            if centres is not None:
+                data.partition.place(centres)
+            yield data
+
+    def summary(self) -> Summary:
+        if self._placed is None:
+            return Summary(0, 0, "")
+        backend, rows = self._placed
+        n_weighted = len(rows) if self._weights is None else np.count_nonzero(self._weights)
+        return Summary(len(rows), int(n_weighted), backend.name)
+
+    def moments(self) -> tuple[np.ndarray, float]:
+        """Return the unweighted mean, and `Partition.variance`."""
+        with self._data(np.ones((1, self._problem.width)), weighted=False) as data:
+            return data.partition.sums()[0] / len(data), data.partition.variance
+
+    def sums(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        """Return each cluster's weighted sum of rows, its weight, and the number of rows."""
+        with self._data(centres) as data:
+            return data.partition.sums(), data.partition.weights(), len(data)
+
+    def weights(self, centres: np.ndarray, weighted: bool) -> np.ndarray:
+        """Return each cluster's weight, or else its number of rows."""
+        with self._data(centres, weighted=weighted) as data:
+            return data.partition.weights()
+
+    def inertia(self, centres: np.ndarray) -> float:
+        with self._data(centres) as data:
+            return data.partition.inertia()
+
+    def outliers(self, centres: np.ndarray, count: int) -> Outliers:
+        with self._data(centres) as data:
+            return data.outliers(count, len(centres))
+
+    def label_pairs(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Return the distinct values of ``k * label + other label`` under two sets of k centres.
+
+        More than k show that the two divide the rows differently, so at most k + 1 are returned.
+        """
+        with self._data(first) as data:
+            pairs = data.host_labels().astype(np.int64) * len(first)
+            data.partition.place(second)
+            return np.unique(pairs + data.host_labels())[: len(first) + 1]
+
+    def draw(
+        self, seed: int, count: int, centres: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ``count`` lowest keys, and their rows, in a race of weight times cost.
+
+        A key is the logarithm of an exponential variate of that rate. The lowest keys of all the
+        chunks are then a sample without replacement (Efraimidis and Spirakis), in one pass. With no
+        centres, all costs are 1.
+        """
+        with self._data(centres) as data, np.errstate(divide="ignore", invalid="ignore"):
+            keys = np.log(np.random.default_rng(seed).standard_exponential(len(data)))
+            if data.weights is not None:
+                keys -= np.log(data.weights)
+            if centres is not None:
+                power = 1 if data.is_spherical else 2
+                keys -= power * np.log(data.reducible_distances())
+            drawn = np.argpartition(keys, min(count, len(keys)) - 1)[:count]
+            drawn = np.sort(drawn[keys[drawn] < np.inf])
+            if not len(drawn):
+                return keys[:0], np.empty((0, self._problem.width), self._problem.dtype)
+            return keys[drawn], data.fetch(drawn)
+
+    def condense(
+        self, points: np.ndarray, weights: np.ndarray, count: int, seed: int
+    ) -> np.ndarray:
+        """Return ``count`` centres for other, weighted points, on this chunk's backend."""
+        assert self._placed is not None
+        backend, problem = self._placed[0], self._problem
+        with backend.scope(None):
+            rows = backend.asarray(points, problem.dtype)
+            data = Dataset(backend, rows, weights, problem.metric, problem.precision)
+            start = plusplus_centres(data, count, np.random.RandomState(seed))
+            lloyd(data, start, max_iter=30, tolerance=absolute_tolerance(data, 1e-4))
+            return data.partition.centres()
+
+
+def score_block(
+    block: Any, weights: Any, problem: Problem, centres: np.ndarray
+) -> tuple[Summary, float]:
+    """Return the inertia of a chunk that does not stay on the device."""
+    chunk = Chunk(block, weights, problem)
+    summary = chunk.summary()
+    return summary, chunk.inertia(centres) if summary.n_weighted else 0.0
