@@ -7,6 +7,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,8 +18,9 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 import gpuknn
 
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
-pytest.importorskip("distributed")
+distributed = pytest.importorskip("distributed")
 
 from dask_cluster import (  # noqa: E402
     chunked,
@@ -31,6 +33,7 @@ from dask_cluster import (  # noqa: E402
     wait_until,
 )
 from gpuknn.dask import KMeans, ShardedIndex  # noqa: E402
+from gpuknn.dask._cluster import Residents  # noqa: E402
 
 SIZES = (250, 0, 3, 347)
 
@@ -370,6 +373,32 @@ def test_chunks_and_shards_survive_a_spill(X, client, monkeypatch):
     assert_same_fit(KMeans(3, **options).fit(lazy), gpuknn.KMeans(3, **options).fit(X))
     found = ShardedIndex(gpuknn.NearestNeighbors()).fit(lazy).kneighbors(X)
     assert_same_answers(found, gpuknn.NearestNeighbors().fit(X).kneighbors(X))
+
+
+def test_an_idle_worker_steals_no_call(client):
+    """Slow calls on what looks small are those that Dask is keenest to move."""
+
+    def whereabouts(resident):
+        time.sleep(0.2)
+        return distributed.get_worker().address
+
+    worker = min(client.nthreads())
+    with dask.annotate(workers=[worker]), dask.config.set({"optimization.fuse.active": False}):
+        residents = Residents([dask.delayed(str)(number) for number in range(8)], "shard")
+    assert residents.call(whereabouts) == [worker] * 8
+
+
+@pytest.mark.gpu
+def test_chunks_and_shards_beyond_the_memory_limit(client, rng):
+    X = rng.normal(size=(80_000, 32)).astype(np.float32)
+    lazy, options = chunked(X, (30_000, 50_000)), {"init": X[:3], "max_iter": 2}
+    with gpuknn.config_context(device="cuda"):
+        expected = gpuknn.KMeans(3, **options).fit(X)
+        nearest = gpuknn.NearestNeighbors().fit(X).kneighbors(X[:50])
+        with gpuknn.config_context(memory_limit=4 << 20):
+            assert_same_fit(KMeans(3, **options).fit(lazy), expected)
+            found = ShardedIndex(gpuknn.NearestNeighbors()).fit(lazy).kneighbors(X[:50])
+    assert_same_answers(found, nearest)
 
 
 @pytest.mark.gpu

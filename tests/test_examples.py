@@ -18,7 +18,7 @@ import gpuknn
 
 FOLDER = Path(__file__).parents[1] / "examples"
 EXAMPLES = sorted(FOLDER.glob("*.py"))
-NEEDS = {"semantic_search.py": "sentence_transformers"}
+NEEDS = {"scale_out.py": "distributed", "semantic_search.py": "sentence_transformers"}
 SIZES = {"tsne_from_graph.py": 300}
 
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from .._algorithms.dataset import Dataset, Outliers
 from .._algorithms.lloyd import absolute_tolerance, lloyd
+from .._algorithms.residence import admit
 from .._algorithms.seeding import plusplus_centres
-from .._backends.protocol import Array, Backend, BadValueError, Metric, Precision
+from .._backends.protocol import Array, Backend, BadValueError, HostRows, Metric, Precision
 from .._devices import select_backend
 from .._interchange import on_host, origin_of
 from .._validation import reworded
@@ -42,7 +43,7 @@ class Chunk:
     """Checked rows and their weights. They never change, so any thread may call any method.
 
     A `Partition` belongs to one thread, and would be state that no task graph could restore. So
-    each call makes its own, from rows that are already on the device.
+    each call makes its own, from rows that are already on the device, if they fit there.
     """
 
     def __init__(self, block: Any, weights: Any, problem: Problem) -> None:
@@ -60,9 +61,9 @@ class Chunk:
             self._weights = np.zeros(len(rows)) if is_zero else check_weights(weights, len(rows))
         backend = select_backend(problem.device, origin_of(rows).gpu)
         with backend.scope(rows):
-            rows = backend.asarray(rows, problem.dtype)
-            try:
-                backend.check_finite(rows)
+            rows = admit(backend, rows, problem.dtype)
+            try:  # This waits for the rows, as it must before other threads read them.
+                backend.partition(rows, None, problem.metric, problem.precision)
             except BadValueError as error:
                 raise reworded(error, "KMeans", problem.dtype, problem.metric) from None
         self._placed = backend, rows
@@ -70,15 +71,16 @@ class Chunk:
     def __sizeof__(self) -> int:
         """The bytes on the host, which are what Dask manages."""
         arrays = self._weights, self._placed and self._placed[1]
-        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray | HostRows))
 
     def __reduce__(self) -> tuple[type[Chunk], tuple[Any, ...]]:
         """For when Dask spills it to disk, or retires its worker."""
-        rows = np.empty((0, self._problem.width))
-        if self._placed is not None:
-            backend = self._placed[0]
+        backend, rows = self._placed or (None, np.empty((0, self._problem.width)))
+        if isinstance(rows, HostRows):
+            rows = rows.array
+        elif backend is not None:
             with backend.scope(None):
-                rows = backend.to_numpy(self._placed[1])
+                rows = backend.to_numpy(rows)
         return Chunk, (rows, self._weights, self._problem)
 
     @contextmanager

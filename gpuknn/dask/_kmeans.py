@@ -18,6 +18,7 @@ from .._algorithms.lloyd import absolute_tolerance, best_of, count_occupied, llo
 from .._backends.protocol import Metric
 from .._config import get_setting, resolve_precision
 from .._persistence import StrPath
+from .._progress import Stage
 from .._validation import forget, unchanged_on_failure, working_dtype
 from ..cluster._inputs import check_centres, check_enough_rows, check_start
 from ._arrays import is_lazy, row_blocks, weighted_blocks
@@ -84,7 +85,7 @@ class KMeans(cluster.KMeans):
         self : KMeans
         """
         rules.check_parameters(self, self._rules)
-        with unchanged_on_failure(self):
+        with unchanged_on_failure(self), Stage("KMeans.fit", quiet=bool(self.verbose)):
             X = self._check_blocks(X, reset=True)
             self._fitted_metric = self.metric
             forget(self, "_fitted_device")

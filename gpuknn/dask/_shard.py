@@ -30,10 +30,8 @@ class Shard:
         self._host_bytes = 0
         if model is not None:
             n_bytes = model.memory_usage()  # which brings a loaded model to its device
-            if model.device_ == "cpu":
-                self._host_bytes = n_bytes
-            elif model._fitted.store == "host":
-                self._host_bytes = model._fitted.vectors.nbytes
+            on_gpu = 0 if model.device_ == "cpu" else model._fitted.device_bytes()
+            self._host_bytes = n_bytes - on_gpu
 
     def __sizeof__(self) -> int:
         """The bytes on the host, which are what Dask manages."""
