@@ -81,15 +81,21 @@ def search_line(index: Any, kth: Tensor, allowed: Tensor | None = None, **only: 
 
 
 def add() -> None:
+    """The last 16% of the rows come 1% at a time, so that some calls also take a tail in."""
     base = w.load(DATA)[0]
-    old, new = base.tensor_split([len(base) - len(base) // 101])
+    step = len(base) // 100
     for kind, knobs in KNOBS.items():
-        build_ms, index = timed(partial(make(kind, **knobs).fit, array(old)))
-        ms = update_ms(index, "add", new)
+        build_ms = timed(partial(make(kind, **knobs).fit, array(base)))[0]
+        index = make(kind, **knobs).fit(array(base[: -16 * step]))
+        parts = [array(part) for part in base[-16 * step :].split(step)]
+        for grown in copy.copy(index), index:  # The first run fills the memory pool.
+            times = [once(partial(grown.add, part))[0] for part in parts]
+        shares = (times[0], statistics.mean(times), max(times))
         print(
-            f"{kind.__name__}: build {build_ms:.1f} ms; add {len(new):,} rows {ms:.2f} ms, "
-            f"{ms / build_ms:.1%} of a build"
+            f"{kind.__name__}: build {build_ms:.1f} ms; add {step:,} rows: first, mean, longest",
+            ", ".join(f"{ms:.2f} ms ({ms / build_ms:.1%})" for ms in shares),
         )
+        index, new = make(kind, **knobs).fit(array(base[: -4 * step])), base[-4 * step :]
         times = [once(partial(index.add, array(part)))[0] for part in new.split(10)]
         print(
             f"  in {len(times):,} calls: {sum(times):.1f} ms in all, "

@@ -187,7 +187,7 @@ def test_radius_neighbors(library, X, Q, backend, radius):
 def test_radius_result_that_fits_no_gpu(library, rng):
     rows = library.put(rng.random((2_000_000, 2), np.float32))
     model = NearestNeighbors(radius=2, device="cuda").fit(rows)
-    with pytest.raises(MemoryError, match=r"[\d,.]+ GiB, and cuda:\d+ has less free"):
+    with pytest.raises(MemoryError, match=r"[\d,.]+ GiB, and cuda:\d+ has [\d.]+ GiB available"):
         model.radius_neighbors()
 
 

@@ -314,9 +314,9 @@ def test_memory_is_reclaimed_once_a_quarter_is_dead(rng, kind):
 def test_codes_alone_grow_and_shrink(data):
     X, Q = data
     model = worn(codes_only(), X)
+    assert copy.deepcopy(model.index).memory_usage() < X[:730].nbytes  # with no tail prepared
     assert model.recall(Q, estimates=True) >= 0.7
     assert model.recall(None, estimates=True) >= 0.7
-    assert model.index.memory_usage() < X[:730].nbytes
     model.index = pickle.loads(pickle.dumps(model.index))
     model.remove(model.live()).add(X[730:])
     assert model.recall(Q, estimates=True) >= 0.7

@@ -59,27 +59,46 @@ __global__ __launch_bounds__(kRowTile) void fill_kernel(Coding coding, InvertedL
   to[(coding.words - 1) * height] = __float_as_uint(id < 0 ? kInfinity<float> : batch.norms[row]);
 }
 
+// The reverse of code_word.
+__device__ void put_code_word(const Coding& coding, uint8_t* codes, int word, uint32_t bits) {
+  if (coding.code_bytes % 4 == 0) {
+    reinterpret_cast<uint32_t*>(codes)[word] = bits;
+    return;
+  }
+  for (int i = 4 * word; i < min(4 * word + 4, coding.code_bytes); ++i)
+    codes[i] = static_cast<uint8_t>(bits >> i % 4 * 8);
+}
+
 __global__ __launch_bounds__(kRowTile) void read_kernel(Coding coding, InvertedLists lists,
                                                         int n_lists, const int* places, int first,
                                                         Codes out) {
   const int start = lists.tile_starts[blockIdx.x],
             height = lists.tile_starts[blockIdx.x + 1] - start;
   const int id = threadIdx.x < height ? lists.ids[start + threadIdx.x] : -1;
-  const int64_t row = id >= 0 && places ? places[id] : id - first;
-  if (row < 0 || row >= out.count) return;
+  int row = id >= 0 && places ? places[id] : id - first;
+  if (row >= out.count) row = -1;
   const RowWords words{lists.words + int64_t{start} * coding.words + threadIdx.x, height, 0};
-  out.labels[row] = run_of(blockIdx.x, n_lists, [&](int i) { return lists.first_tiles[i]; });
-  out.norms[row] = __uint_as_float(words[coding.words - 1]);
-  if (!out.codes) return;
-  uint8_t* const to = out.codes + row * coding.code_bytes;
-  if (coding.code_bytes % 16 == 0) {
+  if (row >= 0) {
+    out.labels[row] = run_of(blockIdx.x, n_lists, [&](int i) { return lists.first_tiles[i]; });
+    out.norms[row] = __uint_as_float(words[coding.words - 1]);
+  }
+
+  // A warp turns 32 words of its rows about, so that it writes each row's together.
+  __shared__ uint32_t turned[kRowTile][kWarp + 1];
+  const int lane = threadIdx.x % kWarp, size = out.codes ? coding.words - 1 : 0;
+  for (int word = 0; word < size; word += kWarp) {
+#pragma unroll 8
+    for (int i = 0; i < (row >= 0 ? min(kWarp, size - word) : 0); ++i)
+      turned[threadIdx.x][i] = words[word + i];
+    __syncwarp();
 #pragma unroll 4
-    for (int i = 0; i < coding.code_bytes / 4; i += 4)
-      reinterpret_cast<uint4*>(to)[i / 4] =
-          make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]);
-  } else {
-    for (int i = 0; i < coding.code_bytes; ++i)
-      to[i] = static_cast<uint8_t>(words[i / 4] >> i % 4 * 8);
+    for (int i = 0; i < kWarp; ++i) {
+      const int64_t target = __shfl_sync(kAllLanes, row, i);
+      if (target >= 0 && word + lane < size)
+        put_code_word(coding, out.codes + target * coding.code_bytes, word + lane,
+                      turned[threadIdx.x - lane + i][lane]);
+    }
+    __syncwarp();
   }
 }
 

@@ -197,7 +197,7 @@ class KMeans(cluster.KMeans):
         """
         check_is_fitted(self, "cluster_centers_")
         model: Any = cluster.KMeans()
-        model.__dict__.update(vars(self))
+        vars(model).update(dict(vars(self)))
         forget(model, "labels_")
         if isinstance(model.init, str) and model.init == "k-means||":
             model.init = "k-means++"

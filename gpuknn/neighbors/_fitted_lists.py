@@ -87,6 +87,11 @@ class FittedLists(Fitted[Lists]):
             labels[lists.order()] = np.arange(len(lists.sizes)).repeat(lists.sizes)
         return labels
 
+    @property
+    def tail_share(self) -> float:
+        """Arranging all the lists again takes a seventh of a build, or a fifth if flat."""
+        return max(super().tail_share, 1 / 64 if self.quantiser.bits else 1 / 32)
+
     def _structure_bytes(self, structure: Lists) -> int:
         space, centres, _, codebooks = self.quantiser
         learnt = (array for array in (space.rotation, centres, codebooks) if array is not None)

@@ -67,6 +67,7 @@ class GpuBackend:
 
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> Array:
         card = self._runtime
+        X = X.array if isinstance(X, HostRows) else X
         if not card.is_resident(X):
             X, copy = card.upload(X, dtype), False
         if (

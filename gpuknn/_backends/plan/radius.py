@@ -42,7 +42,10 @@ def plan_radius(search: Search, card: Card, overrides: Overrides, workspace: int
         batch = even_batch(search.n_queries, workspace // (search.n_rows * search.itemsize), 64)
         return RadiusPlan("direct", batch, splits(batch, search.n_rows // 4))
 
-    steps, capacity = screen_steps(search.width), min(list_capacity(search), search.n_rows)
+    steps, capacity = (
+        screen_steps(search.width),
+        min(list_capacity(search, workspace), search.n_rows),
+    )
     packed = 2 * steps * STEP
     most = (workspace - 2 * QUERY_TILE * packed - 2048) // (packed + 48 + 8 * capacity)
     batch = even_batch(search.n_queries, most, 2 * QUERY_TILE)

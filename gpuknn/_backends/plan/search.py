@@ -193,14 +193,16 @@ def _cheapest_sample(search: Search, row_tiles: int, steps: int) -> _Sample:
     return min(samples, key=lambda s: s.tiles * tile_cost + s.minima + s.listed * _LISTED_COST)
 
 
-def list_capacity(search: Search) -> int:
+def list_capacity(search: Search, workspace: int) -> int:
     """The rows that a screen has room to list for a query, whatever it expects."""
     if (
         search.attempt
     ):  # Past a sixteenth of the rows, measuring a list costs more than all of them.
         return min(max(search.n_rows // 16, 1 << 14), 1 << 17)
     # Wide rows have more near-ties, and their scan costs too much to repeat.
-    return 8192 if screen_steps(search.width) >= 16 else 4096
+    usual = 8192 if screen_steps(search.width) >= 16 else 4096
+    # In a small workspace, many small batches cost more than a few second attempts.
+    return min(usual, max(workspace // (8 * min(search.n_queries, 6000)), 512))
 
 
 def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
@@ -208,7 +210,9 @@ def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
     row_tiles = ceil_div(search.n_rows, ROW_TILE)
     steps = screen_steps(search.width)
     sample = _sample(search, row_tiles) if careful else _cheapest_sample(search, row_tiles, steps)
-    capacity = min(search.n_rows, max(list_capacity(search), math.ceil(3 * sample.listed)))
+    capacity = min(
+        search.n_rows, max(list_capacity(search, workspace), math.ceil(3 * sample.listed))
+    )
 
     threads = select_threads(search.k, search.n_queries, card)
     # Few of the lowest minima share a fold, so folding barely loosens the threshold.

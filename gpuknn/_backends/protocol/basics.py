@@ -32,8 +32,9 @@ class Metric(NamedTuple):
 class HostRows:
     """Rows too large for a GPU's memory, left in a host array of any type and layout.
 
-    `Backend.prepare`, `Backend.partition` and `Backend.take` accept them in place of an `Array`,
-    and convert them to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays.
+    `Backend.prepare` and `Backend.partition` accept them in place of an `Array`, and convert them
+    to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays. `Backend.take` and
+    `Backend.asarray` accept them too.
     """
 
     MOST_PART_BYTES = 256 << 20
