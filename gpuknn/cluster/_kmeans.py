@@ -73,7 +73,7 @@ class KMeans(BaseKMeans):
         ``"cpu"`` or ``"cuda:N"``.
     n_features_in_ : int
         The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
         The column names, if ``X`` had names that are all strings.
 
     Examples

@@ -88,7 +88,7 @@ class MiniBatchKMeans(BaseKMeans):
         ``"cpu"`` or ``"cuda:N"``.
     n_features_in_ : int
         The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
         The column names, if ``X`` had names that are all strings.
 
     Examples

@@ -62,7 +62,7 @@ class ShardedIndex(KNeighborsMixin, MetaEstimatorMixin, BaseEstimator):
         What the workers used. If they differ, their devices are joined by commas.
     n_features_in_ : int
         The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
         The column names, if ``X`` had names that are all strings.
     """
 

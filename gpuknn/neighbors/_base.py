@@ -77,7 +77,7 @@ class KNeighborsMixin(ABC):
             How many neighbours to find; by default, the constructor's.
         return_distance : bool, default=True
             Whether to return the distances too.
-        filter : boolean array of shape (n_samples_fit_,), default=None
+        filter : boolean array of shape (`n_samples_fit_`,), default=None
             Only the rows where it is true may be returned. It may be on the host or on a GPU. If
             it allows too few, an answer is padded with row -1 at an infinite distance.
 
@@ -115,12 +115,12 @@ class KNeighborsMixin(ABC):
             How many neighbours to find; by default, the constructor's.
         mode : {"connectivity", "distance"}, default="connectivity"
             Whether an edge holds 1 or its distance.
-        filter : boolean array of shape (n_samples_fit_,), default=None
+        filter : boolean array of shape (`n_samples_fit_`,), default=None
             The rows that may be returned, as for `kneighbors`.
 
         Returns
         -------
-        graph : SciPy CSR matrix of shape (n_queries, n_samples_fit_)
+        graph : SciPy CSR matrix of shape (n_queries, `n_samples_fit_`)
             On the host, with each row's entries in order of distance. Without ``X`` it is square,
             and a removed row has no entries.
         """

@@ -76,7 +76,7 @@ class CAGRAIndex(GrowingIndex):
 
     Attributes
     ----------
-    graph_ : int64 array of shape (n_samples_fit_, graph_degree_)
+    graph_ : int64 array of shape (`n_samples_fit_`, `graph_degree_`)
         The distinct other rows that each row has an edge to, or -1 for a row that is not in the
         graph: not yet, after `add`, or no longer, after `remove`. Every access makes a copy.
     entry_points_ : int64 array of shape (n_entry_points,)
@@ -101,7 +101,7 @@ class CAGRAIndex(GrowingIndex):
         Empty, as these metrics have no parameters.
     n_features_in_ : int
         The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
         The column names, if ``X`` had names that are all strings.
     n_samples_fit_ : int
         The row numbers that `fit` and `add` have handed out.

@@ -63,7 +63,7 @@ class KNeighborsClassifier(ClassifierMixin, BaseSupervised):
         Its parameters.
     n_features_in_ : int
         The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
         The column names, if ``X`` had names that are all strings.
     n_samples_fit_ : int
         The number of fitted rows.

@@ -225,7 +225,7 @@ class BaseIndex(
 
         Returns
         -------
-        graph : SciPy CSR matrix of shape (n_queries, n_samples_fit_)
+        graph : SciPy CSR matrix of shape (n_queries, `n_samples_fit_`)
             Each row has ``n_neighbors`` entries in order of distance, and one more if ``mode`` is
             ``"distance"``, since a fitted row is its own neighbour.
         """

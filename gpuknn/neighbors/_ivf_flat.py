@@ -43,7 +43,7 @@ class IVFFlatIndex(BaseIVF):
     ----------
     n_lists_ : int
         The number of lists, which is at most the number of rows.
-    list_sizes_ : array of shape (n_lists_,)
+    list_sizes_ : array of shape (`n_lists_`,)
         The number of live rows in each list.
     n_probes_ : int
         The lists that a query for ``n_neighbors`` probes.
@@ -57,7 +57,7 @@ class IVFFlatIndex(BaseIVF):
         Empty, as these metrics have no parameters.
     n_features_in_ : int
         The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
         The column names, if ``X`` had names that are all strings.
     n_samples_fit_ : int
         The row numbers that `fit` and `add` have handed out.

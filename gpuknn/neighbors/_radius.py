@@ -88,7 +88,7 @@ class BaseRadius(BaseExact):
 
         Returns
         -------
-        graph : SciPy CSR matrix of shape (n_queries, n_samples_fit_)
+        graph : SciPy CSR matrix of shape (n_queries, `n_samples_fit_`)
             On the host.
         """
         check_is_fitted(self)

@@ -52,7 +52,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         Its parameters.
     n_features_in_ : int
         The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
         The column names, if ``X`` had names that are all strings.
     n_samples_fit_ : int
         The number of fitted rows.
@@ -134,7 +134,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
         Returns
         -------
-        graph : SciPy CSR matrix of shape (n_queries, n_samples_fit_)
+        graph : SciPy CSR matrix of shape (n_queries, `n_samples_fit_`)
             On the host, with each row's entries in order of distance. Zeros are stored.
         """
         check_is_fitted(self)

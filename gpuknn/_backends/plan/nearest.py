@@ -44,6 +44,7 @@ class NearestPlan(NamedTuple):
     batch: int
     """Points at a time."""
     tiles: TilePlan | None = None
+    """How ``"tensor"`` runs the tile loop."""
 
     @property
     def fused(self) -> bool:

@@ -21,8 +21,11 @@ class Card(NamedTuple):
     """The properties that plans depend on."""
 
     name: str
+    """As the driver gives it."""
     capability: tuple[int, int]
+    """The compute capability, as (major, minor)."""
     multiprocessors: int
+    """How many the card has."""
     shared_memory: int
     """The most bytes that one block can have."""
     wgmma: bool
