@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 CXX_FILES = $(shell find cuda tests -type f \
 	\( -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' -o -name '*.cpp' \))
 
-.PHONY: help build demo test sanitize lint format bench dist clean distclean
+.PHONY: help build demo test sanitize lint format doc bench dist clean distclean
 .NOTPARALLEL:  # Targets share one environment, and the kernel build is parallel by itself.
 
 help:  ## List these targets
@@ -43,6 +43,10 @@ format: $(VENV)/.with-lint  ## Reformat the Python and C++ sources
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
+doc: $(VENV)/.with-doc  ## Build the manual, with warnings as errors
+	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning --conf-dir doc . build/manual
+	@echo "The manual starts at build/manual/doc/index.html"
+
 bench: build $(VENV)/.with-bench photos  ## Time gpuknn against the bars in benchmarks/
 	mkdir -p build
 	$(BIN)/python benchmarks/measure.py gpuknn build/bench.jsonl $(BENCH_SUITES)
@@ -52,7 +56,7 @@ dist: $(VENV)/.with-dist  ## Build the sdist, and a wheel from it, into dist/
 	$(BIN)/python -m build
 
 clean:  ## Remove what the build and the tools wrote
-	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build dist doc/api *.egg-info .mypy_cache .pytest_cache .ruff_cache
 	find gpuknn -name '*.so' -delete
 
 distclean: clean  ## Remove .venv as well
