@@ -78,3 +78,10 @@ $(VENV)/.build-requirements: pyproject.toml
 $(VENV)/.with-%: $(VENV)/.build-requirements
 	GPUKNN_NO_CUDA=1 $(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]'
 	touch $@
+
+# Sphinx imports the sources, so the manual needs neither extension.
+$(VENV)/.with-doc: $(VENV)/.build-requirements
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+		print(*project["dependencies"], *project["optional-dependencies"]["doc"], sep="\n")' > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	touch $@
