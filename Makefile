@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_ARGS ?=
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8 --dist worksteal
 BENCH_SUITES ?= knn pairwise argmin kmeans ivfpq ivfflat batches cagra
 BENCH_CASES ?= .
 

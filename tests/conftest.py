@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import gpuknn
 from gpuknn._backends import plan
@@ -72,6 +73,14 @@ def nearest_routes(device):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a usable GPU")
     config.addinivalue_line("markers", "small: cheap enough for the emulator and the sanitizers")
+    config.addinivalue_line("markers", "long: takes minutes, and so starts first")
+    if hasattr(config, "workerinput"):  # Idle threads spin, on cores that other workers need.
+        os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+        threadpool_limits(1)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 def pytest_runtest_setup(item):

@@ -62,6 +62,7 @@ def test_wrong_kernel_is_caught(run_case, case, message, order):
     assert message in result.stderr
 
 
+@pytest.mark.long
 def test_small_tests_pass_on_the_emulator():
     build("_native.so", sanitize=True)
     command = [sys.executable, "-m", "pytest", "-q", "-m", "small", "-p", "no:cacheprovider"]

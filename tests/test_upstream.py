@@ -1,5 +1,6 @@
 """scikit-learn's own KMeans and neighbours tests pass on gpuknn. `-rP` shows the counts."""
 
+import pytest
 import sklearn
 
 from gpuknn._devices import select_backend
@@ -8,6 +9,7 @@ from upstream_suite import judge
 KNOWN_SELECTIONS = {"1.9.1": 753}
 
 
+@pytest.mark.long
 def test_every_selected_test_passes(pytestconfig):
     cache = getattr(pytestconfig, "cache", None)
     verdict = judge(cache and cache.mkdir("upstream") / "selection.json")
