@@ -1,5 +1,5 @@
 // The native interface. Callers own all memory: functions take device pointers, sizes and a stream,
-// queue their work, and throw std::runtime_error if CUDA refuses it.
+// queue their work, and throw std::runtime_error or std::bad_alloc if CUDA refuses it.
 #pragma once
 
 #include <cstddef>

@@ -124,10 +124,19 @@ __global__ void merge_kernel(Answers first, Answers second, int64_t offset, Answ
   }
 }
 
+// The driver takes memory of its own when a kernel first runs.
+struct OutOfMemory : std::bad_alloc {
+  const char* what() const noexcept override {
+    return "gpuknn needs a few MiB more GPU memory to load a kernel. Free some, or use "
+           "device='cpu'.";
+  }
+};
+
 }  // namespace
 
 void fail(cudaError_t status) {
   cudaGetLastError();  // clears the error, so that the next call starts clean
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory();
   throw std::runtime_error(std::string(cudaGetErrorName(status)) + ": " +
                            cudaGetErrorString(status));
 }
