@@ -47,8 +47,7 @@ _ESTIMATORS: dict[type, Callable[[Fields], None]] = {
 _FITTED = {kind.__name__: kind for kind in (FittedGraph, FittedLists, FittedRows)}
 """The classes that keep a state of their own inside an estimator's. Files hold these names."""
 _STATES: dict[type, Callable[[Any], Any]] = {
-    **{kind: kind.__getstate__ for kind in _FITTED.values()},
-    Delegate: delegated.state_of,
+    kind: kind.__getstate__ for kind in (*_FITTED.values(), Delegate)
 }
 
 

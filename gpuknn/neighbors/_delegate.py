@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -68,10 +69,15 @@ class Delegate:
         return Within(starts, np.concatenate(distances), np.concatenate(indices, dtype=np.int64))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"reason": self.reason, "model": self.model}
+        """Hold none of scikit-learn's estimators, which change with its version."""
+        parameters = {name: getattr(self.model, name) for name in _SHARED}
+        # They have no public way to their rows.
+        return {"reason": self.reason, "parameters": parameters, "rows": self.model._fit_X}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, origin=HOST)
+        self.reason, self.origin = state["reason"], HOST
+        with warnings.catch_warnings(action="ignore"):  # The first fit gave them.
+            self.model = NearestNeighbors(**state["parameters"]).fit(state["rows"])
 
 
 def _checked(owner: Any, X: Any | None, *, reset: bool = False) -> Any:
