@@ -26,7 +26,10 @@ def select_backend(device: str, data_on: int | None = None, n_jobs: int | None =
             return GpuBackend(int(ordinal) if ordinal else data_on)
         except UnusableGpuError as error:
             if device != "auto":
-                raise RuntimeError(f"device={device!r} cannot be used: {error}.") from None
+                raise RuntimeError(
+                    f"device={device!r} cannot be used: {error}. Use device='auto' or 'cpu'; "
+                    "set_params gives that to a model that was loaded or unpickled."
+                ) from None
             if error.present and str(error) not in _warned:
                 _warned.add(str(error))
                 warnings.warn(f"gpuknn runs on the CPU: {error}.", RuntimeWarning, stacklevel=4)
