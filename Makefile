@@ -27,7 +27,7 @@ test: build  ## Run the tests on every available backend
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 sanitize: build  ## Run every kernel under compute-sanitizer; needs a GPU and the CUDA toolkit
-	for tool in memcheck racecheck; do \
+	for tool in memcheck racecheck initcheck; do \
 		GPUKNN_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m pytest tests/test_every_kernel.py || exit; \
 	done

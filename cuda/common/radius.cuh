@@ -26,7 +26,13 @@ class Collector {
   __device__ void offer(bool valid, Entry<Real> entry) const {
     const bool kept = valid && reaches(entry) && entry.row + offset_ != own_;
     const int place = take_number(count_, kept);
-    if (kept && run_) run_[place] = {entry.value, entry.row + offset_};
+    if (!kept || !run_) return;
+    const int row = entry.row + offset_;
+    if constexpr (sizeof(Real) == 8) {  // The padding too, since entries are loaded whole.
+      *reinterpret_cast<double2*>(run_ + place) = {entry.value, __longlong_as_double(row)};
+    } else {
+      run_[place] = {entry.value, row};
+    }
   }
 
  private:

@@ -103,9 +103,10 @@ __global__ void boxes_kernel(Level below, Level above) {
   if (writes) above.first_row[node] = first_row;
 }
 
-__global__ void hide_kernel(Level points, const bool* chosen) {
-  if (global_thread() >= points.low.count) return;
-  if (int& row = points.first_row[global_thread()]; !chosen[row]) row = INT_MAX;
+__global__ void hide_kernel(Level from, Level to, const bool* chosen) {
+  if (global_thread() >= from.low.count) return;
+  const int row = from.first_row[global_thread()];
+  to.first_row[global_thread()] = chosen[row] ? row : INT_MAX;
 }
 
 void fill_boxes(const Tree& tree, Stream stream) {
@@ -143,8 +144,10 @@ void build_tree(Matrix rows, void* memory, void* workspace, Stream stream) {
 
 void mask_tree(Matrix rows, const void* memory, const bool* chosen, void* copy, Stream stream) {
   const Tree tree(copy, rows);
-  copy_bytes(memory, copy, tree.bytes, stream);
-  launch<hide_kernel>(thread_for_each(rows.count), stream, tree.levels[0], chosen);
+  const Level from = Tree(const_cast<void*>(memory), rows).levels[0], to = tree.levels[0];
+  const size_t point_bytes = kTreeWidth * (rows.is_double ? sizeof(double) : sizeof(float));
+  copy_bytes(from.low.data, const_cast<void*>(to.low.data), rows.count * point_bytes, stream);
+  launch<hide_kernel>(thread_for_each(rows.count), stream, from, to, chosen);
   fill_boxes(tree, stream);
 }
 
