@@ -52,6 +52,7 @@ def test_missing_barrier_shows_in_one_order(run_case, case, order):
         ("past_static_shared", "global-buffer-overflow"),
         ("past_dynamic_shared", "heap-buffer-overflow"),
         ("misaligned", "misaligned address"),
+        ("early_without_wait", "did not wait"),
         ("too_many_threads", "invalid launch"),
         ("too_much_shared", "invalid launch"),
     ],

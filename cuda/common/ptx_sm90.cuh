@@ -82,10 +82,6 @@ __device__ inline void bulk_copy(uint32_t to, const void* from, int bytes, uint3
       : "memory");
 }
 
-__device__ inline void prefetch_to_l2(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
-
 // Copies to the same place, and signals the same barrier, in both blocks of a cluster of two.
 __device__ inline void bulk_copy_to_pair(uint32_t to, const void* from, int bytes,
                                          uint32_t barrier) {

@@ -56,12 +56,6 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
   for_each_item(product, plan, [&](Item item) {
     const char* const queries = item.queries(product, 0);
     if (plan.query_slots) {
-      // With few rows, items are too short to hide a trip to memory for the next queries.
-      const int64_t ahead = 2 * gridDim.x;
-      if (plan.span >= product.row_tiles &&
-          item.first_query / kQueryTile + ahead < product.query_tiles) {
-        prefetch_to_l2(queries + ahead * slots.bytes, slots.bytes);
-      }
       slots.claim(slots.bytes);
       bulk_copy(slots.buffer(), queries, slots.bytes, slots.full());
       slots.advance();
@@ -206,6 +200,7 @@ __global__ __launch_bounds__(kThreads<Source>,
   }
   __syncthreads();
   cluster_sync();
+  follow_earlier_kernel();
 
   // The shuffle tells the compiler that the whole warp agrees, which keeps descriptors uniform.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
@@ -253,8 +248,8 @@ void run(Source source, TilePlan plan, typename Consumer::Arguments arguments, S
   const size_t shared = kBarrierBytes + kScratchBytes<Consumer> + plan.stages * stage_bytes(plan) +
                         plan.query_slots * source.steps * kQueryStepBytes +
                         Feeder<Source>::shared_bytes(source);
-  launch<tile_loop<Consumer, Source>>({plan.blocks, kThreads<Source>, shared, plan.cluster}, stream,
-                                      source, plan, arguments);
+  launch<tile_loop<Consumer, Source>>(early({plan.blocks, kThreads<Source>, shared, plan.cluster}),
+                                      stream, source, plan, arguments);
 }
 
 }  // namespace gpuknn::sm90

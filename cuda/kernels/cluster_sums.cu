@@ -147,6 +147,7 @@ __device__ int list_moves(const Clusters& job, const Table& table, int point_bit
 template <class Real>
 __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Table table,
                                                                 int point_bits) {
+  follow_earlier_kernel();
   unsigned* const moves = reinterpret_cast<unsigned*>(dynamic_shared());
   const int total = list_moves(job, table, point_bits, moves);
   const int width = job.points.width, lanes = lanes_for(ceil_div(width, 4));
@@ -202,6 +203,7 @@ template <class Real>
 __global__ __launch_bounds__(kMoveThreads) void move_kernel(Clusters job, Table table, bool unit,
                                                             const Real* from, Real* to,
                                                             Status* status) {
+  follow_earlier_kernel();
   const int width = job.points.width, cluster = blockIdx.x;
   from += int64_t{cluster} * width, to += int64_t{cluster} * width;
   const double weight = table.total(cluster, width);
@@ -277,7 +279,7 @@ void update_sums(Clusters job, Stream stream) {
   const Grid grid{ceil_div(job.points.count, job.block_points), kUpdateThreads,
                   2 * sizeof(unsigned) * job.block_points};
   with_real(job.points.is_double, [&](auto real) {
-    launch<update_kernel<decltype(real)>>(grid, stream, job, table_of(job), point_bits);
+    launch<update_kernel<decltype(real)>>(early(grid), stream, job, table_of(job), point_bits);
   });
 }
 
@@ -285,7 +287,7 @@ void move_centres(Clusters job, bool unit, const void* from, void* to, Status* s
                   Stream stream) {
   with_real(job.points.is_double, [&](auto real) {
     using Real = decltype(real);
-    launch<move_kernel<Real>>({job.count, kMoveThreads}, stream, job, table_of(job), unit,
+    launch<move_kernel<Real>>(early({job.count, kMoveThreads}), stream, job, table_of(job), unit,
                               static_cast<const Real*>(from), static_cast<Real*>(to), status);
   });
 }

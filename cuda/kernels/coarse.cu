@@ -10,6 +10,7 @@ constexpr int kThreads = 128;
 // For a few queries: a team of lanes for each of them and each centre.
 __global__ __launch_bounds__(kThreads) void coarse_kernel(Matrix points, Matrix centres,
                                                           Metric metric, int lanes, Output out) {
+  follow_earlier_kernel();
   const int blocks = gridDim.x / points.count, query = blockIdx.x / blocks;
   const int centre = blockIdx.x % blocks * (kThreads / lanes) + threadIdx.x / lanes;
   const float distance = team_distance<float>(metric, {points, points.first + query},
@@ -31,8 +32,8 @@ void measure_centres(Matrix points, Matrix centres, Metric metric, Output out, C
   if (!plan.by_product) {
     const int lanes = lanes_for(ceil_div(points.width, kRun));
     const int64_t blocks = ceil_div(centres.count, kThreads / lanes);
-    return launch<coarse_kernel>({blocks * points.count, kThreads}, stream, points, centres, metric,
-                                 lanes, out);
+    return launch<coarse_kernel>(early({blocks * points.count, kThreads}), stream, points, centres,
+                                 metric, lanes, out);
   }
   for (Matrix some = centres; some.first < centres.count; some.first += some.count) {
     some.count = std::min(plan.product.chunk, centres.count - some.first);

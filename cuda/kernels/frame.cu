@@ -19,6 +19,7 @@ __device__ Row<Real> sampled_row(const Matrix& rows, int i) {
 // A warp for each feature: the mean of 32 rows, without the highest and the lowest four.
 template <class Real>
 __global__ void centre_kernel(Matrix rows, Real* centre) {
+  follow_earlier_kernel();
   const int64_t feature = global_thread() / kWarp;
   if (feature >= rows.width) return;
   const int lane = threadIdx.x % kWarp;

@@ -18,6 +18,7 @@ constexpr int kMostThreads = 512;
 __global__ __launch_bounds__(kMostThreads, 2) void probe_kernel(Quantiser quantiser, ListWork work,
                                                                 int first, int n_probes,
                                                                 FoldedSelect plan, bool by_tiles) {
+  follow_earlier_kernel();
   const int query = first + blockIdx.x;
   const float* const distances = work.coarse + int64_t{blockIdx.x} * work.coarse_stride;
   const auto distance = [&](int list) {
@@ -51,8 +52,8 @@ void choose_probes(const Quantiser& quantiser, const ListWork& work, const ListP
     const int count = std::min(work.coarse_batch, work.n_queries - first);
     measure_centres({work.points, space.columns, false, first, count}, centres, space.metric,
                     {work.coarse, work.coarse_stride}, plan.coarse, work.product, stream);
-    launch<probe_kernel>(select_grid<float>(count, plan.probe.select), stream, quantiser, work,
-                         first, plan.n_probes, plan.probe, plan.by_tiles);
+    launch<probe_kernel>(early(select_grid<float>(count, plan.probe.select)), stream, quantiser,
+                         work, first, plan.n_probes, plan.probe, plan.by_tiles);
   }
 }
 
@@ -104,6 +105,7 @@ __device__ Real estimated_distance(const ListSearch& job, const ListWork& work,
 template <class Real>
 __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
     ListSearch job, ListWork work, ListPlan plan, Status* status) {
+  follow_earlier_kernel();
   const int number = row_number(job.queries, blockIdx.x);
   Entry<float>* const list = work.passing.entries + int64_t{blockIdx.x} * plan.capacity;
   Best<Real> best(plan.n_candidates, plan.finish.select, work.spilled);
@@ -166,8 +168,8 @@ void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status
   (plan.by_tiles ? scan_by_tiles : scan_by_tables)(job, work, plan, stream);
   with_real(job.queries.is_double, [&](auto real) {
     using Real = decltype(real);
-    launch<finish_kernel<Real>>(select_grid<Real>(job.queries.count, plan.finish.select), stream,
-                                job, work, plan, status);
+    launch<finish_kernel<Real>>(early(select_grid<Real>(job.queries.count, plan.finish.select)),
+                                stream, job, work, plan, status);
   });
   if (job.mask && job.fewest_allowed > 0 && plan.n_probes < job.quantiser.n_lists)
     launch<allowed_kernel>({job.queries.count, kWarp}, stream, job, work, plan.n_probes, status);

@@ -101,6 +101,7 @@ __device__ float flat_product(int columns, const QueryResidual& residual, const 
 __global__ __launch_bounds__(kMostThreads) void table_kernel(Quantiser quantiser, Coding coding,
                                                              InvertedLists lists, ListWork work,
                                                              ListPlan plan) {
+  follow_earlier_kernel();
   __shared__ __align__(16) float table[kTableSize];
   __shared__ int place;
   const int pair = blockIdx.x / plan.pieces, query = pair / plan.n_probes;
@@ -142,7 +143,8 @@ void scan_by_tables(const ListSearch& job, const ListWork& work, const ListPlan&
   const Grid grid{
       int64_t{work.n_queries} * plan.n_probes * plan.pieces,
       job.quantiser.bits ? kMostThreads : plan.block_tiles * kRowTile};  // all of them build tables
-  launch<table_kernel>(grid, stream, job.quantiser, Coding(job.quantiser), job.lists, work, plan);
+  launch<table_kernel>(early(grid), stream, job.quantiser, Coding(job.quantiser), job.lists, work,
+                       plan);
 }
 
 }  // namespace gpuknn

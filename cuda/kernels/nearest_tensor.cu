@@ -87,6 +87,7 @@ struct alignas(16) Candidates {
 // bounds of seven others, and not of all.
 __global__ void group_errors_kernel(const void* packed, int tile, int groups, int steps,
                                     float4* errors) {
+  follow_earlier_kernel();
   const int64_t i = global_thread();
   if (i >= 4 * groups) return;
   float4 most = make_float4(0, 0, 0, 0);
@@ -249,6 +250,7 @@ __device__ int gather_rows(int count, int (&list)[kMostGathered], Load load, Wan
 template <class Real>
 __global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void resolve_kernel(
     Nearest job, const Candidates* found) {
+  follow_earlier_kernel();
   constexpr int kRound = 1024;
   __shared__ int close_calls[kMostGathered], listed;
   __shared__ int owners[kRound];
@@ -338,7 +340,7 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
   const int width = job.points.width, steps = screen_steps(width);
   const Workspace work(workspace, job.points.count, job.centres.count, width);
   pack_rows(job.centres, job.metric, frame, work.packed, stream, plan.row_tile);
-  launch<group_errors_kernel>({ceil_div(4 * work.groups, 128), 128}, stream, work.packed,
+  launch<group_errors_kernel>(early({ceil_div(4 * work.groups, 128), 128}), stream, work.packed,
                               plan.row_tile, work.groups, steps, work.errors);
 
   int mask = 1;
@@ -356,7 +358,8 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
         packed_product(packed_points, job.points.count, work.packed, job.centres.count, steps,
                        plan),
         plan, arguments, stream);
-    launch<resolve_kernel<Real>>(gather_grid(job.points.count), stream, job, work.candidates);
+    launch<resolve_kernel<Real>>(early(gather_grid(job.points.count)), stream, job,
+                                 work.candidates);
   });
 }
 

@@ -85,6 +85,7 @@ __device__ void store_bound_columns(const Packing& job, int64_t index, int tile,
 
 template <class Real>
 __global__ __launch_bounds__(kThreads) void pack_rows_kernel(Packing job, int tile) {
+  follow_earlier_kernel();
   const int64_t index = global_thread() / job.lanes;
   const bool real = index < job.source.count;
   const Row<Real> row(job.source, row_number(job.source, real ? index : 0));
@@ -203,7 +204,7 @@ void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream str
   const Packing job = describe(rows, {rows, metric, frame, packed}, packed);
   const Grid grid{round_up<int64_t>(rows.count, row_tile) * job.lanes / kThreads, kThreads};
   with_real(rows.is_double, [&](auto real) {
-    launch<pack_rows_kernel<decltype(real)>>(grid, stream, job, row_tile);
+    launch<pack_rows_kernel<decltype(real)>>(early(grid), stream, job, row_tile);
   });
 }
 

@@ -12,6 +12,7 @@ template <class Real>
 __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix rows, int lanes,
                                                            float farthest, float* points,
                                                            QueryScale* scales, Status* status) {
+  follow_earlier_kernel();
   const int64_t index = global_thread() / lanes;
   const int lane = threadIdx.x % lanes;
   const int64_t number = row_number(rows, min(index, int64_t{rows.count - 1}));

@@ -46,6 +46,7 @@ __device__ double row_sum(double value, int rows_per_block) {
 template <bool Split>
 __global__ __launch_bounds__(kMostThreads,
                              2) void operands_kernel(const __grid_constant__ Job job) {
+  follow_earlier_kernel();
   const int query_blocks = job.sides[0].padded / job.rows_per_block;
   const bool is_row = blockIdx.x >= query_blocks;
   const Operand& side = job.sides[is_row];
@@ -130,8 +131,8 @@ void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, 
   const Job job{
       {queries, rows}, centre, status, gain, threads / lanes, product_steps(width, split)};
   const Grid grid{(int64_t{queries.padded} + rows.padded) / job.rows_per_block, threads};
-  split ? launch<operands_kernel<true>>(grid, stream, job)
-        : launch<operands_kernel<false>>(grid, stream, job);
+  split ? launch<operands_kernel<true>>(early(grid), stream, job)
+        : launch<operands_kernel<false>>(early(grid), stream, job);
 }
 
 }  // namespace gpuknn

@@ -136,6 +136,7 @@ int main(int, char** argv) {
       {"past_static_shared", [] { launch<read_neighbour<true>>({1, 65}, nullptr, 0); }},
       {"past_dynamic_shared", [] { launch<store_shared>({1, 33, 32}, nullptr); }},
       {"misaligned", [&] { launch<store_vector>({1, 1}, nullptr, global.data() + 1); }},
+      {"early_without_wait", [] { launch<collectives>(early({1, 1024}), nullptr); }},
       {"too_many_threads", [] { launch<store_shared>({1, 1025, 2048}, nullptr); }},
       {"too_much_shared", [] { launch<store_shared>({1, 32, 164 * 1024}, nullptr); }},
   };

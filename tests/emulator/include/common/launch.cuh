@@ -8,23 +8,23 @@
 #include <stdexcept>
 
 #include "common/error.cuh"
+#include "common/grid.cuh"
 
 namespace gpuknn {
 
-struct Grid {
-  int64_t blocks;
-  int threads;
-  size_t shared_bytes = 0;
-  int cluster = 1;
-};
-
 using emulator::dynamic_shared;
+
+inline thread_local int64_t threads_that_followed;
+inline void follow_earlier_kernel() { ++threads_that_followed; }
 
 template <auto Kernel, class... Args>
 void launch(Grid grid, void* /*stream*/, Args... args) {
   if (grid.blocks == 0) return;
   if (grid.cluster != 1) throw std::runtime_error("emulator: the card has no clusters");
+  threads_that_followed = 0;
   emulator::run_grid(grid.blocks, grid.threads, grid.shared_bytes, [&] { Kernel(args...); });
+  if (grid.starts_early && threads_that_followed != grid.blocks * grid.threads)
+    throw std::runtime_error("emulator: a thread started early, and did not wait");
 }
 
 }  // namespace gpuknn
