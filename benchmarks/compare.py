@@ -24,12 +24,24 @@ Row = dict[str, Any]
 Grader = Callable[[list[Row]], float | None]
 
 
-def at_recall(rows: list[Row], target: float) -> float | None:
-    """Time at the target recall, log-interpolated along the recall/time frontier."""
+def frontier_of(rows: list[Row]) -> list[Row]:
+    """The rows that find more than all quicker ones, in order of time."""
     frontier: list[Row] = []
     for row in sorted(rows, key=lambda r: (r["ms"], -r["recall"])):
         if not frontier or row["recall"] > frontier[-1]["recall"]:
             frontier.append(row)
+    return frontier
+
+
+def newest(rows: list[Row]) -> list[Row]:
+    """The rows of the last run."""
+    last = max((row["run"] for row in rows), default=None)
+    return [row for row in rows if row["run"] == last]
+
+
+def at_recall(rows: list[Row], target: float) -> float | None:
+    """Time at the target recall, log-interpolated along the recall/time frontier."""
+    frontier = frontier_of(rows)
     for below, above in zip([None, *frontier], frontier, strict=False):
         if above["recall"] >= target:
             if below is None:
@@ -101,9 +113,7 @@ def main() -> int:
     met = total = 0
     print(f"{'case':<56}{'best peer, ms':>20}{'bar':>6}{'gpuknn':>10}{'speed-up':>10}")
     for case, by_library in sorted(read([HERE / "peers-h100.jsonl", *args.files]).items()):
-        ours = by_library.pop("gpuknn", [])
-        newest = max((row["run"] for row in ours), default=None)
-        ours = [row for row in ours if row["run"] == newest]
+        ours = newest(by_library.pop("gpuknn", []))
         theirs = [row for rows in by_library.values() for row in rows]
         if not theirs:  # with no bar to meet
             for label, own_time, _ in gradings(case, ours):
