@@ -7,15 +7,12 @@ namespace gpuknn {
 
 class Event {
  public:
-  explicit Event(Stream stream) {
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
-    const cudaError_t recorded = cudaEventRecord(event_, static_cast<cudaStream_t>(stream));
-    if (recorded != cudaSuccess) cudaEventDestroy(event_);
-    check(recorded);
-  }
+  Event() { check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming)); }
+  explicit Event(Stream stream) : Event() { record(stream); }
   Event(const Event&) = delete;
   ~Event() { cudaEventDestroy(event_); }
 
+  void record(Stream stream) { check(cudaEventRecord(event_, static_cast<cudaStream_t>(stream))); }
   void wait() const { check(cudaEventSynchronize(event_)); }
 
  private:

@@ -95,7 +95,8 @@ class Transfer {
     const int64_t piece_bytes = job_.piece_rows * job_.host.width * job_.host.item_size;
     try {
       check(cudaSetDevice(device));
-      while (!stopped_ && move(next_++, job_.pinned + thread * piece_bytes)) {
+      Event copied;  // Making one for each piece would keep the driver from the caller's launches.
+      while (!stopped_ && move(next_++, job_.pinned + thread * piece_bytes, copied)) {
       }
     } catch (...) {
       if (!stopped_.exchange(true)) error_ = std::current_exception(), failed_ = true;
@@ -103,7 +104,7 @@ class Transfer {
   }
 
   // Returns whether there was such a piece.
-  bool move(int64_t piece, char* buffer) {
+  bool move(int64_t piece, char* buffer, Event& copied) {
     const int64_t each = (job_.part_rows + job_.piece_rows - 1) / job_.piece_rows;
     const int64_t part = piece / each, start = piece % each * job_.piece_rows;
     const int64_t first = part * job_.part_rows + start;
@@ -118,7 +119,7 @@ class Transfer {
 
     if (job_.to_host) {
       copy_bytes(place, buffer, bytes, job_.stream);
-      Event(job_.stream).wait();
+      copied.record(job_.stream), copied.wait();
       std::memcpy(const_cast<void*>(rows.data), buffer, bytes);
     } else {
       gather_rows(rows, buffer);
@@ -128,7 +129,7 @@ class Transfer {
       rows.data = buffer, rows.row_stride = row_bytes, rows.column_stride = rows.item_size;
       job_.converted_size ? convert(rows, place, job_.converted_size == 8, job_.stream)
                           : copy_bytes(buffer, place, bytes, job_.stream);
-      Event(job_.stream).wait();
+      copied.record(job_.stream), copied.wait();
     }
     landed_[part % 2] += rows.rows;
     return true;
