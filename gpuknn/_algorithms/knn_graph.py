@@ -31,7 +31,7 @@ _AIM = 0.9
 _PROBED_SHARE = 0.04
 _PROBE_CAPS = 8, 32
 """That share of the lists is the most that a row probes, kept within this range."""
-_MOST_SCANNED = 65_000
+_MOST_SCANNED = 45_000
 """Rows for each row, so that the time grows hardly faster than their number."""
 _PROBE_STEP = 1.25
 _SCANNED_PER_NEIGHBOR = 4
