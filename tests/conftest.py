@@ -16,7 +16,7 @@ import gpuknn
 from gpuknn._backends import plan
 from gpuknn._devices import select_backend
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("dask_cluster", "oracle")
 
 EMULATED = os.environ.get("GPUKNN_EMULATOR") == "1"
 

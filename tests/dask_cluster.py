@@ -10,6 +10,9 @@ import dask.array as da
 import distributed
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+SIZES = (250, 0, 3, 347)
 
 CONFIG = {
     "distributed.worker.multiprocessing-method": "spawn",
@@ -38,6 +41,32 @@ def two_workers(folder):
         distributed.Client(cluster) as client,
     ):
         yield client
+
+
+@pytest.fixture(name="client", scope="module")
+def client_fixture(tmp_path_factory):
+    """Starting a cluster is slow, so a whole module shares it."""
+    with two_workers(tmp_path_factory.mktemp("dask")) as client:
+        yield client
+
+
+@pytest.fixture(name="X")
+def rows_fixture(client, device, rng):
+    """Overlapping clusters, so that k-means takes several steps."""
+    return (rng.normal(size=(600, 6)) + rng.integers(3, size=(600, 1)) * 3).astype(np.float32)
+
+
+def assert_same_fit(model, expected):
+    assert model.n_iter_ == expected.n_iter_
+    assert model.cluster_centers_.dtype == expected.cluster_centers_.dtype
+    assert_allclose(model.cluster_centers_, expected.cluster_centers_, rtol=1e-6, atol=1e-6)
+    assert_array_equal(model.labels_.compute(), expected.labels_, strict=True)
+    assert model.inertia_ == pytest.approx(expected.inertia_, rel=1e-6)
+
+
+def assert_same_answers(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_array_equal(ours, theirs, strict=True)
 
 
 def chunked(X, sizes, n_columns=-1):

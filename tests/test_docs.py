@@ -53,7 +53,7 @@ def name_of(page: Path) -> str:
 
 @contextmanager
 def cluster(folder: Path):
-    """Workers in this process, which start far sooner than those of test_dask.py."""
+    """Workers in this process, which start far sooner than those of dask_cluster.py."""
     distributed = pytest.importorskip("distributed")
     with (
         distributed.LocalCluster(
