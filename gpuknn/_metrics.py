@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from scipy.sparse import sparray, spmatrix
+from scipy.sparse import issparse
 from sklearn.metrics import DistanceMetric
 from sklearn.neighbors import VALID_METRICS
 
@@ -59,12 +58,6 @@ def check_width(metric: Metric, width: int) -> None:
         raise ValueError(f"Haversine distance only valid in 2 dimensions. Got {width} instead.")
 
 
-@functools.cache
-def _is_sparse_type(kind: type) -> bool:
-    """SciPy's `issparse` asks an abstract class, which shows in the time of a small call."""
-    return issubclass(kind, (sparray, spmatrix))
-
-
 def why_no_kernel(metric: Any, options: Mapping[str, Any], *arrays: Any) -> str | None:
     """Name what only scikit-learn can do in a call, given the options that gpuknn does not read.
 
@@ -74,7 +67,7 @@ def why_no_kernel(metric: Any, options: Mapping[str, Any], *arrays: Any) -> str 
         return "a callable metric" if callable(metric) else "a DistanceMetric object"
     if metric not in METRIC_NAMES:
         return f"the {metric} metric"
-    if any(map(_is_sparse_type, map(type, arrays))):
+    if any(map(issparse, arrays)):
         reason = "sparse input"
     elif options and (given := sorted(k for k, value in options.items() if value is not None)):
         reason = f"the metric parameters {given}"
