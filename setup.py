@@ -1,4 +1,4 @@
-"""Builds gpuknn's extensions: the CPU's graph loops, and the wrapper of every kernel under cuda/.
+"""Builds gpuknn's extensions: the CPU's loops, and the wrapper of every kernel under cuda/.
 
 doc/install.md describes the GPUKNN_* environment variables read here.
 """
@@ -11,6 +11,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
@@ -30,7 +31,8 @@ CPU_NATIVE = Extension(
     sources=[str(CPU_BACKEND / "_native.pyx")],
     depends=[*map(str, CPU_BACKEND.glob("*.pxi"))],
     language="c++",
-    define_macros=[LIMITED_API],
+    include_dirs=[numpy.get_include()],
+    define_macros=[LIMITED_API, ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
     py_limited_api=True,
     # Many Pythons are configured with -O2, which may leave the distance loop scalar.
     extra_compile_args=[] if sys.platform == "win32" else ["-std=c++17", "-O3", "-g0"],

@@ -35,17 +35,16 @@ void mask_tree(Matrix rows, const void* tree, const bool* chosen, void* copy, St
 
 // ---- Radius search (kernels/radius.cu, kernels/tree_search.cu) ----------------------------------
 
-// A search has two passes over one workspace. The first, with no `entries`, counts each query's
-// rows. The second writes them from its start on, in no order, as (distance, row) pairs that take
-// twice a distance's bytes.
+// A search has two passes over one workspace. The first, with no `runs`, counts each query's
+// rows. The second writes them at its run's address, in no order, as (distance, row) pairs that
+// take twice a distance's bytes.
 struct RadiusSearch {
   Matrix queries;
   double radius;
   int self;     // row q of the queries' array is row self + q, unless this is kNoSelf
   int offset;   // is added to the rows' numbers
   int* counts;  // for each query of the view; negative if it has to be searched another way
-  const int64_t* starts;
-  void* entries;
+  void* const* runs;
 };
 
 // `splits` blocks take each query. The workspace is screened_search's.
@@ -56,15 +55,17 @@ void direct_within(RadiusSearch job, Matrix rows, Formula formula, int splits, v
                    Stream stream);
 void tree_within(RadiusSearch job, Matrix rows, void* tree, Metric metric, Stream stream);
 
-// One query's pairs, and their place in the result.
-struct Run {
-  void* entries;
-  int64_t start, count;
+// Each query's pairs, and their place in the result, which ends where the next one's starts.
+struct Runs {
+  void* const* entries;
+  const int64_t* starts;
+  const int* chosen;  // `count` queries; if null, all those whose pairs fit the plan's capacity
+  int count;
 };
 
-// Sorts each run into the result. The plan's capacity is the longest that shared memory takes.
-void sort_runs(const Run* runs, int count, bool is_double, bool by_row, Answers result,
-               SelectPlan plan, Stream stream);
+// Sorts runs into the result. The plan's capacity is the longest that shared memory takes.
+void sort_runs(Runs runs, bool is_double, bool by_row, Answers result, SelectPlan plan,
+               Stream stream);
 
 // ---- Votes (kernels/votes.cu) -------------------------------------------------------------------
 

@@ -11,12 +11,13 @@ namespace gpuknn {
 template <class Real>
 class Collector {
  public:
-  __device__ Collector(const RadiusSearch& job, int query)
+  // The count is the job's, unless the caller has one of its own.
+  __device__ Collector(const RadiusSearch& job, int query, int* count = nullptr)
       : radius_(static_cast<Real>(job.radius)),
         own_(job.self == kNoSelf ? -1 : job.self + row_number(job.queries, query)),
         offset_(job.offset),
-        count_(job.counts + query),
-        run_(job.entries ? static_cast<Entry<Real>*>(job.entries) + job.starts[query] : nullptr) {}
+        count_(count ? count : job.counts + query),
+        run_(job.runs ? static_cast<Entry<Real>*>(job.runs[query]) : nullptr) {}
 
   __device__ bool reaches(Entry<Real> entry) const {
     return entry.value <= radius_ && entry.row != INT_MAX;
@@ -41,9 +42,5 @@ class Collector {
   int* count_;
   Entry<Real>* run_;
 };
-
-inline void clear_counts(const RadiusSearch& job, Stream stream) {
-  fill_bytes(job.counts, 0, sizeof(int) * job.queries.count, stream);
-}
 
 }  // namespace gpuknn

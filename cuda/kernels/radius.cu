@@ -85,21 +85,27 @@ __device__ void write_by_row(Entry<Real>* entries, int count, Answers out) {
 }
 
 template <class Real>
-__global__ __launch_bounds__(kMostSortThreads, 1) void sort_kernel(const Run* runs, bool by_row,
+__global__ __launch_bounds__(kMostSortThreads, 1) void sort_kernel(Runs runs, bool by_row,
                                                                    Answers result, int capacity) {
-  const Run run = runs[blockIdx.x];
-  const int count = static_cast<int>(run.count);
-  auto* entries = static_cast<Entry<Real>*>(run.entries);
+  const int query = runs.chosen ? runs.chosen[blockIdx.x] : blockIdx.x;
+  const int64_t start = runs.starts[query];
+  const int count = static_cast<int>(runs.starts[query + 1] - start);
+  if (count == 0 || (!runs.chosen && count > capacity)) return;
+  auto* entries = static_cast<Entry<Real>*>(runs.entries[query]);
   if (count <= capacity) {
     auto* const shared = reinterpret_cast<Entry<Real>*>(dynamic_shared());
     for (int i = threadIdx.x; i < count; i += blockDim.x) shared[i] = entries[i];
     entries = shared;
     __syncthreads();
   }
-  const Answers own{static_cast<Real*>(result.distances) + run.start, result.indices + run.start};
+  const Answers own{static_cast<Real*>(result.distances) + start, result.indices + start};
   if (by_row) return write_by_row(entries, count, own);
   sort_distinct(entries, count);
   write_answer(entries, count, own, 0);
+}
+
+void clear_counts(const RadiusSearch& job, Stream stream) {
+  fill_bytes(job.counts, 0, sizeof(int) * job.queries.count, stream);
 }
 
 }  // namespace
@@ -108,7 +114,7 @@ void screened_within(RadiusSearch job, Screen screen, ScreenPlan plan, int split
                      Stream stream) {
   const Matrix& queries = job.queries;
   const ScreenWork work(workspace, queries, plan);
-  if (!job.entries) {
+  if (!job.runs) {
     pack_queries(queries, work.padded, screen, -1, work.packed, work.bounds, stream);
     launch<threshold_kernel>({ceil_div(queries.count, kThreads), kThreads}, stream, work,
                              screen.metric, job.radius, queries.is_double);
@@ -123,7 +129,7 @@ void screened_within(RadiusSearch job, Screen screen, ScreenPlan plan, int split
 
 void direct_within(RadiusSearch job, Matrix rows, Formula formula, int splits, void* workspace,
                    Stream stream) {
-  if (!job.entries) direct_distances(job.queries, rows, formula, {workspace, rows.count}, stream);
+  if (!job.runs) direct_distances(job.queries, rows, formula, {workspace, rows.count}, stream);
   clear_counts(job, stream);
   with_real(job.queries.is_double, [&](auto real) {
     using Real = decltype(real);
@@ -132,11 +138,11 @@ void direct_within(RadiusSearch job, Matrix rows, Formula formula, int splits, v
   });
 }
 
-void sort_runs(const Run* runs, int count, bool is_double, bool by_row, Answers result,
-               SelectPlan plan, Stream stream) {
+void sort_runs(Runs runs, bool is_double, bool by_row, Answers result, SelectPlan plan,
+               Stream stream) {
   with_real(is_double, [&](auto real) {
     using Real = decltype(real);
-    launch<sort_kernel<Real>>(select_grid<Real>(count, plan), stream, runs, by_row, result,
+    launch<sort_kernel<Real>>(select_grid<Real>(runs.count, plan), stream, runs, by_row, result,
                               plan.capacity);
   });
 }

@@ -71,7 +71,10 @@ __global__ __launch_bounds__(kWarp) void tree_within_kernel(const __grid_constan
                                                             Metric metric, RadiusSearch job) {
   Real query[kTreeWidth];
   Row<Real>(job.queries, row_number(job.queries, blockIdx.x)).load(query, 0);
-  const Collector<Real> out(job, blockIdx.x);
+  __shared__ int count;
+  if (threadIdx.x == 0) count = 0;
+  __syncwarp();
+  const Collector<Real> out(job, blockIdx.x, &count);
   uint32_t waiting = 0;  // bit l: this lane's child at level l is still to be entered
   int level = tree.top, parent = 0;
   for (bool entering = true; level <= tree.top;) {
@@ -87,12 +90,12 @@ __global__ __launch_bounds__(kWarp) void tree_within_kernel(const __grid_constan
     parent = entering ? parent * kWarp + chosen : parent / kWarp;
     level += entering ? -1 : 1;
   }
+  if (threadIdx.x == 0) job.counts[blockIdx.x] = count;
 }
 
 }  // namespace
 
 void tree_within(RadiusSearch job, Matrix rows, void* tree, Metric metric, Stream stream) {
-  clear_counts(job, stream);
   with_real(job.queries.is_double, [&](auto real) {
     launch<tree_within_kernel<decltype(real)>>({job.queries.count, kWarp}, stream, Tree(tree, rows),
                                                metric, job);

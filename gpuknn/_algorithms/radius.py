@@ -9,12 +9,15 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend, ExactIndex, Within
 from .._host_memory import available_bytes
+from .._memory_limit import BATCH_SHARE, share_of_limit
 from .._progress import Stage
 from .batches import batch_size, query_bytes
 from .pacing import FEW_QUERIES, most_queries_of
 
 _SAFE_BYTES = 256 << 20
 """A result that cannot be larger is neither estimated nor checked."""
+_QUICK_WORK = 1e11
+"""A GPU compares so many values too quickly for an estimate to be worth its own time."""
 _MOST_SAMPLED = 32
 _MOST_SAMPLED_PAIRS = 1 << 28
 _ADVICE = "Use a smaller radius, pass fewer queries at a time, or use kneighbors."
@@ -41,16 +44,19 @@ def radius_neighbors(
     radii = radius if isinstance(radius, np.ndarray) else None
     widest = float(radius if radii is None else radii.max())
 
-    expected = len(index.rows)
-    if count * expected * entry_bytes > _SAFE_BYTES:
+    def size_by_sample() -> int:
         counts = backend.count_within(index, backend.asarray(_sample(source, index), dtype), widest)
-        expected = int(counts.mean()) + 1
         if radii is None:  # One crowded query in the sample proves nothing about the others.
             at_least = (int(counts.sum()) - int(counts.max())) * count // len(counts)
             _check_room(backend, at_least + int(counts.max()), 0, entry_bytes, to_host)
-        size = batch_size(count, query_bytes(width, dtype, expected))
-    else:
-        size = batch_size(count, query_bytes(width, dtype, 0))
+        return batch_size(count, query_bytes(width, dtype, int(counts.mean()) + 1))
+
+    size, most = batch_size(count, query_bytes(width, dtype, 0)), None
+    if (n_pairs := count * len(index.rows)) * entry_bytes > _SAFE_BYTES:
+        if backend.name != "cpu" and size == count and n_pairs * max(width, 4) <= _QUICK_WORK:
+            most = share_of_limit(BATCH_SHARE, _SAFE_BYTES) // entry_bytes
+        else:
+            size = size_by_sample()
     if size > FEW_QUERIES:  # A GPU counts the rows, and then lists them.
         size = min(size, most_queries_of(backend, index) // 2)
 
@@ -64,9 +70,12 @@ def radius_neighbors(
             reach = widest if radii is None else float(radii[first : first + size].max())
             try:
                 part = backend.within(
-                    index, batch, reach, first if queries is None else None, by_row
+                    index, batch, reach, first if queries is None else None, by_row, most
                 )
             except MemoryError as error:
+                if most is not None:  # The result is large after all.
+                    size, most = min(size, size_by_sample()), None
+                    continue
                 if len(batch) == 1 or not to_host:
                     raise MemoryError(f"The result does not fit. {_ADVICE} {error}") from None
                 size = len(batch) // 2  # These queries find more than the sample did.

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from .._backends.cpu.extension import native
+
 
 class RaggedArray(Sequence[Any]):
     """An array for each query, as ``radius_neighbors`` returns them for CuPy or torch queries.
@@ -56,7 +58,7 @@ class RaggedArray(Sequence[Any]):
         return RaggedArray(self.values[int(starts[0]) : int(starts[-1])], starts - starts[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return _views(self.values, self.starts)
+        return (self.values[start:end] for start, end in pairwise(self.starts.tolist()))
 
     def __repr__(self) -> str:
         return f"<RaggedArray of {len(self)} arrays, with {len(self.values)} {self.values.dtype}>"
@@ -64,8 +66,6 @@ class RaggedArray(Sequence[Any]):
 
 def object_array(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Cut a flat array into scikit-learn's array of arrays, with no copy."""
-    return np.fromiter(_views(values, starts), object, len(starts) - 1)
-
-
-def _views(values: Any, starts: np.ndarray) -> Iterator[Any]:
-    return (values[start:end] for start, end in pairwise(starts.tolist()))
+    arrays = np.empty(len(starts) - 1, object)
+    native.cut(np.ascontiguousarray(values), np.ascontiguousarray(starts, np.int64), arrays)
+    return arrays

@@ -28,3 +28,6 @@ def reach(edges: np.ndarray, entries: np.ndarray, out: np.ndarray) -> None:
 
 def count_detours(neighbors: np.ndarray, first: int, out: np.ndarray) -> None:
     """Write the uint16 number of detours of each edge, for the rows from ``first`` on."""
+
+def cut(values: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
+    """Fill an array of objects with the views of ``values`` between successive int64 ``starts``."""

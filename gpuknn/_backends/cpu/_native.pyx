@@ -1,6 +1,6 @@
 # cython: language_level=3, wraparound=False, cdivision=True, show_performance_hints=False
 # distutils: language = c++
-"""The loops over a graph that NumPy cannot express. They release the GIL, and share no state.
+"""The loops that NumPy cannot express. Those over a graph release the GIL, and share no state.
 
 Indexing is bounds-checked, and a row number is checked by `Visited` before it becomes an address.
 """
@@ -15,6 +15,7 @@ from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 include "_native_scores.pxi"
+include "_native_views.pxi"
 
 ctypedef pair[double, int] Scored
 

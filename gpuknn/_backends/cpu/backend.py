@@ -21,6 +21,7 @@ from ..protocol import (
     Subset,
     Voters,
     Within,
+    check_most_entries,
 )
 from . import answers, exact, votes
 from .answers import CpuSubset, as_subset
@@ -86,7 +87,7 @@ class CpuBackend:
     def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[np.ndarray]:
         return (self.asarray(X[first : first + size], dtype) for first in range(0, len(X), size))
 
-    def prepare(self, rows: np.ndarray, metric: Metric) -> CpuIndex:
+    def prepare(self, rows: np.ndarray, metric: Metric, n_finite: int = 0) -> CpuIndex:
         norms = None
         if metric.name in ("euclidean", "sqeuclidean"):
             norms = np.concatenate(
@@ -134,11 +135,13 @@ class CpuBackend:
         radius: float,
         first: int | None = None,
         by_row: bool = False,
+        most: int | None = None,
     ) -> Within:
         self._check_values(queries, index.metric)
         starts, distances, rows = found = exact.within(
             index, queries, radius, first, self.n_threads
         )
+        check_most_entries(len(rows), most)
         if not by_row:
             return found
         order = np.argsort(

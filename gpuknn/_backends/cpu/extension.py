@@ -1,4 +1,4 @@
-"""The compiled loops over a graph. The rest of the backend works without them."""
+"""The compiled loops. Only graphs and the results of a radius search need them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class _Missing:
         if name.startswith("_"):  # Tools probe every global for such names.
             raise AttributeError(name)
         raise RuntimeError(
-            "A graph index on the CPU needs gpuknn's CPU extension, which is not built. "
+            "This needs gpuknn's CPU extension, which is not built. "
             "Install the package with pip, or run `make build` in a clone."
         ) from self._cause
 

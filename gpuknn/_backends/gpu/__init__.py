@@ -95,11 +95,11 @@ class GpuBackend:
             return self._runtime.feed(X, dtype, size)
         return (self.asarray(X[first : first + size], dtype) for first in range(0, len(X), size))
 
-    def prepare(self, rows: Array, metric: Metric) -> GpuIndex | StreamedIndex:
+    def prepare(self, rows: Array, metric: Metric, n_finite: int = 0) -> GpuIndex | StreamedIndex:
         with Call(self._runtime) as call:
             if isinstance(rows, HostRows):
                 return prepare_streamed(call, rows, metric)
-            return prepare(call, rows, metric)
+            return prepare(call, rows, metric, n_finite)
 
     def check_finite(self, rows: Array) -> None:
         with Call(self._runtime) as call:
@@ -137,9 +137,10 @@ class GpuBackend:
         radius: float,
         first: int | None = None,
         by_row: bool = False,
+        most: int | None = None,
     ) -> Within:
         with Call(self._runtime) as call:
-            return find_within(call, index, queries, radius, first, by_row)
+            return find_within(call, index, queries, radius, first, by_row, most)
 
     def count_within(self, index: Any, queries: Array, radius: float) -> np.ndarray:
         with Call(self._runtime) as call:

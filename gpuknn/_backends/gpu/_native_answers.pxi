@@ -23,11 +23,13 @@ cdef extern from "api_answers.h" namespace "gpuknn" nogil:
         double radius
         int self, offset
         int* counts
-        const int64_t* starts
-        void* entries
+        void** runs
 
-    cdef struct Run:
-        pass
+    cdef struct Runs:
+        void** entries
+        const int64_t* starts
+        const int* chosen
+        int count
 
     cdef struct Voters:
         const int64_t* indices
@@ -44,8 +46,7 @@ cdef extern from "api_answers.h" namespace "gpuknn" nogil:
     void c_direct_within "gpuknn::direct_within"(
         RadiusSearch, Matrix, Formula, int, void*, Stream) except +
     void c_tree_within "gpuknn::tree_within"(RadiusSearch, Matrix, void*, Metric, Stream) except +
-    void c_sort_runs "gpuknn::sort_runs"(
-        const Run*, int, bool, bool, Answers, SelectPlan, Stream) except +
+    void c_sort_runs "gpuknn::sort_runs"(Runs, bool, bool, Answers, SelectPlan, Stream) except +
     void c_vote "gpuknn::vote"(Voters, const int*, Items, Output, Stream) except +
     void c_share_votes "gpuknn::share_votes"(Voters, const int*, int, double*, Stream) except +
     void c_average "gpuknn::average"(Voters, Matrix, void*, Stream) except +
@@ -61,9 +62,9 @@ cdef Strided as_column(view) except *:
 
 
 cdef RadiusSearch as_radius_search(view) except *:
-    queries, radius, own, offset, counts, starts, entries = view
+    queries, radius, own, offset, counts, runs = view
     return RadiusSearch(as_matrix(queries), radius, kNoSelf if own is None else <int>own, offset,
-                        <int*>address(counts), <int64_t*>address(starts), address(entries))
+                        <int*>address(counts), <void**>address(runs))
 
 
 cdef Voters as_voters(view) except *:
@@ -118,12 +119,14 @@ def tree_within(job, rows, uintptr_t tree, int metric, uintptr_t stream):
         c_tree_within(c_job, c_rows, address(tree), <Metric>metric, address(stream))
 
 
-def sort_runs(uintptr_t runs, int count, bool is_double, bool by_row, result, plan,
-              uintptr_t stream):
+def sort_runs(runs, bool is_double, bool by_row, result, plan, uintptr_t stream):
+    entries, starts, chosen, count = runs
+    cdef Runs c_runs = Runs(<void**>address(entries), <int64_t*>address(starts),
+                            <int*>address(chosen), count)
     cdef Answers c_result = as_answers(result)
     cdef SelectPlan c_plan = as_select_plan(plan)
     with nogil:
-        c_sort_runs(<Run*>runs, count, is_double, by_row, c_result, c_plan, address(stream))
+        c_sort_runs(c_runs, is_double, by_row, c_result, c_plan, address(stream))
 
 
 def vote(voters, uintptr_t labels, classes, uintptr_t out, int64_t stride, uintptr_t stream):

@@ -33,9 +33,9 @@ class GpuIndex(NamedTuple):
         return sum(array.nbytes for array in self.held)
 
 
-def prepare(call: Call, rows: Array, metric: Metric) -> GpuIndex:
+def prepare(call: Call, rows: Array, metric: Metric, n_finite: int) -> GpuIndex:
     matrix = call.view(rows, metric)
-    call.check_finite(matrix)
+    call.check_finite(matrix.part(n_finite, matrix.size))
     call.finish()  # the building kernels sort, and must not meet NaN
     index = build(call, matrix, metric, plan_structure(matrix.width, metric, current_overrides()))
     call.finish()  # any stream may use the index from here on

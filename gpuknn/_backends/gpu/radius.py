@@ -9,16 +9,17 @@ from typing import TypeAlias
 import numpy as np
 
 from ..plan import Overrides, RadiusPlan, Search, current_overrides, plan_radius, plan_sorts
-from ..protocol import Array, Within
+from ..protocol import Array, Within, check_most_entries
 from .call import Call
 from .filtered import build_for_once
 from .index import GpuIndex
 from .runtime import Runtime
 from .streaming import StreamedIndex, parts_of
-from .views import METRIC_CODES, Answers, Matrix, RadiusSearch
+from .views import METRIC_CODES, Answers, Matrix, RadiusSearch, Runs
 
-Write: TypeAlias = Callable[[int, int], None]
-"""Takes the address of each query's start, and that of the entries."""
+Numbers: TypeAlias = np.ndarray | slice
+Batch: TypeAlias = tuple[Numbers, np.ndarray, Callable[[int], None]]
+"""Some queries, their counts, and what writes their rows, given a table of addresses for them."""
 
 
 def count_within(
@@ -41,42 +42,61 @@ def find_within(
     radius: float,
     first: int | None,
     by_row: bool,
+    most: int | None,
 ) -> Within:
-    runtime, entry_bytes = call.runtime, 2 * queries.itemsize
-    runs = np.zeros((len(queries), 3), np.int64)  # Run in cuda/api_answers.h
+    # The host's work between the two passes takes as long as a small search, so it is kept to a
+    # few operations on whole lines.
+    count, entry_bytes = len(queries), 2 * queries.itemsize
+    table = np.zeros(2 * count + 1, np.int64)
+    places, starts, totals = table[:count], table[count:], np.zeros(count, np.int64)
+    n_entries = 0
 
-    def make_room(numbers: np.ndarray | slice, counts: np.ndarray) -> None:
-        entries = call.allocate(max(int(counts.sum()), 1) * entry_bytes)
-        runs[numbers, 0] = entries + (counts.cumsum() - counts) * entry_bytes
+    def make_room(numbers: Numbers, counts: np.ndarray) -> None:
+        nonlocal n_entries
+        ends = counts.cumsum()
+        n_entries += (size := int(ends[-1]))
+        check_most_entries(n_entries, most)
+        entries = call.allocate(max(size, 1) * entry_bytes)
+        places[numbers] = (ends - counts) * entry_bytes + entries
 
     # A query's rows must lie together, so all parts are counted before any is written.
     if in_parts := isinstance(index, StreamedIndex):
         make_room(slice(None), count_within(call, index, queries, radius, first))
     for numbers, counts, write in _all_batches(call, index, queries, radius, first):
-        if counts.any():
-            if not in_parts:
-                make_room(numbers, counts)
-            places = runs[numbers, 0] + runs[numbers, 2] * entry_bytes
-            write(call.upload((places - places[0]) // entry_bytes, np.int64), int(places[0]))
-            runs[numbers, 2] += counts
+        if not counts.any():
+            continue
+        if not in_parts:
+            make_room(numbers, counts)
+        written = totals[numbers] * entry_bytes if in_parts else 0
+        write(call.upload(places[numbers] + written, np.int64))
+        totals[numbers] += counts
     call.drop_workspace()
 
-    counts = runs[:, 2]
-    starts = np.concatenate([[0], counts.cumsum()])
-    runs[:, 1], total = starts[:-1], int(starts[-1])
-    distances, indices = runtime.empty(total, queries.dtype), runtime.empty(total, np.int64)
-    result = Answers(runtime.pointer(distances), runtime.pointer(indices), 0)
-    short, long = plan_sorts(queries.itemsize, runtime.card, current_overrides())
-    is_long = counts > short.capacity
-    for plan, some in (long, runs[is_long]), (short, runs[~is_long & (counts > 0)]):
-        if len(some):
-            table = call.upload(some, np.int64), len(some)
-            fitting = plan._replace(capacity=min(plan.capacity, int(some[:, 2].max())))
-            call.native.sort_runs(
-                *table, queries.itemsize == 8, by_row, result, fitting, call.stream
-            )
+    totals.cumsum(out=starts[1:])
+    distances = call.runtime.empty(n_entries, queries.dtype)
+    indices = call.runtime.empty(n_entries, np.int64)
+    if n_entries:
+        address = call.upload(table, np.int64)
+        result = Answers(call.runtime.pointer(distances), call.runtime.pointer(indices), 0)
+        runs = Runs(address, address + places.nbytes, 0, count)
+        _sort(call, runs, totals, queries.itemsize, by_row, result)
     call.finish()
     return Within(starts, distances, indices)
+
+
+def _sort(
+    call: Call, runs: Runs, counts: np.ndarray, itemsize: int, by_row: bool, result: Answers
+) -> None:
+    short, long = plan_sorts(itemsize, call.runtime.card, current_overrides())
+    longest, jobs = int(counts.max()), [(runs, short)]
+    if longest > short.capacity:
+        chosen = np.flatnonzero(counts > short.capacity)
+        jobs.insert(
+            0, (runs._replace(chosen=call.upload(chosen, np.int32), size=len(chosen)), long)
+        )
+    for some, plan in jobs:
+        fitting = plan._replace(capacity=min(plan.capacity, longest))
+        call.native.sort_runs(some, itemsize == 8, by_row, result, fitting, call.stream)
 
 
 @functools.lru_cache(maxsize=256)
@@ -92,11 +112,8 @@ def _sized_plan(
 
 def _all_batches(
     call: Call, index: GpuIndex | StreamedIndex, queries: Array, radius: float, first: int | None
-) -> Iterator[tuple[np.ndarray, np.ndarray, Write]]:
-    """Yield some queries' numbers, their counts, and what writes their rows until the next turn.
-
-    A query may come several times, and its counts add up.
-    """
+) -> Iterator[Batch]:
+    """A batch can be written until the next turn. A query may come again, and its counts add up."""
     matrix, counts = call.view(queries, index.metric), call.runtime.empty(len(queries), np.int32)
     call.check_finite(matrix)
     job = RadiusSearch(matrix, radius, first, 0, call.runtime.pointer(counts))
@@ -108,27 +125,28 @@ def _all_batches(
         yield from _batches(call, built, job._replace(offset=offset), counts)
 
 
-def _batches(
-    call: Call, index: GpuIndex, job: RadiusSearch, counts: Array
-) -> Iterator[tuple[np.ndarray, np.ndarray, Write]]:
-    matrix, numbers, rows = job.queries, np.arange(job.queries.size), index.matrix
+def _batches(call: Call, index: GpuIndex, job: RadiusSearch, counts: Array) -> Iterator[Batch]:
+    matrix, rows, numbers = job.queries, index.matrix, None
     itemsize = 8 if matrix.is_double else 4
     shape = Search(matrix.size, rows.size, rows.width, 1, itemsize, index.structure)
     while True:
         plan, workspace = call.workspace(_sized_plan, shape)
         left = []
         for start in range(0, matrix.size, plan.batch):
-            batch, own = matrix.part(start, plan.batch), numbers[start : start + plan.batch]
+            batch, own = matrix.part(start, plan.batch), slice(start, start + plan.batch)
             run = functools.partial(
                 _run_pass, call, index, plan, workspace, job._replace(queries=batch)
             )
-            run(0, 0)
-            found = call.runtime.download(counts[: batch.size])
+            run(0)
+            found = call.runtime.download(counts[: batch.size]).astype(np.int64)
             call.finish(wait=False)
-            left.append(own[found < 0])
-            yield own, found.clip(0), run
-        if not len(numbers := np.concatenate(left)):
+            if found.min() < 0:
+                left.append(start + np.flatnonzero(found < 0))
+                found = found.clip(0)
+            yield own if numbers is None else numbers[own], found, run
+        if not left:
             return
+        numbers = np.concatenate(left) if numbers is None else numbers[np.concatenate(left)]
         matrix = matrix.subset(call.upload(numbers, np.int32), len(numbers))
         shape = shape._replace(n_queries=len(numbers), attempt=shape.attempt + 1)
 
@@ -139,11 +157,10 @@ def _run_pass(
     plan: RadiusPlan,
     workspace: int,
     job: RadiusSearch,
-    starts: int,
-    entries: int,
+    runs: int,
 ) -> None:
     native, metric = call.native, METRIC_CODES[index.metric.name]
-    job = job._replace(starts=starts, entries=entries)
+    job = job._replace(runs=runs)
     if plan.route == "tree":
         assert index.tree is not None
         native.tree_within(job, *index.tree, metric, call.stream)

@@ -158,8 +158,14 @@ class RadiusSearch(NamedTuple):
     own: int | None
     offset: int
     counts: int
-    starts: int = 0
-    entries: int = 0
+    runs: int = 0
+
+
+class Runs(NamedTuple):
+    entries: int
+    starts: int
+    chosen: int
+    size: int
 
 
 class VotersView(NamedTuple):

@@ -1,6 +1,6 @@
 """The operations that a backend offers to the algorithms, and the terms that they use."""
 
-from .answers import Found, Subset, Voters, Within
+from .answers import Found, Subset, Voters, Within, check_most_entries
 from .backend import Backend
 from .basics import Array, BadValueError, ExactIndex, HostRows, Metric, Precision
 from .clusters import Partition, Seeding, Step
@@ -31,4 +31,5 @@ __all__ = [
     "Voters",
     "Walk",
     "Within",
+    "check_most_entries",
 ]

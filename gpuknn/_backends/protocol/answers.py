@@ -29,6 +29,12 @@ class Within(NamedTuple):
     indices: Array
 
 
+def check_most_entries(count: int, most: int | None) -> None:
+    """Raise MemoryError if a radius holds more rows than `Backend.within` was to allow."""
+    if most is not None and count > most:
+        raise MemoryError(f"The radius holds more than {most:,} neighbours.")
+
+
 class Voters(NamedTuple):
     """Each query's neighbours, and what each of them counts for. Weights are summed in float64,
     in the order of the neighbours."""

@@ -50,10 +50,11 @@ class Backend(Protocol):
         From the host to a GPU, the next is copied meanwhile, so two are in its memory.
         """
 
-    def prepare(self, rows: Array, metric: Metric) -> ExactIndex:
+    def prepare(self, rows: Array, metric: Metric, n_finite: int = 0) -> ExactIndex:
         """Prepare ``rows`` for `knn`. The index keeps a reference to them.
 
-        Raises `BadValueError` if the metric cannot take one of their values.
+        Raises `BadValueError` if the metric cannot take one of their values. The first ``n_finite``
+        rows are known to be finite, which may save a pass over them.
         """
 
     def check_finite(self, rows: Array) -> None:
@@ -99,12 +100,14 @@ class Backend(Protocol):
         radius: float,
         first: int | None = None,
         by_row: bool = False,
+        most: int | None = None,
     ) -> Within:
         """Return the rows whose distance, as `knn` gives it, is at most ``radius``.
 
         The radius may be negative or infinite, and is rounded to the queries' type. If the queries
         are the rows from ``first`` on, none finds itself. A query's rows are sorted by (distance,
-        row), or else ``by_row``. Raises as `knn` does.
+        row), or else ``by_row``. Raises as `knn` does, and MemoryError if there are more than
+        ``most`` in all; a GPU knows that before it stores them.
         """
 
     def count_within(self, index: Any, queries: Array, radius: float) -> np.ndarray:
