@@ -5,8 +5,9 @@
 // its feature's power of two, is cut into three limbs, each with room for every point; limbs that
 // are zero, as most are, cost nothing. The weights are summed as one more feature.
 //
-// Memory: [copy][cluster][limb][feature]. Small tables have several copies, which spread the
-// atomics.
+// Memory: [copy][cluster][limb][column]. Small tables have several copies, which spread the
+// atomics. A lane takes four features in a row, so the columns are in the order of feature % 4:
+// neighbouring lanes then add to neighbouring places. The weights come last.
 
 #include "common/matrix.cuh"
 
@@ -15,6 +16,7 @@ namespace {
 
 constexpr int kLimbs = 3;
 constexpr int kUpdateThreads = 1024, kMostPerThread = 8;
+constexpr int kWeighingThreads = 256;
 constexpr int kAhead = 6;
 constexpr int kMoveThreads = 128;
 
@@ -24,7 +26,7 @@ struct Counters {
 };
 
 struct Table {
-  int clusters, line, copies;
+  int clusters, quarter, line, copies;
   double base;  // of a limb
   Counters* counters;
   double* shifts;  // of each centre; -1 for an empty cluster
@@ -32,7 +34,7 @@ struct Table {
   size_t bytes;
 
   Table(void* memory, Matrix points, int clusters) : clusters(clusters) {
-    line = round_up(points.width + 1, 4);
+    quarter = ceil_div(points.width, 4), line = 4 * quarter + 4;
     copies = static_cast<int>(std::clamp<int64_t>((1 << 12) / (int64_t{clusters} * line), 1, 16));
     int bits = 62;
     while ((int64_t{1} << (62 - bits)) < points.count) --bits;
@@ -45,15 +47,18 @@ struct Table {
   }
 
   __device__ unsigned long long* at(int copy, int cluster) const {
-    return limbs + (int64_t{copy} * clusters + cluster) * kLimbs * line;
+    return limbs + uint64_t{unsigned(copy * clusters + cluster)} * unsigned(kLimbs * line);
   }
 
-  __device__ double total(int cluster, int feature) const {
+  __device__ int column_of(int feature) const { return feature % 4 * quarter + feature / 4; }
+  __device__ int weights_column() const { return 4 * quarter; }
+
+  __device__ double total(int cluster, int column) const {
     unsigned long long sums[kLimbs] = {};
 #pragma unroll 4
     for (int copy = 0; copy < copies; ++copy) {
       for (int limb = 0; limb < kLimbs; ++limb)
-        sums[limb] += at(copy, cluster)[limb * line + feature];
+        sums[limb] += at(copy, cluster)[limb * line + column];
     }
     double total = 0;
     for (int limb = kLimbs - 1; limb >= 0; --limb) {
@@ -67,10 +72,16 @@ struct Table {
 struct Partial {
   long long limbs[kLimbs - 1] = {};
 
-  // For a value of magnitude about 1 at most.
-  __device__ void add(double value, const Table& table, unsigned long long* place) {
-    for (long long& limb : limbs) limb += take_limb(value, table.base);
-    if (value != 0) send(take_limb(value, table.base), place + (kLimbs - 1) * table.line);
+  // Adds the first limb of a value of magnitude about 1 at most, and returns what is left of it.
+  // With the base negated, it subtracts.
+  __device__ double add(double value, double base) {
+    limbs[0] += take_limb(value, base);
+    return value;
+  }
+
+  __device__ void add_rest(double rest, const Table& table, unsigned long long* place) {
+    limbs[1] += take_limb(rest, table.base);
+    if (rest != 0) send(take_limb(rest, table.base), place + (kLimbs - 1) * table.line);
   }
 
   __device__ void flush(const Table& table, unsigned long long* place) {
@@ -91,12 +102,23 @@ struct Partial {
   }
 };
 
-// Lists the moves of this block's points in dynamic shared memory, with those of one cluster
-// together, and returns how many. A move is (cluster, point in the block, whether it leaves).
-__device__ int list_moves(const Clusters& job, const Table& table, int point_bits,
-                          unsigned* moves) {
+// The moves of a block's points. Each is (cluster, point in the block, whether it leaves).
+struct Moves {
+  unsigned* all;
+  int point_bits, first_point;
+
+  __device__ unsigned cluster(int i) const { return all[i] / 2 >> point_bits; }
+  __device__ int point(int i) const { return first_point + (all[i] / 2 & ((1 << point_bits) - 1)); }
+  __device__ double signed_base(int i, double base) const { return all[i] % 2 ? -base : base; }
+  __device__ bool ends_run(int i, int stop) const {
+    return i + 1 == stop || cluster(i + 1) != cluster(i);
+  }
+};
+
+// Lists the moves, with those of one cluster together, and returns how many.
+__device__ int list_moves(const Clusters& job, const Table& table, const Moves& moves) {
   __shared__ int ends[kUpdateThreads], warp_ends[kWarp];
-  const int first = blockIdx.x * job.block_points;
+  const int first = moves.first_point;
   const int count = min(job.block_points, job.points.count - first);
   int to[kMostPerThread], from[kMostPerThread];
   int changed = 0;
@@ -135,11 +157,27 @@ __device__ int list_moves(const Clusters& job, const Table& table, int point_bit
   for (int j = 0; j < 2 * kMostPerThread; ++j) {
     const int cluster = j % 2 ? from[j / 2] : to[j / 2];
     if (cluster < 0) continue;
-    const unsigned point = unsigned(cluster) << point_bits | (j / 2 * kUpdateThreads + threadIdx.x);
-    moves[atomicAdd(&ends[cluster % kUpdateThreads], -1) - 1] = 2 * point + j % 2;
+    const unsigned point =
+        unsigned(cluster) << moves.point_bits | (j / 2 * kUpdateThreads + threadIdx.x);
+    moves.all[atomicAdd(&ends[cluster % kUpdateThreads], -1) - 1] = 2 * point + j % 2;
   }
   __syncthreads();
   return total;
+}
+
+// A thread for each stretch of the moves.
+__device__ void add_weights(const Clusters& job, const Table& table, const Moves& moves,
+                            int total) {
+  const int share = ceil_div(total, kWeighingThreads);
+  const int start = threadIdx.x * share, stop = min(start + share, total);
+  Partial sum;
+  for (int i = start; i < stop; ++i) {
+    const double weight = job.weights ? job.weights[moves.point(i)] * job.weight_shrink : 1;
+    unsigned long long* const place =
+        table.at(threadIdx.x % table.copies, moves.cluster(i)) + table.weights_column();
+    sum.add_rest(sum.add(weight, moves.signed_base(i, table.base)), table, place);
+    if (moves.ends_run(i, stop)) sum.flush(table, place);
+  }
 }
 
 // Atomics on the table are the slow part, so each team of lanes takes a stretch of the sorted
@@ -148,52 +186,65 @@ template <class Real>
 __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Table table,
                                                                 int point_bits) {
   follow_earlier_kernel();
-  unsigned* const moves = reinterpret_cast<unsigned*>(dynamic_shared());
-  const int total = list_moves(job, table, point_bits, moves);
+  const Moves moves{reinterpret_cast<unsigned*>(dynamic_shared()), point_bits,
+                    static_cast<int>(blockIdx.x) * job.block_points};
+  const int total = list_moves(job, table, moves);
+  add_weights(job, table, moves, total);
   const int width = job.points.width, lanes = lanes_for(ceil_div(width, 4));
   const int share = ceil_div(total, kUpdateThreads / lanes), team = threadIdx.x / lanes;
   const int start = team * share, stop = min(start + share, total);
-  const int copy = (blockIdx.x + team) % table.copies;
-  const int lane = threadIdx.x % lanes, first_point = blockIdx.x * job.block_points;
-  const auto point_of = [&](unsigned move) {
-    return first_point + (move / 2 & ((1 << point_bits) - 1));
-  };
+  const int copy = (blockIdx.x + team) % table.copies, lane = threadIdx.x % lanes;
 
-  for (int first = 0; first < width; first += 4 * lanes) {
-    const auto part_of = [&](unsigned move) {
-      return static_cast<const Real*>(job.points.data) + int64_t{width} * point_of(move) + first;
+  const bool aligned = width % 4 == 0 && reinterpret_cast<uintptr_t>(job.points.data) % 16 == 0;
+
+  for (int first = 4 * lane; first < width && start < stop; first += 4 * lanes) {
+    const Real* const features = static_cast<const Real*>(job.points.data) + first;
+    const auto part_of = [&](int point) {
+      return features + uint64_t{unsigned(width)} * unsigned(point);
     };
-    const int features = width - first;
-    const auto prefetch = [&](int i) {
-      if (i < stop && 4 * lane < features) prefetch_line(part_of(moves[i]) + 4 * lane);
-    };
+    const auto prefetch = [&](int i) { prefetch_line(part_of(moves.point(min(i, stop - 1)))); };
+    const auto place = [&](int i) { return table.at(copy, moves.cluster(i)) + first / 4; };
     double shrinks[4];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) shrinks[j] = job.shrinks[min(first + lane + j * lanes, width - 1)];
-    for (int i = 1; i < kAhead; ++i) prefetch(start + i);
+    for (int j = 0; j < 4; ++j) shrinks[j] = job.shrinks[min(first + j, width - 1)];
+    for (int i = 0; i < kAhead; ++i) prefetch(start + i);
 
-    Partial sums[4], weights;
+    Partial sums[4];
     for (int i = start; i < stop; ++i) {
-      const unsigned move = moves[i], cluster = move / 2 >> point_bits;
-      const Real* const part = part_of(move) + lane;
-      Real values[4];
+      const int point = moves.point(i);
+      struct alignas(16) {
+        Real at[4];
+      } loaded;
+      if (const Real* const part = part_of(point); aligned) {
+        loaded = *reinterpret_cast<const decltype(loaded)*>(part);
+      } else {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[j] = lane + j * lanes < features ? part[j * lanes] : 0;
-      prefetch(i + kAhead);
-      double weight = move % 2 ? -1 : 1, factor = 1;
-      if (job.weights) weight *= job.weights[point_of(move)] * job.weight_shrink;
-      if (job.points.normalisers) factor = job.points.normalisers[point_of(move)].factor;
-      unsigned long long* const place = table.at(copy, cluster) + first + lane;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        sums[j].add(values[j] * factor * shrinks[j] * weight, table, place + j * lanes);
+        for (int j = 0; j < 4; ++j) loaded.at[j] = first + j < width ? part[j] : 0;
       }
-      if (first + lane == 0) weights.add(weight, table, place + width);
-
-      if (i + 1 < stop && moves[i + 1] / 2 >> point_bits == cluster) continue;
+      prefetch(i + kAhead);
+      double values[4];
+      if (job.weights || job.points.normalisers) {
+        const double weight = job.weights ? job.weights[point] * job.weight_shrink : 1;
+        const double factor = job.points.normalisers ? job.points.normalisers[point].factor : 1;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[j].flush(table, place + j * lanes);
-      if (first + lane == 0) weights.flush(table, place + width);
+        for (int j = 0; j < 4; ++j) values[j] = loaded.at[j] * factor * shrinks[j] * weight;
+      } else {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) values[j] = loaded.at[j] * shrinks[j];
+      }
+
+      const double base = moves.signed_base(i, table.base);
+      bool has_rest = false;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) has_rest |= (values[j] = sums[j].add(values[j], base)) != 0;
+      if (has_rest) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          sums[j].add_rest(values[j], table, place(i) + j * table.quarter);
+      }
+      if (!moves.ends_run(i, stop)) continue;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[j].flush(table, place(i) + j * table.quarter);
     }
   }
 }
@@ -206,8 +257,10 @@ __global__ __launch_bounds__(kMoveThreads) void move_kernel(Clusters job, Table 
   follow_earlier_kernel();
   const int width = job.points.width, cluster = blockIdx.x;
   from += int64_t{cluster} * width, to += int64_t{cluster} * width;
-  const double weight = table.total(cluster, width);
-  const auto mean = [&](int f) { return table.total(cluster, f) / weight / job.shrinks[f]; };
+  const double weight = table.total(cluster, table.weights_column());
+  const auto mean = [&](int f) {
+    return table.total(cluster, table.column_of(f)) / weight / job.shrinks[f];
+  };
   double norm = 1, shift = 0;
   if (unit) {
     double square = 0;
@@ -251,8 +304,10 @@ __global__ void totals_kernel(Clusters job, Table table, int first, double* out)
   const int64_t i = global_thread();
   if (i >= int64_t{table.clusters} * count) return;
   const int feature = first + i % count;
-  const double shrink = feature < job.points.width ? job.shrinks[feature] : 1;
-  out[i] = table.total(i / count, feature) / shrink / job.weight_shrink;
+  const bool is_weight = feature == job.points.width;
+  const double total =
+      table.total(i / count, is_weight ? table.weights_column() : table.column_of(feature));
+  out[i] = total / (is_weight ? 1 : job.shrinks[feature]) / job.weight_shrink;
 }
 
 Table table_of(const Clusters& job) {
