@@ -51,22 +51,25 @@ struct QueryBound {
 class BoundColumns {
  public:
   BoundColumns() = default;
-  __device__ BoundColumns(const void* packed, int64_t index, int tile, int steps)
-      : last_(static_cast<const Vector<__half>*>(
-            packed)[packed_index(index, steps * kStep - 8, tile, steps)]) {}
+  __device__ BoundColumns(const void* packed, int64_t index, int tile, int steps) {
+    const int64_t place = packed_index(index, steps * kStep - 8, tile, steps);
+    for (int i = 0; i < 3; ++i) pairs_[i] = static_cast<const uint32_t*>(packed)[4 * place + 1 + i];
+  }
 
   // Of a query; 0 if it cannot be screened.
-  __device__ float gain() const { return __half2float(last_.at[3]) / kHighUnit; }
-  __device__ float lift() const { return __half2float(last_.at[2]) * kHighUnit; }
+  __device__ float gain() const { return column(1) / kHighUnit; }
+  __device__ float lift() const { return column(0) * kHighUnit; }
   // What adding the lift can change a score by. It enters in the last step only.
   __device__ float lift_error() const { return (lift() + 1) * 0x1p-17f; }
   // The magnitude of error column i.
-  __device__ float error(int i) const {
-    return fabsf(__half2float(last_.at[8 - kErrorColumns + i]));
-  }
+  __device__ float error(int i) const { return fabsf(column(kBoundColumns - kErrorColumns + i)); }
 
  private:
-  Vector<__half> last_;
+  __device__ float column(int i) const {
+    return __half2float(__ushort_as_half(static_cast<uint16_t>(pairs_[i / 2] >> i % 2 * 16)));
+  }
+
+  uint32_t pairs_[kBoundColumns / 2];
 };
 
 // Packs queries, with zero rows up to `padded`. `caution` multiplies their error columns: 1 gives

@@ -82,6 +82,16 @@ __device__ inline void bulk_copy(uint32_t to, const void* from, int bytes, uint3
       : "memory");
 }
 
+// Likewise, for bytes that should not push others out of the L2 cache.
+__device__ inline void bulk_copy_once(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], policy;\n}" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 // Copies to the same place, and signals the same barrier, in both blocks of a cluster of two.
 __device__ inline void bulk_copy_to_pair(uint32_t to, const void* from, int bytes,
                                          uint32_t barrier) {

@@ -92,6 +92,9 @@ struct Product {
   int steps;
   int query_tiles;  // a multiple of the plan's cluster
   int row_tiles;
+  // Hints for a product whose items span all the rows, so that reading its queries can bound it.
+  bool is_streamed = false;  // the queries are too many for the L2 cache
+  bool is_hollow = false;    // if so, whether the first half of their last step is all zeros
 };
 
 // The product of packed queries and rows, by their counts.

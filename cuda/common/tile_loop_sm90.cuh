@@ -51,13 +51,26 @@ struct Ring {
   }
 };
 
+__device__ inline void fill_slot(const Product& product, const Item& item, const Ring& slots) {
+  const char* const queries = item.queries(product, 0);
+  if (!product.is_streamed) {
+    slots.claim(slots.bytes);
+    return bulk_copy(slots.buffer(), queries, slots.bytes, slots.full());
+  }
+  // A slot keeps the zeros of the first tile that it gets.
+  constexpr int kHalfStep = kQueryStepBytes / 2;
+  const bool skips = product.is_hollow && item.first_query >= slots.size * gridDim.x * kQueryTile;
+  const int last = slots.bytes - kHalfStep, head = skips ? last - kHalfStep : last;
+  slots.claim(head + kHalfStep);
+  bulk_copy_once(slots.buffer(), queries, head, slots.full());
+  bulk_copy(slots.buffer() + last, queries + last, kHalfStep, slots.full());
+}
+
 __device__ inline void produce(const Product& product, const TilePlan& plan, Ring stages,
                                Ring slots) {
   for_each_item(product, plan, [&](Item item) {
-    const char* const queries = item.queries(product, 0);
     if (plan.query_slots) {
-      slots.claim(slots.bytes);
-      bulk_copy(slots.buffer(), queries, slots.bytes, slots.full());
+      fill_slot(product, item, slots);
       slots.advance();
     }
     const char* rows =
@@ -76,7 +89,7 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
         }
         if (query_bytes) {
           bulk_copy(stages.buffer() + plan.stage_steps * step_bytes(plan.row_tile),
-                    queries + int64_t{step} * kQueryStepBytes, query_bytes, stages.full());
+                    item.queries(product, step), query_bytes, stages.full());
         }
         rows += row_bytes;
         stages.advance();

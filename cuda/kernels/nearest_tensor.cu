@@ -2,9 +2,9 @@
 //
 // A lane sees 64 scores of a point in each tile. It takes them as 8 groups of 8 columns, and keeps
 // the lowest score in each column and the three lowest groups. A centre can win only if both its
-// column and its group are within the error of the best, so at the end each lane writes a code for
-// those columns and groups. Four codes nearly always name one centre; a second kernel measures the
-// candidates where they name more.
+// column and its group are within the error of the best, so at the end each lane has a code for
+// those columns and groups. Four codes nearly always name one centre, which is the answer. The
+// other points are listed as close calls, and a second kernel measures their candidates.
 #include "common/bound.cuh"
 #include "common/consumers.cuh"
 #include "common/tile_loop.cuh"
@@ -14,6 +14,7 @@ namespace {
 
 // A group is 8 of the 32 centres from 32 * group: those that one lane sees.
 constexpr int kCentresPerGroup = 4 * kGroup;
+constexpr size_t kCachedBytes = 32 << 20;
 
 // They are taken two at a time.
 __host__ __device__ int groups_of(int centres) {
@@ -21,7 +22,7 @@ __host__ __device__ int groups_of(int centres) {
 }
 
 __device__ int centre_at(int group, int lane, int column) {
-  return group * kCentresPerGroup + 2 * lane + Scores::row_offset(column);
+  return group * kCentresPerGroup + 2 * lane + Scores::row_offset(column & (kGroup - 1));
 }
 
 // The candidates that one lane found: each of some columns, in none, one, two or all of the groups.
@@ -58,18 +59,6 @@ struct alignas(16) Candidates {
     return size;
   }
 
-  // The candidate, if there is just one.
-  __device__ int only() const {
-    int centre = 0;
-#pragma unroll
-    for (int lane = 0; lane < 4; ++lane) {
-      const uint32_t bits = of_lane[lane].bits;
-      if ((bits & 0xff) == 0 || bits >> 30 == 0) continue;
-      centre = centre_at(of_lane[lane].group(0), lane, __ffs(bits) - 1);
-    }
-    return centre;
-  }
-
   __device__ int at(int i, int all_groups) const {
     Code code = of_lane[0];
     int lane = 0;
@@ -80,6 +69,20 @@ struct alignas(16) Candidates {
       }
     }
     return code.candidate(i, lane);
+  }
+};
+
+// Each warp of the tile loop has its own list, so that an append waits for no atomic. There is a
+// place for every point, and a list fills the places of its warp's points, which are 16 in every
+// `lists` times as many.
+struct CloseCalls {
+  Candidates* candidates;
+  int* points;
+  int* sizes;
+  int lists;
+
+  __device__ unsigned place(int list, unsigned i) const {
+    return (i / 16 * lists + list) * 16 + i % 16;
   }
 };
 
@@ -103,7 +106,8 @@ __global__ void group_errors_kernel(const void* packed, int tile, int groups, in
 __device__ int min3(int a, int b, int c) { return min(min(a, b), c); }
 
 struct Finding {
-  Candidates* out;
+  Nearest nearest;
+  CloseCalls close_calls;
   const void* packed_points;
   const float4* errors;
   const double* scale;
@@ -128,6 +132,10 @@ class FindCandidates {
     const double scale = *job_.scale;
     least_ = __double2float_ru(job_.least * scale * scale);
     most_ = static_cast<float>(job_.most * scale * scale / 4);
+  }
+
+  __device__ ~FindCandidates() {
+    if (threadIdx.x % kWarp == 0) job_.close_calls.sizes[list()] = listed_;
   }
 
   __device__ void begin(int point) {
@@ -159,24 +167,65 @@ class FindCandidates {
       limit[step % 2] =
           fminf(limit[step % 2], __shfl_xor_sync(kAllLanes, limit[step % 2], 1 + step / 2));
     }
+    uint32_t columns[2] = {}, groups[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float gain = own_[half].gain();
       const float cost = fmaf(limit[half], job_.relative, limit[half]) + gain * least_;
       // If the point is too far out for fp16, or for its own type, nothing is ruled out.
       const int most = cost < gain * most_ ? __float_as_int(cost) : INT_MAX;
-      uint32_t columns = 0, groups = 0;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) columns |= (columns_[half][i] <= most) << i;
-      for (const int low : groups_[half]) groups += low <= (most | job_.group_mask);
-      const Code code = Code::of(columns, groups_[half][0] & job_.group_mask,
-                                 groups_[half][1] & job_.group_mask, groups);
-      // Whole tiles of points have room for their codes.
-      job_.out[point_ + 8 * half].of_lane[threadIdx.x % 4] = code;
+      for (int i = 0; i < kGroup; ++i) columns[half] |= (columns_[half][i] <= most) << i;
+      for (const int low : groups_[half]) groups[half] += low <= (most | job_.group_mask);
     }
+    if (const uint32_t open = answer(columns, groups)) list_close_calls(open, columns, groups);
   }
 
  private:
+  __device__ static int list() { return blockIdx.x * kConsumerWarps + threadIdx.x / kWarp; }
+  __device__ int group(int half, int rank) const { return groups_[half][rank] & job_.group_mask; }
+
+  // Answers for the points that have just one candidate. The first two of each four lanes take a
+  // point each, and the result has their bits for the points that are left.
+  __device__ __forceinline__ uint32_t answer(const uint32_t (&columns)[2],
+                                             const uint32_t (&groups)[2]) const {
+    constexpr uint32_t kOne = 1 << 20;  // a candidate counts for this, and its number
+    const int lane = threadIdx.x % 4;
+    uint32_t offers[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t highest = 31 - __clz(columns[half] | 1);
+      offers[half] =
+          __popc(columns[half]) * groups[half] * (kOne + centre_at(group(half, 0), lane, highest));
+    }
+    uint32_t sum = lane % 2 ? offers[1] : offers[0];
+    sum += __shfl_xor_sync(kAllLanes, lane % 2 ? offers[0] : offers[1], 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+
+    const Nearest& job = job_.nearest;
+    const int point = point_ + 8 * lane;
+    const bool real = lane < 2 && point < job.points.count;
+    const bool wins = sum - kOne < static_cast<uint32_t>(job.centres.count);
+    if (real && wins) job.out[row_number(job.points, point)] = row_number(job.centres, sum - kOne);
+    return __ballot_sync(kAllLanes, real && !wins);
+  }
+
+  __device__ __forceinline__ void list_close_calls(uint32_t open, const uint32_t (&columns)[2],
+                                                   const uint32_t (&groups)[2]) {
+    const CloseCalls& calls = job_.close_calls;
+    const int lane = threadIdx.x % 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t bit = 1u << (threadIdx.x % kWarp - lane + half);
+      if (!(open & bit)) continue;
+      const unsigned place = calls.place(list(), listed_ + __popc(open & (bit - 1)));
+      calls.candidates[place].of_lane[lane] =
+          Code::of(columns[half], group(half, 0), group(half, 1), groups[half]);
+      calls.points[place] = point_ + 8 * half;
+    }
+    listed_ += __popc(open);
+  }
+
   __device__ __forceinline__ void take_two(Scores& scores, int half, int group, int number) {
     const auto at = [&](int i) { return __float_as_int(scores.at(half, group * kGroup + i)); };
     const auto lowest_from = [&](int i) {
@@ -200,115 +249,87 @@ class FindCandidates {
     const float4 errors =
         __ldg(job_.errors + 4 * min(low & job_.group_mask, job_.groups - 1) + threadIdx.x % 4);
     const BoundColumns& own = own_[half];
-    const float error = own.error(0) * errors.x + own.error(1) * errors.y +
+    // A point's error(0) follows from its gain. To keep that half of a word, ptxas would repack it
+    // in begin, and so wait there for the load.
+    const float error = own.gain() * kLowUnit * errors.x + own.error(1) * errors.y +
                         own.error(2) * errors.z + own.lift_error();
     return fmaf(job_.error_share, error, __int_as_float(max(low | job_.group_mask, 0)));
   }
 
   const Arguments& job_;
   float least_, most_;
-  int point_;
+  int point_, listed_ = 0;
   BoundColumns own_[2];
   int columns_[2][kGroup], groups_[2][3];
 };
 
-constexpr int kGatherThreads = 256;
-constexpr int kMostGathered = 4 * kGatherThreads;
-
-// Long stretches fill more teams; short ones fill more multiprocessors.
-__host__ __device__ int rows_per_gather(int count) {
-  return count > (1 << 18) ? kMostGathered : kGatherThreads;
-}
-
-Grid gather_grid(int count) { return {ceil_div(count, rows_per_gather(count)), kGatherThreads}; }
-
-// Lists, in no fixed order, the rows i of this block for which wanted(i, load(i)). Returns how
-// many.
-template <class Load, class Wanted>
-__device__ int gather_rows(int count, int (&list)[kMostGathered], Load load, Wanted wanted) {
-  __shared__ int size;
-  if (threadIdx.x == 0) size = 0;
-  const int first = blockIdx.x * rows_per_gather(count);
-  const int last = min(first + rows_per_gather(count), count);
-  decltype(load(0)) loaded[kMostGathered / kGatherThreads];
-#pragma unroll
-  for (int j = 0; j < kMostGathered / kGatherThreads; ++j) {
-    loaded[j] = load(min(first + j * kGatherThreads + int(threadIdx.x), last - 1));
-  }
-  __syncthreads();
-#pragma unroll
-  for (int j = 0; j < kMostGathered / kGatherThreads; ++j) {
-    const int i = first + j * kGatherThreads + threadIdx.x;
-    if (i < last && wanted(i, loaded[j])) list[atomicAdd(&size, 1)] = i;
-  }
-  __syncthreads();
-  return size;
-}
-
-// A block lists its points that have several candidates. It measures their candidates in rounds,
-// a team of lanes for each, and then each such point's thread takes the best of its own.
+constexpr int kThreadsPerList = 128;
+// Large blocks even out the lists, and the rare point with hundreds of candidates.
 template <class Real>
-__global__ __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 4 : 2) void resolve_kernel(
-    Nearest job, const Candidates* found) {
-  follow_earlier_kernel();
-  constexpr int kRound = 1024;
-  __shared__ int close_calls[kMostGathered], listed;
+constexpr int kResolveThreads = 4096 / sizeof(Real);
+
+// A thread for each close call of a few lists. The block measures their candidates in rounds, a
+// team of lanes for each, and then each thread takes the best of its own.
+template <class Real>
+__global__ __launch_bounds__(kResolveThreads<Real>) void resolve_kernel(Nearest job,
+                                                                        CloseCalls calls) {
+  constexpr int kThreads = kResolveThreads<Real>, kRound = 2 * kThreads;
+  __shared__ Candidates found[kThreads];
+  __shared__ int numbers[kThreads], listed;
   __shared__ int owners[kRound];
   __shared__ Entry<Real> measured[kRound];
   const int centres = job.centres.count, groups = groups_of(centres);
   // Past this, a tile of direct distances is the quicker way.
   const int most_candidates = max(2 * kCentresPerGroup, 5 * groups);
-  bool unanswered = false;
   if (threadIdx.x == 0) listed = 0;
-  const int count = gather_rows(
-      job.points.count, close_calls, [&](int i) { return found[i]; },
-      [&](int i, const Candidates& candidates) {
-        const int size = candidates.size(groups);
-        if (size > 1 && size <= most_candidates) {
-          Row<Real>(job.points, row_number(job.points, i)).prefetch_start();
-          return true;
-        }
-        const int only = size == 1 ? candidates.only() : centres;
-        job.out[row_number(job.points, i)] =
-            only < centres ? row_number(job.centres, only) : kUnanswered;
-        unanswered |= only >= centres;
-        return false;
-      });
-  if (__syncthreads_or(unanswered) && threadIdx.x == 0 && job.status) {
-    job.status->has_unanswered = true;
-  }
+  follow_earlier_kernel();
+  const int list = global_thread() / kThreadsPerList, count = calls.sizes[list];
 
   // Candidates are numbered through the block; a thread's own are from `first` to `last`.
-  for (int call = threadIdx.x, done = 0; call - threadIdx.x < count; call += kGatherThreads) {
-    const int mine = close_calls[min(call, count - 1)];
-    const int size = call < count ? Candidates(found[mine]).size(groups) : 0;
+  for (int call = threadIdx.x % kThreadsPerList; __syncthreads_or(call < count);
+       call += kThreadsPerList) {
+    int size = 0;
+    if (call < count) {
+      const unsigned place = calls.place(list, call);
+      const Candidates candidates = calls.candidates[place];
+      const int number = row_number(job.points, calls.points[place]);
+      Row<Real>(job.points, number).prefetch_start();
+      found[threadIdx.x] = candidates, numbers[threadIdx.x] = number;
+      size = candidates.size(groups);
+      if (size < 2 || size > most_candidates) job.out[number] = kUnanswered, size = 0;
+    }
+    if (__any_sync(kAllLanes, call < count && size == 0) && threadIdx.x % kWarp == 0 &&
+        job.status) {
+      job.status->has_unanswered = true;
+    }
     const int first = size > 0 ? atomicAdd(&listed, size) : 0, last = first + size;
     __syncthreads();
     Entry<Real> best = Entry<Real>::last();
-    for (const int total = listed; done < total; done = min(done + kRound, total)) {
-      const int from = max(first, done), to = min(last, done + kRound);
-      const int round = min(kRound, total - done);
-      for (int i = from; i < to; ++i) owners[i - done] = mine, measured[i - done].row = i - first;
+    for (int done = 0; done < listed; done += kRound) {
+      const int round = min(kRound, listed - done);
+      for (int i = max(first, done); i < min(last, done + kRound); ++i)
+        owners[i - done] = threadIdx.x, measured[i - done].row = i - first;
       __syncthreads();
-      for (int i = threadIdx.x; i < round; i += kGatherThreads) {
+      for (int i = threadIdx.x; i < round; i += kThreads) {
         const Candidates of_owner = found[owners[i]];
         measured[i].row =
             row_number(job.centres, min(of_owner.at(measured[i].row, groups), centres - 1));
       }
       __syncthreads();
       for_each_in_teams(round, job.points.width, [&](int i, int lanes, bool writes) {
-        const Real distance =
-            team_distance<Real>(job.metric, {job.points, row_number(job.points, owners[i])},
-                                {job.centres, measured[i].row}, lanes);
+        const Real distance = team_distance<Real>(job.metric, {job.points, numbers[owners[i]]},
+                                                  {job.centres, measured[i].row}, lanes);
         if (writes) measured[i].value = distance;
       });
       __syncthreads();
-      for (int i = from; i < to; ++i) {
+      for (int i = max(first, done); i < min(last, done + kRound); ++i) {
         if (measured[i - done] < best) best = measured[i - done];
       }
       __syncthreads();
     }
-    if (size > 0) job.out[row_number(job.points, mine)] = best.row < INT_MAX ? best.row : 0;
+    if (first < last) job.out[numbers[threadIdx.x]] = best.row < INT_MAX ? best.row : 0;
+    __syncthreads();
+    if (threadIdx.x == 0) listed = 0;
   }
 }
 
@@ -316,15 +337,17 @@ struct Workspace {
   int groups;
   char* packed;
   float4* errors;
-  Candidates* candidates;
+  CloseCalls close_calls;
   size_t bytes;
 
-  Workspace(void* base, int points, int centres, int width) {
+  Workspace(void* base, int points, int centres, int width, int blocks = 0) {
     Carver carver(base);
     groups = groups_of(centres);
     packed = carver.take<char>(packed_rows_bytes(centres, width));
     errors = carver.take<float4>(4 * groups);
-    candidates = carver.take<Candidates>(round_up(points, 2 * kQueryTile));
+    const int places = round_up(points, 2 * kQueryTile);
+    close_calls = {carver.take<Candidates>(places), carver.take<int>(places),
+                   carver.take<int>(places / 16), blocks * kConsumerWarps};
     bytes = carver.bytes();
   }
 };
@@ -338,15 +361,19 @@ size_t nearest_tensor_bytes(int points, int centres, int width) {
 void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePlan plan,
                     bool trusting, void* workspace, Stream stream) {
   const int width = job.points.width, steps = screen_steps(width);
-  const Workspace work(workspace, job.points.count, job.centres.count, width);
+  const Workspace work(workspace, job.points.count, job.centres.count, width, plan.blocks);
   pack_rows(job.centres, job.metric, frame, work.packed, stream, plan.row_tile);
   launch<group_errors_kernel>(early({ceil_div(4 * work.groups, 128), 128}), stream, work.packed,
                               plan.row_tile, work.groups, steps, work.errors);
 
   int mask = 1;
   while (mask < work.groups - 1) mask = 2 * mask + 1;
-  Finding arguments{work.candidates, packed_points, work.errors, frame.scale,
-                    work.groups,     steps,         mask};
+  Finding arguments{job,         work.close_calls, packed_points, work.errors,
+                    frame.scale, work.groups,      steps,         mask};
+  Product product =
+      packed_product(packed_points, job.points.count, work.packed, job.centres.count, steps, plan);
+  product.is_streamed = packed_rows_bytes(job.points.count, width) > kCachedBytes;
+  product.is_hollow = width <= (steps - 1) * kStep;
   arguments.error_share = trusting ? 0x1p-10f : 2.001f;
   with_real(job.points.is_double, [&](auto real) {
     using Real = decltype(real);
@@ -354,12 +381,10 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
     arguments.relative = trusting ? 0 : static_cast<float>(3 * direct_error<Real>(width) + 0x1p-21);
     arguments.least = squared ? 2.0 * std::numeric_limits<Real>::denorm_min() : 0;
     arguments.most = squared ? kLargest<Real> : kInfinity<double>;
-    run_either_tile_loop<FindCandidates>(
-        packed_product(packed_points, job.points.count, work.packed, job.centres.count, steps,
-                       plan),
-        plan, arguments, stream);
-    launch<resolve_kernel<Real>>(early(gather_grid(job.points.count)), stream, job,
-                                 work.candidates);
+    run_either_tile_loop<FindCandidates>(product, plan, arguments, stream);
+    const Grid grid{work.close_calls.lists * kThreadsPerList / kResolveThreads<Real>,
+                    kResolveThreads<Real>};
+    launch<resolve_kernel<Real>>(early(grid), stream, job, work.close_calls);
   });
 }
 

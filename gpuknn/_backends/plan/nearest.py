@@ -92,8 +92,8 @@ def plan_nearest(
         return NearestPlan(kernel, shape.n_points)
     steps, row_tiles = screen_steps(shape.width), ceil_div(shape.n_centres, ROW_TILE)
     packed = 2 * STEP * steps
-    room = workspace - row_tiles * ROW_TILE * (packed + 2) - 1024
-    most = max(1, room // (packed + 16) // ROW_TILE) * ROW_TILE
+    room = workspace - row_tiles * ROW_TILE * (packed + 2) - 2048
+    most = max(1, room // (packed + 21) // ROW_TILE) * ROW_TILE
     batches = ceil_div(shape.n_points, most)
     batch = min(shape.n_points, ceil_div(shape.n_points, batches * ROW_TILE) * ROW_TILE)
     row_tile = SHORT_TILE if shape.n_centres <= SHORT_TILE else ROW_TILE
