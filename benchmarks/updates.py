@@ -81,13 +81,13 @@ def search_line(index: Any, kth: Tensor, allowed: Tensor | None = None, **only: 
 
 
 def add() -> None:
-    """The last 16% of the rows come 1% at a time, so that some calls also take a tail in."""
+    """The last quarter of the rows comes 1% at a time, so that some calls also take a tail in."""
     base = w.load(DATA)[0]
     step = len(base) // 100
     for kind, knobs in KNOBS.items():
         build_ms = timed(partial(make(kind, **knobs).fit, array(base)))[0]
-        index = make(kind, **knobs).fit(array(base[: -16 * step]))
-        parts = [array(part) for part in base[-16 * step :].split(step)]
+        index = make(kind, **knobs).fit(array(base[: -25 * step]))
+        parts = [array(part) for part in base[-25 * step :].split(step)]
         for grown in copy.copy(index), index:  # The first run fills the memory pool.
             times = [once(partial(grown.add, part))[0] for part in parts]
         shares = (times[0], statistics.mean(times), max(times))

@@ -127,7 +127,7 @@ class Tail:
         """Return a longer tail, in amortised time for the new rows alone."""
         buffer, count, total = self._buffer, len(self.rows), len(self.rows) + len(rows)
         if buffer.used > count or len(buffer.array) < total:
-            buffer = _Buffer(backend.empty((total + total // 2, rows.shape[1]), rows.dtype), count)
+            buffer = _Buffer(backend.empty((2 * total, rows.shape[1]), rows.dtype), count)
             buffer.array[:count] = self.rows
         buffer.used = total
         buffer.array[count:total] = rows

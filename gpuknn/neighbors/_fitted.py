@@ -176,7 +176,7 @@ class FittedRows(Fitted[ExactIndex]):
     @property
     def tail_share(self) -> float:
         """A tail is searched as fast as the other rows are, but must fit on the device."""
-        return 1 / 8 if self.store == "device" else 1 / 128
+        return 1 / 4 if self.store == "device" else 1 / 128
 
     def dtype_to_store(self, X: Any) -> np.dtype:
         return working_dtype(X)

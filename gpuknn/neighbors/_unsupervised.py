@@ -133,7 +133,7 @@ class NearestNeighbors(IndexMixin, BaseRadius):
             copy = rows.copy()
         else:
             copy = HostRows(rows.copy_to_host(np.empty(rows.shape, rows.dtype)), rows.dtype)
-        index = backend.prepare(copy, self._fitted.metric)
+        index = backend.prepare(copy, self._fitted.metric, n_finite=len(rows) - n_new)
         self._fitted = FittedRows(backend, index, self._fitted.origin)
 
     def _settled(self) -> tuple[Backend, ExactIndex, Array | None]:

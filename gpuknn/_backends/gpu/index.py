@@ -36,8 +36,10 @@ class GpuIndex(NamedTuple):
 def prepare(call: Call, rows: Array, metric: Metric, n_finite: int) -> GpuIndex:
     matrix = call.view(rows, metric)
     call.check_finite(matrix.part(n_finite, matrix.size))
-    call.finish()  # the building kernels sort, and must not meet NaN
-    index = build(call, matrix, metric, plan_structure(matrix.width, metric, current_overrides()))
+    structure = plan_structure(matrix.width, metric, current_overrides())
+    if structure == "tree":
+        call.finish()  # its building kernels sort, and must not meet NaN
+    index = build(call, matrix, metric, structure)
     call.finish()  # any stream may use the index from here on
     return index._replace(rows=rows)
 
