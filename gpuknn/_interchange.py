@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+_SMALL_BYTES = 1 << 20
+"""So few are uploaded sooner as they are than through pinned memory."""
 _DLPACK_GPUS = (2, 13)  # CUDA memory, and managed CUDA memory
 
 
@@ -22,10 +24,7 @@ class Origin(NamedTuple):
     def deliver(self, array: Any) -> Any:
         """Convert a NumPy array or, for an origin on a GPU, a CuPy array."""
         if self.gpu is not None and getattr(array.data, "device_id", None) != self.gpu:
-            cupy = importlib.import_module("cupy")
-            cupy.cuda.get_current_stream().synchronize()
-            with cupy.cuda.Device(self.gpu):
-                array = cupy.asarray(array)
+            array = _on_card(array, self.gpu)
         if self.library != "torch":
             return array
         torch = sys.modules["torch"]
@@ -33,6 +32,24 @@ class Origin(NamedTuple):
 
 
 HOST = Origin()
+
+
+@functools.cache
+def _cupy() -> Any:
+    """CuPy is slow to import, and is needed only for arrays on a GPU."""
+    return importlib.import_module("cupy")
+
+
+def _on_card(array: Any, ordinal: int) -> Any:
+    cupy, is_on_host = _cupy(), isinstance(array, np.ndarray)
+    if not is_on_host:
+        cupy.cuda.get_current_stream().synchronize()
+    with cupy.cuda.Device(ordinal):
+        if not is_on_host or array.nbytes > _SMALL_BYTES:
+            return cupy.asarray(array)
+        copy = cupy.ndarray(array.shape, array.dtype)
+        copy.set(array)
+        return copy
 
 
 @functools.cache
@@ -60,7 +77,7 @@ def origin_of(X: Any) -> Origin:
         memory, ordinal = X.__dlpack_device__()
         return _origin("other", ordinal) if memory in _DLPACK_GPUS else HOST
     if hasattr(X, "__cuda_array_interface__"):
-        return _origin("other", importlib.import_module("cupy").asarray(X).device.id)
+        return _origin("other", _cupy().asarray(X).device.id)
     return HOST
 
 
@@ -81,7 +98,7 @@ def unwrap(X: Any, origin: Origin) -> Any:
         only_dlpack = hasattr(X, "__dlpack__") and not hasattr(X, "__array__")
         return np.from_dlpack(X) if only_dlpack else X
 
-    cupy = importlib.import_module("cupy")
+    cupy = _cupy()
     with cupy.cuda.Device(origin.gpu):
         return cupy.from_dlpack(X) if hasattr(X, "__dlpack__") else cupy.asarray(X)
 

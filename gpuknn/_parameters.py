@@ -62,15 +62,20 @@ SHARE = Rule("a float in the range (0.0, 1.0]", lambda v: isinstance(v, Real) an
 AUTO = one_of(["auto"])
 BOOL = Rule("an instance of 'bool'", lambda v: isinstance(v, bool | np.bool_))
 CALLABLE = Rule("a callable", callable)
+_SCALARS = (str, bytes, memoryview, np.generic)
 _ARRAY_MARKS = ("__len__", "__array__", "__dlpack__", "__cuda_array_interface__")
 ARRAY_LIKE = Rule(
-    "an array-like", lambda v: not np.isscalar(v) and any(hasattr(v, name) for name in _ARRAY_MARKS)
+    "an array-like",
+    lambda v: not isinstance(v, _SCALARS) and any(hasattr(v, name) for name in _ARRAY_MARKS),
 )
 RANDOM_STATE = (int_between(0, 2**32 - 1), instance_of(np.random.RandomState), NONE)
 PRECISION = one_of(["exact", "3xtf32", "tf32"])
 DEVICE = Rule(
     "'auto', 'cpu', 'cuda' or 'cuda:N'",
-    lambda v: isinstance(v, str) and bool(re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", v)),
+    lambda v: (
+        isinstance(v, str)
+        and (v in ("auto", "cpu", "cuda") or bool(re.fullmatch("cuda:[0-9]+", v)))
+    ),
 )
 
 

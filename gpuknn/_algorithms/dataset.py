@@ -27,7 +27,7 @@ class Dataset:
     """Weighted rows, as an `Array` or `HostRows`, with their `Partition`.
 
     ``weights`` are on the host, not negative and not all zero. None stands for ones. Raises
-    `BadValueError` if the rows are not finite.
+    `BadValueError` if the rows are not finite. ``n_centres`` is as for `Backend.partition`.
     """
 
     def __init__(
@@ -37,13 +37,14 @@ class Dataset:
         weights: np.ndarray | None,
         metric: Metric,
         precision: Precision,
+        n_centres: int | None = None,
     ) -> None:
         self.backend = backend
         self.rows = rows
         self.weights = weights
         self.metric = metric
         self.precision = precision
-        self.partition = backend.partition(rows, weights, metric, precision)
+        self.partition = backend.partition(rows, weights, metric, precision, n_centres=n_centres)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -150,6 +150,6 @@ def _divide_alike(data: Clusterable, first: Clustering, second: Clustering) -> b
 
 def count_occupied(data: Clusterable, result: Clustering) -> int:
     """Return the number of clusters that hold a row, of any weight."""
-    if result.weights.all():
+    if np.count_nonzero(result.weights) == len(result.centres):
         return len(result.centres)
     return data.count_labels(result.labels, result.weights)

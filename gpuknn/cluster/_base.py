@@ -224,8 +224,13 @@ class BaseKMeans(
         return len(self.cluster_centers_)
 
     @contextmanager
-    def _fitting(self, X: Any, sample_weight: Any) -> Iterator[tuple[Dataset, Origin]]:
-        """Check everything for a new fit, and undo that fit if the block raises."""
+    def _fitting(
+        self, X: Any, sample_weight: Any, *, at_once: bool = False
+    ) -> Iterator[tuple[Dataset, Seeder, Origin]]:
+        """Check everything for a new fit, and undo that fit if the block raises.
+
+        With ``at_once``, all the rows will be labelled by all the centres.
+        """
         rules.check_parameters(self, self._rules)
         origin = origin_of(X)
         backend = select_backend(self.device, origin.gpu)
@@ -237,13 +242,15 @@ class BaseKMeans(
             forget(self, "_fitted_sparse", "_delegate")
             self._fitted_device = self.device_ = backend.name
             dtype, metric, owner = working_dtype(X), Metric(self.metric), type(self).__name__
-            data = load_dataset(backend, X, sample_weight, dtype, metric, self.precision, owner)
-            yield data, origin
+            seeder, count = self._seeder(origin), int(self.n_clusters) if at_once else None
+            arguments = sample_weight, dtype, metric, self.precision, owner, count
+            yield load_dataset(backend, X, *arguments), seeder, origin
 
     def _seeder(self, origin: Origin) -> Seeder:
         init = self.init
         if isinstance(init, str):
             return _SEEDERS[init]
+        init = on_host(init)  # Later, this would wait for the work on the rows.
 
         def given(data: Dataset, count: int, random_state: np.random.RandomState) -> np.ndarray:
             if not callable(init):

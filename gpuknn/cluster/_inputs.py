@@ -33,12 +33,13 @@ def load_dataset(
     metric: Metric,
     precision: str | None,
     owner: str | None,
+    n_centres: int | None = None,
 ) -> Dataset:
     """Bring a matrix to the backend, unless it is there or too large, and check its values."""
     weights = check_weights(sample_weight, len(X))
     rows = admit(backend, X, dtype)
     try:
-        return Dataset(backend, rows, weights, metric, resolve_precision(precision))
+        return Dataset(backend, rows, weights, metric, resolve_precision(precision), n_centres)
     except BadValueError as error:
         raise reworded(error, owner, dtype, metric) from None
 

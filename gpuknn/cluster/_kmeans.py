@@ -145,9 +145,9 @@ class KMeans(BaseKMeans):
         if issparse(X):
             self._fit_sparse(cluster.KMeans, "fit", X, sample_weight)
             return self
-        with self._fitting(X, sample_weight) as (data, origin):
+        with self._fitting(X, sample_weight, at_once=not self.balanced) as (data, seeder, origin):
             self._warn_of_lone_elkan()
-            count, seeder, verbose = int(self.n_clusters), self._seeder(origin), bool(self.verbose)
+            count, verbose = int(self.n_clusters), bool(self.verbose)
             is_drawn = isinstance(self.init, str)
             # Seeding a generator takes as long as a step on a GPU, so an unused one is not seeded.
             uses_seed = is_drawn or callable(self.init) or self.balanced

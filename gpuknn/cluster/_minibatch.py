@@ -167,10 +167,10 @@ class MiniBatchKMeans(BaseKMeans):
         if issparse(X):
             self._delegate = self._fit_sparse(cluster.MiniBatchKMeans, "fit", X, sample_weight)
             return self
-        with self._fitting(X, sample_weight) as (data, origin):
+        with self._fitting(X, sample_weight) as (data, seeder, origin):
             learner = self._begin(len(data))
             size, n_starts = self._sample_size(len(data)), self._count_runs(if_random=3)
-            count, seeder = int(self.n_clusters), self._seeder(origin)
+            count = int(self.n_clusters)
             start = best_start(data, count, size, seeder, n_starts, learner, self.init)
             max_steps = int(self.max_iter) * len(data) // learner.batch_size
             tolerance = absolute_tolerance(data, self.tol)
@@ -214,13 +214,13 @@ class MiniBatchKMeans(BaseKMeans):
             return self
         if hasattr(self, "n_steps_"):
             return self._continue(X, sample_weight)
-        with self._fitting(X, sample_weight) as (batch, origin):
+        with self._fitting(X, sample_weight) as (batch, seeder, origin):
             learner, count = self._begin(len(batch)), int(self.n_clusters)
             self._count_runs(if_random=1)  # only for its warning
             if hasattr(self, "cluster_centers_"):
                 start = check_start(self.cluster_centers_, batch, count)
             else:
-                size, seeder = self._sample_size(len(batch)), self._seeder(origin)
+                size = self._sample_size(len(batch))
                 start = seed_from_sample(batch, count, size, seeder, learner.random_state)
             self._record(learner.learn(RunningMeans.starting_at(start), batch), batch, origin)
             self.n_steps_ = 1

@@ -226,6 +226,7 @@ class CpuBackend:
         metric: Metric,
         precision: Precision,
         groups: int = 1,
+        n_centres: int | None = None,
     ) -> CpuPartition:
         """Label exactly, whatever the ``precision``."""
         return CpuPartition(self._frame_rows(rows, metric), weights, groups)

@@ -234,11 +234,12 @@ class GpuBackend:
         metric: Metric,
         precision: Precision,
         groups: int = 1,
+        n_centres: int | None = None,
     ) -> GpuPartition | StreamedPartition:
         with Call(self._runtime) as call:
             if isinstance(rows, HostRows):
                 return StreamedPartition(StreamedPoints(call, rows, weights, metric))
-            points = Points(call, rows, weights, metric, precision)
+            points = Points(call, rows, weights, metric, precision, n_centres)
             return GpuPartition(points) if groups == 1 else GroupedPartition(points, groups)
 
     def project(self, space: Space, rows: Array) -> Array:

@@ -24,7 +24,7 @@ class _Centres:
         runtime, (n_points, width) = points.call.runtime, points.rows.shape
         self.count, self.plan = count, plan
         # Asked for first, so that the card packs the points while the host sets up the rest.
-        self.screen = points.screen if self.plan.kernel == "tensor" else None
+        self.screen = points.screen_for(plan)
         self.current: Array = None
         self.spare = runtime.empty((count, width), points.rows.dtype)
         self.normalisers = runtime.empty(16 * count) if points.matrix.normalisers else None
@@ -136,7 +136,6 @@ class GpuPartition:
             self._native.nearest_direct(job, 0, stream)
         elif screen := self._centres.screen:
             _, _, frame, packed = screen[:4]
-
             workspace = self._runtime.pointer(self._centres.workspace)
             self._native.nearest_tensor(job, frame, packed, plan.tiles, trusting, workspace, stream)
         else:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -26,6 +28,7 @@ class Points:
         weights: np.ndarray | None,
         metric: Metric,
         precision: Precision,
+        n_centres: int | None = None,
     ) -> None:
         self.call, self.rows, self.metric = call, rows, metric
         self.trusting = precision == "tf32" and rows.itemsize == 4
@@ -33,7 +36,10 @@ class Points:
         self.matrix = matrix = call.view(rows, metric)
 
         self.shrinks = call.allocate(matrix.width, np.float64)
-        self.variance = variance_of(call, matrix, describe_columns(call, matrix, self.shrinks)[0])
+        with describing(call, matrix, self.shrinks) as moments:
+            if n_centres is not None:  # The card packs the points while the host goes on.
+                self.screen_for(self.plan(n_centres))
+        self.variance = variance_of(call, matrix, moments[0])
         self.weights, self.weight_shrink = 0, 1.0
         if weights is not None:
             self.weights, self.weight_shrink = call.upload(weights, np.float64), shrink_of(weights)
@@ -43,6 +49,9 @@ class Points:
         count, width = self.rows.shape
         shape = NearestCentre(count, n_centres, width, self.rows.itemsize, self.metric)
         return sized_plan(self.call.runtime, shape, current_overrides(), sys.maxsize)[0]
+
+    def screen_for(self, plan: NearestPlan) -> Screen | None:
+        return self.screen if plan.kernel == "tensor" else None
 
     @functools.cached_property
     def screen(self) -> Screen:
@@ -63,20 +72,26 @@ class Points:
         return Costs(address, self.matrix.is_double, squared, self.matrix.size, self.weights)
 
 
-def describe_columns(call: Call, rows: Matrix, shrinks: int) -> np.ndarray:
-    """Write each feature's shrink, and return a line of their variances and one of their means."""
+@contextmanager
+def describing(call: Call, rows: Matrix, shrinks: int) -> Iterator[np.ndarray]:
+    """Write each feature's shrink, and give a line of their variances and one of their means.
+
+    Those are filled in once the block ends, which does not wait for what the block has queued.
+    """
     runtime = call.runtime
-    moments = runtime.empty((2, rows.width), np.float64)
+    moments = runtime.pinned_buffer(16 * rows.width).view(np.float64).reshape(2, -1)
     workspace = runtime.empty(call.native.describe_columns_bytes(rows))
-    arrays = runtime.pointer(moments), shrinks, runtime.pointer(workspace)
+    arrays = moments.ctypes.data, shrinks, runtime.pointer(workspace)
     call.native.describe_columns(rows, *arrays, call.stream)
-    return runtime.download(moments)
+    del workspace
+    with call.before():
+        yield moments
 
 
 def variance_of(call: Call, rows: Matrix, variances: np.ndarray) -> float:
     """Average the features' variances. Raises `BadValueError` if the rows are not finite."""
     with np.errstate(over="ignore"):
-        variance = float(variances.mean())
+        variance = float(variances.sum()) / len(variances)
     if math.isfinite(variance):
         return variance
     call.check_finite(rows)  # They may be merely huge.

@@ -17,7 +17,7 @@ from ..protocol import Array, HostRows, Metric, Step
 from .call import Call, check_count
 from .nearest import find_nearest
 from .partition import read_sums
-from .points import describe_columns, shrink_of, total_cost, variance_of
+from .points import describing, shrink_of, total_cost, variance_of
 from .seeding import draw_candidates, most_candidates
 from .streaming import parts_of
 from .views import METRIC_CODES, Answers, Clusters, Costs, Matrix
@@ -41,7 +41,8 @@ class StreamedPoints:
         shrinks, on_card = np.full(width, np.inf), call.runtime.empty(width, np.float64)
         means, squares = np.zeros(width), np.zeros(width)
         for first, part in self.parts():
-            own_variances, own_means = describe_columns(call, part, call.runtime.pointer(on_card))
+            with describing(call, part, call.runtime.pointer(on_card)) as moments:
+                own_variances, own_means = moments
             variance_of(call, part, own_variances)
             is_zero = (own_variances == 0) & (own_means == 0)  # which suits any scale
             np.minimum(shrinks, call.runtime.download(on_card), out=shrinks, where=~is_zero)

@@ -190,11 +190,12 @@ class Backend(Protocol):
         metric: Metric,
         precision: Precision,
         groups: int = 1,
+        n_centres: int | None = None,
     ) -> Partition:
         """Prepare rows for k-means. It keeps a reference to them, and has no centres yet.
 
         ``weights`` are finite float64 values on the host. Raises `BadValueError` if the rows are
-        not finite.
+        not finite. If ``n_centres`` are sure to be placed, a GPU starts on what they will need.
         """
 
     def project(self, space: Space, rows: Array) -> Array:
