@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from ._backends.protocol import Precision
@@ -22,26 +23,21 @@ _RULES = {
 }
 
 
-class _State(threading.local):
+class _Settings(threading.local):
     def __init__(self) -> None:
-        self.settings: dict[str, Any] = {
-            "device": "auto",
-            "precision": "exact",
-            "memory_limit": None,
-            "progress": True,
-        }
+        self.device = "auto"
+        self.precision = "exact"
+        self.memory_limit: int | None = None
+        self.progress = True
 
 
-_state = _State()
+_settings = _Settings()
+get_setting: Callable[[str], Any] = partial(getattr, _settings)
 
 
 def get_config() -> dict[str, Any]:
     """Return a copy of this thread's settings: see `set_config`."""
-    return dict(_state.settings)
-
-
-def get_setting(name: str) -> Any:
-    return _state.settings[name]
+    return dict(vars(_settings))
 
 
 def set_config(
@@ -73,7 +69,7 @@ def set_config(
         changes["memory_limit"] = memory_limit
     for name, value in changes.items():
         check_parameter("set_config", name, value, *_RULES[name])
-    _state.settings.update(changes)
+    vars(_settings).update(changes)
 
 
 @contextmanager
@@ -84,12 +80,12 @@ def config_context(**settings: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        _state.settings = before
+        vars(_settings).update(before)
 
 
 def resolve_precision(requested: str | None) -> Precision:
     """Return the precision that runs: the environment wins, then the argument, then the setting."""
-    precision: Any = _state.settings["precision"] if requested is None else requested
+    precision: Any = _settings.precision if requested is None else requested
     if precision != "exact" and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0":
         return "exact"
     resolved: Precision = precision

@@ -51,10 +51,7 @@ class GpuBackend:
 
     def __init__(self, ordinal: int | None = None) -> None:
         self._runtime = runtime.open_runtime(ordinal)
-
-    @property
-    def name(self) -> str:
-        return f"cuda:{self._runtime.ordinal}"
+        self.name = f"cuda:{self._runtime.ordinal}"
 
     def scope(self, X: object) -> AbstractContextManager[object]:
         return self._runtime.scope(X)

@@ -10,10 +10,11 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+import operator
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -117,11 +118,8 @@ class Runtime:
         """The address at which kernels read an array from `empty` or `host_empty`."""
         return array.ctypes.data if isinstance(array, np.ndarray) else self.pointer(array)
 
-    @staticmethod
-    def pointer(array: Array) -> int:
-        """The address of an array's first element."""
-        address: int = array.data.ptr
-        return address
+    pointer: Callable[[Array], int] = operator.attrgetter("data.ptr")
+    """The address of an array's first element."""
 
     def is_resident(self, X: Any) -> bool:
         """Whether a NumPy or CuPy array is in this card's memory."""
