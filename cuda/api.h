@@ -308,7 +308,8 @@ void update_sums(Clusters job, Stream stream);
 void move_centres(Clusters job, bool unit, const void* from, void* to, Status* status,
                   Stream stream);
 // A line for each cluster: its sums from `first_feature` on, then its weight.
-void read_sums(Clusters job, int first_feature, double* out, Stream stream);
+// It raises has_unanswered if an update has left points out.
+void read_sums(Clusters job, int first_feature, double* out, Status* status, Stream stream);
 
 // A point costs its weight times its distance, or its squared distance.
 struct Costs {

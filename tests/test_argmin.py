@@ -108,6 +108,22 @@ def test_many_tiles_of_rows(gpu_device, case, n_centres, width):
     check_every_route(gpu_device, *hostile_data(case, 60_000, n_centres, width, "float32"))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("n_centres", [40, 300])
+@pytest.mark.parametrize("width", [96, 123, 130])
+def test_more_rows_than_the_cache_holds(gpu_device, n_centres, width):
+    check_every_route(
+        gpu_device, *hostile_data(hostile.ordinary, 200_000, n_centres, width, "float32")
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_call_may_be_close(gpu_device, rng, dtype):
+    X = rng.normal(size=(300_000, 20)).astype(dtype)
+    check_every_route(gpu_device, X, np.tile(X[:50], (3, 1)))
+
+
 @pytest.mark.parametrize(
     "metric", [pytest.param(m, marks=[pytest.mark.small] * (m == "manhattan")) for m in ALL_METRICS]
 )

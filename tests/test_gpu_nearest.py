@@ -86,3 +86,15 @@ def test_tight_clusters_take_the_next_tier_within_a_fit(calls, rng, metric, n_ro
     assert tier in calls and ("direct_search" in calls) == (tier == "direct_search")
     for ours, expected in zip(*results, strict=True):
         assert_array_equal(ours, expected)
+
+
+def test_sums_include_the_points_that_the_tensor_cores_left_out(calls, rng):
+    X = (rng.normal(size=(300, 8)) + 3000 * rng.choice([-1, 1], (300, 1))).astype(np.float32)
+    results = []
+    for kernel in ("unfused", "tensor"):
+        calls.clear()
+        with planning.override(nearest=kernel):
+            model = gpuknn.MiniBatchKMeans(200, init=X[:200], reassignment_ratio=0).partial_fit(X)
+        results.append(model.cluster_centers_)
+    assert "direct_search" in calls
+    assert_array_equal(*results)

@@ -1,6 +1,7 @@
 """`radius_neighbors` finds exactly the rows that `kneighbors` puts within the radius."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -125,6 +126,35 @@ def test_a_modest_result_is_one_batch(batches, rng):
     X = rng.random((5000, 3), np.float32)
     NearestNeighbors().fit(X).radius_neighbors(X, 0.1)
     assert batches == [len(X)]
+
+
+@pytest.mark.small
+def test_a_short_search_on_a_gpu_is_sampled_only_if_its_result_is_large(
+    batches, device, monkeypatch, X
+):
+    monkeypatch.setattr(algorithm, "_SAFE_BYTES", 50_000)
+    samples, sample = [], algorithm._sample
+    monkeypatch.setattr(algorithm, "_sample", lambda *args: samples.append(1) or sample(*args))
+    model = NearestNeighbors().fit(X)
+    for radius, is_large in (0.4, False), (1.4, True):
+        batches.clear(), samples.clear()
+        check_within(model.radius_neighbors(radius=radius), model, None, radius)
+        assert len(samples) == (is_large or device == "cpu")
+        assert len(batches) == 1 + (is_large and device != "cpu")
+
+
+def test_results_are_ordinary_views_that_keep_their_memory(X, Q):
+    model = NearestNeighbors(radius=0.5).fit(X)
+    distances, indices = model.radius_neighbors(np.vstack([Q, Q + 9]))
+    expected = pickle.loads(pickle.dumps(indices))
+    assert all(a.flags.writeable and a.flags.c_contiguous and a.flags.aligned for a in distances)
+    kept, base = list(indices[1:]), weakref.ref(indices[0].base)
+    indices[0][:] = -1
+    del indices
+    for ours, theirs in zip(kept, expected[1:], strict=True):
+        assert_array_equal(ours, theirs, strict=True)
+    del kept, ours
+    assert base() is None
 
 
 def test_a_batch_that_does_not_fit_is_halved(device, monkeypatch, X):

@@ -299,10 +299,13 @@ __global__ __launch_bounds__(kMoveThreads) void move_kernel(Clusters job, Table 
   counters = {counters.unanswered ? counters.changed : 0, 0, 0};
 }
 
-__global__ void totals_kernel(Clusters job, Table table, int first, double* out) {
+__global__ void totals_kernel(Clusters job, Table table, int first, double* out, Status* status) {
   const int count = job.points.width + 1 - first;
   const int64_t i = global_thread();
   if (i >= int64_t{table.clusters} * count) return;
+  if (i == 0 && table.counters->unanswered) {
+    status->has_unanswered = true, table.counters->unanswered = 0;
+  }
   const int feature = first + i % count;
   const bool is_weight = feature == job.points.width;
   const double total =
@@ -347,10 +350,10 @@ void move_centres(Clusters job, bool unit, const void* from, void* to, Status* s
   });
 }
 
-void read_sums(Clusters job, int first_feature, double* out, Stream stream) {
+void read_sums(Clusters job, int first_feature, double* out, Status* status, Stream stream) {
   const int64_t count = int64_t{job.count} * (job.points.width + 1 - first_feature);
-  launch<totals_kernel>({ceil_div(count, 256), 256}, stream, job, table_of(job), first_feature,
-                        out);
+  launch<totals_kernel>({ceil_div(count, 256), 256}, stream, job, table_of(job), first_feature, out,
+                        status);
 }
 
 }  // namespace gpuknn

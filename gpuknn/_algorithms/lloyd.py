@@ -126,8 +126,10 @@ def best_of(data: Clusterable, n_runs: int, run: Callable[[], int]) -> Clusterin
 
     def finish() -> Clustering:
         n_iter = run()
-        labels, inertia = partition.labels(), partition.inertia()
-        return Clustering(partition.centres(), labels, partition.weights(), inertia, n_iter)
+        weights = partition.weights()  # First, since on a GPU it spares the others a wait.
+        return Clustering(
+            partition.centres(), partition.labels(), weights, partition.inertia(), n_iter
+        )
 
     if n_runs == 1:
         return finish()

@@ -185,7 +185,7 @@ cdef extern from "api.h" namespace "gpuknn" nogil:
     void c_update_sums "gpuknn::update_sums"(Clusters, Stream) except +
     void c_move_centres "gpuknn::move_centres"(
         Clusters, bool, const void*, void*, Status*, Stream) except +
-    void c_read_sums "gpuknn::read_sums"(Clusters, int, double*, Stream) except +
+    void c_read_sums "gpuknn::read_sums"(Clusters, int, double*, Status*, Stream) except +
 
     cdef struct Costs:
         void* distances

@@ -395,10 +395,10 @@ def move_centres(clusters, bool unit, uintptr_t source, uintptr_t target, uintpt
                        address(stream))
 
 
-def read_sums(clusters, int first_feature, uintptr_t out, uintptr_t stream):
+def read_sums(clusters, int first_feature, uintptr_t out, uintptr_t status, uintptr_t stream):
     cdef Clusters job = as_clusters(clusters)
     with nogil:
-        c_read_sums(job, first_feature, <double*>out, address(stream))
+        c_read_sums(job, first_feature, <double*>out, <Status*>status, address(stream))
 
 
 # ---- Seeding -------------------------------------------------------------------------------------

@@ -178,15 +178,23 @@ class GpuPartition:
         return centres.clusters
 
     def _read_sums(self, first_feature: int) -> np.ndarray:
-        self._settle()
-        return read_sums(self._call, self._updated_clusters(), first_feature)
+        """The sums show whether any point lacks a centre, which saves a wait of its own."""
+        if self._wary or self._trusted:
+            self._settle()
+        sums = read_sums(self._call, self._updated_clusters(), first_feature)
+        if self._call.finish(wait=False):
+            self._wary = True
+            return self._read_sums(first_feature)
+        self._settled = True
+        return sums
 
 
 def read_sums(call: Call, clusters: Clusters, first_feature: int) -> np.ndarray:
     """Return a line for each cluster: its sums from ``first_feature`` on, and then its weight."""
     shape = clusters.size, clusters.points.width + 1 - first_feature
     sums = call.runtime.empty(shape, np.float64)
-    call.native.read_sums(clusters, first_feature, call.runtime.pointer(sums), call.stream)
+    out = call.runtime.pointer(sums)
+    call.native.read_sums(clusters, first_feature, out, call.status, call.stream)
     return call.runtime.download(sums)
 
 
