@@ -312,12 +312,12 @@ def test_distinct_has_one_zero_and_one_nan(backend, rng, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TABLE_TYPES)
-def test_distinct_of_a_device_array(backend, rng, dtype):
+def test_distinct_of_a_long_column(backend, rng, dtype):
     columns = [rng.choice(make_table(rng, n, dtype), 50_000) for n in (3, 20_000)]
     if dtype.startswith("f"):
         columns.append(awkward_floats(rng, dtype))
     for column in columns:
-        for given in device_layouts(column):
+        for given in (*layouts(column), *device_layouts(column)):
             check_distinct(backend, column, given)
 
 

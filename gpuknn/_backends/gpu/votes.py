@@ -12,6 +12,8 @@ from .call import Call, check_count
 from .views import VotersView
 
 _WEIGHTING_CODES = {"uniform": 0, "distance": 1, "given": 2}
+_FEW_LABELS = 10_000
+"""NumPy sorts so many sooner than the card can be asked."""
 
 
 def _view(call: Call, voters: Voters) -> VotersView:
@@ -52,7 +54,11 @@ def any_weightless(call: Call, weights: Array) -> bool:
 def distinct(call: Call, column: Any) -> tuple[np.ndarray, Array]:
     """Only the distinct values of a column on the GPU come to the host, where they are sorted."""
     runtime, native, count = call.runtime, call.native, len(column)
-    if isinstance(column, np.ndarray) and not runtime.is_resident(column):
+    if (
+        not runtime.is_resident(column)
+        and isinstance(column, np.ndarray)
+        and (count < _FEW_LABELS or column.itemsize > 8)
+    ):
         values, places = np.unique(column, return_inverse=True)
         return values, runtime.upload(places[:, None], np.int32).reshape(-1)
     check_count(count)
