@@ -5,7 +5,9 @@ the GPU backend on the kernel emulator, in place of every other backend; select 
 """
 
 import functools
+import itertools
 import os
+import zlib
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -79,8 +81,19 @@ def pytest_configure(config):
         threadpool_limits(1)
 
 
+@pytest.hookimpl(trylast=True)  # after ``-m`` has selected
 def pytest_collection_modifyitems(items):
+    if os.environ.get("GPUKNN_EMULATOR_SHARE"):
+        items[:] = _share_of(items, os.environ["GPUKNN_EMULATOR_ORDER"] == "reverse")
     items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
+def _share_of(items, is_second):
+    """Half of each test's cases, drawn by their names so that no parameter follows the order."""
+    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(cases)
+        ours = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))[is_second::2]
+        yield from (case for case in cases if case in ours or len(cases) == 1)
 
 
 def pytest_runtest_setup(item):

@@ -65,11 +65,15 @@ def test_wrong_kernel_is_caught(run_case, case, message, order):
 
 @pytest.mark.long
 def test_small_tests_pass_on_the_emulator():
+    """The orders take turns at a test's cases. A test with one case runs in both."""
     build("_native.so", sanitize=True)
     command = [sys.executable, "-m", "pytest", "-q", "-m", "small", "-p", "no:cacheprovider"]
 
     def run(order):
-        env = environment(order, sanitize=True) | {"OMP_NUM_THREADS": "1"}
+        env = environment(order, sanitize=True) | {
+            "OMP_NUM_THREADS": "1",
+            "GPUKNN_EMULATOR_SHARE": "1",
+        }
         return subprocess.run(
             command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=1200
         )
