@@ -156,9 +156,10 @@ def test_unbuilt_sources_lack_only_the_graph_index(tmp_path: Path) -> None:
         "import gpuknn, numpy\n"
         "X = numpy.arange(60.0).reshape(20, 3)\n"
         "print(gpuknn.NearestNeighbors().fit(X).predict(X[7:8]))\n"
+        "print(*gpuknn.NearestNeighbors().fit(X).radius_neighbors(X[3:5])[1])\n"
         "gpuknn.CAGRAIndex().fit(X)\n"
     )
     command = [sys.executable, "-S", "-c", code]
     child = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert child.stdout == "[7]\n"
+    assert child.stdout == "[7]\n[3] [4]\n"
     assert child.stderr.splitlines()[-1].startswith("RuntimeError: A graph index on the CPU needs")

@@ -98,6 +98,12 @@ def test_kmeans_on_tensor_cores(tensor_cores, rng):
     assert_array_equal(ours, theirs)
 
 
+def test_points_too_many_for_the_cache(rng):
+    X = rng.standard_normal((62_000, 256), "f4")
+    with planning.override(nearest="tensor"):
+        assert_array_equal(*on_both(lambda: gpuknn.pairwise_distances_argmin(X, 3 * X[:5])))
+
+
 @pytest.mark.parametrize("kernel", ["direct", "unfused"])
 def test_kmeans_by_subtraction(rng, kernel):
     with planning.override(nearest=kernel):

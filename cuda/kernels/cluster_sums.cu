@@ -194,7 +194,6 @@ __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Ta
   const int share = ceil_div(total, kUpdateThreads / lanes), team = threadIdx.x / lanes;
   const int start = team * share, stop = min(start + share, total);
   const int copy = (blockIdx.x + team) % table.copies, lane = threadIdx.x % lanes;
-
   const bool aligned = width % 4 == 0 && reinterpret_cast<uintptr_t>(job.points.data) % 16 == 0;
 
   for (int first = 4 * lane; first < width && start < stop; first += 4 * lanes) {

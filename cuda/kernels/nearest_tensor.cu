@@ -345,6 +345,7 @@ struct Workspace {
     groups = groups_of(centres);
     packed = carver.take<char>(packed_rows_bytes(centres, width));
     errors = carver.take<float4>(4 * groups);
+    // The sizes come last: a short batch has fewer places, but as many lists as a full one.
     const int places = round_up(points, 2 * kQueryTile);
     close_calls = {carver.take<Candidates>(places), carver.take<int>(places),
                    carver.take<int>(places / 16), blocks * kConsumerWarps};

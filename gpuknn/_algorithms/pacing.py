@@ -7,7 +7,6 @@ so small that they would leave threads idle.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 
 from .._backends.protocol import Backend, ExactIndex, HostRows, Metric
@@ -39,19 +38,14 @@ def most_exact_queries(
 
     Without ``by_product``, even a metric that has that form is measured term by term.
     """
-    return _most_exact(backend.name == "cpu", shape, by_product and metric.has_product_form)
-
-
-@functools.lru_cache(maxsize=64)
-def _most_exact(on_cpu: bool, shape: tuple[int, int], by_product: bool) -> int:
     n_rows, width = shape
-    if by_product:
+    if by_product and metric.has_product_form:
         work, rate = n_rows * max(width, _LEAST_PRODUCT_WIDTH), _PRODUCT_RATE
         cpu_work, cpu_queries = _CPU_PRODUCT_WORK, _CPU_PRODUCT_QUERIES
     else:
         work, rate = n_rows * max(width, _LEAST_DIRECT_WIDTH), _DIRECT_RATE
         cpu_work, cpu_queries = _CPU_DIRECT_WORK, _CPU_DIRECT_QUERIES
-    if on_cpu:
+    if backend.name == "cpu":
         return max(int(cpu_work / work), cpu_queries)
     return _within_time(work / rate)
 

@@ -1,10 +1,10 @@
-"""The compiled loops. Only graphs and the results of a radius search need them."""
+"""The compiled loops. Everything but a graph works without them."""
 
 from __future__ import annotations
 
 from typing import NoReturn
 
-__all__ = ["native"]
+__all__ = ["IS_BUILT", "native"]
 
 
 class _Missing:
@@ -15,7 +15,7 @@ class _Missing:
         if name.startswith("_"):  # Tools probe every global for such names.
             raise AttributeError(name)
         raise RuntimeError(
-            "This needs gpuknn's CPU extension, which is not built. "
+            "A graph index on the CPU needs gpuknn's CPU extension, which is not built. "
             "Install the package with pip, or run `make build` in a clone."
         ) from self._cause
 
@@ -24,3 +24,5 @@ try:
     import gpuknn._backends.cpu._native as native
 except ImportError as error:
     native = _Missing(error)  # type: ignore[assignment]
+
+IS_BUILT = not isinstance(native, _Missing)
