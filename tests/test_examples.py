@@ -22,10 +22,20 @@ NEEDS = {"scale_out.py": "distributed", "semantic_search.py": "sentence_transfor
 SIZES = {"tsne_from_graph.py": 300}
 
 
+def skip_without_model(name):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(name, "config.json")
+    except hub.errors.LocalEntryNotFoundError:
+        pytest.skip(f"{name} is not cached, and cannot be downloaded")
+
+
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.name)
 def test_example_runs(script: Path, tmp_path: Path) -> None:
     if script.name in NEEDS and not importlib.util.find_spec(NEEDS[script.name]):
         pytest.skip(f"needs {NEEDS[script.name]}")
+    if script.name == "semantic_search.py":
+        skip_without_model(runpy.run_path(str(script))["MODEL"])
     # The example must import the gpuknn under test, which need not be installed.
     search_path = [str(Path(gpuknn.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     done = subprocess.run(
