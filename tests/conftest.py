@@ -2,6 +2,7 @@
 
 ``GPUKNN_REQUIRE_GPU=1`` turns a missing GPU from a skip into a failure. ``GPUKNN_EMULATOR=1`` runs
 the GPU backend on the kernel emulator, in place of every other backend; select ``-m small`` then.
+``GPUKNN_EMULATOR_SHARE=1`` keeps only those cases of each test that fall to this thread order.
 """
 
 import functools

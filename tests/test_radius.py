@@ -122,6 +122,30 @@ def test_batches_change_nothing(batches, monkeypatch, rng, X, per_query):
     check_within(result, model, None, radius)
 
 
+@pytest.mark.parametrize("per_query", [False, True])
+def test_batches_of_indices_alone(batches, monkeypatch, rng, X, per_query):
+    monkeypatch.setattr(algorithm, "_SAFE_BYTES", 1000)
+    model, radius = NearestNeighbors().fit(X), 1 + rng.random(len(X)) if per_query else 1.4
+    with gpuknn.config_context(memory_limit=1 << 20):
+        indices = model.radius_neighbors(radius=radius, return_distance=False)
+    assert len(batches) > 1
+    check_within((model.radius_neighbors(radius=radius)[0], indices), model, None, radius)
+
+
+def test_distances_that_are_not_wanted_are_not_downloaded(device, monkeypatch, X, Q):
+    model, kind, kinds = NearestNeighbors().fit(X), type(select_backend(device)), set()
+    to_numpy = kind.to_numpy
+
+    def noted(backend, array, *args):
+        kinds.add(array.dtype.kind)
+        return to_numpy(backend, array, *args)
+
+    monkeypatch.setattr(kind, "to_numpy", noted)
+    model.radius_neighbors(Q, 0.7, return_distance=False)
+    model.radius_neighbors_graph(Q, 0.7)
+    assert kinds == {"i"}
+
+
 def test_a_modest_result_is_one_batch(batches, rng):
     X = rng.random((5000, 3), np.float32)
     NearestNeighbors().fit(X).radius_neighbors(X, 0.1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,11 +32,13 @@ def radius_neighbors(
     *,
     by_row: bool,
     to_host: bool,
+    with_distances: bool,
 ) -> Within:
     """Return the rows within ``radius`` of each query, by their ``numbers`` if there are any.
 
     Without ``queries``, each row is one, and does not find itself. The result is in NumPy arrays
-    if ``to_host``, as it must be for an array of radii, and otherwise in the backend's.
+    if ``to_host``, as it must be for an array of radii, and otherwise in the backend's. Unless
+    ``with_distances``, it may lack them.
     """
     source = index.rows if queries is None else queries
     (count, width), entry_bytes = source.shape, dtype.itemsize + 8
@@ -82,6 +83,8 @@ def radius_neighbors(
                 continue
             if numbers is not None and len(part.indices):
                 part = part._replace(indices=backend.look_up(numbers, part.indices))
+            if not with_distances and radii is None:
+                part = part._replace(distances=None)
             if to_host:
                 part = _to_host(backend, part)
             if radii is not None:
@@ -100,13 +103,15 @@ def join(parts: list[Within], empty: Any = np.empty) -> Within:
         return parts.pop()
     starts = np.cumsum(np.concatenate([[0], *(np.diff(part.starts) for part in parts)]))
     end = int(starts[-1])
-    distances, indices = empty((end,), parts[0].distances.dtype), empty((end,), np.int64)
+    whole = parts[0].converted(lambda array: empty((end,), array.dtype))
     while parts:
         part = parts.pop()
         if size := len(part.indices):
-            distances[end - size : end], indices[end - size : end] = part.distances, part.indices
+            for target, source in zip(whole[1:], part[1:], strict=True):
+                if source is not None:
+                    target[end - size : end] = source
             end -= size
-    return Within(starts, distances, indices)
+    return whole._replace(starts=starts)
 
 
 def _sample(queries: Any, index: ExactIndex) -> Any:
@@ -136,9 +141,7 @@ def _check_room(backend: Backend, entries: int, held: int, entry_bytes: int, to_
 
 
 def _to_host(backend: Backend, found: Within) -> Within:
-    arrays: Sequence[Array] = found[1:]
-    copies = (backend.to_numpy(a) if len(a) else np.empty(0, a.dtype) for a in arrays)
-    return Within(found.starts, *copies)
+    return found.converted(lambda a: backend.to_numpy(a) if len(a) else np.empty(0, a.dtype))
 
 
 def _queries_of(found: Within) -> np.ndarray:

@@ -61,7 +61,7 @@ class BaseRadius(BaseExact):
         if sort_results and not return_distance:
             raise ValueError("return_distance must be True if sort_results is True.")
         origin = self._origin_for(X)
-        starts, *arrays = self._within(X, radius, origin, sort=sort_results)
+        starts, *arrays = self._within(X, radius, origin, sort_results, return_distance)
         cut = object_array if origin == HOST else RaggedArray
         results = [cut(values, starts) for values in (arrays if return_distance else arrays[1:])]
         return tuple(results) if return_distance else results[0]
@@ -94,18 +94,20 @@ class BaseRadius(BaseExact):
         check_is_fitted(self)
         check_mode(mode)
         has_distances = mode == "distance"
-        found = self._within(X, radius, HOST, sort=sort_results and has_distances)
+        found = self._within(X, radius, HOST, sort_results and has_distances, has_distances)
         values = found.distances if has_distances else np.ones(len(found.indices))
         starts = line_starts(found.starts, self._changes() if X is None else None)
         return csr_graph(values, found.indices, starts, self.n_samples_fit_)
 
-    def _within(self, X: Any | None, radius: Any, origin: Origin, *, sort: bool) -> Within:
+    def _within(
+        self, X: Any | None, radius: Any, origin: Origin, sort: bool, with_distances: bool
+    ) -> Within:
         """Return the flat answers, delivered to ``origin``."""
         radius = self._checked_radius(self.radius if radius is None else radius)
         if self._delegate is not None:
-            return _delivered(self._delegate.within(self, X, radius, sort=sort), origin)
+            return self._delegate.within(self, X, radius, sort=sort).converted(origin.deliver)
         if issparse(X):
-            return self._within_sparse(check_sparse(X, self), radius, sort=sort)
+            return self._within_sparse(check_sparse(X, self), radius, sort, with_distances)
         backend, index, numbers = self._settled()
         with backend.scope(X):
             if X is not None:
@@ -120,18 +122,28 @@ class BaseRadius(BaseExact):
             to_host = origin.gpu is None or isinstance(radius, np.ndarray)
             try:
                 found = radius_neighbors(
-                    backend, index, X, dtype, radius, numbers, by_row=not sort, to_host=to_host
+                    backend,
+                    index,
+                    X,
+                    dtype,
+                    radius,
+                    numbers,
+                    by_row=not sort,
+                    to_host=to_host,
+                    with_distances=with_distances,
                 )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, index.metric) from None
-            return _delivered(found, origin)
+            return found.converted(origin.deliver)
 
-    def _within_sparse(self, X: Any, radius: float | np.ndarray, *, sort: bool) -> Within:
+    def _within_sparse(
+        self, X: Any, radius: float | np.ndarray, sort: bool, with_distances: bool
+    ) -> Within:
         _check_radius_count(radius, X.shape[0])
         parts, first = [], 0
         for batch in self._dense_batches(X):
             reach = radius[first : first + len(batch)] if isinstance(radius, np.ndarray) else radius
-            parts.append(self._within(batch, reach, HOST, sort=sort))
+            parts.append(self._within(batch, reach, HOST, sort, with_distances))
             first += len(batch)
         return join(parts)
 
@@ -152,7 +164,3 @@ class BaseRadius(BaseExact):
 def _check_radius_count(radius: float | np.ndarray, n_queries: int) -> None:
     if isinstance(radius, np.ndarray) and len(radius) != n_queries:
         raise ValueError(f"radius has {len(radius)} values, but there are {n_queries} queries.")
-
-
-def _delivered(found: Within, origin: Origin) -> Within:
-    return Within(found.starts, origin.deliver(found.distances), origin.deliver(found.indices))

@@ -57,7 +57,7 @@ class Call:
         self.native = runtime.native
         self.stream = runtime.stream()
         self.held: list[Array] = []
-        self.budget = share_of_limit(WORKSPACE_SHARE, budget)
+        self.budget = workspace_budget(budget)
         self._workspace: Array | None = None
         self.status, self._flags = runtime.status()
         self._flags[:] = _CLEAR

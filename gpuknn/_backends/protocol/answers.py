@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -26,7 +27,13 @@ class Within(NamedTuple):
     starts: np.ndarray
     """int64 and on the host: where each query's rows begin, and then the end."""
     distances: Array
+    """None once they are known not to be wanted. A backend always gives them."""
     indices: Array
+
+    def converted(self, convert: Callable[[Array], Array]) -> Within:
+        """The same answers, in other arrays."""
+        distances = None if self.distances is None else convert(self.distances)
+        return Within(self.starts, distances, convert(self.indices))
 
 
 def check_most_entries(count: int, most: int | None) -> None:
