@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuknn import config_context, pairwise_distances
+from gpuknn._backends.plan import override
 from gpuknn._metrics import METRIC_NAMES
 from oracle import PRODUCT_METRICS, check_matrix
 from test_exactness import CASES, make_data, outlying_queries, tight_distant_clusters
@@ -163,6 +164,20 @@ def test_lists_and_data_frames(device, rng):
 def test_layout_changes_no_bit(device, rng, layout):
     Q, X = normal(rng, 11, 6), normal(rng, 50, 6)
     assert_array_equal(pairwise_distances(layout(Q), layout(X)), pairwise_distances(Q, X))
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("metric", ["sqeuclidean", "manhattan", "chebyshev"])
+def test_aligned_rows_give_the_bits_of_unaligned_ones(device, rng, metric, dtype):
+    """Columns of zeros align the rows, and add nothing. Both widths end in a short run."""
+    Q, X = normal(rng, 5, 37, dtype), normal(rng, 9, 37, dtype)
+    with override(search="direct"):
+        padded = pairwise_distances(*(np.pad(A, [(0, 0), (0, 3)]) for A in (Q, X)), metric)
+        plain = pairwise_distances(Q, X, metric)
+    check_matrix(padded, Q, X, metric)
+    if device != "cpu":  # whose order of summing depends on the width
+        assert_array_equal(padded, plain)
 
 
 @pytest.mark.small

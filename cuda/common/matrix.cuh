@@ -49,6 +49,13 @@ struct alignas(16) Vector {
   T at[kSize];
 };
 
+// Whether every row can be read in place as vectors of Real.
+template <class Real>
+__device__ bool is_aligned(const Matrix& matrix) {
+  return matrix.is_double == (sizeof(Real) == 8) && matrix.width % Vector<Real>::kSize == 0 &&
+         reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
+}
+
 // One row of an array, read as Real, and normalised if the matrix says so.
 template <class Real>
 class Row {
@@ -72,6 +79,9 @@ class Row {
   }
 
   __device__ int width() const { return width_; }
+
+  // The stored values, for a row of a matrix that is_aligned.
+  __device__ const Real* raw() const { return reinterpret_cast<const Real*>(data_); }
 
   // True only for a row that cannot be normalised, such as a zero row under cosine.
   __device__ bool has_no_direction() const { return factor_ == 0; }

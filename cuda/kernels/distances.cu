@@ -99,16 +99,29 @@ __device__ __forceinline__ void add_run(Op op, Real (&sums)[Block<Real>::kPairs]
 // Adds up features `start` to `stop`. Returns whether this thread staged a tiny value.
 template <class Op, class Real>
 __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Block<Real>::kPairs],
-                                             Formula formula, bool denominator, int start,
+                                             const Job& job, bool denominator, int start,
                                              int stop) {
   using B = Block<Real>;
   // As a loader, a thread has four features of one row in each panel.
   const int my_row = threadIdx.x / 4, my_feature = threadIdx.x % 4 * 4;
   Real next[B::kPanels][4];
+  const auto source = [&](int panel) -> const Row<Real>& {
+    return block.sources[panel * kPanel + my_row];
+  };
+  // The loop is bound by its instructions, so whole runs of aligned rows skip each row's checks.
+  const int aligned_stop = is_aligned<Real>(job.queries) && is_aligned<Real>(job.rows) ? stop : 0;
   const auto fetch = [&](int first) {
+    if (first + kRun <= aligned_stop) {
 #pragma unroll
-    for (int p = 0; p < B::kPanels; ++p) {
-      block.sources[p * kPanel + my_row].load_raw(next[p], first + my_feature);
+      for (int p = 0; p < B::kPanels; ++p) {
+        const auto four =
+            *reinterpret_cast<const Four<Real>*>(source(p).raw() + first + my_feature);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) next[p][i] = four.at[i];
+      }
+    } else {
+#pragma unroll
+      for (int p = 0; p < B::kPanels; ++p) source(p).load_raw(next[p], first + my_feature);
     }
   };
   bool saw_tiny = false;
@@ -117,13 +130,11 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
     auto& stage = block.stages[first / kRun % 2];
 #pragma unroll
     for (int p = 0; p < B::kPanels; ++p) {
-      if constexpr (!kIsLean<Op>) {
-        block.sources[p * kPanel + my_row].normalise(next[p], first + my_feature);
-      }
+      if constexpr (!kIsLean<Op>) source(p).normalise(next[p], first + my_feature);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         Real& value = next[p][i];
-        if constexpr (std::is_same_v<Op, AnyOperator>) value = operand(formula.metric, value);
+        if constexpr (std::is_same_v<Op, AnyOperator>) value = operand(job.formula.metric, value);
         if constexpr (!kIsLean<Op>) saw_tiny |= is_tiny(value);
       }
       // Rows hold their two features in the other order, so that an instruction finds its query
@@ -140,7 +151,7 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
     if (first + kRun < stop) fetch(first + kRun);
     const int features = min(kRun, stop - first);
     if constexpr (std::is_same_v<Op, AnyOperator>) {
-      with_operator(formula, denominator,
+      with_operator(job.formula, denominator,
                     [&](auto op) { add_run<2, false>(op, sums, stage, features); });
     } else if (features == kRun) {
       add_run<kRun, kIsLean<Op>>(Op{}, sums, stage, kRun);
@@ -190,7 +201,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<Op, Real>) void distances
     const int stop = ratio ? rows.width : min(start + kPass, rows.width);
     Real sums[B::kPairs] = {};
     __syncthreads();
-    saw_tiny |= add_features<Op>(block, sums, job.formula, ratio && pass == 0, start, stop);
+    saw_tiny |= add_features<Op>(block, sums, job, ratio && pass == 0, start, stop);
 
     // As a rule, the sums go straight from the registers to the output.
     unusual |= kAny || saw_tiny || passes > 1 || job.marks.counts || n_rows < B::kColumns ||
