@@ -24,6 +24,11 @@ __device__ inline void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Likewise, into this multiprocessor's L1 cache.
+__device__ inline void prefetch_near(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Within 2^-23, in one instruction. Subnormals count as 0.
 __device__ inline float approximate_sqrt(float value) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));

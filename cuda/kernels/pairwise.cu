@@ -58,6 +58,12 @@ class StoreDistances {
     const int64_t own = int64_t{job_.self} + query_ - first;
     const int own_column = own >= -8 && own < Rows ? static_cast<int>(own) : -Rows;
 
+    // Behind the stores, a load takes long. So the next tile's norms are asked for now.
+    if (const int next = (row_tile + 1) * Rows + threadIdx.x % (Rows / 32) * 32;
+        next < job_.rows.padded) {
+      prefetch_near((threadIdx.x % kWarp < kWarp / 2 ? job_.rows.squares : job_.rows.units) + next);
+    }
+
     bool all_sound = true;
 #pragma unroll
     for (int i = 0; i < Rows / 4; i += 4) {

@@ -11,6 +11,7 @@ inline uint32_t warp_or(uint32_t bits, emulator::Site site = {}) {
 }
 
 inline void prefetch_line(const void*) {}
+inline void prefetch_near(const void*) {}
 
 inline float approximate_sqrt(float value) {
   return std::isnormal(value) || std::isinf(value) ? sqrtf(value) : 0;
