@@ -24,9 +24,9 @@ _STEP_COST = 480
 """Decoding and multiplying one step of a tile."""
 _LISTED_COST = 70
 _TURN_COST = 350
-_LOOKUP_COST = 0.19
+_LOOKUP_COST = 0.25
 _BYTE_COST = 1 / 25
-_TABLE_BLOCK_COST = 3000
+_TABLE_BLOCK_COST = 8000
 _TILE_LAUNCHES = 130_000
 """What the tile route's further kernels take, however little they have to do."""
 
