@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from scipy.sparse import issparse
+from scipy.sparse import sparray, spmatrix
 from sklearn.metrics import DistanceMetric
 from sklearn.neighbors import VALID_METRICS
 
@@ -58,16 +58,17 @@ def check_width(metric: Metric, width: int) -> None:
         raise ValueError(f"Haversine distance only valid in 2 dimensions. Got {width} instead.")
 
 
-def why_no_kernel(metric: Any, options: Mapping[str, Any], *arrays: Any) -> str | None:
-    """Name what only scikit-learn can do in a call, given the options that gpuknn does not read.
+def why_no_kernel(metric: Any, options: Mapping[str, Any], *kinds: type) -> str | None:
+    """Name what only scikit-learn can do in a call, on arrays of these types.
 
-    Raises ValueError if scikit-learn cannot do it either.
+    ``options`` are those that gpuknn does not read. Raises ValueError if scikit-learn cannot do it
+    either.
     """
     if not isinstance(metric, str):
         return "a callable metric" if callable(metric) else "a DistanceMetric object"
     if metric not in METRIC_NAMES:
         return f"the {metric} metric"
-    if any(map(issparse, arrays)):
+    if any(issubclass(kind, (sparray, spmatrix)) for kind in kinds):
         reason = "sparse input"
     elif options and (given := sorted(k for k, value in options.items() if value is not None)):
         reason = f"the metric parameters {given}"

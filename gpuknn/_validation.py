@@ -17,6 +17,7 @@ from ._interchange import Origin, unwrap
 # The first is what anything else becomes. The backends convert the rest as they copy them.
 _DTYPES = [np.dtype(code) for code in "dfe?" + np.typecodes["AllInteger"]]
 _FLOAT64, _FLOAT32 = _DTYPES[:2]
+_DTYPE_SET = frozenset(_DTYPES)  # comparing unequal types is slow
 
 
 def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
@@ -26,7 +27,7 @@ def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
     """
     X = unwrap(X, origin)
     is_array = origin.gpu is not None or type(X) is np.ndarray
-    if is_array and X.ndim == 2 and X.size > 0 and X.dtype in _DTYPES:
+    if is_array and X.ndim == 2 and X.size > 0 and X.dtype in _DTYPE_SET:
         return X
     if origin.gpu is not None:
         _refuse_device_array(X, owner, name)

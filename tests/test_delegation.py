@@ -1,6 +1,8 @@
 """What has no kernel gives scikit-learn's results, on the CPU, unless a GPU is insisted on."""
 
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -200,6 +202,24 @@ def test_distances_are_scikit_learns(X, convert, metric, options):
     arguments = {"axis": 0, "metric": metric, "metric_kwargs": options}
     ours, theirs = (m.pairwise_distances_argmin_min(A, B, **arguments) for m in (gpuknn, metrics))
     assert_array_equal(ours, theirs)
+
+
+def test_a_remembered_call_still_heeds_the_input_and_the_device(X):
+    for rows in (X, sparse.csr_array(X), X):
+        assert_allclose(gpuknn.pairwise_distances(rows), metrics.pairwise_distances(X), atol=1e-4)
+    with gpuknn.config_context(device="cuda"), pytest.raises(RuntimeError, match="sparse input"):
+        gpuknn.pairwise_distances(sparse.csr_array(X))
+
+
+def test_a_callable_metric_is_not_kept_alive(X):
+    def metric(a, b):
+        return largest_difference(a, b)
+
+    gpuknn.pairwise_distances(X[:3], metric=metric)
+    reference = weakref.ref(metric)
+    del metric
+    gc.collect()
+    assert reference() is None
 
 
 def test_options_that_change_nothing_stay_on_the_device(device, X):

@@ -4,6 +4,7 @@ import os
 import pickle
 import weakref
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,11 +58,15 @@ def peak_memory():
         weakref.finalize(array, release, array.nbytes)
         return array
 
-    card.empty = counted
+    def reserve(size):
+        array = counted(size)
+        return SimpleNamespace(ptr=card.pointer(array), array=array)
+
+    card.empty, card.reserve = counted, reserve
     try:
         yield peak
     finally:
-        del card.empty
+        del card.empty, card.reserve
 
 
 def mapped(tmp_path, X):

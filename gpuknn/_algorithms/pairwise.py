@@ -30,22 +30,38 @@ def distance_matrix(
 
     A host result is made in tiles of rows, so it may be larger than the backend's memory.
     """
-    count, width = X.shape
     if to_host:
-        _check_host_room(count, len(Y), dtype)
-    y = backend.asarray(Y, dtype)
+        _check_host_room(len(X), len(Y), dtype)
+    is_square, is_cpu = X is Y, backend.name == "cpu"
+    Y = backend.asarray(Y, dtype)
+    if not is_cpu:
+        most = most_exact_queries(backend, Y.shape, metric, by_product=dtype.itemsize == 4)
+        if to_host or len(X) > most:
+            X = Y if is_square else X
+            return _in_tiles(backend, X, Y, metric, precision, most, to_host)
+    X, first = (Y, 0) if is_square else (backend.asarray(X, dtype), None)
+    if not is_cpu:
+        return backend.pairwise(X, Y, metric, precision, first)
+    with Stage("measuring"):
+        return backend.pairwise(X, Y, metric, precision, first)
+
+
+def _in_tiles(
+    backend: Backend,
+    X: Any,
+    Y: Array,
+    metric: Metric,
+    precision: Precision,
+    most: int,
+    to_host: bool,
+) -> Array:
+    """Make the matrix in tiles of at most ``most`` rows."""
+    (count, width), dtype = X.shape, Y.dtype
 
     def tile(first: int, size: int) -> Array:
-        source = y if X is Y else X
-        x = backend.asarray(source if size >= count else source[first : first + size], dtype)
-        return backend.pairwise(x, y, metric, precision, first if X is Y else None)
+        x = backend.asarray(X if size >= count else X[first : first + size], dtype)
+        return backend.pairwise(x, Y, metric, precision, first if X is Y else None)
 
-    if backend.name == "cpu":
-        with Stage("measuring"):
-            return tile(0, count)
-    most = most_exact_queries(backend, Y.shape, metric, by_product=dtype.itemsize == 4)
-    if not to_host and count <= most:
-        return tile(0, count)
     distances = (np.empty if to_host else backend.empty)((count, len(Y)), dtype)
     room = share_of_limit(BATCH_SHARE, _TILE_BYTES)
     size = min(count, most, max(1, room // ((len(Y) + width) * dtype.itemsize)))

@@ -19,6 +19,7 @@ _RULES = {
     "n_jobs": (rules.INT, rules.NONE),
 }
 _OPTIONS = {"minkowski": ["p"], "euclidean": ["squared"], "l2": ["squared"]}
+_NUMBERS = frozenset(name for names in _OPTIONS.values() for name in names)
 _UNREAD = ("X_norm_squared", "Y_norm_squared")
 """These only spare scikit-learn some work."""
 
@@ -28,22 +29,19 @@ def resolve_arguments(owner: str, X: Any, Y: Any, *arguments: Any, **options: An
 
     Returns the metric, or None if there is no kernel for the call and scikit-learn may make it.
     """
-    metric, _, device, _ = arguments
-    foreign = {}
-    if options:
-        foreign["w"] = options.pop("w", None)
-        if (finite := options.pop("ensure_all_finite", True)) is not True:
-            foreign["ensure_all_finite"] = finite
-        options = {name: value for name, value in options.items() if name not in _UNREAD}
-    if reason := why_no_kernel(metric, foreign, X, Y):
-        _check_rules(owner, arguments)
-        allow_delegation(device, reason)
-        return None
-    try:
-        return _remembered(owner, *arguments, **options)
-    except TypeError:  # a value is wrong, or cannot be hashed
-        pass
-    return _resolve(owner, *arguments, **options)
+    kinds: Any = type(X), type(Y)
+    outcome = None
+    # Only names and numbers are remembered, so that the cache keeps nothing large alive.
+    if isinstance(arguments[0], str) and (not options or _NUMBERS.issuperset(options)):
+        try:  # noqa: SIM105 (suppress is slower than the look-up)
+            outcome = _remembered(owner, kinds, *arguments, **options)
+        except TypeError:  # a value is wrong, or cannot be hashed
+            pass
+    outcome = outcome or _resolve(owner, kinds, *arguments, **options)
+    if isinstance(outcome, Metric):
+        return outcome
+    allow_delegation(arguments[2], outcome)
+    return None
 
 
 def _check_rules(owner: str, arguments: tuple[Any, ...]) -> None:
@@ -51,11 +49,16 @@ def _check_rules(owner: str, arguments: tuple[Any, ...]) -> None:
         rules.check_parameter(owner, name, value, *valid)
 
 
-def _resolve(owner: str, *arguments: Any, **options: Any) -> Metric:
+def _resolve(owner: str, kinds: tuple[type, type], *arguments: Any, **options: Any) -> Metric | str:
+    """Return the metric, or else what there is no kernel for."""
     _check_rules(owner, arguments)
-    metric = arguments[0]
+    metric, foreign = arguments[0], {"w": options.pop("w", None)}
+    if (finite := options.pop("ensure_all_finite", True)) is not True:
+        foreign["ensure_all_finite"] = finite
+    if reason := why_no_kernel(metric, foreign, *kinds):
+        return reason
     known = _OPTIONS.get(metric, [])
-    if unknown := sorted(set(options).difference(known)):
+    if unknown := sorted(set(options).difference(known, _UNREAD)):
         raise rules.InvalidParameterError(
             f"{owner} got unexpected keyword arguments {unknown}; the {metric} metric takes "
             f"{known or 'none'}."

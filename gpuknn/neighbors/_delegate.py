@@ -22,7 +22,7 @@ _SHARED = ("n_neighbors", "algorithm", "leaf_size", "metric", "p", "metric_param
 def why_delegated(estimator: Any, X: Any) -> str | None:
     """Name what keeps an exact estimator from fitting these rows itself."""
     options = {k: v for k, v in (estimator.metric_params or {}).items() if k != "p"}
-    if reason := why_no_kernel(estimator.metric, options, X):
+    if reason := why_no_kernel(estimator.metric, options, type(X)):
         return reason
     # Under "brute", scikit-learn takes such rows, and refuses only the queries.
     if (estimator.metric, estimator.algorithm) == ("haversine", "brute") and np.shape(X)[1:] != (

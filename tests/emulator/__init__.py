@@ -11,6 +11,7 @@ import importlib.util
 import os
 import threading
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -49,6 +50,10 @@ class EmulatedRuntime:
         reverse = os.environ.get("GPUKNN_EMULATOR_ORDER") == "reverse"
         ctypes.memset(self.pointer(array), 0xFF if reverse else 0xF5, array.nbytes)  # garbage
         return array
+
+    def reserve(self, size):
+        array = self.empty(size)
+        return SimpleNamespace(ptr=self.pointer(array), array=array)
 
     host_empty = staticmethod(np.empty)
 

@@ -58,7 +58,7 @@ class Call:
         self.stream = runtime.stream()
         self.held: list[Array] = []
         self.budget = workspace_budget(budget)
-        self._workspace: Array | None = None
+        self._workspace: Any = None
         self.status, self._flags = runtime.status()
         self._flags[:] = _CLEAR
 
@@ -144,8 +144,8 @@ class Call:
             if size == 0:
                 return plan, 0
             try:
-                self._workspace = self.runtime.empty(size)
-                return plan, self.runtime.pointer(self._workspace)
+                self._workspace = self.runtime.reserve(size)
+                return plan, self._workspace.ptr
             except MemoryError:
                 if size > budget or budget <= _LEAST_WORKSPACE:
                     raise

@@ -93,8 +93,18 @@ class Runtime:
             return self._cupy.ndarray(shape, dtype)
         except self._cupy.cuda.memory.OutOfMemoryError:
             needed = int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize
-            free = self._cupy.cuda.runtime.memGetInfo()[0]
-        raise MemoryError(
+        raise self._shortage(needed)
+
+    def reserve(self, size: int) -> Any:
+        """As `empty`, but sooner: bytes with no array, and just their address as ``ptr``."""
+        try:
+            return self._cupy.cuda.alloc(size)
+        except self._cupy.cuda.memory.OutOfMemoryError:
+            raise self._shortage(size) from None
+
+    def _shortage(self, needed: int) -> MemoryError:
+        free = self._cupy.cuda.runtime.memGetInfo()[0]
+        return MemoryError(
             f"gpuknn needs {_readable(needed)} more on cuda:{self.ordinal}, which has "
             f"{_readable(free)} free, or less under a limit on CuPy's memory pool. Free some GPU "
             "memory, pass fewer rows, use float32, or use device='cpu'. With NumPy input, results "
