@@ -7,8 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuknn
-from approximate import check_answer, dataset, make
+from approximate import check_answer, dataset, degrees, make
 from gpuknn import planning
+from gpuknn._algorithms import graph
 from gpuknn._backends.gpu import lists
 
 
@@ -53,6 +54,34 @@ def test_a_query_whose_list_overflows_is_searched_again(fitted, route):
         with mock.patch.multiple(lists, plan_lists=cramped, _sized_plan=uncached):
             assert_same(index.kneighbors(Q), expected)
     assert len(again) == 1 and again[0] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algo", ["nn_descent", "ivf_pq"])
+def test_a_graph_is_built_in_the_memory_that_pruning_takes_later(rng, monkeypatch, algo):
+    X, _ = dataset(rng, 30_000, 16)
+    sized_plan = lists._sized_plan
+
+    def build():
+        """The edges, and the most queries and bytes of any batch."""
+        seen = []
+
+        def watched(*arguments):
+            (plan, _), size = result = sized_plan(*arguments)
+            seen.append((plan.batch, size))
+            return result
+
+        index = make("CAGRAIndex", **degrees(32), build_algo=algo, itopk_size=32, device="cuda")
+        with mock.patch.object(lists, "_sized_plan", watched), planning.override(lists="tiles"):
+            return index.fit(X).graph_, *np.max(seen, axis=0)
+
+    monkeypatch.setattr(lists, "_MOST_WORKSPACE", 2 << 20)
+    edges, batch, size = build()
+    monkeypatch.setattr(graph, "_spare_bytes", lambda *_: 0)
+    cramped_edges, cramped_batch, _ = build()
+    assert_array_equal(edges, cramped_edges)
+    assert batch > 2 * cramped_batch
+    assert size <= len(X) * 12 * 32  # the edges and their reverse
 
 
 @pytest.mark.gpu

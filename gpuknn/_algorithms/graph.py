@@ -26,9 +26,22 @@ class Recipe(NamedTuple):
 
 def row_bytes_to_build(width: int, dtype: np.dtype, recipe: Recipe) -> int:
     """Return the most that a build holds for each row at one time, besides its workspace."""
+    return width * dtype.itemsize + max(_row_bytes_by_stage(width, recipe))
+
+
+def _row_bytes_by_stage(width: int, recipe: Recipe) -> tuple[int, int, int]:
+    """While the rows are put into lists, while those are searched, and while edges are reversed."""
     halves, line = 2 * width + 32, 4 * recipe.intermediate_degree
-    # While the rows are put into lists, while those are searched, and while edges are reversed.
-    return width * dtype.itemsize + max(2 * halves, halves + line, line + 12 * recipe.degree + 16)
+    return 2 * halves, halves + line, line + 12 * recipe.degree + 16
+
+
+def _spare_bytes(shape: tuple[int, int], recipe: Recipe) -> int:
+    """Return what the search of the lists can take without raising the build's peak.
+
+    More rows have more lists, whose tiles of queries only larger batches fill.
+    """
+    filling, searching, reversing = _row_bytes_by_stage(shape[1], recipe)
+    return shape[0] * max(filling - searching, reversing - searching, 0)
 
 
 def build_graph(
@@ -42,8 +55,11 @@ def build_graph(
     """Build over rows that the graph keeps. Raises `BadValueError` if they are not finite."""
     degree, intermediate_degree, algo, kind = recipe
     if degree:
+        spare = _spare_bytes(vectors.shape, recipe)
         # Under inner product too, the edges are by the metric: euclidean ones lose far more recall.
-        edges = knn_graph(backend, vectors, metric, intermediate_degree, algo, split, random_state)
+        edges = knn_graph(
+            backend, vectors, metric, intermediate_degree, algo, split, random_state, spare
+        )
     else:
         edges = backend.empty((1, 0), np.int32)
     compression = choose_compression(backend, vectors, metric, kind, edges, split, random_state)

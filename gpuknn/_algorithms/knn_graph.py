@@ -77,10 +77,11 @@ def knn_graph(
     algo: BuildAlgo,
     split: Split,
     random_state: np.random.RandomState,
+    spare_bytes: int = 0,
 ) -> Array:
     """Return the int32 numbers of ``degree`` other rows for each row, nearest first.
 
-    Raises `BadValueError` if the rows are not finite.
+    ``spare_bytes`` is as for `Lists.search`. Raises `BadValueError` if the rows are not finite.
     """
     if algo == "brute_force":
         return _search_exactly(backend, vectors, metric, degree)
@@ -93,7 +94,7 @@ def knn_graph(
     quantiser = train_quantiser(
         backend, vectors, vectors.dtype, metric, layout, split, random_state
     )
-    neighbors = _search_lists(backend, vectors, quantiser, degree, sample)
+    neighbors = _search_lists(backend, vectors, quantiser, degree, sample, spare_bytes)
     if algo == "ivf_pq":
         return neighbors
 
@@ -144,14 +145,19 @@ def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: in
 
 
 def _search_lists(
-    backend: Backend, vectors: Array, quantiser: Quantiser, degree: int, sample: _Sample
+    backend: Backend,
+    vectors: Array,
+    quantiser: Quantiser,
+    degree: int,
+    sample: _Sample,
+    spare_bytes: int,
 ) -> Array:
     """Search as few lists as reach the aim. Flat ones rank well enough with no re-ranking."""
     lists, k = lists_over(backend, quantiser, vectors), degree + 1
     n_candidates = min(_PQ_REFINE_RATIO * k, len(vectors)) if quantiser.bits else None
 
     def search(rows: Array, n_probes: int) -> Array:
-        return lists.search(rows, k, n_probes, n_candidates)[1]
+        return lists.search(rows, k, n_probes, n_candidates, spare_bytes=spare_bytes)[1]
 
     def is_enough(n_probes: int) -> bool:
         return sample.recall_of_answers(search(sample.rows, n_probes)) >= _AIM

@@ -96,6 +96,7 @@ class CpuLists:
         n_candidates: int | None,
         allowed: Subset | None = None,
         fewest_allowed: int = 0,
+        spare_bytes: int = 0,
     ) -> tuple[np.ndarray, np.ndarray]:
         if k > (n_allowed := len(self._rows) if allowed is None else allowed.count):
             raise ValueError(f"Cannot find k={k} rows among {n_allowed}.")

@@ -130,10 +130,11 @@ class GpuLists:
         n_candidates: int | None,
         allowed: Any = None,
         fewest_allowed: int = 0,
+        spare_bytes: int = 0,
     ) -> Found:
         searcher = self._estimating if n_candidates is None else self._measuring
         n_lists, n_candidates, by_tiles = self._shape.n_lists, n_candidates or k, None
-        with Call(self._runtime, _MOST_WORKSPACE) as call:
+        with Call(self._runtime, max(_MOST_WORKSPACE, spare_bytes)) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             left, n_probes = call.view(queries, self._metric), min(n_probes, n_lists)
             job = answers, 0 if allowed is None else self._mask(call, allowed), fewest_allowed

@@ -121,6 +121,7 @@ class Lists(Protocol):
         n_candidates: int | None,
         allowed: Subset | None = None,
         fewest_allowed: int = 0,
+        spare_bytes: int = 0,
     ) -> Found:
         """Return ``k`` rows for each query, of at least ``k`` that are ``allowed``.
 
@@ -133,6 +134,9 @@ class Lists(Protocol):
 
         Distances have the type of ``queries``, which are at least as precise as any vectors, and
         each answer is sorted by (distance, row). Raises `BadValueError` if a query is not finite.
+
+        ``spare_bytes`` is memory that the search may take for larger batches, if that is more than
+        it usually takes. It changes no answer.
         """
 
 
