@@ -8,11 +8,13 @@ from __future__ import annotations
 import os
 from typing import Any, TypeAlias
 
+from .._atomic import AtomicMixin
+
 StrPath: TypeAlias = str | os.PathLike[str]
 
 
-class SaveMixin:
-    """Gives an estimator `save`."""
+class SaveMixin(AtomicMixin):
+    """Gives an estimator `save`, which sees it whole while other threads update it."""
 
     def save(self, path: StrPath) -> None:
         """Write the fitted estimator to one file, which `gpuknn.load` opens on any machine.
