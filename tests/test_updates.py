@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 import gpuknn
 from approximate import dataset, degrees
-from changing import Model, all_four, codes_only, every_kind, index_of, uncalibrated
+from changing import KINDS, Model, all_four, codes_only, every_kind, index_of, uncalibrated
 from changing import quick_calibration as quick_calibration
 from gpuknn._algorithms.changes import Tail
 from gpuknn._algorithms.joined import JoinedRows
@@ -185,10 +185,10 @@ def test_a_model_that_scikit_learn_searches_refuses(data):
             call()
 
 
-@every_kind
 @pytest.mark.parametrize("count", [2, 200])
-def test_float64_rows_are_not_rounded(data, kind, count):
-    X, Q = data
+@pytest.mark.parametrize("kind, dtype", [("exact", "f4"), *((kind, "f8") for kind in KINDS)])
+def test_float64_rows_are_not_rounded(data, kind, dtype, count):
+    X, Q = data[0].astype(dtype), data[1]
     model = Model(uncalibrated(kind), X[:500]).add(X[500:510]).remove([7])
     new = X[510 : 510 + count].astype(float)
     new[1] = new[0] + 1e-12
@@ -199,13 +199,52 @@ def test_float64_rows_are_not_rounded(data, kind, count):
     model.add(X[800:810].astype(np.float16)).check(Q)
 
 
-@all_four
-def test_small_integers_widen_the_distances_as_they_would_in_fit(data, kind):
+@every_kind
+@pytest.mark.parametrize("count", [2, 200])
+def test_values_that_float32_holds_keep_the_type(data, kind, count):
     X, Q = data
-    model = Model(uncalibrated(kind), X[:500]).add(np.abs(X[500:505]).astype(np.uint8))
-    for count in (0, 200):
-        model.add(X[505 : 506 + count]).check(Q)
-        assert model.index.kneighbors(Q)[0].dtype == np.float64
+    model, twin = (Model(uncalibrated(kind), X[:500]) for _ in range(2))
+    new, whole = X[500 : 500 + count], np.abs(4 * X[700:703]).astype(np.uint8)
+    for rows in (new.tolist(), whole, whole.tolist(), whole > 2, new.astype(np.float64)):
+        model.add(rows)
+        twin.add(np.asarray(rows, np.float32))
+    assert model.index.memory_usage() == twin.index.memory_usage()
+    assert model.index.kneighbors(Q)[0].dtype == np.float32
+    assert_same_bits(model.index.kneighbors(Q), twin.index.kneighbors(Q))
+
+
+@pytest.mark.parametrize("count", [1, 200])
+@pytest.mark.parametrize("kind", ["flat", "pq-host", "graph", "codes"])
+def test_an_approximate_index_rounds_new_rows_to_its_type(data, kind, count):
+    X, Q = data
+    index = (codes_only() if kind == "codes" else uncalibrated(kind)).fit(X[:500])
+    new = X[500 : 500 + count].astype(np.float64) + 0.1
+    twin = copy.deepcopy(index).add(new.astype(np.float32))
+    assert index.add(new.tolist()).memory_usage() <= 1.05 * twin.memory_usage()
+    assert index.kneighbors(Q)[0].dtype == np.float32
+    assert_same_bits(index.kneighbors(Q), twin.kneighbors(Q))
+
+
+@pytest.mark.parametrize("kind", ["flat", "pq", "graph"])
+@pytest.mark.parametrize("metric, value", [("euclidean", -1e39), ("cosine", 1e-50)])
+def test_an_approximate_index_refuses_values_beyond_its_type(data, kind, metric, value):
+    X = data[0]
+    index = uncalibrated(kind, metric=metric).fit(X[:300])
+    for count in (1, 200):
+        new = X[:count].astype(np.float64)
+        new[-1] = value
+        with pytest.raises(ValueError, match=f"Row {count - 1} of X .* range of float32"):
+            index.add(new)
+    with pytest.raises(ValueError, match="contains infinity"):
+        index.add([[np.inf] * 8])
+    assert index.add([[0.0] * 8, [1e-50] * 7 + [1]]).n_samples_fit_ == 302
+
+
+@pytest.mark.parametrize("value", [0.1, 2**24 + 1, 1e39, 1e-50])
+def test_exact_search_widens_for_one_value_that_float32_would_change(data, value):
+    new = [[0] * 8] * 3 + [[0] * 7 + [value]]
+    index = gpuknn.NearestNeighbors(1, metric="manhattan").fit(data[0]).add(new)
+    assert_same_bits(index.kneighbors(new[-1:]), (np.zeros((1, 1)), np.array([[903]])))
 
 
 @all_four

@@ -12,11 +12,11 @@ import numpy as np
 from .._algorithms.changes import Changes
 from .._algorithms.ivf import Store
 from .._algorithms.joined import Piece
+from .._algorithms.narrowing import check_range, holds_exactly
 from .._algorithms.residence import admit
 from .._algorithms.upkeep import History
 from .._backends.protocol import Backend, ExactIndex, HostRows, Metric, Quantiser, Space
 from .._interchange import HOST, Origin
-from .._validation import storage_dtype, working_dtype
 
 Structure = TypeVar("Structure")
 
@@ -98,9 +98,10 @@ class Fitted(ABC, Generic[Structure]):
         """The type of the vectors and of the tail."""
         return self.dtype if self.vectors is None else self.vectors.dtype
 
-    def dtype_to_store(self, X: Any) -> np.dtype:
-        """Return the narrowest type that new rows may be kept in."""
-        return storage_dtype(X)
+    def dtype_to_store(self, backend: Backend, X: Any) -> np.dtype:
+        """Return the `stored_dtype` once ``X`` is added, or raise ValueError if it cannot be."""
+        check_range(backend, X, self.stored_dtype, self.metric)
+        return self.stored_dtype
 
     @property
     def nbytes(self) -> int:
@@ -178,8 +179,8 @@ class FittedRows(Fitted[ExactIndex]):
         """A tail is searched as fast as the other rows are, but must fit on the device."""
         return 1 / 4 if self.store == "device" else 1 / 128
 
-    def dtype_to_store(self, X: Any) -> np.dtype:
-        return working_dtype(X)
+    def dtype_to_store(self, backend: Backend, X: Any) -> np.dtype:
+        return self.dtype if holds_exactly(backend, X, self.dtype) else np.dtype(np.float64)
 
     def _hold(self, rows: Any) -> None:
         self.vectors, self.n_slots, self.dtype = rows, len(rows), rows.dtype

@@ -69,7 +69,9 @@ class IndexMixin(KNeighborsMixin):
         ----------
         X : array-like of shape (n_new, n_features)
             The rows, on the host or on a GPU. They take the numbers from ``n_samples_fit_`` on.
-            None is rounded: if they need float64, all the rows become float64.
+            An approximate index rounds them to its own type, and refuses values beyond that
+            type's range. `NearestNeighbors` rounds nothing: if float32 cannot hold them exactly,
+            all its rows become float64.
 
         Returns
         -------
@@ -143,31 +145,41 @@ class IndexMixin(KNeighborsMixin):
     def _append(self, backend: Backend, X: Any) -> None:
         fitted = self._fitted
         main, recent, tail = changes = fitted.all_changes()
-        dtype, stored = working_dtype(X, fitted), fitted.stored_dtype
+        stored = fitted.dtype_to_store(backend, X)
         self._count_numbers(changes.n_numbers + len(X))
         longer = recent.extended(len(X))
-        is_wider = fitted.dtype_to_store(X).itemsize > stored.itemsize
+        is_wider = stored != fitted.stored_dtype
         if is_wider or longer.count > max(fitted.tail_share * main.count, _LEAST_TAIL):
-            self._fitted = fitted.replaced(dtype=dtype)
-            self._absorb(backend, X, reclaim=main.n_live <= (1 - _MOST_DEAD) * main.count)
+            reclaim = main.n_live <= (1 - _MOST_DEAD) * main.count
+            self._absorb(backend, X, stored, reclaim=reclaim)
             return
         if tail is None:
             tail = Tail(backend.asarray(X, stored, copy=True))
         else:
             tail = tail.appended(backend, backend.asarray(X, stored))
         check_values(backend, tail.rows[recent.count :], fitted.metric)
-        self._fitted = fitted.replaced(changes=Changes(main, longer, tail), dtype=dtype)
+        self._fitted = fitted.replaced(changes=Changes(main, longer, tail))
 
-    def _absorb(self, backend: Backend, X: Any | None = None, *, reclaim: bool) -> None:
-        """Move the tail and ``X`` into the structure and, to ``reclaim``, drop the removed rows."""
+    def _absorb(
+        self,
+        backend: Backend,
+        X: Any | None = None,
+        dtype: np.dtype | None = None,
+        *,
+        reclaim: bool,
+    ) -> None:
+        """Move the tail and ``X`` into the structure and, to ``reclaim``, drop the removed rows.
+
+        The rows keep their type, unless another ``dtype`` is given.
+        """
         fitted = self._fitted
-        changes, pieces, dtype = fitted.all_changes(), fitted.pieces(reclaim), fitted.stored_dtype
+        changes, pieces = fitted.all_changes(), fitted.pieces(reclaim)
         if X is not None:
             changes = changes._replace(recent=changes.recent.extended(len(X)))
-            pieces, dtype = [*pieces, Piece(X)], np.promote_types(dtype, fitted.dtype_to_store(X))
+            pieces = [*pieces, Piece(X)]
         if not changes.n_live:  # No structure is empty.
             pieces = [pieces[0]._replace(places=np.zeros(1, np.int64))]
-        rows = JoinedRows(backend, pieces, dtype)
+        rows = JoinedRows(backend, pieces, fitted.stored_dtype if dtype is None else dtype)
         self._restructure(backend, rows, pieces[0].places, len(rows) - pieces[0].n_rows)
         self._fitted.changes = changes.reclaimed() if reclaim else changes.absorbed()
 
