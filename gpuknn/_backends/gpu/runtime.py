@@ -14,20 +14,23 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..._streams import Turn
 from ..plan import Card
 from ..protocol import Array
 from . import staging
+from .caches import StreamCaches
 from .views import STATUS
 
 _BYTE = np.dtype(np.uint8)
-_NO_CHANGE = nullcontext()
+_PER_THREAD = 2
+"""The handle that stands for another stream in each thread: its own default one."""
 _FORKED = (
     "CUDA cannot be used after fork, and this process was forked from one that had used it. Start "
     "processes with the 'spawn' or 'forkserver' method, or use device='cpu'."
@@ -51,26 +54,62 @@ class Runtime:
         self.ordinal = ordinal
         self._cupy = cupy
         self._of_thread = threading.local()
+        self._caches = StreamCaches(self._pool, self._stream_of)
+        # With this set, CuPy takes the null stream for the thread's own when it allocates.
+        is_default = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0"))
+        self._per_thread = (0, _PER_THREAD) if is_default else (_PER_THREAD,)
         with cupy.cuda.Device(ordinal):
             self.card = Card(*native.current_card())
 
-    def scope(self, X: object) -> AbstractContextManager[object]:
-        """Make this card current and, if ``X`` is a torch tensor on it, torch's stream."""
+    def scope(
+        self, X: object, model_streams: set[Hashable] | None = None
+    ) -> AbstractContextManager[object]:
+        """Make this card current and, if ``X`` is a torch tensor on it, torch's stream.
+
+        ``model_streams`` is the record, which this keeps, of the streams that a model has run on.
+        """
         if _forked:
             raise RuntimeError(_FORKED)
+        used = set() if model_streams is None else model_streams
         torch = sys.modules.get("torch")
-        if torch is not None and isinstance(X, torch.Tensor) and X.get_device() == self.ordinal:
-            return self._on_stream(torch.cuda.current_stream(self.ordinal))
-        if self._cupy.cuda.runtime.getDevice() == self.ordinal:
-            return _NO_CHANGE
-        device: AbstractContextManager[object] = self._cupy.cuda.Device(self.ordinal)
-        return device
+        if torch and isinstance(X, torch.Tensor) and X.is_cuda and X.get_device() == self.ordinal:
+            return self._switched(torch.cuda.current_stream(self.ordinal).cuda_stream, used)
+        if self._cupy.cuda.runtime.getDevice() != self.ordinal:
+            return self._switched(self.stream(), used)
+        return self._turn(None, used)
 
     @contextmanager
-    def _on_stream(self, stream: Any) -> Iterator[None]:
+    def _switched(self, handle: int, used: set[Hashable]) -> Iterator[None]:
+        with self._cupy.cuda.Device(self.ordinal):
+            own = self._cupy.cuda.get_current_stream(self.ordinal)
+            if own.ptr == handle:
+                with self._turn(None, used):
+                    yield
+                return
+            try:
+                with self._stream_of(handle), self._turn(own, used):
+                    yield
+            finally:
+                own.use()  # CuPy's ``with`` forgets a stream that was made current in this way.
+
+    def _turn(self, displaced: Any | None, used: set[Hashable]) -> Turn:
+        stream = self._cupy.cuda.get_current_stream(self.ordinal)
+        name = stream.ptr
+        if name in self._per_thread:
+            name = vars(self._of_thread).setdefault("stream_name", object())
+        self._caches.use(name)
+        if len(used) < 2:  # More would say nothing new.
+            used.add(name)
+        return Turn(stream, displaced, used)
+
+    def _stream_of(self, handle: int) -> Any:
+        return self._cupy.cuda.Stream.from_external(_Handle(handle))
+
+    def _pool(self) -> Any | None:
+        """The pool that allocations come from, unless it is another library's."""
         cuda = self._cupy.cuda
-        with cuda.Device(self.ordinal), cuda.Stream.from_external(_Handle(stream.cuda_stream)):
-            yield
+        pool = getattr(cuda.get_allocator(), "__self__", None)
+        return pool if isinstance(pool, cuda.MemoryPool) else None
 
     def stream(self) -> int:
         """The handle of the current stream."""
@@ -141,13 +180,23 @@ class Runtime:
             with X.device:
                 X = self._cupy.ascontiguousarray(X)
                 self._cupy.cuda.get_current_stream().synchronize()
-            return self._cupy.asarray(X)
+            copy = self._cupy.asarray(X)
+            self.native.wait_for(self.stream())  # The other card's pool knows nothing of the copy.
+            return copy
         array = self.empty(X.shape, dtype)
         if array.nbytes <= staging.SMALL_BYTES:
             array.set(np.ascontiguousarray(X, dtype))
         else:
-            list(staging.transfer(self, X, [array], self.stream(), to_host=False))
+            self._transfer(X, array, to_host=False)
         return array
+
+    def _transfer(self, host: np.ndarray, array: Array, *, to_host: bool) -> None:
+        """Copy on several threads, after the work on the current stream, and wait."""
+        stream = self._cupy.cuda.get_current_stream(self.ordinal)
+        if stream.ptr == _PER_THREAD:  # which those threads cannot name
+            stream.synchronize()
+            stream = self._cupy.cuda.Stream(non_blocking=True)
+        list(staging.transfer(self, host, [array], stream.ptr, to_host=to_host))
 
     def feed(self, X: np.ndarray, dtype: DTypeLike, size: int) -> Iterator[Array]:
         """See `Backend.stream`."""
@@ -160,10 +209,8 @@ class Runtime:
 
     def free_bytes(self) -> int:
         """What `empty` can still give, at most. Of another library's pool, that is not known."""
-        cuda = self._cupy.cuda
-        free, total = cuda.runtime.memGetInfo()
-        pool = getattr(cuda.get_allocator(), "__self__", None)
-        if not isinstance(pool, cuda.MemoryPool):
+        free, total = self._cupy.cuda.runtime.memGetInfo()
+        if (pool := self._pool()) is None:
             return int(total)
         return int(min(free + pool.free_bytes(), (pool.get_limit() or total) - pool.used_bytes()))
 
@@ -172,9 +219,8 @@ class Runtime:
         out = np.empty(array.shape, array.dtype) if out is None else out
         if array.nbytes <= staging.SMALL_BYTES or self._is_pinned(out):
             array.get(out=out)
-        else:
-            source, target = array.reshape(len(array), -1), out.reshape(len(array), -1)
-            list(staging.transfer(self, target, [source], self.stream(), to_host=True))
+        else:  # As a column, since a pinned buffer holds whole rows.
+            self._transfer(out.reshape(-1, 1), array.reshape(-1, 1), to_host=True)
         return out
 
     def _is_pinned(self, array: np.ndarray) -> bool:

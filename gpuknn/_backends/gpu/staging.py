@@ -26,7 +26,8 @@ def transfer(
     """Yield the parts of a 2-D host array as they land in one or two equal ``arrays`` on the card.
 
     Those take turns: one is overwritten once the caller asks for the part after it. The other way,
-    ``to_host``, one array is copied whole.
+    ``to_host``, one array is copied whole. Other threads use ``stream``, so it cannot be a thread's
+    own default stream.
     """
     size, dtype = len(arrays[0]), arrays[0].dtype
     if host.dtype != dtype and not (host.dtype.isnative and dtype in (np.float32, np.float64)):
