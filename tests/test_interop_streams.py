@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuknn
+from gpuknn._backends.gpu import votes
 from test_gpu_runtime import own_pool, run_python
 from test_interop import OnlyArrayInterface, OnlyDLPack
 from test_interop_kinds import check_call, every_call, from_cupy, from_numpy
@@ -117,6 +118,26 @@ def test_each_library_on_a_side_stream(gpu_device, cupy, call):
         check_call(call, library.put, library.get)
         check_call(call, cupy.asarray, from_cupy)
         check_call(call, np.asarray, from_numpy)
+
+
+def test_a_model_may_be_freed_after_a_call_on_another_stream(cupy, rng, monkeypatch):
+    def late_average(*arguments):
+        CuPy().late_copy(X)
+        return average(*arguments)
+
+    X, y = cupy.asarray(rng.random((500, 8))), rng.random(500)
+    average, builder = votes.average, cupy.cuda.Stream(non_blocking=True)
+    monkeypatch.setattr(votes, "average", late_average)
+    with own_pool(cupy), CuPy().side_stream():
+        for _ in range(2):  # The first time, loading kernels waits for the card.
+            with builder:
+                model = gpuknn.KNeighborsRegressor(1, device="cuda").fit(X, y)
+            predicted = model.predict(X)
+            del model
+            with builder:
+                reused = [cupy.zeros(y.shape) for _ in range(50)]
+            assert_array_equal(predicted.get(), y)
+            del reused
 
 
 def test_a_stream_that_was_made_current_by_use_stays_current(cupy):

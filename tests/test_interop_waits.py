@@ -56,8 +56,8 @@ def test_a_borrowed_array_lives_until_the_stream_has_finished(card, cuda, fails)
     array, alive = np.empty(1), []
     reference = weakref.ref(array)
     cuda.current.synchronize.side_effect = lambda: alive.append(reference() is not None)
-    with pytest.raises(KeyError) if fails else nullcontext(), card.scope(None):
-        with card.scope(None):
+    with pytest.raises(KeyError) if fails else nullcontext(), card.scope(None, set()):
+        with card.scope(None, set()):
             pass
         _streams.borrow(array)
         del array
@@ -82,7 +82,7 @@ def test_only_a_model_that_has_met_two_streams_waits(card, cuda):
 
 def test_a_cupy_array_waits_for_the_stream_that_torch_has_displaced(card, cuda):
     displaced = new_stream(7)
-    with _streams.Turn(cuda.current, displaced, set()), card.scope(None):
+    with _streams.Turn(cuda.current, displaced, set()), card.scope(None, set()):
         displaced.synchronize.assert_not_called()
         _streams.receive(np.empty(1))
         displaced.synchronize.assert_called_once()

@@ -48,7 +48,7 @@ _METRICS = ("cosine", "euclidean", "inner_product", "l2", "sqeuclidean")
 def warn(message: str) -> None:
     """Warn from the line that called into this package."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuknn."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
 

@@ -35,7 +35,7 @@ class EmulatedRuntime:
         self.card = card
         self._of_thread = threading.local()
 
-    def scope(self, X, model_streams=None):
+    def scope(self, X, used):
         return nullcontext()
 
     def stream(self):

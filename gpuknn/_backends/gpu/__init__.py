@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -52,9 +52,10 @@ class GpuBackend:
     def __init__(self, ordinal: int | None = None) -> None:
         self._runtime = runtime.open_runtime(ordinal)
         self.name = f"cuda:{self._runtime.ordinal}"
+        self._streams: set[Hashable] = set()  # Each model has a backend of its own.
 
     def scope(self, X: object) -> AbstractContextManager[object]:
-        return self._runtime.scope(X)
+        return self._runtime.scope(X, self._streams)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self._runtime.empty(shape, dtype)

@@ -61,16 +61,13 @@ class Runtime:
         with cupy.cuda.Device(ordinal):
             self.card = Card(*native.current_card())
 
-    def scope(
-        self, X: object, model_streams: set[Hashable] | None = None
-    ) -> AbstractContextManager[object]:
+    def scope(self, X: object, used: set[Hashable]) -> AbstractContextManager[object]:
         """Make this card current and, if ``X`` is a torch tensor on it, torch's stream.
 
-        ``model_streams`` is the record, which this keeps, of the streams that a model has run on.
+        ``used`` is the record, which this keeps, of the streams that a model has run on.
         """
         if _forked:
             raise RuntimeError(_FORKED)
-        used = set() if model_streams is None else model_streams
         torch = sys.modules.get("torch")
         if torch and isinstance(X, torch.Tensor) and X.is_cuda and X.get_device() == self.ordinal:
             return self._switched(torch.cuda.current_stream(self.ordinal).cuda_stream, used)
