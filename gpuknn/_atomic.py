@@ -15,6 +15,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ._config import get_setting
+from ._memory_limit import charging
+
 _UPDATES = frozenset(
     {"add", "fit", "fit_predict", "fit_transform", "partial_fit", "remove", "set_params", "tune"}
 )
@@ -28,7 +31,8 @@ class AtomicMixin:
     """Wraps the public methods and properties of gpuknn's subclasses, and their pickling.
 
     A method that changes the model must be named in ``_UPDATES``. Other people's subclasses inherit
-    the wrappers, and their own methods are left as they are.
+    the wrappers, and their own methods are left as they are. The wrappers also name the estimator
+    that ``memory_limit`` charges.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -65,7 +69,11 @@ def _view(estimator: Any, state: dict[str, Any]) -> Any:
 def _as_query(method: Callable[..., Any]) -> Callable[..., Any]:
     def query(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         view = _view(self, self.__dict__)
-        result = method(view, *args, **kwargs)
+        if get_setting("memory_limit") is None:  # This is the path of a single quick query.
+            result = method(view, *args, **kwargs)
+        else:
+            with charging(self):
+                result = method(view, *args, **kwargs)
         return self if result is view else result
 
     return query
@@ -73,14 +81,14 @@ def _as_query(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_copy(method: Callable[[Any], Any]) -> Callable[..., Any]:
     """For a method that walks the attributes, to which a query may add."""
-    return lambda self: method(_view(self, self.__dict__.copy()))
+    return _as_query(lambda self: method(_view(self, self.__dict__.copy())))
 
 
 def _as_update(method: Callable[..., Any]) -> Callable[..., Any]:
     def update(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _turns_lock:
             turn = _turns.setdefault(id(self), threading.RLock())
-        with turn:
+        with turn, charging(self):
             before = self.__dict__.copy()
             draft = _view(self, before.copy())
             result = method(draft, *args, **kwargs)

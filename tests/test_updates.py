@@ -70,10 +70,12 @@ def test_without_queries_the_live_rows_are_answered_in_order(data, kind):
 
 
 @pytest.mark.parametrize("kind", ["exact", "flat"])
-def test_small_batches_change_no_answer(rng, kind):
+def test_small_batches_change_no_answer(device, rng, kind):
     X, Q = dataset(rng, 1500, 128, 40, dtype="float64")
     params = {"n_lists": 4, "n_probes": 4} if kind == "flat" else {}
-    with gpuknn.config_context(memory_limit=2**20):
+    # On a GPU, flat lists cannot stay on the host, and an update holds them twice.
+    limit = 6 * 2**20 if (kind, device) == ("flat", "cuda") else 2**20
+    with gpuknn.config_context(memory_limit=limit):
         model = Model(uncalibrated(kind, **params), X[:900]).remove([5, 700]).add(X[900:1450])
         model.remove(np.arange(800, 1300)).add(X[1450:]).remove([0, 1460])
         model.check(Q, least=1)

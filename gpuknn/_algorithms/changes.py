@@ -123,10 +123,14 @@ class Tail:
         """The bytes of the rows, their spare room, and what a search has prepared of them."""
         return int(self._buffer.array.nbytes) + (0 if self._index is None else self._index.nbytes)
 
+    def has_room(self, count: int) -> bool:
+        """Whether so many rows can be appended in place."""
+        return self._buffer.used == len(self.rows) <= len(self._buffer.array) - count
+
     def appended(self, backend: Backend, rows: Array) -> Tail:
         """Return a longer tail, in amortised time for the new rows alone."""
         buffer, count, total = self._buffer, len(self.rows), len(self.rows) + len(rows)
-        if buffer.used > count or len(buffer.array) < total:
+        if not self.has_room(len(rows)):
             buffer = _Buffer(backend.empty((2 * total, rows.shape[1]), rows.dtype), count)
             buffer.array[:count] = self.rows
         buffer.used = total

@@ -11,7 +11,7 @@ import numpy as np
 from .._backends.protocol import Array, Backend, Codes, Lists, Quantiser
 from .batches import row_batches, stream_batches
 from .joined import JoinedRows
-from .residence import fits
+from .residence import check_limit, fits
 from .space import rows_of
 
 Store: TypeAlias = Literal["device", "host"] | None
@@ -24,8 +24,29 @@ def fewest_candidates(k: int) -> int:
 
 
 def listed_bytes(quantiser: Quantiser) -> int:
-    """Return what a row with product codes takes in the lists."""
-    return -(-quantiser.space.parts * quantiser.bits // 32) * 4 + 8
+    """Return what a row takes in the lists. A flat list's code is the residual in fp16."""
+    space = quantiser.space
+    return -(-(space.parts * quantiser.bits or 16 * space.columns) // 32) * 4 + 8
+
+
+def _check_limit(
+    backend: Backend,
+    quantiser: Quantiser,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    store: Store,
+    n_copies: int = 1,
+) -> None:
+    """Raise MemoryError if ``memory_limit`` has no room for the vectors and the listed codes."""
+    count, width = shape
+    each = n_copies * listed_bytes(quantiser) + (store == "device") * width * dtype.itemsize
+    if not quantiser.bits:
+        what, remedy = "vectors and lists", "fit an IVFPQIndex, whose vectors can stay on the host"
+    elif store == "device":
+        what, remedy = "vectors and codes", "fit with store_vectors='host'"
+    else:
+        what, remedy = "codes", "fit with a lower pq_dim or pq_bits"
+    check_limit(backend, count * each, f"The {what} of {count:,} rows", remedy)
 
 
 def choose_store(
@@ -51,10 +72,11 @@ def fill_lists(
     Only a batch of ``X`` is in the backend's memory at a time, unless it is stored there. Raises
     `BadValueError` if it is not finite.
     """
+    _check_limit(backend, quantiser, X.shape, dtype, store)
     coder = backend.coder(quantiser)
     vectors = None if store is None else _allocate(backend, X.shape, dtype, store)
     # Arranging holds the codes twice, unless one copy waits on the host.
-    encoded, spills = [], quantiser.bits and not fits(backend, 3 * len(X) * listed_bytes(quantiser))
+    encoded, spills = [], not fits(backend, 3 * len(X) * listed_bytes(quantiser))
     for batch, rows in stream_batches(backend, X, dtype, "encoding"):
         if vectors is not None:
             _keep(backend, rows, vectors, batch, store)
@@ -77,6 +99,7 @@ def extend_lists(
 
     Only the new rows are encoded.
     """
+    _check_limit(backend, quantiser, rows.shape, rows.dtype, store, n_copies=2)
     vectors = None
     if store == "device":
         vectors = rows.copy()
@@ -101,6 +124,8 @@ def restore_lists(
     backend: Backend, quantiser: Quantiser, codes: Codes, rows: np.ndarray | None, store: Store
 ) -> tuple[Lists, Array | None]:
     """As `fill_lists`, from the codes and vectors that an index has left on the host."""
+    shape = len(codes.labels), len(quantiser.space.mean)
+    _check_limit(backend, quantiser, shape, np.dtype("f4") if rows is None else rows.dtype, store)
     if rows is None:
         return backend.coder(quantiser).arrange([codes], None), None
     if quantiser.codebooks is None:

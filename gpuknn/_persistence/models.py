@@ -72,6 +72,8 @@ def save(estimator: Any, path: str) -> None:
         raise ValueError(f"This {name} cannot be saved, because {error}.") from None
     with replacing(path) as file:
         write_archive(file, header, encoder.arrays)
+        if hasattr(estimator, "_fitted"):
+            estimator._fitted.check_files()  # One may have changed while it was copied.
 
 
 def load(path: str, device: str | None) -> Any:

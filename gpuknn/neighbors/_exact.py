@@ -103,7 +103,7 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
                 "Parameter p is found in metric_params. The corresponding parameter from __init__ "
                 "is ignored.",
                 SyntaxWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
         metric = resolve_metric(self.metric, params.get("p", self.p))
         if metric.p < 1 and is_tree:

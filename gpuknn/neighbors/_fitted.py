@@ -17,6 +17,7 @@ from .._algorithms.residence import admit
 from .._algorithms.upkeep import History
 from .._backends.protocol import Backend, ExactIndex, HostRows, Metric, Quantiser, Space
 from .._interchange import HOST, Origin
+from .._ownership import MappedFile
 
 Structure = TypeVar("Structure")
 
@@ -42,6 +43,8 @@ class Fitted(ABC, Generic[Structure]):
     n_slots: int
     dtype: np.dtype
     """The `working_dtype` of all the rows."""
+    file: MappedFile | None = None
+    """The pickle's, if ``joblib.load`` has mapped its arrays."""
 
     def __init__(
         self, metric: Metric, origin: Origin, placed: tuple[Backend, Structure] | None
@@ -72,6 +75,8 @@ class Fitted(ABC, Generic[Structure]):
 
     def placed(self, choose_backend: Callable[[], Backend]) -> tuple[Backend, Structure]:
         """Return the backend and its structure, making them first if a pickle lost them."""
+        if self.file is not None:  # `HostRows` check themselves as they are read.
+            self.file.check()
         if self._placed is None:
             with self._lock:
                 if self._placed is None:
@@ -81,6 +86,13 @@ class Fitted(ABC, Generic[Structure]):
                         structure = self._place(backend)
                     self.changes, self._placed = changes, (backend, structure)
         return self._placed
+
+    def check_files(self) -> None:
+        """Raise RuntimeError if a file that this maps has changed."""
+        if self.file is not None:
+            self.file.check()
+        if isinstance(self.vectors, HostRows):
+            self.vectors.check()
 
     def replaced(self, **attributes: Any) -> Self:
         """Return a copy with some other attributes, which shares the placed structure."""
@@ -144,6 +156,7 @@ class Fitted(ABC, Generic[Structure]):
             return backend.to_numpy(array)
 
     def __getstate__(self) -> dict[str, Any]:
+        self.check_files()
         with self._lock:
             state = {"format": _FORMAT, "metric": tuple(self.metric), **self._state()}
             if self.changes is not None:
@@ -163,6 +176,17 @@ class Fitted(ABC, Generic[Structure]):
         if "changes" in state:
             self.changes = Changes.restore(self.n_slots, state["changes"])
         self.history = History(**state.get("history", {}))
+        self.file = _file_behind(state)
+
+
+def _file_behind(state: dict[str, Any]) -> MappedFile | None:
+    """Return the file that the arrays of a state map, which is the same for all."""
+    for value in state.values():
+        if isinstance(value, np.memmap) and (file := MappedFile.behind(value)):
+            return file
+        if isinstance(value, dict) and (file := _file_behind(value)):
+            return file
+    return None
 
 
 class FittedRows(Fitted[ExactIndex]):

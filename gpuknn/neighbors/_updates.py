@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import numpy as np
@@ -13,8 +14,11 @@ from sklearn.utils.validation import check_is_fitted
 from .._algorithms.changes import Changes, Tail
 from .._algorithms.filtering import check_values
 from .._algorithms.joined import JoinedRows, Piece
-from .._backends.protocol import Backend, BadValueError
+from .._algorithms.residence import exact_bytes, fits
+from .._backends.protocol import Backend, BadValueError, HostRows
 from .._interchange import origin_of
+from .._memory_limit import holding
+from .._ownership import check_host_room
 from .._progress import Stage
 from .._validation import check_rows, reworded, working_dtype
 from ._base import KNeighborsMixin
@@ -108,7 +112,9 @@ class IndexMixin(KNeighborsMixin):
                 changes = changes.without(numbers)
                 draft._fitted = draft._fitted.replaced(changes=changes)
                 if changes.n_live <= (1 - _MOST_DEAD) * changes.n_slots:
-                    draft._absorb(backend, reclaim=True)
+                    # With no room for a second structure, the rows stay masked.
+                    with suppress(MemoryError), draft._draft("remove") as smaller:
+                        smaller._absorb(backend, reclaim=True)
         return self
 
     def memory_usage(self) -> int:
@@ -137,7 +143,8 @@ class IndexMixin(KNeighborsMixin):
         with (lock := self._fitted.updating), Stage(f"{type(self).__name__}.{method}"):
             before, draft = dict(vars(self)), object.__new__(type(self))
             vars(draft).update(before)
-            yield draft
+            with holding(self._fitted.device_bytes):
+                yield draft
             draft._fitted.updating = lock
             new = vars(draft).items()
             vars(self).update({name: value for name, value in new if value is not before.get(name)})
@@ -149,7 +156,8 @@ class IndexMixin(KNeighborsMixin):
         self._count_numbers(changes.n_numbers + len(X))
         longer = recent.extended(len(X))
         is_wider = stored != fitted.stored_dtype
-        if is_wider or longer.count > max(fitted.tail_share * main.count, _LEAST_TAIL):
+        is_full = longer.count > max(fitted.tail_share * main.count, _LEAST_TAIL)
+        if is_wider or is_full or not fits(backend, _tail_bytes(tail, X.shape, stored)):
             reclaim = main.n_live <= (1 - _MOST_DEAD) * main.count
             self._absorb(backend, X, stored, reclaim=reclaim)
             return
@@ -180,9 +188,24 @@ class IndexMixin(KNeighborsMixin):
         if not changes.n_live:  # No structure is empty.
             pieces = [pieces[0]._replace(places=np.zeros(1, np.int64))]
         rows = JoinedRows(backend, pieces, fitted.stored_dtype if dtype is None else dtype)
+        if isinstance(fitted.vectors, HostRows):
+            size = math.prod(rows.shape) * rows.dtype.itemsize
+            check_host_room(size, "Write all the rows to one file, and fit on a map of that.")
         self._restructure(backend, rows, pieces[0].places, len(rows) - pieces[0].n_rows)
+        fitted.check_files()  # One may have changed while it was copied.
         self._fitted.changes = changes.reclaimed() if reclaim else changes.absorbed()
+        self._fitted.file = fitted.file  # What was learnt from the rows may still be mapped.
 
     def _count_numbers(self, count: int) -> None:
         """Record how many row numbers have been handed out."""
         self.n_samples_fit_ = count
+
+
+def _tail_bytes(tail: Tail | None, shape: tuple[int, int], dtype: np.dtype) -> int:
+    """Return the most that a tail allocates to take more rows, and then to search them all."""
+    count, width = shape
+    if tail is None:
+        return exact_bytes(shape, dtype)
+    total, row_bytes = len(tail.rows) + count, width * dtype.itemsize
+    copied = count if tail.has_room(count) else count + 2 * total
+    return exact_bytes((total, width), dtype) + (copied - total) * row_bytes

@@ -38,6 +38,7 @@ def parts_of(call: Call, rows: HostRows, metric: Metric) -> Iterator[tuple[int, 
             yield number * plan.part_rows, call.view(part, metric)
             call.drop_workspace()
         pulse()
+    rows.check()  # They may have changed during the pass.
 
 
 def prepare_streamed(call: Call, rows: HostRows, metric: Metric) -> StreamedIndex:

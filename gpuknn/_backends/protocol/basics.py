@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -34,21 +35,31 @@ class HostRows:
 
     `Backend.prepare` and `Backend.partition` accept them in place of an `Array`, and convert them
     to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays. `Backend.take` and
-    `Backend.asarray` accept them too.
+    `Backend.asarray` accept them too. If others can change the array, ``check`` raises once they
+    have.
     """
 
     MOST_PART_BYTES = 256 << 20
 
-    def __init__(self, array: np.ndarray, dtype: np.dtype) -> None:
-        self.array, self.dtype, self.shape = array, dtype, (len(array), int(array.shape[1]))
+    def __init__(
+        self, array: np.ndarray, dtype: np.dtype, check: Callable[[], None] | None = None
+    ) -> None:
+        self._array, self.dtype, self.shape = array, dtype, (len(array), int(array.shape[1]))
+        self.check = check or (lambda: None)
+
+    @property
+    def array(self) -> np.ndarray:
+        """The host array, once it is checked."""
+        self.check()
+        return self._array
 
     @property
     def nbytes(self) -> int:
         """Of the host array."""
-        return self.array.nbytes
+        return self._array.nbytes
 
     def __len__(self) -> int:
-        return len(self.array)
+        return self.shape[0]
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         return self.array[rows]
