@@ -47,6 +47,8 @@ void write_copy(WalkedCopy copy, Matrix rows, const float* points, Codes codes, 
 
 struct WalkPlan {
   int itopk_size, n_candidates, search_width;
+  int capacity;              // of a list; above itopk_size only with a margin
+  int most_width, widening;  // a step follows one more row for every `widening` in a grown list
   int fewest_allowed;
   int blocks, threads;  // for each query
   int visited_bits;
@@ -63,6 +65,7 @@ struct GraphSearch {
   const int* hidden;    // if any, one for each row of the queries' array
   const bool* allowed;  // if any, one for each vector
   Answers answers;
+  Margin margin;
 };
 
 // A query that reaches too few allowed rows gets kUnanswered.

@@ -73,6 +73,29 @@ void fill_lists(Quantiser quantiser, InvertedLists lists, const Codes* batches, 
 void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int first, Codes out,
                 Stream stream);
 
+// The square of each list's mean residual, among the points. It is kEmptyList for a list with no
+// rows, and infinite for one with under `fewest`, which says little of where neighbours are.
+constexpr float kEmptyList = -1;
+void measure_spreads(Quantiser quantiser, InvertedLists lists, int fewest, float* spreads,
+                     Stream stream);
+// The same marks, in a copy of `spreads`, by the rows that a mask allows.
+void mask_spreads(InvertedLists lists, int n_lists, const void* mask, int fewest,
+                  const float* spreads, float* out, Stream stream);
+
+// ---- Searches that suit their effort to the query -----------------------------------------------
+
+// The first three are those of gpuknn/_backends/protocol/margins.py. A deferred query has no answer
+// because its batch had no room left for it.
+enum class Verdict : int { sure, doubtful, declined, deferred };
+
+struct Margin {
+  float share;  // with 0, the effort is the same for all queries, and nothing is noted
+  bool notes_all;
+  // Zeros in pinned host memory, one for each row of the queries' array. A query that is not sure,
+  // or any with notes_all, gets 4 * effort + verdict.
+  int* notes;
+};
+
 // ---- Centres (kernels/coarse.cu) ----------------------------------------------------------------
 
 struct CoarsePlan {
@@ -94,7 +117,9 @@ struct FoldedSelect {
 };
 
 struct ListPlan {
-  int n_probes, n_candidates;
+  int least_probes, most_probes;  // of a query; they differ only with a margin
+  int n_probes;                   // that there are blocks or room for, on average
+  int n_candidates;
   int capacity;  // of a query's list of the rows within its threshold
   FoldedSelect probe, threshold, finish;
   CoarsePlan coarse;
@@ -122,6 +147,9 @@ struct ListSearch {
   Answers answers;
   const void* mask;  // if any, the rows that may be found: see mask_tiles
   int fewest_allowed;
+  Margin margin;
+  const float* spreads;  // with a margin
+  float blur;            // see Lists.attempt; with 0, no answer is doubtful
 };
 
 // A query gets kUnanswered if too many rows pass its threshold, and this if its lists hold too few.

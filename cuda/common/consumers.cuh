@@ -106,9 +106,8 @@ struct Lists {
   int* sizes;  // above the capacity if pairs were lost
   Entry<float>* entries;
   int queries, capacity;
-  TileMask mask;  // of the rows that may be listed
-  const Owner* owners = nullptr;
-  int owners_per_list = 1;
+  TileMask mask;                  // of the rows that may be listed
+  const Owner* owners = nullptr;  // if any, their numbers are those of the lists
 };
 
 // Appends the scores that pass their query's threshold to its list.
@@ -213,9 +212,8 @@ class AppendPassing {
       passes &= lists_.mask.from(position);
       const int passing = __popc(passes);
       const Owner owner = lists_.owners ? lists_.owners[query] : Owner{query, 0};
-      const int number = lists_.owners ? owner.number / lists_.owners_per_list : query;
-      int at = atomicAdd(lists_.sizes + number, passing);
-      Entry<float>* const list = lists_.entries + int64_t{number} * lists_.capacity;
+      int at = atomicAdd(lists_.sizes + owner.number, passing);
+      Entry<float>* const list = lists_.entries + int64_t{owner.number} * lists_.capacity;
       if (at + passing <= lists_.capacity) {
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) {

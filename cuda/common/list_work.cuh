@@ -15,6 +15,11 @@ constexpr int kSlotGroup = 16;  // a consumer warp's queries
 constexpr int kTileMinima = kRowTile / kGroup;
 constexpr int kTileWarps = kRowTile / kWarp;
 
+// A query's pairs. By tiles, the queries of a batch take theirs from one pool.
+struct alignas(8) PairRun {
+  int first, count;
+};
+
 // By tables: the cost of every probed row, a tile at a time, in the order in which blocks asked.
 struct TableWork {
   int* used;   // of each query's tiles
@@ -26,23 +31,25 @@ struct TableWork {
 // By tiles: each pair has a slot among those of its list, which are padded to whole groups.
 struct TileWork {
   int most_slots;
-  int* counts;          // of each list's pairs
+  int* counts;          // of each list's pairs, and then of all that have been asked for
   int* slots;           // of each pair; at first, within its list
   int* slot_starts;     // of each list, and the end
   int* item_starts[2];  // the same, for the sample and for the whole scan
   StoredItem* items[2];
   int* group_lists;
-  Owner* owners;
+  int* slot_queries;
+  Owner* owners;  // numbered by pair for the sample, and then by query
   char* packed;
   float* minima;  // of each pair's sample
   float4* kept;   // the scores behind them, if the plan keeps those
 };
 
 struct ListWork {
-  int n_queries;
+  int n_queries, n_pairs;
   float* points;
   QueryScale* scales;
   float* shrinks;
+  PairRun* runs;
   Entry<float>* probes;  // of each pair: the distance to the centre, and the list
   Lists passing;         // rows are named as tile * 256 + row in the tile
   void* spilled;
@@ -57,7 +64,11 @@ struct ListWork {
 
   ListWork(void* base, const Quantiser& quantiser, Matrix queries, const ListPlan& plan)
       : n_queries(queries.count) {
-    const size_t count = queries.count, pairs = count * plan.n_probes, n_lists = quantiser.n_lists;
+    const size_t count = queries.count, n_lists = quantiser.n_lists;
+    // However many probes the first query to ask wants, it gets them.
+    const size_t pairs =
+        plan.by_tiles ? (count - 1) * plan.n_probes + plan.most_probes : count * plan.most_probes;
+    n_pairs = static_cast<int>(pairs);
     const Space& space = quantiser.space;
     Carver carver(base);
     // The points are done with before the lists of passing rows fill.
@@ -65,6 +76,7 @@ struct ListWork {
     points = reinterpret_cast<float*>(passing.entries);
     scales = carver.take<QueryScale>(count);
     shrinks = carver.take<float>(count);
+    runs = carver.take<PairRun>(count);
     probes = carver.take<Entry<float>>(pairs);
     passing.sizes = carver.take<int>(count);
     passing.capacity = plan.capacity;
@@ -73,7 +85,7 @@ struct ListWork {
                                     spilled_bytes(count, plan.threshold.select, false),
                                     spilled_bytes(count, plan.finish.select, queries.is_double)}));
     tables.used = carver.take<int>(count);
-    tiles.counts = carver.take<int>(plan.by_tiles ? n_lists : 0);
+    tiles.counts = carver.take<int>(plan.by_tiles ? n_lists + 1 : 0);
     tiles.slots = carver.take<int>(plan.by_tiles ? pairs : 0);
 
     Carver early = carver;
@@ -91,10 +103,10 @@ struct ListWork {
       for (int*& starts : tiles.item_starts) starts = carver.take<int>(n_lists + 1);
       for (StoredItem*& items : tiles.items) items = carver.take<StoredItem>(plan.most_items);
       tiles.group_lists = carver.take<int>(slots / kSlotGroup);
+      tiles.slot_queries = carver.take<int>(slots);
       passing.owners = tiles.owners = carver.take<Owner>(slots);
       passing.thresholds = carver.take<float>(slots);
       tiles.packed = carver.take<char>(slots * Coding(quantiser).steps() * step_bytes(1));
-      passing.owners_per_list = plan.n_probes;
       tiles.minima = carver.take<float>(pairs * plan.sample_tiles * kTileMinima);
       tiles.kept = plan.keeps_sample ? carver.take<float4>(pairs * plan.sample_tiles * kRowTile / 4)
                                      : nullptr;
@@ -153,7 +165,10 @@ class QueryResidual {
   float factor_;
 };
 
-// kernels/list_tables.cu fills work.tables, and kernels/list_tiles.cu work.passing.
+// kernels/list_probes.cu fills work.runs, work.probes and work.shrinks; kernels/list_tables.cu
+// work.tables; and kernels/list_tiles.cu work.passing.
+void choose_probes(const ListSearch& job, const ListWork& work, const ListPlan& plan,
+                   Stream stream);
 void scan_by_tables(const ListSearch& job, const ListWork& work, const ListPlan& plan,
                     Stream stream);
 void scan_by_tiles(const ListSearch& job, const ListWork& work, const ListPlan& plan,

@@ -40,6 +40,30 @@ struct Walker {
   char* shared;
 };
 
+// What a query's costs stand for, which decides how far a margin reaches: see Graph.attempt.
+struct Gauge {
+  enum { squared, euclidean, product } kind;
+  // Of a squared distance, the cost of the query itself. Of a product, what a step of 1 towards the
+  // query takes off a cost.
+  float base;
+
+  __device__ float limit(float first, float kth, float share) const {
+    if (kind == euclidean) {
+      const float ratio = kth > 0 ? first / kth : 1;
+      return kth * sqrtf((ratio * ratio + 1 + share) / 2);
+    }
+    return first / 2 + kth / 2 + share / 2 * (kind == product ? base : fmaxf(kth - base, 0));
+  }
+};
+
+// The squared length of a query's point, for a whole warp.
+__device__ inline float squared_length(const Walker& walker) {
+  float sum = 0;
+  for (int i = threadIdx.x % kWarp; i < walker.job.copy.quantiser.space.columns; i += kWarp)
+    sum = fmaf(walker.point[i], walker.point[i], sum);
+  return team_sum(sum);
+}
+
 // The loop that the compressed copies share. `term` is one vector's part of a row's cost.
 template <CopyKind Kind>
 class TeamMeasure {
@@ -64,6 +88,12 @@ class TeamMeasure {
     prefetch_line(start + row_bytes_ - 1);
 #pragma unroll 1
     for (unsigned at = 0; at < row_bytes_; at += 128) prefetch_line(start + at);
+  }
+
+  // A whole warp calls this, here and below.
+  __device__ Gauge gauge(const Walker& walker) const {
+    if (!dot_) return {Gauge::squared, 0};
+    return {Gauge::product, walker.job.copy.quantiser.gain * sqrtf(squared_length(walker))};
   }
 
  protected:
@@ -173,6 +203,17 @@ class MeasureBytes : public TeamMeasure<CopyKind::int8> {
     }
   }
 
+  __device__ Gauge gauge(const Walker& walker) const {
+    float square = 0;
+    for (int i = threadIdx.x; i < 16 * vectors_; i += kWarp) {
+      const float byte = reinterpret_cast<const int8_t*>(query_)[i];
+      square = fmaf(byte, byte, square);
+    }
+    square = team_sum(square);
+    if (dot_) return {Gauge::product, walker.job.copy.quantiser.gain * sqrtf(square)};
+    return {Gauge::squared, -step_ * step_ * square / 2};
+  }
+
   template <class Take>
   __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {
     const auto term = [&](uint4 loaded, int vector) {
@@ -242,6 +283,12 @@ class MeasureRows {
   __device__ explicit MeasureRows(const Walker& walker) : walker_(walker) {}
 
   __device__ void prefetch(int row) const { Row<Real>(walker_.job.vectors, row).prefetch_start(); }
+
+  __device__ Gauge gauge(const Walker& walker) const {
+    const Metric metric = walker.job.copy.quantiser.space.metric;
+    if (metric == Metric::inner_product) return {Gauge::product, sqrtf(squared_length(walker))};
+    return {metric == Metric::cosine ? Gauge::squared : Gauge::euclidean, 0};
+  }
 
   template <class Take>
   __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {

@@ -102,6 +102,40 @@ __global__ __launch_bounds__(kRowTile) void read_kernel(Coding coding, InvertedL
   }
 }
 
+__device__ float marked(float spread, int size, int fewest) {
+  return size == 0 ? kEmptyList : size < fewest ? kInfinity<float> : spread;
+}
+
+// A block for each list. In double, the order of a list's rows does not show in the result.
+__global__ __launch_bounds__(kRowTile) void spread_kernel(Coding coding, InvertedLists lists,
+                                                          float gain, int fewest, float* spreads) {
+  double sum = 0, count = 0;
+  for (int tile = lists.first_tiles[blockIdx.x]; tile < lists.first_tiles[blockIdx.x + 1]; ++tile) {
+    const int start = lists.tile_starts[tile], height = lists.tile_starts[tile + 1] - start;
+    if (threadIdx.x >= height || lists.ids[start + threadIdx.x] < 0) continue;
+    const RowWords row{lists.words + int64_t{start} * coding.words + threadIdx.x, height, 0};
+    sum += sqrt(double{__uint_as_float(row[coding.words - 1])}), ++count;
+  }
+  sum = block_sum(sum), count = block_sum(count);
+  const double mean = sum / fmax(count, 1.0) / gain;
+  if (threadIdx.x == 0)
+    spreads[blockIdx.x] = marked(static_cast<float>(mean * mean), static_cast<int>(count), fewest);
+}
+
+// A warp for each list.
+__global__ void mask_kernel(InvertedLists lists, int n_lists, TileMask mask, int fewest,
+                            const float* spreads, float* out) {
+  const int64_t list = global_thread() / kWarp;
+  if (list >= n_lists) return;
+  int count = 0;
+  for (int tile = lists.first_tiles[list] + threadIdx.x % kWarp; tile < lists.first_tiles[list + 1];
+       tile += kWarp) {
+    count += mask.count_in(tile);
+  }
+  count = team_sum(count);
+  if (threadIdx.x % kWarp == 0) out[list] = marked(spreads[list], count, fewest);
+}
+
 }  // namespace
 
 int words_per_row(Quantiser quantiser) { return Coding(quantiser).words; }
@@ -126,6 +160,18 @@ void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int
                 Stream stream) {
   launch<read_kernel>({lists.n_tiles, kRowTile}, stream, Coding(quantiser), lists,
                       quantiser.n_lists, places, first, out);
+}
+
+void measure_spreads(Quantiser quantiser, InvertedLists lists, int fewest, float* spreads,
+                     Stream stream) {
+  launch<spread_kernel>({quantiser.n_lists, kRowTile}, stream, Coding(quantiser), lists,
+                        quantiser.gain, fewest, spreads);
+}
+
+void mask_spreads(InvertedLists lists, int n_lists, const void* mask, int fewest,
+                  const float* spreads, float* out, Stream stream) {
+  launch<mask_kernel>({ceil_div(n_lists, kThreads / kWarp), kThreads}, stream, lists, n_lists,
+                      TileMask(mask), fewest, spreads, out);
 }
 
 }  // namespace gpuknn

@@ -9,9 +9,13 @@
 // and, once that is full, further down only those of the rows whose hash is its own. They need not
 // talk to each other, so their answer is repeatable.
 //
+// With a margin, the list is longer than itopk_size by the rows within a limit. That only falls as
+// nearer rows are found, so a row that is dropped is never wanted again.
+//
 // The visited set is a cache: a row takes its slot from any other. Forgetting a row only costs
 // measuring it again, since it is then either in the list or not good enough for it.
 #include "common/hash.cuh"
+#include "common/notes.cuh"
 #include "common/select.cuh"
 #include "common/walked_copy.cuh"
 
@@ -20,15 +24,27 @@ namespace {
 
 constexpr int kMostThreads = 512;
 constexpr int kMostParents = kWarp;
-constexpr int kGaveUp = -2;     // as a block's first candidate
 constexpr int kCommonRows = 8;  // the first of a list, which all of a query's blocks follow
+
+// How a block's walk ended.
+struct alignas(8) Outcome {
+  int size;          // of its list
+  int n_candidates;  // none, if it had too few allowed rows in hand
+};
+
+// The most candidates that a block writes. With a margin they are all of its list, which grows just
+// where rounding is likely to misorder rows.
+__host__ __device__ int most_candidates(const WalkPlan& plan) {
+  return plan.capacity > plan.itopk_size ? plan.capacity : plan.n_candidates;
+}
 
 struct Workspace {
   float *points, *unrotated;
   QueryScale* scales;
   Output coarse;
   void* product;
-  Entry<float>* found;  // n_candidates for each block
+  Entry<float>* found;  // most_candidates for each block
+  Outcome* outcomes;
   size_t bytes;
 
   Workspace(void* base, const GraphSearch& job, const WalkPlan& plan) {
@@ -41,7 +57,8 @@ struct Workspace {
     coarse.stride = round_up(job.entry_points.count, 4);
     coarse.data = carver.take<float>(count * coarse.stride);
     product = carver.take<char>(measure_centres_bytes(space.columns, plan.coarse));
-    found = carver.take<Entry<float>>(count * plan.blocks * plan.n_candidates);
+    found = carver.take<Entry<float>>(count * plan.blocks * most_candidates(plan));
+    outcomes = carver.take<Outcome>(count * plan.blocks);
     bytes = carver.bytes();
   }
 };
@@ -52,11 +69,11 @@ struct Layout {
 
   Layout(const GraphSearch& job, const WalkPlan& plan) {
     const int columns = job.copy.quantiser.space.columns;
-    const int most_fresh = round_up(std::max(plan.search_width * job.edges.degree, kWarp), 4);
+    const int most_fresh = round_up(std::max(plan.most_width * job.edges.degree, kWarp), 4);
     lists = job.copy.kind == CopyKind::rows
                 ? 0
                 : round_up(job.copy.kind == CopyKind::int8 ? columns : 4 * columns, 16);
-    passing = lists + 2 * sizeof(Entry<float>) * plan.itopk_size;
+    passing = lists + 2 * sizeof(Entry<float>) * plan.capacity;
     fresh = passing + sizeof(Entry<float>) * most_fresh;
     visited = fresh + sizeof(int) * most_fresh;
     bytes = visited + (sizeof(int) << plan.visited_bits);
@@ -87,11 +104,12 @@ class Frontier {
  public:
   __device__ Frontier(const GraphSearch& job, const WalkPlan& plan, const Layout& layout,
                       int hidden)
-      : edges_(job.edges),
+      : job_(job),
+        edges_(job.edges),
         plan_(plan),
         hidden_(hidden),
         list_(reinterpret_cast<Entry<float>*>(dynamic_shared() + layout.lists)),
-        spare_(list_ + plan.itopk_size),
+        spare_(list_ + plan.capacity),
         passing_(reinterpret_cast<Entry<float>*>(dynamic_shared() + layout.passing)),
         fresh_(reinterpret_cast<int*>(dynamic_shared() + layout.fresh)),
         visited_(reinterpret_cast<int*>(dynamic_shared() + layout.visited)) {
@@ -102,7 +120,13 @@ class Frontier {
     __syncthreads();
   }
 
-  __device__ bool is_full() const { return size_ == plan_.itopk_size; }
+  __device__ bool is_full() const { return size_ >= plan_.itopk_size; }
+  __device__ bool may_grow() const { return plan_.capacity > plan_.itopk_size; }
+
+  __device__ static Gauge& gauge() {
+    __shared__ Gauge gauge;
+    return gauge;
+  }
 
   // Queues a row to be measured, unless it has been. Whole warps call this.
   template <class Measure>
@@ -118,7 +142,8 @@ class Frontier {
   template <class Measure>
   __device__ __forceinline__ void absorb(const Measure& measure, bool may_repeat) {
     __syncthreads();
-    const Entry<float> bound = is_full() ? list_[size_ - 1] : Entry<float>::last();
+    Entry<float> bound = is_full() ? list_[size_ - 1] : Entry<float>::last();
+    if (size_ < plan_.capacity && bound.value < limit_) bound = {limit_, -1};
     measure.measure(fresh_, counts().fresh, [&](int row, float cost) {
       const Entry<float> entry{fminf(cost, kLargest<float>), 2 * row};  // never NaN
       if (!(entry < bound)) return;
@@ -127,7 +152,9 @@ class Frontier {
       for (int i = 0; i < edges_.degree; i += kWarp) prefetch_line(line_of(row) + i);
     });
     __syncthreads();
-    merge(counts().passing, may_repeat);
+    const int count = counts().passing;
+    merge(count, may_repeat);
+    if (count > 0 && may_grow()) trim();
   }
 
   // Visits the neighbours of the first rows in the list that are still to be followed, and returns
@@ -155,28 +182,13 @@ class Frontier {
     return n_parents;
   }
 
-  __device__ void write(Entry<float>* out) const {
-    for (int i = threadIdx.x; i < plan_.n_candidates; i += blockDim.x) {
-      out[i] = i < size_ ? Entry<float>{list_[i].value, list_[i].row / 2} : Entry<float>::last();
-    }
-  }
-
-  // The same for the allowed rows. One warp calls this.
-  __device__ void write_allowed(Entry<float>* out, const bool* allowed) const {
-    int count = 0;
-    for (int first = 0; first < size_; first += kWarp) {
-      const Entry<float> entry = list_[min(first + int(threadIdx.x), size_ - 1)];
-      const bool kept = first + threadIdx.x < size_ && allowed[entry.row / 2];
-      const unsigned keeping = __ballot_sync(kAllLanes, kept);
-      const int place = count + __popc(keeping & ((1u << threadIdx.x) - 1));
-      if (kept && place < plan_.n_candidates) out[place] = {entry.value, entry.row / 2};
-      count += __popc(keeping);
-    }
-    for (int i = count + threadIdx.x; i < plan_.n_candidates; i += kWarp)
-      out[i] = Entry<float>::last();
-    __syncwarp();
-    if (threadIdx.x == 0 && is_full() && count < plan_.fewest_allowed)
-      out[0] = {-kInfinity<float>, kGaveUp};
+  // Writes the first of the allowed rows. One warp calls this.
+  __device__ Outcome write(Entry<float>* out) const {
+    const int most = most_candidates(plan_);
+    const int count = for_each_allowed(max(most, plan_.fewest_allowed), [&](int place, int i) {
+      if (place < most) out[place] = {list_[i].value, list_[i].row / 2};
+    });
+    return {size_, is_full() && count < plan_.fewest_allowed ? 0 : min(count, most)};
   }
 
  private:
@@ -198,19 +210,59 @@ class Frontier {
     return edges_.data + uint64_t{row} * static_cast<unsigned>(edges_.degree);
   }
 
+  // A warp calls body(place, i) for the allowed rows of the list, of which list_[i] is at `place`,
+  // until it has met at least `wanted`. Returns how many it met.
+  template <class Body>
+  __device__ int for_each_allowed(int wanted, Body body) const {
+    const int lane = threadIdx.x % kWarp;
+    int count = 0;
+    for (int i = lane; i - lane < size_ && count < wanted; i += kWarp) {
+      const bool kept = i < size_ && (!job_.allowed || job_.allowed[list_[i].row / 2]);
+      const unsigned keeping = __ballot_sync(kAllLanes, kept);
+      if (kept) body(count + __popc(keeping & ((1u << lane) - 1)), i);
+      count += __popc(keeping);
+    }
+    return count;
+  }
+
+  // Lowers the limit, and drops the rows past itopk_size that are no longer within it.
+  __device__ void trim() {
+    const int k = job_.answers.k;
+    int first = 0, kth = k - 1;
+    if (job_.allowed) {
+      first = kth = size_;
+      for_each_allowed(k, [&](int place, int i) {
+        if (place == 0) first = i;
+        if (place == k - 1) kth = i;
+      });
+      first = team_min(first), kth = team_min(kth);
+      __syncthreads();  // before rows are marked as followed
+    }
+    if (kth >= size_) return;
+    limit_ = gauge().limit(list_[first].value, list_[kth].value, job_.margin.share);
+    for (int low = max(plan_.itopk_size, kth + 1); low < size_;) {
+      const int middle = (low + size_) / 2;
+      list_[middle].value < limit_ ? low = middle + 1 : size_ = middle;
+    }
+  }
+
   __device__ void choose_parents(int share) {
     const int common = is_full() ? kCommonRows : size_;
+    const int width = min(plan_.search_width + max(size_ - plan_.itopk_size, 0) / plan_.widening,
+                          plan_.most_width);
+    // A margin that outgrows the list cannot be searched here, so the walk ends early.
+    const int end = size_ == plan_.capacity ? max(plan_.itopk_size, size_ / 4) : size_;
     int found = 0;
-    for (int first = 0; first < size_ && found < plan_.search_width; first += kWarp) {
-      const int i = first + threadIdx.x, row = i < size_ ? list_[i].row : 1;
+    for (int first = 0; first < end && found < width; first += kWarp) {
+      const int i = first + threadIdx.x, row = i < end ? list_[i].row : 1;
       const bool is_open =
           row % 2 == 0 && (i < common || (hash_of(row, 8) & (plan_.blocks - 1)) == share);
       const unsigned open = __ballot_sync(kAllLanes, is_open);
       const int place = found + __popc(open & ((1u << threadIdx.x) - 1));
-      if (is_open && place < plan_.search_width) parents()[place] = row / 2, list_[i].row = row + 1;
+      if (is_open && place < width) parents()[place] = row / 2, list_[i].row = row + 1;
       found += __popc(open);
     }
-    if (threadIdx.x == 0) counts() = {min(found, plan_.search_width), 0, 0, 0};
+    if (threadIdx.x == 0) counts() = {min(found, width), 0, 0, 0};
   }
 
   // Each entry finds its new place by counting those before it. Ends with a barrier.
@@ -234,7 +286,7 @@ class Frontier {
     __syncthreads();
     if (count == 0) return;
 
-    const int grown = min(size_ + count - counts().repeats, plan_.itopk_size);
+    const int grown = min(size_ + count - counts().repeats, plan_.capacity);
     for_each_counting(size_, [&](int i, bool valid, auto count_if) {
       const int place = i + count_if(count, [&](int j) { return places[j] <= i; });
       if (valid && place < grown) spare_[place] = list_[i];
@@ -250,9 +302,11 @@ class Frontier {
     __syncthreads();
   }
 
+  const GraphSearch& job_;
   const Edges& edges_;
   const WalkPlan& plan_;
   int hidden_, size_ = 0;
+  float limit_ = kInfinity<float>;
   Entry<float>*list_, *spare_, *passing_;
   int *fresh_, *visited_;
 };
@@ -295,6 +349,10 @@ __global__ __launch_bounds__(kMostThreads,
       job, static_cast<const float*>(work.coarse.data) + query * work.coarse.stride, hidden);
 
   Frontier frontier(job, plan, layout, hidden);
+  if (frontier.may_grow() && threadIdx.x < kWarp) {
+    const Gauge gauge = measure.gauge(walker);
+    if (threadIdx.x == 0) frontier.gauge() = gauge;
+  }
   frontier.visit(entry >= 0, entry, measure);
   for (int n_parents = 1, next_entry = 0;;) {
     frontier.absorb(measure, n_parents > 1);
@@ -306,9 +364,9 @@ __global__ __launch_bounds__(kMostThreads,
     if (threadIdx.x < kWarp) frontier.visit(i == next_entry + threadIdx.x, job.entries[i], measure);
     next_entry += kWarp;
   }
-  Entry<float>* const out = work.found + int64_t{blockIdx.x} * plan.n_candidates;
-  if (!job.allowed) return frontier.write(out);
-  if (threadIdx.x < kWarp) frontier.write_allowed(out, job.allowed);
+  if (threadIdx.x >= kWarp) return;
+  const Outcome outcome = frontier.write(work.found + int64_t{blockIdx.x} * most_candidates(plan));
+  if (threadIdx.x == 0) work.outcomes[blockIdx.x] = outcome;
 }
 
 // Moves the first `most` distinct entries of a sorted run to its start, and returns how many.
@@ -335,17 +393,32 @@ __device__ int first_distinct(Entry<Real>* entries, int count, int most) {
 
 template <class Real>
 __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
-    GraphSearch job, WalkPlan plan, const Entry<float>* found, Status* status) {
+    GraphSearch job, WalkPlan plan, Workspace work, Status* status) {
   auto* const candidates = reinterpret_cast<Entry<Real>*>(dynamic_shared());
-  const int count = plan.blocks * plan.n_candidates, number = row_number(job.queries, blockIdx.x);
-  found += int64_t{blockIdx.x} * count;
-  for (int i = threadIdx.x; i < count; i += blockDim.x)
-    candidates[i] = {found[i].value, found[i].row};
+  const int number = row_number(job.queries, blockIdx.x), lane = threadIdx.x % kWarp;
+  const int64_t first_block = int64_t{blockIdx.x} * plan.blocks;
+  // Lane i of every warp has the outcome of the query's block i.
+  const Outcome outcome = work.outcomes[first_block + min(lane, plan.blocks - 1)];
+  const int end = running_sum(lane < plan.blocks ? outcome.n_candidates : 0);
+  for (int block = threadIdx.x / kWarp; block < plan.blocks; block += blockDim.x / kWarp) {
+    const Entry<float>* const found = work.found + (first_block + block) * most_candidates(plan);
+    const int own = __shfl_sync(kAllLanes, outcome.n_candidates, block);
+    const int start = __shfl_sync(kAllLanes, end, block) - own;
+    for (int i = lane; i < own; i += kWarp) candidates[start + i] = {found[i].value, found[i].row};
+  }
+  const int count = __shfl_sync(kAllLanes, end, kWarp - 1), longest = team_max(outcome.size);
+  const int fewest = team_min(outcome.n_candidates), most = team_max(outcome.n_candidates);
   __syncthreads();
   if (plan.blocks > 1) block_sort(candidates, count, count);
-  const int size = first_distinct(candidates, count, plan.n_candidates);
-  if (size < job.answers.k || candidates[0].row == kGaveUp)
-    return leave_unanswered(job.answers, number, status);
+  const int size = first_distinct(candidates, count, max(most, plan.n_candidates));
+
+  const bool has_answer = size >= job.answers.k && fewest > 0;
+  if (job.margin.share > 0 && threadIdx.x == 0) {
+    const bool is_outgrown = longest == plan.capacity && longest < job.edges.count;
+    note(job.margin, number, longest,
+         has_answer && is_outgrown ? Verdict::doubtful : Verdict::sure);
+  }
+  if (!has_answer) return leave_unanswered(job.answers, number, status);
   measure_entries(candidates, size, job.copy.quantiser.space.metric, Row<Real>(job.queries, number),
                   job.vectors);
   sort_distinct(candidates, size);
@@ -389,8 +462,8 @@ void search_graph(GraphSearch job, WalkPlan plan, void* workspace, Status* statu
         break;
     }
     const Grid grid{count, plan.finish_threads,
-                    sizeof(Entry<Real>) * plan.blocks * plan.n_candidates};
-    launch<finish_kernel<Real>>(grid, stream, job, plan, work.found, status);
+                    sizeof(Entry<Real>) * plan.blocks * most_candidates(plan)};
+    launch<finish_kernel<Real>>(grid, stream, job, plan, work, status);
   });
 }
 

@@ -8,54 +8,12 @@
 //
 // The threshold only affects speed: the candidates are the first by (estimate, row) in any case.
 #include "common/list_work.cuh"
+#include "common/notes.cuh"
 
 namespace gpuknn {
 namespace {
 
 constexpr int kMostThreads = 512;
-
-// `first` is the query that work.coarse begins with.
-__global__ __launch_bounds__(kMostThreads, 2) void probe_kernel(Quantiser quantiser, ListWork work,
-                                                                int first, int n_probes,
-                                                                FoldedSelect plan, bool by_tiles) {
-  follow_earlier_kernel();
-  const int query = first + blockIdx.x;
-  const float* const distances = work.coarse + int64_t{blockIdx.x} * work.coarse_stride;
-  const auto distance = [&](int list) {
-    return fminf(distances[list], kLargest<float>);
-  };  // never NaN
-  Best<float> best(n_probes, plan.select, work.spilled);
-  if (quantiser.n_lists > plan.folds) best.bound_by_folds(plan.folds, quantiser.n_lists, distance);
-  best.offer_few(quantiser.n_lists, [&](int list) { return Entry<float>{distance(list), list}; });
-  best.settle();
-  for (int i = threadIdx.x; i < n_probes; i += blockDim.x) {
-    const int64_t pair = int64_t{query} * n_probes + i;
-    work.probes[pair] = best.entries()[i];
-    if (by_tiles) work.tiles.slots[pair] = atomicAdd(work.tiles.counts + best.entries()[i].row, 1);
-  }
-  if (threadIdx.x != 0) return;
-  const bool dot = quantiser.space.metric == Metric::inner_product;
-  const float reach =
-      quantiser.gain * sqrtf(dot ? 4.f * quantiser.space.width : best.bound().value);
-  // Under inner product no norm is multiplied by the shrink, so it may enlarge as well.
-  work.shrinks[query] =
-      dot || reach > 0x1p14f ? ldexpf(1, 13 - ilogbf(fminf(reach, kLargest<float>))) : 1;
-  work.passing.sizes[query] = work.tables.used[query] = 0;
-}
-
-void choose_probes(const Quantiser& quantiser, const ListWork& work, const ListPlan& plan,
-                   Stream stream) {
-  const Space& space = quantiser.space;
-  const Matrix centres{quantiser.centres, space.columns, false, 0, quantiser.n_lists};
-  if (plan.by_tiles) fill_bytes(work.tiles.counts, 0, sizeof(int) * centres.count, stream);
-  for (int first = 0; first < work.n_queries; first += work.coarse_batch) {
-    const int count = std::min(work.coarse_batch, work.n_queries - first);
-    measure_centres({work.points, space.columns, false, first, count}, centres, space.metric,
-                    {work.coarse, work.coarse_stride}, plan.coarse, work.product, stream);
-    launch<probe_kernel>(early(select_grid<float>(count, plan.probe.select)), stream, quantiser,
-                         work, first, plan.n_probes, plan.probe, plan.by_tiles);
-  }
-}
 
 // Lists the rows that the tables found within a bound taken from their minima.
 template <class Real>
@@ -102,11 +60,55 @@ __device__ Real estimated_distance(const ListSearch& job, const ListWork& work,
                      query.has_no_direction());
 }
 
+// The variance of value_at(0) to value_at(count - 1), in units of `unit`, for a whole warp.
+template <class Real, class ValueAt>
+__device__ float variance_of(int count, Real unit, ValueAt value_at) {
+  const Real origin = value_at(0);
+  float sum = 0, squares = 0;
+  for (int i = threadIdx.x; i < count; i += kWarp) {
+    const float value = static_cast<float>((value_at(i) - origin) / unit);
+    sum += value, squares += value * value;
+  }
+  const float mean = team_sum(sum) / count;
+  return team_sum(squares) / count - mean * mean;
+}
+
+// Judges whether the codes told a query's candidates apart: see Lists.attempt. The first warp calls
+// both methods, before and after the candidates are measured.
+template <class Real>
+class BlurJudge {
+ public:
+  __device__ void see_estimates(const ListSearch& job, const ListWork& work, const Row<Real>& query,
+                                const Entry<Real>* candidates, int count) {
+    const auto estimate = [&](int i) {
+      return estimated_distance(job, work, query, candidates[i].value);
+    };
+    const Real last = estimate(count - 1);
+    unit_ = fmax(fabs(last), std::numeric_limits<Real>::min());
+    gap_ = static_cast<float>((last - estimate(job.answers.k - 1)) / unit_);
+    variance_ = variance_of(count, unit_, estimate);
+  }
+
+  __device__ bool is_blurred(float blur, const Entry<Real>* candidates, int count) const {
+    const float all = variance_of(count, unit_, [&](int i) { return candidates[i].value; });
+    const float noise = all - variance_;
+    return 4 * noise > all && gap_ * gap_ < blur * blur * noise;
+  }
+
+ private:
+  Real unit_;
+  float gap_, variance_;
+};
+
 template <class Real>
 __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
     ListSearch job, ListWork work, ListPlan plan, Status* status) {
   follow_earlier_kernel();
-  const int number = row_number(job.queries, blockIdx.x);
+  const int number = row_number(job.queries, blockIdx.x), n_probes = work.runs[blockIdx.x].count;
+  if (n_probes == 0) {  // Its note says why. The host must find no mark here.
+    if (threadIdx.x == 0) job.answers.indices[int64_t{number} * job.answers.k] = -1;
+    return;
+  }
   Entry<float>* const list = work.passing.entries + int64_t{blockIdx.x} * plan.capacity;
   Best<Real> best(plan.n_candidates, plan.finish.select, work.spilled);
   const int size =
@@ -129,7 +131,18 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
   const Row<Real> query(job.queries, number);
   Entry<Real>* const candidates = best.entries();
   if (job.vectors.data) {
+    // With fewer candidates than were wanted, every probed row is one.
+    const bool judges = job.blur > 0 && best.size() == plan.n_candidates;
+    BlurJudge<Real> judge;
+    if (judges && threadIdx.x < kWarp)
+      judge.see_estimates(job, work, query, candidates, best.size());
+    __syncthreads();
     measure_entries(candidates, best.size(), job.quantiser.space.metric, query, job.vectors);
+    if (judges && threadIdx.x < kWarp && judge.is_blurred(job.blur, candidates, best.size()) &&
+        threadIdx.x == 0) {
+      note(job.margin, number, n_probes, Verdict::doubtful);
+    }
+    __syncthreads();
   } else {
     for (int i = threadIdx.x; i < best.size(); i += blockDim.x) {
       candidates[i].value = estimated_distance(job, work, query, candidates[i].value);
@@ -141,11 +154,12 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
 }
 
 // A warp for each query counts the allowed rows of its lists.
-__global__ __launch_bounds__(kWarp) void allowed_kernel(ListSearch job, ListWork work, int n_probes,
+__global__ __launch_bounds__(kWarp) void allowed_kernel(ListSearch job, ListWork work,
                                                         Status* status) {
+  const PairRun run = work.runs[blockIdx.x];
   int count = 0;
-  for (int i = threadIdx.x; i < n_probes; i += kWarp) {
-    const int list = work.probes[int64_t{blockIdx.x} * n_probes + i].row;
+  for (int i = threadIdx.x; i < run.count; i += kWarp) {
+    const int list = work.probes[run.first + i].row;
     for (int tile = job.lists.first_tiles[list]; tile < job.lists.first_tiles[list + 1]; ++tile)
       count += work.passing.mask.count_in(tile);
   }
@@ -164,15 +178,15 @@ void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status
   work.passing.mask = job.mask;
   project(job.quantiser.space, job.queries, work.points, work.unrotated, work.scales, status,
           stream);
-  choose_probes(job.quantiser, work, plan, stream);
+  choose_probes(job, work, plan, stream);
   (plan.by_tiles ? scan_by_tiles : scan_by_tables)(job, work, plan, stream);
   with_real(job.queries.is_double, [&](auto real) {
     using Real = decltype(real);
     launch<finish_kernel<Real>>(early(select_grid<Real>(job.queries.count, plan.finish.select)),
                                 stream, job, work, plan, status);
   });
-  if (job.mask && job.fewest_allowed > 0 && plan.n_probes < job.quantiser.n_lists)
-    launch<allowed_kernel>({job.queries.count, kWarp}, stream, job, work, plan.n_probes, status);
+  if (job.mask && job.fewest_allowed > 0 && plan.least_probes < job.quantiser.n_lists)
+    launch<allowed_kernel>({job.queries.count, kWarp}, stream, job, work, status);
 }
 
 }  // namespace gpuknn

@@ -1,6 +1,6 @@
 // Scans lists for a few queries, by lookup tables.
 //
-// A block takes one pair and up to four tiles of its list, with a thread for each row. It builds
+// A block takes a pair and up to four tiles of its list, with a thread for each row. It builds
 // the table of v.codeword for 32 parts at a time in shared memory, so the table is the same size
 // for any index, and sums in float. For flat lists, the table is v itself.
 #include "common/list_work.cuh"
@@ -98,14 +98,11 @@ __device__ float flat_product(int columns, const QueryResidual& residual, const 
   return sum;
 }
 
-__global__ __launch_bounds__(kMostThreads) void table_kernel(Quantiser quantiser, Coding coding,
-                                                             InvertedLists lists, ListWork work,
-                                                             ListPlan plan) {
-  follow_earlier_kernel();
+__device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Coding& coding,
+                                           const InvertedLists& lists, const ListWork& work,
+                                           const ListPlan& plan, int query, Entry<float> probe) {
   __shared__ __align__(16) float table[kTableSize];
   __shared__ int place;
-  const int pair = blockIdx.x / plan.pieces, query = pair / plan.n_probes;
-  const Entry<float> probe = work.probes[pair];
   const int first_tile = lists.first_tiles[probe.row] + blockIdx.x % plan.pieces * plan.block_tiles;
   const int n_tiles = min(plan.block_tiles, lists.first_tiles[probe.row + 1] - first_tile);
   if (n_tiles <= 0) return;
@@ -134,6 +131,19 @@ __global__ __launch_bounds__(kMostThreads) void table_kernel(Quantiser quantiser
   work.tables.costs[at * kRowTile + threadIdx.x] = cost;
   if (threadIdx.x % kWarp == 0) work.tables.minima[at * kTileWarps + threadIdx.x / kWarp] = lowest;
   if (threadIdx.x % kRowTile == 0) work.tables.tiles[at + mine] = tile;
+}
+
+// A query with more than n_probes gives its blocks several pairs each.
+__global__ __launch_bounds__(kMostThreads) void table_kernel(Quantiser quantiser, Coding coding,
+                                                             InvertedLists lists, ListWork work,
+                                                             ListPlan plan) {
+  follow_earlier_kernel();
+  const int pair = blockIdx.x / plan.pieces, query = pair / plan.n_probes;
+  const int count = work.runs[query].count;
+  for (int i = pair % plan.n_probes; i < count; i += plan.n_probes) {
+    scan_piece(quantiser, coding, lists, work, plan, query,
+               work.probes[query * plan.most_probes + i]);
+  }
 }
 
 }  // namespace

@@ -64,17 +64,21 @@ __global__ __launch_bounds__(kScanThreads) void starts_kernel(InvertedLists list
   }
 }
 
-// A thread for each pair, and a warp for each list.
+// A warp for each query, and for each list.
 __global__ __launch_bounds__(kThreads) void assign_kernel(InvertedLists lists, int n_lists,
                                                           ListWork all, ListPlan plan) {
   const TileWork& work = all.tiles;
-  if (const int64_t pair = global_thread(); pair < int64_t{all.n_queries} * plan.n_probes) {
-    const int slot = work.slots[pair] += work.slot_starts[all.probes[pair].row];
-    work.owners[slot].number = static_cast<int>(pair);
+  const int lane = threadIdx.x % kWarp;
+  if (const int64_t query = global_thread() / kWarp; query < all.n_queries) {
+    const PairRun run = all.runs[query];
+    for (int pair = run.first + lane; pair < run.first + run.count; pair += kWarp) {
+      const int slot = work.slots[pair] += work.slot_starts[all.probes[pair].row];
+      work.owners[slot].number = pair, work.slot_queries[slot] = static_cast<int>(query);
+    }
   }
   const int64_t list = global_thread() / kWarp;
   if (list >= n_lists) return;
-  const int lane = threadIdx.x % kWarp, first_slot = work.slot_starts[list];
+  const int first_slot = work.slot_starts[list];
 #pragma unroll
   for (int pass = 0; pass < 2; ++pass) {
     const Cut cut(lists, work, plan, list, pass);
@@ -97,7 +101,7 @@ __global__ __launch_bounds__(kThreads) void assign_kernel(InvertedLists lists, i
 // A warp takes eight slots, four chunks at a time, so that it reads and writes whole cache lines.
 __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Coding coding,
                                                         InvertedLists lists, ListWork all,
-                                                        int n_probes, int sample_tiles) {
+                                                        int sample_tiles) {
   const TileWork& work = all.tiles;
   const int64_t slot = global_thread() / kWarp * 8 + threadIdx.x % 8;
   if (slot >= work.slot_starts[quantiser.n_lists]) return;
@@ -107,7 +111,7 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Cod
   uint4* const out = reinterpret_cast<uint4*>(work.packed) +
                      (slot - rank % kQueryTile) * 2 * coding.steps() + rank % kQueryTile;
   const int pair = rank < count ? work.owners[slot].number : -1;
-  const QueryResidual residual(quantiser, all, max(pair, 0) / n_probes, list);
+  const QueryResidual residual(quantiser, all, rank < count ? work.slot_queries[slot] : 0, list);
 
   float offset = 0;
 #pragma unroll 4
@@ -146,32 +150,31 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Cod
 
 // Starts a query's list with the rows of its kept sample that are within the threshold.
 __device__ void list_sample(const InvertedLists& lists, const ListWork& all, const ListPlan& plan,
-                            float threshold) {
+                            PairRun run, float threshold) {
   __shared__ int size;
   const int each = plan.sample_tiles * kTileMinima;
-  const int64_t first_pair = int64_t{blockIdx.x} * plan.n_probes;
+  const int64_t first_pair = run.first;
   Entry<float>* const list = all.passing.entries + int64_t{blockIdx.x} * plan.capacity;
   if (threadIdx.x == 0) size = 0;
   __syncthreads();
-  for_each_within(
-      all.tiles.minima + first_pair * each, plan.n_probes * each, threshold, [&](int i) {
-        const int64_t pair = first_pair + i / each;
-        const auto* const kept = reinterpret_cast<const Vector<float>*>(all.tiles.kept) +
-                                 StoreMinima::kept_scores(first_pair * each + i);
-        const Vector<float> scores[2] = {kept[0], kept[4]};
-        const float offset = all.tiles.owners[all.tiles.slots[pair]].offset;
-        const int first = lists.first_tiles[all.probes[pair].row];
-        const int tile = first + (i / kTileMinima + plan.sample_tiles - first % plan.sample_tiles) %
-                                     plan.sample_tiles;
-        const uint32_t allowed = all.passing.mask.from(tile * kRowTile + StoreMinima::row_of(i, 0));
+  for_each_within(all.tiles.minima + first_pair * each, run.count * each, threshold, [&](int i) {
+    const int64_t pair = first_pair + i / each;
+    const auto* const kept = reinterpret_cast<const Vector<float>*>(all.tiles.kept) +
+                             StoreMinima::kept_scores(first_pair * each + i);
+    const Vector<float> scores[2] = {kept[0], kept[4]};
+    const float offset = all.tiles.owners[all.tiles.slots[pair]].offset;
+    const int first = lists.first_tiles[all.probes[pair].row];
+    const int tile = first + (i / kTileMinima + plan.sample_tiles - first % plan.sample_tiles) %
+                                 plan.sample_tiles;
+    const uint32_t allowed = all.passing.mask.from(tile * kRowTile + StoreMinima::row_of(i, 0));
 #pragma unroll
-        for (int j = 0; j < kGroup; ++j) {
-          const float cost = scores[j / 4].at[j % 4] + offset;
-          if (!(cost <= threshold && allowed >> j & 1)) continue;
-          const int at = atomicAdd(&size, 1);
-          if (at < plan.capacity) list[at] = {cost, tile * kRowTile + StoreMinima::row_of(i, j)};
-        }
-      });
+    for (int j = 0; j < kGroup; ++j) {
+      const float cost = scores[j / 4].at[j % 4] + offset;
+      if (!(cost <= threshold && allowed >> j & 1)) continue;
+      const int at = atomicAdd(&size, 1);
+      if (at < plan.capacity) list[at] = {cost, tile * kRowTile + StoreMinima::row_of(i, j)};
+    }
+  });
   __syncthreads();
   if (threadIdx.x == 0) all.passing.sizes[blockIdx.x] = size;
 }
@@ -180,18 +183,21 @@ __global__ __launch_bounds__(kMostSelectThreads, 2) void threshold_kernel(Invert
                                                                           ListWork all,
                                                                           ListPlan plan) {
   const TileWork& work = all.tiles;
-  const int* const slots = work.slots + int64_t{blockIdx.x} * plan.n_probes;
-  const int count = plan.n_probes * plan.sample_tiles * kTileMinima;
-  const float* const minima = work.minima + int64_t{blockIdx.x} * count;
+  const PairRun run = all.runs[blockIdx.x];
+  if (run.count == 0) return;
+  const int* const slots = work.slots + run.first;
+  const int each = plan.sample_tiles * kTileMinima, count = run.count * each;
+  const float* const minima = work.minima + int64_t{run.first} * each;
   Best<float> best(plan.n_candidates, plan.threshold.select, all.spilled);
   best.bound_by_folds(plan.threshold.folds, count, [&](int i) { return minima[i]; });
   const float threshold = fminf(best.bound().value, kLargest<float>);
-  if (plan.keeps_sample) list_sample(lists, all, plan, threshold);
-  for (int i = threadIdx.x; i < plan.n_probes; i += blockDim.x) {
+  if (plan.keeps_sample) list_sample(lists, all, plan, run, threshold);
+  for (int i = threadIdx.x; i < run.count; i += blockDim.x) {
     // Every cost that rounds to the threshold must pass, and no padding row.
     const float offset = work.owners[slots[i]].offset,
                 margin = (fabsf(threshold) + fabsf(offset)) * 0x1p-21f;
     all.passing.thresholds[slots[i]] = fminf(threshold - offset + margin, kLargest<float>);
+    work.owners[slots[i]].number = blockIdx.x;
   }
 }
 
@@ -203,12 +209,11 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
   const Coding coding(job.quantiser);
   const int n_lists = job.quantiser.n_lists;
   launch<starts_kernel>({3, kScanThreads}, stream, job.lists, n_lists, work, plan);
-  const int64_t threads =
-      std::max(int64_t{all.n_queries} * plan.n_probes, int64_t{n_lists} * kWarp);
-  launch<assign_kernel>({ceil_div(threads, kThreads), kThreads}, stream, job.lists, n_lists, all,
-                        plan);
+  const int warps = std::max(all.n_queries, n_lists);
+  launch<assign_kernel>({ceil_div(warps, kThreads / kWarp), kThreads}, stream, job.lists, n_lists,
+                        all, plan);
   launch<pack_kernel>({ceil_div(work.most_slots, kThreads / 4), kThreads}, stream, job.quantiser,
-                      coding, job.lists, all, plan.n_probes, plan.sample_tiles);
+                      coding, job.lists, all, plan.sample_tiles);
 
   const auto source = [&](int pass) {
     return ListSource{work.packed,

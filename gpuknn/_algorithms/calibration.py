@@ -1,10 +1,14 @@
-"""Finds the cheapest search settings that reach a recall, for any index and any k."""
+"""Finds the cheapest search settings that reach a recall, for any index and any k.
+
+The queries are of several kinds. Kind 0, which is expected to be asked, must reach the target, and
+each of the others must come near it.
+"""
 
 from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,14 +19,23 @@ Setting: TypeAlias = dict[str, int]
 """A value for each knob, by its name."""
 Schedule: TypeAlias = dict[int, Setting]
 """The settings that were found for a few values of k, which ascend. It is pickled as it is."""
+Measure: TypeAlias = Callable[[int, Setting, np.ndarray], np.ndarray]
+"""Gives the recalls, for some k and at some setting, of the queries at some places."""
 
-_SHORTFALL = 0.01
-"""How far below the target the recall of other queries may be."""
-_STANDARD_ERRORS = 3.0
+MARGIN = "margin"
+"""The knob of a `Margin`'s share, in units of `MARGIN_UNIT`."""
+MARGIN_UNIT = 1e-3
+USUAL = "usual"
+"""Beside the knobs, a setting with a margin has the effort that queries of kind 0 took with it."""
+
+_SHORTFALL, _STANDARD_ERRORS = 0.01, 3.0
+"""How far below the target the recall of further queries of kind 0 may be, and how surely."""
+_UNLIKE_SHORTFALL, _UNLIKE_STANDARD_ERRORS = 0.02, 2.5
 _NEAR_BEST = 0.003
 """If the target is out of reach, the last of the recall is not worth probing everything for."""
-_RESOLUTION = 1.05
 _MOST_EXTRA_K = 1000
+_MARGIN_POWER = 0.35
+"""Effort grows about as the cube of a margin."""
 
 
 class Knob(NamedTuple):
@@ -34,54 +47,78 @@ class Knob(NamedTuple):
     """The time that one more takes, in any unit that the knobs share."""
     generous: bool = False
     """Whether to go twice as far above ``least`` as the target needs, and save on other knobs."""
+    resolution: float = 1.05
+    """The factor within which its value is found."""
+    for_kinds: tuple[int, ...] = ()
+    """If any, it stays least until the other knobs have been set for all the other kinds."""
 
 
-class _Recall(NamedTuple):
-    mean: float
-    assured: float
-    """The highest target that other queries can be trusted to meet."""
+def margin_knob(cost: float) -> Knob:
+    """Return the knob `MARGIN`. At its end, any query is searched exhaustively."""
+    return Knob(20, 20 << 16, cost, resolution=1.02)
 
 
-def plan_queries(k: int, most_k: int, n_queries: int) -> dict[int, int]:
-    """Return the values of k to measure, the given one first, and how many queries each takes."""
+class Calibration(NamedTuple):
+    """The settings, and what they give for the first k."""
+
+    schedule: Schedule
+    recall: float
+    """Of the queries of kind 0."""
+    reached: bool
+    """Whether every kind has the recall that it should."""
+
+
+def plan_queries(k: int, most_k: int) -> dict[int, int]:
+    """Return the values of k to measure, the given one first, and the queries of kind 0 for each."""
     larger = {min(factor * k, _MOST_EXTRA_K, most_k) for factor in (10, 100)}
     counts = {k: min(max(200_000 // k, 250), 10_000)}
     for other in sorted({1} | {other for other in larger if other > k}):
         counts.setdefault(other, min(max(20_000 // other, 200), 1000))
-    return {level: min(count, n_queries) for level, count in counts.items()}
+    return counts
 
 
 def calibrate(
-    levels: Iterable[int],
+    kinds: Mapping[int, np.ndarray],
     knobs_for: Callable[[int], Mapping[str, Knob]],
-    measure: Callable[[int, Setting], np.ndarray],
+    measure: Measure,
     target: float,
-) -> tuple[Schedule, float]:
-    """Return a setting for each k of ``levels``, and the recall at the first of them.
+) -> Calibration:
+    """Find a setting for each k of ``kinds``, which has the kind of each of its queries.
 
-    ``measure`` gives each query's recall. Where the target is out of reach, the setting comes close
-    to the best recall that there is. The later levels, which have fewer queries to go by, never
-    take less than the first or than a smaller one.
+    Where the target is out of reach, the setting comes close to the best recall that there is. The
+    later levels, which have fewer queries to go by, never take less than the first or than a
+    smaller one.
     """
     schedule: Schedule = {}
-    recalls = []
-    for k in track(list(levels), "calibrating", may_end_early=True):
+    outcomes = []
+    for k in track(list(kinds), "calibrating", may_end_early=True):
         knobs = dict(knobs_for(k))
         if schedule:
             start = schedule[max((level for level in schedule if level < k), default=min(schedule))]
             for name, knob in knobs.items():
                 knobs[name] = knob._replace(least=min(max(start[name], knob.least), knob.most))
-        trials = _Trials(k, knobs, measure)
+        trials = _Trials(k, kinds[k], knobs, measure)
         schedule[k] = trials.cheapest(target)
-        recalls.append(trials.recall(schedule[k]).mean)
-    return dict(sorted(schedule.items())), recalls[0]
+        outcomes.append(trials.recall(schedule[k]))
+    mean, _, hoped = outcomes[0]
+    return Calibration(dict(sorted(schedule.items())), mean[0], bool((hoped >= target).all()))
+
+
+def highest_target(recalls: np.ndarray, kinds: np.ndarray) -> float:
+    """Return the highest target that queries with these recalls can be said to meet."""
+    return float(_summary(recalls, kinds).hoped.min())
+
+
+def widened(name: str, value: int, factor: float) -> float:
+    """Return the value of a knob that takes this many times the effort."""
+    return float(value * (factor**_MARGIN_POWER if name == MARGIN else factor))
 
 
 def setting_at(schedule: Schedule, k: int) -> Setting:
     """Return the setting for any k. Its values may be past their knobs' ends.
 
-    On logarithmic axes a knob's curve bends upwards towards a slope of 1, so a chord lies above it,
-    and so does that slope beyond the last point.
+    On logarithmic axes a knob's curve bends upwards towards the slope at which effort grows as k,
+    so a chord lies above it, and so does that slope beyond the last point.
     """
     if k in schedule or not schedule:
         return schedule.get(k, {})
@@ -89,7 +126,10 @@ def setting_at(schedule: Schedule, k: int) -> Setting:
     place = bisect.bisect(levels, k)
     below = levels[place - 1]
     if place == len(levels):
-        return {name: -(-value * k // below) for name, value in schedule[below].items()}
+        return {
+            name: math.ceil(widened(name, value, k / below))
+            for name, value in schedule[below].items()
+        }
     above = schedule[levels[place]]
     share = math.log(k / below) / math.log(levels[place] / below)
     return {
@@ -98,65 +138,106 @@ def setting_at(schedule: Schedule, k: int) -> Setting:
     }
 
 
+class _Recall(NamedTuple):
+    """Each has a figure for every kind of query."""
+
+    mean: list[float]
+    assured: np.ndarray
+    """The highest target that further queries can be trusted to meet."""
+    hoped: np.ndarray
+    """The same, with no allowance for chance."""
+
+
+def _summary(recalls: np.ndarray, kinds: np.ndarray) -> _Recall:
+    counts = np.bincount(kinds)
+    mean = np.bincount(kinds, recalls) / counts
+    error = np.sqrt(np.bincount(kinds, np.square(recalls - mean[kinds]))) / counts
+    assured = mean + np.maximum(_UNLIKE_SHORTFALL - _UNLIKE_STANDARD_ERRORS * error, 0)
+    assured[0] = mean[0] + min(_SHORTFALL - _STANDARD_ERRORS * error[0], 0)
+    return _Recall(mean.tolist(), assured, mean + _UNLIKE_SHORTFALL * (np.arange(len(mean)) > 0))
+
+
 class _Trials:
     """The settings that have been tried for one k."""
 
     def __init__(
-        self, k: int, knobs: Mapping[str, Knob], measure: Callable[[int, Setting], np.ndarray]
+        self, k: int, kinds: np.ndarray, knobs: Mapping[str, Knob], measure: Measure
     ) -> None:
-        self._k, self._knobs, self._measure = k, knobs, measure
-        self._recalls: dict[tuple[int, ...], _Recall] = {}
+        self._k, self._kinds, self._knobs, self._measure = k, kinds, knobs, measure
+        self._tried: dict[tuple[int, ...], tuple[np.ndarray, _Recall]] = {}
 
     def recall(self, setting: Setting) -> _Recall:
+        """A query is not asked again if a lower and a higher setting gave it the same recall."""
         key = tuple(setting.values())
-        if key not in self._recalls:
-            recalls = self._measure(self._k, setting)
-            mean, error = float(recalls.mean()), float(recalls.std()) / math.sqrt(len(recalls))
-            assured = min(mean, mean + _SHORTFALL - _STANDARD_ERRORS * error)
-            self._recalls[key] = _Recall(mean, assured)
-        return self._recalls[key]
+        if key not in self._tried:
+            low, high = np.full(len(self._kinds), -1.0), np.ones(len(self._kinds))
+            for other, (recalls, _) in self._tried.items():
+                if all(theirs <= ours for theirs, ours in zip(other, key, strict=True)):
+                    np.maximum(low, recalls, out=low)
+                elif all(theirs >= ours for theirs, ours in zip(other, key, strict=True)):
+                    np.minimum(high, recalls, out=high)
+            if len(places := np.flatnonzero(low != high)):
+                low[places] = self._measure(self._k, setting, places)
+            self._tried[key] = low, _summary(low, self._kinds)
+        return self._tried[key][1]
 
     def cheapest(self, target: float) -> Setting:
-        """Turn the knobs up until the target is reached, and then each down as far as it holds."""
-        path = [{name: knob.least for name, knob in self._knobs.items()}]
-        while self.recall(path[-1]).assured < target and (wider := self._widened(path[-1])):
+        """Return a setting at which every kind reaches the target, or else nearly its best."""
+        setting = {name: knob.least for name, knob in self._knobs.items()}
+        goals = np.full(self._kinds.max() + 1, target)
+        late = [name for name, knob in self._knobs.items() if knob.for_kinds]
+        early = goals.copy()
+        early[[kind for name in late for kind in self._knobs[name].for_kinds]] = -math.inf
+        setting = self._settled(setting, [name for name in setting if name not in late], early)
+        return self._settled(setting, late, goals)
+
+    def _settled(self, start: Setting, names: list[str], goals: np.ndarray) -> Setting:
+        """Turn some knobs up until the goals are met, and then each down as far as they hold."""
+        path = [start]
+        while not self._meets(path[-1], goals) and (wider := self._widened(path[-1], names)):
             path.append(wider)
-        best = max(self.recall(setting).assured for setting in path)
-        goal = target if best >= target else best - _NEAR_BEST
-        setting = next(setting for setting in path if self.recall(setting).assured >= goal)
-        for name in sorted(setting, key=lambda name: -setting[name] * self._knobs[name].cost):
-            setting = self._trimmed(setting, name, goal)
-        for name, knob in self._knobs.items():
-            if knob.generous:
-                setting = setting | {name: min(2 * setting[name] - knob.least, knob.most)}
-        for name, knob in self._knobs.items():
-            if not knob.generous:
-                setting = self._trimmed(setting, name, goal)
+        best = np.max([self.recall(setting).assured for setting in path], axis=0)
+        goals = np.where(best >= goals, goals, best - _NEAR_BEST)
+        setting = next((each for each in path if self._meets(each, goals)), path[-1])
+        for name in sorted(names, key=lambda name: -setting[name] * self._knobs[name].cost):
+            setting = self._trimmed(setting, name, goals)
+        generous = [name for name in names if self._knobs[name].generous]
+        for name in generous:
+            knob = self._knobs[name]
+            setting = setting | {name: min(2 * setting[name] - knob.least, knob.most)}
+        for name in names:
+            if generous and name not in generous:
+                setting = self._trimmed(setting, name, goals)
         return setting
 
-    def _widened(self, setting: Setting) -> Setting | None:
+    def _meets(self, setting: Setting, goals: np.ndarray) -> bool:
+        return bool((self.recall(setting).assured >= goals).all())
+
+    def _widened(self, setting: Setting, names: list[str]) -> Setting | None:
         """Double the knob that gains the most recall for its cost, or all if none gains any."""
         doubled = {
-            name: min(2 * setting[name], knob.most)
-            for name, knob in self._knobs.items()
-            if setting[name] < knob.most
+            name: min(2 * setting[name], self._knobs[name].most)
+            for name in names
+            if setting[name] < self._knobs[name].most
         }
-        if not doubled:
-            return None
+        if len(doubled) < 2:
+            return setting | doubled if doubled else None
 
         def gain(name: str) -> float:
-            more = self.recall(setting | {name: doubled[name]}).mean - self.recall(setting).mean
+            after, before = self.recall(setting | {name: doubled[name]}), self.recall(setting)
+            more = sum(after.mean) - sum(before.mean)
             return more / ((doubled[name] - setting[name]) * self._knobs[name].cost)
 
         name = max(doubled, key=gain)
         return setting | ({name: doubled[name]} if gain(name) > 0 else doubled)
 
-    def _trimmed(self, setting: Setting, name: str, goal: float) -> Setting:
-        """Halve a knob while the goal holds, and then bisect."""
-        short, enough = self._knobs[name].least - 1, setting[name]
-        while enough > max(short + 1, short * _RESOLUTION):
+    def _trimmed(self, setting: Setting, name: str, goals: np.ndarray) -> Setting:
+        """Halve a knob while the goals hold, and then bisect."""
+        knob = self._knobs[name]
+        short, enough = knob.least - 1, setting[name]
+        while enough > max(short + 1, short * knob.resolution):
             value = enough // 2 if enough // 2 > short else (short + enough) // 2
-            if self.recall(setting | {name: value}).assured >= goal:
+            if self._meets(setting | {name: value}, goals):
                 enough = value
             else:
                 short = value

@@ -21,6 +21,10 @@ class Truth(NamedTuple):
     distances: np.ndarray
     indices: np.ndarray
 
+    def at(self, places: np.ndarray) -> Truth:
+        """Return that of some of the queries."""
+        return Truth(self.k, self.distances[places], self.indices[places])
+
     def recalls(self, distances: np.ndarray | None, indices: np.ndarray) -> np.ndarray:
         """Return the share of each answer that is no farther than the query's k-th neighbour.
 
@@ -56,7 +60,8 @@ def find_truths(
 ) -> dict[int, Truth]:
     """Search ``X`` as ``dtype``, in one pass: for each k, with the first ``counts[k]`` queries.
 
-    If the queries are rows of ``X``, ``own`` has their numbers, and they do not find themselves.
+    ``own`` has the number of each query that is a row of ``X``, and -1 for any other. Such a query
+    does not find itself.
     """
     nearest: dict[int, tuple[np.ndarray, np.ndarray]] = {}
     for batch, rows in stream_batches(backend, X, dtype, "finding true neighbours"):

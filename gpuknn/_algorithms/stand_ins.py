@@ -1,37 +1,60 @@
-"""Makes queries to calibrate a graph with from its own rows."""
+"""Makes, from a few rows, the kinds of query that an index must be calibrated for.
+
+A row alone is too easy a query wherever it has copies or close relatives, and says nothing of
+queries that lie between the rows or away from them.
+"""
 
 from __future__ import annotations
 
 import numpy as np
+import scipy.sparse
 
-from .._backends.protocol import Array, Backend
+from .._backends.protocol import Backend, Metric
+from .dataset import unit_vectors
 
-_HOPS = 10
-"""After this many edges, a blend is about as hard to answer as a new row is."""
+_REGION_ROWS = 12
+_FEW, _MANY = 3, 12
+"""The rows that a query is the mean of."""
 
 
-@np.errstate(over="ignore", under="ignore")
-def stand_in_queries(
-    backend: Backend, vectors: Array, edges: Array, numbers: np.ndarray, dtype: np.dtype
-) -> Array:
-    """Return these rows, but a blend with two others of its region for each that has a copy.
+def distinct_places(rows: np.ndarray) -> np.ndarray:
+    """Return the place of each row's first copy, ascending."""
+    places = {row.tobytes(): place for place, row in reversed(list(enumerate(rows)))}
+    return np.sort(np.fromiter(places.values(), np.int64))
 
-    A walk can be kept from the query's own row, but the edges of a copy give the answer away too.
+
+@np.errstate(all="ignore")
+def stand_ins(backend: Backend, rows: np.ndarray, metric: Metric, count: int) -> list[np.ndarray]:
+    """Return ``count`` queries of each kind, from a sample of rows on the host. They are:
+
+    1. new rows, drawn with the mean and the covariance of a row's region in the sample;
+    2. means of a few rows, and
+    3. of many, which lie where the rows are sparse or crowd towards their centre;
+    4. rows that have been moved as far as the rows spread, in any direction.
     """
+    if metric.name == "cosine":
+        rows = unit_vectors(rows).astype(rows.dtype)
+    random, largest = np.random.default_rng(0), np.finfo(rows.dtype).max
+    own = np.arange(count) % len(rows)
 
-    def fetch(array: Array, rows: np.ndarray) -> np.ndarray:
-        return backend.to_numpy(backend.take(array, rows))
+    def blends(places: np.ndarray, weights: np.ndarray | float) -> np.ndarray:
+        values = np.broadcast_to(weights, places.shape).astype(rows.dtype).ravel()
+        starts = np.arange(0, places.size + 1, places.shape[1])
+        return scipy.sparse.csr_array((values, places.ravel(), starts), (count, len(rows))) @ rows
 
-    def wander(rows: np.ndarray) -> np.ndarray:
-        for places in random_state.randint(edges.shape[1], size=(_HOPS, len(rows))):
-            rows = fetch(edges, rows)[np.arange(len(rows)), places]
-        return fetch(vectors, rows)
+    def means(size: int) -> np.ndarray:
+        return blends(random.integers(len(rows), size=(count, size)), 1 / size)
 
-    random_state, queries = np.random.RandomState(0), fetch(vectors, numbers)
-    nearest = fetch(vectors, fetch(edges, numbers)[:, 0])
-    if (has_copy := (queries == nearest).all(axis=1)).any():
-        # The weights sum to 1, and so do their squares, which keeps the mean and the spread.
-        own, first, second = queries[has_copy], wander(numbers[has_copy]), wander(numbers[has_copy])
-        blends, largest = own * (2 / 3) + first * (2 / 3) - second / 3, np.finfo(own.dtype).max
-        queries[has_copy] = blends.clip(-largest, largest)
-    return backend.asarray(queries, dtype)
+    sample, size = backend.asarray(rows, rows.dtype), min(_REGION_ROWS, len(rows))
+    found = backend.knn(backend.prepare(sample, Metric("euclidean")), sample[:count], size, "exact")
+    # These weights sum to 1, and so do their squares, which keeps the mean and the spread.
+    weights = random.standard_normal((count, size))
+    weights -= weights.mean(axis=1, keepdims=True)
+    weights *= np.sqrt((1 - 1 / size) / np.square(weights).sum(axis=1, keepdims=True))
+    new = blends(backend.to_numpy(found[1])[own], np.nan_to_num(weights) + 1 / size)
+
+    many = means(_MANY)
+    step = np.median(np.abs(rows[own] - many).mean(axis=1))
+    moved = rows[own] + step * (4 * random.random(many.shape, np.float32) - 2)
+    kinds = new, means(_FEW), many, moved
+    return [np.nan_to_num(each, copy=False, posinf=largest, neginf=-largest) for each in kinds]

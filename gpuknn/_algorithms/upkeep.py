@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .calibration import Schedule, setting_at
+from .calibration import Schedule, Setting, setting_at, widened
 
 _RECALIBRATE_AT = 1.25
 _TOLERANCE = 0.015
@@ -28,6 +28,12 @@ class History(NamedTuple):
     """Settings that calibrating on a sample of the rows would not find again, such as `tune`'s."""
     n_floor: int = 0
     """The rows that they were for."""
+    code_recall: float = 0.0
+    """With no vectors, the highest target that the codes can meet, or 0 if that is not known."""
+    code_error: float = 0.0
+    """Likewise, their `relative_error` for the rows that they were trained on."""
+    n_refused: int = 0
+    """The rows in the tail when the codes were last found not to suit them."""
 
     def is_outgrown(self, n_rows: int, factor: float) -> bool:
         """Whether so many rows are this many times more, or fewer, than were trained for."""
@@ -37,12 +43,20 @@ class History(NamedTuple):
         """Whether so many rows call for other search settings."""
         return _factor(self.n_calibrated, n_rows) >= _RECALIBRATE_AT
 
-    def floor_at(self, k: int, n_rows: int) -> dict[str, int]:
-        """Return the floor, raised by the root of the change in size, which few knobs outrun."""
+    def raised(self, schedule: Schedule, n_rows: int) -> Schedule:
+        """Raise settings to the floor, and that by the root of the change in size, which few knobs
+        outrun."""
         if not self.floor:
-            return {}
+            return schedule
         factor = math.sqrt(_factor(self.n_floor, n_rows))
-        return {name: round(value * factor) for name, value in setting_at(self.floor, k).items()}
+        return {k: _at_least(old, setting_at(self.floor, k), factor) for k, old in schedule.items()}
+
+
+def _at_least(setting: Setting, floor: Setting, factor: float) -> Setting:
+    return {
+        name: max(value, round(widened(name, floor.get(name, 0), factor)))
+        for name, value in setting.items()
+    }
 
 
 def _factor(before: int, after: int) -> float:

@@ -6,11 +6,12 @@ from collections.abc import Collection
 
 import numpy as np
 
+from .._algorithms.calibration import MARGIN, USUAL
 from .._backends.protocol import MOST_DEGREE
 from .._metrics import METRIC_NAMES
 from ..cluster._base import _FORMAT as _KMEANS_FORMAT
 from .check_structures import Rows, check_format, check_graph, check_lists, check_rows
-from .check_updates import check_schedule
+from .check_updates import check_calibration
 from .delegated import check_delegate
 from .fields import FLOATS, REALS, Fields
 
@@ -133,10 +134,9 @@ def _check_neighbors(state: Fields, metrics: Collection[str] | None) -> Rows:
     return Rows(count, width, state.choice("effective_metric_", metrics or [metric]))
 
 
-def _check_index(state: Fields, knobs: Collection[str]) -> Rows:
+def _check_index(state: Fields, knobs: list[str]) -> Rows:
     rows = _check_neighbors(state, _INDEX_METRICS)
     state.integer("_n_features_out", rows.size, rows.size)
-    if not state.is_none("recall_"):
-        state.real("recall_", 0, 1)
-    check_schedule(state, "_schedule", knobs)
+    knobs = [*knobs, MARGIN, USUAL]
+    check_calibration(state, knobs)
     return rows._replace(can_change=True, knobs=knobs)

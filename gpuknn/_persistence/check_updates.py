@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._algorithms.calibration import MARGIN, USUAL
 from .fields import Fields, is_integer
 
 _MOST_COUNT = 2**31 - 1
@@ -70,6 +71,43 @@ def check_history(fitted: Fields, knobs: Collection[str]) -> None:
         if has_floor := not history.is_none("floor"):
             check_schedule(history, "floor", knobs)
         history.integer("n_floor", int(has_floor))
+        if "code_recall" in history:  # Format 1 lacks these.
+            history.real("code_recall", 0, 1)
+            history.real("code_error", 0, math.inf)
+            history.integer("n_refused", 0)
+
+
+def check_calibration(state: Fields, knobs: Sequence[str]) -> None:
+    """Check an index's settings, and its record of what they were measured for.
+
+    The first of the ``knobs`` is the one that ``"auto"`` stands for.
+    """
+    check_schedule(state, "_schedule", knobs)
+    if "recall_" in state:  # as format 1 has it
+        if not state.is_none("recall_"):
+            state.real("recall_", 0, 1)
+        return
+    if not state.is_none("_recall"):
+        k, recall = (*state.instance("_recall", tuple), None, None)[:2]
+        if len(state.unchecked("_recall")) != 2 or not is_integer(k) or not _is_share(recall):
+            raise state.error("_recall", "must be a number of neighbours and a recall")
+    if not state.is_none("_tuned_for"):
+        parameters = state.instance("_tuned_for", tuple)
+        if len(parameters) < 2 or not all(map(_is_scalar, parameters)):
+            raise state.error("_tuned_for", "must hold the values of parameters")
+        first = state.unchecked("_schedule").get(1, {})
+        if parameters[1] == "auto" and (
+            knobs[0] not in first or (MARGIN in first) != (USUAL in first)
+        ):
+            raise state.error("_schedule", "lacks a setting that searches need")
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, float) and 0 <= value <= 1
+
+
+def _is_scalar(value: object) -> bool:
+    return value is None or np.isscalar(value)
 
 
 def check_schedule(state: Fields, key: str, knobs: Collection[str]) -> None:

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from .. import _parameters as rules
-from .._algorithms.calibration import Knob, Setting, setting_at
+from .._algorithms.calibration import (
+    MARGIN,
+    MARGIN_UNIT,
+    USUAL,
+    Knob,
+    Setting,
+    margin_knob,
+    setting_at,
+)
 from .._algorithms.compression import candidates_for
-from .._algorithms.filtering import Effort, Search, widened_walk
+from .._algorithms.escalation import Tier, first_room, graph_tier, longest_walk
+from .._algorithms.exam import Answered
+from .._algorithms.filtering import Effort, Search, exact_is_cheaper, widened_walk
 from .._algorithms.graph import Recipe, build_graph, row_bytes_to_build
 from .._algorithms.insertion import insert_rows
 from .._algorithms.ivf import Store
@@ -17,8 +29,17 @@ from .._algorithms.joined import JoinedRows
 from .._algorithms.knn_graph import BuildAlgo, choose_build_algo
 from .._algorithms.residence import fits, resident_room
 from .._algorithms.sampling import Split
-from .._algorithms.stand_ins import stand_in_queries
-from .._backends.protocol import MOST_DEGREE, Array, Backend, Graph, Metric, Subset, Walk
+from .._backends.protocol import (
+    MOST_DEGREE,
+    SURE,
+    Array,
+    Backend,
+    Graph,
+    Margin,
+    Metric,
+    Subset,
+    Walk,
+)
 from .._interchange import Origin
 from .._validation import storage_dtype, working_dtype
 from ._fitted_graph import FittedGraph
@@ -122,6 +143,8 @@ class CAGRAIndex(GrowingIndex):
     """
 
     _recall_knob = "itopk_size"
+    _recall_parameters = operator.attrgetter("target_recall", "itopk_size", "search_width")
+    _hides_own_row = True  # Its edges would lead straight to its neighbours.
     _outgrown_at = 1.5  # A thin graph that doubles by insertion loses about 0.01 of recall.
     _rules: ClassVar[Rules] = BaseIndex._rules | {
         "graph_degree": (rules.int_between(1, MOST_DEGREE),),
@@ -190,10 +213,10 @@ class CAGRAIndex(GrowingIndex):
 
     @property
     def itopk_size_(self) -> int | None:
-        """The rows that a query for ``n_neighbors`` keeps, or None until that is calibrated."""
+        """The rows that a usual query for ``n_neighbors`` keeps, or None until calibrated."""
         k = min(self.n_neighbors, self._fitted.n_slots)
-        tuned = setting_at(self._schedule, k)
-        return None if self._awaits_calibration() else self._walk(self._fitted, k, tuned).itopk_size
+        usual = self._usual_effort(setting_at(self._schedule, k))
+        return usual and self._walk(self._fitted, k, usual).itopk_size
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -253,53 +276,88 @@ class CAGRAIndex(GrowingIndex):
         return slots if is_entry.all() else slots[~is_entry]
 
     def _knobs(self, k: int) -> dict[str, Knob]:
-        if self.itopk_size != "auto":
+        """A query that is a row has an empty margin, and needs the least ``itopk_size``."""
+        if not self._is_automatic():
             return {}
-        return {"itopk_size": Knob(k, self._fitted.n_slots, 1.0)}
+        least = Knob(k, self._fitted.n_slots, 1.0, for_kinds=(1,))
+        return {MARGIN: margin_knob(1.0), "itopk_size": least}
 
-    def _walk(self, fitted: FittedGraph, k: int, tuned: Setting) -> Walk:
-        wanted = tuned["itopk_size"] if self.itopk_size == "auto" else int(self.itopk_size)
+    def _completed(self, found: Setting, efforts: np.ndarray) -> Setting:
+        return found | {USUAL: max(math.ceil(efforts.mean()), found["itopk_size"])}
+
+    def _walk(self, fitted: FittedGraph, k: int, wanted: int | None) -> Walk:
+        assert wanted is not None
         size = min(max(wanted, k), fitted.n_slots)
         n_candidates = candidates_for(fitted.compression.kind, k, size)
         width = None if self.search_width == "auto" else min(int(self.search_width), size)
         return Walk(size, n_candidates, width, self.search_algo, self._falls_back)
 
+    def _first_tier(
+        self,
+        fitted: FittedGraph,
+        structure: Graph,
+        k: int,
+        tuned: Setting,
+        spare: int,
+        allowed: Subset | None,
+    ) -> tuple[Tier, Effort]:
+        k, shape, least, usual = k + spare, fitted.edges.shape, tuned["itopk_size"], tuned[USUAL]
+        n_rows, degree = shape
+        n_allowed = n_rows if allowed is None else allowed.count
+        if n_allowed < n_rows:
+            least, usual = (min(size * n_rows // n_allowed, n_rows) for size in (least, usual))
+        walk = self._walk(fitted, k, least)
+        longest = longest_walk(shape, k, walk.itopk_size)
+        room = first_room(longest, max(usual, walk.itopk_size))
+        margin = Margin(tuned[MARGIN] * MARGIN_UNIT, room, min(usual, room))
+
+        def is_dearer(effort: Effort, n_queries: int) -> bool:
+            where = {"on_gpu": self.device_ != "cpu", "from_host": False}
+            return exact_is_cheaper(effort, fitted.vectors.shape, n_allowed, n_queries, **where)
+
+        tier = graph_tier(structure, shape, k, walk, margin, allowed, is_dearer)
+        return tier, Effort("graph", usual * degree, usual)
+
+    def _trial(
+        self, queries: Array, k: int, spare: int, tuned: Setting, hidden: np.ndarray | None
+    ) -> Answered:
+        fitted, k, passed_on, efforts = self._fitted, k + spare, None, None
+        backend, graph = fitted.placed(self._backend_after_pickle)
+        own = None if hidden is None else backend.asarray(hidden[:, None], np.int32).reshape(-1)
+        least = tuned["itopk_size"] if MARGIN in tuned else self._usual_effort(tuned)
+        # Hiding a row can cut a small graph in two, which says nothing about real queries.
+        walk = self._walk(fitted, k, least)._replace(falls_back=True)
+        if MARGIN in tuned:
+            most = longest_walk(fitted.edges.shape, k, walk.itopk_size)
+            margin = Margin(tuned[MARGIN] * MARGIN_UNIT, most, min(4 * k, most), counts=True)
+            # However few queries a trial has, they stand for a large batch, which finds the least.
+            walk = walk._replace(algo="single_cta")
+            distances, indices, verdicts, efforts = graph.attempt(queries, k, walk, margin, own)
+            passed_on = verdicts != SURE
+        else:
+            distances, indices = graph.search(queries, k, walk, own)
+        return Answered(backend.to_numpy(distances), backend.to_numpy(indices), passed_on, efforts)
+
     def _searcher(
         self, fitted: FittedGraph, structure: Graph, k: int, tuned: Setting, spare: int
     ) -> Search:
-        walk = self._walk(fitted, k + spare, tuned)
+        walk = self._walk(fitted, k + spare, self._usual_effort(tuned))
         return lambda queries: structure.search(queries, k + spare, walk)
 
     def _effort(self, fitted: FittedGraph, k: int, tuned: Setting) -> Effort:
-        size = self._walk(fitted, k, tuned).itopk_size
+        size = self._walk(fitted, k, self._usual_effort(tuned)).itopk_size
         return Effort("graph", size * fitted.edges.shape[1], size)
 
     def _searcher_among(
         self, fitted: FittedGraph, structure: Graph, k: int, tuned: Setting, allowed: Subset
     ) -> tuple[Search, Effort]:
-        usual = self._walk(fitted, k, tuned)
+        usual = self._walk(fitted, k, self._usual_effort(tuned))
         size, fewest = widened_walk(usual.itopk_size, fitted.n_slots, allowed.count)
         walk = usual._replace(itopk_size=size, fewest_allowed=fewest)
         return (
             lambda queries: structure.search(queries, k, walk, allowed=allowed),
             Effort("graph", size * fitted.edges.shape[1], size),
         )
-
-    def _rows_as_queries(self, backend: Backend, X: Any, own: np.ndarray, dtype: np.dtype) -> Array:
-        return stand_in_queries(backend, self._fitted.vectors, self._fitted.edges, own, dtype)
-
-    def _trial(
-        self, queries: Array, own: np.ndarray | None, k: int, tuned: Setting
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Hide a query's own row from its walk: that row's edges would give the answer away."""
-        if own is None:
-            return super()._trial(queries, own, k, tuned)
-        backend, graph = self._fitted.placed(self._backend_after_pickle)
-        hidden = backend.asarray(own[:, None], np.int32).reshape(-1)
-        # Hiding a row can cut a small graph in two, which says nothing about real queries.
-        walk = self._walk(self._fitted, k, tuned)._replace(falls_back=True)
-        distances, indices = map(backend.to_numpy, graph.search(queries, k, walk, hidden))
-        return distances, indices
 
 
 def _check_room(backend: Backend, X: Any, recipe: Recipe) -> None:

@@ -8,13 +8,15 @@ from typing import ClassVar
 import numpy as np
 from sklearn.utils import check_random_state
 
-from .._algorithms.calibration import setting_at
+from .._algorithms.calibration import MARGIN, Setting, setting_at
+from .._algorithms.exam import Exam, Questions, ask
 from .._algorithms.joined import JoinedRows
 from .._algorithms.recall import find_truths
 from .._algorithms.sampling import Split, gather
 from .._algorithms.upkeep import History, falls_short
 from .._backends.protocol import Backend
-from ._index import BaseIndex, warn
+from ._index import BaseIndex
+from ._tuning import warn
 
 _MOST_JUDGED_K = 32
 _SCREENED_ROWS = 256
@@ -49,29 +51,39 @@ class GrowingIndex(BaseIndex):
     ) -> None:
         self._check_parameters()
         self._check_search_parameters()
-        old, n_rows = self._fitted, len(rows)
+        n_rows, history = len(rows), self._counted_history()
         random_state, drops_rows = check_random_state(self.random_state), kept is not None
-        history = old.history._replace(
-            n_trained=old.history.n_trained or old.n_slots,
-            n_calibrated=old.history.n_calibrated or old.n_slots,
-        )
         is_outgrown = history.is_outgrown(n_rows, self._outgrown_at)
-        if old.vectors is not None and (
-            is_outgrown or n_new == n_rows or not self._can_extend(n_rows, drops_rows)
-        ):
-            history = self._rebuild(backend, rows, history, random_state)
-        else:
-            self._extend(backend, rows, kept, n_new, random_state)
-            if drops_rows or history.is_stale(n_rows):
-                self._held_out = self._fit_as_queries(Split(n_rows, random_state).held_out())
-            if old.vectors is None:
-                history = self._watch_codes(backend, rows, n_new, history, random_state)
-            elif self._loses_new_rows(backend, n_new, history, random_state):
-                history = self._rebuild(backend, rows, history, random_state)
-                history = self._make_up_for_new_rows(n_new, history, random_state)
-            if history.is_stale(n_rows) or (drops_rows and history.n_calibrated != n_rows):
-                history = self._recalibrate(history)
+        if is_outgrown or n_new == n_rows or not self._can_extend(n_rows, drops_rows):
+            self._rebuild(backend, rows, history, random_state)
+            return
+        self._extend_and_sample(backend, rows, kept, n_new, history, random_state)
+        if n_new and self._loses_new_rows(backend, n_new, random_state):
+            self._rebuild(backend, rows, history, random_state)
+            self._make_up_for_new_rows(backend, n_new, random_state)
+        elif drops_rows or history.is_stale(n_rows):
+            self._recalibrate(history)
+
+    def _counted_history(self) -> History:
+        history, n_slots = self._present_history(), self._fitted.n_slots
+        return history._replace(
+            n_trained=history.n_trained or n_slots, n_calibrated=history.n_calibrated or n_slots
+        )
+
+    def _extend_and_sample(
+        self,
+        backend: Backend,
+        rows: JoinedRows,
+        kept: np.ndarray | None,
+        n_new: int,
+        history: History,
+        random_state: np.random.RandomState,
+    ) -> None:
+        """Extend, and hold out other rows if the present ones no longer stand for them all."""
+        self._extend(backend, rows, kept, n_new, random_state)
         self._fitted.history = history
+        if kept is not None or history.is_stale(len(rows)):
+            self._held_out = self._fit_as_queries(Split(len(rows), random_state).held_out())
 
     def _rebuild(
         self,
@@ -79,144 +91,110 @@ class GrowingIndex(BaseIndex):
         rows: JoinedRows,
         history: History,
         random_state: np.random.RandomState,
-    ) -> History:
+    ) -> None:
         old, split = self._fitted, Split(len(rows), random_state)
         self._build(backend, rows, old.metric, old.origin, old.store, split, random_state)
         self._fitted.dtype = old.dtype
         self._held_out = self._fit_as_queries(split.held_out())
-        return self._recalibrate(history._replace(n_trained=len(rows), excused=0.0))
+        self._recalibrate(history._replace(n_trained=len(rows), excused=0.0))
 
-    def _recalibrate(self, history: History) -> History:
+    def _recalibrate(self, history: History) -> None:
         """Find the settings for the present rows, or else carry the last ones over to them."""
-        vectors, n_rows = self._fitted.vectors, self._fitted.n_slots
-        if vectors is not None and getattr(self, self._recall_knob) == "auto":
-            self._calibrate_on_rows(vectors, self._held_out, history.target)
-            self._raise_settings({k: history.floor_at(k, n_rows) for k in self._schedule})
-        elif self._schedule:
-            if not history.floor:
-                history = history._replace(floor=self._schedule, n_floor=history.n_calibrated)
-            self._schedule = {
-                k: setting | history.floor_at(k, n_rows) for k, setting in self._schedule.items()
-            }
-        return history._replace(n_calibrated=n_rows)
-
-    def _raise_settings(self, least: dict[int, dict[str, int]]) -> None:
-        self._schedule = {
-            k: {name: max(value, setting_at(least, k).get(name, 0)) for name, value in old.items()}
-            for k, old in self._schedule.items()
-        }
+        n_rows = self._fitted.n_slots
+        if self._is_automatic() and self._fitted.vectors is not None:
+            self._calibrate(self._fitted.vectors, history._replace(n_calibrated=n_rows))
+            return
+        if self._schedule and not history.floor:
+            history = history._replace(floor=self._schedule, n_floor=history.n_calibrated)
+        self._schedule, self._recall = history.raised(self._schedule, n_rows), None
+        if not self._is_automatic():
+            self._tuned_for = None
+        self._fitted.history = history._replace(n_calibrated=n_rows)
 
     def _loses_new_rows(
-        self, backend: Backend, n_new: int, history: History, random_state: np.random.RandomState
+        self, backend: Backend, n_new: int, random_state: np.random.RandomState
     ) -> bool:
-        """Whether queries like the newest rows have clearly less recall than the others."""
-        vectors, n_rows = self._fitted.vectors, self._fitted.n_slots
-        assert vectors is not None
-        if not n_new:
-            return False
+        """Whether the usual effort finds clearly less for the newest rows than for the others.
+
+        A margin would make up for that, but in time that training on them saves.
+        """
         if self._awaits_calibration():
-            self._calibrate_on_rows(vectors, self._held_out, history.target)
-        # A cluster may arrive in many small parts, so this looks among all the recent rows.
-        recent = vectors[min(n_rows - n_new, history.n_calibrated) :]
-        if self._screen(backend, recent, n_new, random_state).mean() >= _SURELY_FOUND:
+            self._calibrate(self._fitted.vectors, self._fitted.history)
+        if self._screen(backend, n_new, random_state).mean() >= _SURELY_FOUND:
             return False
-        new, old = self._recalls_of_new_and_old(n_new, random_state)
-        return falls_short(new + history.excused, old)
+        new, old = self._recalls_of_new_and_old(backend, n_new, random_state)
+        return falls_short(new + self._fitted.history.excused, old)
 
     def _make_up_for_new_rows(
-        self, n_new: int, history: History, random_state: np.random.RandomState
-    ) -> History:
+        self, backend: Backend, n_new: int, random_state: np.random.RandomState
+    ) -> None:
         """After training on them, calibrate for the newest rows if they are still harder."""
-        new, old = self._recalls_of_new_and_old(n_new, random_state)
+        new, old = self._recalls_of_new_and_old(backend, n_new, random_state)
         if not falls_short(new, old):
-            return history
-        if getattr(self, self._recall_knob) == "auto":
-            usual, sample = self._schedule, self._sample_of_newest(n_new, random_state)
-            self._calibrate_on_rows(self._fitted.vectors, sample, history.target)
-            self._raise_settings(usual)
-            history = history._replace(floor=self._schedule, n_floor=self._fitted.n_slots)
-            new, old = self._recalls_of_new_and_old(n_new, random_state)
+            return
+        history = self._fitted.history._replace(excused=float(old.mean() - new.mean()))
+        if self._is_automatic():
+            usual = history._replace(floor=self._schedule, n_floor=self._fitted.n_slots)
+            self._calibrate(
+                self._fitted.vectors, usual, self._sample_of_newest(n_new, random_state)
+            )
+            history = usual._replace(floor=self._schedule)
         else:
             warn(
                 f"{type(self).__name__} finds {new.mean():.3f} of the neighbours of the rows that "
                 f"were added, and {old.mean():.3f} of the others', though it has been built again "
                 f"with them. {self._advice()}"
             )
-        return history._replace(excused=max(0.0, float(old.mean() - new.mean())))
-
-    def _watch_codes(
-        self,
-        backend: Backend,
-        rows: JoinedRows,
-        n_new: int,
-        history: History,
-        random_state: np.random.RandomState,
-    ) -> History:
-        """Warn where an index with its vectors would be trained again."""
-        n_rows = len(rows)
-        remedy = (
-            "store_vectors=None keeps no rows to train on again. Fit again on all the rows, or "
-            "with store_vectors='host', which retrains by itself."
-        )
-        if n_rows > history.n_trained and history.is_outgrown(n_rows, self._outgrown_at):
-            warn(
-                f"{type(self).__name__} has grown to {n_rows} rows from the {history.n_trained} "
-                f"that its lists and codebooks suited, which may cost speed and recall. {remedy}"
-            )
-            return history._replace(n_trained=n_rows)
-        if not n_new or self._awaits_calibration():
-            return history
-        recalls = self._screen(backend, rows.last(n_new), n_new, random_state)
-        # Unmeasured recall may be low by design, but then few of the missed rows would be new.
-        usual = (
-            min(self.target_recall, 1 - n_new / n_rows) if self.recall_ is None else self.recall_
-        )
-        if falls_short(recalls, usual):
-            warn(
-                f"The rows that were added do not fit the codebooks: {type(self).__name__} finds "
-                f"at most {recalls.mean():.3f} of their neighbours. {remedy}"
-            )
-        return history
+        self._fitted.history = history
 
     def _screen(
-        self,
-        backend: Backend,
-        recent: JoinedRows | np.ndarray,
-        n_new: int,
-        random_state: np.random.RandomState,
+        self, backend: Backend, n_new: int, random_state: np.random.RandomState
     ) -> np.ndarray:
         """Return the most recall that some of the newest rows can have as queries.
 
-        It counts the ``recent`` rows that an answer misses, which is quick, and is all that it
-        misses if those lie apart from the others.
+        It counts the recent rows that an answer misses, which is quick, and is all that it misses
+        if those lie apart from the others. A cluster may arrive in many small parts, so it looks
+        among all that have come since the last calibration.
         """
-        fitted, count = self._fitted, recent.shape[0]
-        k, first = min(int(self.n_neighbors), _MOST_JUDGED_K, count - 1), fitted.n_slots - count
-        if not k:
+        fitted = self._fitted
+        assert fitted.vectors is not None
+        first = min(fitted.n_slots - n_new, fitted.history.n_calibrated)
+        recent = fitted.vectors[first:]
+        if not (k := min(int(self.n_neighbors), _MOST_JUDGED_K, len(recent) - 1)):
             return np.ones(1)
         own = self._sample_of_newest(n_new, random_state)[:_SCREENED_ROWS]
-        if fitted.vectors is None:
-            queries = gather(backend, recent, own - first, fitted.dtype)
-        else:
-            queries = self._rows_as_queries(backend, fitted.vectors, own, fitted.dtype)
-        counts = {k: len(own)}
+        queries, counts = gather(backend, fitted.vectors, own, fitted.dtype), {k: len(own)}
         truths = find_truths(
             backend, recent, recent.dtype, fitted.metric, queries, own - first, counts
         )
-        distances, slots = self._trial(queries, own, k, setting_at(self._schedule, k))
-        return 1 - truths[k].misses(distances, slots - first) / k
+        found = ask(self._trial, queries, k, self._usual_setting(k), own, self._hides_own_row)
+        if found.distances is None:
+            return np.zeros(1)
+        return 1 - truths[k].misses(found.distances, found.indices - first) / k
 
     def _recalls_of_new_and_old(
-        self, n_new: int, random_state: np.random.RandomState
+        self, backend: Backend, n_new: int, random_state: np.random.RandomState
     ) -> tuple[np.ndarray, np.ndarray]:
-        vectors, n_rows = self._fitted.vectors, self._fitted.n_slots
-        new, n_old = self._sample_of_newest(n_new, random_state), n_rows - n_new
+        fitted = self._fitted
+        vectors, n_old = fitted.vectors, fitted.n_slots - n_new
+        assert vectors is not None
+        new = self._sample_of_newest(n_new, random_state)
         old = self._fit_as_queries(Split(n_old, random_state).walk(min(n_old, _JUDGED_ROWS)))
-        own, k = np.concatenate([new, old]), min(int(self.n_neighbors), _MOST_JUDGED_K, n_rows - 1)
-        counts, dtype = {k: len(own)}, self._fitted.dtype
-        measure = self._measurer(vectors, vectors, own, dtype, counts, are_rows=True)
-        recalls = measure(k, setting_at(self._schedule, k))
+        own = np.concatenate([new, old])
+        k = min(int(self.n_neighbors), _MOST_JUDGED_K, fitted.n_slots - 1)
+        rows = backend.to_numpy(gather(backend, vectors, own, fitted.dtype))
+        questions, dtypes = (
+            [Questions(rows, own, self._hides_own_row)],
+            (vectors.dtype, fitted.dtype),
+        )
+        exam = Exam(backend, vectors, dtypes, fitted.metric, questions, {k: len(own)})
+        recalls = exam.recalls(self._trial, k, self._usual_setting(k), np.arange(len(own)))
         return recalls[: len(new)], recalls[len(new) :]
+
+    def _usual_setting(self, k: int) -> Setting:
+        """Return the setting that gives every query the usual effort."""
+        tuned = setting_at(self._schedule, k)
+        return {name: value for name, value in tuned.items() if name != MARGIN}
 
     def _sample_of_newest(self, n_new: int, random_state: np.random.RandomState) -> np.ndarray:
         places = Split(n_new, random_state).walk(min(n_new, _JUDGED_ROWS))

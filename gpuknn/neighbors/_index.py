@@ -1,11 +1,8 @@
-"""What the approximate indexes share: fitting, tuning to a recall, and the transformer methods."""
+"""What the approximate indexes share: fitting, searching, and the transformer methods."""
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -16,50 +13,35 @@ from sklearn.utils.validation import check_is_fitted
 
 from .. import _parameters as rules
 from .._algorithms.batches import batch_size, needs_no_copy, query_bytes, search_in_batches
-from .._algorithms.calibration import Knob, Schedule, Setting, calibrate, plan_queries, setting_at
+from .._algorithms.calibration import Setting, setting_at
+from .._algorithms.escalation import Exact, Tier, escalating
 from .._algorithms.filtering import Effort, Search
 from .._algorithms.ivf import Store
 from .._algorithms.pacing import FEW_QUERIES, most_index_queries
-from .._algorithms.recall import find_truths, without_own
-from .._algorithms.sampling import Split, gather
-from .._backends.protocol import Array, Backend, BadValueError, Metric, Subset
+from .._algorithms.recall import without_own
+from .._algorithms.sampling import Split
+from .._backends.protocol import Backend, BadValueError, Metric, Subset
 from .._devices import select_backend
 from .._interchange import Origin, origin_of
 from .._memory_limit import holding
 from .._metrics import resolve_metric
 from .._persistence import SaveMixin
 from .._progress import Stage
-from .._validation import (
-    check_rows,
-    reworded,
-    storage_dtype,
-    unchanged_on_failure,
-    working_dtype,
-)
+from .._validation import check_rows, reworded, unchanged_on_failure, working_dtype
 from ._filtered import search_filtered
 from ._fitted import Fitted
-from ._updates import IndexMixin
+from ._tuning import TuningMixin
 
 Rules: TypeAlias = dict[str, tuple[rules.Rule, ...]]
 
 _METRICS = ("cosine", "euclidean", "inner_product", "l2", "sqeuclidean")
 
 
-def warn(message: str) -> None:
-    """Warn from the line that called into this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuknn."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
-
-
 class BaseIndex(
-    ClassNamePrefixFeaturesOutMixin, IndexMixin, TransformerMixin, SaveMixin, BaseEstimator
+    ClassNamePrefixFeaturesOutMixin, TuningMixin, TransformerMixin, SaveMixin, BaseEstimator
 ):
     """An approximate index, over a subclass's structure and the knobs of its search."""
 
-    _recall_knob: ClassVar[str]
-    """The parameter whose ``"auto"`` has `fit` calibrate. Its `Knob` has the same name."""
     _search_rules: ClassVar[Rules]
     """The rules of the parameters that need no refit, which every query checks."""
     _rules: ClassVar[Rules] = {
@@ -72,14 +54,11 @@ class BaseIndex(
         "device": (rules.DEVICE,),
     }
 
-    n_neighbors: int
     metric: str
-    target_recall: float
     mode: str
     random_state: int | np.random.RandomState | None
     n_jobs: int | None
     device: str
-    recall_: float | None
 
     @abstractmethod
     def _build(
@@ -95,15 +74,23 @@ class BaseIndex(
         """Set ``_fitted``, and the fitted attributes that are the subclass's own."""
 
     @abstractmethod
-    def _knobs(self, k: int) -> dict[str, Knob]:
-        """Return the knobs that the parameters leave to calibration."""
+    def _first_tier(
+        self,
+        fitted: Any,
+        structure: Any,
+        k: int,
+        tuned: Setting,
+        spare: int,
+        allowed: Subset | None,
+    ) -> tuple[Tier, Effort]:
+        """Return how a search with a margin begins, and what that takes for a usual query.
+
+        It is for ``k`` rows, and ``spare`` more that make room for the query's own.
+        """
 
     @abstractmethod
     def _searcher(self, fitted: Any, structure: Any, k: int, tuned: Setting, spare: int) -> Search:
-        """Return the search for ``k`` rows, and ``spare`` more that make room for the query's own.
-
-        Explicit parameters win over the ``tuned`` values.
-        """
+        """Return the search with no margin. Explicit parameters win over the ``tuned`` values."""
 
     @abstractmethod
     def _searcher_among(
@@ -122,10 +109,6 @@ class BaseIndex(
     def _fit_as_queries(self, slots: np.ndarray) -> np.ndarray:
         """Return those of some slots, and at least one, whose rows can measure recall."""
         return slots
-
-    def _returns_estimates(self) -> bool:
-        """Whether a search's distances are not the true ones."""
-        return False
 
     def _check_parameters(self) -> None:
         rules.check_parameters(self, self._rules | self._search_rules)
@@ -158,62 +141,20 @@ class BaseIndex(
             self.effective_metric_ = metric.name
             self.effective_metric_params_: dict[str, Any] = {}
             self._count_numbers(len(X))
-            self.recall_ = None
-            self._schedule: Schedule = {}
+            self._schedule, self._tuned_for, self._recall = {}, None, None
             try:
                 self._build(backend, X, metric, origin, self._wanted_store(), split, random_state)
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, working_dtype(X), metric) from None
             self._held_out = self._fit_as_queries(split.held_out())
-            if self._awaits_calibration():
-                with holding(self._fitted.device_bytes):
-                    self._calibrate_on_rows(X, self._held_out)
+            with holding(self._fitted.device_bytes):
+                self._finish_fit(X)
         return self
 
-    def tune(self, queries: Any, target_recall: float | None = None) -> Self:
-        """Calibrate the search parameters that are ``"auto"`` again, on real queries.
-
-        Explicit parameters are left as they are. This sets ``recall_``, and warns if the target is
-        out of reach. It needs the stored vectors. When `add` or `remove` calibrates again, it keeps
-        this target, and goes no lower than these settings.
-
-        Parameters
-        ----------
-        queries : array-like of shape (n_queries, n_features)
-            A thousand are enough, and at most 10,000 are used. With few, the settings err towards
-            more recall.
-        target_recall : float, default=None
-            The share of the true ``n_neighbors`` nearest to find; by default, the constructor's.
-
-        Returns
-        -------
-        self : object
-        """
-        check_is_fitted(self)
-        self._check_parameters()
-        self._check_search_parameters()
-        target = self.target_recall if target_recall is None else target_recall
-        rules.check_parameter("tune", "target_recall", target, rules.SHARE)
-        backend, origin = self._backend_for("tune"), origin_of(queries)
-        with (
-            backend.scope(queries),
-            holding(self._fitted.device_bytes),
-            self._draft("tune") as draft,
-        ):
-            fitted, vectors = self._fitted, self._vectors_for("tune")
-            queries = check_rows(self, queries, origin, reset=False)
-            dtype = working_dtype(queries, fitted)
-            # The queries may be sorted, and some measurements take only the first few.
-            order = Split(len(queries), np.random.RandomState(0)).walk(len(queries))
-            try:
-                draft._calibrate(vectors, queries, order, dtype, target, are_rows=False)
-            except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
-            history = fitted.history._replace(
-                target=float(target), floor=draft._schedule, n_floor=fitted.n_slots
-            )
-            draft._fitted = fitted.replaced(history=history)
-        return self
+    def _finish_fit(self, X: Any) -> None:
+        """Measure what there is to measure, while the rows are at hand."""
+        if self._is_automatic():
+            self._calibrate(X, self._fitted.history)
 
     def transform(self, X: Any) -> Any:
         """Compute the graph from each query to its nearest fitted rows.
@@ -292,7 +233,7 @@ class BaseIndex(
             tuned, to_host = setting_at(self._schedule, k), as_numpy or origin.gpu is None
             try:
                 if filter is None and fitted.changes is None:
-                    search = self._searcher(fitted, structure, k, tuned, drop_self)
+                    search, _ = self._plan(backend, fitted, structure, tuned, k, None, drop_self)
                     queries: Any = fitted.source() if drop_self else X
                     size, width = queries.shape
                     # A GPU is fastest when it sees all the queries, and bounds its own workspace.
@@ -311,7 +252,7 @@ class BaseIndex(
                         to_host=to_host,
                     )
                 else:
-                    plan = partial(self._plan, fitted, structure, tuned)
+                    plan = partial(self._plan, backend, fitted, structure, tuned)
                     most = partial(self._most_queries, backend, fitted, k, tuned)
                     found = search_filtered(
                         backend, fitted, plan, most, X, dtype, k, filter, to_host=to_host
@@ -325,101 +266,22 @@ class BaseIndex(
         return most_index_queries(backend, effort.kind, effort.n_scored, self.n_features_in_)
 
     def _plan(
-        self, fitted: Fitted[Any], structure: Any, tuned: Setting, k: int, allowed: Subset | None
+        self,
+        backend: Backend,
+        fitted: Fitted[Any],
+        structure: Any,
+        tuned: Setting,
+        k: int,
+        allowed: Subset | None,
+        spare: int = 0,
     ) -> tuple[Search, Effort | None]:
+        if self._has_margin(tuned):
+            tier, effort = self._first_tier(fitted, structure, k, tuned, spare, allowed)
+            exact = Exact(backend, fitted.vectors, fitted.metric, k + spare, allowed)
+            return escalating(tier, exact, fitted.history.target or self.target_recall), effort
         if allowed is None:
-            return self._searcher(fitted, structure, k, tuned, 0), None
+            return self._searcher(fitted, structure, k, tuned, spare), None
         return self._searcher_among(fitted, structure, k, tuned, allowed)
 
     def _count_numbers(self, count: int) -> None:
         self.n_samples_fit_ = self._n_features_out = count
-
-    def _awaits_calibration(self) -> bool:
-        name = self._recall_knob
-        return getattr(self, name) == "auto" and name not in self._schedule.get(1, ())
-
-    def _vectors_for(self, purpose: str) -> Any:
-        if self._fitted.vectors is None:
-            raise ValueError(
-                f"{purpose} needs the rows to measure recall against, and store_vectors=None kept "
-                f"only their codes. Fit again with {self._recall_knob}='auto', which calibrates "
-                "while the rows are at hand, or with store_vectors='host'."
-            )
-        return self._fitted.vectors
-
-    def _calibrate_late(self) -> None:
-        self._check_parameters()
-        with self._fitted.updating, Stage(type(self).__name__):
-            vectors = self._vectors_for(f"{self._recall_knob}='auto'")
-            if self._awaits_calibration():
-                self._calibrate_on_rows(vectors, self._held_out)
-
-    def _calibrate_on_rows(self, X: Any, slots: np.ndarray, target: float | None = None) -> None:
-        dtype, target = self._fitted.dtype, target or self.target_recall
-        self._calibrate(X, X, slots, dtype, target, are_rows=len(X) > 1)
-
-    def _calibrate(
-        self,
-        X: Any,
-        source: Any,
-        numbers: np.ndarray,
-        dtype: np.dtype,
-        target: float,
-        *,
-        are_rows: bool,
-    ) -> None:
-        """Tune the index of ``X`` with some rows of ``source``, which may be ``X`` itself."""
-        most_k = len(X) - are_rows
-        k = min(int(self.n_neighbors), most_k)
-        counts = plan_queries(k, most_k, len(numbers))
-        measure = self._measurer(X, source, numbers, dtype, counts, are_rows=are_rows)
-        schedule, recall = calibrate(counts, self._knobs, measure, float(target))
-        if recall < target:
-            warn(
-                f"{type(self).__name__} cannot reach target_recall={target}: it finds "
-                f"{recall:.3f} of the {k} nearest neighbours. {self._advice()}"
-            )
-        self._schedule, self.recall_ = schedule, recall
-
-    def _measurer(
-        self,
-        X: Any,
-        source: Any,
-        numbers: np.ndarray,
-        dtype: np.dtype,
-        counts: dict[int, int],
-        *,
-        are_rows: bool,
-    ) -> Callable[[int, Setting], np.ndarray]:
-        """Return what gives the recalls of the first ``counts[k]`` queries, at a setting for k."""
-        backend, _ = self._fitted.placed(self._backend_after_pickle)
-        take = self._rows_as_queries if are_rows else gather
-        queries = take(backend, source, numbers[: max(counts.values())], dtype)
-        own, metric = numbers if are_rows else None, self._fitted.metric
-        truths = find_truths(backend, X, storage_dtype(X), metric, queries, own, counts)
-
-        def measure(k: int, setting: Setting) -> np.ndarray:
-            rows = numbers[: counts[k]] if are_rows else None
-            distances, indices = self._trial(queries[: counts[k]], rows, k, setting)
-            return truths[k].recalls(None if self._returns_estimates() else distances, indices)
-
-        return measure
-
-    def _rows_as_queries(self, backend: Backend, X: Any, own: np.ndarray, dtype: np.dtype) -> Array:
-        """Return a query to calibrate with for each of the fitted rows ``own``."""
-        return gather(backend, X, own, dtype)
-
-    def _trial(
-        self, queries: Array, own: np.ndarray | None, k: int, tuned: Setting
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Answer on the host. If the queries are the rows ``own``, they do not find themselves."""
-        backend, structure = self._fitted.placed(self._backend_after_pickle)
-        found = self._searcher(self._fitted, structure, k, tuned, own is not None)(queries)
-        distances, indices = map(backend.to_numpy, found)
-        return (distances, indices) if own is None else without_own(distances, indices, own)
-
-    def _advice(self) -> str:
-        """Say what would raise a recall that calibration cannot."""
-        if getattr(self, self._recall_knob) == "auto":
-            return "Lower the target."
-        return f"Raise {self._recall_knob}, or set it to 'auto' and tune again."

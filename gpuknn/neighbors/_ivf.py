@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from abc import abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
 
 from .. import _parameters as rules
-from .._algorithms.calibration import Knob, Setting, setting_at
+from .._algorithms.calibration import (
+    MARGIN,
+    MARGIN_UNIT,
+    USUAL,
+    Knob,
+    Setting,
+    margin_knob,
+    setting_at,
+)
+from .._algorithms.escalation import BLUR, Tier, list_tier, most_probes
+from .._algorithms.exam import Answered
 from .._algorithms.filtering import Effort, Search, widened_scan
 from .._algorithms.ivf import Store, choose_store, extend_lists, fill_lists
 from .._algorithms.joined import JoinedRows
 from .._algorithms.quantiser import Layout, train_quantiser, usual_lists
 from .._algorithms.sampling import Split
-from .._backends.protocol import Backend, Lists, Metric, Subset
+from .._backends.protocol import DECLINED, SURE, Array, Backend, Lists, Margin, Metric, Subset
 from .._interchange import Origin
 from .._validation import storage_dtype, working_dtype
 from ._fitted_lists import FittedLists
@@ -23,12 +35,18 @@ from ._index import BaseIndex, Rules
 
 _SCANS_PER_CANDIDATE = 32
 """The rows that are scanned in the time that it takes to select one and measure it exactly."""
+_PROBES_PER_MARGIN = 0.1
+"""About how many more lists one more `MARGIN_UNIT` reaches."""
+_PROBES_IN_A_TRIAL = 48
+"""What a backend plans for, until the usual number is known."""
+_LEAST_SHARE_OF_PROBES = 1 / 4
 
 
 class BaseIVF(GrowingIndex):
     """An index that divides its rows among lists, and scans those nearest to a query."""
 
     _recall_knob = "n_probes"
+    _recall_parameters = operator.attrgetter("target_recall", "n_probes")
     _outgrown_at = 4
     _rules: ClassVar[Rules] = BaseIndex._rules | {"n_lists": (rules.int_from(1), rules.AUTO)}
     _search_rules: ClassVar[Rules] = {"n_probes": (rules.int_from(1), rules.AUTO)}
@@ -47,9 +65,9 @@ class BaseIVF(GrowingIndex):
 
     @property
     def n_probes_(self) -> int | None:
-        """The lists that a query for ``n_neighbors`` probes, or None until that is calibrated."""
-        tuned = setting_at(self._schedule, self.n_neighbors)
-        return None if self._awaits_calibration() else self._probes(tuned)
+        """The lists that a usual query for ``n_neighbors`` probes, or None until calibrated."""
+        usual = self._usual_effort(setting_at(self._schedule, self.n_neighbors))
+        return usual and min(usual, self.n_lists_)
 
     @property
     def list_sizes_(self) -> Any:
@@ -95,13 +113,62 @@ class BaseIVF(GrowingIndex):
 
     def _knobs(self, k: int) -> dict[str, Knob]:
         """The unit of cost is the scan of one row."""
-        if self.n_probes != "auto":
+        if not self._is_automatic():
             return {}
-        return {"n_probes": Knob(1, self.n_lists_, self._fitted.n_slots / self.n_lists_)}
+        return {MARGIN: margin_knob(_PROBES_PER_MARGIN * self._fitted.n_slots / self.n_lists_)}
+
+    def _completed(self, found: Setting, efforts: np.ndarray) -> Setting:
+        """With very few lists, a GPU would get no useful threshold from their first tiles."""
+        usual = math.ceil(efforts.mean())
+        return found | {USUAL: usual, "n_probes": math.ceil(usual * _LEAST_SHARE_OF_PROBES)}
 
     def _probes(self, tuned: Setting) -> int:
-        wanted = tuned["n_probes"] if self.n_probes == "auto" else int(self.n_probes)
+        wanted = self._usual_effort(tuned)
+        assert wanted is not None
         return min(wanted, self.n_lists_)
+
+    def _blur(self) -> float:
+        """Return the ``blur`` of `Lists.attempt`."""
+        return BLUR
+
+    def _first_tier(
+        self,
+        fitted: FittedLists,
+        structure: Lists,
+        k: int,
+        tuned: Setting,
+        spare: int,
+        allowed: Subset | None,
+        counts: bool = False,
+    ) -> tuple[Tier, Effort]:
+        n_rows, n_lists, candidates = fitted.n_slots, self.n_lists_, self._candidates(k, tuned)
+        n_allowed = n_rows if allowed is None else allowed.count
+        if n_allowed < n_rows:  # The k nearest of some rows are about as far as this many of all.
+            tuned = setting_at(self._schedule, math.ceil(k * n_rows / n_allowed))
+        # Vectors on the host would take longer to search than all the lists do.
+        may_decline = candidates is not None and fitted.store == "device"
+        most = most_probes(n_lists) if may_decline else n_lists
+        usual = min(tuned.get(USUAL, _PROBES_IN_A_TRIAL), most)
+        margin = Margin(tuned[MARGIN] * MARGIN_UNIT, most, usual, counts)
+        least = min(tuned.get("n_probes", 1), n_lists)
+        candidates, blur = (None, 0.0) if candidates is None else (candidates + spare, self._blur())
+        tier = list_tier(structure, k + spare, least, candidates, margin, blur, allowed, n_allowed)
+        return tier, Effort("lists", usual * n_rows // n_lists, usual)
+
+    def _trial(
+        self, queries: Array, k: int, spare: int, tuned: Setting, hidden: np.ndarray | None
+    ) -> Answered:
+        fitted, passed_on, efforts = self._fitted, None, None
+        backend, lists = fitted.placed(self._backend_after_pickle)
+        if MARGIN in tuned:
+            tier, _ = self._first_tier(fitted, lists, k, tuned, spare, None, counts=True)
+            distances, indices, verdicts, efforts = tier.attempt(queries)
+            # Where candidates are being calibrated, there must be enough without a second attempt.
+            passed_on = verdicts == DECLINED if "n_candidates" in tuned else verdicts != SURE
+        else:
+            distances, indices = self._searcher(fitted, lists, k, tuned, spare)(queries)
+        true = None if self._candidates(k, tuned) is None else backend.to_numpy(distances)
+        return Answered(true, backend.to_numpy(indices), passed_on, efforts)
 
     def _searcher(
         self, fitted: FittedLists, structure: Lists, k: int, tuned: Setting, spare: int
@@ -112,11 +179,18 @@ class BaseIVF(GrowingIndex):
         return lambda queries: structure.search(queries, k + spare, n_probes, candidates)
 
     def _plan(
-        self, fitted: Any, structure: Any, tuned: Setting, k: int, allowed: Subset | None
+        self,
+        backend: Backend,
+        fitted: Any,
+        structure: Any,
+        tuned: Setting,
+        k: int,
+        allowed: Subset | None,
+        spare: int = 0,
     ) -> tuple[Search, Effort | None]:
-        if allowed is None and fitted.has_hollow_lists():
+        if allowed is None and not self._has_margin(tuned) and fitted.has_hollow_lists():
             allowed = fitted.every_slot()  # A search among a subset goes on past such lists.
-        return super()._plan(fitted, structure, tuned, k, allowed)
+        return super()._plan(backend, fitted, structure, tuned, k, allowed, spare)
 
     def _effort(self, fitted: FittedLists, k: int, tuned: Setting) -> Effort:
         n_lists = len(fitted.quantiser.centres)

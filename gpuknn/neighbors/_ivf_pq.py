@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import ClassVar
 
 import numpy as np
 
 from .. import _parameters as rules
 from .._algorithms.calibration import Knob, Setting, setting_at
+from .._algorithms.escalation import BLUR
 from .._algorithms.ivf import Store, fewest_candidates
 from .._algorithms.quantiser import Layout, usual_parts
 from ._index import Rules
@@ -105,6 +107,7 @@ class IVFPQIndex(BaseIVF):
     (array([[3., 4.]]), array([[0, 1]]))
     """
 
+    _recall_parameters = operator.attrgetter("target_recall", "n_probes", "refine_ratio")
     _rules: ClassVar[Rules] = BaseIVF._rules | {
         "pq_dim": (rules.int_from(1), rules.AUTO),
         "pq_bits": (rules.int_between(4, 8),),
@@ -186,8 +189,8 @@ class IVFPQIndex(BaseIVF):
         parts = usual_parts(width) if self.pq_dim == "auto" else min(int(self.pq_dim), width)
         return Layout(n_lists, parts, int(self.pq_bits))
 
-    def _returns_estimates(self) -> bool:
-        return self.refine_ratio is None or self._fitted.store is None
+    def _blur(self) -> float:
+        return BLUR if self.refine_ratio == "auto" else 0.0
 
     def _knobs(self, k: int) -> dict[str, Knob]:
         knobs, store = super()._knobs(k), self._fitted.store

@@ -60,11 +60,17 @@ cdef int raise_out_of_range(int row, Py_ssize_t n_rows) except -1 with gil:
 
 @cython.final
 cdef class Walker:
-    """Keeps the best ``capacity`` rows, by (score, row), of those that it is led to."""
+    """Keeps the best ``least`` rows, by (score, row), of those that it is led to.
+
+    With a margin, it keeps up to ``capacity`` while they are within that: see Graph.attempt.
+    """
 
     cdef Scorer scorer
     cdef Visited visited
-    cdef size_t capacity, n_scored
+    cdef size_t least, capacity, n_scored, k
+    cdef double share, unit, first, limit
+    cdef const unsigned char* allowed
+    cdef vector[Scored] nearest  # The best k allowed rows, in a heap with the worst on top.
     cdef vector[Scored] best  # A heap with the worst on top.
     cdef vector[Scored] unfollowed  # Negated, so a heap with the best on top.
 
@@ -73,11 +79,13 @@ cdef class Walker:
             raise ValueError(f"A walk must keep at least one row, not {capacity}.")
         self.scorer = Scorer(vectors, metric)
         self.visited = Visited(self.scorer.n_rows)
-        self.capacity = capacity
+        self.least = self.capacity = capacity
 
     cdef void start(self, const double* query) noexcept nogil:
         self.scorer.aim(query)
         self.best.clear()
+        self.nearest.clear()
+        self.first = self.limit = INFINITY
         self.unfollowed.clear()
         self.visited.clear()
         self.n_scored = 0
@@ -101,13 +109,48 @@ cdef class Walker:
         return 0
 
     cdef inline int offer(self, Scored item) except -1 nogil:
-        if self.best.size() == self.capacity:
-            if self.best.front() < item:
-                return 0
-            pop(self.best)
+        if self.has_no_room_for(item) and self.best.front() < item:
+            return 0
         push(self.best, item)
         push(self.unfollowed, negated(item))
+        if self.k and (self.allowed == NULL or self.allowed[item.second]):
+            self.lower_limit(item)
+        while self.best.size() > self.capacity or (
+            self.best.size() > self.least and not self.is_wanted(self.best.front())
+        ):
+            pop(self.best)
         return 0
+
+    cdef inline bint has_no_room_for(self, Scored item) noexcept nogil:
+        if self.best.size() < self.least:
+            return False
+        return self.best.size() == self.capacity or not self.is_wanted(item)
+
+    cdef inline bint is_wanted(self, Scored item) noexcept nogil:
+        """Whether a row is within the margin, or is one of the k that this is measured from."""
+        return item.first < self.limit or self.nearest.size() < self.k or (
+            not self.nearest.front() < item
+        )
+
+    cdef int lower_limit(self, Scored item) except -1 nogil:
+        push(self.nearest, item)
+        self.first = min(self.first, item.first)
+        if self.nearest.size() > self.k:
+            pop(self.nearest)
+        if self.nearest.size() < self.k:
+            return 0
+        cdef double kth = self.nearest.front().first, ratio
+        if self.scorer.measure == EUCLIDEAN:
+            ratio = self.first / kth if kth > 0 else 1
+            self.limit = kth * sqrt((ratio * ratio + 1 + self.share) / 2)
+        elif self.scorer.measure == COSINE:
+            self.limit = (self.first + kth + self.share * kth) / 2
+        else:
+            self.limit = self.first / 2 + kth / 2 + self.share * self.unit / 2
+        return 0
+
+    cdef inline bint is_outgrown(self) noexcept nogil:
+        return self.least < self.capacity == self.best.size() < <size_t>self.scorer.n_rows
 
     cdef int next_to_follow(self) noexcept nogil:
         """Return the best row in hand that has not been returned yet, or -1."""
@@ -154,20 +197,36 @@ def walk(
     Py_ssize_t itopk_size,
     Py_ssize_t search_width,
     int[:, ::1] out,
+    margin=None,
+    const unsigned char[::1] allowed=None,
+    int[::1] sizes=None,
 ):
+    """``margin`` is its share, its unit under inner product, k, and the most rows to keep."""
     cdef Walker walker = walker_for(vectors, metric, itopk_size, queries)
     cdef Py_ssize_t i, n_followed
+    cdef size_t n_steps
     cdef int row
+    if margin is not None:
+        walker.share, walker.unit, walker.k, walker.capacity = margin
+        if not 1 <= walker.k <= walker.least <= walker.capacity:
+            raise ValueError(f"The margin {margin} does not suit a walk of {itopk_size} rows.")
+    if allowed is not None:
+        if allowed.shape[0] != walker.scorer.n_rows:
+            raise ValueError(f"The mask has {allowed.shape[0]} rows, not {walker.scorer.n_rows}.")
+        walker.allowed = &allowed[0]
     with nogil:
         for i in range(queries.shape[0]):
             walker.start(&queries[i, 0])
-            if hidden is not None:
+            if hidden is not None and hidden[i] != -1:
                 walker.hide(hidden[i])
             if entries.shape[0]:
                 walker.visited.add_all(&entries[0], entries.shape[0])
-            n_followed = 1
+            n_followed, n_steps = 1, 0
             while n_followed:
                 walker.score_new_rows()
+                n_steps += n_followed
+                if walker.is_outgrown() and 4 * n_steps > walker.capacity:
+                    break
                 n_followed = 0
                 while n_followed < search_width:
                     row = walker.next_to_follow()
@@ -175,6 +234,8 @@ def walk(
                         break
                     follow(walker.visited, edges, row)
                     n_followed += 1
+            if sizes is not None:
+                sizes[i] = walker.best.size()
             walker.finish(&out[i, 0], out.shape[1])
 
 

@@ -123,9 +123,10 @@ class CpuBackend:
         return exact.knn(index, queries, k, numbers, self.n_threads)
 
     def knn_among(
-        self, rows: np.ndarray, metric: Metric, queries: np.ndarray, k: int, allowed: Subset
+        self, rows: np.ndarray, metric: Metric, queries: np.ndarray, k: int, allowed: Subset | None
     ) -> Found:
-        frame = choose_frame(rows[sample_rows(as_subset(allowed).numbers)], metric)
+        sample = rows if allowed is None else rows[sample_rows(as_subset(allowed).numbers)]
+        frame = choose_frame(sample, metric)
         return self.knn(CpuIndex(rows, metric, frame, None), queries, k, "exact", allowed)
 
     def within(
@@ -279,7 +280,8 @@ class CpuBackend:
     ) -> CpuGraph:
         """Walk the vectors themselves, whatever the ``compression``."""
         entries = as_row_numbers(entries, len(vectors))
-        return CpuGraph(self, vectors, compression.space.metric, edges, entries, self.n_threads)
+        metric, unit = compression.space.metric, 1 / compression.space.scale
+        return CpuGraph(self, vectors, metric, unit, edges, entries, self.n_threads)
 
     def _frame_rows(self, rows: np.ndarray, metric: Metric) -> FramedRows:
         framed = FramedRows(rows, metric, self.n_threads)

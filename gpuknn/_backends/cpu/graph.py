@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..protocol import Backend, Metric, Subset, Walk
+from ..protocol import DOUBTFUL, Attempt, Backend, Margin, Metric, Subset, Walk
 from .answers import as_subset
 from .checks import check_finite
 from .distances import paired_distances
@@ -25,6 +25,8 @@ class CpuGraph:
     backend: Backend
     vectors: np.ndarray
     metric: Metric
+    unit: float
+    """The length that is 1 in the compression's `Space`."""
     edges: np.ndarray
     entries: np.ndarray
     n_threads: int | None
@@ -44,6 +46,31 @@ class CpuGraph:
         hidden: np.ndarray | None = None,
         allowed: Subset | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
+        return self._answer(queries, k, walk, None, hidden, allowed)[:2]
+
+    def attempt(
+        self,
+        queries: np.ndarray,
+        k: int,
+        walk: Walk,
+        margin: Margin,
+        hidden: np.ndarray | None = None,
+        allowed: Subset | None = None,
+    ) -> Attempt:
+        distances, indices, sizes = self._answer(queries, k, walk, margin, hidden, allowed)
+        is_outgrown = (sizes == margin.most) & (sizes < len(self.vectors))
+        return Attempt(distances, indices, DOUBTFUL * is_outgrown, sizes)
+
+    def _answer(
+        self,
+        queries: np.ndarray,
+        k: int,
+        walk: Walk,
+        margin: Margin | None,
+        hidden: np.ndarray | None,
+        allowed: Subset | None,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Also returns the rows that each walk ended with, or 0 if an exact search answered."""
         if not 1 <= k <= walk.n_candidates <= walk.itopk_size:
             raise ValueError(f"{walk} does not suit k={k}.")
         mask = None if allowed is None else as_subset(allowed).mask
@@ -56,11 +83,15 @@ class CpuGraph:
         distances = np.empty((len(queries), k), queries.dtype)
         indices = np.empty((len(queries), k), np.int64)
 
+        sizes = np.empty(len(queries), np.int32)
+
         def answer(tile: slice) -> None:
-            rows = self._walk(queries[tile], walk, None if hidden is None else hidden[tile], mask)
+            own = None if hidden is None else hidden[tile]
+            rows = self._walk(queries[tile], k, walk, margin, own, mask, sizes[tile])
             distances[tile], indices[tile] = self._rank(queries[tile], rows, k)
 
-        n_scored = len(self.entries) + walk.itopk_size * (1 + self.edges.shape[1] // 2)
+        usual = walk.itopk_size if margin is None else max(walk.itopk_size, margin.usual)
+        n_scored = len(self.entries) + usual * (1 + self.edges.shape[1] // 2)
         work = gather_work(n_scored, queries.shape[1])
         tiles = slices(len(queries), max(1, _TASK_WORK // work))
         Workers(self.n_threads).map(answer, tiles, len(queries) * work)
@@ -73,13 +104,22 @@ class CpuGraph:
             distances[short], indices[short] = self._search_exactly(
                 queries[short], k, None if hidden is None else hidden[short], allowed
             )
-        return distances, indices
+            sizes[short] = 0
+        return distances, indices, sizes
 
     def _walk(
-        self, queries: np.ndarray, walk: Walk, hidden: np.ndarray | None, mask: np.ndarray | None
+        self,
+        queries: np.ndarray,
+        k: int,
+        walk: Walk,
+        margin: Margin | None,
+        hidden: np.ndarray | None,
+        mask: np.ndarray | None,
+        sizes: np.ndarray,
     ) -> np.ndarray:
         """Return each query's candidates, and -1 for any that it lacks."""
-        width = walk.n_candidates if mask is None else walk.itopk_size
+        most = walk.itopk_size if margin is None else margin.most
+        width = walk.n_candidates if mask is None else most
         rows = np.empty((len(queries), width), np.int32)
         native.walk(
             self.vectors,
@@ -91,6 +131,9 @@ class CpuGraph:
             walk.itopk_size,
             walk.search_width or 1,
             rows,
+            None if margin is None else (margin.share, self.unit, k, most),
+            None if mask is None else mask.view(np.uint8),
+            sizes,
         )
         return rows if mask is None else _allowed_candidates(rows, mask, walk)
 
@@ -107,14 +150,9 @@ class CpuGraph:
         self, queries: np.ndarray, k: int, hidden: np.ndarray | None, allowed: Subset | None
     ) -> tuple[np.ndarray, np.ndarray]:
         backend, count = self.backend, k + (hidden is not None)
-        if allowed is None:
-            index = backend.prepare(self.vectors, self.metric)
-            distances, indices = backend.knn(index, queries, count, "exact")
-        else:
+        if allowed is not None:
             count = min(count, allowed.count)  # With only k allowed, none of them is hidden.
-            distances, indices = backend.knn_among(
-                self.vectors, self.metric, queries, count, allowed
-            )
+        distances, indices = backend.knn_among(self.vectors, self.metric, queries, count, allowed)
         if hidden is None or count == k:
             return distances, indices
         keep = without_own(indices, hidden)

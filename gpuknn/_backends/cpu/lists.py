@@ -7,17 +7,19 @@ and its row make one integer key, so a plain selection among keys is by (estimat
 
 from __future__ import annotations
 
+import weakref
 from typing import NamedTuple
 
 import numpy as np
 
-from ..protocol import Backend, Codes, Metric, Quantiser, Subset
+from ..protocol import DECLINED, DOUBTFUL, SURE, Attempt, Backend, Codes, Margin, Quantiser, Subset
 from .answers import as_subset
 from .codewords import Codewords
 from .distances import paired_distances
-from .estimates import Estimates, GapEstimates, ProductEstimates, directions
+from .estimates import Estimates, GapEstimates, ProductEstimates
 from .parallel import Workers, balanced_slices, pair_work, pass_work, slices
 from .points import project, residuals
+from .probes import Prober, Probes
 
 # A block of queries decodes each list that it probes, so it is as large as this many keys allow.
 _BLOCK_KEYS = 2**23
@@ -48,6 +50,9 @@ class _Members(NamedTuple):
 class CpuLists:
     """See `Lists`. Each list's rows are in ascending order."""
 
+    _last_counted: tuple[weakref.ref[Subset], np.ndarray] | None = None
+    """A subset, and its rows in each list. That of the live rows comes with every query."""
+
     def __init__(
         self,
         backend: Backend,
@@ -65,9 +70,9 @@ class CpuLists:
         self._rows = np.argsort(labels, kind="stable").astype(np.uint32)
         self._codes, self._norms = backend.take(codes.codes, self._rows), codes.norms[self._rows]
 
-        self._by_product = self._metric.name == "inner_product"
-        nearness = self._metric if self._by_product else Metric("sqeuclidean")
-        self._centres = backend.prepare(quantiser.centres, nearness)
+        lengths = np.bincount(codes.labels, np.sqrt(codes.norms), len(self.sizes))
+        spreads = np.square(lengths / np.maximum(self.sizes, 1) / quantiser.gain)
+        self._prober = Prober(backend, quantiser, spreads)
 
     @property
     def nbytes(self) -> int:
@@ -98,23 +103,18 @@ class CpuLists:
         fewest_allowed: int = 0,
         spare_bytes: int = 0,
     ) -> tuple[np.ndarray, np.ndarray]:
-        if k > (n_allowed := len(self._rows) if allowed is None else allowed.count):
-            raise ValueError(f"Cannot find k={k} rows among {n_allowed}.")
-        n_probes = min(n_probes, len(self.sizes))
+        n_allowed, n_probes = self._count_allowed(k, allowed), min(n_probes, len(self.sizes))
         distances = np.empty((len(queries), k), queries.dtype)
         indices = np.empty((len(queries), k), np.int64)
-        most_keys = np.sort(np.minimum(self.sizes, n_candidates or k))[-n_probes:].sum()
-        # A query's point and its probes take memory too.
-        per_query = int(most_keys) + self._quantiser.space.columns + 4 * n_probes
-        for block in balanced_slices(len(queries), max(1, _BLOCK_KEYS // per_query)):
+        for block in self._blocks(len(queries), n_probes, n_candidates or k):
             ids = np.arange(block.start, block.stop)
-            points, probes = self._probe(queries[block], n_probes)
-            members = self._members(probes, allowed)
+            probes = self._prober.nearest(queries[block], n_probes)
+            members = self._members(probes.lists, allowed)
             # With every allowed row in hand, more probes would change nothing.
-            full = members.sizes[probes].sum(axis=1) >= max(k, min(fewest_allowed, n_allowed))
+            full = probes.totals(members.sizes) >= max(k, min(fewest_allowed, n_allowed))
             if (served := ids[full]).size:
-                distances[served], indices[served] = self._search_probed(
-                    queries[served], points[full], probes[full], members, k, n_candidates
+                distances[served], indices[served], _ = self._search_probed(
+                    queries[served], probes.where(full), members, k, n_candidates
                 )
             if (short := ids[~full]).size:
                 distances[short], indices[short] = self.search(
@@ -122,19 +122,67 @@ class CpuLists:
                 )
         return distances, indices
 
-    def _probe(self, queries: np.ndarray, n_probes: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the queries as points, and each one's lists, nearest first."""
-        points = self._backend.project(self._quantiser.space, queries)  # This checks the values.
-        if self._by_product:
-            points = directions(self._quantiser, queries)
-        return points, self._backend.knn(self._centres, points, n_probes, "exact")[1]
+    @np.errstate(all="ignore")
+    def attempt(
+        self,
+        queries: np.ndarray,
+        k: int,
+        n_probes: int,
+        n_candidates: int | None,
+        margin: Margin,
+        blur: float = 0.0,
+        allowed: Subset | None = None,
+    ) -> Attempt:
+        self._count_allowed(k, allowed)
+        n_probes = min(n_probes, len(self.sizes))
+        most, sizes = max(n_probes, margin.most), self._allowed_sizes(allowed)
+        probes, efforts = self._prober.within(queries, n_probes, margin.share, sizes, most)
+        distances = np.zeros((len(queries), k), queries.dtype)
+        indices = np.zeros((len(queries), k), np.int64)
+        verdicts, full = DECLINED * (efforts > most), probes.totals(sizes) >= k
+        members = self._members(probes.lists, allowed)
+        n_keys = probes.totals(np.minimum(sizes, n_candidates or k) + 4) * full
+        blocks = np.where(full, (n_keys + probes.points.shape[1]).cumsum() // _BLOCK_KEYS, -1)
+        for block in np.unique(blocks[full]):
+            mine = blocks == block
+            distances[mine], indices[mine], is_blurred = self._search_probed(
+                queries[mine], probes.where(mine), members, k, n_candidates, blur
+            )
+            verdicts[mine] = DOUBTFUL * is_blurred
+        if (short := ~full & (verdicts == SURE)).any():
+            distances[short], indices[short], verdicts[short], efforts[short] = self.attempt(
+                queries[short], k, 2 * n_probes, n_candidates, margin, blur, allowed
+            )
+        return Attempt(distances, indices, verdicts, efforts)
 
-    def _members(self, probes: np.ndarray, allowed: Subset | None) -> _Members:
+    def _count_allowed(self, k: int, allowed: Subset | None) -> int:
+        if k > (n_allowed := len(self._rows) if allowed is None else allowed.count):
+            raise ValueError(f"Cannot find k={k} rows among {n_allowed}.")
+        return n_allowed
+
+    def _blocks(self, n_queries: int, n_probes: int, n_kept: int) -> list[slice]:
+        most_keys = np.sort(np.minimum(self.sizes, n_kept))[-n_probes:].sum()
+        # A query's point and its probes take memory too.
+        per_query = int(most_keys) + self._quantiser.space.columns + 4 * n_probes
+        return list(balanced_slices(n_queries, max(1, _BLOCK_KEYS // per_query)))
+
+    def _allowed_sizes(self, allowed: Subset | None) -> np.ndarray:
+        if allowed is None:
+            return self.sizes
+        counted = self._last_counted
+        if counted is None or counted[0]() is not allowed:
+            positions = np.flatnonzero(as_subset(allowed).mask.take(self._rows))
+            sizes = np.diff(positions.searchsorted(self._starts), append=len(positions))
+            counted = self._last_counted = weakref.ref(allowed), sizes
+        return counted[1]
+
+    def _members(self, probed: np.ndarray, allowed: Subset | None) -> _Members:
         """Look up the rows of the probed lists only, so that one query stays quick."""
         if allowed is None:
             return _Members(self.sizes, self._starts)
-        mask, sizes, positions = as_subset(allowed).mask, np.zeros_like(self.sizes), []
-        for label in np.unique(probes):
+        mask, sizes = as_subset(allowed).mask, np.zeros_like(self.sizes)
+        positions = [np.empty(0, np.intp)]
+        for label in np.unique(probed):
             start = self._starts[label]
             places = np.flatnonzero(mask.take(self._rows[start : start + self.sizes[label]]))
             sizes[label] = len(places)
@@ -144,55 +192,67 @@ class CpuLists:
     def _search_probed(
         self,
         queries: np.ndarray,
-        points: np.ndarray,
-        probes: np.ndarray,
+        probes: Probes,
         members: _Members,
         k: int,
         n_candidates: int | None,
-    ) -> tuple[np.ndarray, np.ndarray]:
+        blur: float = 0.0,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the answers, and which of them are doubtful."""
         estimates: Estimates
-        if self._by_product:
-            estimates = ProductEstimates(self._quantiser, queries, points)
+        if self._metric.name == "inner_product":
+            estimates = ProductEstimates(self._quantiser, queries, probes.points)
         else:
-            estimates = GapEstimates(self._quantiser, queries, points, probes[:, 0])
-        workers = Workers(self._n_threads)
+            estimates = GapEstimates(self._quantiser, queries, probes.points, probes.nearest)
+        workers, is_blurred = Workers(self._n_threads), np.zeros(len(queries), bool)
         keys = self._scan(estimates, probes, members, n_candidates or k, workers)
         scores, rows = _split_keys(keys)
         if n_candidates is None:
             distances = estimates.distances(scores).astype(queries.dtype)
         else:
             distances = self._measure(queries, rows, keys != _NO_KEY, workers)
-        order = np.lexsort((rows, distances))[:, :k]
-        return np.take_along_axis(distances, order, axis=1), np.take_along_axis(rows, order, axis=1)
+            if blur and keys.shape[1] == n_candidates:
+                is_blurred = _are_blurred(estimates.distances(scores), distances, k, blur)
+        first = np.arange(len(rows))[:, None], np.lexsort((rows, distances))[:, :k]
+        return distances[first], rows[first], is_blurred
 
     def _scan(
         self,
         estimates: Estimates,
-        probes: np.ndarray,
+        probes: Probes,
         members: _Members,
         n_kept: int,
         workers: Workers,
     ) -> np.ndarray:
         """Return each query's ``n_kept`` smallest keys, with `_NO_KEY` for any that it lacks."""
-        sizes = members.sizes[probes]
-        counts = np.minimum(sizes, n_kept)
-        ends = np.cumsum(counts, axis=1)
-        keys = np.full((len(probes), ends[:, -1].max()), _NO_KEY)
-        slots = ends - counts + keys.shape[1] * np.arange(len(keys))[:, None]
+        kept, owners = np.minimum(members.sizes, n_kept), probes.owners
+        totals = probes.totals(kept)
+        # Queries with about as many keys share a table, with a line each.
+        grades, firsts, tables, size = np.frexp(totals)[1], np.empty_like(totals), [], 0
+        for grade in np.unique(grades):
+            ids = np.flatnonzero(grades == grade)
+            width = int(totals[ids].max())
+            firsts[ids] = size + width * np.arange(len(ids))
+            tables.append((ids, slice(size, size := size + width * len(ids))))
+        keys, counts = np.full(size, _NO_KEY), kept[probes.lists]
+        slots = counts.cumsum() - counts + (firsts - totals.cumsum() + totals)[owners]
 
         def scan_list(pairs: np.ndarray) -> None:
-            best = self._scan_list(
-                estimates, pairs // probes.shape[1], probes.take(pairs[0]), members, n_kept
-            )
-            keys.put(slots.take(pairs)[:, None] + np.arange(best.shape[1]), best)
+            label = probes.lists[pairs[0]]
+            best = self._scan_list(estimates, owners[pairs], label, members, n_kept)
+            keys.put(slots[pairs][:, None] + np.arange(best.shape[1]), best)
 
-        pairs = np.argsort(probes, axis=None)
-        labels, firsts = np.unique(probes.take(pairs), return_index=True)
+        pairs = np.argsort(probes.lists)
+        labels, starts = np.unique(probes.lists[pairs], return_index=True)
         columns = self._quantiser.space.columns
         work = pass_work(int(members.sizes[labels].sum()), columns)
-        work += 4 * int(sizes.sum()) * pair_work(columns, self._metric)
-        workers.map(scan_list, np.split(pairs, firsts[1:]), work, uses_blas=True)
-        return _smallest(keys, n_kept)
+        work += 4 * int(members.sizes[probes.lists].sum()) * pair_work(columns, self._metric)
+        workers.map(scan_list, np.split(pairs, starts[1:]), work, uses_blas=True)
+        smallest = np.full((len(totals), min(n_kept, totals.max())), _NO_KEY)
+        for ids, table in tables:
+            best = _smallest(keys[table].reshape(len(ids), -1), n_kept)
+            smallest[ids, : best.shape[1]] = best
+        return smallest
 
     def _scan_list(
         self, estimates: Estimates, ids: np.ndarray, label: int, members: _Members, n_kept: int
@@ -234,6 +294,16 @@ class CpuLists:
         tiles = slices(len(rows), max(1, _RANKED_AT_ONCE // rows.shape[1]))
         workers.map(measure, tiles, 2 * pass_work(rows.size, queries.shape[1]))
         return distances
+
+
+def _are_blurred(estimates: np.ndarray, distances: np.ndarray, k: int, blur: float) -> np.ndarray:
+    """See `Lists.attempt`. A query that lacks candidates has NaN among its estimates, and is not."""
+    estimates = np.sort(estimates, axis=1)
+    unit = np.abs(estimates[:, -1:]).clip(min=np.finfo(distances.dtype).tiny)
+    estimates, true = ((each - each[:, :1]) / unit for each in (estimates, distances))
+    variance = true.var(axis=1)
+    noise, gap = variance - estimates.var(axis=1), estimates[:, -1] - estimates[:, k - 1]
+    return (4 * noise > variance) & (gap * gap < blur * blur * noise)
 
 
 def _smallest(keys: np.ndarray, count: int) -> np.ndarray:

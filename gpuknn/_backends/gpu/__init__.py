@@ -124,7 +124,8 @@ class GpuBackend:
     def knn_among(self, rows: Array, metric: Metric, queries: Array, k: int, allowed: Any) -> Found:
         with Call(self._runtime) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
-            some, matrix = call.view(rows, metric, allowed.of), call.view(queries, metric)
+            some = call.view(rows, metric, None if allowed is None else allowed.of)
+            matrix = call.view(queries, metric)
             find_among(call, some, metric, matrix, len(queries), answers)
         return distances, indices
 
@@ -254,8 +255,10 @@ class GpuBackend:
     def coder(self, quantiser: Quantiser) -> GpuCoder:
         return GpuCoder(self._runtime, quantiser)
 
-    def put(self, array: Array, rows: np.ndarray, values: np.ndarray) -> None:
+    def put(self, array: Array, rows: np.ndarray, values: Any) -> None:
         check_numbers(rows, len(array))
+        if not self._runtime.is_resident(values):
+            values = self._runtime.upload(values, array.dtype)
         graph_build.put(Call(self._runtime), array, rows, values)
 
     def keep_neighbors(self, neighbors: Array, rows: np.ndarray, found: Array) -> None:

@@ -14,7 +14,7 @@ cdef extern from "api_graphs.h" namespace "gpuknn" nogil:
 
     cdef struct WalkPlan:
         int itopk_size, n_candidates, search_width, blocks, threads, visited_bits, finish_threads
-        int fewest_allowed
+        int fewest_allowed, capacity, most_width, widening
         CoarsePlan coarse
 
     cdef struct GraphSearch:
@@ -25,6 +25,7 @@ cdef extern from "api_graphs.h" namespace "gpuknn" nogil:
         const int* hidden
         const bool* allowed
         Answers answers
+        Margin margin
 
     void c_put_lines "gpuknn::put_lines"(Edges, const int*, Edges, Stream) except +
     void c_keep_neighbors "gpuknn::keep_neighbors"(
@@ -124,7 +125,8 @@ cdef class CompiledWalkPlan:
         c.itopk_size, c.n_candidates = plan.itopk_size, plan.n_candidates
         c.search_width, c.blocks, c.threads = plan.search_width, plan.blocks, plan.threads
         c.visited_bits, c.finish_threads = plan.visited_bits, plan.finish_threads
-        c.fewest_allowed = plan.fewest_allowed
+        c.fewest_allowed, c.capacity = plan.fewest_allowed, plan.capacity
+        c.most_width, c.widening = plan.most_width, plan.widening
         if plan.coarse is not None:
             c.coarse = CoarsePlan(True, as_product_plan(plan.coarse))
 
@@ -144,11 +146,11 @@ cdef class GraphSearcher:
         self.c.copy, self.c.edges, self.c.entries = as_copy(copy), as_edges(edges), <int*>entries
         self.c.entry_points, self.c.vectors = as_matrix(entry_points), as_matrix(vectors)
 
-    def search(self, queries, uintptr_t hidden, uintptr_t allowed, answers,
+    def search(self, queries, uintptr_t hidden, uintptr_t allowed, answers, margin,
                CompiledWalkPlan plan not None, uintptr_t workspace, uintptr_t status,
                uintptr_t stream):
         cdef GraphSearch job = self.c
         job.queries, job.hidden, job.answers = as_matrix(queries), <int*>hidden, as_answers(answers)
-        job.allowed = <bool*>allowed
+        job.allowed, job.margin = <bool*>allowed, as_margin(margin)
         with nogil:
             c_search_graph(job, plan.c, address(workspace), <Status*>status, address(stream))

@@ -34,6 +34,11 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         int* ids
         uint32_t* words
 
+    cdef struct Margin:
+        float share
+        bool notes_all
+        int* notes
+
     cdef struct CoarsePlan:
         bool by_product
         ProductPlan product
@@ -43,7 +48,7 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         int folds
 
     cdef struct ListPlan:
-        int n_probes, n_candidates, capacity
+        int least_probes, most_probes, n_probes, n_candidates, capacity
         FoldedSelect probe, threshold, finish
         bool by_tiles
         int block_tiles, pieces, most_tiles
@@ -59,6 +64,9 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         Answers answers
         const void* mask
         int fewest_allowed
+        Margin margin
+        const float* spreads
+        float blur
 
     cdef struct QueryScale:
         pass
@@ -77,6 +85,10 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         Quantiser, InvertedLists, const Codes*, int, Stream) except +
     void c_read_lists "gpuknn::read_lists"(
         Quantiser, InvertedLists, const int*, int, Codes, Stream) except +
+    void c_measure_spreads "gpuknn::measure_spreads"(
+        Quantiser, InvertedLists, int, float*, Stream) except +
+    void c_mask_spreads "gpuknn::mask_spreads"(
+        InvertedLists, int, const void*, int, const float*, float*, Stream) except +
     size_t c_search_lists_bytes "gpuknn::search_lists_bytes"(Quantiser, Matrix, ListPlan)
     void c_search_lists "gpuknn::search_lists"(
         ListSearch, ListPlan, void*, Status*, Stream) except +
@@ -105,6 +117,11 @@ cdef InvertedLists as_lists(view) except *:
                          <int*>address(ids), <uint32_t*>address(words))
 
 
+cdef Margin as_margin(view) except *:
+    share, notes_all, notes = view
+    return Margin(share, notes_all, <int*>address(notes))
+
+
 cdef FoldedSelect as_folded_select(plan) except *:
     return FoldedSelect(as_select_plan(plan.select), plan.folds)
 
@@ -117,6 +134,7 @@ cdef class CompiledListPlan:
     def __init__(self, plan):
         cdef ListPlan* c = &self.c
         c.n_probes, c.n_candidates, c.capacity = plan.n_probes, plan.n_candidates, plan.capacity
+        c.least_probes, c.most_probes = plan.least_probes, plan.most_probes
         c.probe, c.threshold = as_folded_select(plan.probe), as_folded_select(plan.threshold)
         c.finish, c.by_tiles = as_folded_select(plan.finish), plan.by_tiles
         scan = plan.scan
@@ -143,12 +161,13 @@ cdef class ListSearcher:
         if vectors is not None:
             self.c.vectors = as_matrix(vectors)
 
-    def search(self, queries, answers, uintptr_t mask, int fewest_allowed,
-               CompiledListPlan plan not None, uintptr_t workspace, uintptr_t status,
-               uintptr_t stream):
+    def search(self, queries, answers, uintptr_t mask, int fewest_allowed, margin,
+               uintptr_t spreads, float blur, CompiledListPlan plan not None, uintptr_t workspace,
+               uintptr_t status, uintptr_t stream):
         cdef ListSearch job = self.c
         job.queries, job.answers = as_matrix(queries), as_answers(answers)
         job.mask, job.fewest_allowed = address(mask), fewest_allowed
+        job.margin, job.spreads, job.blur = as_margin(margin), <float*>spreads, blur
         with nogil:
             c_search_lists(job, plan.c, address(workspace), <Status*>status, address(stream))
 
@@ -208,3 +227,18 @@ def read_lists(quantiser, lists, uintptr_t places, int first, out, uintptr_t str
     cdef Codes c_out = as_codes(out)
     with nogil:
         c_read_lists(c_quantiser, c_lists, <int*>places, first, c_out, address(stream))
+
+
+def measure_spreads(quantiser, lists, int fewest, uintptr_t spreads, uintptr_t stream):
+    cdef Quantiser c_quantiser = as_quantiser(quantiser)
+    cdef InvertedLists c_lists = as_lists(lists)
+    with nogil:
+        c_measure_spreads(c_quantiser, c_lists, fewest, <float*>spreads, address(stream))
+
+
+def mask_spreads(lists, int n_lists, uintptr_t mask, int fewest, uintptr_t spreads, uintptr_t out,
+                 uintptr_t stream):
+    cdef InvertedLists c_lists = as_lists(lists)
+    with nogil:
+        c_mask_spreads(c_lists, n_lists, address(mask), fewest, <float*>spreads, <float*>out,
+                       address(stream))

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..plan import GraphShape, GraphWalk, Overrides, WalkPlan, plan_walk
-from ..protocol import Array, Compression, Found, Metric, Walk
+from ..protocol import Array, Attempt, Compression, Found, Margin, Metric, Walk
 from .call import Call, check_numbers
 from .coder import GpuCoder, place_quantiser, place_space, project
 from .filtered import find_among
 from .graph_build import view_edges
 from .lists import view_codes
+from .notes import NO_MARGIN, Notes
 from .regions import Leftovers
 from .runtime import Runtime
 from .views import (
@@ -119,27 +120,55 @@ class GpuGraph:
     ) -> Found:
         with Call(self._runtime) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
-            left = matrix = call.view(queries, self._shared.metric)
-            search = GraphWalk(self._shape, matrix.size, walk, queries.itemsize)
-            planned, workspace = call.workspace(_sized_plan, search)
-            if planned is None:
-                call.check_finite(matrix)
-                call.finish()
-            else:
-                plan, compiled = planned
-                own = 0 if hidden is None else self._runtime.pointer(hidden)
-                job = own, 0 if allowed is None else allowed.chosen, answers, compiled
-                for first in range(0, matrix.size, plan.batch):
-                    batch = matrix.part(first, plan.batch)
-                    self._searcher.search(batch, *job, workspace, call.status, call.stream)
-                if not call.finish():
-                    return distances, indices
-                left = Leftovers(call, matrix, answers).queries
-            if not walk.falls_back:
-                raise RuntimeError(f"A walk of the graph cannot find {k} rows for every query.")
-            rows = self._shared.vectors if allowed is None else allowed.of(self._shared.vectors)
-            self._search_exactly(call, rows, left, len(queries), answers, hidden)
+            self._answer(call, queries, answers, walk, hidden, allowed)
         return distances, indices
+
+    def attempt(
+        self,
+        queries: Array,
+        k: int,
+        walk: Walk,
+        margin: Margin,
+        hidden: Array | None = None,
+        allowed: Any = None,
+    ) -> Attempt:
+        with Call(self._runtime) as call:
+            distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
+            notes = Notes(call, margin, len(queries))
+            self._answer(call, queries, answers, walk, hidden, allowed, margin, notes.view)
+        return notes.attempt(distances, indices)
+
+    def _answer(
+        self,
+        call: Call,
+        queries: Array,
+        answers: Answers,
+        walk: Walk,
+        hidden: Array | None,
+        allowed: Any,
+        margin: Margin | None = None,
+        notes: tuple[float, bool, int] = NO_MARGIN,
+    ) -> None:
+        left = matrix = call.view(queries, self._shared.metric)
+        search = GraphWalk(self._shape, matrix.size, walk, queries.itemsize, margin)
+        planned, workspace = call.workspace(_sized_plan, search)
+        if planned is None:
+            call.check_finite(matrix)
+            call.finish()
+        else:
+            plan, compiled = planned
+            own = 0 if hidden is None else self._runtime.pointer(hidden)
+            job = own, 0 if allowed is None else allowed.chosen, answers, notes, compiled
+            for first in range(0, matrix.size, plan.batch):
+                batch = matrix.part(first, plan.batch)
+                self._searcher.search(batch, *job, workspace, call.status, call.stream)
+            if not call.finish():
+                return
+            left = Leftovers(call, matrix, answers).queries
+        if not walk.falls_back:
+            raise RuntimeError(f"A walk of the graph cannot find {answers.k} rows for every query.")
+        rows = self._shared.vectors if allowed is None else allowed.of(self._shared.vectors)
+        self._search_exactly(call, rows, left, len(queries), answers, hidden)
 
     def _search_exactly(
         self,

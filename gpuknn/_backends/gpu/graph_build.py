@@ -13,9 +13,11 @@ def view_edges(call: Call, edges: Array) -> EdgesView:
     return EdgesView(call.runtime.pointer(edges), *edges.shape)
 
 
-def put(call: Call, array: Array, rows: np.ndarray, values: np.ndarray) -> None:
-    lines = EdgesView(call.upload(values, np.int32), *values.shape)
-    call.native.put_lines(view_edges(call, array), call.upload(rows, np.int32), lines, call.stream)
+def put(call: Call, array: Array, rows: np.ndarray, values: Array) -> None:
+    """Items of 8 bytes are copied as two of 4."""
+    pointer, words = call.runtime.pointer, array.shape[1] * array.itemsize // 4
+    target, lines = (EdgesView(pointer(each), len(each), words) for each in (array, values))
+    call.native.put_lines(target, call.upload(rows, np.int32), lines, call.stream)
 
 
 def keep_neighbors(call: Call, neighbors: Array, rows: np.ndarray, found: Array) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..plan import ListPlan, ListScan, ListShape, Overrides, current_overrides, plan_lists
 from ..plan.tiles import ROW_TILE, ceil_div
-from ..protocol import Array, Codes, Found, Metric
+from ..protocol import Array, Attempt, Codes, Found, Margin, Metric, fewest_to_anchor
 from .call import Call, check_count, check_numbers, workspace_budget
+from .notes import NO_MARGIN, Notes
 from .regions import Leftovers
 from .runtime import Runtime
 from .subset import GpuSubset
@@ -20,6 +21,17 @@ from .views import TOO_FEW_ROWS, Answers, CodesView, ListsView, Matrix, Quantise
 # Each batch of queries decodes every list that it probes, so batches must be large to cost the same
 # for each query.
 _MOST_WORKSPACE = 1000 << 20
+
+
+class _Job(NamedTuple):
+    """What all the batches of a search share, as `ListSearcher.search` takes it."""
+
+    answers: Answers
+    mask: int
+    fewest_allowed: int
+    margin: tuple[float, bool, int] = NO_MARGIN
+    spreads: int = 0
+    blur: float = 0.0
 
 
 def bytes_of_code(quantiser: QuantiserView) -> int:
@@ -65,6 +77,9 @@ class GpuLists:
         self._runtime, self._quantiser, self._metric = call.runtime, quantiser, metric
         borrowed = len(call.held)
         self.sizes, self._ids, self._view = _arrange(call, quantiser, batches)
+        self._spreads = call.allocate(quantiser.n_lists, np.float32)
+        fewest = fewest_to_anchor(int(self.sizes.sum()), quantiser.n_lists)
+        call.native.measure_spreads(quantiser, self._view, fewest, self._spreads, call.stream)
         self.nbytes = sum(array.nbytes for array in (self._ids, *call.held[borrowed:]))
         searcher = functools.partial(call.native.ListSearcher, quantiser, self._view)
         self._estimating = searcher(None)
@@ -132,27 +147,68 @@ class GpuLists:
         fewest_allowed: int = 0,
         spare_bytes: int = 0,
     ) -> Found:
-        searcher = self._estimating if n_candidates is None else self._measuring
-        n_lists, n_candidates, by_tiles = self._shape.n_lists, n_candidates or k, None
         with Call(self._runtime, max(_MOST_WORKSPACE, spare_bytes)) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
-            left, n_probes = call.view(queries, self._metric), min(n_probes, n_lists)
-            job = answers, 0 if allowed is None else self._mask(call, allowed), fewest_allowed
-            while True:
-                scan = self._scan(left.size, n_probes, n_candidates, queries.itemsize, by_tiles)
-                by_tiles = _run_plan(call, searcher, left, job, scan).by_tiles
-                if not call.finish():
-                    break
-                if (crowded := Leftovers(call, left, answers).queries).size:
-                    scan = scan._replace(n_queries=crowded.size, by_tiles=by_tiles, roomy=True)
-                    _run_plan(call, searcher, crowded, job, scan)
-                    call.finish()
-                if not (left := Leftovers(call, left, answers, TOO_FEW_ROWS).queries).size:
-                    break
-                if n_probes == n_lists:
-                    raise ValueError(f"The lists hold fewer than {k} rows.")
-                n_probes = min(2 * n_probes, n_lists)
+            job = _Job(answers, 0 if allowed is None else self._mask(call, allowed), fewest_allowed)
+            self._answer(call, call.view(queries, self._metric), job, n_probes, n_candidates)
         return distances, indices
+
+    def attempt(
+        self,
+        queries: Array,
+        k: int,
+        n_probes: int,
+        n_candidates: int | None,
+        margin: Margin,
+        blur: float = 0.0,
+        allowed: Any = None,
+    ) -> Attempt:
+        with Call(self._runtime, _MOST_WORKSPACE) as call:
+            distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
+            notes, mask, spreads = Notes(call, margin, len(queries)), 0, self._spreads
+            if allowed is not None:
+                mask, n_lists = self._mask(call, allowed), self._shape.n_lists
+                fewest = fewest_to_anchor(allowed.count, n_lists)
+                spreads = call.allocate(n_lists, np.float32)
+                call.native.mask_spreads(
+                    self._view, n_lists, mask, fewest, self._spreads, spreads, call.stream
+                )
+            job = _Job(answers, mask, 0, notes.view, spreads, blur)
+            matrix = call.view(queries, self._metric)
+            by_tiles = self._answer(call, matrix, job, n_probes, n_candidates, margin)
+            while deferred := notes.take_deferred(call, matrix):
+                wider = margin._replace(usual=deferred[1])
+                self._answer(call, deferred[0], job, n_probes, n_candidates, wider, by_tiles)
+        return notes.attempt(distances, indices)
+
+    def _answer(
+        self,
+        call: Call,
+        left: Matrix,
+        job: _Job,
+        n_probes: int,
+        n_candidates: int | None,
+        margin: Margin | None = None,
+        by_tiles: bool | None = None,
+    ) -> bool:
+        """Search until no query is marked as unanswered, and return whether that was by tiles."""
+        searcher = self._estimating if n_candidates is None else self._measuring
+        n_lists, answers, itemsize = self._shape.n_lists, job.answers, 8 if left.is_double else 4
+        n_probes, n_candidates = min(n_probes, n_lists), n_candidates or answers.k
+        while True:
+            scan = self._scan(left.size, n_probes, n_candidates, itemsize, by_tiles, margin)
+            by_tiles = _run_plan(call, searcher, left, job, scan).by_tiles
+            if not call.finish():
+                return by_tiles
+            if (crowded := Leftovers(call, left, answers).queries).size:
+                scan = scan._replace(n_queries=crowded.size, by_tiles=by_tiles, roomy=True)
+                _run_plan(call, searcher, crowded, job, scan)
+                call.finish()
+            if not (left := Leftovers(call, left, answers, TOO_FEW_ROWS).queries).size:
+                return by_tiles
+            if n_probes == n_lists:
+                raise ValueError(f"The lists hold fewer than {answers.k} rows.")
+            n_probes = min(2 * n_probes, n_lists)
 
     def plan(self, n_queries: int, n_probes: int, n_candidates: int) -> ListPlan:
         """Return the plan that a search for float32 queries would follow."""
@@ -169,9 +225,14 @@ class GpuLists:
         n_candidates: int,
         itemsize: int = 4,
         by_tiles: bool | None = None,
+        margin: Margin | None = None,
     ) -> ListScan:
-        sizes = n_queries, n_probes, n_candidates, self._most_tiles[n_probes - 1]
-        return ListScan(self._shape, *sizes, itemsize, by_tiles)
+        usual, most, probe_range = n_probes, n_probes, None
+        if margin is not None:
+            most = max(n_probes, min(margin.most, self._shape.n_lists))
+            usual, probe_range = max(n_probes, min(margin.usual, most)), (n_probes, most)
+        sizes = n_queries, usual, n_candidates, self._most_tiles[most - 1]
+        return ListScan(self._shape, *sizes, itemsize, by_tiles, False, probe_range)
 
     def _mask(self, call: Call, allowed: GpuSubset) -> int:
         view = self._view
@@ -179,9 +240,7 @@ class GpuLists:
         return allowed.tile_mask(call, self._ids, rows)
 
 
-def _run_plan(
-    call: Call, searcher: Any, queries: Matrix, job: tuple[Answers, int, int], scan: ListScan
-) -> ListPlan:
+def _run_plan(call: Call, searcher: Any, queries: Matrix, job: _Job, scan: ListScan) -> ListPlan:
     (plan, compiled), workspace = call.workspace(_sized_plan, scan)
     for first in range(0, queries.size, plan.batch):
         batch = queries.part(first, plan.batch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..protocol import Metric, Walk
+from ..protocol import Margin, Metric, Walk
 from .pairwise import Pairwise, ProductPlan, plan_pairwise
 from .search import even_batch
 from .target import Card, Overrides
@@ -19,6 +19,9 @@ _MOST_EDGES = 1024
 _LONGEST_WALK = 4096
 """Beyond this ``itopk_size``, an exact search is faster."""
 _FEW_QUERIES = 32
+_WIDENING = 32
+_MOST_WIDENED = 3
+"""A walk that a margin makes long follows more rows at once, or the batch would wait for it."""
 _STATIC_SHARED_BYTES = 1024
 
 
@@ -43,6 +46,7 @@ class GraphWalk(NamedTuple):
     n_queries: int
     walk: Walk
     itemsize: int = 4
+    margin: Margin | None = None
 
 
 class WalkPlan(NamedTuple):
@@ -60,7 +64,12 @@ class WalkPlan(NamedTuple):
     finish_threads: int
     coarse: ProductPlan | None
     """For the distances to the entries. A few queries subtract."""
-    fewest_allowed: int = 0
+    fewest_allowed: int
+    capacity: int
+    """Of a block's list."""
+    most_width: int
+    widening: int
+    """A step follows one more row for every so many that a list has beyond ``itopk_size``."""
 
 
 def plan_walk(
@@ -68,29 +77,35 @@ def plan_walk(
 ) -> WalkPlan | None:
     """Plan a search within ``workspace`` bytes, or return None if its list is too long to walk."""
     card = overrides.restrict(card)
-    graph, n_queries, walk, itemsize = search
+    graph, n_queries, walk, itemsize, margin = search
     room = card.shared_memory - _STATIC_SHARED_BYTES
     blocks = _blocks(search, card, room)
     # Each of several blocks sees fewer rows, and needs a longer list for the same recall.
     size = walk.itopk_size if blocks == 1 else walk.itopk_size * 3 // 2
+    usual = size if margin is None else max(size, margin.usual)
+    capacity = size if margin is None else max(size + 1, margin.most)
+    n_written = walk.n_candidates if margin is None else capacity
     # With few blocks, more threads and more parents shorten each walk. With many, they only wait
     # for each other and measure rows that a narrower walk would not.
     per_multiprocessor = ceil_div(n_queries * blocks, card.multiprocessors)
     least = 2 * _WARP if graph.row_bytes <= 256 else 4 * _WARP
     threads = min(_MOST_THREADS, max(least, _power_of_two_within(1024 // per_multiprocessor)))
     width = walk.search_width or (1 if threads == least else threads // 128) + size // blocks // 192
-    width = max(1, min(width, _WARP, size, _MOST_EDGES // max(graph.degree, 1)))
+    widest = max(1, min(_WARP, size, _MOST_EDGES // max(graph.degree, 1)))
+    width = most_width = min(width, widest)
+    if margin is not None and walk.search_width is None:
+        most_width = min(width + _MOST_WIDENED, widest)
 
-    fixed = graph.query_bytes + 16 * size + 12 * max(width * graph.degree, _WARP) + 64
-    too_long = fixed + 1024 > room or 2 * itemsize * walk.n_candidates > room
+    fixed = graph.query_bytes + 16 * capacity + 12 * max(most_width * graph.degree, _WARP) + 64
+    too_long = fixed + 1024 > room or 2 * itemsize * blocks * n_written > room
     if too_long or (walk.itopk_size > _LONGEST_WALK and walk.falls_back):
         return None
     # A larger visited set would save fewer measurements than it costs in blocks.
-    edges = (size // blocks + 12) * max(graph.degree, 4)
-    slots = _power_of_two_within(min(2 * edges, max(32 * threads, 16 * size), (room - fixed) // 4))
+    edges = (usual // blocks + 12) * max(graph.degree, 4)
+    slots = _power_of_two_within(min(2 * edges, max(32 * threads, 16 * usual), (room - fixed) // 4))
 
     each = 4 * (graph.columns + graph.width * graph.rotated + graph.n_entries + 8)
-    each += 8 * blocks * walk.n_candidates + 2 * graph.columns + 48
+    each += 8 * blocks * (n_written + 1) + 2 * graph.columns + 48
     batch = even_batch(n_queries, workspace * 3 // 4 // each, 2 * QUERY_TILE)
     coarse = None
     if n_queries > _FEW_QUERIES:
@@ -100,13 +115,12 @@ def plan_walk(
         )
         assert coarse is not None
         batch = coarse.batch
-    work = walk.n_candidates * graph.width
+    work = (walk.n_candidates if margin is None else usual) * graph.width
     finish = 256 if per_multiprocessor <= 4 else _WARP if work <= 8192 else 4 * _WARP
     bits = slots.bit_length() - 1
     fewest = walk.fewest_allowed * size // walk.itopk_size
-    return WalkPlan(
-        batch, size, walk.n_candidates, width, blocks, threads, bits, finish, coarse, fewest
-    )
+    fixed_effort = batch, size, walk.n_candidates, width, blocks, threads, bits, finish, coarse
+    return WalkPlan(*fixed_effort, fewest, capacity, most_width, _WIDENING)
 
 
 def _power_of_two_within(value: int) -> int:
@@ -115,10 +129,12 @@ def _power_of_two_within(value: int) -> int:
 
 def _blocks(search: GraphWalk, card: Card, room: int) -> int:
     """Several blocks take a query if they would otherwise be idle."""
-    walk, degree = search.walk, search.graph.degree
+    walk, degree, margin = search.walk, search.graph.degree, search.margin
+    usual = walk.itopk_size if margin is None else max(walk.itopk_size, margin.usual)
+    n_written = walk.n_candidates if margin is None else max(margin.most, 2 * walk.itopk_size)
     idle = card.multiprocessors // search.n_queries
     # A block's share of the edges must still lead to the whole list, in a step or two.
-    spare = min(idle, degree // 4) if walk.itopk_size <= degree**2 // 8 else 1
+    spare = min(idle, degree // 4) if usual <= degree**2 // 8 else 1
     most = {"single_cta": 1, "multi_cta": max(spare, 2), "auto": spare}[walk.algo]
-    fitting = room // (2 * search.itemsize * walk.n_candidates)  # their candidates are merged
-    return _power_of_two_within(min(most, _MOST_BLOCKS, max(walk.itopk_size // 2, 2), fitting))
+    fitting = room // (2 * search.itemsize * n_written)  # their candidates are merged
+    return _power_of_two_within(min(most, _MOST_BLOCKS, max(usual // 2, 2), fitting))

@@ -63,14 +63,25 @@ class ListScan(NamedTuple):
     lists: ListShape
     n_queries: int
     n_probes: int
+    """Of a usual query."""
     n_candidates: int
     most_tiles: int
-    """In the ``n_probes`` largest lists."""
+    """That one query may probe."""
     itemsize: int = 4
     by_tiles: bool | None = None
     """For queries that a first plan left unanswered, the route that it took."""
     roomy: bool = False
     """Whether a query must have room to list every row that it probes."""
+    probe_range: tuple[int, int] | None = None
+    """With a margin, the fewest and the most lists that a query probes."""
+
+    @property
+    def least_probes(self) -> int:
+        return self.probe_range[0] if self.probe_range else self.n_probes
+
+    @property
+    def most_probes(self) -> int:
+        return self.probe_range[1] if self.probe_range else self.n_probes
 
 
 class FoldedSelect(NamedTuple):
@@ -109,7 +120,10 @@ class ListPlan(NamedTuple):
     """How a batch of queries scans its lists. The two routes round their estimates differently."""
 
     batch: int
+    least_probes: int
+    most_probes: int
     n_probes: int
+    """That a query has blocks or room for, on average. By tiles, one that finds none is deferred."""
     n_candidates: int
     capacity: int
     """The most rows within a query's threshold. If there are more, it is searched again."""
@@ -136,11 +150,14 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
     if by_tiles is None:
         forced = overrides.lists
         by_tiles = forced == "tiles" if forced else _tile_cost(scan, card) < _table_cost(scan, card)
-    probe = _folded(scan.n_probes, lists.n_lists, 4, scan, card)
+    probe = _folded(scan.least_probes, lists.n_lists, 4, scan, card)
     threshold = _folded(n_candidates, scan.most_tiles * _TILE_MINIMA, 4, scan, card)
     finish = _folded(n_candidates, lists.n_rows, scan.itemsize, scan, card, measures=True)
     spilled = max(part.select.spilled_bytes(8) for part in (probe, threshold, finish))
-    lasting = 12 * scan.n_probes + 32 + spilled  # of a query's bytes, those that nothing overlays
+    if by_tiles:
+        scan = scan._replace(n_probes=_room_for_probes(scan))
+    n_pairs = scan.n_probes if by_tiles else scan.most_probes
+    lasting = 12 * n_pairs + 40 + spilled  # of a query's bytes, those that nothing overlays
     workspace -= 8192 + 16 * lists.n_lists
 
     route: TableScan | TileScan
@@ -158,7 +175,15 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
         each += max(coarse, scan.most_tiles * (4 * ROW_TILE + 36))
         batch = even_batch(scan.n_queries, workspace // each, 1)
         route = _plan_table_scan(scan._replace(n_queries=batch), card)
-    return ListPlan(batch, scan.n_probes, n_candidates, capacity, probe, threshold, finish, route)
+    probes = scan.least_probes, scan.most_probes, scan.n_probes
+    return ListPlan(batch, *probes, n_candidates, capacity, probe, threshold, finish, route)
+
+
+def _room_for_probes(scan: ListScan) -> int:
+    """Enough that a batch of usual queries seldom defers one, however few they are."""
+    if scan.roomy:
+        return scan.most_probes
+    return min(math.ceil(scan.n_probes * (1.1 + 2 / math.sqrt(scan.n_queries))), scan.most_probes)
 
 
 def _probed_rows(scan: ListScan) -> int:
@@ -178,14 +203,17 @@ def _tile_batching(scan: ListScan, sample: Sample, lasting: int, workspace: int)
     if not scan.roomy:
         # A list that is longer than usual has a thinner sample, and counts vary by chance.
         longer = (lists.usual + min(lists.largest, 3 * lists.usual)) // 2
-        listed = _listed(scan, sample.tiles, longer) * (1.1 + 5 / math.sqrt(scan.n_candidates))
+        narrowest = scan._replace(n_probes=scan.least_probes)
+        listed = max(_listed(each, sample.tiles, longer) for each in (scan, narrowest))
+        listed *= 1.1 + 5 / math.sqrt(scan.n_candidates)
         capacity = min(capacity, max(math.ceil(listed), _LEAST_CAPACITY))
-    slot = 2 * STEP * lists.steps + 13
+    slot = 2 * STEP * lists.steps + 17
     scores = 4 * sample.tiles * (_TILE_MINIMA + ROW_TILE * sample.kept)
     pair = slot + scores + 32 * ceil_div(lists.largest, ROW_TILE) / QUERY_TILE
     each = lasting + max(4 * lists.columns, 8 * capacity) + 4 * lists.width * lists.rotated
     each += math.ceil(scan.n_probes * pair)
     padding = _SLOT_PADDING * slot
+    workspace -= math.ceil((scan.most_probes - scan.n_probes) * (pair + 12 + padding))
     most = max(
         (workspace - lists.n_lists * padding - 32 * lists.n_tiles) // each,
         workspace // (each + scan.n_probes * padding + 32 * scan.most_tiles),
@@ -269,7 +297,7 @@ def _plan_table_scan(scan: ListScan, card: Card) -> TableScan:
 
 
 def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> TileScan:
-    lists, pairs = scan.lists, scan.n_queries * scan.n_probes
+    lists, pairs = scan.lists, (scan.n_queries - 1) * scan.n_probes + scan.most_probes
     room = max(room - 4 * lists.width * lists.rotated * scan.n_queries, 0)
     most = min(room // 2, _MOST_COARSE_BYTES) // (4 * lists.n_lists + 16)
     n_queries = even_batch(scan.n_queries, most, 2 * QUERY_TILE)

@@ -5,11 +5,16 @@ from .backend import Backend
 from .basics import Array, BadValueError, ExactIndex, HostRows, Metric, Precision
 from .clusters import Partition, Seeding, Step
 from .graphs import MOST_DEGREE, Compression, Graph, Walk
-from .lists import Coder, Codes, Lists, Quantiser, Space
+from .lists import Coder, Codes, Lists, Quantiser, Space, fewest_to_anchor
+from .margins import DECLINED, DOUBTFUL, SURE, Attempt, Margin
 
 __all__ = [
+    "DECLINED",
+    "DOUBTFUL",
     "MOST_DEGREE",
+    "SURE",
     "Array",
+    "Attempt",
     "Backend",
     "BadValueError",
     "Coder",
@@ -20,6 +25,7 @@ __all__ = [
     "Graph",
     "HostRows",
     "Lists",
+    "Margin",
     "Metric",
     "Partition",
     "Precision",
@@ -32,4 +38,5 @@ __all__ = [
     "Walk",
     "Within",
     "check_most_entries",
+    "fewest_to_anchor",
 ]

@@ -86,7 +86,7 @@ class Backend(Protocol):
         """
 
     def knn_among(
-        self, rows: Array, metric: Metric, queries: Array, k: int, allowed: Subset
+        self, rows: Array, metric: Metric, queries: Array, k: int, allowed: Subset | None
     ) -> Found:
         """As `knn`, for finite rows that are not prepared, and may be from `host_empty`.
 
@@ -214,8 +214,8 @@ class Backend(Protocol):
     def coder(self, quantiser: Quantiser) -> Coder:
         """Bring a quantiser into this backend's memory."""
 
-    def put(self, array: Array, rows: np.ndarray, values: np.ndarray) -> None:
-        """Overwrite distinct rows of a 2-D int32 array, with numbers and values from the host."""
+    def put(self, array: Array, rows: np.ndarray, values: Any) -> None:
+        """Overwrite distinct rows of a 2-D array, with values on the host or in another `Array`."""
 
     def keep_neighbors(self, neighbors: Array, rows: np.ndarray, found: Array) -> None:
         """Write the int64 answers for some rows into their lines of an int32 k-NN graph.

@@ -9,6 +9,7 @@ import numpy as np
 from .answers import Found, Subset
 from .basics import Array
 from .lists import Quantiser, Space
+from .margins import Attempt, Margin
 
 MOST_DEGREE = 1024
 """Of any graph that a backend is given."""
@@ -72,10 +73,30 @@ class Graph(Protocol):
         it reaches fewer than ``k`` rows, or if ``itopk_size`` is in the thousands and so beyond a
         GPU's shared memory.
 
-        ``hidden`` has an int32 row for each query, which is never visited or returned. Rows that
-        are not ``allowed`` are walked like any other, but are no candidates, and do not count
+        ``hidden`` has an int32 row, or -1, for each query, which is never visited or returned. Rows
+        that are not ``allowed`` are walked like any other, but are no candidates, and do not count
         towards ``k``. At least ``k`` must be allowed, besides a hidden one.
 
         Distances are those of `Backend.knn`, and each answer is sorted by (distance, row). Raises
         `BadValueError` if a query is not finite.
+        """
+
+    def attempt(
+        self,
+        queries: Array,
+        k: int,
+        walk: Walk,
+        margin: Margin,
+        hidden: Array | None = None,
+        allowed: Subset | None = None,
+    ) -> Attempt:
+        """As `search`, and keep in hand every other row within a margin, up to ``margin.most``.
+
+        That is at least twice ``itopk_size``, or else the row count. With a and b the squared
+        distances to the nearest and the k-th allowed row so far, the margin reaches the rows within
+        (a + b + share * b) / 2. So it holds few rows where the nearest stand out, and many where
+        they do not. Under inner product a and b are the distances themselves, and ``share`` is
+        of the query's length times the unit of the `Space`.
+
+        A walk whose margin holds ``margin.most`` rows may end early, and its answer is doubtful.
         """

@@ -9,6 +9,7 @@ import numpy as np
 
 from .answers import Found, Subset
 from .basics import Array, Metric
+from .margins import Attempt, Margin
 
 
 class Space(NamedTuple):
@@ -93,6 +94,11 @@ class Codes(NamedTuple):
     has ``(gain * scale)**2`` more, which puts it at distance 1. All 0 under inner product."""
 
 
+def fewest_to_anchor(n_allowed: int, n_lists: int) -> int:
+    """Return the allowed rows that a list needs for a margin to be measured from it."""
+    return max(1, n_allowed // (4 * n_lists))
+
+
 class Lists(Protocol):
     """Encoded rows, grouped by list. Never changed once built, so threads can share it."""
 
@@ -137,6 +143,29 @@ class Lists(Protocol):
 
         ``spare_bytes`` is memory that the search may take for larger batches, if that is more than
         it usually takes. It changes no answer.
+        """
+
+    def attempt(
+        self,
+        queries: Array,
+        k: int,
+        n_probes: int,
+        n_candidates: int | None,
+        margin: Margin,
+        blur: float = 0.0,
+        allowed: Subset | None = None,
+    ) -> Attempt:
+        """As `search`, and probe every other list within a margin that has an allowed row.
+
+        A query's anchor is the nearest list with `fewest_to_anchor` rows. Among the points, let a
+        be the squared distance to its centre, and r the mean length of its residuals, so that its
+        rows are about a + r**2 away. The margin reaches the centres within a + share * (a + r**2).
+        Under inner product, it reaches those that are at most ``share`` behind the anchor's in the
+        query's direction. A query with more than ``margin.most`` lists is declined.
+
+        The noise of a query's estimates is what its candidates' true distances vary more than they
+        do. An answer is doubtful if that is over a quarter of the variance, and the last estimate
+        is less than ``blur`` standard deviations of it behind the k-th.
         """
 
 

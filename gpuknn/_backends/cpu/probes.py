@@ -1,0 +1,85 @@
+"""Chooses the lists that each query of an inverted-file index probes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..protocol import Backend, Metric, Quantiser, fewest_to_anchor
+from .estimates import directions
+from .parallel import slices
+
+_TILE_DISTANCES = 2**21
+
+
+class Probes(NamedTuple):
+    """Some queries as points, and their lists, query after query."""
+
+    points: np.ndarray
+    nearest: np.ndarray
+    """Each query's nearest list."""
+    counts: np.ndarray
+    lists: np.ndarray
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The query of each of the lists."""
+        return np.arange(len(self.counts)).repeat(self.counts)
+
+    def totals(self, values: np.ndarray) -> np.ndarray:
+        """Sum, for each query, the integers that its lists have in ``values``."""
+        sums = np.concatenate([[0], values[self.lists].cumsum()])
+        return np.diff(sums[self.counts.cumsum()], prepend=0)
+
+    def where(self, mask: np.ndarray) -> Probes:
+        """Keep some of the queries."""
+        lists = self.lists[mask.repeat(self.counts)]
+        return Probes(self.points[mask], self.nearest[mask], self.counts[mask], lists)
+
+
+class Prober:
+    """The centres of some lists, and the square of each one's mean residual among the points."""
+
+    def __init__(self, backend: Backend, quantiser: Quantiser, spreads: np.ndarray) -> None:
+        self._backend, self._quantiser, self._spreads = backend, quantiser, spreads
+        metric = quantiser.space.metric
+        self._by_product = metric.name == "inner_product"
+        self._nearness = metric if self._by_product else Metric("sqeuclidean")
+        self._centres = backend.prepare(quantiser.centres, self._nearness)
+
+    def nearest(self, queries: np.ndarray, n_probes: int) -> Probes:
+        """Give each query its nearest lists."""
+        points = self._points(queries)
+        lists = self._backend.knn(self._centres, points, n_probes, "exact")[1]
+        return Probes(points, lists[:, 0], np.full(len(lists), n_probes), lists.ravel())
+
+    def within(
+        self, queries: np.ndarray, n_probes: int, share: float, sizes: np.ndarray, most: int
+    ) -> tuple[Probes, np.ndarray]:
+        """Add the lists within a margin, given each one's allowed rows: see `Lists.attempt`.
+
+        Also returns how many each query wants. One that wants more than ``most`` gets none.
+        """
+        points, centres = self._points(queries), self._quantiser.centres
+        anchors = np.flatnonzero(sizes >= fewest_to_anchor(int(sizes.sum()), len(sizes)))
+        parts = []
+        for tile in slices(len(points), max(1, _TILE_DISTANCES // len(centres))):
+            gaps = self._backend.pairwise(points[tile], centres, self._nearness, "exact")
+            lines = np.arange(len(gaps))
+            anchor = anchors[gaps[:, anchors].argmin(axis=1)]
+            first = gaps[lines, anchor]
+            if self._by_product:
+                unit = np.linalg.norm(points[tile], axis=1)
+            else:
+                unit = first + self._spreads[anchor]
+            is_probed = (gaps <= (first + share * unit)[:, None]) & (sizes > 0)
+            is_probed[lines[:, None], gaps.argpartition(n_probes - 1)[:, :n_probes]] = True
+            counts = is_probed.sum(axis=1)
+            parts.append((gaps.argmin(axis=1), counts, is_probed[counts <= most].nonzero()[1]))
+        nearest, wanted, lists = map(np.concatenate, zip(*parts, strict=True))
+        return Probes(points, nearest, wanted * (wanted <= most), lists), wanted
+
+    def _points(self, queries: np.ndarray) -> np.ndarray:
+        points = self._backend.project(self._quantiser.space, queries)  # This checks the values.
+        return directions(self._quantiser, queries) if self._by_product else points

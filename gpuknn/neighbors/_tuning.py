@@ -1,0 +1,244 @@
+"""How an approximate index finds the settings for its recall, and says what that is."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from .. import _parameters as rules
+from .._algorithms.calibration import (
+    MARGIN,
+    USUAL,
+    Calibration,
+    Knob,
+    Schedule,
+    Setting,
+    calibrate,
+    plan_queries,
+)
+from .._algorithms.exam import Answered, Exam, Questions, others_for
+from .._algorithms.sampling import Split, gather
+from .._algorithms.stand_ins import distinct_places, stand_ins
+from .._algorithms.upkeep import History
+from .._backends.protocol import Array, BadValueError
+from .._interchange import origin_of
+from .._memory_limit import holding
+from .._progress import Stage
+from .._validation import check_rows, reworded, storage_dtype, working_dtype
+from ._updates import IndexMixin
+
+
+def warn(message: str) -> None:
+    """Warn from the line that called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuknn."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+class TuningMixin(IndexMixin):
+    """``tune`` and ``recall_``, over the knobs of a subclass's search."""
+
+    _recall_knob: ClassVar[str]
+    """The parameter whose ``"auto"`` gives searches a calibrated margin. In a setting, its name
+    stands for the least effort that a query takes."""
+    _recall_parameters: ClassVar[Callable[[Any], tuple[Any, ...]]]
+    """Gives those of an index that a calibration holds for, ``target_recall`` first."""
+    _hides_own_row: ClassVar[bool] = False
+    """Whether a search must not meet a row that stands in for a new query: see `Questions`."""
+
+    n_neighbors: int
+    target_recall: float
+
+    _held_out: np.ndarray
+    _schedule: Schedule
+    _tuned_for: tuple[Any, ...] | None
+    """The `_recall_parameters` that the schedule was found for."""
+    _recall: tuple[int, float] | None
+    """The ``n_neighbors`` that it was measured for, and the recall."""
+
+    @abstractmethod
+    def _check_parameters(self) -> None: ...
+
+    @abstractmethod
+    def _check_search_parameters(self) -> None: ...
+
+    @abstractmethod
+    def _knobs(self, k: int) -> dict[str, Knob]:
+        """Return the knobs that the parameters leave to calibration."""
+
+    @abstractmethod
+    def _trial(
+        self, queries: Array, k: int, spare: int, tuned: Setting, hidden: np.ndarray | None
+    ) -> Answered:
+        """See `Trial`. With a margin it makes one attempt, and counts the efforts."""
+
+    @abstractmethod
+    def _completed(self, found: Setting, efforts: np.ndarray) -> Setting:
+        """Return a setting with a margin as searches take it, given what its queries took."""
+
+    @property
+    def recall_(self) -> float | None:
+        """The recall of queries like the rows, or None if the present one is not known."""
+        check_is_fitted(self)
+        if self._recall is None or self._tuned_for != self._recall_parameters(self):
+            return None
+        k, recall = self._recall
+        return recall if k == self.n_neighbors else None
+
+    def tune(self, queries: Any, target_recall: float | None = None) -> Self:
+        """Calibrate the search parameters that are ``"auto"`` again, on real queries.
+
+        Such queries then reach the target itself, and any others still come near it. Explicit
+        parameters are left as they are. This sets ``recall_``, and warns if the target is out of
+        reach. It needs the stored vectors. When `add` or `remove` calibrates again, it keeps this
+        target, and goes no lower than these settings.
+
+        Parameters
+        ----------
+        queries : array-like of shape (n_queries, n_features)
+            A thousand are enough, and at most 10,000 are used. With few, the settings err towards
+            more recall.
+        target_recall : float, default=None
+            The share of the true ``n_neighbors`` nearest to find; by default, the constructor's.
+
+        Returns
+        -------
+        self : object
+        """
+        check_is_fitted(self)
+        self._check_parameters()
+        self._check_search_parameters()
+        target = self.target_recall if target_recall is None else target_recall
+        rules.check_parameter("tune", "target_recall", target, rules.SHARE)
+        backend, origin = self._backend_for("tune"), origin_of(queries)
+        with (
+            backend.scope(queries),
+            holding(self._fitted.device_bytes),
+            Stage(f"{type(self).__name__}.tune"),
+        ):
+            fitted = self._fitted
+            if fitted.vectors is None:
+                raise ValueError(
+                    "tune needs the rows to measure recall against, and store_vectors=None kept "
+                    "only their codes. Set target_recall, or fit with store_vectors='host'."
+                )
+            queries = check_rows(self, queries, origin, reset=False)
+            dtype, counts = working_dtype(queries, fitted), self._levels()
+            # The queries may be sorted, and some measurements take only the first few.
+            count = min(len(queries), max(counts.values()))
+            order = Split(len(queries), np.random.RandomState(0)).walk(count)
+            asked = Questions(backend.to_numpy(gather(backend, queries, order, dtype)))
+            try:
+                exam = self._exam(fitted.vectors, self._held_out, counts, asked)
+                schedule, recall, _ = self._calibration(exam, float(target))
+            except BadValueError as error:
+                raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
+            history = fitted.history._replace(
+                target=float(target), floor=schedule, n_floor=fitted.n_slots
+            )
+            self._adopt(schedule, recall, history)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Format 1 had no margins. If an index keeps its vectors, its first query finds them."""
+        super().__setstate__(state)  # type: ignore[misc]
+        if "recall_" in vars(self):
+            recall = vars(self).pop("recall_")
+            holds = self._schedule and (self._fitted.vectors is None or not self._is_automatic())
+            self._tuned_for = self._recall_parameters(self) if holds else None
+            self._recall = None if recall is None else (self.n_neighbors, recall)
+
+    def _is_automatic(self) -> bool:
+        return bool(getattr(self, self._recall_knob) == "auto")
+
+    def _awaits_calibration(self) -> bool:
+        return self._is_automatic() and self._tuned_for != self._recall_parameters(self)
+
+    def _has_margin(self, tuned: Setting) -> bool:
+        return MARGIN in tuned and self._is_automatic()
+
+    def _usual_effort(self, tuned: Setting) -> int | None:
+        """Return the knob, or what it comes to for an ordinary query, or None if not calibrated."""
+        if not self._is_automatic():
+            return int(getattr(self, self._recall_knob))
+        return tuned.get(USUAL, tuned.get(self._recall_knob))
+
+    def _present_history(self) -> History:
+        """Return the history, less what `tune` found if another target has been set since."""
+        history = self._fitted.history
+        if self._tuned_for is None or self._tuned_for[0] == self.target_recall:
+            return history
+        return history._replace(target=None, floor=None, n_floor=0)
+
+    def _calibrate_late(self) -> None:
+        self._check_parameters()
+        with self._fitted.updating, Stage(type(self).__name__):
+            if self._awaits_calibration():
+                self._calibrate(self._fitted.vectors, self._present_history())
+
+    def _calibrate(self, X: Any, history: History, slots: np.ndarray | None = None) -> None:
+        """Calibrate as ``history`` asks, on some of the index's rows ``X`` or the held-out ones."""
+        exam = self._exam(X, self._held_out if slots is None else slots, self._levels())
+        schedule, recall, _ = self._calibration(exam, history.target or float(self.target_recall))
+        self._adopt(history.raised(schedule, self._fitted.n_slots), recall, history)
+
+    def _adopt(self, schedule: Schedule, recall: float | None, history: History) -> None:
+        """Take a calibration in one step, since other threads may be searching."""
+        vars(self).update(
+            _schedule=schedule,
+            _tuned_for=self._recall_parameters(self),
+            _recall=None if recall is None else (self.n_neighbors, recall),
+            _fitted=self._fitted.replaced(history=history),
+        )
+
+    def _levels(self) -> dict[int, int]:
+        most_k = max(self._fitted.n_slots - 1, 1)
+        return plan_queries(min(int(self.n_neighbors), most_k), most_k)
+
+    def _exam(
+        self, X: Any, slots: np.ndarray, counts: dict[int, int], asked: Questions | None = None
+    ) -> Exam:
+        """Examine the index of ``X`` on any real queries, on some of its rows, and on blends."""
+        fitted = self._fitted
+        backend, dtype = fitted.placed(self._backend_after_pickle)[0], fitted.dtype
+        rows = backend.to_numpy(gather(backend, X, slots, dtype))
+        count = others_for(min(len(slots), max(counts.values())))
+        places = distinct_places(rows)  # A row with many copies would flatter the others.
+        rows, slots = rows[places], slots[places]
+        own = slots if X.shape[0] > 1 else None
+        questions = [Questions(rows, own, self._hides_own_row)]
+        if self._hides_own_row:  # A row is then a query of another kind when it finds itself.
+            questions.append(Questions(rows[:count], None if own is None else own[:count]))
+        questions += map(Questions, stand_ins(backend, rows, fitted.metric, count))
+        if asked is not None:
+            dtype = asked.queries.dtype
+            questions = [asked, *questions[1:], questions[0]] if self._is_automatic() else [asked]
+        return Exam(backend, X, (storage_dtype(X), dtype), fitted.metric, questions, counts)
+
+    def _calibration(self, exam: Exam, target: float, *, warns: bool = True) -> Calibration:
+        found = calibrate(exam.kinds, self._knobs, partial(exam.recalls, self._trial), target)
+        for k, setting in found.schedule.items():
+            if MARGIN in setting:
+                found.schedule[k] = self._completed(setting, exam.efforts(self._trial, k, setting))
+        if warns and not found.reached:
+            others = "" if found.recall < target else ", and fewer for queries unlike the rows"
+            warn(
+                f"{type(self).__name__} cannot reach target_recall={target}: it finds "
+                f"{found.recall:.3f} of the {next(iter(exam.kinds))} nearest neighbours{others}. "
+                f"{self._advice()}"
+            )
+        return found
+
+    def _advice(self) -> str:
+        """Say what would raise a recall that calibration cannot."""
+        if self._is_automatic():
+            return "Lower the target."
+        return f"Raise {self._recall_knob}, or set it to 'auto'."
