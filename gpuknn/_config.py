@@ -1,13 +1,14 @@
-"""Thread-local defaults for the whole library."""
+"""Defaults for the whole library: each thread's own, which follow it into parallel tasks."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
+
+import sklearn
 
 from ._backends.protocol import Precision
 from ._parameters import DEVICE, NONE, PRECISION, check_parameter, instance_of, int_from
@@ -21,23 +22,54 @@ _RULES = {
     "memory_limit": (int_from(LEAST_MEMORY_LIMIT), NONE),
     "progress": (instance_of(bool),),
 }
+_DEFAULTS = {"device": "auto", "precision": "exact", "memory_limit": None, "progress": True}
+_CARRIED_BY = "pairwise_dist_chunk_size"
 
 
-class _Settings(threading.local):
+class _Thread(threading.local):
     def __init__(self) -> None:
-        self.device = "auto"
-        self.precision = "exact"
-        self.memory_limit: int | None = None
-        self.progress = True
+        self.token = object()
+        self.settings: dict[str, Any] = _DEFAULTS  # replaced, and never changed
 
 
-_settings = _Settings()
-get_setting: Callable[[str], Any] = partial(getattr, _settings)
+class _Carrier(int):
+    """One value of scikit-learn's configuration, with the settings of the thread that made it.
+
+    scikit-learn applies the caller's configuration around each parallel task, on any backend, but
+    takes no new keys. So the settings ride on a value that is seldom set, and leave it equal.
+    """
+
+    sender: object
+    settings: dict[str, Any]
+
+
+_thread = _Thread()
+
+
+def _current() -> dict[str, Any]:
+    """Return the caller's settings inside one of scikit-learn's tasks, and else this thread's."""
+    carrier = sklearn.get_config()[_CARRIED_BY]
+    if type(carrier) is _Carrier and carrier.sender is not _thread.token:
+        return carrier.settings
+    return _thread.settings
+
+
+def _carry(carrier: object) -> None:
+    """Attach what ``carrier`` holds, if anything, to scikit-learn's present value."""
+    value = int(sklearn.get_config()[_CARRIED_BY])
+    if isinstance(carrier, _Carrier):
+        value = _Carrier(value)
+        value.sender, value.settings = carrier.sender, carrier.settings
+    sklearn.set_config(**{_CARRIED_BY: value})
+
+
+def get_setting(name: str) -> Any:
+    return _current()[name]
 
 
 def get_config() -> dict[str, Any]:
     """Return a copy of this thread's settings: see `set_config`."""
-    return dict(vars(_settings))
+    return dict(_current())
 
 
 def set_config(
@@ -48,6 +80,9 @@ def set_config(
     progress: bool | None = None,
 ) -> None:
     """Set this thread's defaults. A setting that is left out keeps its value.
+
+    They also apply in the workers that scikit-learn runs for this thread, as under
+    ``GridSearchCV(n_jobs=2)``.
 
     Parameters
     ----------
@@ -69,23 +104,27 @@ def set_config(
         changes["memory_limit"] = memory_limit
     for name, value in changes.items():
         check_parameter("set_config", name, value, *_RULES[name])
-    vars(_settings).update(changes)
+    carrier = _Carrier()
+    carrier.sender = _thread.token
+    carrier.settings = _thread.settings = _current() | changes
+    _carry(None if carrier.settings == _DEFAULTS else carrier)
 
 
 @contextmanager
 def config_context(**settings: Any) -> Iterator[None]:
     """Apply the settings of `set_config` inside a ``with`` block."""
-    before = get_config()
+    own, carrier = _thread.settings, sklearn.get_config()[_CARRIED_BY]
     set_config(**settings)
     try:
         yield
     finally:
-        vars(_settings).update(before)
+        _thread.settings = own
+        _carry(carrier)
 
 
 def resolve_precision(requested: str | None) -> Precision:
     """Return the precision that runs: the environment wins, then the argument, then the setting."""
-    precision: Any = _settings.precision if requested is None else requested
+    precision: Any = get_setting("precision") if requested is None else requested
     if precision != "exact" and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0":
         return "exact"
     resolved: Precision = precision

@@ -3,8 +3,13 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import joblib
 import numpy as np
 import pytest
+import sklearn
+from sklearn.model_selection import GridSearchCV, cross_validate
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.parallel import Parallel, delayed
 
 import gpuknn
 from gpuknn import _devices
@@ -76,3 +81,55 @@ def test_show_versions_says_why_the_gpu_is_unusable(make_unusable, capsys):
     gpuknn.show_versions()
     report = capsys.readouterr().out
     assert f"gpuknn: {gpuknn.__version__}" in report and "GPU: unusable: " in report
+
+
+def settings_in_workers(backend):
+    """More tasks than are dispatched at first, since another thread sends the rest."""
+    tasks = (delayed(gpuknn.get_config)() for _ in range(9))
+    return Parallel(2, backend=backend, batch_size=1)(tasks)
+
+
+@pytest.mark.parametrize("backend", ["threading", "loky"])
+def test_settings_reach_scikit_learns_workers_and_leave_them_again(backend):
+    settings = {"device": "cpu", "precision": "tf32", "memory_limit": 1 << 30, "progress": False}
+    before = sklearn.get_config()
+    with gpuknn.config_context(**settings):
+        assert sklearn.get_config() == before
+        with sklearn.config_context(working_memory=7, assume_finite=True):
+            assert settings_in_workers(backend) == [settings] * 9
+            with gpuknn.config_context(**DEFAULTS):
+                assert settings_in_workers(backend) == [DEFAULTS] * 9
+    assert settings_in_workers(backend) == [DEFAULTS] * 9
+    assert type(sklearn.get_config()["pairwise_dist_chunk_size"]) is int
+
+
+@pytest.mark.parametrize("backend", ["threading", "loky"])
+def test_a_search_runs_on_the_device_that_is_set(backend):
+    X, y = np.arange(20.0)[:, None], np.arange(20) % 2
+    model, options = gpuknn.KNeighborsClassifier(), {"cv": 2, "n_jobs": 2, "error_score": "raise"}
+    search = GridSearchCV(make_pipeline(model), {}, refit=False, **options)
+    with joblib.parallel_config(backend), gpuknn.config_context(device="cuda:63"):
+        with pytest.raises(RuntimeError, match="cuda:63"):
+            cross_validate(model, X, y, **options)
+        with pytest.raises(RuntimeError, match="cuda:63"):
+            search.fit(X, y)
+
+
+def test_a_task_may_change_the_settings_and_pass_them_on():
+    def task():
+        with gpuknn.config_context(precision="tf32"):
+            inner = settings_in_workers("threading")[0]
+        return inner, gpuknn.get_config()
+
+    outer = DEFAULTS | {"device": "cpu"}
+    with gpuknn.config_context(device="cpu"):
+        found = Parallel(2, backend="threading")(delayed(task)() for _ in range(3))
+    assert found == [(outer | {"precision": "tf32"}, outer)] * 3
+
+
+def test_scikit_learns_settings_and_ours_leave_each_other_alone():
+    with sklearn.config_context():
+        with gpuknn.config_context(device="cpu"):
+            sklearn.set_config(pairwise_dist_chunk_size=64)
+            assert gpuknn.get_config()["device"] == "cpu"
+        assert sklearn.get_config()["pairwise_dist_chunk_size"] == 64
