@@ -116,6 +116,8 @@ BAD = [
     (".fbin", struct.pack("<iif", -1, -1, 0), "declares 4,294,967,295 rows"),
     (".fbin", encoded(matrix(), ".fbin")[:-4], "408 bytes, but its size is 404. It is truncated"),
     (".fbin", encoded(matrix(), ".fbin") + b"\n", "too long"),
+    (".fbin", struct.pack("<QQ", 20, 5) + bytes(396), "416 bytes, but its size is 412"),
+    (".u8bin", struct.pack("<QQ", 20, 5) + bytes(400), "4 for each value"),
     (".u8bin", encoded(matrix(), ".fbin"), "4 for each value, so the suffix may be wrong"),
     (".ibin", encoded(matrix("<i4"), ".ibin") + matrix().tobytes(), "ground truth with distances"),
     (".npy", b"1,2,3\n", "does not begin as a .npy file"),
@@ -134,6 +136,15 @@ BAD = [
 @pytest.mark.parametrize(("suffix", "data", "cause"), BAD, ids=[f"{s} {c}" for s, _, c in BAD])
 def test_a_bad_file(write, suffix, data, cause):
     assert_refused(write(suffix, data), cause)
+
+
+@pytest.mark.parametrize("suffix", [suffix for suffix in DTYPES if suffix.endswith("bin")])
+@pytest.mark.parametrize("shape", [(37, 5), (1, 1), (2, 4), (0, 3)])
+def test_a_header_of_64_bit_sizes(write, suffix, shape):
+    X = matrix(DTYPES[suffix], shape)
+    path = write(suffix, struct.pack("<QQ", *shape) + X.tobytes())
+    assert_array_equal(read_vectors(path), X, strict=True)
+    assert_array_equal(read_vectors(path, max_rows=3), X[:3])
 
 
 def test_bad_arguments(write, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import struct
 from typing import BinaryIO, Literal
@@ -12,7 +13,7 @@ from .._npy import read_npy_header
 from ._common import BadFileError, check_matrix
 
 _WIDTH = struct.Struct("<i")
-_ROWS_AND_WIDTH = struct.Struct("<II")
+_SHAPE_32, _SHAPE_64 = struct.Struct("<II"), struct.Struct("<QQ")
 _WINDOW_BYTES = 1 << 26
 
 
@@ -30,8 +31,9 @@ def read_npy(file: BinaryIO, max_rows: int | None) -> np.ndarray:
 
 
 def read_bin(file: BinaryIO, max_rows: int | None, dtype: np.dtype) -> np.ndarray:
-    """A uint32 number of rows, a uint32 width, and then the values."""
-    shape, offset, size = _unpack(file, _ROWS_AND_WIDTH), _ROWS_AND_WIDTH.size, _size_of(file)
+    """A number of rows and a width, both uint32 or both uint64, and then the values."""
+    size = _size_of(file)
+    shape, offset = _read_shape(file, size, dtype)
     check_matrix(shape, dtype)
     n_values = shape[0] * shape[1]
     if size != (needed := offset + n_values * dtype.itemsize):
@@ -42,6 +44,19 @@ def read_bin(file: BinaryIO, max_rows: int | None, dtype: np.dtype) -> np.ndarra
                 problem += ", or it may be ground truth with distances after the row numbers"
         raise BadFileError(problem)
     return _map(file, dtype, offset, shape)[:max_rows]
+
+
+def _read_shape(file: BinaryIO, size: int, dtype: np.dtype) -> tuple[tuple[int, ...], int]:
+    """Return a .bin file's shape, and the size of its header, which only the file's size tells."""
+    short = _unpack(file, _SHAPE_32)
+    if size >= _SHAPE_64.size and size != _SHAPE_32.size + math.prod(short) * dtype.itemsize:
+        file.seek(0)
+        long = _unpack(file, _SHAPE_64)
+        # If neither fits, the error is about the likelier: a uint64's upper half reads as width 0.
+        is_likelier = short[1] == 0 and long[1] < 2**32
+        if is_likelier or size == _SHAPE_64.size + math.prod(long) * dtype.itemsize:
+            return long, _SHAPE_64.size
+    return short, _SHAPE_32.size
 
 
 def read_vecs(file: BinaryIO, max_rows: int | None, dtype: np.dtype) -> np.ndarray:
