@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
 from ._algorithms.batches import row_batches
 from ._backends.protocol import BadValueError, Metric
-from ._interchange import Origin, unwrap
+from ._integers import NO_CODES, encode, find_rounded, refuse_rounded
+from ._interchange import Origin, on_host, unwrap
 
 # The first is what anything else becomes. The backends convert the rest as they copy them.
 _DTYPES = [np.dtype(code) for code in "dfe?" + np.typecodes["AllInteger"]]
@@ -37,6 +39,24 @@ def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
 
 
 def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
+    """As `check_columns`, and see that no integer is rounded to a wrong answer.
+
+    Under the hamming metric, those that float64 does not hold become the estimator's codes.
+    """
+    rows = check_columns(estimator, X, origin, reset=reset)
+    if (rounded := find_rounded(X, rows)) is None:
+        return rows
+    fitted = vars(estimator).get("effective_metric_") or vars(estimator).get("_fitted_metric")
+    metric = estimator.metric if reset else fitted
+    if metric != "hamming":
+        refuse_rounded(rounded, metric)
+        return rows
+    if reset:
+        estimator._integer_codes = rounded.added_to(NO_CODES)
+    return encode(rows, rounded, vars(estimator).get("_integer_codes", NO_CODES))
+
+
+def check_columns(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
     """As `check_matrix`, and record or check the estimator's width and feature names."""
     # validate_data takes as long as a small search, so it runs only with something to say.
     if origin.gpu is None and hasattr(X, "columns"):
@@ -58,8 +78,34 @@ def dense_batches(X: Any, owner: Any) -> Iterator[np.ndarray]:
 
 
 def check_sparse(X: Any, owner: Any) -> Any:
-    """Return a sparse matrix as CSR, once its shape and values are checked."""
-    return check_array(X, accept_sparse="csr", estimator=owner, input_name="X")
+    """Return a sparse matrix as `canonical` CSR, once its shape and values are checked."""
+    return check_array(canonical(X), accept_sparse="csr", estimator=owner, input_name="X")
+
+
+def canonical(X: Any, *, is_graph: bool = False) -> Any:
+    """Return a sparse matrix with its entries in order, and each stored once, and else ``X``.
+
+    scikit-learn's loops assume that, and some of its steps and SciPy's bring it about in place.
+    This copies instead. A graph keeps its order, which is by distance, unless an entry is repeated.
+    """
+    if not issparse(X) or not hasattr(X, "sum_duplicates"):
+        return X
+    if X.format != "coo":  # A new header, since the matrix's own note of its order may be stale.
+        X = type(X)((X.data, X.indices, X.indptr), shape=X.shape)
+    if X.has_canonical_format:
+        return X
+    summed = X.copy()
+    summed.sum_duplicates()
+    return X.copy() if is_graph and summed.nnz == X.nnz else summed
+
+
+def for_scikit_learn(X: Any, metric: Any) -> Any:
+    """Return input on the host, in a form that scikit-learn measures rightly."""
+    X = canonical(on_host(X), is_graph=metric == "precomputed")
+    if X is not None and not callable(metric):  # A function gets the values as they are.
+        values = X.tocsr().data if issparse(X) else X
+        refuse_rounded(find_rounded(values, np.asarray(values)), metric)
+    return X
 
 
 def _refuse_device_array(X: Any, owner: Any, name: str) -> None:

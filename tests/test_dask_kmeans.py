@@ -102,6 +102,19 @@ def test_seeding_finds_tiny_clusters_and_ignores_weightless_rows(X):
     assert_array_equal(model.cluster_centers_, centres)
 
 
+@pytest.mark.parametrize("scale", [1, 2.0**1022, 2.0**-1070])
+def test_neither_weightless_rows_nor_the_scale_of_the_weights_count(X, scale):
+    weights = (np.arange(600) >= 260) * (1.0 + np.arange(600) % 3)
+    X[:260] = 1e30
+    options = {"n_clusters": 3, "init": X[-3:], "tol": 1e-2}
+    expected = gpuknn.KMeans(**options).fit(X[260:], sample_weight=weights[260:])
+    model = KMeans(**options).fit(chunked(X, SIZES), None, chunked(weights * scale, (100, 500)))
+    assert model.n_iter_ == expected.n_iter_ > 1
+    assert_allclose(model.cluster_centers_, expected.cluster_centers_, atol=1e-6)
+    assert model.inertia_ == pytest.approx(expected.inertia_ * scale, rel=1e-3, abs=0)
+    assert_array_equal(model.labels_.compute(), model.predict(X))
+
+
 def test_the_best_of_several_random_starts_is_kept(X):
     options = {"n_clusters": 5, "init": "random", "max_iter": 1, "tol": 0}
     state = np.random.RandomState(0)

@@ -160,7 +160,7 @@ def test_a_save_replaces_the_old_index_only_if_it_succeeds(X, tmp_path, monkeypa
     names = set(os.listdir(tmp_path))
 
     def full_disk(path):
-        assert len(os.listdir(tmp_path)) == len(names) + len(new.shard_sizes_)
+        assert len(list(tmp_path.glob("[!.]*"))) == len(names) + len(new.shard_sizes_)
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
@@ -174,6 +174,32 @@ def test_a_save_replaces_the_old_index_only_if_it_succeeds(X, tmp_path, monkeypa
     loaded = ShardedIndex.load(tmp_path, device="cpu")
     assert loaded.device_ == "cpu"
     assert_array_equal(loaded.predict(X), np.arange(600)[::-1])
+
+
+def test_saves_to_one_folder_take_turns(X, tmp_path):
+    parts = [X[:200], X[200:500], X[500:]]
+    indexes = [ShardedIndex(gpuknn.NearestNeighbors()).fit(part) for part in parts]
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda index: index.save(tmp_path), indexes * 2))
+    saved = ShardedIndex.load(tmp_path)
+    (last,) = (index for index in indexes if index.n_samples_fit_ == saved.n_samples_fit_)
+    assert_same_answers(saved.kneighbors(X[:9]), last.kneighbors(X[:9]))
+    assert len(os.listdir(tmp_path)) == 1 + len(saved.shard_sizes_)
+
+
+def test_a_shard_that_is_made_again_from_other_rows_is_refused(X, tmp_path):
+    changed = X.copy()
+    changed[300, 2] += 1
+    index, same, other = (
+        ShardedIndex(gpuknn.NearestNeighbors()).fit(chunked(rows, SIZES))
+        for rows in (X, np.asfortranarray(X), changed)
+    )
+    expected, index._shards = index.kneighbors(X[:9]), same._shards
+    assert_same_answers(index.kneighbors(X[:9]), expected)
+    index._shards = other._shards
+    for call, argument in [(index.kneighbors, X[:9]), (index.save, tmp_path)]:
+        with pytest.raises(RuntimeError, match="computed again and now has other rows"):
+            call(argument)
 
 
 def test_a_damaged_folder_is_refused(X, tmp_path):
@@ -204,3 +230,12 @@ def test_a_damaged_folder_is_refused(X, tmp_path):
         damage(*sorted(folder.iterdir()))
         with pytest.raises(error, match=message):
             ShardedIndex.load(folder)
+
+
+def test_shards_compare_hashes_exactly(rng):
+    X = np.uint64(2**64 - 9) + rng.integers(0, 8, (40, 4)).astype(np.uint64)
+    X[20:, 0] -= np.uint64(3)  # so that the shards number them differently
+    true = (X[:, None] != X).mean(axis=2)
+    index = ShardedIndex(gpuknn.NearestNeighbors(metric="hamming")).fit(chunked(X, (20, 20)))
+    assert_array_equal(index.kneighbors(X)[0], np.sort(true)[:, :5])
+    assert_array_equal(index.kneighbors()[0], np.sort(true)[:, 1:6])

@@ -194,3 +194,21 @@ def test_cpu_tensors_give_cpu_tensors(device, X, Q, y, kind):
     expected = kind(weights=lambda d: np.exp(-d)).fit(X, y)
     assert_allclose(model.predict(torch.from_numpy(Q)).numpy(), expected.predict(Q), atol=1e-12)
     assert model.score(None, torch.from_numpy(y)) == pytest.approx(expected.score(None, y))
+
+
+@pytest.mark.parametrize("kind", [KNeighborsClassifier, KNeighborsRegressor])
+def test_negative_distances_are_never_inverted(device, rng, tmp_path, kind):
+    X, y = rng.normal(size=(40, 3)), np.arange(40) % 2
+    refusal = "weights='distance' does not take metric='inner_product'"
+    with pytest.raises(ValueError, match=refusal):
+        kind(metric="inner_product", weights="distance").fit(X, y)
+    model = kind(metric="inner_product").fit(X, y).set_params(weights="distance", metric="l2")
+    model.save(tmp_path / "model")
+    for other in (model, gpuknn.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
+        for method in {"predict", "predict_proba"}.intersection(dir(other)):
+            with pytest.raises(ValueError, match=refusal):
+                getattr(other, method)(X)
+        assert other.set_params(weights=lambda d: np.exp(-d)).predict(X).shape == (40,)
+    model = kind(metric=lambda a, b: -a @ b, algorithm="brute", weights="distance", device="cpu")
+    with pytest.raises(ValueError, match="gives negative distances"):
+        model.fit(X, y).predict(X)

@@ -123,7 +123,11 @@ def own_classes():
         for name in OPERATIONS:
             setattr(backend, name, noted(getattr(backend, name)))
     classes = {name: getattr(gpuknn, name) for name in SWAPPED}
-    assert not any(issubclass(classes[name], cls) for name, cls in upstream_classes().items())
+    for (
+        cls
+    ) in classes.values():  # They subclass scikit-learn's, whose methods must not do the work.
+        for name in PUBLIC_METHODS.intersection(dir(cls)) - {"get_feature_names_out"}:
+            assert getattr(cls, name).__module__.startswith("gpuknn."), (cls, name)
     return classes
 
 
@@ -162,11 +166,6 @@ class SwapPlugin:
         for module in {item.module for item in items}:
             names = vars(module)
             names.update({key: self.swap(value) for key, value in names.items()})
-            # One big test picks between k and a radius with issubclass() on this private mixin,
-            # which a third party must not need to inherit from.
-            if "KNeighborsMixin" in names:
-                knn = (cls for name, cls in self.classes.items() if name != "KMeans")
-                names["KNeighborsMixin"] = (names["KNeighborsMixin"], *knn)
         for item in items:
             if hasattr(item, "callspec"):
                 params = item.callspec.params

@@ -58,6 +58,10 @@ class Dataset:
     def is_spherical(self) -> bool:
         return self.metric.name == "cosine"
 
+    @property
+    def is_weighted(self) -> bool:
+        return self.weights is not None
+
     def fetch(self, numbers: np.ndarray) -> np.ndarray:
         """Return some rows on the host."""
         return self.backend.to_numpy(self.backend.take(self.rows, numbers))

@@ -37,6 +37,8 @@ class Clusterable(Protocol):
     def partition(self) -> Clusters: ...
     @property
     def is_spherical(self) -> bool: ...
+    @property
+    def is_weighted(self) -> bool: ...
     def as_centres(self, points: np.ndarray) -> np.ndarray: ...
     def outliers(self, count: int, n_clusters: int) -> Outliers: ...
     def are_renumbered(self, first: Array, second: Array, n_clusters: int) -> bool: ...
@@ -54,8 +56,27 @@ class Clustering(NamedTuple):
 
 
 def absolute_tolerance(data: Clusterable, tol: float) -> float:
-    """Return the squared shift of the centres that a relative ``tol`` allows."""
-    return tol * data.partition.variance if tol else 0.0
+    """Return the squared shift of the centres that a relative ``tol`` allows.
+
+    As in scikit-learn it goes by the plain variance, unless light rows make most of that.
+    """
+    if not tol:
+        return 0.0
+    variance = data.partition.variance
+    if data.is_weighted and 2 * (weighted := _weighted_variance(data)) < variance:
+        variance = weighted
+    return tol * variance
+
+
+def _weighted_variance(data: Clusterable) -> float:
+    """As `Partition.variance`, from the mean cost of one cluster that holds all the rows."""
+    partition, width = data.partition, data.rows.shape[1]
+    partition.place(data.as_centres(np.ones((1, width))))
+    partition.step()
+    total = float(partition.weights()[0])
+    cost = partition.inertia() / total
+    # The cosine cost is 1 less the length of the mean unit vector.
+    return (cost * (2 - cost) if data.is_spherical else cost) / width
 
 
 def lloyd(

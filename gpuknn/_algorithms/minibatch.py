@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._progress import track
-from .dataset import Dataset
+from .dataset import Dataset, unit_vectors
 from .seeding import Seeder
 
 _ROWS_PER_REASSIGNMENT = 10
@@ -19,13 +19,30 @@ _ROWS_PER_REASSIGNMENT = 10
 class RunningMeans(NamedTuple):
     """All that one batch leaves for the next, on the host. It is never changed in place."""
 
-    centres: np.ndarray
+    points: np.ndarray
+    """In float64, since a batch may move them by less than float32 can. Under cosine, they are the
+    means of unit vectors, and so shorter than the centres."""
     weights: np.ndarray
+    exponent: int
+    """The weights are in units of ``2**exponent``."""
     rows_since_reassignment: int
 
     @classmethod
-    def starting_at(cls, centres: np.ndarray) -> RunningMeans:
-        return cls(centres, np.zeros(len(centres)), 0)
+    def starting_at(cls, centres: np.ndarray, exponent: int = 0) -> RunningMeans:
+        return cls(centres.astype(np.float64), np.zeros(len(centres)), exponent, 0)
+
+
+def unrounded(centres: np.ndarray, means: np.ndarray | None, *, spherical: bool) -> np.ndarray:
+    """Return in float64 the ``means`` that centres were made from, or else the centres.
+
+    A centre that the caller has changed since is taken as it is.
+    """
+    if means is None or means.shape != centres.shape:
+        return centres.astype(np.float64)
+    made = unit_vectors(means) if spherical else means
+    with np.errstate(over="ignore"):
+        is_same = (made == centres).all(axis=1) | (made.astype(np.float32) == centres).all(axis=1)
+    return np.where(is_same[:, None], means, centres).astype(np.float64, copy=False)
 
 
 @dataclass(frozen=True)
@@ -37,21 +54,25 @@ class Learner:
     random_state: np.random.RandomState
     verbose: bool
 
-    def learn(self, means: RunningMeans, batch: Dataset) -> RunningMeans:
-        """Take in one batch. Its partition is left at the centres from before."""
-        batch.partition.place(means.centres)
-        gained, sums = batch.partition.weights(), batch.partition.sums()
-        centres, weights = means.centres.copy(), means.weights + gained
-        moving = gained > 0
-        kept = (means.weights[moving] / weights[moving])[:, None]
-        centres[moving] = batch.as_centres(
-            kept * centres[moving] + sums[moving] / weights[moving, None]
-        )
+    def learn(self, means: RunningMeans, batch: Dataset, exponent: int = 0) -> RunningMeans:
+        """Take in one batch, whose weights are in units of ``2**exponent``.
+
+        Its partition is left at the centres from before.
+        """
+        batch.partition.place(batch.as_centres(means.points))
+        unit = max(means.exponent, exponent)
+        with np.errstate(under="ignore"):
+            held = np.ldexp(means.weights, means.exponent - unit)
+            gained = np.ldexp(batch.partition.weights(), exponent - unit)
+            sums = np.ldexp(batch.partition.sums(), exponent - unit)
+        points, weights, moving = means.points.copy(), held + gained, gained > 0
+        kept = (held[moving] / weights[moving])[:, None]
+        points[moving] = kept * points[moving] + sums[moving] / weights[moving, None]
         waited = means.rows_since_reassignment + self.batch_size
-        if means.weights.all() and waited < _ROWS_PER_REASSIGNMENT * len(centres):
-            return RunningMeans(centres, weights, waited)
-        self._reassign(centres, weights, batch)
-        return RunningMeans(centres, weights, 0)
+        if held.all() and waited < _ROWS_PER_REASSIGNMENT * len(points):
+            return RunningMeans(points, weights, unit, waited)
+        self._reassign(points, weights, batch)
+        return RunningMeans(points, weights, unit, 0)
 
     def _reassign(self, centres: np.ndarray, weights: np.ndarray, batch: Dataset) -> None:
         """Move the centres that have attracted little weight to random rows of the batch."""
@@ -119,7 +140,7 @@ def learn_from_batches(
     smoothed, lowest, stalled = math.nan, math.inf, 0
     for step in track(range(1, max_steps + 1), "mini-batches", may_end_early=True):
         batch = data.subset(data.draw(size, learner.random_state), weighted=False)
-        before, means = means.centres, learner.learn(means, batch)
+        before, means = means.points, learner.learn(means, batch)
         cost, where = batch.partition.inertia() / size, f"step {step}/{max_steps}"
         # The first cost is that of the start, and would swamp the average.
         smoothed = cost if step <= 2 else (1 - rate) * smoothed + rate * cost
@@ -127,7 +148,7 @@ def learn_from_batches(
             report(f"Minibatch {where}: mean batch inertia: {cost}")
             continue
         report(f"Minibatch {where}: mean batch inertia: {cost}, ewa inertia: {smoothed}")
-        if tolerance and np.square(means.centres - before, dtype=np.float64).sum() <= tolerance:
+        if tolerance and np.square(means.points - before).sum() <= tolerance:
             report(f"Converged (small centers change) at {where}")
             break
         lowest, stalled = (smoothed, 0) if smoothed < lowest else (lowest, stalled + 1)

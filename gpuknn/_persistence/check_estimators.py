@@ -43,6 +43,10 @@ def check_minibatch(state: Fields) -> None:
         state.integer("_rows_since_reassignment", 0)
         state.instance("_random_state", np.random.RandomState)
         state.array("_counts", [np.float64], (None,), least=0)
+        if "_means" in state:
+            state.array("_means", [np.float64], (None, None))
+        if "_weight_exponent" in state:
+            state.integer("_weight_exponent", -1074, 1024)
 
 
 def check_nearest_neighbors(state: Fields) -> None:
@@ -120,6 +124,11 @@ def _check_exact(state: Fields, *, can_change: bool = False) -> Rows:
     else:
         rows = _check_neighbors(state, METRIC_NAMES)._replace(can_change=can_change)
         check_rows(state, "_fitted", rows)
+        if "_integer_codes" in state:
+            magnitudes, numbers = state.array("_integer_codes", [np.uint64], (2, None))
+            is_ascending = (magnitudes[1:] > magnitudes[:-1]).all()
+            if not is_ascending or (np.sort(numbers) != np.arange(len(numbers)) + 2).any():
+                raise state.error("_integer_codes", "must number distinct integers, in order")
     return rows
 
 

@@ -16,10 +16,10 @@ from sklearn.base import (
     ClusterMixin,
     TransformerMixin,
 )
-from sklearn.metrics import euclidean_distances
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import _parameters as rules
+from .. import _sparse_euclidean as sparse_euclidean
 from .._algorithms.assignment import inertia_of, labels_of
 from .._algorithms.dataset import Dataset
 from .._algorithms.pairwise import distance_matrix
@@ -27,6 +27,7 @@ from .._algorithms.seeding import Seeder, plusplus_centres, random_centres
 from .._backends.protocol import Backend, BadValueError, Metric, Precision
 from .._config import resolve_precision
 from .._devices import select_backend
+from .._integers import find_rounded, refuse_rounded
 from .._interchange import Origin, on_host, origin_of
 from .._persistence import SaveMixin
 from .._progress import Stage
@@ -35,6 +36,7 @@ from .._validation import (
     check_rows,
     check_sparse,
     dense_batches,
+    for_scikit_learn,
     forget,
     reworded,
     unchanged_on_failure,
@@ -43,13 +45,14 @@ from .._validation import (
 from . import _sparse
 from ._inputs import (
     METRIC,
+    Loaded,
     check_centres,
     check_enough_rows,
     check_start,
-    check_weights,
     deliver,
     load_dataset,
 )
+from ._weights import Weighing, check_weights
 
 _FORMAT = 1
 _SEEDERS: dict[str, Seeder] = {"k-means++": plusplus_centres, "random": random_centres}
@@ -163,7 +166,7 @@ class BaseKMeans(
         if not issparse(X):
             return self._distances(X)
         if self._fitted_sparse:
-            return euclidean_distances(*self._sparse_query(X))
+            return sparse_euclidean.distance_matrix(*self._sparse_query(X))
         return np.concatenate([self._distances(part) for part in dense_batches(X, self)])
 
     def _distances(self, X: Any) -> Any:
@@ -198,7 +201,9 @@ class BaseKMeans(
     def _sparse_inertia(self, X: Any, weights: np.ndarray | None) -> float:
         if self._fitted_sparse:
             costs = _sparse.nearest(*self._sparse_query(X))[1] ** 2
-            return float(costs.sum() if weights is None else costs @ weights)
+            return float(
+                costs.sum() if weights is None else costs[weights > 0] @ weights[weights > 0]
+            )
         inertia, first = 0.0, 0
         for part in dense_batches(X, self):
             shares = None if weights is None else weights[first : first + len(part)]
@@ -208,14 +213,15 @@ class BaseKMeans(
         return inertia
 
     def _sparse_query(self, X: Any) -> tuple[Any, np.ndarray]:
-        X = validate_data(self, check_sparse(X, self), reset=False, skip_check_array=True)
+        X = check_sparse(for_scikit_learn(X, "euclidean"), self)
+        X = validate_data(self, X, reset=False, skip_check_array=True)
         return X, check_centres(self.cluster_centers_, "cluster_centers_")
 
     def _fit_sparse(self, kind: type, method: str, X: Any, sample_weight: Any) -> Any:
         """Start afresh with a method of scikit-learn's estimator, and return that estimator."""
         model = _sparse.new_model(self, kind)
         with unchanged_on_failure(self):
-            _sparse.run(self, getattr(model, method), X, sample_weight)
+            _sparse.run(self, model, method, X, sample_weight)
         return model
 
     @property
@@ -226,7 +232,7 @@ class BaseKMeans(
     @contextmanager
     def _fitting(
         self, X: Any, sample_weight: Any, *, at_once: bool = False
-    ) -> Iterator[tuple[Dataset, Seeder, Origin]]:
+    ) -> Iterator[tuple[Loaded, Seeder, Origin]]:
         """Check everything for a new fit, and undo that fit if the block raises.
 
         With ``at_once``, all the rows will be labelled by all the centres.
@@ -239,11 +245,12 @@ class BaseKMeans(
             X = check_rows(self, X, origin, reset=True)
             check_enough_rows(len(X), self.n_clusters)
             self._fitted_metric = self.metric
-            forget(self, "_fitted_sparse", "_delegate")
+            forget(self, "_fitted_sparse", "_delegate", "_weight_exponent")
             self._fitted_device = self.device_ = backend.name
             dtype, metric, owner = working_dtype(X), Metric(self.metric), type(self).__name__
             seeder, count = self._seeder(origin), int(self.n_clusters) if at_once else None
-            arguments = sample_weight, dtype, metric, self.precision, owner, count
+            weighing = Weighing.of(check_weights(sample_weight, len(X)), int(self.n_clusters))
+            arguments = weighing, dtype, metric, self.precision, owner, count
             yield load_dataset(backend, X, *arguments), seeder, origin
 
     def _seeder(self, origin: Origin) -> Seeder:
@@ -309,7 +316,8 @@ class BaseKMeans(
         if hasattr(self, "n_features_in_"):
             X = check_rows(self, X, origin, reset=False)
         else:  # The centres were assigned, and never fitted.
-            X = check_matrix(X, origin, self)
+            given, X = X, check_matrix(X, origin, self)
+            refuse_rounded(find_rounded(given, X), self.metric)
         if X.shape[1] != width:
             raise ValueError(f"X has {X.shape[1]} features, but cluster_centers_ has {width}.")
         return X

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from numbers import Number
-from typing import Any
+import math
+import tempfile
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils import check_array
 
 from .. import _parameters as rules
+from .._algorithms.assignment import labels_of
+from .._algorithms.batches import row_batches, stream_batches
 from .._algorithms.dataset import Dataset
 from .._algorithms.lloyd import Clusterable
 from .._algorithms.residence import admit
+from .._algorithms.sampling import gather
 from .._backends.protocol import Array, Backend, BadValueError, Metric
 from .._config import resolve_precision
+from .._host_memory import available_bytes
 from .._interchange import Origin, on_host
 from .._validation import reworded, working_dtype
+from ._weights import Weighing
 
 METRIC = rules.one_of(["euclidean", "cosine"])
 
@@ -25,53 +31,66 @@ def deliver(backend: Backend, array: Array, origin: Origin) -> Any:
     return origin.deliver(backend.to_numpy(array) if origin.gpu is None else array)
 
 
+class Loaded(NamedTuple):
+    """A checked matrix, and those of its rows that have weight as a `Dataset`."""
+
+    X: Any
+    data: Dataset
+    weighing: Weighing
+
+    def labels(self, centres: np.ndarray, found: Array, origin: Origin) -> Any:
+        """Return every row's label to the caller, given those ``found`` for the data set."""
+        data = self.data
+        if self.weighing.numbers is None:
+            return deliver(data.backend, found, origin)
+        job = data.backend, self.X, centres, data.metric, data.precision
+        return origin.deliver(labels_of(*job, to_host=origin.gpu is None))
+
+
 def load_dataset(
     backend: Backend,
     X: Any,
-    sample_weight: Any,
+    weighing: Weighing,
     dtype: np.dtype,
     metric: Metric,
     precision: str | None,
     owner: str | None,
     n_centres: int | None = None,
-) -> Dataset:
+) -> Loaded:
     """Bring a matrix to the backend, unless it is there or too large, and check its values."""
-    weights = check_weights(sample_weight, len(X))
-    rows = admit(backend, X, dtype)
     try:
-        return Dataset(backend, rows, weights, metric, resolve_precision(precision), n_centres)
+        rows = admit_weighted(backend, X, weighing, dtype)
+        arguments = weighing.weights, metric, resolve_precision(precision), n_centres
+        return Loaded(X, Dataset(backend, rows, *arguments), weighing)
     except BadValueError as error:
         raise reworded(error, owner, dtype, metric) from None
+
+
+def admit_weighted(backend: Backend, X: Any, weighing: Weighing, dtype: np.dtype) -> Array:
+    """As `admit`, for the rows that have weight, or None if there are none.
+
+    Raises `BadValueError` if the others are not finite.
+    """
+    if (numbers := weighing.numbers) is None:
+        return admit(backend, X, dtype)
+    for _, rows in stream_batches(backend, X, dtype, "checking"):
+        backend.check_finite(rows)
+    if not len(numbers):
+        return None
+    if not isinstance(X, np.ndarray):
+        return gather(backend, X, numbers, dtype)
+    shape, room = (len(numbers), X.shape[1]), available_bytes()
+    if room is None or 2 * math.prod(shape) * X.itemsize <= room:
+        return admit(backend, X[numbers], dtype)
+    with tempfile.TemporaryFile() as file:  # The rows may be a mapped file, larger than memory.
+        for batch in row_batches(shape, X.dtype):
+            X[numbers[batch]].tofile(file)
+        return admit(backend, np.asarray(np.memmap(file, X.dtype, "c", shape=shape)), dtype)
 
 
 def check_enough_rows(n_samples: int, n_clusters: int) -> None:
     if n_samples < n_clusters:
         raise ValueError(f"n_samples={n_samples} should be >= n_clusters={n_clusters}.")
-
-
-def check_weights(sample_weight: Any, n_samples: int) -> np.ndarray | None:
-    """Return one float64 weight for each row, on the host, or None for no weights."""
-    if sample_weight is None:
-        return None
-    if isinstance(sample_weight, Number):
-        sample_weight = np.full(n_samples, sample_weight)
-    weights: np.ndarray = check_array(
-        on_host(sample_weight),
-        ensure_2d=False,
-        allow_nd=True,
-        dtype=np.float64,
-        order="C",
-        input_name="sample_weight",
-    )
-    if weights.ndim != 1:
-        raise ValueError(f"Sample weights must be 1D array or scalar, got {weights.ndim}D array.")
-    if len(weights) != n_samples:
-        raise ValueError(f"sample_weight.shape == {weights.shape}, expected {(n_samples,)}!")
-    if weights.min() < 0:
-        raise ValueError("Negative values in data passed to `sample_weight`.")
-    if not 0 < weights.max() < np.inf:
-        raise ValueError("Sample weights must contain at least one non-zero number.")
-    return weights
 
 
 def check_centres(centres: Any, name: str) -> np.ndarray:

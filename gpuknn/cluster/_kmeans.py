@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from scipy.sparse import issparse
 from sklearn import cluster
 from sklearn.exceptions import ConvergenceWarning
@@ -13,11 +14,11 @@ from sklearn.utils import check_random_state
 from .. import _parameters as rules
 from .._algorithms.balanced import balanced_kmeans
 from .._algorithms.lloyd import absolute_tolerance, best_of, count_occupied, lloyd
+from .._interchange import on_host
 from ._base import BaseKMeans
-from ._inputs import deliver
 
 
-class KMeans(BaseKMeans):
+class KMeans(BaseKMeans, cluster.KMeans):
     """k-means clustering by Lloyd's algorithm, with exact labels.
 
     Each row's label is the centre that direct subtraction in the input's precision finds nearest,
@@ -38,7 +39,7 @@ class KMeans(BaseKMeans):
         The most steps in a run.
     tol : float, default=1e-4
         A run ends when no label changes, or when the squared moves of the centres sum to at most
-        ``tol`` times the mean variance of a feature.
+        ``tol`` times the mean variance of a feature: the weighted one, if that is under half.
     verbose : int, default=0
         Whether to print each step's inertia, which takes an extra pass over the rows.
     random_state : int, RandomState instance or None, default=None
@@ -136,7 +137,8 @@ class KMeans(BaseKMeans):
         y : None
             Ignored.
         sample_weight : array-like of shape (n_samples,), default=None
-            How much each row counts. No weight may be negative.
+            How much each row counts. No weight may be negative, and a row of weight 0 only gets a
+            label.
 
         Returns
         -------
@@ -145,7 +147,8 @@ class KMeans(BaseKMeans):
         if issparse(X):
             self._fit_sparse(cluster.KMeans, "fit", X, sample_weight)
             return self
-        with self._fitting(X, sample_weight, at_once=not self.balanced) as (data, seeder, origin):
+        with self._fitting(X, sample_weight, at_once=not self.balanced) as (rows, seeder, origin):
+            data = rows.data
             self._warn_of_lone_elkan()
             count, verbose = int(self.n_clusters), bool(self.verbose)
             is_drawn = isinstance(self.init, str)
@@ -170,10 +173,13 @@ class KMeans(BaseKMeans):
                 return lloyd(data, start, self.max_iter, tolerance, verbose)
 
             best = best_of(data, self._count_runs(if_random=10), run)
-            self._warn_of_empty_clusters(count_occupied(data, best))
             self.cluster_centers_ = origin.deliver(best.centres)
-            self.labels_ = deliver(data.backend, best.labels, origin)
-            self.inertia_ = best.inertia
+            self.labels_ = rows.labels(best.centres, best.labels, origin)
+            n_occupied = count_occupied(data, best)
+            if n_occupied < count and rows.weighing.numbers is not None:
+                n_occupied = len(np.unique(on_host(self.labels_)))
+            self._warn_of_empty_clusters(n_occupied)
+            self.inertia_ = rows.weighing.total(best.inertia)
             self.n_iter_ = best.n_iter
         return self
 

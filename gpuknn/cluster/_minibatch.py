@@ -12,7 +12,6 @@ from sklearn import cluster
 from sklearn.utils import check_random_state
 
 from .. import _parameters as rules
-from .._algorithms.dataset import Dataset
 from .._algorithms.lloyd import absolute_tolerance
 from .._algorithms.minibatch import (
     Learner,
@@ -20,15 +19,17 @@ from .._algorithms.minibatch import (
     best_start,
     learn_from_batches,
     seed_from_sample,
+    unrounded,
 )
 from .._interchange import Origin
 from .._validation import check_sparse, forget, unchanged_on_failure
 from . import _sparse
 from ._base import BaseKMeans
-from ._inputs import check_start, deliver, load_dataset
+from ._inputs import Loaded, check_start, load_dataset
+from ._weights import Weighing, check_weights
 
 
-class MiniBatchKMeans(BaseKMeans):
+class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
     """k-means that learns from small batches of rows, which may arrive one after another.
 
     On a GPU, `KMeans` suits rows that fit in its memory better. `partial_fit` is for the rest.
@@ -51,7 +52,7 @@ class MiniBatchKMeans(BaseKMeans):
         The source of the draws. The same seed, input and device give the same bits.
     tol : float, default=0.0
         Unless it is 0, `fit` ends when the squared moves of the centres in one step sum to at most
-        ``tol`` times the mean variance of a feature.
+        ``tol`` times the mean variance of a feature: the weighted one, if that is under half.
     max_no_improvement : int or None, default=10
         `fit` ends when this many steps in a row have not lowered the smoothed inertia.
     init_size : int, default=None
@@ -111,6 +112,10 @@ class MiniBatchKMeans(BaseKMeans):
 
     _delegate: Any
     """After a start on sparse rows, scikit-learn's estimator, which `partial_fit` continues."""
+    _means: np.ndarray | None = None
+    """What ``cluster_centers_`` is rounded from. Without it, the centres are taken as they are."""
+    _weight_exponent = 0
+    """The weights that the centres have attracted are in units of 2 to this power."""
 
     def __init__(
         self,
@@ -167,7 +172,8 @@ class MiniBatchKMeans(BaseKMeans):
         if issparse(X):
             self._delegate = self._fit_sparse(cluster.MiniBatchKMeans, "fit", X, sample_weight)
             return self
-        with self._fitting(X, sample_weight) as (data, seeder, origin):
+        with self._fitting(X, sample_weight) as (rows, seeder, origin):
+            data = rows.data
             learner = self._begin(len(data))
             size, n_starts = self._sample_size(len(data)), self._count_runs(if_random=3)
             count = int(self.n_clusters)
@@ -178,10 +184,10 @@ class MiniBatchKMeans(BaseKMeans):
                 data, start, learner, max_steps, tolerance, self.max_no_improvement
             )
             self.n_iter_ = math.ceil(self.n_steps_ * learner.batch_size / len(data))
-            self._record(means, data, origin)
+            self._record(means, rows, origin)
             if not self.compute_labels:
                 total = len(data) if data.weights is None else float(data.weights.sum())
-                self.inertia_ = cost * total
+                self.inertia_ = rows.weighing.total(cost * total)
         return self
 
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any | None = None) -> Self:
@@ -194,7 +200,8 @@ class MiniBatchKMeans(BaseKMeans):
         y : None
             Ignored.
         sample_weight : array-like of shape (n_samples,), default=None
-            How much each row counts. No weight may be negative.
+            How much each row counts. No weight may be negative, and a row of weight 0 only gets a
+            label.
 
         Returns
         -------
@@ -203,7 +210,7 @@ class MiniBatchKMeans(BaseKMeans):
         if self._fitted_sparse:
             model = _sparse.resumed_model(self, self._delegate)
             with unchanged_on_failure(self):
-                _sparse.run(self, model.partial_fit, X, sample_weight, model.cluster_centers_.dtype)
+                _sparse.run(self, model, "partial_fit", X, sample_weight)
             self._delegate = model
             return self
         if issparse(X):
@@ -214,7 +221,8 @@ class MiniBatchKMeans(BaseKMeans):
             return self
         if hasattr(self, "n_steps_"):
             return self._continue(X, sample_weight)
-        with self._fitting(X, sample_weight) as (batch, seeder, origin):
+        with self._fitting(X, sample_weight) as (rows, seeder, origin):
+            batch, exponent = rows.data, rows.weighing.exponent
             learner, count = self._begin(len(batch)), int(self.n_clusters)
             self._count_runs(if_random=1)  # only for its warning
             if hasattr(self, "cluster_centers_"):
@@ -222,7 +230,8 @@ class MiniBatchKMeans(BaseKMeans):
             else:
                 size = self._sample_size(len(batch))
                 start = seed_from_sample(batch, count, size, seeder, learner.random_state)
-            self._record(learner.learn(RunningMeans.starting_at(start), batch), batch, origin)
+            means = learner.learn(RunningMeans.starting_at(start, exponent), batch, exponent)
+            self._record(means, rows, origin)
             self.n_steps_ = 1
         return self
 
@@ -232,15 +241,20 @@ class MiniBatchKMeans(BaseKMeans):
             unchanged_on_failure(self),
             self._querying(X) as (backend, origin, X, centres, metric, precision),
         ):
-            owner = type(self).__name__
-            batch = load_dataset(backend, X, sample_weight, centres.dtype, metric, precision, owner)
+            owner, weighing = type(self).__name__, Weighing.of(check_weights(sample_weight, len(X)))
+            rows = load_dataset(backend, X, weighing, centres.dtype, metric, precision, owner)
             if len(centres) != len(self._counts):
                 raise ValueError(
                     f"cluster_centers_ has {len(centres)} rows, but {len(self._counts)} were "
                     "fitted. Call fit, or start a new model from them with init."
                 )
-            means = RunningMeans(centres, self._counts, self._rows_since_reassignment)
-            self._record(self._learner().learn(means, batch), batch, origin)
+            means = RunningMeans(
+                unrounded(centres, self._means, spherical=rows.data.is_spherical),
+                self._counts,
+                self._weight_exponent,
+                self._rows_since_reassignment,
+            )
+            self._record(self._learner().learn(means, rows.data, weighing.exponent), rows, origin)
             self.n_steps_ += 1
         return self
 
@@ -267,13 +281,15 @@ class MiniBatchKMeans(BaseKMeans):
             )
         return min(3 * int(self.n_clusters), n_samples)
 
-    def _record(self, means: RunningMeans, data: Dataset, origin: Origin) -> None:
-        self.cluster_centers_ = origin.deliver(means.centres)
+    def _record(self, means: RunningMeans, rows: Loaded, origin: Origin) -> None:
+        partition, centres = rows.data.partition, rows.data.as_centres(means.points.copy())
+        self.cluster_centers_ = origin.deliver(centres)
+        self._means, self._weight_exponent = means.points, means.exponent
         self._counts: np.ndarray = means.weights
         self._rows_since_reassignment: int = means.rows_since_reassignment
         if self.compute_labels:
-            data.partition.place(means.centres)
-            self.labels_ = deliver(data.backend, data.partition.labels(), origin)
-            self.inertia_ = data.partition.inertia()
+            partition.place(centres)
+            self.labels_ = rows.labels(centres, partition.labels(), origin)
+            self.inertia_ = rows.weighing.total(partition.inertia())
         else:  # Those of earlier centres would mislead.
             forget(self, "labels_", "inertia_")

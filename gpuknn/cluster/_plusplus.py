@@ -12,10 +12,13 @@ from .. import _parameters as rules
 from .._algorithms.seeding import plusplus_rows
 from .._backends.protocol import Metric
 from .._devices import select_backend
-from .._interchange import on_host, origin_of
-from .._validation import check_matrix, check_sparse, working_dtype
-from ._inputs import METRIC, check_enough_rows, check_weights, deliver, load_dataset
+from .._integers import find_rounded, refuse_rounded
+from .._interchange import origin_of
+from .._sparse_euclidean import far_offset, shifted
+from .._validation import check_matrix, check_sparse, for_scikit_learn, working_dtype
+from ._inputs import METRIC, check_enough_rows, deliver, load_dataset
 from ._sparse import allow_sparse
+from ._weights import Weighing, check_weights
 
 
 def kmeans_plusplus(
@@ -39,7 +42,7 @@ def kmeans_plusplus(
     n_clusters : int
         How many rows to choose.
     sample_weight : array-like of shape (n_samples,), default=None
-        How much each row counts. No weight may be negative.
+        How much each row counts. No weight may be negative, and no row of weight 0 is chosen.
     x_squared_norms : array-like of shape (n_samples,), default=None
         Accepted as in scikit-learn. Only its length is read.
     random_state : int, RandomState instance or None, default=None
@@ -77,27 +80,36 @@ def kmeans_plusplus(
     rules.check_parameter(owner, "device", device, rules.DEVICE)
     if issparse(X):
         allow_sparse(device, metric)
-        X = check_sparse(X, owner)
-        return cluster.kmeans_plusplus(
-            X.astype(working_dtype(X), copy=False),
+        X = check_sparse(for_scikit_learn(X, metric), owner)
+        weighing = _weigh(X, n_clusters, sample_weight, x_squared_norms)
+        rows = weighing.select(X).astype(working_dtype(X), copy=False)
+        _, places = cluster.kmeans_plusplus(
+            rows if (offset := far_offset(rows)) is None else shifted(rows, offset),
             n_clusters,
-            sample_weight=check_weights(sample_weight, X.shape[0]),
-            x_squared_norms=on_host(x_squared_norms),
+            sample_weight=weighing.weights,
             random_state=random_state,
             n_local_trials=n_local_trials,
         )
+        return rows[places].toarray(), weighing.original(places)
     origin = origin_of(X)
     backend = select_backend(device, origin.gpu)
     with backend.scope(X):
-        X = check_matrix(X, origin, owner)
-        check_enough_rows(len(X), n_clusters)
-        if x_squared_norms is not None and len(x_squared_norms) != len(X):
-            raise ValueError(
-                f"The length of x_squared_norms {len(x_squared_norms)} should be equal to the "
-                f"length of n_samples {len(X)}."
-            )
-        dtype = working_dtype(X)
-        data = load_dataset(backend, X, sample_weight, dtype, Metric(metric), precision, None)
+        given, X = X, check_matrix(X, origin, owner)
+        refuse_rounded(find_rounded(given, X), metric)
+        weighing, dtype = _weigh(X, n_clusters, sample_weight, x_squared_norms), working_dtype(X)
+        data = load_dataset(backend, X, weighing, dtype, Metric(metric), precision, None).data
         trials = None if n_local_trials is None else int(n_local_trials)
-        numbers = plusplus_rows(data, int(n_clusters), check_random_state(random_state), trials)
-        return deliver(backend, backend.take(data.rows, numbers), origin), origin.deliver(numbers)
+        places = plusplus_rows(data, int(n_clusters), check_random_state(random_state), trials)
+        centres = deliver(backend, backend.take(data.rows, places), origin)
+        return centres, origin.deliver(weighing.original(places))
+
+
+def _weigh(X: Any, n_clusters: int, sample_weight: Any, x_squared_norms: Any) -> Weighing:
+    """Check all that goes by the number of rows."""
+    check_enough_rows(n_samples := X.shape[0], n_clusters)
+    if x_squared_norms is not None and len(x_squared_norms) != n_samples:
+        raise ValueError(
+            f"The length of x_squared_norms {len(x_squared_norms)} should be equal to the "
+            f"length of n_samples {n_samples}."
+        )
+    return Weighing.of(check_weights(sample_weight, n_samples), int(n_clusters))

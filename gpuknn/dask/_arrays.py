@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from numbers import Number
 from typing import Any
 
@@ -12,9 +13,10 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+from .._algorithms.batches import row_batches
 from .._interchange import on_host, origin_of
-from .._validation import check_matrix, check_rows
-from ..cluster._inputs import check_weights
+from .._validation import check_columns, check_matrix
+from ..cluster._weights import check_weights
 from ._cluster import current_client, explaining_losses
 
 
@@ -30,11 +32,11 @@ def as_array(X: Any) -> Any:
 def row_blocks(X: Any, owner: Any, *, reset: bool) -> Any:
     """Return a matrix as a Dask array whose chunks are whole rows, perhaps of unknown number.
 
-    One in the client's memory is cut into a chunk for each worker. As `check_rows` does, this
+    One in the client's memory is cut into a chunk for each worker. As `check_columns` does, this
     records or checks the owner's width and feature names.
     """
     if not is_lazy(X):
-        X = on_host(check_rows(owner, X, origin_of(X), reset=reset))
+        X = on_host(check_columns(owner, X, origin_of(X), reset=reset))
         n_workers = max(1, len(current_client().nthreads()))
         return da.from_array(X, chunks=(-(-len(X) // n_workers), -1), name=False)
     named, X = X._meta_nonempty if hasattr(X, "columns") else None, as_array(X)
@@ -69,6 +71,14 @@ def cut_like(column: Any, sizes: tuple[int, ...]) -> list[Any]:
     return [next(pieces) if size else None for size in sizes]
 
 
+def heaviest(sample_weight: Any) -> float:
+    """Return the largest of some weights. Each chunk checks its own."""
+    if not is_lazy(sample_weight):
+        return 1.0 if sample_weight is None else float(np.max(on_host(sample_weight)))
+    with explaining_losses("chunk"):
+        return float(current_client().compute(with_sizes(as_array(sample_weight)).max(), sync=True))
+
+
 def weighted_blocks(X: Any, sample_weight: Any) -> list[tuple[Any, Any]]:
     """Pair each chunk of `row_blocks` with its weights, or with None."""
     if sample_weight is None:
@@ -96,10 +106,18 @@ def check_block(block: Any, width: int, owner: str) -> Any:
     return rows
 
 
-def check_unchanged(n_rows: int, expected: int) -> None:
-    """Refuse a chunk that was computed again, and came out with another number of rows."""
-    if n_rows != expected:
+def checksum(rows: Any) -> int:
+    """Return the CRC-32 of a NumPy or CuPy matrix's values."""
+    value = 0
+    for batch in row_batches(rows.shape, rows.dtype):
+        value = zlib.crc32(np.ascontiguousarray(on_host(rows[batch])).data, value)
+    return value
+
+
+def check_unchanged(found: object, expected: object) -> None:
+    """Refuse a chunk that was computed again, and came out with another size or checksum."""
+    if found != expected:
         raise RuntimeError(
-            f"A chunk of {expected} rows was computed again and now has {n_rows}. Its source has "
-            "changed, or is random without a seed. Fit again."
+            "A chunk was computed again and now has other rows. Its source has changed, or is "
+            "random without a seed. Fit again."
         )

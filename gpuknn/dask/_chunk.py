@@ -11,13 +11,14 @@ import numpy as np
 
 from .._algorithms.dataset import Dataset, Outliers
 from .._algorithms.lloyd import absolute_tolerance, lloyd
-from .._algorithms.residence import admit
 from .._algorithms.seeding import plusplus_centres
 from .._backends.protocol import Array, Backend, BadValueError, HostRows, Metric, Precision
 from .._devices import select_backend
+from .._integers import find_rounded, refuse_rounded
 from .._interchange import on_host, origin_of
 from .._validation import reworded
-from ..cluster._inputs import check_weights
+from ..cluster._inputs import admit_weighted
+from ..cluster._weights import Weighing, check_weights
 from ._arrays import check_block
 
 
@@ -29,6 +30,8 @@ class Problem(NamedTuple):
     metric: Metric
     precision: Precision
     device: str
+    exponent: int = 0
+    """Weights are counted in units of ``2**exponent``."""
 
 
 class Summary(NamedTuple):
@@ -40,7 +43,7 @@ class Summary(NamedTuple):
 
 
 class Chunk:
-    """Checked rows and their weights. They never change, so any thread may call any method.
+    """The checked rows that have weight. They never change, so any thread may call any method.
 
     A `Partition` belongs to one thread, and would be state that no task graph could restore. So
     each call makes its own, from rows that are already on the device, if they fit there.
@@ -50,30 +53,35 @@ class Chunk:
         self._problem = problem
         self._placed: tuple[Backend, Array] | None = None
         self._weights: np.ndarray | None = None
+        self._summary = Summary(0, 0, "")
         if (rows := check_block(block, problem.width, "KMeans")) is None:
             return
+        refuse_rounded(find_rounded(block, rows), problem.metric.name)
         if isinstance(weights, Number):
             weights = np.full(len(rows), weights)
         if weights is not None:
             # Only the weights of all the chunks together must not be zero.
             weights = on_host(weights)
             is_zero = weights.shape == (len(rows),) and not weights.any()
-            self._weights = np.zeros(len(rows)) if is_zero else check_weights(weights, len(rows))
+            weights = np.zeros(len(rows)) if is_zero else check_weights(weights, len(rows))
+        weighing = Weighing.of(weights, least=0, exponent=problem.exponent)
         backend = select_backend(problem.device, origin_of(rows).gpu)
         with backend.scope(rows):
-            rows = admit(backend, rows, problem.dtype)
-            try:  # This waits for the rows, as it must before other threads read them.
-                backend.partition(rows, None, problem.metric, problem.precision)
+            try:
+                if (kept := admit_weighted(backend, rows, weighing, problem.dtype)) is not None:
+                    # This waits for the rows, as it must before other threads read them.
+                    backend.partition(kept, None, problem.metric, problem.precision)
+                    self._placed, self._weights = (backend, kept), weighing.weights
             except BadValueError as error:
                 raise reworded(error, "KMeans", problem.dtype, problem.metric) from None
-        self._placed = backend, rows
+        self._summary = Summary(len(rows), 0 if kept is None else len(kept), backend.name)
 
     def __sizeof__(self) -> int:
         """The bytes on the host, which are what Dask manages."""
         arrays = self._weights, self._placed and self._placed[1]
         return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray | HostRows))
 
-    def __reduce__(self) -> tuple[type[Chunk], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[type[Chunk], tuple[Any, ...], dict[str, Any]]:
         """For when Dask spills it to disk, or retires its worker."""
         backend, rows = self._placed or (None, np.empty((0, self._problem.width)))
         if isinstance(rows, HostRows):
@@ -81,7 +89,8 @@ class Chunk:
         elif backend is not None:
             with backend.scope(None):
                 rows = backend.to_numpy(rows)
-        return Chunk, (rows, self._weights, self._problem)
+        arguments = rows, self._weights, self._problem._replace(exponent=0)
+        return Chunk, arguments, {"_summary": self._summary}
 
     @contextmanager
     def _data(
@@ -97,11 +106,7 @@ class Chunk:
             yield data
 
     def summary(self) -> Summary:
-        if self._placed is None:
-            return Summary(0, 0, "")
-        backend, rows = self._placed
-        n_weighted = len(rows) if self._weights is None else np.count_nonzero(self._weights)
-        return Summary(len(rows), int(n_weighted), backend.name)
+        return self._summary
 
     def moments(self) -> tuple[np.ndarray, float]:
         """Return the unweighted mean, and `Partition.variance`."""

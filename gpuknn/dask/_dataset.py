@@ -23,7 +23,10 @@ class SpreadDataset:
     Its only state is the centres. Labels follow from those, so they stand in for the labels too.
     """
 
-    def __init__(self, chunks: Residents, sizes: list[int], problem: Problem) -> None:
+    def __init__(
+        self, chunks: Residents, sizes: list[int], problem: Problem, is_weighted: bool
+    ) -> None:
+        self.is_weighted = is_weighted
         self.chunks, self._sizes, self._problem = chunks, sizes, problem
         self.is_spherical = problem.metric.name == "cosine"
         self.rows = self._centres = np.empty((0, problem.width), problem.dtype)
@@ -108,8 +111,6 @@ class SpreadDataset:
                     sums += part
                     weights += weight
             if not (np.isfinite(sums).all() and np.isfinite(weights).all()):
-                raise ValueError(
-                    "A cluster's weighted sum overflows float64. Scale X or sample_weight down."
-                )
+                raise ValueError("A cluster's weighted sum overflows float64. Scale X down.")
             self._totals = sums, weights
         return self._totals

@@ -11,8 +11,11 @@ import json
 import os
 import re
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
+
+import locket  # type: ignore[import-untyped]
 
 from .. import __version__
 from .._persistence import load
@@ -23,6 +26,7 @@ from ._shard import Shard
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
+_LOCK = ".saving"
 _SHARD_NAME = re.compile(r"shard-\d{5,}-[0-9a-f]{16}\.gpuknn")
 _SHARED = "The client and all the workers must see the folder at the same path."
 
@@ -55,6 +59,7 @@ def save_shards(
     folder: str,
     shards: Residents,
     sizes: list[int],
+    sources: Sequence[int | str],
     feature_names: list[str] | None,
     parameters: dict[str, Any],
 ) -> None:
@@ -66,25 +71,48 @@ def save_shards(
             read_manifest(folder)
         except ValueError as error:
             raise ValueError(f"{error} Remove it, or save to another folder.") from None
-    try:
-        places = range(len(sizes))
-        digests = shards.call(_save_shard, places, sizes, folder=folder, parameters=parameters)
-        manifest = Manifest(sizes, digests, feature_names)
-        _check_present(folder, manifest)
-        header = {"format": _FORMAT, "version": __version__, "sha256": _digest_of(manifest)}
-        with replacing(path) as file:
-            file.write(json.dumps(header | manifest._asdict(), indent=1).encode())
-    finally:
-        _sweep(folder)
+    with _alone_in(folder):
+        try:
+            places = range(len(sizes))
+            digests = shards.call(
+                _save_shard, places, sources, folder=folder, parameters=parameters
+            )
+            manifest = Manifest(sizes, digests, feature_names)
+            _check_present(folder, manifest)
+            header = {"format": _FORMAT, "version": __version__, "sha256": _digest_of(manifest)}
+            with replacing(path) as file:
+                file.write(json.dumps(header | manifest._asdict(), indent=1).encode())
+        finally:
+            _sweep(folder)
+
+
+@contextmanager
+def _alone_in(folder: str) -> Iterator[None]:
+    """Wait for other saves, in any process, since each sweeps away the shards of the others."""
+    path = os.path.join(folder, _LOCK)
+    while True:
+        with open(path, "ab") as file, locket.lock_file(path):
+            # The last holder deletes the file, and a lock on a deleted one keeps nobody out.
+            try:
+                if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+                    continue
+            except FileNotFoundError:
+                continue
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    os.unlink(path)
+            return
 
 
 def _save_shard(
-    shard: Shard, place: int, n_rows: int, folder: str, parameters: dict[str, Any]
+    shard: Shard, place: int, source: int | str, folder: str, parameters: dict[str, Any]
 ) -> str:
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"A worker has no folder {folder!r}. {_SHARED}")
+    check_unchanged(shard.source, source)
     model = shard.model(parameters)
-    check_unchanged(model.n_samples_fit_, n_rows)
     draft = os.path.join(folder, _name(place, secrets.token_hex(8)))
     model.save(draft)
     digest = _digest_of_file(draft)
@@ -149,4 +177,4 @@ def load_shard(folder: str, place: int, digest: str, device: str | None) -> Shar
             f"Shard {place} does not match its checksum in {_MANIFEST}: {path!r} is corrupted, or "
             "has been swapped for another file."
         )
-    return Shard(load(path, device=device))
+    return Shard(load(path, device=device), digest)

@@ -21,7 +21,8 @@ from .._persistence import StrPath
 from .._progress import Stage
 from .._validation import forget, unchanged_on_failure, working_dtype
 from ..cluster._inputs import check_centres, check_enough_rows, check_start
-from ._arrays import is_lazy, row_blocks, weighted_blocks
+from ..cluster._weights import exponent_for, scaled
+from ._arrays import heaviest, is_lazy, row_blocks, weighted_blocks
 from ._chunk import Chunk, Problem, Summary, score_block
 from ._cluster import Residents, Task, current_client, explaining_losses
 from ._dataset import SpreadDataset
@@ -89,18 +90,25 @@ class KMeans(cluster.KMeans):
             X = self._check_blocks(X, reset=True)
             self._fitted_metric = self.metric
             forget(self, "_fitted_device")
-            problem = self._problem(X, working_dtype(X))
+            pairs, exponent = (
+                weighted_blocks(X, sample_weight),
+                exponent_for(heaviest(sample_weight)),
+            )
+            problem = self._problem(X, working_dtype(X))._replace(exponent=exponent)
             load = dask.delayed(Task(Chunk, problem=problem), pure=False)
-            chunks = Residents([load(*pair) for pair in weighted_blocks(X, sample_weight)], "chunk")
+            chunks = Residents([load(*pair) for pair in pairs], "chunk")
             try:
                 summaries = chunks.call(Chunk.summary)
                 sizes = [summary.n_rows for summary in summaries]
                 check_enough_rows(sum(sizes), self.n_clusters)
                 _check_some_weight(summaries)
-                chunks.keep([place for place, size in enumerate(sizes) if size])
-                self._cluster(SpreadDataset(chunks, list(filter(None, sizes)), problem))
+                kept = {at: part.n_weighted for at, part in enumerate(summaries) if part.n_weighted}
+                chunks.keep(list(kept))
+                is_weighted = sample_weight is not None
+                self._cluster(SpreadDataset(chunks, list(kept.values()), problem, is_weighted))
             finally:
                 chunks.release()
+            self.inertia_ = float(scaled(self.inertia_, exponent))
             self.device_ = ",".join(sorted({summary.device for summary in summaries} - {""}))
             self.labels_ = self._lazily("predict", X, (tuple(sizes),), np.dtype(np.int32))
         return self

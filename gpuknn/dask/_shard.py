@@ -9,8 +9,9 @@ from sklearn.base import clone
 
 from .._algorithms.joined import JoinedRows
 from .._backends.protocol import Found
+from .._integers import decode
 from .._interchange import on_host
-from ._arrays import check_block, check_unchanged
+from ._arrays import check_block, check_unchanged, checksum
 
 
 class Summary(NamedTuple):
@@ -20,13 +21,15 @@ class Summary(NamedTuple):
     n_features: int = 0
     device: str = ""
     recall: float | None = None
+    source: int | str | None = None
 
 
 class Shard:
     """A fitted estimator, or None for a chunk with no rows. Any thread may call any method."""
 
-    def __init__(self, model: Any | None) -> None:
-        self._model = model
+    def __init__(self, model: Any | None, source: int | str | None = None) -> None:
+        """``source`` is a checksum of the rows or the file that the model was made from."""
+        self._model, self.source = model, source
         self._host_bytes = 0
         if model is not None:
             n_bytes = model.memory_usage()  # which brings a loaded model to its device
@@ -51,7 +54,7 @@ class Shard:
             return Summary(0)
         shape = model.n_samples_fit_, model.n_features_in_
         recall = getattr(model, "recall_", None)
-        return Summary(*shape, model.device_, recall)
+        return Summary(*shape, model.device_, recall, self.source)
 
     def unfitted(self) -> Any:
         return clone(self._model)
@@ -62,19 +65,20 @@ class Shard:
         backend, fitted = model._backend_for("kneighbors"), model._fitted
         with backend.scope(None):
             rows = JoinedRows(backend, fitted.pieces(live=True), fitted.dtype)
-            return backend.to_numpy(rows[batch])
+            return decode(backend.to_numpy(rows[batch]), vars(model).get("_integer_codes"))
 
     def search(
         self,
-        n_rows: int,
+        source: int | str,
         bits: np.ndarray | None,
         queries: np.ndarray,
         k: int,
         parameters: dict[str, Any],
     ) -> Found:
         """Return the ``k`` nearest rows that ``bits`` allow, or all of those if there are fewer."""
+        check_unchanged(self.source, source)
         model = self.model(parameters)
-        check_unchanged(model.n_samples_fit_, n_rows)
+        n_rows = model.n_samples_fit_
         mask = None if bits is None else np.unpackbits(bits, count=n_rows).view(np.bool_)
         k = min(k, n_rows if mask is None else int(np.count_nonzero(mask)))
         # Even with no row to find, the queries are checked.
@@ -84,7 +88,7 @@ class Shard:
 
 def fit_shard(block: Any, estimator: Any, width: int) -> Shard:
     rows = check_block(block, width, type(estimator).__name__)
-    return Shard(None if rows is None else clone(estimator).fit(rows))
+    return Shard(None) if rows is None else Shard(clone(estimator).fit(rows), checksum(rows))
 
 
 def pack(mask: Any) -> np.ndarray:

@@ -19,7 +19,7 @@ from .._backends.protocol import Backend, Found
 from .._devices import select_backend
 from .._interchange import HOST, on_host, origin_of
 from .._persistence import StrPath
-from .._validation import check_rows, unchanged_on_failure
+from .._validation import check_columns, unchanged_on_failure
 from ..neighbors import CAGRAIndex, IVFFlatIndex, IVFPQIndex, NearestNeighbors
 from ..neighbors._base import KNeighborsMixin
 from ..neighbors._delegate import why_delegated
@@ -129,8 +129,9 @@ class ShardedIndex(KNeighborsMixin, MetaEstimatorMixin, BaseEstimator):
         except BaseException:
             shards.release()
             raise
-        sizes, widths, devices, recalls = zip(*(s for s in summaries if s.n_rows), strict=True)
-        self._shards = shards
+        kept = (summary for summary in summaries if summary.n_rows)
+        sizes, widths, devices, recalls, sources = zip(*kept, strict=True)
+        self._shards, self._sources = shards, sources
         self.shard_sizes_, self.shard_recalls_ = sizes, recalls
         self.n_samples_fit_, self.n_features_in_ = sum(sizes), widths[0]
         self.device_ = ",".join(sorted(set(devices)))
@@ -168,13 +169,13 @@ class ShardedIndex(KNeighborsMixin, MetaEstimatorMixin, BaseEstimator):
         Parameters
         ----------
         folder : str or path-like
-            It is made if need be. The client and all the workers must see it at this path, and
-            only one save may write to it at a time.
+            It is made if need be. The client and all the workers must see it at this path. Saves
+            to one folder take turns.
         """
         check_is_fitted(self)
         names = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
         path, sizes = os.path.abspath(os.fsdecode(folder)), list(self.shard_sizes_)
-        save_shards(path, self._shards, sizes, names, self._search_parameters())
+        save_shards(path, self._shards, sizes, self._sources, names, self._search_parameters())
 
     @classmethod
     def load(cls, folder: StrPath, *, device: str | None = None) -> Self:
@@ -241,7 +242,7 @@ class ShardedIndex(KNeighborsMixin, MetaEstimatorMixin, BaseEstimator):
         for queries in self._batches(X, wanted):
             parts = self._shards.call(
                 Shard.search,
-                self.shard_sizes_,
+                self._sources,
                 bits,
                 queries=queries,
                 k=wanted,
@@ -300,7 +301,7 @@ class ShardedIndex(KNeighborsMixin, MetaEstimatorMixin, BaseEstimator):
                     rows = on_host(self._shards.client.compute(block, sync=True))
                 yield from (rows[batch] for batch in cut(len(rows), rows.itemsize))
         else:
-            rows = check_rows(self, X, origin_of(X), reset=False)
+            rows = check_columns(self, X, origin_of(X), reset=False)
             yield from (on_host(rows[batch]) for batch in cut(len(rows), rows.itemsize))
 
     def __getstate__(self) -> dict[str, Any]:

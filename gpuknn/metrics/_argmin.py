@@ -7,12 +7,13 @@ from typing import Any
 from sklearn import metrics
 
 from .. import _parameters as rules
+from .. import _sparse_euclidean as sparse_euclidean
 from .._algorithms.assignment import nearest_rows
 from .._backends.protocol import BadValueError
 from .._config import resolve_precision
 from .._devices import select_backend
 from .._interchange import on_host, origin_of
-from .._validation import reworded, working_dtype
+from .._validation import for_scikit_learn, reworded, working_dtype
 from ._operands import check_pair, resolve_arguments
 
 _AXIS = rules.Rule("0 or 1", lambda v: rules.INT.accepts(v) and v in (0, 1))
@@ -122,12 +123,18 @@ def _nearest(
     origin = of_x if axis == 1 else of_y
     if resolved is None:
         options = {name: on_host(value) for name, value in options.items()}
+        x, y = for_scikit_learn(X, metric), for_scikit_learn(Y, metric)
+        if not options.keys() - {"squared"} and sparse_euclidean.applies(metric, x, y):
+            numbers, distances = sparse_euclidean.nearest(*((x, y) if axis == 1 else (y, x)))
+            distances = distances**2 if options.get("squared") else distances
+            return origin.deliver(numbers), origin.deliver(distances)
         numbers, distances = metrics.pairwise_distances_argmin_min(
-            on_host(X), on_host(Y), axis=axis, metric=metric, metric_kwargs=options
+            x, y, axis=axis, metric=metric, metric_kwargs=options
         )
         return origin.deliver(numbers), origin.deliver(distances)
     backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)
-    with backend.scope(Y if of_x.gpu is None else X):
+    asking, other = (X, Y) if axis == 1 else (Y, X)  # The results belong to the first's stream.
+    with backend.scope(other if origin.gpu is None else asking):
         X, Y = check_pair(owner, X, Y, of_x, of_y, resolved)
         queries, rows = (X, Y) if axis == 1 else (Y, X)
         dtype = working_dtype(X, Y)

@@ -8,6 +8,7 @@ from typing import Any
 from .. import _parameters as rules
 from .._backends.protocol import Metric
 from .._devices import allow_delegation
+from .._integers import NO_CODES, encode, find_rounded, refuse_rounded
 from .._interchange import Origin
 from .._metrics import METRIC_RULES, check_width, resolve_metric, why_no_kernel
 from .._validation import check_matrix
@@ -81,4 +82,13 @@ def check_pair(
             f"X.shape[1] == {x.shape[1]} while Y.shape[1] == {y.shape[1]}"
         )
     check_width(metric, x.shape[1])
-    return x, y
+    in_x = find_rounded(X, x)
+    in_y = None if Y is X else find_rounded(Y, y)
+    if in_x is None and in_y is None:
+        return x, y
+    if metric.name != "hamming":
+        refuse_rounded(in_x or in_y, metric.name)
+        return x, y
+    codes = NO_CODES if in_x is None else in_x.added_to(NO_CODES)
+    x = encode(x, in_x, codes)
+    return x, x if Y is X else encode(y, in_y, codes)

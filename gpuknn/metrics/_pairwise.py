@@ -6,12 +6,13 @@ from typing import Any
 
 from sklearn import metrics
 
+from .. import _sparse_euclidean as sparse_euclidean
 from .._algorithms.pairwise import distance_matrix
 from .._backends.protocol import BadValueError
 from .._config import resolve_precision
 from .._devices import select_backend
 from .._interchange import on_host, origin_of
-from .._validation import reworded, working_dtype
+from .._validation import for_scikit_learn, reworded, working_dtype
 from ._operands import check_pair, resolve_arguments
 
 
@@ -67,7 +68,10 @@ def pairwise_distances(
     resolved = resolve_arguments(owner, X, Y, metric, precision, device, n_jobs, **kwds)
     if resolved is None:
         options = {name: on_host(value) for name, value in kwds.items()}
-        x, y = on_host(X), None if Y is X else on_host(Y)
+        x, y = for_scikit_learn(X, metric), None if Y is X else for_scikit_learn(Y, metric)
+        if not kwds.keys() - {"squared"} and sparse_euclidean.applies(metric, x, y):
+            distances = sparse_euclidean.distance_matrix(x, y)
+            return origin_of(X).deliver(distances**2 if kwds.get("squared") else distances)
         return origin_of(X).deliver(
             metrics.pairwise_distances(x, y, metric, n_jobs=n_jobs, **options)
         )

@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from sklearn.base import ClassifierMixin
+from sklearn import neighbors
 from sklearn.exceptions import DataConversionWarning
 from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
@@ -18,7 +18,7 @@ from .._validation import working_dtype
 from ._supervised import BaseSupervised
 
 
-class KNeighborsClassifier(ClassifierMixin, BaseSupervised):
+class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
     """Classify each query by a vote of its exact nearest neighbours.
 
     The search and the vote both run on the device. A tie goes to the lowest class.
@@ -29,8 +29,8 @@ class KNeighborsClassifier(ClassifierMixin, BaseSupervised):
         How many neighbours vote.
     weights : {"uniform", "distance"}, callable or None, default="uniform"
         What a neighbour counts for: 1, or 1 / distance. Under ``"distance"``, if some are at
-        distance 0, only those count. A function gets all the distances, in the queries' own kind
-        of array, and returns weights of the same shape.
+        distance 0, only those count, and ``metric="inner_product"`` is refused. A function gets all
+        the distances, in the queries' own kind of array, and returns weights of the same shape.
     algorithm : {"auto", "ball_tree", "kd_tree", "brute"}, default="auto"
         Changes no result. Combinations with ``metric`` that scikit-learn rejects are rejected.
     leaf_size : int, default=30
@@ -183,11 +183,6 @@ class KNeighborsClassifier(ClassifierMixin, BaseSupervised):
     def _labels_and_tables(self) -> tuple[list[Array], list[Array]]:
         lines = [line.reshape(-1) for line in self._targets]
         return lines[::2], lines[1::2]
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
-        return tags
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

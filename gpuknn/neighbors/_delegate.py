@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,12 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+from .. import _sparse_euclidean as sparse_euclidean
 from .._backends.protocol import Within
 from .._devices import allow_delegation
-from .._interchange import HOST, Origin, on_host, origin_of
+from .._interchange import HOST, Origin, origin_of
 from .._metrics import why_no_kernel
+from .._validation import canonical, for_scikit_learn
 
 _SHARED = ("n_neighbors", "algorithm", "leaf_size", "metric", "p", "metric_params", "n_jobs")
 
@@ -40,6 +44,11 @@ class Delegate:
         self.reason = reason
         self.origin = origin_of(X)
         self.model = NearestNeighbors(**{name: getattr(owner, name) for name in _SHARED})
+        if options := owner.metric_params:  # scikit-learn would keep the caller's arrays.
+            self.model.metric_params = {
+                name: value.copy() if isinstance(value, np.ndarray) else value
+                for name, value in options.items()
+            }
         self.model.fit(_checked(owner, X, reset=True))
         owner.device_ = "cpu"
         for name in ("effective_metric_", "effective_metric_params_", "n_samples_fit_"):
@@ -56,17 +65,38 @@ class Delegate:
 
     def search(self, owner: Any, X: Any | None, k: int, *, as_numpy: bool) -> tuple[Any, Any]:
         """As an estimator's ``_search``."""
-        distances, indices = self.model.kneighbors(_checked(owner, X), k)
+        distances, indices = self.model.kneighbors(queries := _checked(owner, X), k)
+        for query, line, numbers in self._measured_again(queries, distances[:, -1]):
+            near = np.flatnonzero(line <= np.partition(line, k - 1)[k - 1])
+            nearest = near[line[near].argsort(kind="stable")[:k]]
+            distances[query], indices[query] = line[nearest], numbers[nearest]
         origin = HOST if as_numpy else self.origin_for(X)
         return origin.deliver(distances), origin.deliver(indices.astype(np.int64, copy=False))
 
     def within(self, owner: Any, X: Any | None, radius: Any, *, sort: bool) -> Within:
         """Return the rows within a radius, on the host."""
-        distances, indices = self.model.radius_neighbors(
-            _checked(owner, X), radius, sort_results=sort
-        )
+        queries = _checked(owner, X)
+        distances, indices = self.model.radius_neighbors(queries, radius, sort_results=sort)
+        for query, line, numbers in self._measured_again(queries, radius):
+            found = np.flatnonzero(line <= radius)
+            found = found[line[found].argsort(kind="stable")] if sort else found
+            distances[query], indices[query] = line[found], numbers[found]
         starts = np.cumsum([0, *map(len, indices)])
         return Within(starts, np.concatenate(distances), np.concatenate(indices, dtype=np.int64))
+
+    def _measured_again(
+        self, queries: Any | None, reach: Any
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yield each query that may be misjudged at this reach, its distances, and their rows."""
+        rows = self.model._fit_X
+        if not sparse_euclidean.applies(self.model.effective_metric_, rows):
+            return
+        X = rows if queries is None else queries.tocsr() if issparse(queries) else queries
+        if len(doubtful := np.flatnonzero(sparse_euclidean.is_doubtful(reach, X))):
+            lines = chain.from_iterable(sparse_euclidean.distance_batches(X[doubtful], rows))
+            for query, line in zip(doubtful.tolist(), lines, strict=True):
+                numbers = np.delete(np.arange(len(line)), query if queries is None else [])
+                yield query, line[numbers], numbers
 
     def __getstate__(self) -> dict[str, Any]:
         """Hold none of scikit-learn's estimators, which change with its version."""
@@ -76,17 +106,27 @@ class Delegate:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.reason, self.origin = state["reason"], HOST
+        self.model = NearestNeighbors(**state["parameters"])
+        rows = canonical(state["rows"], is_graph=self.model.metric == "precomputed")
         with warnings.catch_warnings(action="ignore"):  # The first fit gave them.
-            self.model = NearestNeighbors(**state["parameters"]).fit(state["rows"])
+            self.model.fit(rows)
 
 
 def _checked(owner: Any, X: Any | None, *, reset: bool = False) -> Any:
-    """Check what concerns the owner, so that errors name it. Sparse formats stay as they are."""
+    """Check what concerns the owner, so that errors name it, and copy rows that are to be kept.
+
+    Sparse formats stay as they are.
+    """
     if X is None and not reset:
         return None
-    X = on_host(X)
-    if owner.metric == "precomputed" and not reset:
+    metric = owner.metric if reset else owner.effective_metric_
+    X = for_scikit_learn(X, metric)
+    if callable(metric) and owner.algorithm != "brute":  # A tree would hand it floats.
+        for_scikit_learn(X, None)
+    if metric == "precomputed" and not reset:
         X = X if issparse(X) else check_array(X, input_name="X")
         if X.shape[1:] == (owner.n_features_in_,):
             return X  # Its columns are rows, whose names need not match.
-    return validate_data(owner, X, reset=reset, accept_sparse=True, ensure_all_finite=False)
+    return validate_data(
+        owner, X, reset=reset, accept_sparse=True, copy=reset, ensure_all_finite=False
+    )

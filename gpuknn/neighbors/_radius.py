@@ -15,11 +15,11 @@ from .._backends.protocol import BadValueError, Within
 from .._interchange import HOST, Origin, on_host
 from .._validation import check_rows, check_sparse, reworded, working_dtype
 from ._base import check_mode, csr_graph, line_starts
-from ._exact import BaseExact
+from ._drop_in import DropIn
 from ._ragged import RaggedArray, object_array
 
 
-class BaseRadius(BaseExact):
+class BaseRadius(DropIn):
     """An exact estimator with ``radius_neighbors`` and ``radius_neighbors_graph``."""
 
     radius: float | None

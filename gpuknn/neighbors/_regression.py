@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from sklearn.base import RegressorMixin
+from sklearn import neighbors
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 
@@ -15,7 +15,7 @@ from .._validation import working_dtype
 from ._supervised import BaseSupervised
 
 
-class KNeighborsRegressor(RegressorMixin, BaseSupervised):
+class KNeighborsRegressor(BaseSupervised, neighbors.KNeighborsRegressor):
     """Predict the weighted mean of the targets of each query's exact nearest neighbours.
 
     The search and the mean both run on the device.
@@ -26,8 +26,8 @@ class KNeighborsRegressor(RegressorMixin, BaseSupervised):
         How many neighbours are averaged.
     weights : {"uniform", "distance"}, callable or None, default="uniform"
         What a neighbour counts for: 1, or 1 / distance. Under ``"distance"``, if some are at
-        distance 0, only those count. A function gets all the distances, in the queries' own kind
-        of array, and returns weights of the same shape.
+        distance 0, only those count, and ``metric="inner_product"`` is refused. A function gets all
+        the distances, in the queries' own kind of array, and returns weights of the same shape.
     algorithm : {"auto", "ball_tree", "kd_tree", "brute"}, default="auto"
         Changes no result. Combinations with ``metric`` that scikit-learn rejects are rejected.
     leaf_size : int, default=30

@@ -14,16 +14,16 @@ from .. import _parameters as rules
 from .._algorithms.votes import collect, place_voters, search_voters
 from .._backends.protocol import Array, Backend, BadValueError, Metric, Voters
 from .._devices import select_backend
-from .._interchange import Origin, origin_of, unwrap
+from .._interchange import Origin, on_host, origin_of, unwrap
 from .._validation import check_matrix, check_rows, reworded, unchanged_on_failure, working_dtype
-from ._exact import BaseExact
+from ._drop_in import DropIn
 
 
-class BaseSupervised(BaseExact):
+class BaseSupervised(DropIn):
     """An exact estimator with a target for each row."""
 
     _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {
-        **BaseExact._rules,
+        **DropIn._rules,
         "weights": (rules.one_of(["uniform", "distance"]), rules.CALLABLE, rules.NONE),
     }
 
@@ -84,6 +84,7 @@ class BaseSupervised(BaseExact):
             )
         with unchanged_on_failure(self):
             self._fit_rows(X)
+            self._check_weighting()
             backend, origin = self._backend(), origin_of(y)
             with backend.scope(y):
                 y = self._checked_y(y, origin)
@@ -129,7 +130,7 @@ class BaseSupervised(BaseExact):
         It may read ``_targets``, and takes ``result_bytes`` for each query.
         """
         k = self._checked_k(X, None)
-        rules.check_parameters(self, {"weights": self._rules["weights"]})
+        self._check_weighting()
         backend, origin = self._backend(), self._origin_for(X)
         with backend.scope(X):
             if self._targets_on is None:  # after a pickle
@@ -156,6 +157,12 @@ class BaseSupervised(BaseExact):
                 raise reworded(error, type(self).__name__, dtype, index.metric) from None
             return results if as_numpy else [origin.deliver(result) for result in results]
 
+    def _check_weighting(self) -> None:
+        """``weights`` needs no refit, so each prediction checks it against the fitted metric."""
+        rules.check_parameters(self, {"weights": self._rules["weights"]})
+        if self.weights == "distance" and self.effective_metric_ == "inner_product":
+            raise _negative_distances("metric='inner_product'")
+
     def _weighting(self) -> Literal["uniform", "distance"]:
         return "distance" if self.weights == "distance" else "uniform"
 
@@ -165,6 +172,8 @@ class BaseSupervised(BaseExact):
         indices = unwrap(indices, origin)
         if not callable(self.weights):
             values = unwrap(values, origin)
+            if self._delegate and self.weights == "distance" and on_host(values).min() < 0:
+                raise _negative_distances(f"metric={self.effective_metric_!r}")
             return Voters(indices, self._weighting(), values), working_dtype(values)
         values = self.weights(values)
         if (shape := tuple(np.shape(values))) != indices.shape:
@@ -181,3 +190,10 @@ class BaseSupervised(BaseExact):
             with backend.scope(None):
                 state["_targets"] = [backend.to_numpy(part) for part in self._targets]
         return state
+
+
+def _negative_distances(cause: str) -> ValueError:
+    return ValueError(
+        f"weights='distance' does not take {cause}, which gives negative distances: their inverses "
+        "are no weights. Use weights='uniform', a function as weights, or metric='cosine'."
+    )

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Self
 
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn import neighbors
 from sklearn.utils.validation import check_is_fitted
 
 from .. import _parameters as rules
 from .._validation import unchanged_on_failure
-from ._exact import BaseExact
+from ._drop_in import DropIn
 
 
-class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseExact):
+class KNeighborsTransformer(DropIn, neighbors.KNeighborsTransformer):
     """Turn rows into the graph of their exact nearest neighbours.
 
     Estimators with ``metric="precomputed"``, such as ``TSNE`` and ``Isomap``, read that graph.
@@ -67,7 +67,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
     """
 
     _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {
-        **BaseExact._rules,
+        **DropIn._rules,
         "n_neighbors": (rules.int_from(1),),
         "mode": (rules.one_of(["distance", "connectivity"]),),
     }

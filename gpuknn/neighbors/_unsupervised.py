@@ -5,19 +5,22 @@ from __future__ import annotations
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from sklearn import neighbors
 
 from .. import _parameters as rules
 from .._algorithms.changes import Changes
 from .._algorithms.joined import JoinedRows
 from .._algorithms.residence import fits_exact
 from .._backends.protocol import Array, Backend, ExactIndex, HostRows
-from .._validation import unchanged_on_failure
+from .._integers import NO_CODES, find_rounded
+from .._interchange import origin_of
+from .._validation import check_columns, unchanged_on_failure
 from ._fitted import FittedRows
 from ._radius import BaseRadius
 from ._updates import IndexMixin
 
 
-class NearestNeighbors(IndexMixin, BaseRadius):
+class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
     """Exact search for the nearest rows, or for those within a radius.
 
     The neighbours are those that direct subtraction in the input's precision gives, whatever the
@@ -114,7 +117,7 @@ class NearestNeighbors(IndexMixin, BaseRadius):
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
             The rows, on the host or on a GPU; or a fitted neighbours estimator, ``KDTree`` or
             ``BallTree`` to take them from. Rows on the host that do not fit on the GPU, or under
-            ``memory_limit``, are not copied: each search reads them, so they must not change.
+            ``memory_limit``, stay on the host, and each search reads them from there.
         y : None
             Ignored.
 
@@ -125,6 +128,19 @@ class NearestNeighbors(IndexMixin, BaseRadius):
         with unchanged_on_failure(self):
             self._fit_rows(X)
         return self
+
+    def add(self, X: Any) -> Self:
+        if getattr(self, "effective_metric_", None) != "hamming":
+            return super().add(X)
+        backend, origin = self._backend_for("add"), origin_of(X)
+        with backend.scope(X), self._draft("add") as draft:
+            rounded = find_rounded(X, check_columns(self, X, origin, reset=False))
+            if rounded is not None:
+                draft._integer_codes = rounded.added_to(vars(self).get("_integer_codes", NO_CODES))
+            IndexMixin.add(draft, X)
+        return self
+
+    add.__doc__ = IndexMixin.add.__doc__
 
     def _restructure(
         self, backend: Backend, rows: JoinedRows, kept: np.ndarray | None, n_new: int

@@ -1,0 +1,38 @@
+"""What makes an exact estimator usable wherever scikit-learn's own is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._integers import decode
+from .._interchange import on_host
+from .._validation import forget
+from ._exact import BaseExact, _rows_of
+
+
+class DropIn(BaseExact):
+    """Goes before scikit-learn's class among an estimator's bases.
+
+    Other libraries test for that class with ``isinstance``. None of its methods runs, but
+    scikit-learn reads the three attributes here from an instance that it is given in place of
+    rows, as in ``NearestNeighbors().fit(estimator)``.
+    """
+
+    _tree = None
+    _fit_method = "brute"
+    _integer_codes: np.ndarray
+    """If the rows have integers that float64 does not hold: see `gpuknn._integers`."""
+
+    @property
+    def _fit_X(self) -> Any:
+        if "n_samples_fit_" not in vars(self):
+            raise AttributeError(f"This {type(self).__name__} instance is not fitted yet.")
+        return decode(on_host(_rows_of(self)), vars(self).get("_integer_codes"))
+
+    def _fit_rows(self, X: Any) -> None:
+        if isinstance(X, DropIn) and "_integer_codes" in vars(X):
+            X = X._fit_X
+        forget(self, "_integer_codes")
+        super()._fit_rows(X)
