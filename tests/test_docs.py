@@ -1,4 +1,4 @@
-"""The manual's snippets and the docstrings' examples run, and the API reference is complete."""
+"""The manual's snippets and the docstrings' examples are right, and the reference is complete."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ import importlib
 import re
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 import gpuknn
+from gpuknn import _interchange
+from manual_answers import CHECKS, GPU_CHECKS
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = Path(gpuknn.__file__).parent
@@ -20,6 +24,7 @@ PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("d
 FENCE = re.compile(r"^(?:<!-- snippet (.*?) -->\n)?```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 OPTIONAL = {"cupy", "torch"}
 NEEDS_GPU = "needs a GPU"
+SHOWN = {"X", "distances", "rows", "labels"}
 
 
 class Snippet(NamedTuple):
@@ -34,9 +39,19 @@ class Snippet(NamedTuple):
         names += [a.name for node in nodes if isinstance(node, ast.Import) for a in node.names]
         return {name.partition(".")[0] for name in names}
 
-    def compiled(self):
+    def parsed(self) -> ast.Module:
         """Tracebacks then point at the page's own lines."""
-        return compile("\n" * self.line + self.code, self.page, "exec")
+        return ast.parse("\n" * self.line + self.code, self.page)
+
+    def run(self, names: dict) -> list:
+        """Return the value of each statement that is just an expression, in order."""
+        shown, tree = [], self.parsed()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr):
+                node.value = ast.Call(ast.Name("_show", ast.Load()), [node.value], [])
+        names["_show"] = shown.append
+        exec(compile(ast.fix_missing_locations(tree), self.page, "exec"), names)
+        return shown
 
 
 def snippets(page: Path) -> list[Snippet]:
@@ -77,11 +92,15 @@ SNIPPETS = [snippet for page in PAGES for snippet in snippets(page)]
 @pytest.mark.parametrize("page", sorted({s.page for s in SNIPPETS if not s.note}), ids=name_of)
 def test_a_page_runs_from_top_to_bottom(device, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for snippet in snippets(page):
-        if snippet.note is None:
-            with cluster(tmp_path) if "dask" in snippet.imports() else nullcontext():
-                exec(snippet.compiled(), names)
+    np.random.seed(0)  # noqa: NPY002 (for the snippets that give no random_state)
+    names, runnable = {}, [snippet for snippet in snippets(page) if snippet.note is None]
+    checks = CHECKS[name_of(page)]
+    assert len(checks) == len(runnable), "each snippet needs its check in manual_answers.py"
+    for snippet, check in zip(runnable, checks, strict=True):
+        in_cluster = cluster(tmp_path) if "dask" in snippet.imports() else nullcontext()
+        with gpuknn.config_context(), in_cluster:
+            shown = snippet.run(names)
+            check(SimpleNamespace(**names, shown=shown))
 
 
 @pytest.mark.gpu
@@ -95,14 +114,16 @@ def test_a_gpu_snippet_runs_by_itself(snippet):
         module = pytest.importorskip(name)
         if name == "torch" and not module.cuda.is_available():
             pytest.skip("this torch has no CUDA")
-    exec(snippet.compiled(), {})
+    snippet.run(names := {})
+    on_host = {name: _interchange.on_host(value) for name, value in names.items() if name in SHOWN}
+    GPU_CHECKS[min(snippet.imports() & OPTIONAL)](SimpleNamespace(**on_host))
 
 
 def test_no_snippet_escapes_without_a_reason():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     assert len(re.findall(r"``` *py", text)) == len(SNIPPETS)
     for snippet in SNIPPETS:
-        snippet.compiled()
+        snippet.parsed()
         assert snippet.note in (None, NEEDS_GPU) or re.fullmatch(r"not run: .+", snippet.note)
 
 
