@@ -69,11 +69,11 @@ class Calibration(NamedTuple):
 
 
 def plan_queries(k: int, most_k: int) -> dict[int, int]:
-    """Return the values of k to measure, the given one first, and the queries of kind 0 for each."""
+    """Return the k to measure, the given one first, and the queries of kind 0 for each."""
     larger = {min(factor * k, _MOST_EXTRA_K, most_k) for factor in (10, 100)}
     counts = {k: min(max(200_000 // k, 250), 10_000)}
     for other in sorted({1} | {other for other in larger if other > k}):
-        counts.setdefault(other, min(max(20_000 // other, 200), 1000))
+        counts.setdefault(other, min(max(20_000 // other, 100), 1000))
     return counts
 
 
@@ -96,7 +96,8 @@ def calibrate(
         if schedule:
             start = schedule[max((level for level in schedule if level < k), default=min(schedule))]
             for name, knob in knobs.items():
-                knobs[name] = knob._replace(least=min(max(start[name], knob.least), knob.most))
+                least = min(max(start[name], knob.least), knob.most)
+                knobs[name] = knob._replace(least=least, resolution=knob.resolution**3)
         trials = _Trials(k, kinds[k], knobs, measure)
         schedule[k] = trials.cheapest(target)
         outcomes.append(trials.recall(schedule[k]))

@@ -14,6 +14,9 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend, ExactIndex, Metric, Subset
 
+MOST_DEAD = 0.25
+"""The share of removed rows at which their space is reclaimed."""
+
 
 class Slots:
     """The row numbers of some slots, and which of them have not been removed.
@@ -38,6 +41,11 @@ class Slots:
     def nbytes(self) -> int:
         """The bytes of the table and the mask on the host."""
         return sum(array.nbytes for array in (self.numbers, self.alive) if array is not None)
+
+    @property
+    def is_worth_reclaiming(self) -> bool:
+        """Whether so many have been removed that their space should be."""
+        return self.n_live <= (1 - MOST_DEAD) * self.count
 
     def live(self) -> np.ndarray | None:
         """Return the slots that have not been removed, or None for all."""

@@ -63,7 +63,8 @@ class Exact(NamedTuple):
     k: int
     allowed: Subset | None
 
-    def __call__(self, queries: Array) -> Found:
+    def search(self, queries: Array) -> Found:
+        """Answer finite queries."""
         return self.backend.knn_among(self.vectors, self.metric, queries, self.k, self.allowed)
 
 
@@ -88,7 +89,7 @@ def _settle(tier: Tier, exact: Exact, n_spared: int, queries: Array) -> Found:
                 lambda rest: _settle(harder, exact, n_spared, rest), exact, queries, doubtful, found
             )
     if len(declined):
-        _again(exact, exact, queries, declined, found)
+        _again(exact.search, exact, queries, declined, found)
     return found
 
 
@@ -119,7 +120,7 @@ def list_tier(
     n_rows: int,
     rounds: int = _MORE_CANDIDATE_ROUNDS,
 ) -> Tier:
-    """A query that the codes leave in doubt gets more candidates, of ``n_rows`` that are allowed."""
+    """A query that the codes leave in doubt gets more candidates, of ``n_rows`` allowed ones."""
     if n_candidates is not None and n_candidates >= n_rows:
         n_candidates, blur = n_rows, 0.0
 

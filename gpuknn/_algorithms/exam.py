@@ -11,8 +11,9 @@ from .._backends.protocol import Array, Backend, Metric
 from .calibration import Setting
 from .recall import find_truths, without_own
 
-_OTHERS_PER_FIRST = 0.4
+_OTHERS_PER_FIRST = 0.35
 """Queries of each other kind for every one of kind 0, which must be measured more closely."""
+_NEIGHBORS_FOR_EFFORT = 20_000
 
 
 class Questions(NamedTuple):
@@ -89,7 +90,8 @@ class Exam:
 
     def efforts(self, trial: Trial, k: int, setting: Setting) -> np.ndarray:
         """Return what the queries of kind 0 take at a setting that has a margin."""
-        efforts = self._ask(trial, k, setting, np.flatnonzero(self.kinds[k] == 0)).efforts
+        places = np.flatnonzero(self.kinds[k] == 0)[: max(_NEIGHBORS_FOR_EFFORT // k, 32)]
+        efforts = self._ask(trial, k, setting, places).efforts
         assert efforts is not None
         return efforts
 

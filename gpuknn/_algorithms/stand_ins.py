@@ -13,8 +13,7 @@ from .._backends.protocol import Backend, Metric
 from .dataset import unit_vectors
 
 _REGION_ROWS = 12
-_FEW, _MANY = 3, 12
-"""The rows that a query is the mean of."""
+_MEAN_SIZES = 2, 4, 16
 
 
 def distinct_places(rows: np.ndarray) -> np.ndarray:
@@ -28,9 +27,8 @@ def stand_ins(backend: Backend, rows: np.ndarray, metric: Metric, count: int) ->
     """Return ``count`` queries of each kind, from a sample of rows on the host. They are:
 
     1. new rows, drawn with the mean and the covariance of a row's region in the sample;
-    2. means of a few rows, and
-    3. of many, which lie where the rows are sparse or crowd towards their centre;
-    4. rows that have been moved as far as the rows spread, in any direction.
+    2. means of 2, 4 and 16 rows, which lie where rows are sparse or crowd towards their centre;
+    3. rows that have been moved as far as the rows spread, in any direction.
     """
     if metric.name == "cosine":
         rows = unit_vectors(rows).astype(rows.dtype)
@@ -53,8 +51,8 @@ def stand_ins(backend: Backend, rows: np.ndarray, metric: Metric, count: int) ->
     weights *= np.sqrt((1 - 1 / size) / np.square(weights).sum(axis=1, keepdims=True))
     new = blends(backend.to_numpy(found[1])[own], np.nan_to_num(weights) + 1 / size)
 
-    many = means(_MANY)
+    *few, many = map(means, _MEAN_SIZES)
     step = np.median(np.abs(rows[own] - many).mean(axis=1))
     moved = rows[own] + step * (4 * random.random(many.shape, np.float32) - 2)
-    kinds = new, means(_FEW), many, moved
+    kinds = new, *few, many, moved
     return [np.nan_to_num(each, copy=False, posinf=largest, neginf=-largest) for each in kinds]

@@ -30,8 +30,8 @@ class History(NamedTuple):
     """The rows that they were for."""
     code_recall: float = 0.0
     """With no vectors, the highest target that the codes can meet, or 0 if that is not known."""
-    code_error: float = 0.0
-    """Likewise, their `relative_error` for the rows that they were trained on."""
+    code_errors: tuple[float, float] | None = None
+    """Likewise, the `CodeErrors.means` that go with that."""
     n_refused: int = 0
     """The rows in the tail when the codes were last found not to suit them."""
 

@@ -73,7 +73,11 @@ def check_history(fitted: Fields, knobs: Collection[str]) -> None:
         history.integer("n_floor", int(has_floor))
         if "code_recall" in history:  # Format 1 lacks these.
             history.real("code_recall", 0, 1)
-            history.real("code_error", 0, math.inf)
+            errors = (
+                (0.0, 0.0) if history.is_none("code_errors") else history.unchecked("code_errors")
+            )
+            if not isinstance(errors, tuple) or len(errors) != 2 or not all(map(_is_size, errors)):
+                raise history.error("code_errors", "must be two numbers from 0 up")
             history.integer("n_refused", 0)
 
 
@@ -89,7 +93,7 @@ def check_calibration(state: Fields, knobs: Sequence[str]) -> None:
         return
     if not state.is_none("_recall"):
         k, recall = (*state.instance("_recall", tuple), None, None)[:2]
-        if len(state.unchecked("_recall")) != 2 or not is_integer(k) or not _is_share(recall):
+        if len(state.unchecked("_recall")) != 2 or not is_integer(k) or not _is_size(recall, 1):
             raise state.error("_recall", "must be a number of neighbours and a recall")
     if not state.is_none("_tuned_for"):
         parameters = state.instance("_tuned_for", tuple)
@@ -102,8 +106,8 @@ def check_calibration(state: Fields, knobs: Sequence[str]) -> None:
             raise state.error("_schedule", "lacks a setting that searches need")
 
 
-def _is_share(value: object) -> bool:
-    return isinstance(value, float) and 0 <= value <= 1
+def _is_size(value: object, most: float = math.inf) -> bool:
+    return isinstance(value, float) and 0 <= value <= most
 
 
 def _is_scalar(value: object) -> bool:

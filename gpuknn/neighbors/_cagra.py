@@ -333,7 +333,7 @@ class CAGRAIndex(GrowingIndex):
             # However few queries a trial has, they stand for a large batch, which finds the least.
             walk = walk._replace(algo="single_cta")
             distances, indices, verdicts, efforts = graph.attempt(queries, k, walk, margin, own)
-            passed_on = verdicts != SURE
+            passed_on = None if verdicts is None else verdicts > SURE
         else:
             distances, indices = graph.search(queries, k, walk, own)
         return Answered(backend.to_numpy(distances), backend.to_numpy(indices), passed_on, efforts)

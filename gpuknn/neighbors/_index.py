@@ -148,10 +148,10 @@ class BaseIndex(
                 raise reworded(error, type(self).__name__, working_dtype(X), metric) from None
             self._held_out = self._fit_as_queries(split.held_out())
             with holding(self._fitted.device_bytes):
-                self._finish_fit(X)
+                self._finish_fit(X, split, random_state)
         return self
 
-    def _finish_fit(self, X: Any) -> None:
+    def _finish_fit(self, X: Any, split: Split, random_state: np.random.RandomState) -> None:
         """Measure what there is to measure, while the rows are at hand."""
         if self._is_automatic():
             self._calibrate(X, self._fitted.history)

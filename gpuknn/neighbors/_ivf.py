@@ -26,7 +26,7 @@ from .._algorithms.ivf import Store, choose_store, extend_lists, fill_lists
 from .._algorithms.joined import JoinedRows
 from .._algorithms.quantiser import Layout, train_quantiser, usual_lists
 from .._algorithms.sampling import Split
-from .._backends.protocol import DECLINED, SURE, Array, Backend, Lists, Margin, Metric, Subset
+from .._backends.protocol import DECLINED, DOUBTFUL, Array, Backend, Lists, Margin, Metric, Subset
 from .._interchange import Origin
 from .._validation import storage_dtype, working_dtype
 from ._fitted_lists import FittedLists
@@ -46,7 +46,9 @@ class BaseIVF(GrowingIndex):
     """An index that divides its rows among lists, and scans those nearest to a query."""
 
     _recall_knob = "n_probes"
-    _recall_parameters = operator.attrgetter("target_recall", "n_probes")
+    _recall_parameters: ClassVar[operator.attrgetter[tuple[Any, ...]]] = operator.attrgetter(
+        "target_recall", "n_probes"
+    )
     _outgrown_at = 4
     _rules: ClassVar[Rules] = BaseIndex._rules | {"n_lists": (rules.int_from(1), rules.AUTO)}
     _search_rules: ClassVar[Rules] = {"n_probes": (rules.int_from(1), rules.AUTO)}
@@ -84,10 +86,24 @@ class BaseIVF(GrowingIndex):
         split: Split,
         random_state: np.random.RandomState,
     ) -> None:
-        n_rows, width = X.shape
-        wanted = usual_lists(n_rows) if self.n_lists == "auto" else int(self.n_lists)
-        self.n_lists_ = min(wanted, n_rows)
-        layout, dtype = self._layout(self.n_lists_, width), storage_dtype(X)
+        layout = self._layout(self._count_lists(X.shape[0]), X.shape[1])
+        self._build_lists(backend, X, metric, origin, store, layout, split, random_state)
+
+    def _count_lists(self, n_rows: int) -> int:
+        return min(usual_lists(n_rows) if self.n_lists == "auto" else int(self.n_lists), n_rows)
+
+    def _build_lists(
+        self,
+        backend: Backend,
+        X: Any,
+        metric: Metric,
+        origin: Origin,
+        store: Store,
+        layout: Layout,
+        split: Split,
+        random_state: np.random.RandomState,
+    ) -> None:
+        self.n_lists_, dtype = layout.n_lists, storage_dtype(X)
         quantiser = train_quantiser(backend, X, dtype, metric, layout, split, random_state)
         store = choose_store(backend, quantiser, X, dtype, store)
         filled = fill_lists(backend, quantiser, X, dtype, store)
@@ -164,7 +180,8 @@ class BaseIVF(GrowingIndex):
             tier, _ = self._first_tier(fitted, lists, k, tuned, spare, None, counts=True)
             distances, indices, verdicts, efforts = tier.attempt(queries)
             # Where candidates are being calibrated, there must be enough without a second attempt.
-            passed_on = verdicts == DECLINED if "n_candidates" in tuned else verdicts != SURE
+            least = DECLINED if "n_candidates" in tuned else DOUBTFUL
+            passed_on = None if verdicts is None else verdicts >= least
         else:
             distances, indices = self._searcher(fitted, lists, k, tuned, spare)(queries)
         true = None if self._candidates(k, tuned) is None else backend.to_numpy(distances)

@@ -13,6 +13,7 @@ from .._algorithms.calibration import Knob, Setting, setting_at
 from .._algorithms.escalation import BLUR
 from .._algorithms.ivf import Store, fewest_candidates
 from .._algorithms.quantiser import Layout, usual_parts
+from ._codes_only import CodesOnlyMixin
 from ._index import Rules
 from ._ivf import BaseIVF
 
@@ -25,7 +26,7 @@ _CANDIDATE_COST = {"device": 100.0, "host": 1000.0}
 """About how many rows can be scanned in the time that it takes to fetch and measure a vector."""
 
 
-class IVFPQIndex(BaseIVF):
+class IVFPQIndex(CodesOnlyMixin):
     """Approximate nearest neighbours, from an inverted file of product codes.
 
     Balanced k-means divides the rows among lists, and each row's offset from its list's centre is
@@ -188,6 +189,14 @@ class IVFPQIndex(BaseIVF):
     def _layout(self, n_lists: int, width: int) -> Layout:
         parts = usual_parts(width) if self.pq_dim == "auto" else min(int(self.pq_dim), width)
         return Layout(n_lists, parts, int(self.pq_bits))
+
+    def _larger_layout(self) -> Layout | None:
+        """Parts of two features or of one need no padding."""
+        parts, width = self.pq_dim_, self.n_features_in_
+        if self.pq_dim != "auto" or parts == width:
+            return None
+        half = -(-width // 2)
+        return Layout(self.n_lists_, half if parts < half else width, int(self.pq_bits))
 
     def _blur(self) -> float:
         return BLUR if self.refine_ratio == "auto" else 0.0

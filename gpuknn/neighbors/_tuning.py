@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -49,7 +49,7 @@ class TuningMixin(IndexMixin):
     _recall_knob: ClassVar[str]
     """The parameter whose ``"auto"`` gives searches a calibrated margin. In a setting, its name
     stands for the least effort that a query takes."""
-    _recall_parameters: ClassVar[Callable[[Any], tuple[Any, ...]]]
+    _recall_parameters: ClassVar[operator.attrgetter[tuple[Any, ...]]]
     """Gives those of an index that a calibration holds for, ``target_recall`` first."""
     _hides_own_row: ClassVar[bool] = False
     """Whether a search must not meet a row that stands in for a new query: see `Questions`."""
@@ -155,6 +155,8 @@ class TuningMixin(IndexMixin):
             holds = self._schedule and (self._fitted.vectors is None or not self._is_automatic())
             self._tuned_for = self._recall_parameters(self) if holds else None
             self._recall = None if recall is None else (self.n_neighbors, recall)
+            if recall is not None and self._fitted.vectors is None:
+                self._fitted.history = self._fitted.history._replace(code_recall=recall)
 
     def _is_automatic(self) -> bool:
         return bool(getattr(self, self._recall_knob) == "auto")
@@ -206,18 +208,23 @@ class TuningMixin(IndexMixin):
     def _exam(
         self, X: Any, slots: np.ndarray, counts: dict[int, int], asked: Questions | None = None
     ) -> Exam:
-        """Examine the index of ``X`` on any real queries, on some of its rows, and on blends."""
+        """Examine the index of ``X``. Kind 0 is the real queries, or else the rows in ``slots`` as
+        if they were new; kind 1 is rows that find themselves; and the others are `stand_ins`.
+        """
         fitted = self._fitted
         backend, dtype = fitted.placed(self._backend_after_pickle)[0], fitted.dtype
-        rows = backend.to_numpy(gather(backend, X, slots, dtype))
-        count = others_for(min(len(slots), max(counts.values())))
-        places = distinct_places(rows)  # A row with many copies would flatter the others.
-        rows, slots = rows[places], slots[places]
-        own = slots if X.shape[0] > 1 else None
-        questions = [Questions(rows, own, self._hides_own_row)]
-        if self._hides_own_row:  # A row is then a query of another kind when it finds itself.
-            questions.append(Questions(rows[:count], None if own is None else own[:count]))
-        questions += map(Questions, stand_ins(backend, rows, fitted.metric, count))
+        n_rows, count = X.shape[0], others_for(min(len(slots), max(counts.values())))
+        # Training flatters the rows that it has seen in some ways, and slights them in others.
+        seen = Split(n_rows, np.random.RandomState(0)).walk(min(count, n_rows))
+        both = backend.to_numpy(gather(backend, X, np.concatenate([slots, seen]), dtype))
+        questions: list[Questions] = []
+        for rows, own in zip(np.split(both, [len(slots)]), (slots, seen), strict=True):
+            places = distinct_places(rows)  # A row with many copies would flatter the others.
+            hides_own = self._hides_own_row and not questions
+            questions.append(
+                Questions(rows[places], own[places] if n_rows > 1 else None, hides_own)
+            )
+        questions += map(Questions, stand_ins(backend, questions[0].queries, fitted.metric, count))
         if asked is not None:
             dtype = asked.queries.dtype
             questions = [asked, *questions[1:], questions[0]] if self._is_automatic() else [asked]

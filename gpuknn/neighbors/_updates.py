@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from .._algorithms.changes import Changes, Tail
+from .._algorithms.changes import MOST_DEAD, Changes, Tail
 from .._algorithms.filtering import check_values
 from .._algorithms.joined import JoinedRows, Piece
 from .._algorithms.residence import exact_bytes, fits
@@ -27,8 +27,6 @@ from ._selections import check_numbers
 
 _LEAST_TAIL = 128
 """So many rows may wait in the tail of the smallest structure."""
-_MOST_DEAD = 0.25
-"""The share of removed rows at which their space is reclaimed."""
 
 
 class IndexMixin(KNeighborsMixin):
@@ -111,7 +109,7 @@ class IndexMixin(KNeighborsMixin):
             if len(numbers := check_numbers(rows, changes.n_numbers)):
                 changes = changes.without(numbers)
                 draft._fitted = draft._fitted.replaced(changes=changes)
-                if changes.n_live <= (1 - _MOST_DEAD) * changes.n_slots:
+                if changes.n_live <= (1 - MOST_DEAD) * changes.n_slots:
                     # With no room for a second structure, the rows stay masked.
                     with suppress(MemoryError), draft._draft("remove") as smaller:
                         smaller._absorb(backend, reclaim=True)
@@ -154,19 +152,22 @@ class IndexMixin(KNeighborsMixin):
         main, recent, tail = changes = fitted.all_changes()
         stored = fitted.dtype_to_store(backend, X)
         self._count_numbers(changes.n_numbers + len(X))
-        longer = recent.extended(len(X))
         is_wider = stored != fitted.stored_dtype
-        is_full = longer.count > max(fitted.tail_share * main.count, _LEAST_TAIL)
+        is_full = recent.count + len(X) > max(fitted.tail_share * main.count, _LEAST_TAIL)
         if is_wider or is_full or not fits(backend, _tail_bytes(tail, X.shape, stored)):
-            reclaim = main.n_live <= (1 - _MOST_DEAD) * main.count
-            self._absorb(backend, X, stored, reclaim=reclaim)
-            return
+            self._absorb(backend, X, stored, reclaim=main.is_worth_reclaiming)
+        else:
+            self._keep_in_tail(backend, X)
+
+    def _keep_in_tail(self, backend: Backend, X: Any) -> None:
+        fitted = self._fitted
+        (main, recent, tail), stored = fitted.all_changes(), fitted.stored_dtype
         if tail is None:
             tail = Tail(backend.asarray(X, stored, copy=True))
         else:
             tail = tail.appended(backend, backend.asarray(X, stored))
         check_values(backend, tail.rows[recent.count :], fitted.metric)
-        self._fitted = fitted.replaced(changes=Changes(main, longer, tail))
+        self._fitted = fitted.replaced(changes=Changes(main, recent.extended(len(X)), tail))
 
     def _absorb(
         self,

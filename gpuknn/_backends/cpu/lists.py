@@ -150,9 +150,11 @@ class CpuLists:
             )
             verdicts[mine] = DOUBTFUL * is_blurred
         if (short := ~full & (verdicts == SURE)).any():
-            distances[short], indices[short], verdicts[short], efforts[short] = self.attempt(
+            wider = self.attempt(
                 queries[short], k, 2 * n_probes, n_candidates, margin, blur, allowed
             )
+            for array, values in zip((distances, indices, verdicts, efforts), wider, strict=True):
+                array[short] = values
         return Attempt(distances, indices, verdicts, efforts)
 
     def _count_allowed(self, k: int, allowed: Subset | None) -> int:
@@ -297,7 +299,7 @@ class CpuLists:
 
 
 def _are_blurred(estimates: np.ndarray, distances: np.ndarray, k: int, blur: float) -> np.ndarray:
-    """See `Lists.attempt`. A query that lacks candidates has NaN among its estimates, and is not."""
+    """See `Lists.attempt`. A query that lacks candidates has NaN among its estimates."""
     estimates = np.sort(estimates, axis=1)
     unit = np.abs(estimates[:, -1:]).clip(min=np.finfo(distances.dtype).tiny)
     estimates, true = ((each - each[:, :1]) / unit for each in (estimates, distances))

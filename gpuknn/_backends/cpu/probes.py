@@ -45,8 +45,10 @@ class Prober:
         self._backend, self._quantiser, self._spreads = backend, quantiser, spreads
         metric = quantiser.space.metric
         self._by_product = metric.name == "inner_product"
-        self._nearness = metric if self._by_product else Metric("sqeuclidean")
-        self._centres = backend.prepare(quantiser.centres, self._nearness)
+        nearness = metric if self._by_product else Metric("sqeuclidean")
+        self._centres = backend.prepare(quantiser.centres, nearness)
+        self._negated = np.negative(quantiser.centres, dtype=np.float64)
+        self._norms = np.square(self._negated).sum(axis=1)
 
     def nearest(self, queries: np.ndarray, n_probes: int) -> Probes:
         """Give each query its nearest lists."""
@@ -61,11 +63,11 @@ class Prober:
 
         Also returns how many each query wants. One that wants more than ``most`` gets none.
         """
-        points, centres = self._points(queries), self._quantiser.centres
+        points = self._points(queries)
         anchors = np.flatnonzero(sizes >= fewest_to_anchor(int(sizes.sum()), len(sizes)))
         parts = []
-        for tile in slices(len(points), max(1, _TILE_DISTANCES // len(centres))):
-            gaps = self._backend.pairwise(points[tile], centres, self._nearness, "exact")
+        for tile in slices(len(points), max(1, _TILE_DISTANCES // len(sizes))):
+            gaps = self._gaps(points[tile])
             lines = np.arange(len(gaps))
             anchor = anchors[gaps[:, anchors].argmin(axis=1)]
             first = gaps[lines, anchor]
@@ -79,6 +81,14 @@ class Prober:
             parts.append((gaps.argmin(axis=1), counts, is_probed[counts <= most].nonzero()[1]))
         nearest, wanted, lists = map(np.concatenate, zip(*parts, strict=True))
         return Probes(points, nearest, wanted * (wanted <= most), lists), wanted
+
+    def _gaps(self, points: np.ndarray) -> np.ndarray:
+        """Rounding to float32 hides the last bits, in which BLAS goes by the size of the batch."""
+        points = points.astype(np.float64)
+        gaps = points @ self._negated.T
+        if not self._by_product:
+            gaps = (2 * gaps + self._norms + np.square(points).sum(axis=1, keepdims=True)).clip(0)
+        return gaps.astype(np.float32)
 
     def _points(self, queries: np.ndarray) -> np.ndarray:
         points = self._backend.project(self._quantiser.space, queries)  # This checks the values.

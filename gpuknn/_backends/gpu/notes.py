@@ -22,12 +22,12 @@ class Notes:
     """A note for each query, in pinned host memory. They may be read once the call has finished."""
 
     def __init__(self, call: Call, margin: Margin, count: int) -> None:
-        kept = vars(_of_thread)
-        if count > _KEPT_NOTES or (buffer := kept.get(call.runtime)) is None:
+        buffer = getattr(_of_thread, "buffer", None)
+        if buffer is None or count > _KEPT_NOTES:
             notes = call.runtime.pinned_buffer(4 * max(count, _KEPT_NOTES)).view(np.int32)
             buffer = notes, notes.ctypes.data
             if count <= _KEPT_NOTES:
-                kept[call.runtime] = buffer
+                _of_thread.buffer = buffer
         self._notes, self._counts = buffer[0][:count], margin.counts
         self._notes.fill(0)
         self.view = margin.share, margin.counts, buffer[1]

@@ -123,7 +123,7 @@ class ListPlan(NamedTuple):
     least_probes: int
     most_probes: int
     n_probes: int
-    """That a query has blocks or room for, on average. By tiles, one that finds none is deferred."""
+    """That a query has blocks or room for, on average. One that finds no room is deferred."""
     n_candidates: int
     capacity: int
     """The most rows within a query's threshold. If there are more, it is searched again."""

@@ -1,0 +1,234 @@
+"""How an inverted file keeps its recall when it has nothing but codes to search."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from .._algorithms.calibration import MARGIN, highest_target
+from .._algorithms.changes import Changes, Slots
+from .._algorithms.code_errors import CodeErrors, code_errors
+from .._algorithms.exam import Exam
+from .._algorithms.joined import JoinedRows
+from .._algorithms.quantiser import Layout
+from .._algorithms.sampling import Split, gather
+from .._algorithms.stand_ins import stand_ins
+from .._algorithms.upkeep import History
+from .._backends.protocol import Backend
+from .._validation import unchanged_on_failure
+from ._ivf import BaseIVF
+from ._tuning import warn
+
+_AMPLE_MARGIN = {MARGIN: 1000}
+"""With this, nearly all the recall that is lost is lost by the codes."""
+_CODES_SHARE = 0.7
+"""Of the recall that a target gives up. The rest is for the lists that are not probed."""
+_MOST_PROBE_RECALL = 0.997
+_LEAST_LOSS = 0.005
+
+_JUDGED_ROWS = 256
+_HARMLESS_RATIO = 1.3
+"""Of the codes' errors for new rows to those for the old."""
+_RETRAINED_SHARE = 1 / 4
+"""The new rows for each old one that are worth encoding the old ones a second time."""
+_RETRAINING_LOSS = 0.01
+
+
+class _MisfitError(Exception):
+    """The new rows cannot be encoded without losing recall."""
+
+
+class CodesOnlyMixin(BaseIVF):
+    """With ``store_vectors=None``, sizes the codes for the target, and encodes only rows that they
+    suit. Other rows wait in the tail, whole, until codes can be trained for them."""
+
+    @abstractmethod
+    def _larger_layout(self) -> Layout | None:
+        """Return the next size of codes, unless the present one was asked for or is the largest."""
+
+    def _finish_fit(self, X: Any, split: Split, random_state: np.random.RandomState) -> None:
+        if self._fitted.vectors is not None:
+            return super()._finish_fit(X, split, random_state)
+        backend, history = self._fitted.placed(self._backend_after_pickle)[0], History()
+        if self._is_automatic() or self._larger_layout():
+            exam = self._exam(X, self._held_out, self._levels())
+            recall = self._size_codes(backend, X, [exam], 1.0, split, random_state)
+            history = history._replace(code_recall=recall)
+        errors = self._errors(backend, X, self._held_out)
+        self._fitted.history = history = history._replace(code_errors=errors.means())
+        if self._is_automatic():
+            schedule, recall, _ = self._calibration(exam, float(self.target_recall))
+            self._adopt(schedule, recall, history)
+
+    def _size_codes(
+        self,
+        backend: Backend,
+        X: Any,
+        exams: list[Exam],
+        before: float,
+        split: Split,
+        random_state: np.random.RandomState,
+    ) -> float:
+        """Enlarge the codes until they allow the target, and return the highest that they do.
+
+        ``before`` is the highest that ``X`` itself allows, if it has been decoded.
+        """
+
+        def highest(exam: Exam) -> float:
+            k, kinds = next(iter(exam.kinds.items()))
+            recalls = exam.recalls(self._trial, k, _AMPLE_MARGIN, np.arange(len(kinds)))
+            # Errors are independent, and each loses recall in proportion to its size.
+            return max(0.0, 1 - math.hypot(1 - before, 1 - highest_target(recalls, kinds)))
+
+        while (recall := min(map(highest, exams))) < self._wanted_code_recall():
+            if (layout := self._larger_layout()) is None:
+                break
+            metric, origin = self._fitted.metric, self._fitted.origin
+            del self._fitted  # Its memory may be needed.
+            self._build_lists(backend, X, metric, origin, None, layout, split, random_state)
+        return recall
+
+    def _wanted_code_recall(self) -> float:
+        return 1 - _CODES_SHARE * (1 - float(self.target_recall))
+
+    def _errors(
+        self, backend: Backend, X: Any, slots: np.ndarray, new: JoinedRows | None = None
+    ) -> CodeErrors:
+        fitted = self._fitted
+        sample = backend.to_numpy(gather(backend, X, slots[:_JUDGED_ROWS], fitted.dtype))
+        return code_errors(backend, fitted.quantiser, fitted.lists, sample, new)
+
+    def _calibrate(self, X: Any, history: History, slots: np.ndarray | None = None) -> None:
+        """Without rows, calibrate on the decoded ones, which shows what the probes alone lose."""
+        if X is not None:
+            return super()._calibrate(X, history, slots)
+        target, most = float(self.target_recall), history.code_recall
+        if 0 < most < target:
+            warn(
+                f"{type(self).__name__} cannot reach target_recall={target}: its codes allow "
+                f"{most:.3f}. Fit again, with that target or with store_vectors='host'."
+            )
+        exam = self._exam(self._fitted.source(), self._held_out, self._levels())
+        share = min(target / most if most else 1, _MOST_PROBE_RECALL)
+        schedule, recall, _ = self._calibration(exam, share, warns=False)
+        self._adopt(schedule, most * recall or None, history._replace(floor=None, n_floor=0))
+
+    def _absorb(
+        self,
+        backend: Backend,
+        X: Any | None = None,
+        dtype: np.dtype | None = None,
+        *,
+        reclaim: bool,
+    ) -> None:
+        fitted = self._fitted
+        if fitted.vectors is not None:
+            return super()._absorb(backend, X, dtype, reclaim=reclaim)
+        main, recent, _ = fitted.all_changes()
+        count = recent.count + (0 if X is None else len(X))
+        drops_rows = reclaim and main.is_worth_reclaiming
+        # Rows that were refused are judged again only once as many more have come.
+        if count >= 2 * fitted.history.n_refused or drops_rows:
+            try:
+                with unchanged_on_failure(self):
+                    return super()._absorb(backend, X, dtype, reclaim=reclaim)
+            except _MisfitError:
+                self._fitted = fitted.replaced(history=fitted.history._replace(n_refused=count))
+        if X is not None:
+            self._keep_in_tail(backend, X)
+        if drops_rows:
+            _, recent, tail = self._fitted.all_changes()
+            self._fitted = self._fitted.replaced(changes=Changes(main, Slots(0, recent.first)))
+            super()._absorb(backend, reclaim=True)
+            self._fitted.changes = Changes(self._fitted.all_changes().main, recent, tail)
+
+    def _restructure(
+        self, backend: Backend, rows: JoinedRows, kept: np.ndarray | None, n_new: int
+    ) -> None:
+        if self._fitted.vectors is not None:
+            return super()._restructure(backend, rows, kept, n_new)
+        self._check_parameters()
+        self._check_search_parameters()
+        history, random_state = self._counted_history(), check_random_state(self.random_state)
+        if n_new:
+            if (judged := self._judged(backend, rows.last(n_new), history, random_state)) is None:
+                return self._retrain(backend, rows, n_new, history, random_state)
+            if judged.code_recall != history.code_recall:
+                self._tuned_for = None
+            history = judged._replace(n_refused=0)
+        n_rows = len(rows)
+        if n_rows > history.n_trained and history.is_outgrown(n_rows, self._outgrown_at):
+            warn(
+                f"{type(self).__name__} has grown to {n_rows} rows from the {history.n_trained} "
+                "that its lists were made for, which slows its searches. Fit again on all the "
+                "rows, or with store_vectors='host', which trains again by itself."
+            )
+            history = history._replace(n_trained=n_rows)
+        self._extend_and_sample(backend, rows, kept, n_new, history, random_state)
+        if self._awaits_calibration():
+            self._calibrate(None, history._replace(n_calibrated=n_rows))
+        elif kept is not None or history.is_stale(n_rows):
+            self._recalibrate(history)
+
+    def _judged(
+        self,
+        backend: Backend,
+        new: JoinedRows,
+        history: History,
+        random_state: np.random.RandomState,
+    ) -> History | None:
+        """Return the history with which these rows may be encoded, or None if they may not."""
+        fitted = self._fitted
+        if (usual := history.code_errors) is None:  # Format 1 lacks them.
+            rows = backend.to_numpy(gather(backend, fitted.source(), self._held_out, fitted.dtype))
+            sample = stand_ins(backend, rows, fitted.metric, _JUDGED_ROWS)[0]
+            usual = code_errors(backend, fitted.quantiser, fitted.lists, sample).means()
+        counts = {len(new), min(history.n_refused, len(new)) or len(new)}
+        samples = (Split(count, random_state).walk(min(count, _JUDGED_ROWS)) for count in counts)
+        measured = [self._errors(backend, new, slots, new) for slots in samples]
+        errors = max(measured, key=lambda each: each.ratio_to(usual))
+        if (ratio := errors.ratio_to(usual)) <= _HARMLESS_RATIO:
+            return history._replace(code_errors=usual)
+        recall = 1 - max(ratio * max(1 - history.code_recall, _LEAST_LOSS), errors.means()[1])
+        if recall < self._wanted_code_recall():
+            return None
+        return history._replace(code_errors=errors.means(), code_recall=recall)
+
+    def _retrain(
+        self,
+        backend: Backend,
+        rows: JoinedRows,
+        n_new: int,
+        history: History,
+        random_state: np.random.RandomState,
+    ) -> None:
+        """Build anew on the decoded rows and the new ones, or raise `_MisfitError`."""
+        old, n_old = self._fitted, len(rows) - n_new
+        if n_new < _RETRAINED_SHARE * n_old:
+            raise _MisfitError
+        split = Split(len(rows), random_state)
+        layout = self._layout(self._count_lists(len(rows)), rows.shape[1])
+        layout = layout._replace(parts=max(layout.parts, old.quantiser.space.parts))
+        self._build_lists(backend, rows, old.metric, old.origin, None, layout, split, random_state)
+        self._held_out = slots = split.held_out()
+        parts = [part for part in (slots[slots < n_old], slots[slots >= n_old]) if len(part)]
+        first_level = dict([next(iter(self._levels().items()))])
+        exams = [self._exam(rows, part, first_level) for part in parts]
+        before = (history.code_recall or float(self.target_recall)) if n_old else 1.0
+        recall = self._size_codes(backend, rows, exams, before, split, random_state)
+        if n_old and recall < min(self.target_recall, before - _RETRAINING_LOSS):
+            warn(
+                f"{type(self).__name__} keeps {n_new} added rows uncompressed, which takes more "
+                "memory, since no codes suit both them and the older rows. Give them an index of "
+                "their own, or fit with store_vectors='host'."
+            )
+            raise _MisfitError
+        self._fitted.dtype, errors = old.dtype, self._errors(backend, rows, parts[-1]).means()
+        self._fitted.history = History(len(rows), len(rows), code_recall=recall, code_errors=errors)
+        self._schedule, self._tuned_for, self._recall = {}, None, None
+        if self._is_automatic():
+            self._calibrate(None, self._fitted.history)
