@@ -157,7 +157,7 @@ def test_kmeans_has_the_same_bits(passes, rng, params, dtype, weighted):
     X = (rng.normal(size=(5000, 12)) * 50 + 20).astype(dtype)
     X[:3000, 0] = 0  # A part that says nothing of this feature's scale.
     X[:, 0] //= 40 if dtype == "i2" else 1
-    weights = rng.choice([0, 0.5, 3], len(X)) if weighted else None
+    weights = rng.choice([0, 0.5, 3], len(X), p=[0.02, 0.49, 0.49]) if weighted else None
     model = KMeans(4, max_iter=3, random_state=0, **params)
     resident = clone(model).fit(X, sample_weight=weights)
     with limited():
