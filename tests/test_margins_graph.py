@@ -55,7 +55,7 @@ def walked(scores, edges, entry, *rule):
 def test_walk_takes_the_plain_course(build, rng, metric, share_allowed):
     """Random edges lead a walk astray, so where it ends depends on every step."""
     (X, Q), edges = rows_and_queries(rng, 300, 9, metric, n_queries=6), random_lines(rng, 300, 4)
-    mask, share = rng.random(len(X)) < share_allowed, 0.1 if metric == "inner_product" else 0.8
+    mask, share = rng.random(len(X)) < share_allowed, 1.0 if metric == "inner_product" else 2.5
     searcher = build(X, metric=metric, edges=edges, entries=[7])
     walk, margin = strict_walk(6, search_width=1), Margin(share, 300, 10)
     _, indices, verdicts, efforts = attempt(
@@ -75,7 +75,7 @@ def test_walk_takes_the_plain_course(build, rng, metric, share_allowed):
 @pytest.mark.parametrize("metric, kind", each_with_each_kind(METRICS))
 def test_every_copy_has_about_the_same_margin(build, rng, metric, kind):
     X, Q = rows_and_queries(rng, metric=metric, n_queries=8)
-    share, everything = 0.3 if metric == "inner_product" else 2.0, np.ones(len(X), bool)
+    share, everything = 0.8 if metric == "inner_product" else 2.0, np.ones(len(X), bool)
     searcher, scale = build(X, kind, metric), make_compression(rng, X, None, metric).space.scale
     efforts = attempt(searcher, Q, 5, strict_walk(5), Margin(share, 400, 10))[3]
     units = np.linalg.norm(Q, axis=1) / scale if metric == "inner_product" else [None] * len(Q)

@@ -50,7 +50,7 @@ def check(index, Q, k, n_probes, margin, mask=None):
         assert verdict == (DECLINED if effort > margin.most else SURE)
         if verdict == SURE:
             among = mask & probed[index.codes.labels]
-            expected = index.search(query[None], k, len(probed), among.sum(), among)
+            expected = index.search(query[None], k, len(probed), int(among.sum()), among)
             assert_same_bits((distances[None], rows[None]), expected)
     return found[3]
 
@@ -59,7 +59,7 @@ def check(index, Q, k, n_probes, margin, mask=None):
 @pytest.mark.parametrize("bits", [0, 8])
 def test_a_margin_reaches_its_lists(backend, rng, metric, bits):
     case = make_case(rng, SIZES, metric=metric, bits=bits)
-    share = 1.5 if metric == "inner_product" else 0.3
+    share = 1.5 if metric == "inner_product" else 0.6
     efforts = check(Index(backend, case), case.queries(rng, 8), 5, 2, Margin(share, 12, 4))
     assert len(set(efforts)) > 2
 

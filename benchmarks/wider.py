@@ -1,0 +1,107 @@
+"""Times gpuknn on work that users have and the peers' benchmarks leave out.
+
+usage: wider.py OUT.jsonl SUITE[:DATA,DATA] ...
+Then hold OUT.jsonl against targets.json with check.py.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+import gpuknn
+import workloads as w
+from libraries import array
+from measure import once, tensor, timed
+
+K = 10
+GRADED = 2000
+"""The queries whose true neighbours are computed, since all would take too long."""
+INDEXES = ("IVFFlatIndex", "IVFPQIndex", "CAGRAIndex")
+STAMP = {
+    "card": torch.cuda.get_device_name() if w.DEVICE == "cuda" else "cpu",
+    "scale": w.SCALE,
+    "run": time.time_ns(),
+}
+
+
+@contextlib.contextmanager
+def case(name: str) -> Iterator[dict[str, Any]]:
+    """Yield a dict for the case's figures. A case that fails is recorded with its error."""
+    figures: dict[str, Any] = {}
+    try:
+        yield figures
+        figures = {key: float(f"{value:.6g}") for key, value in figures.items()}
+    except Exception as error:
+        figures = {"error": f"{error!r:.160}"}
+    print(name, figures, flush=True)
+    with open(sys.argv[1], "a") as out:
+        print(json.dumps({"case": name, **figures, **STAMP}), file=out)
+    gc.collect()
+    if w.DEVICE == "cuda":
+        import cupy
+
+        cupy.get_default_memory_pool().free_all_blocks()
+        torch.cuda.empty_cache()
+
+
+def grader(x: Tensor, q: Tensor) -> Callable[[Tensor], float]:
+    """Return what gives the recall of the first queries' answers, against float64."""
+    x, q = x.float(), q[:GRADED].float()
+    kth = w.kth_distance(x, q, K)
+    return lambda ids: w.recall(x, q, ids[: len(q)], kth)
+
+
+def search(model: Any, x: Any, q: Any, grade: Callable[[Tensor], float]) -> dict[str, float]:
+    fit_ms = once(partial(model.fit, x))[0]
+    ms, ids = timed(lambda: model.kneighbors(q)[1])
+    size = model.memory_usage() / x.shape[0]
+    return {"fit_ms": fit_ms, "ms": ms, "bytes_a_row": size, "recall": grade(tensor(ids))}
+
+
+def unlike_kinds(x: Tensor, q: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Yield the name, the rows and the queries of each way to differ from a sample of the rows."""
+    spread, fifth = (x[:1000] - x.mean(0)).norm(dim=1).mean(), x[: len(x) // 5]
+
+    def noise(count: int, seed: int) -> Tensor:
+        return spread * normalize(w.normal(count, x.shape[1], seed=seed))
+
+    yield "ordinary", x, q
+    yield "copies", fifth.repeat(5, 1), q
+    yield "near copies", fifth.repeat(5, 1) + 0.04 * noise(5 * len(fifth), 3), q
+    yield "mean of 3", x, (q + q.roll(1, 0) + q.roll(2, 0)) / 3
+    yield "shifted", x, q + noise(1, 7) + 0.7 * noise(len(q), 9)
+
+
+def unlike(data: Sequence[str]) -> None:
+    """Default indexes, on rows and queries that differ from a sample of the rows."""
+    for name in data or ("sift", "embed"):
+        for kind, x, q in unlike_kinds(*w.load(name)):
+            grade = grader(x, q)
+            for index in INDEXES:
+                with case(f"unlike {name} {kind} {index}") as out:
+                    model = getattr(gpuknn, index)(n_neighbors=K, random_state=0)
+                    out |= search(model, array(x), array(q), grade)
+                    singly = (model.kneighbors(array(one))[1] for one in q[:GRADED].split(1))
+                    out["recall_singly"] = grade(torch.cat(list(map(tensor, singly))))
+
+
+SUITES = {"unlike": unlike}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    for argument in sys.argv[2:]:
+        suite, _, names = argument.partition(":")
+        seconds = once(partial(SUITES[suite], names.split(",") if names else []))[0] / 1000
+        print(f"{argument}: {seconds:.0f} s", flush=True)
