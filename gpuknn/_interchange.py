@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ._memory_limit import hand_over
 from ._streams import borrow, receive
 
 _SMALL_BYTES = 1 << 20
@@ -32,6 +33,7 @@ class Origin(NamedTuple):
 
     def deliver(self, array: Any) -> Any:
         """Convert a NumPy array or, for an origin on a GPU, a CuPy array."""
+        hand_over(array)
         if self.library == "torch":
             return _as_tensor(array, self.torch_gpu)
         return array if self.gpu is None else _on_card(array, self.gpu)

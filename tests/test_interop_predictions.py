@@ -166,7 +166,7 @@ def test_batches_are_joined_on_the_device(library, rng, X, y):
     Q = rng.random((20_000, 13), np.float32)
     vote = KNeighborsClassifier(device="cuda").fit(X, y)
     search = NearestNeighbors(radius=0.7, device="cuda").fit(X)
-    with gpuknn.config_context(memory_limit=1 << 20):
+    with gpuknn.config_context(memory_limit=2 << 20):  # Joining holds the results twice.
         predicted, found = vote.predict(library.put(Q)), search.radius_neighbors(library.put(Q))
     assert_array_equal(library.get(predicted), vote.predict(Q))
     graph = search.radius_neighbors_graph(Q, mode="distance")

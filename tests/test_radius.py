@@ -212,7 +212,8 @@ def test_a_result_that_outgrows_its_estimate_is_refused(batches, monkeypatch, X)
     algorithm._sample(queries, model._settled()[1])[:] = 9
     with gpuknn.config_context(memory_limit=1 << 20), pytest.raises(MemoryError, match="GiB"):
         model.radius_neighbors(queries)
-    assert len(batches) == 1
+    # It stops after the first batch that fits. A GPU halves those that pass the limit.
+    assert batches == [batches[0] >> halvings for halvings in range(len(batches))]
 
 
 def test_available_memory_heeds_a_container(monkeypatch, tmp_path):

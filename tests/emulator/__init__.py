@@ -17,6 +17,7 @@ from unittest import mock
 import numpy as np
 
 from gpuknn._backends.gpu import staging
+from gpuknn._memory_limit import within_limit
 
 from .toolchain import build
 
@@ -46,7 +47,7 @@ class EmulatedRuntime:
         return self.pointer(flags), flags.data
 
     def empty(self, shape, dtype=np.uint8):
-        array = DeviceArray(shape, dtype)
+        array = within_limit(DeviceArray, shape, dtype)
         reverse = os.environ.get("GPUKNN_EMULATOR_ORDER") == "reverse"
         ctypes.memset(self.pointer(array), 0xFF if reverse else 0xF5, array.nbytes)  # garbage
         return array

@@ -21,7 +21,7 @@ Shape = TypeVar("Shape")
 
 # The pool may come to hold two of these. With a batch of queries and answers, that is under 1 GiB.
 _MOST_WORKSPACE = 400 << 20
-_LEAST_WORKSPACE = 1 << 20
+_LEAST_WORKSPACE = 32 << 10
 _MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit inside the kernels, which round counts up
 _CLEAR = bytes(STATUS.size)
 _INT64 = np.dtype(np.int64)

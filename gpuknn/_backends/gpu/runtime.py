@@ -16,11 +16,14 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..._config import get_setting
+from ..._memory_limit import readable, within_limit
 from ..._streams import Turn
 from ..plan import Card
 from ..protocol import Array
@@ -124,7 +127,10 @@ class Runtime:
         return status
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = _BYTE) -> Array:
-        """Allocate from CuPy's pool, or raise MemoryError."""
+        """Allocate from CuPy's pool and within ``memory_limit``, or raise MemoryError."""
+        return within_limit(self._allocate, shape, dtype)
+
+    def _allocate(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         try:
             return self._cupy.ndarray(shape, dtype)
         except self._cupy.cuda.memory.OutOfMemoryError:
@@ -133,6 +139,9 @@ class Runtime:
 
     def reserve(self, size: int) -> Any:
         """As `empty`, but sooner: bytes with no array, and just their address as ``ptr``."""
+        if get_setting("memory_limit") is not None:
+            array = self.empty(size)
+            return SimpleNamespace(ptr=self.pointer(array), array=array)
         try:
             return self._cupy.cuda.alloc(size)
         except self._cupy.cuda.memory.OutOfMemoryError:
@@ -141,8 +150,8 @@ class Runtime:
     def _shortage(self, needed: int) -> MemoryError:
         free = self._cupy.cuda.runtime.memGetInfo()[0]
         return MemoryError(
-            f"gpuknn needs {_readable(needed)} more on cuda:{self.ordinal}, which has "
-            f"{_readable(free)} free, or less under a limit on CuPy's memory pool. Free some GPU "
+            f"gpuknn needs {readable(needed)} more on cuda:{self.ordinal}, which has "
+            f"{readable(free)} free, or less under a limit on CuPy's memory pool. Free some GPU "
             "memory, pass fewer rows, use float32, or use device='cpu'. With NumPy input, results "
             "go to the host and need not fit on the GPU."
         )
@@ -155,7 +164,7 @@ class Runtime:
             memory = cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0)
         except cuda.runtime.CUDARuntimeError as error:
             raise MemoryError(
-                f"gpuknn cannot pin {_readable(size)} of host memory ({error}). Pass fewer rows, "
+                f"gpuknn cannot pin {readable(size)} of host memory ({error}). Pass fewer rows, "
                 "use float32, or use store_vectors=None."
             ) from None
         return np.frombuffer(memory, dtype, count).reshape(shape)
@@ -223,10 +232,6 @@ class Runtime:
     def _is_pinned(self, array: np.ndarray) -> bool:
         cuda = self._cupy.cuda.runtime
         return bool(cuda.pointerGetAttributes(array.ctypes.data).type == cuda.memoryTypeHost)
-
-
-def _readable(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
 class _Handle:
