@@ -8,8 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric
+from .._memory_limit import BATCH_SHARE, share_of_limit
+from .batches import batch_size, query_bytes
 from .calibration import Setting
 from .recall import find_truths, without_own
+from .sampling import gather
 
 _OTHERS_PER_FIRST = 0.35
 """Queries of each other kind for every one of kind 0, which must be measured more closely."""
@@ -71,7 +74,9 @@ class Exam:
         self._backend, self._own = backend, np.concatenate(own)[order]
         self._is_hidden = np.array([each.hides_own for each in questions])[kinds[order]]
         queries = np.concatenate([each.queries for each in questions])
-        self._queries = backend.take(backend.asarray(queries, dtypes[1]), order)
+        self._queries = queries[order].astype(dtypes[1], copy=False)
+        if (size := self._queries.nbytes) == share_of_limit(BATCH_SHARE, size):
+            self._queries = backend.asarray(self._queries, dtypes[1])  # Else they stay on the host.
         own_slots = self._own if (self._own >= 0).any() else None
         self._truths = find_truths(backend, X, dtypes[0], metric, self._queries, own_slots, ends)
         self.kinds = {k: kinds[order[:end]] for k, end in ends.items()}
@@ -97,9 +102,14 @@ class Exam:
 
     def _ask(self, trial: Trial, k: int, setting: Setting, places: np.ndarray) -> Answered:
         """Either all these queries find their own rows, or none does."""
-        queries, own = self._backend.take(self._queries, places), self._own[places]
-        hides_own = own[0] < 0 or self._is_hidden[places[0]]
-        return ask(trial, queries, k, setting, own, hides_own)
+        hides_own = self._own[places[0]] < 0 or self._is_hidden[places[0]]
+        width, dtype, parts = self._queries.shape[1], self._queries.dtype, []
+        size = batch_size(len(places), query_bytes(width, dtype, k))
+        for some in np.split(places, range(size, len(places), size)):
+            queries = gather(self._backend, self._queries, some, dtype)
+            parts.append(ask(trial, queries, k, setting, self._own[some], hides_own))
+        fields = zip(*parts, strict=True)
+        return Answered._make(None if each[0] is None else np.concatenate(each) for each in fields)
 
 
 def ask(

@@ -26,6 +26,8 @@ _ROWS_PER_LIST = 256
 _LEAST_ROWS_PER_CENTRE = 16
 _SAMPLE_BYTES = 512 << 20
 _POOL_PER_CODEWORD = 4
+_CODEBOOK_SHARE = 7 / 8
+"""Of what is left of a memory limit. Their training needs next to no workspace."""
 
 _LIST_STEPS = 8
 _CODEBOOK_STEPS = 10
@@ -77,8 +79,10 @@ def train_quantiser(
     quantiser = Quantiser(space, data.partition.centres(), _choose_gain(data), None)
     if not layout.bits:
         return quantiser
-    sample = points[:_ROWS_FOR_CODEBOOKS], data.partition.labels()[:_ROWS_FOR_CODEBOOKS]
+    labels = data.partition.labels()
     del data
+    count = _codebook_rows(layout, space)
+    sample = points[:count], labels[:count]
     return quantiser._replace(codebooks=_train_codebooks(backend, quantiser, *sample, layout.bits))
 
 
@@ -101,6 +105,13 @@ def _sample_size(layout: Layout, space: Space) -> int:
     room = share_of_limit(BATCH_SHARE, _SAMPLE_BYTES)
     least = _LEAST_ROWS_PER_CENTRE * max(layout.n_lists, 2**layout.bits)
     return max(least, min(wanted, room // (4 * space.columns)))
+
+
+def _codebook_rows(layout: Layout, space: Space) -> int:
+    """Each part of a row takes its residual, and a label, a distance and a nearest codeword."""
+    each = 4 * space.columns + 16 * layout.parts
+    fitting = share_of_limit(_CODEBOOK_SHARE, _ROWS_FOR_CODEBOOKS * each) // each
+    return max(fitting, _POOL_PER_CODEWORD * 2**layout.bits)
 
 
 def _project(backend: Backend, X: Any, dtype: np.dtype, space: Space, numbers: np.ndarray) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric
+from . import exact
 from .batches import stream_batches
 
 _TIE = 4
@@ -68,8 +69,11 @@ def find_truths(
         index = backend.prepare(rows, metric)
         for k, count in counts.items():
             kept = k + k // 4 + 8
-            found = backend.knn(index, queries[:count], min(kept, len(index.rows)), "exact")
-            answer = backend.to_numpy(found[0]), backend.to_numpy(found[1]) + batch.start
+            found = min(kept, len(index.rows))
+            distances, indices = exact.kneighbors(
+                backend, index, queries[:count], queries.dtype, found, "exact", to_host=True
+            )
+            answer = distances, indices + batch.start
             nearest[k] = _merge(nearest[k], answer, kept) if k in nearest else answer
         del index  # before the next batch is allocated
     if own is not None:
