@@ -91,10 +91,10 @@ def set_config(
     precision : {"exact", "3xtf32", "tf32"}, optional
         The precision of those with ``precision=None``. Starts as ``"exact"``.
     memory_limit : int or None, optional
-        The bytes of GPU memory, from 1 MiB, for a call's workspace and batches and for fitted rows
-        that came from the host. Rows that do not fit stay on the host, or make `CAGRAIndex` raise
-        MemoryError. Arrays that are given or returned on the GPU, and the lists of an
-        inverted-file index, are not limited. Starts as None, which goes by the free memory.
+        The bytes of GPU memory, from 1 MiB, that a model and its calls may allocate, or a call of a
+        function. Rows that do not fit stay on the host where an estimator can work that way.
+        Otherwise the call raises MemoryError, and leaves the model as it was. A result on the GPU
+        counts until it is returned. Starts as None, which goes by the free memory.
     progress : bool, optional
         Whether long work may show its progress. Starts as True.
     """

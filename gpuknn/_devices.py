@@ -32,7 +32,7 @@ def select_backend(device: str, data_on: int | None = None, n_jobs: int | None =
                 ) from None
             if error.present and str(error) not in _warned:
                 _warned.add(str(error))
-                warnings.warn(f"gpuknn runs on the CPU: {error}.", RuntimeWarning, stacklevel=4)
+                warnings.warn(f"gpuknn runs on the CPU: {error}.", RuntimeWarning, stacklevel=5)
     return CpuBackend(int(n_jobs) if n_jobs is not None and n_jobs > 0 else None)
 
 

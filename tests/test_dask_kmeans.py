@@ -24,6 +24,8 @@ from dask_cluster import (  # noqa: E402
     wait_until,
 )
 from gpuknn.dask import KMeans  # noqa: E402
+from gpuknn.dask._chunk import Chunk  # noqa: E402
+from gpuknn.dask._cluster import Residents  # noqa: E402
 
 
 @pytest.mark.parametrize(
@@ -175,3 +177,20 @@ def test_bytes_of_an_iteration_do_not_grow_with_the_rows(client, device, monkeyp
         assert name == other
         assert_allclose(large, small, atol=16)
         assert max(large) < 4 * (8 * 16 * 17 + 1000)
+
+
+def test_a_chunk_that_comes_back_with_other_rows_is_refused(X, monkeypatch):
+    """The first fit's chunks take the place of the second's, once that has checked its own."""
+    changed, loaded, call = X.copy(), [], Residents.call
+    changed[300, 2] += 1
+
+    def swapping(chunks, method, *each, **keywords):
+        loaded.append(chunks)
+        return call(loaded[0] if method is Chunk.sums else chunks, method, *each, **keywords)
+
+    monkeypatch.setattr(Residents, "call", swapping)
+    monkeypatch.setattr(Residents, "release", lambda _: None)
+    model = KMeans(4, init=X[:4], max_iter=2).fit(chunked(X, SIZES))
+    model.fit(chunked(X.copy(), SIZES))
+    with pytest.raises(RuntimeError, match="computed again and now has other rows"):
+        model.fit(chunked(changed, SIZES))

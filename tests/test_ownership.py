@@ -67,6 +67,15 @@ def test_sparse_rows_are_copied(rng, name, convert):
     assert_unmoved(model, Q, lambda: (X.data.fill(1), y.fill(9)))
 
 
+@pytest.mark.parametrize("algorithm", ["brute", "ball_tree"])
+def test_rows_that_scikit_learn_searches_are_copied(rng, algorithm):
+    X, Q = dataset(rng, 100, 8, 10, dtype="float64")
+    X, variances, y = X.copy(), 1 + rng.random(8), np.array(list("abcd") * 25, object)
+    params = {"metric": "seuclidean", "metric_params": {"V": variances}, "algorithm": algorithm}
+    model = gpuknn.KNeighborsClassifier(device="cpu", **params).fit(X, y)
+    assert_unmoved(model, Q, lambda: (X.fill(1), y.fill("e"), variances.fill(1)))
+
+
 @pytest.fixture
 def large(rng):
     """Too many rows for a limit of 1 MiB, and some queries."""
@@ -184,6 +193,19 @@ def test_a_file_is_not_copied_and_may_be_replaced(gpu_device, rng, tmp_path, mon
         with pytest.raises(MemoryError, match="host memory"):
             model.add(X[:200])
         assert (model.remove(np.arange(2000)).predict(X[1990:2010]) >= 2000).all()
+
+
+@every_change
+def test_a_file_that_scikit_learn_searches_is_watched(large, tmp_path, change):
+    params = {"metric": "seuclidean", "metric_params": {"V": np.ones(40)}, "algorithm": "brute"}
+    rows = old_map(tmp_path, large[0])
+    model = gpuknn.NearestNeighbors(device="cpu", **params).fit(rows)
+    model.kneighbors(large[1])
+    assert np.shares_memory(model._delegate.model._fit_X, rows)
+    change(tmp_path / "rows.npy")
+    for call in (model.kneighbors, model.radius_neighbors, lambda: pickle.dumps(model)):
+        with pytest.raises(RuntimeError, match="has changed"):
+            call()
 
 
 @pytest.mark.parametrize("name", ["exact", "flat", "codes", "graph", "regressor"])

@@ -188,7 +188,7 @@ class KMeans(BaseKMeans, cluster.KMeans):
             warnings.warn(
                 "algorithm='elkan' doesn't make sense for a single cluster. Using 'lloyd' instead.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _warn_of_empty_clusters(self, n_occupied: int) -> None:
@@ -197,5 +197,5 @@ class KMeans(BaseKMeans, cluster.KMeans):
                 f"Number of distinct clusters ({n_occupied}) found smaller than n_clusters "
                 f"({self.n_clusters}). Possibly due to duplicate points in X.",
                 ConvergenceWarning,
-                stacklevel=3,
+                stacklevel=4,
             )

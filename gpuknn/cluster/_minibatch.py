@@ -277,7 +277,7 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
                 f"init_size={size} should be larger than n_clusters={self.n_clusters}. Setting it "
                 "to min(3*n_clusters, n_samples)",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         return min(3 * int(self.n_clusters), n_samples)
 

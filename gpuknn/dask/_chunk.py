@@ -19,7 +19,7 @@ from .._interchange import on_host, origin_of
 from .._validation import reworded
 from ..cluster._inputs import admit_weighted
 from ..cluster._weights import Weighing, check_weights
-from ._arrays import check_block
+from ._arrays import check_block, checksum
 
 
 class Problem(NamedTuple):
@@ -40,6 +40,7 @@ class Summary(NamedTuple):
     n_rows: int
     n_weighted: int
     device: str
+    checksum: int = 0
 
 
 class Chunk:
@@ -74,7 +75,8 @@ class Chunk:
                     self._placed, self._weights = (backend, kept), weighing.weights
             except BadValueError as error:
                 raise reworded(error, "KMeans", problem.dtype, problem.metric) from None
-        self._summary = Summary(len(rows), 0 if kept is None else len(kept), backend.name)
+            n_weighted = 0 if kept is None else len(kept)
+            self._summary = Summary(len(rows), n_weighted, backend.name, checksum(rows))
 
     def __sizeof__(self) -> int:
         """The bytes on the host, which are what Dask manages."""
@@ -113,10 +115,11 @@ class Chunk:
         with self._data(np.ones((1, self._problem.width)), weighted=False) as data:
             return data.partition.sums()[0] / len(data), data.partition.variance
 
-    def sums(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-        """Return each cluster's weighted sum of rows, its weight, and the number of rows."""
+    def sums(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple[int, int]]:
+        """Return each cluster's weighted sum and weight, and the rows' number and checksum."""
         with self._data(centres) as data:
-            return data.partition.sums(), data.partition.weights(), len(data)
+            source = len(data), self._summary.checksum
+            return data.partition.sums(), data.partition.weights(), source
 
     def weights(self, centres: np.ndarray, weighted: bool) -> np.ndarray:
         """Return each cluster's weight, or else its number of rows."""

@@ -13,7 +13,7 @@ import numpy as np
 from .._algorithms.dataset import Outliers, unit_vectors
 from .._backends.protocol import Step
 from ._arrays import check_unchanged
-from ._chunk import Chunk, Problem
+from ._chunk import Chunk, Problem, Summary
 from ._cluster import Residents
 
 
@@ -24,10 +24,12 @@ class SpreadDataset:
     """
 
     def __init__(
-        self, chunks: Residents, sizes: list[int], problem: Problem, is_weighted: bool
+        self, chunks: Residents, summaries: list[Summary], problem: Problem, is_weighted: bool
     ) -> None:
         self.is_weighted = is_weighted
-        self.chunks, self._sizes, self._problem = chunks, sizes, problem
+        self.chunks, self._problem = chunks, problem
+        self._sizes = [summary.n_weighted for summary in summaries]
+        self._sources = [(summary.n_weighted, summary.checksum) for summary in summaries]
         self.is_spherical = problem.metric.name == "cosine"
         self.rows = self._centres = np.empty((0, problem.width), problem.dtype)
         self._totals: tuple[np.ndarray, np.ndarray] | None = None
@@ -105,8 +107,8 @@ class SpreadDataset:
         if self._totals is None:
             sums, weights = np.zeros(self._centres.shape), np.zeros(len(self._centres))
             parts = self.chunks.call(Chunk.sums, centres=self._centres)
-            for (part, weight, n_rows), size in zip(parts, self._sizes, strict=True):
-                check_unchanged(n_rows, size)
+            for (part, weight, source), first in zip(parts, self._sources, strict=True):
+                check_unchanged(source, first)
                 with np.errstate(over="ignore", invalid="ignore"):
                     sums += part
                     weights += weight

@@ -102,7 +102,7 @@ class KMeans(cluster.KMeans):
                 sizes = [summary.n_rows for summary in summaries]
                 check_enough_rows(sum(sizes), self.n_clusters)
                 _check_some_weight(summaries)
-                kept = {at: part.n_weighted for at, part in enumerate(summaries) if part.n_weighted}
+                kept = {at: part for at, part in enumerate(summaries) if part.n_weighted}
                 chunks.keep(list(kept))
                 is_weighted = sample_weight is not None
                 self._cluster(SpreadDataset(chunks, list(kept.values()), problem, is_weighted))

@@ -15,6 +15,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from .. import _parameters as rules
+from .._atomic import AtomicMixin
 from .._backends.protocol import Backend, Found
 from .._devices import select_backend
 from .._interchange import HOST, on_host, origin_of
@@ -36,7 +37,7 @@ _ANSWER_BYTES = 1 << 30
 """Of all the shards' answers to a batch, which the client holds at once."""
 
 
-class ShardedIndex(KNeighborsMixin, MetaEstimatorMixin, BaseEstimator):
+class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimator):
     """A neighbour search over the workers of a Dask cluster, with a shard for each chunk of rows.
 
     Every query goes to every shard, and their answers are merged by (distance, row). Over
@@ -144,7 +145,7 @@ class ShardedIndex(KNeighborsMixin, MetaEstimatorMixin, BaseEstimator):
                 f"Some shards cannot reach target_recall={target}: the lowest of shard_recalls_ is "
                 f"{min(recalls):.3f}. The workers' logs say what would raise it.",
                 UserWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def predict(self, X: Any) -> Any:

@@ -87,7 +87,7 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
                 "A column-vector y was passed when a 1d array was expected. Please change the "
                 "shape of y to (n_samples,), for example using ravel().",
                 DataConversionWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         y = y[:, None] if y.ndim == 1 else y
         if origin.gpu is not None and y.dtype.kind == "f":

@@ -18,6 +18,7 @@ from .._backends.protocol import Within
 from .._devices import allow_delegation
 from .._interchange import HOST, Origin, origin_of
 from .._metrics import why_no_kernel
+from .._ownership import MappedFile, own
 from .._validation import canonical, for_scikit_learn
 
 _SHARED = ("n_neighbors", "algorithm", "leaf_size", "metric", "p", "metric_params", "n_jobs")
@@ -39,6 +40,8 @@ def why_delegated(estimator: Any, X: Any) -> str | None:
 class Delegate:
     """Stands in for the backend of ``owner``, and sets its fitted attributes."""
 
+    _file: MappedFile | None
+
     def __init__(self, owner: Any, X: Any, reason: str) -> None:
         allow_delegation(owner.device, reason)
         self.reason = reason
@@ -49,7 +52,9 @@ class Delegate:
                 name: value.copy() if isinstance(value, np.ndarray) else value
                 for name, value in options.items()
             }
-        self.model.fit(_checked(owner, X, reset=True))
+        rows = _checked(owner, X, reset=True)
+        rows, self._file = (rows.copy(), None) if issparse(rows) else own(rows)
+        self.model.fit(rows)
         owner.device_ = "cpu"
         for name in ("effective_metric_", "effective_metric_params_", "n_samples_fit_"):
             setattr(owner, name, getattr(self.model, name))
@@ -65,6 +70,7 @@ class Delegate:
 
     def search(self, owner: Any, X: Any | None, k: int, *, as_numpy: bool) -> tuple[Any, Any]:
         """As an estimator's ``_search``."""
+        self._check_file()
         distances, indices = self.model.kneighbors(queries := _checked(owner, X), k)
         for query, line, numbers in self._measured_again(queries, distances[:, -1]):
             near = np.flatnonzero(line <= np.partition(line, k - 1)[k - 1])
@@ -75,6 +81,7 @@ class Delegate:
 
     def within(self, owner: Any, X: Any | None, radius: Any, *, sort: bool) -> Within:
         """Return the rows within a radius, on the host."""
+        self._check_file()
         queries = _checked(owner, X)
         distances, indices = self.model.radius_neighbors(queries, radius, sort_results=sort)
         for query, line, numbers in self._measured_again(queries, radius):
@@ -83,6 +90,10 @@ class Delegate:
             distances[query], indices[query] = line[found], numbers[found]
         starts = np.cumsum([0, *map(len, indices)])
         return Within(starts, np.concatenate(distances), np.concatenate(indices, dtype=np.int64))
+
+    def _check_file(self) -> None:
+        if self._file is not None:
+            self._file.check()
 
     def _measured_again(
         self, queries: Any | None, reach: Any
@@ -100,6 +111,7 @@ class Delegate:
 
     def __getstate__(self) -> dict[str, Any]:
         """Hold none of scikit-learn's estimators, which change with its version."""
+        self._check_file()
         parameters = {name: getattr(self.model, name) for name in _SHARED}
         # They have no public way to their rows.
         return {"reason": self.reason, "parameters": parameters, "rows": self.model._fit_X}
@@ -108,12 +120,14 @@ class Delegate:
         self.reason, self.origin = state["reason"], HOST
         self.model = NearestNeighbors(**state["parameters"])
         rows = canonical(state["rows"], is_graph=self.model.metric == "precomputed")
+        values = rows.data if issparse(rows) else rows
+        self._file = MappedFile.behind(values) if isinstance(values, np.ndarray) else None
         with warnings.catch_warnings(action="ignore"):  # The first fit gave them.
             self.model.fit(rows)
 
 
 def _checked(owner: Any, X: Any | None, *, reset: bool = False) -> Any:
-    """Check what concerns the owner, so that errors name it, and copy rows that are to be kept.
+    """Check what concerns the owner, so that errors name it.
 
     Sparse formats stay as they are.
     """
@@ -127,6 +141,4 @@ def _checked(owner: Any, X: Any | None, *, reset: bool = False) -> Any:
         X = X if issparse(X) else check_array(X, input_name="X")
         if X.shape[1:] == (owner.n_features_in_,):
             return X  # Its columns are rows, whose names need not match.
-    return validate_data(
-        owner, X, reset=reset, accept_sparse=True, copy=reset, ensure_all_finite=False
-    )
+    return validate_data(owner, X, reset=reset, accept_sparse=True, ensure_all_finite=False)
