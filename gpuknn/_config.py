@@ -41,6 +41,12 @@ class _Carrier(int):
 
     sender: object
     settings: dict[str, Any]
+    exists = False
+    """Whether one has been made or unpickled. Until then, no query need look for one."""
+
+    def __new__(cls, value: int = 0) -> _Carrier:
+        cls.exists = True
+        return super().__new__(cls, value)
 
 
 _thread = _Thread()
@@ -48,7 +54,7 @@ _thread = _Thread()
 
 def _current() -> dict[str, Any]:
     """Return the caller's settings inside one of scikit-learn's tasks, and else this thread's."""
-    carrier = sklearn.get_config()[_CARRIED_BY]
+    carrier = _Carrier.exists and sklearn.get_config()[_CARRIED_BY]
     if type(carrier) is _Carrier and carrier.sender is not _thread.token:
         return carrier.settings
     return _thread.settings

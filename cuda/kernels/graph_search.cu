@@ -24,12 +24,13 @@ namespace {
 
 constexpr int kMostThreads = 512;
 constexpr int kMostParents = kWarp;
+constexpr int kGaveUp = -1;
 constexpr int kCommonRows = 8;  // the first of a list, which all of a query's blocks follow
 
 // How a block's walk ended.
 struct alignas(8) Outcome {
   int size;          // of its list
-  int n_candidates;  // none, if it had too few allowed rows in hand
+  int n_candidates;  // or kGaveUp, if it had too few allowed rows in hand
 };
 
 // The most candidates that a block writes. With a margin they are all of its list, which grows just
@@ -188,7 +189,8 @@ class Frontier {
     const int count = for_each_allowed(max(most, plan_.fewest_allowed), [&](int place, int i) {
       if (place < most) out[place] = {list_[i].value, list_[i].row / 2};
     });
-    return {size_, is_full() && count < plan_.fewest_allowed ? 0 : min(count, most)};
+    const bool gives_up = job_.allowed && is_full() && count < plan_.fewest_allowed;
+    return {size_, gives_up ? kGaveUp : min(count, most)};
   }
 
  private:
@@ -399,20 +401,22 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
   const int64_t first_block = int64_t{blockIdx.x} * plan.blocks;
   // Lane i of every warp has the outcome of the query's block i.
   const Outcome outcome = work.outcomes[first_block + min(lane, plan.blocks - 1)];
-  const int end = running_sum(lane < plan.blocks ? outcome.n_candidates : 0);
+  const int written = lane < plan.blocks ? max(outcome.n_candidates, 0) : 0;
+  const int end = running_sum(written);
   for (int block = threadIdx.x / kWarp; block < plan.blocks; block += blockDim.x / kWarp) {
     const Entry<float>* const found = work.found + (first_block + block) * most_candidates(plan);
-    const int own = __shfl_sync(kAllLanes, outcome.n_candidates, block);
+    const int own = __shfl_sync(kAllLanes, written, block);
     const int start = __shfl_sync(kAllLanes, end, block) - own;
     for (int i = lane; i < own; i += kWarp) candidates[start + i] = {found[i].value, found[i].row};
   }
   const int count = __shfl_sync(kAllLanes, end, kWarp - 1), longest = team_max(outcome.size);
-  const int fewest = team_min(outcome.n_candidates), most = team_max(outcome.n_candidates);
+  const int most = team_max(written);
+  const bool gave_up = team_min(outcome.n_candidates) == kGaveUp;
   __syncthreads();
   if (plan.blocks > 1) block_sort(candidates, count, count);
   const int size = first_distinct(candidates, count, max(most, plan.n_candidates));
 
-  const bool has_answer = size >= job.answers.k && fewest > 0;
+  const bool has_answer = size >= job.answers.k && !gave_up;
   if (job.margin.share > 0 && threadIdx.x == 0) {
     const bool is_outgrown = longest == plan.capacity && longest < job.edges.count;
     note(job.margin, number, longest,
