@@ -17,6 +17,7 @@ struct Edges {
 void put_lines(Edges to, const int* rows, Edges values, Stream stream);
 // `found` has a line of degree + 1 for each of the rows.
 void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, Stream stream);
+void splice_lines(Edges to, const int* members, Edges lines, int n_kept, Stream stream);
 // `queue` has room for one more than the rows, and begins with the entries. This leaves `reached`
 // at 1 for the rows that they lead to, waits, and returns how many those are.
 int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream stream);

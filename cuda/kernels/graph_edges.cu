@@ -32,6 +32,22 @@ __global__ void keep_kernel(Edges to, const int* rows, const int64_t* found, int
   }
 }
 
+__global__ void splice_kernel(Edges to, const int* members, Edges lines, int n_kept) {
+  const int64_t member = global_thread() / kWarp;
+  if (member >= lines.count) return;
+  const int lane = threadIdx.x % kWarp;
+  int* const line = to.data + int64_t{members[member]} * to.degree;
+  for (int i = lane, size = n_kept; i - lane < lines.degree; i += kWarp) {
+    const int row = members[lines.data[member * lines.degree + min(i, lines.degree - 1)]];
+    bool is_new = i < lines.degree;
+    for (int j = 0; j < n_kept; ++j) is_new &= line[j] != row;
+    const unsigned taken = __ballot_sync(kAllLanes, is_new);
+    const int place = size + __popc(taken & ((1u << lane) - 1));
+    if (is_new && place < to.degree) line[place] = row;
+    size += __popc(taken);
+  }
+}
+
 __global__ void mark_kernel(const int* rows, int count, int* reached) {
   if (global_thread() < count) reached[rows[global_thread()]] = 1;
 }
@@ -57,6 +73,10 @@ void put_lines(Edges to, const int* rows, Edges values, Stream stream) {
 
 void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, Stream stream) {
   launch<keep_kernel>(warp_grid(count), stream, to, rows, found, count);
+}
+
+void splice_lines(Edges to, const int* members, Edges lines, int n_kept, Stream stream) {
+  launch<splice_kernel>(warp_grid(lines.count), stream, to, members, lines, n_kept);
 }
 
 int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream stream) {

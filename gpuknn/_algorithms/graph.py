@@ -11,6 +11,7 @@ from .._progress import Stage
 from .compression import WantedKind, choose_compression
 from .entries import GraphParts, enter_lost_clusters, even_entries
 from .knn_graph import BuildAlgo, knn_graph
+from .layers import spread_over_layers
 from .reachability import connect
 from .sampling import Split
 
@@ -63,8 +64,9 @@ def build_graph(
     else:
         edges = backend.empty((1, 0), np.int32)
     compression = choose_compression(backend, vectors, metric, kind, edges, split, random_state)
-    if degree:  # This frees the k-NN graph before the compressed copy is made.
-        with Stage("pruning"):
+    if degree:
+        spread_over_layers(backend, vectors, metric, edges, algo, split, random_state)
+        with Stage("pruning"):  # This frees the k-NN graph before the compressed copy is made.
             edges = backend.prune_graph(edges, degree)
 
     parts = GraphParts(vectors, edges, even_entries(len(vectors), split), compression)

@@ -261,6 +261,16 @@ class CpuBackend:
     def keep_neighbors(self, neighbors: np.ndarray, rows: np.ndarray, found: np.ndarray) -> None:
         neighbors[rows] = found[without_own(found, rows)].reshape(len(rows), neighbors.shape[1])
 
+    def splice(
+        self, neighbors: np.ndarray, members: np.ndarray, lines: np.ndarray, n_kept: int
+    ) -> None:
+        width = neighbors.shape[1]
+        for tile in slices(len(members), max(1, _TAKEN_VALUES // (width * n_kept))):
+            rows, offered = members[tile], members[lines[tile]]
+            is_kept = (offered[:, None] == neighbors[rows, :n_kept, None]).any(axis=1)
+            order = is_kept.argsort(axis=1, kind="stable")[:, : width - n_kept]
+            neighbors[rows, n_kept:] = np.take_along_axis(offered, order, axis=1)
+
     def descend(self, vectors: np.ndarray, metric: Metric, neighbors: np.ndarray) -> np.ndarray:
         return descend(vectors, metric, neighbors, Workers(self.n_threads))
 

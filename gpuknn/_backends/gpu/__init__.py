@@ -265,6 +265,10 @@ class GpuBackend:
         check_numbers(rows, len(neighbors))
         graph_build.keep_neighbors(Call(self._runtime), neighbors, rows, found)
 
+    def splice(self, neighbors: Array, members: np.ndarray, lines: Array, n_kept: int) -> None:
+        check_numbers(members, len(neighbors))
+        graph_build.splice(Call(self._runtime), neighbors, members, lines, n_kept)
+
     def descend(self, vectors: Array, metric: Metric, neighbors: Array) -> Array:
         return graph_build.descend(Call(self._runtime), vectors, metric, neighbors)
 

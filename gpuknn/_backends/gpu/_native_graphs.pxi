@@ -30,6 +30,7 @@ cdef extern from "api_graphs.h" namespace "gpuknn" nogil:
     void c_put_lines "gpuknn::put_lines"(Edges, const int*, Edges, Stream) except +
     void c_keep_neighbors "gpuknn::keep_neighbors"(
         Edges, const int*, const int64_t*, int, Stream) except +
+    void c_splice_lines "gpuknn::splice_lines"(Edges, const int*, Edges, int, Stream) except +
     int c_mark_reachable "gpuknn::mark_reachable"(Edges, int, int*, int*, Stream) except +
     size_t c_descend_bytes "gpuknn::descend_bytes"(Edges)
     void c_descend "gpuknn::descend"(Matrix, Metric, Edges, Edges, void*, Stream) except +
@@ -64,6 +65,12 @@ def keep_neighbors(target, uintptr_t rows, uintptr_t found, int count, uintptr_t
     cdef Edges c_target = as_edges(target)
     with nogil:
         c_keep_neighbors(c_target, <int*>rows, <int64_t*>found, count, address(stream))
+
+
+def splice_lines(target, uintptr_t members, lines, int n_kept, uintptr_t stream):
+    cdef Edges c_target = as_edges(target), c_lines = as_edges(lines)
+    with nogil:
+        c_splice_lines(c_target, <int*>members, c_lines, n_kept, address(stream))
 
 
 def mark_reachable(edges, int n_entries, uintptr_t queue, uintptr_t reached, uintptr_t stream):

@@ -25,6 +25,11 @@ def keep_neighbors(call: Call, neighbors: Array, rows: np.ndarray, found: Array)
     call.native.keep_neighbors(view_edges(call, neighbors), *lines, call.stream)
 
 
+def splice(call: Call, neighbors: Array, members: np.ndarray, lines: Array, n_kept: int) -> None:
+    source = call.upload(members, np.int32), view_edges(call, lines), n_kept
+    call.native.splice_lines(view_edges(call, neighbors), *source, call.stream)
+
+
 def descend(call: Call, vectors: Array, metric: Metric, neighbors: Array) -> Array:
     result = call.runtime.empty(neighbors.shape, np.int32)
     source, target = view_edges(call, neighbors), view_edges(call, result)

@@ -223,6 +223,13 @@ class Backend(Protocol):
         ``found`` has one column more. Each answer loses its own row or, without that, its last.
         """
 
+    def splice(self, neighbors: Array, members: np.ndarray, lines: Array, n_kept: int) -> None:
+        """Refill the lines of some distinct rows of a k-NN graph, past their first ``n_kept``.
+
+        ``lines`` is a graph of the same width over places in ``members``. Its edges are taken in
+        order, without those that a line has kept.
+        """
+
     def descend(self, vectors: Array, metric: Metric, neighbors: Array) -> Array:
         """Return a k-NN graph after one round of NN-descent.
 

@@ -1,0 +1,66 @@
+"""Keeps a row's copies and near copies from using up its edges.
+
+In groups of m such relatives, a row's nearest rows come from few groups, and all its relatives have
+the same ones. So the rows are dealt at random into m layers. A row keeps its very nearest, which
+link its group, and takes its other neighbours from its own layer, where few rows are related. Its
+edges then reach m times as many groups, and each of its relatives reaches others.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._backends.protocol import Array, Backend, Metric
+from .._progress import track
+from .knn_graph import BuildAlgo, choose_build_algo, knn_graph
+from .residence import fits
+from .sampling import Split
+
+_SAMPLE_ROWS = 64
+_MOST_RELATIVES = 256
+_GAP = 2.0
+"""Rows are related if the next nearest is this many times farther away."""
+_LAYER_RANGE = 3, 32
+_KEPT_SHARE = 1 / 8
+"""Of a line, the most that is kept for the very nearest rows."""
+
+
+def group_size(backend: Backend, vectors: Array, metric: Metric, split: Split) -> int:
+    """Return how many relatives a usual row has, itself included, from a few finite ones."""
+    n_rows, is_cosine = len(vectors), metric.name == "cosine"
+    rows, k = backend.take(vectors, split.walk(min(_SAMPLE_ROWS, n_rows))), _MOST_RELATIVES
+    nearness = metric if is_cosine else Metric("euclidean")
+    found = backend.knn_among(vectors, nearness, rows, min(k, max(n_rows // 8, 2)), None)
+    distances = backend.to_numpy(found[0])
+    is_gap = distances[:, 1:] / (_GAP**2 if is_cosine else _GAP) > distances[:, :-1]
+    is_gap[:, -1] |= distances[:, -1] == 0
+    sizes = (is_gap * np.arange(1, distances.shape[1])).max(axis=1)
+    return max(1, int(np.median(sizes)))
+
+
+def spread_over_layers(
+    backend: Backend,
+    vectors: Array,
+    metric: Metric,
+    neighbors: Array,
+    algo: BuildAlgo,
+    split: Split,
+    random_state: np.random.RandomState,
+) -> None:
+    """Change a k-NN graph in place, if most of its rows have several relatives."""
+    (n_rows, width), degree = vectors.shape, neighbors.shape[1]
+    most = min(n_rows // (2 * degree), _LAYER_RANGE[1])
+    if most < _LAYER_RANGE[0]:
+        return
+    n_layers = min(group_size(backend, vectors, metric, split), most)
+    row_bytes = width * (vectors.dtype.itemsize + 4) + 4 * degree + 64
+    if n_layers < _LAYER_RANGE[0] or not fits(backend, n_rows // n_layers * row_bytes):
+        return
+    if algo != "brute_force":
+        algo = choose_build_algo(backend, n_rows // n_layers, width)
+    n_kept = max(1, min(2 * n_layers, int(_KEPT_SHARE * degree)))
+    layers = np.array_split(random_state.permutation(n_rows), n_layers)
+    for members in track(layers, "spreading edges"):
+        rows, within = backend.take(vectors, members), Split(len(members), random_state)
+        lines = knn_graph(backend, rows, metric, degree, algo, within, random_state)
+        backend.splice(neighbors, members, lines, n_kept)
