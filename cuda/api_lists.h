@@ -78,8 +78,8 @@ void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int
 constexpr float kEmptyList = -1;
 void measure_spreads(Quantiser quantiser, InvertedLists lists, int fewest, float* spreads,
                      Stream stream);
-// The same marks, in a copy of `spreads`, by the rows that a mask allows.
-void mask_spreads(InvertedLists lists, int n_lists, const void* mask, int fewest,
+// A copy of them, marked likewise where a mask allows none of a list's rows, or under a `share`.
+void mask_spreads(InvertedLists lists, int n_lists, const void* mask, double share,
                   const float* spreads, float* out, Stream stream);
 
 // ---- Searches that suit their effort to the query -----------------------------------------------

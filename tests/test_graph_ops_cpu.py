@@ -17,7 +17,7 @@ def plain_graph(X, edges, entries=(0,), metric="euclidean"):
     return backend.graph(X, edges, np.array(entries), Compression(None, space))
 
 
-@pytest.mark.parametrize("bad", [-1, 30, 2**31 - 1, -(2**31)])
+@pytest.mark.parametrize("bad", [-2, 30, 2**31 - 1, -(2**31)])
 def test_row_out_of_range_is_refused(rng, bad):
     X, edges = make_rows(rng, 30, 4), ring(30, 3)
     with pytest.raises(IndexError):

@@ -12,6 +12,7 @@ from sklearn.base import clone
 
 import gpuknn
 from approximate import check_answer, dataset, degrees, effort, every_index, make
+from changing import quick_calibration as quick_calibration
 from oracle import assert_same_bits
 from test_interop import OnlyArrayInterface, OnlyDLPack, from_cupy, from_torch
 
@@ -41,7 +42,7 @@ def test_codes_alone_take_their_size_and_16_bytes_a_row(device, rng, pq_dim, bit
     [
         ("IVFFlatIndex", 32, {"n_lists": 8, "n_probes": "auto", "target_recall": 0.7}),
         ("IVFPQIndex", 8, {"pq_bits": 4, "store_vectors": "host"}),
-        ("IVFPQIndex", 8, {"pq_bits": 5, "store_vectors": None}),
+        ("IVFPQIndex", 8, {"pq_dim": 4, "pq_bits": 5, "store_vectors": None}),
     ],
     ids=str,
 )

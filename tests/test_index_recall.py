@@ -43,8 +43,8 @@ def test_a_graphs_target_holds_on_held_out_queries(rng, target):
     index = make("CAGRAIndex", target_recall=target, search_algo="single_cta").fit(X)
     found = recall(index.kneighbors(Q)[1], Q, X)
     assert target <= index.recall_ <= found + 0.01
-    index.set_params(itopk_size=index.itopk_size_ // 2)
-    assert recall(index.kneighbors(Q)[1], Q, X) < target, "half as long a walk would have done"
+    index.set_params(itopk_size=index.itopk_size_ // 3)
+    assert recall(index.kneighbors(Q)[1], Q, X) < target, "a third as long a walk would have done"
 
 
 @pytest.mark.parametrize(

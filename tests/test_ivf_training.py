@@ -94,11 +94,15 @@ def test_ties_count_as_found_by_distance_and_by_number():
     assert_array_equal(truth.recalls(None, indices), [1, 0.5, 0])
 
 
-def calibrated(recall_of, target, levels=(10,), **knobs):
-    def measure(k, setting):
-        return np.full(100, recall_of(k, **setting))
+def calibrated(recall_of, target, levels=(10,), n_kinds=1, **knobs):
+    """``recall_of`` gives one recall, or one for each kind of query."""
+    kinds = np.arange(100) % n_kinds
 
-    return calibrate(levels, lambda k: knobs, measure, target)
+    def measure(k, setting, places):
+        return np.resize(recall_of(k, **setting), n_kinds)[kinds[places]]
+
+    found = calibrate(dict.fromkeys(levels, kinds), lambda k: knobs, measure, target)
+    return found.schedule, found.recalls[0]
 
 
 def test_calibration_finds_the_least_value_for_each_k():
@@ -125,3 +129,18 @@ def test_calibration_stops_at_a_ceiling_below_the_target():
     schedule, recall = calibrated(lambda k, a: min(a, 12) / 15, 0.95, a=Knob(1, 1000, 1))
     assert schedule == {10: {"a": 12}}
     assert recall == pytest.approx(0.8)
+
+
+def test_calibration_brings_every_kind_of_query_near_the_target():
+    def recall_of(k, a):
+        return min(0.9 + a / 100, 1), min(0.5 + a / 40, 1), 1
+
+    assert calibrated(recall_of, 0.95, n_kinds=3, a=Knob(1, 99, 1))[0] == {10: {"a": 18}}
+
+
+def test_calibration_keeps_a_knob_for_its_own_kind_of_query():
+    def recall_of(k, a, b):
+        return 1 - 1 / (a + 3 * b), 1 - 1 / (4 * b)
+
+    knobs = {"a": Knob(1, 99, 1), "b": Knob(1, 99, 1, for_kinds=(1,))}
+    assert calibrated(recall_of, 0.949, n_kinds=2, **knobs)[0] == {10: {"a": 17, "b": 4}}

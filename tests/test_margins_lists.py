@@ -5,7 +5,15 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.spatial.distance import cdist
 
-from gpuknn._backends.protocol import DECLINED, DOUBTFUL, SURE, BadValueError, Margin
+from gpuknn._backends.protocol import (
+    DECLINED,
+    DOUBTFUL,
+    FAIR_SHARE,
+    SURE,
+    BadValueError,
+    Margin,
+    fewest_to_anchor,
+)
 from list_model import Index, make_case
 from oracle import METRICS, assert_same_bits
 from test_lists import backend as backend
@@ -31,9 +39,11 @@ def lists_within(index, query, n_probes, share, mask):
     point, sizes = index._point(query[None]), np.bincount(labels[mask], minlength=len(centres))
     by_product = index.metric == "inner_product"
     gaps = -centres @ point if by_product else cdist([point], centres, "sqeuclidean")[0]
-    anchor = np.where(sizes >= max(1, mask.sum() // (4 * len(sizes))), gaps, np.inf).argmin()
+    whole = np.bincount(labels, minlength=len(centres))
+    may_anchor = (whole >= fewest_to_anchor(whole)) & (sizes >= FAIR_SHARE * mask.mean() * whole)
+    anchor = np.where(may_anchor, gaps, np.inf).argmin()
     length = np.linalg.norm(index._residuals[labels == anchor], axis=1).mean()
-    unit = np.linalg.norm(point) if by_product else gaps[anchor] + length**2
+    unit = np.linalg.norm(point) if by_product else gaps[anchor] + 2 * length**2
     probed = (gaps <= gaps[anchor] + share * unit) & (sizes > 0)
     probed[np.argsort(gaps)[:n_probes]] = True
     return probed
@@ -59,7 +69,7 @@ def check(index, Q, k, n_probes, margin, mask=None):
 @pytest.mark.parametrize("bits", [0, 8])
 def test_a_margin_reaches_its_lists(backend, rng, metric, bits):
     case = make_case(rng, SIZES, metric=metric, bits=bits)
-    share = 1.5 if metric == "inner_product" else 0.6
+    share = 1.5 if metric == "inner_product" else 0.4
     efforts = check(Index(backend, case), case.queries(rng, 8), 5, 2, Margin(share, 12, 4))
     assert len(set(efforts)) > 2
 
@@ -72,7 +82,7 @@ def test_a_margin_is_measured_from_a_list_with_allowed_rows(backend, rng):
 
 def test_a_query_with_too_many_lists_is_declined(backend, rng):
     case = make_case(rng, SIZES)
-    efforts = check(Index(backend, case), case.queries(rng, 12), 5, 1, Margin(0.3, 4, 2))
+    efforts = check(Index(backend, case), case.queries(rng, 12), 5, 1, Margin(0.25, 4, 2))
     assert efforts.min() <= 4 < efforts.max()
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from approximate import dataset, degrees, effort
-from changing import KINDS, Model, approximate_kinds, codes_only, force_route, index_of
+from changing import KINDS, Model, approximate_kinds, force_route, index_of
 from changing import quick_calibration as quick_calibration
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -54,23 +54,6 @@ def test_harder_rows_raise_an_automatic_knob_and_warn_of_an_explicit_one(rng, ki
     with pytest.warns(UserWarning, match="of the rows that were added") as caught:
         index.add(new - 20)
     assert caught[0].filename == __file__
-
-
-@pytest.mark.parametrize("n_probes", ["auto", 10])
-def test_codes_alone_warn_of_rows_that_they_do_not_fit(rng, n_probes):
-    X, Q = dataset(rng, 3000, 8, 200)
-    model = Model(codes_only(n_probes=n_probes), X[:1500]).add(X[1500:1700]).add(X[1700:])
-    assert model.recall(Q, estimates=True) >= 0.69
-    with pytest.warns(UserWarning, match="do not fit the codebooks"):
-        model.add(cluster(rng, 300, 8, 30)[0])
-
-
-def test_codes_alone_warn_once_that_they_are_outgrown(rng):
-    X = dataset(rng, 1500, 8)[0]
-    index = codes_only(target_recall=0.5).fit(X[:300])
-    with pytest.warns(UserWarning, match="grown to 1300 rows from the 300"):
-        index.add(X[300:1300])
-    index.add(X[1300:])
 
 
 @approximate_kinds

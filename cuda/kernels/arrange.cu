@@ -102,7 +102,7 @@ __global__ __launch_bounds__(kRowTile) void read_kernel(Coding coding, InvertedL
   }
 }
 
-__device__ float marked(float spread, int size, int fewest) {
+__device__ float marked(float spread, int size, double fewest) {
   return size == 0 ? kEmptyList : size < fewest ? kInfinity<float> : spread;
 }
 
@@ -123,7 +123,7 @@ __global__ __launch_bounds__(kRowTile) void spread_kernel(Coding coding, Inverte
 }
 
 // A warp for each list.
-__global__ void mask_kernel(InvertedLists lists, int n_lists, TileMask mask, int fewest,
+__global__ void mask_kernel(InvertedLists lists, int n_lists, TileMask mask, double share,
                             const float* spreads, float* out) {
   const int64_t list = global_thread() / kWarp;
   if (list >= n_lists) return;
@@ -133,7 +133,10 @@ __global__ void mask_kernel(InvertedLists lists, int n_lists, TileMask mask, int
     count += mask.count_in(tile);
   }
   count = team_sum(count);
-  if (threadIdx.x % kWarp == 0) out[list] = marked(spreads[list], count, fewest);
+  const int start = lists.tile_starts[lists.first_tiles[list]];
+  int end = lists.tile_starts[lists.first_tiles[list + 1]];
+  while (end > start && lists.ids[end - 1] < 0) --end;
+  if (threadIdx.x % kWarp == 0) out[list] = marked(spreads[list], count, share * (end - start));
 }
 
 }  // namespace
@@ -168,10 +171,10 @@ void measure_spreads(Quantiser quantiser, InvertedLists lists, int fewest, float
                         quantiser.gain, fewest, spreads);
 }
 
-void mask_spreads(InvertedLists lists, int n_lists, const void* mask, int fewest,
+void mask_spreads(InvertedLists lists, int n_lists, const void* mask, double share,
                   const float* spreads, float* out, Stream stream) {
   launch<mask_kernel>({ceil_div(n_lists, kThreads / kWarp), kThreads}, stream, lists, n_lists,
-                      TileMask(mask), fewest, spreads, out);
+                      TileMask(mask), share, spreads, out);
 }
 
 }  // namespace gpuknn

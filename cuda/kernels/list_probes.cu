@@ -29,7 +29,7 @@ __device__ float limit_of(const ListSearch& job, const float* point, Distance di
   }
   if (anchor.row == INT_MAX) return kInfinity<float>;
   if (job.quantiser.space.metric != Metric::inner_product)
-    return anchor.value + job.margin.share * (anchor.value + job.spreads[anchor.row]);
+    return anchor.value + job.margin.share * (anchor.value + 2 * job.spreads[anchor.row]);
   float square = 0;
   for (int i = lane; i < job.quantiser.space.columns; i += kWarp) square += point[i] * point[i];
   return anchor.value + job.margin.share * sqrtf(team_sum(square));

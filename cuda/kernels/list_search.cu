@@ -60,44 +60,44 @@ __device__ Real estimated_distance(const ListSearch& job, const ListWork& work,
                      query.has_no_direction());
 }
 
-// The variance of value_at(0) to value_at(count - 1), in units of `unit`, for a whole warp.
-template <class Real, class ValueAt>
-__device__ float variance_of(int count, Real unit, ValueAt value_at) {
-  const Real origin = value_at(0);
-  float sum = 0, squares = 0;
-  for (int i = threadIdx.x; i < count; i += kWarp) {
-    const float value = static_cast<float>((value_at(i) - origin) / unit);
-    sum += value, squares += value * value;
-  }
-  const float mean = team_sum(sum) / count;
-  return team_sum(squares) / count - mean * mean;
-}
-
 // Judges whether the codes told a query's candidates apart: see Lists.attempt. The first warp calls
-// both methods, before and after the candidates are measured.
+// both methods, before and after the candidates are measured, and each lane watches one of them.
 template <class Real>
 class BlurJudge {
  public:
+  __device__ explicit BlurJudge(int count)
+      : count_(count),
+        lanes_(min(count, kWarp)),
+        watched_(static_cast<int>(int64_t{min(int(threadIdx.x), lanes_ - 1)} * count / lanes_)) {}
+
   __device__ void see_estimates(const ListSearch& job, const ListWork& work, const Row<Real>& query,
-                                const Entry<Real>* candidates, int count) {
+                                const Entry<Real>* candidates) {
     const auto estimate = [&](int i) {
       return estimated_distance(job, work, query, candidates[i].value);
     };
-    const Real last = estimate(count - 1);
+    const Real last = estimate(count_ - 1);
     unit_ = fmax(fabs(last), std::numeric_limits<Real>::min());
     gap_ = static_cast<float>((last - estimate(job.answers.k - 1)) / unit_);
-    variance_ = variance_of(count, unit_, estimate);
+    estimate_ = estimate(watched_);
   }
 
-  __device__ bool is_blurred(float blur, const Entry<Real>* candidates, int count) const {
-    const float all = variance_of(count, unit_, [&](int i) { return candidates[i].value; });
-    const float noise = all - variance_;
-    return 4 * noise > all && gap_ * gap_ < blur * blur * noise;
+  __device__ bool is_blurred(float blur, const Entry<Real>* candidates) const {
+    const Real distance = candidates[watched_].value;
+    const float noise = variance(distance - estimate_), spread = variance(distance);
+    return 4 * noise > spread && gap_ * gap_ < blur * blur * noise;
   }
 
  private:
-  Real unit_;
-  float gap_, variance_;
+  __device__ float variance(Real value) const {
+    const Real shifted = (value - __shfl_sync(kAllLanes, value, 0)) / unit_;
+    const float mine = threadIdx.x < lanes_ ? static_cast<float>(shifted) : 0;
+    const float mean = team_sum(mine) / lanes_;
+    return team_sum(mine * mine) / lanes_ - mean * mean;
+  }
+
+  int count_, lanes_, watched_;
+  Real unit_, estimate_;
+  float gap_;
 };
 
 template <class Real>
@@ -132,16 +132,13 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
   Entry<Real>* const candidates = best.entries();
   if (job.vectors.data) {
     // With fewer candidates than were wanted, every probed row is one.
-    const bool judges = job.blur > 0 && best.size() == plan.n_candidates;
-    BlurJudge<Real> judge;
-    if (judges && threadIdx.x < kWarp)
-      judge.see_estimates(job, work, query, candidates, best.size());
+    const bool judges = job.blur > 0 && best.size() == plan.n_candidates && threadIdx.x < kWarp;
+    BlurJudge<Real> judge(best.size());
+    if (judges) judge.see_estimates(job, work, query, candidates);
     __syncthreads();
     measure_entries(candidates, best.size(), job.quantiser.space.metric, query, job.vectors);
-    if (judges && threadIdx.x < kWarp && judge.is_blurred(job.blur, candidates, best.size()) &&
-        threadIdx.x == 0) {
+    if (judges && judge.is_blurred(job.blur, candidates) && threadIdx.x == 0)
       note(job.margin, number, n_probes, Verdict::doubtful);
-    }
     __syncthreads();
   } else {
     for (int i = threadIdx.x; i < best.size(); i += blockDim.x) {

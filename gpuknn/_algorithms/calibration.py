@@ -62,8 +62,8 @@ class Calibration(NamedTuple):
     """The settings, and what they give for the first k."""
 
     schedule: Schedule
-    recall: float
-    """Of the queries of kind 0."""
+    recalls: list[float]
+    """Of each kind of query."""
     reached: bool
     """Whether every kind has the recall that it should."""
 
@@ -102,7 +102,7 @@ def calibrate(
         schedule[k] = trials.cheapest(target)
         outcomes.append(trials.recall(schedule[k]))
     mean, _, hoped = outcomes[0]
-    return Calibration(dict(sorted(schedule.items())), mean[0], bool((hoped >= target).all()))
+    return Calibration(dict(sorted(schedule.items())), mean, bool((hoped >= target).all()))
 
 
 def highest_target(recalls: np.ndarray, kinds: np.ndarray) -> float:

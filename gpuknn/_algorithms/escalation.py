@@ -29,7 +29,7 @@ from .batches import batch_size, query_bytes
 from .filtering import Effort, Search
 from .pacing import most_exact_queries
 
-BLUR = 0.5
+BLUR = 0.4
 """The ``blur`` of `Lists.attempt`, below which candidates are little better than a random draw."""
 
 _GROWTH = 4

@@ -158,6 +158,9 @@ class DecodedRows:
         self._quantiser, self._fetch, self.dtype = quantiser, functools.cache(fetch), dtype
         self.shape = n_rows, len(quantiser.space.mean)
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
     @np.errstate(over="ignore", under="ignore")
     def __getitem__(self, batch: slice | np.ndarray) -> np.ndarray:
         space, centres, gain, _ = self._quantiser

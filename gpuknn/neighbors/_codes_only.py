@@ -36,6 +36,7 @@ _HARMLESS_RATIO = 1.3
 _RETRAINED_SHARE = 1 / 4
 """The new rows for each old one that are worth encoding the old ones a second time."""
 _RETRAINING_LOSS = 0.01
+_FEWEST_EXAMINED_ROWS, _EXAMINED_ROWS = 100, 1000
 
 
 class _MisfitError(Exception):
@@ -61,7 +62,7 @@ class CodesOnlyMixin(BaseIVF):
         errors = self._errors(backend, X, self._held_out)
         self._fitted.history = history = history._replace(code_errors=errors.means())
         if self._is_automatic():
-            schedule, recall, _ = self._calibration(exam, float(self.target_recall))
+            schedule, recall = self._calibration(exam, float(self.target_recall))
             self._adopt(schedule, recall, history)
 
     def _size_codes(
@@ -114,7 +115,7 @@ class CodesOnlyMixin(BaseIVF):
             )
         exam = self._exam(self._fitted.source(), self._held_out, self._levels())
         share = min(target / most if most else 1, _MOST_PROBE_RECALL)
-        schedule, recall, _ = self._calibration(exam, share, warns=False)
+        schedule, recall = self._calibration(exam, share, warns=False)
         self._adopt(schedule, most * recall or None, history._replace(floor=None, n_floor=0))
 
     def _absorb(
@@ -131,8 +132,9 @@ class CodesOnlyMixin(BaseIVF):
         main, recent, _ = fitted.all_changes()
         count = recent.count + (0 if X is None else len(X))
         drops_rows = reclaim and main.is_worth_reclaiming
-        # Rows that were refused are judged again only once as many more have come.
-        if count >= 2 * fitted.history.n_refused or drops_rows:
+        # Rows that were refused are judged again once as many more have come, or enough to train.
+        refused, enough = fitted.history.n_refused, _RETRAINED_SHARE * main.count
+        if count >= 2 * refused or refused < enough <= count or drops_rows:
             try:
                 with unchanged_on_failure(self):
                     return super()._absorb(backend, X, dtype, reclaim=reclaim)
@@ -214,8 +216,12 @@ class CodesOnlyMixin(BaseIVF):
         layout = self._layout(self._count_lists(len(rows)), rows.shape[1])
         layout = layout._replace(parts=max(layout.parts, old.quantiser.space.parts))
         self._build_lists(backend, rows, old.metric, old.origin, None, layout, split, random_state)
-        self._held_out = slots = split.held_out()
-        parts = [part for part in (slots[slots < n_old], slots[slots >= n_old]) if len(part)]
+        self._held_out = split.held_out()
+        parts = [
+            first + Split(count, random_state).walk(min(count, _EXAMINED_ROWS))
+            for first, count in ((0, n_old), (n_old, n_new))
+            if count >= _FEWEST_EXAMINED_ROWS or first + count == len(rows)
+        ]
         first_level = dict([next(iter(self._levels().items()))])
         exams = [self._exam(rows, part, first_level) for part in parts]
         before = (history.code_recall or float(self.target_recall)) if n_old else 1.0

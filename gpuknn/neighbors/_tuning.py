@@ -16,7 +16,6 @@ from .. import _parameters as rules
 from .._algorithms.calibration import (
     MARGIN,
     USUAL,
-    Calibration,
     Knob,
     Schedule,
     Setting,
@@ -33,6 +32,9 @@ from .._memory_limit import holding
 from .._progress import Stage
 from .._validation import check_rows, reworded, storage_dtype, working_dtype
 from ._updates import IndexMixin
+
+_NEW_ROWS = 2
+"""The kind of query, in an exam, that is the first of the `stand_ins`."""
 
 
 def warn(message: str) -> None:
@@ -138,7 +140,7 @@ class TuningMixin(IndexMixin):
             asked = Questions(backend.to_numpy(gather(backend, queries, order, dtype)))
             try:
                 exam = self._exam(fitted.vectors, self._held_out, counts, asked)
-                schedule, recall, _ = self._calibration(exam, float(target))
+                schedule, recall = self._calibration(exam, float(target), is_asked=True)
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
             history = fitted.history._replace(
@@ -189,7 +191,7 @@ class TuningMixin(IndexMixin):
     def _calibrate(self, X: Any, history: History, slots: np.ndarray | None = None) -> None:
         """Calibrate as ``history`` asks, on some of the index's rows ``X`` or the held-out ones."""
         exam = self._exam(X, self._held_out if slots is None else slots, self._levels())
-        schedule, recall, _ = self._calibration(exam, history.target or float(self.target_recall))
+        schedule, recall = self._calibration(exam, history.target or float(self.target_recall))
         self._adopt(history.raised(schedule, self._fitted.n_slots), recall, history)
 
     def _adopt(self, schedule: Schedule, recall: float | None, history: History) -> None:
@@ -230,19 +232,25 @@ class TuningMixin(IndexMixin):
             questions = [asked, *questions[1:], questions[0]] if self._is_automatic() else [asked]
         return Exam(backend, X, (storage_dtype(X), dtype), fitted.metric, questions, counts)
 
-    def _calibration(self, exam: Exam, target: float, *, warns: bool = True) -> Calibration:
-        found = calibrate(exam.kinds, self._knobs, partial(exam.recalls, self._trial), target)
-        for k, setting in found.schedule.items():
+    def _calibration(
+        self, exam: Exam, target: float, *, is_asked: bool = False, warns: bool = True
+    ) -> tuple[Schedule, float]:
+        """Return the settings, and the recall to report: of real queries, if any ``is_asked``."""
+        measure = partial(exam.recalls, self._trial)
+        schedule, recalls, reached = calibrate(exam.kinds, self._knobs, measure, target)
+        for k, setting in schedule.items():
             if MARGIN in setting:
-                found.schedule[k] = self._completed(setting, exam.efforts(self._trial, k, setting))
-        if warns and not found.reached:
-            others = "" if found.recall < target else ", and fewer for queries unlike the rows"
+                schedule[k] = self._completed(setting, exam.efforts(self._trial, k, setting))
+        # Relatives make the rows easier than new ones, and stand-ins for those are a little harder.
+        recall = recalls[0] if is_asked else min(recalls[0], max(recalls[_NEW_ROWS], target))
+        if warns and not reached:
+            others = "" if recall < target else ", and fewer for queries unlike the rows"
             warn(
                 f"{type(self).__name__} cannot reach target_recall={target}: it finds "
-                f"{found.recall:.3f} of the {next(iter(exam.kinds))} nearest neighbours{others}. "
+                f"{recall:.3f} of the {next(iter(exam.kinds))} nearest neighbours{others}. "
                 f"{self._advice()}"
             )
-        return found
+        return schedule, recall
 
     def _advice(self) -> str:
         """Say what would raise a recall that calibration cannot."""

@@ -72,7 +72,7 @@ class CpuLists:
 
         lengths = np.bincount(codes.labels, np.sqrt(codes.norms), len(self.sizes))
         spreads = np.square(lengths / np.maximum(self.sizes, 1) / quantiser.gain)
-        self._prober = Prober(backend, quantiser, spreads)
+        self._prober = Prober(backend, quantiser, self.sizes, spreads)
 
     @property
     def nbytes(self) -> int:
@@ -300,12 +300,13 @@ class CpuLists:
 
 def _are_blurred(estimates: np.ndarray, distances: np.ndarray, k: int, blur: float) -> np.ndarray:
     """See `Lists.attempt`. A query that lacks candidates has NaN among its estimates."""
-    estimates = np.sort(estimates, axis=1)
-    unit = np.abs(estimates[:, -1:]).clip(min=np.finfo(distances.dtype).tiny)
-    estimates, true = ((each - each[:, :1]) / unit for each in (estimates, distances))
-    variance = true.var(axis=1)
-    noise, gap = variance - estimates.var(axis=1), estimates[:, -1] - estimates[:, k - 1]
-    return (4 * noise > variance) & (gap * gap < blur * blur * noise)
+    count = estimates.shape[1]
+    ranked = np.arange(len(estimates))[:, None], estimates.argsort(axis=1, kind="stable")
+    unit = np.abs(estimates[ranked][:, -1:]).clip(min=np.finfo(distances.dtype).tiny)
+    estimates, true = estimates[ranked] / unit, distances[ranked] / unit
+    some = np.arange(min(count, 32)) * count // min(count, 32)
+    noise, spread = ((each - each[:, :1])[:, some].std(axis=1) for each in (true - estimates, true))
+    return (2 * noise > spread) & (estimates[:, -1] - estimates[:, k - 1] < blur * noise)
 
 
 def _smallest(keys: np.ndarray, count: int) -> np.ndarray:

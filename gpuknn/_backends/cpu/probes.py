@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..protocol import Backend, Metric, Quantiser, fewest_to_anchor
+from ..protocol import FAIR_SHARE, Backend, Metric, Quantiser, fewest_to_anchor
 from .estimates import directions
 from .parallel import slices
 
@@ -39,9 +39,12 @@ class Probes(NamedTuple):
 
 
 class Prober:
-    """The centres of some lists, and the square of each one's mean residual among the points."""
+    """The centres of some lists, their sizes, and their squared mean residuals among the points."""
 
-    def __init__(self, backend: Backend, quantiser: Quantiser, spreads: np.ndarray) -> None:
+    def __init__(
+        self, backend: Backend, quantiser: Quantiser, sizes: np.ndarray, spreads: np.ndarray
+    ) -> None:
+        self._sizes, self._may_anchor = sizes, sizes >= fewest_to_anchor(sizes)
         self._backend, self._quantiser, self._spreads = backend, quantiser, spreads
         metric = quantiser.space.metric
         self._by_product = metric.name == "inner_product"
@@ -64,17 +67,18 @@ class Prober:
         Also returns how many each query wants. One that wants more than ``most`` gets none.
         """
         points = self._points(queries)
-        anchors = np.flatnonzero(sizes >= fewest_to_anchor(int(sizes.sum()), len(sizes)))
+        is_fair = sizes >= FAIR_SHARE * sizes.sum() / self._sizes.sum() * self._sizes
         parts = []
         for tile in slices(len(points), max(1, _TILE_DISTANCES // len(sizes))):
             gaps = self._gaps(points[tile])
             lines = np.arange(len(gaps))
-            anchor = anchors[gaps[:, anchors].argmin(axis=1)]
-            first = gaps[lines, anchor]
+            to_anchors = np.where(self._may_anchor & is_fair, gaps, np.inf)
+            anchor = to_anchors.argmin(axis=1)
+            first = to_anchors[lines, anchor]
             if self._by_product:
                 unit = np.linalg.norm(points[tile], axis=1)
             else:
-                unit = first + self._spreads[anchor]
+                unit = first + 2 * self._spreads[anchor]
             is_probed = (gaps <= (first + share * unit)[:, None]) & (sizes > 0)
             is_probed[lines[:, None], gaps.argpartition(n_probes - 1)[:, :n_probes]] = True
             counts = is_probed.sum(axis=1)

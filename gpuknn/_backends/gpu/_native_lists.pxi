@@ -88,7 +88,7 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
     void c_measure_spreads "gpuknn::measure_spreads"(
         Quantiser, InvertedLists, int, float*, Stream) except +
     void c_mask_spreads "gpuknn::mask_spreads"(
-        InvertedLists, int, const void*, int, const float*, float*, Stream) except +
+        InvertedLists, int, const void*, double, const float*, float*, Stream) except +
     size_t c_search_lists_bytes "gpuknn::search_lists_bytes"(Quantiser, Matrix, ListPlan)
     void c_search_lists "gpuknn::search_lists"(
         ListSearch, ListPlan, void*, Status*, Stream) except +
@@ -236,9 +236,9 @@ def measure_spreads(quantiser, lists, int fewest, uintptr_t spreads, uintptr_t s
         c_measure_spreads(c_quantiser, c_lists, fewest, <float*>spreads, address(stream))
 
 
-def mask_spreads(lists, int n_lists, uintptr_t mask, int fewest, uintptr_t spreads, uintptr_t out,
-                 uintptr_t stream):
+def mask_spreads(lists, int n_lists, uintptr_t mask, double share, uintptr_t spreads,
+                 uintptr_t out, uintptr_t stream):
     cdef InvertedLists c_lists = as_lists(lists)
     with nogil:
-        c_mask_spreads(c_lists, n_lists, address(mask), fewest, <float*>spreads, <float*>out,
+        c_mask_spreads(c_lists, n_lists, address(mask), share, <float*>spreads, <float*>out,
                        address(stream))

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..plan import ListPlan, ListScan, ListShape, Overrides, current_overrides, plan_lists
 from ..plan.tiles import ROW_TILE, ceil_div
-from ..protocol import Array, Attempt, Codes, Found, Margin, Metric, fewest_to_anchor
+from ..protocol import FAIR_SHARE, Array, Attempt, Codes, Found, Margin, Metric, fewest_to_anchor
 from .call import Call, check_count, check_numbers, workspace_budget
 from .notes import NO_MARGIN, Notes
 from .regions import Leftovers
@@ -78,7 +78,7 @@ class GpuLists:
         borrowed = len(call.held)
         self.sizes, self._ids, self._view = _arrange(call, quantiser, batches)
         self._spreads = call.allocate(quantiser.n_lists, np.float32)
-        fewest = fewest_to_anchor(int(self.sizes.sum()), quantiser.n_lists)
+        fewest = fewest_to_anchor(self.sizes)
         call.native.measure_spreads(quantiser, self._view, fewest, self._spreads, call.stream)
         self.nbytes = sum(array.nbytes for array in (self._ids, *call.held[borrowed:]))
         searcher = functools.partial(call.native.ListSearcher, quantiser, self._view)
@@ -168,10 +168,10 @@ class GpuLists:
             notes, mask, spreads = Notes(call, margin, len(queries)), 0, self._spreads
             if allowed is not None:
                 mask, n_lists = self._mask(call, allowed), self._shape.n_lists
-                fewest = fewest_to_anchor(allowed.count, n_lists)
+                share = FAIR_SHARE * allowed.count / self._shape.n_rows
                 spreads = call.allocate(n_lists, np.float32)
                 call.native.mask_spreads(
-                    self._view, n_lists, mask, fewest, self._spreads, spreads, call.stream
+                    self._view, n_lists, mask, share, self._spreads, spreads, call.stream
                 )
             job = _Job(answers, mask, 0, notes.view, spreads, blur)
             matrix = call.view(queries, self._metric)

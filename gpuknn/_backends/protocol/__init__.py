@@ -5,12 +5,13 @@ from .backend import Backend
 from .basics import Array, BadValueError, ExactIndex, HostRows, Metric, Precision
 from .clusters import Partition, Seeding, Step
 from .graphs import MOST_DEGREE, Compression, Graph, Walk
-from .lists import Coder, Codes, Lists, Quantiser, Space, fewest_to_anchor
+from .lists import FAIR_SHARE, Coder, Codes, Lists, Quantiser, Space, fewest_to_anchor
 from .margins import DECLINED, DOUBTFUL, SURE, Attempt, Margin
 
 __all__ = [
     "DECLINED",
     "DOUBTFUL",
+    "FAIR_SHARE",
     "MOST_DEGREE",
     "SURE",
     "Array",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -94,9 +95,13 @@ class Codes(NamedTuple):
     has ``(gain * scale)**2`` more, which puts it at distance 1. All 0 under inner product."""
 
 
-def fewest_to_anchor(n_allowed: int, n_lists: int) -> int:
-    """Return the allowed rows that a list needs for a margin to be measured from it."""
-    return max(1, n_allowed // (4 * n_lists))
+FAIR_SHARE = 0.95
+"""Of the share of all the rows that is allowed, the least that an anchor has of its own."""
+
+
+def fewest_to_anchor(sizes: np.ndarray) -> int:
+    """Return the rows that a list needs to be an anchor. One that has lost many is off-centre."""
+    return math.ceil(0.6 * np.quantile(sizes[sizes > 0], 0.75))
 
 
 class Lists(Protocol):
@@ -157,15 +162,16 @@ class Lists(Protocol):
     ) -> Attempt:
         """As `search`, and probe every other list within a margin that has an allowed row.
 
-        A query's anchor is the nearest list with `fewest_to_anchor` rows. Among the points, let a
-        be the squared distance to its centre, and r the mean length of its residuals, so that its
-        rows are about a + r**2 away. The margin reaches the centres within a + share * (a + r**2).
-        Under inner product, it reaches those that are at most ``share`` behind the anchor's in the
-        query's direction. A query with more than ``margin.most`` lists is declined.
+        A query's anchor is the nearest list that has `fewest_to_anchor` rows, and its `FAIR_SHARE`
+        of allowed ones. Among the points, let a be the squared distance to its centre, and r the
+        mean length of its residuals. The margin reaches the centres within a + share (a + 2 r^2),
+        and so is wide where the query is far from any centre, or the rows from theirs. Under inner
+        product, it reaches those that are at most ``share`` behind the anchor's in the query's
+        direction. A query with more than ``margin.most`` lists is declined.
 
-        The noise of a query's estimates is what its candidates' true distances vary more than they
-        do. An answer is doubtful if that is over a quarter of the variance, and the last estimate
-        is less than ``blur`` standard deviations of it behind the k-th.
+        The noise of a query's estimates is the standard deviation of their errors, over up to 32
+        evenly spaced candidates. An answer is doubtful if that is over half the standard deviation
+        of their true distances, and the last estimate is within ``blur`` times it of the k-th.
         """
 
 
