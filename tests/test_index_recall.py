@@ -76,7 +76,7 @@ def test_copies_do_not_flatter_the_estimate(data, name):
 @every_index
 def test_tune_on_queries_unlike_the_rows(rng, data, name):
     X, _ = data
-    sample, Q = 3 * rng.normal(size=(2, 800, X.shape[1])).astype(np.float32)
+    sample, Q = X[rng.integers(len(X), size=(2, 800, 2))].mean(axis=2)
     index = make(name, target_recall=0.7).fit(X)
     before = recall(index.kneighbors(Q)[1], Q, X)
     assert index.tune(sample, target_recall=0.98) is index

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state
 
-from .._algorithms.calibration import MARGIN, highest_target
+from .._algorithms.calibration import MARGIN, highest_target, margin_knob
 from .._algorithms.changes import Changes, Slots
 from .._algorithms.code_errors import CodeErrors, code_errors
 from .._algorithms.exam import Exam
@@ -23,8 +23,8 @@ from .._validation import unchanged_on_failure
 from ._ivf import BaseIVF
 from ._tuning import warn
 
-_AMPLE_MARGIN = {MARGIN: 1000}
-"""With this, nearly all the recall that is lost is lost by the codes."""
+_EVERY_LIST = {MARGIN: margin_knob(0).most}
+_EXHAUSTIVE_QUERIES = 2000
 _CODES_SHARE = 0.7
 """Of the recall that a target gives up. The rest is for the lists that are not probed."""
 _MOST_PROBE_RECALL = 0.997
@@ -81,7 +81,8 @@ class CodesOnlyMixin(BaseIVF):
 
         def highest(exam: Exam) -> float:
             k, kinds = next(iter(exam.kinds.items()))
-            recalls = exam.recalls(self._trial, k, _AMPLE_MARGIN, np.arange(len(kinds)))
+            kinds = kinds[:_EXHAUSTIVE_QUERIES]
+            recalls = exam.recalls(self._trial, k, _EVERY_LIST, np.arange(len(kinds)))
             # Errors are independent, and each loses recall in proportion to its size.
             return max(0.0, 1 - math.hypot(1 - before, 1 - highest_target(recalls, kinds)))
 
