@@ -86,7 +86,7 @@ def test_tune_on_queries_unlike_the_rows(rng, data, name):
     assert index.get_params() == make(name, target_recall=0.7).get_params()
     assert_same_bits(pickle.loads(pickle.dumps(index)).kneighbors(Q), index.kneighbors(Q))
 
-    assert 0.68 <= recall(index.tune(sample).kneighbors(Q)[1], Q, X) < 0.9
+    assert 0.68 <= recall(index.tune(sample).kneighbors(Q)[1], Q, X) < found - 0.01
 
 
 def test_coarse_codes_get_more_candidates(data):

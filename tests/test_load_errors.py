@@ -74,8 +74,8 @@ def test_a_truncated_file(files, path):
 
 def test_a_newer_file(files, path):
     parts = Parts(files / "cagra")
-    parts.header = {"format": 2}
-    assert_refused(parts.write(path), "format 2 by a newer gpuknn.*Upgrade")
+    parts.header = {"format": 3}
+    assert_refused(parts.write(path), "format 3 by a newer gpuknn.*Upgrade")
     for name, place in [("cagra", "_fitted.format"), ("kmeans", "_format")]:
         Parts(files / name).change(place, lambda _: 99).write(path)
         assert_refused(path, "format 99 from a newer gpuknn.*Upgrade")

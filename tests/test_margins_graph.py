@@ -36,7 +36,7 @@ def in_hand(scores, seen, k, least, share, allowed, unit=None):
     places = [place for place, row in enumerate(seen) if allowed[row]]
     if len(places) < k:
         return seen
-    first, kth = scores[seen[places[0]]], scores[seen[places[k - 1]]]
+    first, kth = scores[seen[places[min(max(k // 4, 2), k - 1)]]], scores[seen[places[k - 1]]]
     limit = (first + kth + share * (kth if unit is None else unit)) / 2
     return seen[: max(least, places[k - 1] + 1, (scores[seen] < limit).sum())]
 

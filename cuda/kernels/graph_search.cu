@@ -229,12 +229,12 @@ class Frontier {
 
   // Lowers the limit, and drops the rows past itopk_size that are no longer within it.
   __device__ void trim() {
-    const int k = job_.answers.k;
-    int first = 0, kth = k - 1;
+    const int k = job_.answers.k, anchor = min(max(k / 4, 2), k - 1);
+    int first = anchor, kth = k - 1;
     if (job_.allowed) {
       first = kth = size_;
       for_each_allowed(k, [&](int place, int i) {
-        if (place == 0) first = i;
+        if (place == anchor) first = i;
         if (place == k - 1) kth = i;
       });
       first = team_min(first), kth = team_min(kth);

@@ -18,7 +18,7 @@ from .._npy import read_npy_header
 from .._progress import Stage
 from .errors import CorruptedError, UnreadableError
 
-FORMAT = 1
+FORMAT = 2
 ARRAY_KINDS = "biufUSMm"
 """Of the dtypes whose values are plain bytes."""
 

@@ -54,7 +54,7 @@ from ._inputs import (
 )
 from ._weights import Weighing, check_weights
 
-_FORMAT = 1
+_FORMAT = 2
 _SEEDERS: dict[str, Seeder] = {"k-means++": plusplus_centres, "random": random_centres}
 
 

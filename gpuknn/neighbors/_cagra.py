@@ -72,7 +72,7 @@ class CAGRAIndex(GrowingIndex):
         is the first for few rows, and otherwise the last.
     itopk_size : int or "auto", default="auto"
         How many rows a query keeps in hand, and follows the edges of; below k, it means k.
-        ``"auto"`` has `fit` find the fewest that reach ``target_recall``, and grows with k.
+        ``"auto"`` gives each query as many as ``target_recall`` needs, or an exact search.
         Changing it needs no refit.
     search_width : int or "auto", default="auto"
         How many rows' edges a query follows at once. Changing it needs no refit.
@@ -84,7 +84,8 @@ class CAGRAIndex(GrowingIndex):
         quantiser with product codes of the residuals. ``"auto"`` is the smallest of ``"int8"``,
         ``"fp16"`` and None that keeps a sample's neighbours in order. Distances are true with any.
     target_recall : float, default=0.95
-        The share of the true neighbours that ``itopk_size="auto"`` finds.
+        The share of the true neighbours that ``itopk_size="auto"`` finds. Queries unlike the rows
+        get at most 0.02 less. Changing it needs no refit.
     mode : {"distance", "connectivity"}, default="distance"
         What an edge of the graph from `transform` holds.
     random_state : int, RandomState instance or None, default=None
@@ -111,9 +112,9 @@ class CAGRAIndex(GrowingIndex):
     compression_ : str or None
         The copy of the rows that a GPU walks.
     itopk_size_ : int
-        The rows that a query for ``n_neighbors`` keeps in hand.
+        The rows that a usual query for ``n_neighbors`` keeps in hand.
     recall_ : float or None
-        The recall that was last measured, by `fit`, `tune` or an update.
+        The recall that was measured for the present rows and parameters, if any.
     device_ : str
         ``"cpu"`` or ``"cuda:N"``.
     effective_metric_ : str

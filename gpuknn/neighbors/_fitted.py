@@ -21,7 +21,7 @@ from .._ownership import MappedFile
 
 Structure = TypeVar("Structure")
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 def fields_after_first(record: Space | Quantiser) -> dict[str, Any]:

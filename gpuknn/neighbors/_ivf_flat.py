@@ -25,10 +25,11 @@ class IVFFlatIndex(BaseIVF):
     n_lists : int or "auto", default="auto"
         How many lists the rows are divided among; by default, the square root of their number.
     n_probes : int or "auto", default="auto"
-        How many lists a query scans; more if those hold too few rows. ``"auto"`` has `fit` find the
-        fewest that reach ``target_recall``, and grows with k. Changing it needs no refit.
+        How many lists a query scans; more if those hold too few rows. ``"auto"`` gives each query
+        as many as ``target_recall`` needs, or an exact search. Changing it needs no refit.
     target_recall : float, default=0.95
-        The share of the true neighbours that the ``"auto"`` settings find.
+        The share of the true neighbours that ``n_probes="auto"`` finds. Queries unlike the rows get
+        at most 0.02 less. Changing it needs no refit.
     mode : {"distance", "connectivity"}, default="distance"
         What an edge of the graph from `transform` holds.
     random_state : int, RandomState instance or None, default=None
@@ -46,9 +47,9 @@ class IVFFlatIndex(BaseIVF):
     list_sizes_ : array of shape (`n_lists_`,)
         The number of live rows in each list.
     n_probes_ : int
-        The lists that a query for ``n_neighbors`` probes.
+        The lists that a usual query for ``n_neighbors`` probes.
     recall_ : float or None
-        The recall that was last measured, by `fit`, `tune` or an update.
+        The recall that was measured for the present rows and parameters, if any.
     device_ : str
         ``"cpu"`` or ``"cuda:N"``.
     effective_metric_ : str

@@ -42,11 +42,12 @@ class IVFPQIndex(CodesOnlyMixin):
     n_lists : int or "auto", default="auto"
         How many lists the rows are divided among; by default, the square root of their number.
     n_probes : int or "auto", default="auto"
-        How many lists a query scans; more if those hold too few rows. ``"auto"`` has `fit` find the
-        fewest that reach ``target_recall``, and grows with k. Changing it needs no refit.
+        How many lists a query scans; more if those hold too few rows. ``"auto"`` gives each query
+        as many as ``target_recall`` needs, or an exact search. Changing it needs no refit.
     pq_dim : int or "auto", default="auto"
         How many codes a row has. It need not divide the width. By default a code stands for two
         features, or for four if there are more than 128, or for one if there are fewer than 8.
+        With no stored vectors, it stands for fewer if ``target_recall`` needs that.
     pq_bits : int, default=8
         The bits of a code, from 4 to 8.
     refine_ratio : float, "auto" or None, default="auto"
@@ -58,7 +59,8 @@ class IVFPQIndex(CodesOnlyMixin):
         Where the copy of the rows that candidates are measured against is kept. With ``"host"`` or
         None, the rows need not fit on the GPU.
     target_recall : float, default=0.95
-        The share of the true neighbours that the ``"auto"`` settings find.
+        The share of the true neighbours that ``n_probes="auto"`` finds. Queries unlike the rows get
+        at most 0.02 less. Changing it needs no refit.
     mode : {"distance", "connectivity"}, default="distance"
         What an edge of the graph from `transform` holds.
     random_state : int, RandomState instance or None, default=None
@@ -76,7 +78,7 @@ class IVFPQIndex(CodesOnlyMixin):
     list_sizes_ : array of shape (`n_lists_`,)
         The number of live rows in each list.
     n_probes_ : int
-        The lists that a query for ``n_neighbors`` probes.
+        The lists that a usual query for ``n_neighbors`` probes.
     store_vectors_ : str or None
         Where the rows are kept: ``"host"`` too if they came from there and do not fit on the GPU.
     pq_dim_ : int
@@ -84,7 +86,7 @@ class IVFPQIndex(CodesOnlyMixin):
     refine_ratio_ : float or None
         The candidates for each neighbour in a query for ``n_neighbors``.
     recall_ : float or None
-        The recall that was last measured, by `fit`, `tune` or an update.
+        The recall that was measured for the present rows and parameters, if any.
     device_ : str
         ``"cpu"`` or ``"cuda:N"``.
     effective_metric_ : str

@@ -68,9 +68,10 @@ cdef class Walker:
     cdef Scorer scorer
     cdef Visited visited
     cdef size_t least, capacity, n_scored, k
-    cdef double share, unit, first, limit
+    cdef double share, unit, limit
     cdef const unsigned char* allowed
     cdef vector[Scored] nearest  # The best k allowed rows, in a heap with the worst on top.
+    cdef vector[Scored] leading  # Likewise, down to the anchor.
     cdef vector[Scored] best  # A heap with the worst on top.
     cdef vector[Scored] unfollowed  # Negated, so a heap with the best on top.
 
@@ -85,7 +86,8 @@ cdef class Walker:
         self.scorer.aim(query)
         self.best.clear()
         self.nearest.clear()
-        self.first = self.limit = INFINITY
+        self.leading.clear()
+        self.limit = INFINITY
         self.unfollowed.clear()
         self.visited.clear()
         self.n_scored = 0
@@ -134,19 +136,21 @@ cdef class Walker:
 
     cdef int lower_limit(self, Scored item) except -1 nogil:
         push(self.nearest, item)
-        self.first = min(self.first, item.first)
+        push(self.leading, item)
+        if self.leading.size() > min(max(self.k // 4, <size_t>2) + 1, self.k):
+            pop(self.leading)
         if self.nearest.size() > self.k:
             pop(self.nearest)
         if self.nearest.size() < self.k:
             return 0
-        cdef double kth = self.nearest.front().first, ratio
+        cdef double first = self.leading.front().first, kth = self.nearest.front().first, ratio
         if self.scorer.measure == EUCLIDEAN:
-            ratio = self.first / kth if kth > 0 else 1
+            ratio = first / kth if kth > 0 else 1
             self.limit = kth * sqrt((ratio * ratio + 1 + self.share) / 2)
         elif self.scorer.measure == COSINE:
-            self.limit = (self.first + kth + self.share * kth) / 2
+            self.limit = (first + kth + self.share * kth) / 2
         else:
-            self.limit = self.first / 2 + kth / 2 + self.share * self.unit / 2
+            self.limit = first / 2 + kth / 2 + self.share * self.unit / 2
         return 0
 
     cdef inline bint is_outgrown(self) noexcept nogil:
