@@ -185,3 +185,15 @@ def test_auto_compression_is_the_smallest_that_keeps_the_recall(rng, draw, expec
     index = fit(X, 16, itopk_size=100)
     assert index.compression_ == expected
     check_answer(index.kneighbors(Q), Q, X, 10)
+
+
+@pytest.mark.parametrize("noise", [0, 1e-3])
+@pytest.mark.parametrize("algo", ["brute_force", "nn_descent"])
+def test_relatives_do_not_use_up_a_rows_edges(rng, noise, algo):
+    X = dataset(rng, 500, 16, rank=10)[0].repeat(6, axis=0)
+    X += noise * rng.normal(size=X.shape).astype(np.float32)
+    index = make("CAGRAIndex", itopk_size=10, build_algo=algo, **degrees(24)).fit(X)
+    check_edges(index.graph_, index.entry_points_)
+    groups = np.sort(index.graph_ // 6)
+    assert (np.diff(groups) > 0).sum(axis=1).mean() > 12  # Whole groups would make that 4.
+    assert (groups == np.arange(len(X))[:, None] // 6).any(axis=1).all()

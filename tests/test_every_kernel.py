@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gpuknn
 from approximate import dataset, degrees
 from gpuknn import planning
-from gpuknn._backends.protocol import Metric, Walk
+from gpuknn._backends.protocol import Margin, Metric, Walk
 from gpuknn._devices import select_backend
 
 pytestmark = pytest.mark.gpu
@@ -220,6 +220,32 @@ def test_lists_grown_and_filtered(rng, forced):
     with planning.override(**forced):
         found = index.add(X[700:]).remove(np.arange(300)).kneighbors(Q, filter=allowed)[1]
     assert found.min() >= 300 and allowed[found].all()
+
+
+@pytest.mark.parametrize("forced", ["tables", "tiles"])
+def test_lists_within_a_margin(rng, forced):
+    """Some queries are deferred, and some declined."""
+    X, Q = dataset(rng, 900, 16, 12)
+    index = gpuknn.IVFFlatIndex(n_lists=8, n_probes=1, random_state=0, device="cuda").fit(X)
+    (backend, lists), allowed = index._fitted.placed(None), np.arange(len(X)) % 3 > 0
+    queries, margin = backend.asarray(Q, Q.dtype), Margin(0.4, 5, 1, counts=True)
+    with planning.override(lists=forced):
+        found = lists.attempt(queries, 5, 1, 13, margin, 0.4, backend.subset(allowed))
+    is_answered = found.efforts <= 5
+    assert is_answered.any() and allowed[found.indices.get()[is_answered]].all()
+
+
+@pytest.mark.parametrize("algo", ["single_cta", "multi_cta"])
+def test_walk_within_a_margin(rng, algo):
+    """The copies have the graph built in layers."""
+    X, Q = dataset(rng, 100, 21, 3)
+    index = gpuknn.CAGRAIndex(itopk_size=9, device="cuda", **degrees(9)).fit(X.repeat(4, axis=0))
+    (backend, graph), allowed = index._fitted.placed(None), np.arange(400) % 2 > 0
+    for subset in None, backend.subset(allowed):
+        walk, margin = Walk(5, 5, algo=algo), Margin(3.0, 120, 20, counts=True)
+        found = graph.attempt(backend.asarray(Q, Q.dtype), 5, walk, margin, None, subset)
+        assert found.efforts.min() > 5
+    assert allowed[found.indices.get()].all()
 
 
 def test_filtered_walk(rng):

@@ -235,6 +235,28 @@ def test_keep_neighbors(backend, rng, width):
 
 
 @small
+@pytest.mark.parametrize("width, n_kept", [(2, 1), (9, 4), (32, 5), (70, 33)])
+def test_splice(backend, rng, width, n_kept):
+    before, members = random_lines(rng, 150, width), rng.permutation(150)[:80]
+    lines, expected = random_lines(rng, 80, width), before.copy()
+    for row, line in zip(members, members[lines], strict=True):
+        expected[row] = list(dict.fromkeys([*before[row, :n_kept], *line]))[:width]
+    neighbors = backend.asarray(before, np.int32, copy=True)
+    backend.splice(neighbors, members, backend.asarray(lines, np.int32), n_kept)
+    assert_array_equal(backend.to_numpy(neighbors), expected, strict=True)
+
+
+@small
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_put_from_another_array(backend, rng, dtype):
+    expected, values = rng.integers(2**20, size=(2, 50, 7)).astype(dtype)
+    array, rows = backend.asarray(expected.copy(), dtype), rng.permutation(50)[:20]
+    backend.put(array, rows, backend.asarray(values[:20], dtype))
+    expected[rows] = values[:20]
+    assert_array_equal(backend.to_numpy(array), expected, strict=True)
+
+
+@small
 @pytest.mark.parametrize("width", [1, 3, 64, 70])
 @pytest.mark.parametrize("count", [1, 37, 90])
 def test_put_and_take(backend, rng, width, count):
