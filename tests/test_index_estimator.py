@@ -23,6 +23,7 @@ from approximate import (
     every_index,
     make,
 )
+from changing import quick_calibration as quick_calibration
 from gpuknn import CAGRAIndex, IVFFlatIndex, IVFPQIndex
 from oracle import assert_same_bits
 

@@ -7,6 +7,7 @@ import pytest
 
 import approximate
 from approximate import both_indexes, check_answer, dataset, degrees, effort, every_index, recall
+from changing import quick_calibration as quick_calibration
 from oracle import assert_same_bits
 
 # Reaching a target is silent.
@@ -57,7 +58,8 @@ def test_a_graphs_target_holds_on_held_out_queries(rng, target):
         ("CAGRAIndex", "inner_product"),
     ],
 )
-def test_target_holds_for_a_larger_k(data, name, metric):
+def test_target_holds_for_a_larger_k(data, name, metric, monkeypatch):
+    monkeypatch.undo()  # which has those k measured again
     X, Q = data
     index = make(name, 3, metric=metric).fit(X)
     for k, queries in [(3, Q), (20, Q[:400]), (150, Q[:200]), (1000, Q[:50])]:

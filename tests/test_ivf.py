@@ -14,6 +14,7 @@ from approximate import (
     every_type_offset_and_scale,
     make,
 )
+from changing import quick_calibration as quick_calibration
 from oracle import METRICS, assert_same_bits, check_neighbors
 
 small = pytest.mark.small

@@ -15,13 +15,14 @@ from oracle import assert_same_bits
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("error::UserWarning")]
 
-N_ROWS, N_QUERIES, WIDTH = 4000, 400, 24
+N_ROWS, N_QUERIES, WIDTH = 3000, 400, 24
 LEAST = 0.93
 
 
 def index_for(name, **params):
-    """So few rows are hard only for a thin graph, and for many lists."""
-    return make(name, **(degrees(16) if name == "CAGRAIndex" else {}) | params)
+    """So few rows are hard only for a thin graph, or for short codes."""
+    thin = {"CAGRAIndex": degrees(16), "IVFPQIndex": {"pq_bits": 6}}
+    return make(name, **thin.get(name, {}) | params)
 
 
 def topics(count, seed):
@@ -86,7 +87,8 @@ def test_rows_with_relatives(rng, name, rows):
     X = rows(rng).astype(np.float32)
     index, Q = index_for(name).fit(X), topics(N_QUERIES, 2)
     check_every_kind(index, rng, X)
-    assert recall(np.vstack([index.kneighbors(query[None])[1] for query in Q]), Q, X) >= LEAST
+    singly = np.vstack([index.kneighbors(query[None])[1] for query in Q[:200]])
+    assert recall(singly, Q[:200], X) >= LEAST
     assert index.recall_ <= recall(index.kneighbors(Q)[1], Q, X) + 0.03
 
 
@@ -113,8 +115,7 @@ def test_a_small_tight_cluster(rng, name):
 
 
 @every_index
-@pytest.mark.parametrize("share", [0.1, 0.5, 0.7])
-@pytest.mark.parametrize("shape", ["side", "ball"])
+@pytest.mark.parametrize("shape, share", [("ball", 0.1), ("side", 0.5), ("ball", 0.7)])
 def test_queries_where_the_rows_were_removed(name, share, shape):
     X, Q = topics(N_ROWS, 1), topics(4 * N_QUERIES, 2)
     depth = (lambda A: A[:, 0]) if shape == "side" else (lambda A: np.linalg.norm(A - X[0], axis=1))

@@ -51,11 +51,13 @@ class Knob(NamedTuple):
     """The factor within which its value is found."""
     for_kinds: tuple[int, ...] = ()
     """If any, it stays least until the other knobs have been set for all the other kinds."""
+    guess: int = 0
+    """Where the search for its value begins, if that is above ``least``."""
 
 
 def margin_knob(cost: float) -> Knob:
     """Return the knob `MARGIN`. At its end, any query is searched exhaustively."""
-    return Knob(20, 20 << 16, cost, resolution=1.02)
+    return Knob(20, 20 << 16, cost, resolution=1.02, guess=160)
 
 
 class Calibration(NamedTuple):
@@ -153,7 +155,7 @@ def _summary(recalls: np.ndarray, kinds: np.ndarray) -> _Recall:
     counts = np.bincount(kinds)
     mean = np.bincount(kinds, recalls) / counts
     error = np.sqrt(np.bincount(kinds, np.square(recalls - mean[kinds]))) / counts
-    assured = mean + np.maximum(_UNLIKE_SHORTFALL - _UNLIKE_STANDARD_ERRORS * error, 0)
+    assured = mean + _UNLIKE_SHORTFALL - _UNLIKE_STANDARD_ERRORS * error
     assured[0] = mean[0] + min(_SHORTFALL - _STANDARD_ERRORS * error[0], 0)
     return _Recall(mean.tolist(), assured, mean + _UNLIKE_SHORTFALL * (np.arange(len(mean)) > 0))
 
@@ -184,7 +186,7 @@ class _Trials:
 
     def cheapest(self, target: float) -> Setting:
         """Return a setting at which every kind reaches the target, or else nearly its best."""
-        setting = {name: knob.least for name, knob in self._knobs.items()}
+        setting = {name: max(knob.least, knob.guess) for name, knob in self._knobs.items()}
         goals = np.full(self._kinds.max() + 1, target)
         late = [name for name, knob in self._knobs.items() if knob.for_kinds]
         early = goals.copy()

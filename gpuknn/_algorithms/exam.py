@@ -72,12 +72,15 @@ class Exam:
             for size, each in zip(sizes, questions, strict=True)
         ]
         self._backend, self._own = backend, np.concatenate(own)[order]
-        self._is_hidden = np.array([each.hides_own for each in questions])[kinds[order]]
+        is_hidden = np.array([each.hides_own for each in questions])[kinds[order]]
+        has_own = self._own >= 0
+        # Where no row is hidden, one search with a spare place serves every kind.
+        self._has_spare = has_own & ~is_hidden | (has_own.any() and not is_hidden.any())
         queries = np.concatenate([each.queries for each in questions])
         self._queries = queries[order].astype(dtypes[1], copy=False)
         if (size := self._queries.nbytes) == share_of_limit(BATCH_SHARE, size):
             self._queries = backend.asarray(self._queries, dtypes[1])  # Else they stay on the host.
-        own_slots = self._own if (self._own >= 0).any() else None
+        own_slots = self._own if has_own.any() else None
         self._truths = find_truths(backend, X, dtypes[0], metric, self._queries, own_slots, ends)
         self.kinds = {k: kinds[order[:end]] for k, end in ends.items()}
         """For each k, the kind of each of its queries."""
@@ -85,8 +88,8 @@ class Exam:
     def recalls(self, trial: Trial, k: int, setting: Setting, places: np.ndarray) -> np.ndarray:
         """Return the recalls of the queries at these places."""
         recalls = np.empty(len(places))
-        finds_own = (self._own[places] >= 0) & ~self._is_hidden[places]
-        for part in (finds_own, ~finds_own):
+        has_spare = self._has_spare[places]
+        for part in (has_spare, ~has_spare):
             if part.any():
                 distances, indices, passed_on, _ = self._ask(trial, k, setting, places[part])
                 found = self._truths[k].at(places[part]).recalls(distances, indices)
@@ -101,8 +104,8 @@ class Exam:
         return efforts
 
     def _ask(self, trial: Trial, k: int, setting: Setting, places: np.ndarray) -> Answered:
-        """Either all these queries find their own rows, or none does."""
-        hides_own = self._own[places[0]] < 0 or self._is_hidden[places[0]]
+        """Either all these queries have a spare place for their own rows, or none has."""
+        hides_own = not self._has_spare[places[0]]
         width, dtype, parts = self._queries.shape[1], self._queries.dtype, []
         size = batch_size(len(places), query_bytes(width, dtype, k))
         for some in np.split(places, range(size, len(places), size)):

@@ -33,6 +33,8 @@ _LEAST_LOSS = 0.005
 _JUDGED_ROWS = 256
 _HARMLESS_RATIO = 1.3
 """Of the codes' errors for new rows to those for the old."""
+_CROWDING_POWER = 1 / 4
+"""More rows of the same kind are closer together, by up to about this power of the growth."""
 _RETRAINED_SHARE = 1 / 4
 """The new rows for each old one that are worth encoding the old ones a second time."""
 _RETRAINING_LOSS = 0.01
@@ -158,7 +160,9 @@ class CodesOnlyMixin(BaseIVF):
         self._check_search_parameters()
         history, random_state = self._counted_history(), check_random_state(self.random_state)
         if n_new:
-            if (judged := self._judged(backend, rows.last(n_new), history, random_state)) is None:
+            growth = len(rows) / self._fitted.n_slots
+            judged = self._judged(backend, rows.last(n_new), growth, history, random_state)
+            if judged is None:
                 return self._retrain(backend, rows, n_new, history, random_state)
             if judged.code_recall != history.code_recall:
                 self._tuned_for = None
@@ -181,6 +185,7 @@ class CodesOnlyMixin(BaseIVF):
         self,
         backend: Backend,
         new: JoinedRows,
+        growth: float,
         history: History,
         random_state: np.random.RandomState,
     ) -> History | None:
@@ -190,6 +195,7 @@ class CodesOnlyMixin(BaseIVF):
             rows = backend.to_numpy(gather(backend, fitted.source(), self._held_out, fitted.dtype))
             sample = stand_ins(backend, rows, fitted.metric, _JUDGED_ROWS)[0]
             usual = code_errors(backend, fitted.quantiser, fitted.lists, sample).means()
+        usual = usual[0], usual[1] * max(growth, 1) ** _CROWDING_POWER
         counts = {len(new), min(history.n_refused, len(new)) or len(new)}
         samples = (Split(count, random_state).walk(min(count, _JUDGED_ROWS)) for count in counts)
         measured = [self._errors(backend, new, slots, new) for slots in samples]

@@ -92,11 +92,11 @@ class Graph(Protocol):
     ) -> Attempt:
         """As `search`, and keep in hand every other row within a margin, up to ``margin.most``.
 
-        That is at least twice ``itopk_size``, or else the row count. Of the allowed rows so far, let
-        b be the squared distance to the k-th, and a that to the anchor, which has k // 4 before it
-        or, where k allows, at least 2. The margin reaches the rows within (a + b + share b) / 2. So
-        it holds few where the nearest stand out, and many where they do not. Under inner product a
-        and b are the distances themselves, and ``share`` is of the query's length times the unit
+        That is at least twice ``itopk_size``, or else the row count. Of the allowed rows so far,
+        let b be the squared distance to the k-th, and a that to the anchor, which has k // 4 before
+        it or, where k allows, at least 2. The margin reaches the rows within (a + b + share b) / 2.
+        So it holds few where the nearest stand out, and many where they do not. Under inner product
+        a and b are the distances themselves, and ``share`` is of the query's length times the unit
         of the `Space`.
 
         A walk whose margin holds ``margin.most`` rows may end early, and its answer is doubtful.
