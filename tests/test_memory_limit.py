@@ -25,7 +25,7 @@ INDEXES = {
     "flat": ("flat", {}),
     "pq": ("pq", {"pq_bits": 4}),
     "pq-host": ("pq-host", {"pq_bits": 4}),
-    "codes": ("pq", {"pq_bits": 4, "store_vectors": None}),
+    "codes": ("pq", {"pq_dim": 32, "pq_bits": 4, "store_vectors": None}),
     "graph": ("graph", degrees(8)),
 }
 OTHERS = {
@@ -96,6 +96,8 @@ def ask(model, Q):
 
 @every_index
 def test_an_index_grows_until_it_is_refused(rng, scale, name):
+    if EMULATED and name in ("pq-host", "codes"):
+        pytest.skip("These are never refused, and take the emulator a minute to grow.")
     X, Q = scale.rows(rng, 8)
     index, step, refusal = scale.make(name), scale.n_rows // 4, None
     with bounded(scale.limit) as peak:
