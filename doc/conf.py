@@ -15,7 +15,7 @@ release = gpuknn.__version__
 
 extensions = ["myst_parser", "numpydoc", "sphinx.ext.autodoc", "sphinx.ext.autosummary"]
 root_doc = "doc/index"
-include_patterns = ["README.md", "benchmarks/README.md", "doc/**"]
+include_patterns = ["README.md", "CHANGELOG.md", "benchmarks/README.md", "doc/**"]
 exclude_patterns = [".*", "build", "doc/_templates"]
 templates_path = [str(Path(__file__).with_name("_templates"))]  # autosummary needs it absolute
 

@@ -13,7 +13,7 @@ from .._backends.protocol import Backend, Metric
 from .dataset import unit_vectors
 
 _REGION_ROWS = 12
-_MEAN_SIZES = 2, 4, 16
+_MEAN_SIZES = 2, 4, 12, 32
 
 
 def distinct_places(rows: np.ndarray) -> np.ndarray:
@@ -27,8 +27,10 @@ def stand_ins(backend: Backend, rows: np.ndarray, metric: Metric, count: int) ->
     """Return ``count`` queries of each kind, from a sample of rows on the host. They are:
 
     1. new rows, drawn with the mean and the covariance of a row's region in the sample;
-    2. means of 2, 4 and 16 rows, which lie where rows are sparse or crowd towards their centre;
-    3. rows that have been moved as far as the rows spread, in any direction.
+    2. means of 2 to 32 rows, which lie where rows are sparse or crowd towards their centre;
+    3. rows that have been moved as far as the rows spread, in any direction;
+    4. under inner product, where a query is just a direction: rows less their mean, that mean
+       moved likewise, any direction at all, and the opposite of a row.
     """
     if metric.name == "cosine":
         rows = unit_vectors(rows).astype(rows.dtype)
@@ -53,6 +55,8 @@ def stand_ins(backend: Backend, rows: np.ndarray, metric: Metric, count: int) ->
 
     *few, many = map(means, _MEAN_SIZES)
     step = np.median(np.abs(rows[own] - many).mean(axis=1))
-    moved = rows[own] + step * (4 * random.random(many.shape, np.float32) - 2)
-    kinds = new, *few, many, moved
+    noise = step * (4 * random.random(many.shape, np.float32) - 2)
+    kinds = [new, *few, many, rows[own] + noise]
+    if metric.name == "inner_product":
+        kinds += [rows[own] - many, many + noise, noise, -rows[own]]
     return [np.nan_to_num(each, copy=False, posinf=largest, neginf=-largest) for each in kinds]

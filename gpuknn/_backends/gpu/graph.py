@@ -157,6 +157,8 @@ class GpuGraph:
             call.finish()
         else:
             plan, compiled = planned
+            if margin is not None:
+                notes = margin.share * plan.margin_factor, *notes[1:]
             own = 0 if hidden is None else self._runtime.pointer(hidden)
             job = own, 0 if allowed is None else allowed.chosen, answers, notes, compiled
             for first in range(0, matrix.size, plan.batch):

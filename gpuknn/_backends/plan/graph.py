@@ -71,6 +71,11 @@ class WalkPlan(NamedTuple):
     widening: int
     """A step follows one more row for every so many that a list has beyond ``itopk_size``."""
 
+    @property
+    def margin_factor(self) -> float:
+        """Each of several blocks sees fewer rows, and needs a wider margin for the same recall."""
+        return 1 + 0.05 * (self.blocks.bit_length() - 1)
+
 
 def plan_walk(
     search: GraphWalk, card: Card, overrides: Overrides, workspace: int
