@@ -41,6 +41,13 @@ def in_hand(scores, seen, k, least, share, allowed, unit=None):
     return seen[: max(least, places[k - 1] + 1, (scores[seen] < limit).sum())]
 
 
+def units_of(rng, X, Q, metric):
+    """What each query's margin is a share of, under inner product."""
+    space = make_compression(rng, X, None, metric).space
+    units = np.linalg.norm(Q, axis=1) * space.steps(Q) / space.scale
+    return units if metric == "inner_product" else [None] * len(Q)
+
+
 def walked(scores, edges, entry, *rule):
     held, followed = [entry], set()
     while waiting := [row for row in held if row not in followed]:
@@ -61,11 +68,9 @@ def test_walk_takes_the_plain_course(build, rng, metric, share_allowed):
     _, indices, verdicts, efforts = attempt(
         searcher, Q, 4, walk, margin, mask=None if mask.all() else mask
     )
-    scale = make_compression(rng, X, None, metric).space.scale
-    for query, scores, rows, effort in zip(
-        Q, distance_table(Q, X, metric), indices, efforts, strict=True
+    for unit, scores, rows, effort in zip(
+        units_of(rng, X, Q, metric), distance_table(Q, X, metric), indices, efforts, strict=True
     ):
-        unit = np.linalg.norm(query) / scale if metric == "inner_product" else None
         held = np.array(walked(scores, edges, 7, 4, 6, share, mask, unit))
         assert effort == len(held)
         assert_array_equal(rows, held[mask[held]][:4])
@@ -76,9 +81,8 @@ def test_walk_takes_the_plain_course(build, rng, metric, share_allowed):
 def test_every_copy_has_about_the_same_margin(build, rng, metric, kind):
     X, Q = rows_and_queries(rng, metric=metric, n_queries=8)
     share, everything = 0.8 if metric == "inner_product" else 2.0, np.ones(len(X), bool)
-    searcher, scale = build(X, kind, metric), make_compression(rng, X, None, metric).space.scale
+    searcher, units = build(X, kind, metric), units_of(rng, X, Q, metric)
     efforts = attempt(searcher, Q, 5, strict_walk(5), Margin(share, 400, 10))[3]
-    units = np.linalg.norm(Q, axis=1) / scale if metric == "inner_product" else [None] * len(Q)
     expected = [
         len(in_hand(scores, range(len(X)), 5, 5, share, everything, unit))
         for scores, unit in zip(distance_table(Q, X, metric), units, strict=True)

@@ -43,7 +43,8 @@ def lists_within(index, query, n_probes, share, mask):
     may_anchor = (whole >= fewest_to_anchor(whole)) & (sizes >= FAIR_SHARE * mask.mean() * whole)
     anchor = np.where(may_anchor, gaps, np.inf).argmin()
     length = np.linalg.norm(index._residuals[labels == anchor], axis=1).mean()
-    unit = np.linalg.norm(point) if by_product else gaps[anchor] + 2 * length**2
+    step = index.quantiser.space.steps(query[None])[0]
+    unit = step * np.linalg.norm(point) if by_product else gaps[anchor] + 2 * length**2
     probed = (gaps <= gaps[anchor] + share * unit) & (sizes > 0)
     probed[np.argsort(gaps)[:n_probes]] = True
     return probed
@@ -69,7 +70,7 @@ def check(index, Q, k, n_probes, margin, mask=None):
 @pytest.mark.parametrize("bits", [0, 8])
 def test_a_margin_reaches_its_lists(backend, rng, metric, bits):
     case = make_case(rng, SIZES, metric=metric, bits=bits)
-    share = 1.5 if metric == "inner_product" else 0.4
+    share = 0.6 if metric == "inner_product" else 0.4
     efforts = check(Index(backend, case), case.queries(rng, 8), 5, 2, Margin(share, 12, 4))
     assert len(set(efforts)) > 2
 

@@ -44,6 +44,7 @@ def unlike_queries(rng, X):
         "shifted": Q + rng.normal(size=WIDTH) + noise,
         "shrunk": Q / 2,
         "far": 10 * Q,
+        "opposite": -Q,
         "half blank": Q * (np.arange(WIDTH) % 2),
     }
     return {kind: queries.astype(np.float32) for kind, queries in kinds.items()}
@@ -75,7 +76,7 @@ def check_every_kind(index, rng, X, metric="euclidean"):
 @every_index
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
 def test_queries_unlike_the_rows(rng, name, metric):
-    X = topics(N_ROWS, 1)
+    X = topics(N_ROWS, 1) + np.float32(metric != "euclidean")  # as embeddings share a direction
     index = index_for(name, metric=metric).fit(X)
     check_every_kind(index, rng, X, metric)
     assert recall(index.kneighbors()[1], None, X, metric) >= LEAST

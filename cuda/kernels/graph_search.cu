@@ -352,7 +352,8 @@ __global__ __launch_bounds__(kMostThreads,
 
   Frontier frontier(job, plan, layout, hidden);
   if (frontier.may_grow() && threadIdx.x < kWarp) {
-    const Gauge gauge = measure.gauge(walker);
+    Gauge gauge = measure.gauge(walker);
+    if (gauge.kind == Gauge::product) gauge.base *= walker.scale.step;
     if (threadIdx.x == 0) frontier.gauge() = gauge;
   }
   frontier.visit(entry >= 0, entry, measure);

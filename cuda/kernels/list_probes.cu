@@ -11,7 +11,8 @@ constexpr int kMostThreads = 512;
 
 // The distance up to which a query's lists are within the margin: see Lists.attempt.
 template <class Distance>
-__device__ float limit_of(const ListSearch& job, const float* point, Distance distance) {
+__device__ float limit_of(const ListSearch& job, const ListWork& work, int query,
+                          Distance distance) {
   __shared__ Entry<float> firsts[kMostThreads / kWarp];
   const int lane = threadIdx.x % kWarp;
   Entry<float> anchor = Entry<float>::last();
@@ -30,9 +31,10 @@ __device__ float limit_of(const ListSearch& job, const float* point, Distance di
   if (anchor.row == INT_MAX) return kInfinity<float>;
   if (job.quantiser.space.metric != Metric::inner_product)
     return anchor.value + job.margin.share * (anchor.value + 2 * job.spreads[anchor.row]);
+  const float* const point = work.points + int64_t{query} * job.quantiser.space.columns;
   float square = 0;
   for (int i = lane; i < job.quantiser.space.columns; i += kWarp) square += point[i] * point[i];
-  return anchor.value + job.margin.share * sqrtf(team_sum(square));
+  return anchor.value + job.margin.share * work.scales[query].step * sqrtf(team_sum(square));
 }
 
 // One thread finds room for a query's pairs, or notes why it gets none.
@@ -80,7 +82,7 @@ __global__ __launch_bounds__(kMostThreads,
   };
   int mine = 0;
   if (job.margin.share > 0) {
-    limit = limit_of(job, work.points + int64_t{query} * quantiser.space.columns, distance);
+    limit = limit_of(job, work, query, distance);
     float reach = 0;
 #pragma unroll 4
     for (int list = threadIdx.x; list < n_lists; list += blockDim.x) {

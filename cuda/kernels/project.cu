@@ -21,7 +21,7 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
 
   // Under inner product a query is not centred, and its length changes no ranking.
   const bool centred = !scales || space.metric != Metric::inner_product;
-  double scale = space.scale, shift = 0;
+  double scale = space.scale, shift = 0, step = 1;
   if (!centred) {
     Real largest = std::numeric_limits<Real>::min();
     for (int i = lane; i < rows.width; i += lanes) {
@@ -29,9 +29,16 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
     }
     scale = ldexp(1.0, -ilogb(fmin(team_max(largest, lanes), kLargest<Real>)));
     shift = team_sum(shift, lanes);
+    double own = 0, mean = 0, product = 0;
+    for (int i = lane; i < rows.width; i += lanes) {
+      const double a = row[i] * scale, b = space.mean[i] * space.scale;
+      own += a * a, mean += b * b, product += a * b;
+    }
+    own = fmax(team_sum(own, lanes), 0x1p-1000), mean = team_sum(mean, lanes);
+    step += 2 * fmin(fmax(sqrt(mean) - team_sum(product, lanes) / sqrt(own), 0.0), 0x1p40);
   }
   if (index >= rows.count) return;
-  if (scales && lane == 0) scales[index] = {1 / scale, shift};
+  if (scales && lane == 0) scales[index] = {1 / scale, shift, static_cast<float>(step)};
 
   bool nan = false, infinity = false;
 #pragma unroll 4

@@ -10,13 +10,15 @@ def walk(
     itopk_size: int,
     search_width: int,
     out: np.ndarray,
-    margin: tuple[float, float, int, int] | None = None,
+    margin: tuple[float, int, int] | None = None,
     allowed: np.ndarray | None = None,
     sizes: np.ndarray | None = None,
+    units: np.ndarray | None = None,
 ) -> None:
     """Write the best rows of each float64 query's walk, then -1s. Row numbers are int32.
 
-    A ``margin`` is measured from the rows with a nonzero byte in ``allowed``, or from any.
+    A ``margin`` is a share, k and the most rows to keep. It is measured from the rows with a
+    nonzero byte in ``allowed``, or from any, and under inner product in each query's ``units``.
     ``sizes`` gets the number of rows that each walk ends with.
     """
 

@@ -204,14 +204,14 @@ def walk(
     margin=None,
     const unsigned char[::1] allowed=None,
     int[::1] sizes=None,
+    const double[::1] units=None,
 ):
-    """``margin`` is its share, its unit under inner product, k, and the most rows to keep."""
     cdef Walker walker = walker_for(vectors, metric, itopk_size, queries)
     cdef Py_ssize_t i, n_followed
     cdef size_t n_steps
     cdef int row
     if margin is not None:
-        walker.share, walker.unit, walker.k, walker.capacity = margin
+        walker.share, walker.k, walker.capacity = margin
         if not 1 <= walker.k <= walker.least <= walker.capacity:
             raise ValueError(f"The margin {margin} does not suit a walk of {itopk_size} rows.")
     if allowed is not None:
@@ -221,6 +221,8 @@ def walk(
     with nogil:
         for i in range(queries.shape[0]):
             walker.start(&queries[i, 0])
+            if units is not None:
+                walker.unit = units[i]
             if hidden is not None and hidden[i] != -1:
                 walker.hide(hidden[i])
             if entries.shape[0]:

@@ -290,8 +290,7 @@ class CpuBackend:
     ) -> CpuGraph:
         """Walk the vectors themselves, whatever the ``compression``."""
         entries = as_row_numbers(entries, len(vectors))
-        metric, unit = compression.space.metric, 1 / compression.space.scale
-        return CpuGraph(self, vectors, metric, unit, edges, entries, self.n_threads)
+        return CpuGraph(self, vectors, compression.space, edges, entries, self.n_threads)
 
     def _frame_rows(self, rows: np.ndarray, metric: Metric) -> FramedRows:
         framed = FramedRows(rows, metric, self.n_threads)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..protocol import DOUBTFUL, Attempt, Backend, Margin, Metric, Subset, Walk
+from ..protocol import DOUBTFUL, Attempt, Backend, Margin, Metric, Space, Subset, Walk
 from .answers import as_subset
 from .checks import check_finite
 from .distances import paired_distances
@@ -24,12 +24,14 @@ class CpuGraph:
 
     backend: Backend
     vectors: np.ndarray
-    metric: Metric
-    unit: float
-    """The length that is 1 in the compression's `Space`."""
+    space: Space
     edges: np.ndarray
     entries: np.ndarray
     n_threads: int | None
+
+    @property
+    def metric(self) -> Metric:
+        return self.space.metric
 
     @property
     def nbytes(self) -> int:
@@ -119,6 +121,7 @@ class CpuGraph:
     ) -> np.ndarray:
         """Return each query's candidates, and -1 for any that it lacks."""
         most = walk.itopk_size if margin is None else margin.most
+        has_units = margin is not None and self.metric.name == "inner_product"
         width = walk.n_candidates if mask is None else most
         rows = np.empty((len(queries), width), np.int32)
         native.walk(
@@ -131,9 +134,10 @@ class CpuGraph:
             walk.itopk_size,
             walk.search_width or 1,
             rows,
-            None if margin is None else (margin.share, self.unit, k, most),
+            None if margin is None else (margin.share, k, most),
             None if mask is None else mask.view(np.uint8),
             sizes,
+            self.space.steps(queries) / self.space.scale if has_units else None,
         )
         return rows if mask is None else _allowed_candidates(rows, mask, walk)
 

@@ -77,6 +77,7 @@ class Prober:
             first = to_anchors[lines, anchor]
             if self._by_product:
                 unit = np.linalg.norm(points[tile], axis=1)
+                unit *= self._quantiser.space.steps(queries[tile])
             else:
                 unit = first + 2 * self._spreads[anchor]
             is_probed = (gaps <= (first + share * unit)[:, None]) & (sizes > 0)

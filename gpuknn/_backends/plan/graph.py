@@ -110,7 +110,7 @@ def plan_walk(
     slots = _power_of_two_within(min(2 * edges, max(32 * threads, 16 * usual), (room - fixed) // 4))
 
     each = 4 * (graph.columns + graph.width * graph.rotated + graph.n_entries + 8)
-    each += 8 * blocks * (n_written + 1) + 2 * graph.columns + 48
+    each += 8 * blocks * (n_written + 1) + 2 * graph.columns + 56
     batch = even_batch(n_queries, workspace * 3 // 4 // each, 2 * QUERY_TILE)
     coarse = None
     if n_queries > _FEW_QUERIES:

@@ -157,7 +157,7 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
     if by_tiles:
         scan = scan._replace(n_probes=_room_for_probes(scan))
     n_pairs = scan.n_probes if by_tiles else scan.most_probes
-    lasting = 12 * n_pairs + 40 + spilled  # of a query's bytes, those that nothing overlays
+    lasting = 12 * n_pairs + 48 + spilled  # of a query's bytes, those that nothing overlays
     workspace -= 8192 + 16 * lists.n_lists
 
     route: TableScan | TileScan

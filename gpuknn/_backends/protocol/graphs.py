@@ -96,8 +96,8 @@ class Graph(Protocol):
         let b be the squared distance to the k-th, and a that to the anchor, which has k // 4 before
         it or, where k allows, at least 2. The margin reaches the rows within (a + b + share b) / 2.
         So it holds few where the nearest stand out, and many where they do not. Under inner product
-        a and b are the distances themselves, and ``share`` is of the query's length times the unit
-        of the `Space`.
+        a and b are the distances themselves, and ``share`` is of the query's length times its step
+        in the `Space`.
 
         A walk whose margin holds ``margin.most`` rows may end early, and its answer is doubtful.
         """

@@ -42,6 +42,17 @@ class Space(NamedTuple):
         """The width of a point: its parts, and zeros up to a multiple of 8."""
         return -(-self.parts * self.part_width // 8) * 8
 
+    @np.errstate(all="ignore")
+    def steps(self, queries: np.ndarray) -> np.ndarray:
+        """Return the length, among the points, that each query's margin under inner product is a
+        share of. It grows from 1 as a query turns away from the rows' mean, which makes it harder.
+        """
+        mean, queries = self.mean * self.scale, queries.astype(np.float64)
+        queries /= np.abs(queries).max(axis=1, keepdims=True)
+        along = np.nan_to_num((queries * mean).sum(axis=1) / np.linalg.norm(queries, axis=1))
+        steps: np.ndarray = 1 + 2 * (np.linalg.norm(mean) - along).clip(0, 2.0**40)
+        return steps
+
     def places(self) -> np.ndarray:
         """Return the column of each feature."""
         features = np.arange(len(self.mean))
@@ -166,8 +177,8 @@ class Lists(Protocol):
         of allowed ones. Among the points, let a be the squared distance to its centre, and r the
         mean length of its residuals. The margin reaches the centres within a + share (a + 2 r^2),
         and so is wide where the query is far from any centre, or the rows from theirs. Under inner
-        product, it reaches those that are at most ``share`` behind the anchor's in the query's
-        direction. A query with more than ``margin.most`` lists is declined.
+        product, it reaches those that are at most ``share`` of `Space.steps` behind the anchor's in
+        the query's direction. A query with more than ``margin.most`` lists is declined.
 
         The noise of a query's estimates is the standard deviation of their errors, over up to 32
         evenly spaced candidates. An answer is doubtful if that is over half the standard deviation
