@@ -61,8 +61,8 @@ def within_error(limit: float, variant: str | None = None) -> Grader:
     return fastest(lambda row: row["error"] <= limit and variant in (None, row["variant"]))
 
 
-def with_recall(least: float) -> Grader:
-    return fastest(lambda row: row["recall"] >= least)
+def with_recall(minimum: float) -> Grader:
+    return fastest(lambda row: row["recall"] >= minimum)
 
 
 def with_inertia(limit: float) -> Grader:

@@ -27,9 +27,9 @@ K = 10
 DEGREE = 64
 EFFORTS = (10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 TARGETS = (0.95, 0.99)
-MOST_QUERIES = 1000
+MAX_QUERIES = 1000
 REPEATS = 3
-MOST_RATIO = 5
+MAX_RATIO = 5
 
 Search = Callable[[np.ndarray], np.ndarray]
 
@@ -97,7 +97,7 @@ def main() -> int:
     for data in args.data:
         base, queries = workloads.load(data)
         base = base[: args.rows]
-        for size, curves in sweep(base, queries[:MOST_QUERIES]).items():
+        for size, curves in sweep(base, queries[:MAX_QUERIES]).items():
             for target in TARGETS:
                 ours, theirs = (at_recall(curve, target) or np.nan for curve in curves.values())
                 cells = {
@@ -111,7 +111,7 @@ def main() -> int:
                 }
                 print_row(cells, with_heading=not ratios)
                 ratios.append(ours / theirs)
-    return 0 if all(ratio <= MOST_RATIO for ratio in ratios) else 1
+    return 0 if all(ratio <= MAX_RATIO for ratio in ratios) else 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What a changed import gains: NumPy in and out, beside scikit-learn on the same machine.
 
-usage: drop_in.py [MOST_ROWS]
+usage: drop_in.py [MAX_ROWS]
 
 Each library has its defaults and every core. A figure is the best of up to five calls.
 """
@@ -55,8 +55,8 @@ def best_ms(call: Callable[[], None]) -> float:
     return 1000 * min(times)
 
 
-def main(most_rows: int) -> None:
-    sizes = [size for size in SIZES if size <= most_rows]
+def main(max_rows: int) -> None:
+    sizes = [size for size in SIZES if size <= max_rows]
     print("| gpuknn / scikit-learn, ms |", " | ".join(f"{size:,} rows" for size in sizes), "|")
     for width in 3, 128:
         X = make_rows(sizes[-1], width)

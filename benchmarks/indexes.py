@@ -24,11 +24,11 @@ class Peak(cupy.cuda.MemoryHook):
     """The most bytes that were in use at once."""
 
     def __init__(self) -> None:
-        self.now = self.most = 0
+        self.now = self.maximum = 0
 
     def malloc_postprocess(self, **call: Any) -> None:
         self.now += call["mem_size"]
-        self.most = max(self.most, self.now)
+        self.maximum = max(self.maximum, self.now)
 
     def free_postprocess(self, **call: Any) -> None:
         self.now -= call["mem_size"]
@@ -73,7 +73,7 @@ def memory() -> None:
     print(f"IVF-PQ with 64-byte codes and no vectors: {built.now / len(x):.1f} bytes a row in all")
     with Peak() as searched:
         answers = index.kneighbors(x)
-    workspace = searched.most - sum(part.nbytes for part in answers)
+    workspace = searched.maximum - sum(part.nbytes for part in answers)
     print(f"workspace of {len(x):,} queries: {workspace / MIB:.0f} MiB")
 
 

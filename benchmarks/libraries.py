@@ -203,11 +203,11 @@ class Cuvs:
         for dtype in ("float32", "float16"):
             data = x.astype(dtype, copy=False)
             search = functools.partial(brute_force.search, brute_force.build(data, **self.handle))
-            for least in (1, 65):  # above k=64 cuVS switches to a faster, unfused path
+            for minimum in (1, 65):  # above k=64 cuVS switches to a faster, unfused path
                 yield (
-                    f"{dtype} k>={least}",
+                    f"{dtype} k>={minimum}",
                     lambda q, k: self._search(
-                        search, "int64", q.astype(dtype, copy=False), max(k, least)
+                        search, "int64", q.astype(dtype, copy=False), max(k, minimum)
                     )[:, :k],
                 )
 

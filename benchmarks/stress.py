@@ -29,15 +29,21 @@ from measure import once
 
 K = 10
 SEARCHERS = ("NearestNeighbors", "IVFFlatIndex", "IVFPQIndex", "CAGRAIndex")
-KNOBS = {"IVFFlatIndex": "n_probes", "IVFPQIndex": "n_probes", "CAGRAIndex": "itopk_size"}
-MOST_GROWTH = 1.5
+EFFORT_PARAMETERS = {
+    "IVFFlatIndex": "n_probes",
+    "IVFPQIndex": "n_probes",
+    "CAGRAIndex": "itopk_size",
+}
+MAX_GROWTH = 1.5
 """Of time or memory, beyond that of the job."""
 
 
-def make(name: str, knob: int | str = "auto") -> Any:
+def make(name: str, tunable: int | str = "auto") -> Any:
     if name == "KMeans":
         return gpuknn.KMeans(64, init="random", n_init=1, max_iter=5, tol=0, random_state=0)
-    tuning = {KNOBS[name]: knob, "random_state": 0} if name in KNOBS else {}
+    tuning = (
+        {EFFORT_PARAMETERS[name]: tunable, "random_state": 0} if name in EFFORT_PARAMETERS else {}
+    )
     return getattr(gpuknn, name)(K, **tuning)
 
 
@@ -143,7 +149,7 @@ def queries() -> None:
             ms, found = once(partial(ask, index, array(Q)))
         share = recall(X, Q[::1000], found[::1000])
         line = f"{name}: a million queries in {ms:.0f} ms and {used.most / MIB:,.0f} MiB"
-        require(share >= (0.94 if name in KNOBS else 1), f"{line}, recall {share:.3f}")
+        require(share >= (0.94 if name in EFFORT_PARAMETERS else 1), f"{line}, recall {share:.3f}")
 
 
 def widths() -> None:
@@ -153,7 +159,7 @@ def widths() -> None:
             ms, index = once(partial(make(name).fit, array(X)))
             share = recall(X, Q, ask(index, array(Q)))
             line = f"width {width}, {name}: fit {ms:.0f} ms, recall {share:.3f}"
-            require(share >= (0.93 if name in KNOBS else 1), line)
+            require(share >= (0.93 if name in EFFORT_PARAMETERS else 1), line)
         model = make("KMeans").fit(array(X))
         centres, labels = map(torch.from_dlpack, (model.cluster_centers_, model.labels_))
         gaps = torch.cdist(X.double(), centres.double())
@@ -169,12 +175,12 @@ def scaling() -> None:
         def cost(count: int, name: str = name) -> tuple[float, int]:
             with Peak() as used:
                 ms = once(lambda: ask(make(name, 32).fit(X[:count]), Q))[0]
-            return ms, used.most
+            return ms, used.maximum
 
         cost(len(X))  # This fills the memory pool.
         time, memory = np.divide(cost(len(X)), min(cost(len(X) // 10) for _ in range(2)))
         line = f"{name}: {time:.1f} times the time, {memory:.1f} times the memory"
-        require(max(time, memory) <= 10 * MOST_GROWTH, line)
+        require(max(time, memory) <= 10 * MAX_GROWTH, line)
 
 
 def main(names: list[str]) -> int:

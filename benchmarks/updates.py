@@ -30,7 +30,7 @@ N_JUDGED = 2000
 N_SINGLE = w.scaled(200, floor=10)
 
 # Each index, and an explicit knob, with which `fit` only builds.
-KNOBS: dict[Any, dict[str, int]] = {
+EFFORT_PARAMETERS: dict[Any, dict[str, int]] = {
     gpuknn.NearestNeighbors: {},
     gpuknn.IVFFlatIndex: {"n_probes": 32},
     gpuknn.IVFPQIndex: {"n_probes": 32},
@@ -38,8 +38,8 @@ KNOBS: dict[Any, dict[str, int]] = {
 }
 
 
-def make(kind: Any, **knobs: int) -> Any:
-    return kind(K, random_state=0, **knobs) if KNOBS[kind] else kind(K)
+def make(kind: Any, **tunables: int) -> Any:
+    return kind(K, random_state=0, **tunables) if EFFORT_PARAMETERS[kind] else kind(K)
 
 
 @cache
@@ -84,9 +84,9 @@ def add() -> None:
     """The last quarter of the rows comes 1% at a time, so that some calls also take a tail in."""
     base = w.load(DATA)[0]
     step = len(base) // 100
-    for kind, knobs in KNOBS.items():
-        build_ms = timed(partial(make(kind, **knobs).fit, array(base)))[0]
-        index = make(kind, **knobs).fit(array(base[: -25 * step]))
+    for kind, tunables in EFFORT_PARAMETERS.items():
+        build_ms = timed(partial(make(kind, **tunables).fit, array(base)))[0]
+        index = make(kind, **tunables).fit(array(base[: -25 * step]))
         parts = [array(part) for part in base[-25 * step :].split(step)]
         for grown in copy.copy(index), index:  # The first run fills the memory pool.
             times = [once(partial(grown.add, part))[0] for part in parts]
@@ -95,7 +95,7 @@ def add() -> None:
             f"{kind.__name__}: build {build_ms:.1f} ms; add {step:,} rows: first, mean, longest",
             ", ".join(f"{ms:.2f} ms ({ms / build_ms:.1%})" for ms in shares),
         )
-        index, new = make(kind, **knobs).fit(array(base[: -4 * step])), base[-4 * step :]
+        index, new = make(kind, **tunables).fit(array(base[: -4 * step])), base[-4 * step :]
         times = [once(partial(index.add, array(part)))[0] for part in new.split(10)]
         print(
             f"  in {len(times):,} calls: {sum(times):.1f} ms in all, "
@@ -108,12 +108,12 @@ def double() -> None:
     """Half the rows are fitted, and the others added in 20 parts."""
     base, queries = w.load(DATA)
     first, second = base.tensor_split(2)
-    for kind, explicit in list(KNOBS.items())[1:]:
-        for knobs in ({}, explicit):
-            grown = make(kind, **knobs).fit(array(first))
+    for kind, explicit in list(EFFORT_PARAMETERS.items())[1:]:
+        for tunables in ({}, explicit):
+            grown = make(kind, **tunables).fit(array(first))
             ms = sum(once(partial(grown.add, array(part)))[0] for part in second.tensor_split(20))
-            fresh = make(kind, **knobs).fit(array(base)) if knobs else fitted(kind)
-            print(f"{kind.__name__} {knobs or 'auto'}: doubled in {ms:.0f} ms")
+            fresh = make(kind, **tunables).fit(array(base)) if tunables else fitted(kind)
+            print(f"{kind.__name__} {tunables or 'auto'}: doubled in {ms:.0f} ms")
             for name, index in (("grown", grown), ("fresh", fresh)):
                 ms, (_, found) = timed(partial(index.kneighbors, array(queries)), budget_ms=20)
                 print(f"  {name}: recall {recall(found, truth(DATA, K)):.4f} in {ms:.2f} ms")
@@ -126,7 +126,7 @@ def remove() -> None:
         gone = order[: max(1, round(share * len(order)))]
         alive = torch.ones_like(order, dtype=torch.bool).index_fill(0, gone, False)
         kth = kth_among(alive)
-        for kind in KNOBS:
+        for kind in EFFORT_PARAMETERS:
             ms = update_ms(fitted(kind), "remove", gone)
             index = copy.copy(fitted(kind)).remove(array(gone))
             print(
@@ -149,14 +149,17 @@ def masks() -> Iterator[tuple[str, Tensor]]:
 
 
 def filters() -> None:
-    lines = {kind: [f"no filter: {search_line(fitted(kind), truth(DATA, K))}"] for kind in KNOBS}
+    lines = {
+        kind: [f"no filter: {search_line(fitted(kind), truth(DATA, K))}"]
+        for kind in EFFORT_PARAMETERS
+    }
     for name, mask in masks():
         kth = kth_among(mask)
-        for kind in KNOBS:
+        for kind in EFFORT_PARAMETERS:
             lines[kind].append(
                 f"{name}: {search_line(fitted(kind), kth, mask, filter=array(mask))}"
             )
-    for kind in KNOBS:
+    for kind in EFFORT_PARAMETERS:
         print(kind.__name__, *lines[kind], sep="\n  ")
 
 

@@ -46,11 +46,11 @@ void write_copy(WalkedCopy copy, Matrix rows, const float* points, Codes codes, 
 
 // ---- Search (kernels/graph_search.cu) -----------------------------------------------------------
 
-struct WalkPlan {
+struct BeamPlan {
   int itopk_size, n_candidates, search_width;
-  int capacity;              // of a list; above itopk_size only with a margin
-  int most_width, widening;  // a step follows one more row for every `widening` in a grown list
-  int fewest_allowed;
+  int capacity;             // of a list; above itopk_size only with a margin
+  int max_width, widening;  // a step follows one more row for every `widening` in a grown list
+  int min_allowed;
   int blocks, threads;  // for each query
   int visited_bits;
   int finish_threads;
@@ -70,7 +70,7 @@ struct GraphSearch {
 };
 
 // A query that reaches too few allowed rows gets kUnanswered.
-size_t search_graph_bytes(GraphSearch job, WalkPlan plan);
-void search_graph(GraphSearch job, WalkPlan plan, void* workspace, Status* status, Stream stream);
+size_t search_graph_bytes(GraphSearch job, BeamPlan plan);
+void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* status, Stream stream);
 
 }  // namespace gpuknn

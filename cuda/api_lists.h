@@ -118,8 +118,8 @@ struct FoldedSelect {
 };
 
 struct ListPlan {
-  int least_probes, most_probes;  // of a query; they differ only with a margin
-  int n_probes;                   // that there are blocks or room for, on average
+  int min_probes, max_probes;  // of a query; they differ only with a margin
+  int n_probes;                // that there are blocks or room for, on average
   int n_candidates;
   int capacity;  // of a query's list of the rows within its threshold
   FoldedSelect probe, threshold, finish;
@@ -128,13 +128,13 @@ struct ListPlan {
 
   // By tables:
   int block_tiles, pieces;  // the tiles that a block takes, and the most blocks for a list
-  int most_tiles;           // that one query probes
+  int max_tiles;            // that one query probes
 
   // By tiles:
 
   int sample_tiles;   // of each list
   bool keeps_sample;  // its scores, in place of computing them again
-  int most_items;
+  int max_items;
   int code_stages;
   bool books_resident;
   TilePlan tiles;
@@ -147,7 +147,7 @@ struct ListSearch {
   Matrix queries;
   Answers answers;
   const void* mask;  // if any, the rows that may be found: see mask_tiles
-  int fewest_allowed;
+  int min_allowed;
   Margin margin;
   const float* spreads;  // with a margin
   float blur;            // see Lists.attempt; with 0, no answer is doubtful

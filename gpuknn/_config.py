@@ -13,13 +13,13 @@ import sklearn
 from ._backends.protocol import Precision
 from ._parameters import DEVICE, NONE, PRECISION, check_parameter, instance_of, int_from
 
-LEAST_MEMORY_LIMIT = 1 << 20
+MIN_MEMORY_LIMIT = 1 << 20
 
 _KEEP: Any = object()
 _RULES = {
     "device": (DEVICE,),
     "precision": (PRECISION,),
-    "memory_limit": (int_from(LEAST_MEMORY_LIMIT), NONE),
+    "memory_limit": (int_from(MIN_MEMORY_LIMIT), NONE),
     "progress": (instance_of(bool),),
 }
 _DEFAULTS = {"device": "auto", "precision": "exact", "memory_limit": None, "progress": True}

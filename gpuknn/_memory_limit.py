@@ -28,7 +28,7 @@ RESIDENT_SHARE = 3 / 4
 
 _BLOCK = 512
 """CuPy's pool rounds each allocation up to this."""
-_LEAST_PLANNED = 64 << 10
+_MIN_PLANNED = 64 << 10
 _UNCHANGED = nullcontext()
 
 
@@ -96,11 +96,11 @@ def spent_bytes() -> int:
     return _thread.account.total + _thread.uncharged
 
 
-def share_of_limit(share: float, most: int) -> int:
-    """Return ``most`` bytes, or a share of what is left of the limit if that is fewer."""
+def share_of_limit(share: float, maximum: int) -> int:
+    """Return ``maximum`` bytes, or a share of what is left of the limit if that is fewer."""
     if (limit := get_setting("memory_limit")) is None:
-        return most
-    return min(most, int(max(limit - spent_bytes(), _LEAST_PLANNED) * share))
+        return maximum
+    return min(maximum, int(max(limit - spent_bytes(), _MIN_PLANNED) * share))
 
 
 def room_for(free_bytes: int) -> int:

@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-_MOST_HEADER_BYTES = 16384  # NumPy itself refuses headers over 10,000 bytes.
+_MAX_HEADER_BYTES = 16384  # NumPy itself refuses headers over 10,000 bytes.
 _READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 # Version 3 differs only in how the names of a record's fields are encoded.
 _READERS[3, 0] = npy.read_array_header_2_0
@@ -32,7 +32,7 @@ class NpyHeader(NamedTuple):
 
 def read_npy_header(file: IO[bytes]) -> NpyHeader:
     """Read from the start of a file, perhaps past the header. A ValueError gives the cause."""
-    head = io.BytesIO(file.read(_MOST_HEADER_BYTES))
+    head = io.BytesIO(file.read(_MAX_HEADER_BYTES))
     if not head.getvalue().startswith(npy.MAGIC_PREFIX):
         raise ValueError("it does not begin as a .npy file does")
     try:

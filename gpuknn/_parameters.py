@@ -32,19 +32,19 @@ def one_of(options: Iterable[str]) -> Rule:
     return Rule(f"a str among {{{listed}}}", lambda v: isinstance(v, str) and v in names)
 
 
-def int_from(least: int) -> Rule:
-    description = f"an int in the range [{least}, inf)"
-    return Rule(description, lambda v: isinstance(v, INTEGERS) and int(v) >= least)
+def int_from(minimum: int) -> Rule:
+    description = f"an int in the range [{minimum}, inf)"
+    return Rule(description, lambda v: isinstance(v, INTEGERS) and int(v) >= minimum)
 
 
-def int_between(least: int, most: int) -> Rule:
-    description = f"an int in the range [{least}, {most}]"
-    return Rule(description, lambda v: isinstance(v, INTEGERS) and least <= int(v) <= most)
+def int_between(minimum: int, maximum: int) -> Rule:
+    description = f"an int in the range [{minimum}, {maximum}]"
+    return Rule(description, lambda v: isinstance(v, INTEGERS) and minimum <= int(v) <= maximum)
 
 
-def float_from(least: float) -> Rule:
-    description = f"a float in the range [{least}, inf)"
-    return Rule(description, lambda v: isinstance(v, _REALS) and least <= float(v) < math.inf)
+def float_from(minimum: float) -> Rule:
+    description = f"a float in the range [{minimum}, inf)"
+    return Rule(description, lambda v: isinstance(v, _REALS) and minimum <= float(v) < math.inf)
 
 
 def instance_of(kind: type) -> Rule:

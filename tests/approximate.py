@@ -73,17 +73,17 @@ def check_rows(result, Q, X, k):
     assert Q is not None or (indices != np.arange(len(X))[:, None]).all(), "own neighbour"
 
 
-def check_answer(result, Q, X, k, metric="euclidean", least_recall=0.9):
+def check_answer(result, Q, X, k, metric="euclidean", min_recall=0.9):
     """Hold the recall, the rows and their true distances together, and return the recall."""
     check_rows(result, Q, X, k)
     for query, distances, rows in zip(X if Q is None else Q, *result, strict=True):
         check_neighbors((distances[None], np.arange(k)[None]), query[None], X[rows], k, metric)
     found = recall(result[1], Q, X, metric)
-    assert found >= least_recall, f"recall {found:.3f}"
+    assert found >= min_recall, f"recall {found:.3f}"
     return found
 
 
-def check_estimates(result, Q, X, k, metric="euclidean", least_recall=0.7):
+def check_estimates(result, Q, X, k, metric="euclidean", min_recall=0.7):
     """The same for distances that are within a tenth on average. Return that relative error."""
     check_rows(result, Q, X, k)
     full = all_distances(X if Q is None else Q, X, metric)
@@ -92,5 +92,5 @@ def check_estimates(result, Q, X, k, metric="euclidean", least_recall=0.7):
     assert error < 0.1
     assert metric == "inner_product" or result[0].min() >= 0
     found = recall(result[1], Q, X, metric)
-    assert found >= least_recall, f"recall {found:.3f}"
+    assert found >= min_recall, f"recall {found:.3f}"
     return error

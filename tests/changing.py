@@ -25,7 +25,7 @@ approximate_kinds = pytest.mark.parametrize("kind", ["flat", "pq", "graph"])
 @pytest.fixture(autouse=True)
 def quick_calibration(monkeypatch):
     """Updates calibrate often, and nearly all that time would go on k = 100 and k = 1,000."""
-    monkeypatch.setattr(calibration, "_MOST_EXTRA_K", 10)
+    monkeypatch.setattr(calibration, "_MAX_EXTRA_K", 10)
 
 
 def index_of(kind, n_neighbors=10, **params):
@@ -37,8 +37,8 @@ def index_of(kind, n_neighbors=10, **params):
 
 def uncalibrated(kind, n_neighbors=10, **params):
     """With a knob that is ample for a thousand rows."""
-    knob = {} if kind == "exact" else effort(KINDS[kind][0], 12, 32)
-    return index_of(kind, n_neighbors, **knob | params)
+    tunable = {} if kind == "exact" else effort(KINDS[kind][0], 12, 32)
+    return index_of(kind, n_neighbors, **tunable | params)
 
 
 def codes_only(**params):
@@ -105,8 +105,8 @@ class Model:
         kth = np.partition(full, k - 1, axis=1)[:, k - 1, None]
         return (true <= kth + 1e-6 * (1 + np.abs(kth)))[is_row].mean()
 
-    def check(self, Q, k=10, mask=None, least=0.9):
+    def check(self, Q, k=10, mask=None, minimum=0.9):
         """As `recall`, which must be perfect for exact search."""
         found = self.recall(Q, k, mask)
-        least = 1 if isinstance(self.index, gpuknn.NearestNeighbors) else least
-        assert found >= least, f"recall {found:.3f}, not {least:.3f}"
+        minimum = 1 if isinstance(self.index, gpuknn.NearestNeighbors) else minimum
+        assert found >= minimum, f"recall {found:.3f}, not {minimum:.3f}"

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.spatial.distance import cdist
 
-from gpuknn._backends.protocol import Compression, Metric, Quantiser, Space, Walk
+from gpuknn._backends.protocol import Beam, Compression, Metric, Quantiser, Space
 from list_model import features, points, power_of_two
 from oracle import METRICS, assert_same_bits, distance_dtype
 
@@ -165,9 +165,9 @@ def make_compression(rng, X, kind, metric, rotate=False, parts=None, bits=8):
     return Compression(kind, space, quantiser=Quantiser(space, centres, gain, codebooks))
 
 
-def strict_walk(itopk_size, n_candidates=None, search_width=None, algo="single_cta"):
+def strict_beam(itopk_size, n_candidates=None, search_width=None, algo="single_cta"):
     """A walk with no exact search to hide its faults."""
-    return Walk(itopk_size, n_candidates or itopk_size, search_width, algo, falls_back=False)
+    return Beam(itopk_size, n_candidates or itopk_size, search_width, algo, falls_back=False)
 
 
 class Searcher:
@@ -194,11 +194,11 @@ class Searcher:
         self.graph = backend.graph(vectors, self.edges, np.asarray(entries), compression)
         self._index = backend.prepare(vectors, compression.space.metric)
 
-    def search(self, Q, k, walk, hidden=None):
+    def search(self, Q, k, beam, hidden=None):
         backend = self.backend
         if hidden is not None:
             hidden = backend.asarray(np.reshape(hidden, (-1, 1)), np.int32).reshape(-1)
-        answer = self.graph.search(backend.asarray(Q, Q.dtype), k, walk, hidden)
+        answer = self.graph.search(backend.asarray(Q, Q.dtype), k, beam, hidden)
         return tuple(map(backend.to_numpy, answer))
 
     def exact(self, Q, hidden=None):
@@ -209,9 +209,9 @@ class Searcher:
         keep = indices != np.reshape(-1 if hidden is None else hidden, (-1, 1))
         return distances[keep].reshape(len(Q), -1), indices[keep].reshape(len(Q), -1)
 
-    def recall(self, Q, k, walk, hidden=None):
+    def recall(self, Q, k, beam, hidden=None):
         """Search, assert that the answer is well formed, and return its recall. Ties count."""
-        distances, indices = self.search(Q, k, walk, hidden)
+        distances, indices = self.search(Q, k, beam, hidden)
         assert distances.shape == indices.shape == (len(Q), k)
         assert (distances.dtype, indices.dtype) == (distance_dtype(Q), np.int64)
         assert indices.min() >= 0 and indices.max() < len(self.X), "row number out of range"
@@ -225,6 +225,6 @@ class Searcher:
         assert_array_equal(distances, np.take_along_axis(table, indices, axis=1))
         return np.mean(distances <= ordered[:, k - 1, None])
 
-    def check_exact(self, Q, k, walk, hidden=None):
+    def check_exact(self, Q, k, beam, hidden=None):
         distances, indices = self.exact(Q, hidden)
-        assert_same_bits(self.search(Q, k, walk, hidden), (distances[:, :k], indices[:, :k]))
+        assert_same_bits(self.search(Q, k, beam, hidden), (distances[:, :k], indices[:, :k]))

@@ -137,17 +137,15 @@ class Index:
         self.codes = to_host(backend, case.quantiser, codes)
         self._residuals = decoded(case.quantiser, case.X, self.codes) / case.quantiser.gain
 
-    def search(self, Q, k, n_probes, n_candidates, mask=None, fewest_allowed=0):
-        filtering = () if mask is None else (self.backend.subset(mask), fewest_allowed)
+    def search(self, Q, k, n_probes, n_candidates, mask=None, min_allowed=0):
+        filtering = () if mask is None else (self.backend.subset(mask), min_allowed)
         queries = self.backend.asarray(Q, Q.dtype)
         result = self.lists.search(queries, k, n_probes, n_candidates, *filtering)
         return tuple(map(self.backend.to_numpy, result))
 
-    def check(self, Q, k, n_probes, n_candidates, mask=None, fewest_allowed=0):
+    def check(self, Q, k, n_probes, n_candidates, mask=None, min_allowed=0):
         """Search, assert that the answer is one that `Lists.search` allows, and return it."""
-        distances, indices = result = self.search(
-            Q, k, n_probes, n_candidates, mask, fewest_allowed
-        )
+        distances, indices = result = self.search(Q, k, n_probes, n_candidates, mask, min_allowed)
         mask = np.ones(len(self.X), bool) if mask is None else mask
         assert distances.shape == indices.shape == (len(Q), k)
         assert (distances.dtype, indices.dtype) == (distance_dtype(Q), np.int64)
@@ -157,15 +155,15 @@ class Index:
         assert mask[indices].all(), "a row is not allowed"
         for i, (query, found, rows) in enumerate(zip(Q[:, None], *result, strict=True)):
             try:
-                self._check_query(query, found, rows, n_probes, n_candidates, mask, fewest_allowed)
+                self._check_query(query, found, rows, n_probes, n_candidates, mask, min_allowed)
             except AssertionError as error:
                 error.add_note(f"query {i}: rows {rows} of lists {self.codes.labels[rows]}")
                 raise
         return result
 
-    def _check_query(self, query, found, rows, n_probes, n_candidates, mask, fewest_allowed):
+    def _check_query(self, query, found, rows, n_probes, n_candidates, mask, min_allowed):
         k = len(rows)
-        probed = self._probed(query, n_probes, mask, min(max(k, fewest_allowed), mask.sum()))
+        probed = self._probed(query, n_probes, mask, min(max(k, min_allowed), mask.sum()))
         surely, possibly = (lists[self.codes.labels] & mask for lists in probed)
         assert possibly[rows].all(), "a row is from a list that is not probed"
         lower, upper = self._estimates(query)
@@ -182,7 +180,7 @@ class Index:
         for j in np.flatnonzero(~((low <= found) & (found <= high)))[:1]:
             raise AssertionError(f"row {rows[j]}: {found[j]} is outside [{low[j]}, {high[j]}]")
 
-    def _probed(self, query, n_probes, mask, fewest):
+    def _probed(self, query, n_probes, mask, minimum):
         """Mark the lists that are surely probed, and those that possibly are."""
         centres = self.quantiser.centres
         point, lengths = self._point(query), np.linalg.norm(centres, axis=1)
@@ -194,8 +192,8 @@ class Index:
         sizes, every = np.bincount(self.codes.labels[mask], minlength=len(centres)), lengths >= 0
         counts = [n_probes << doublings for doublings in range(len(centres).bit_length() + 1)]
         steps = [_among_first(n, costs - slack, costs + slack, every, every) for n in counts]
-        surely = next(must for must, may in steps if sizes[may].sum() >= fewest)
-        return surely, next(may for must, may in steps if sizes[must].sum() >= fewest)
+        surely = next(must for must, may in steps if sizes[may].sum() >= minimum)
+        return surely, next(may for must, may in steps if sizes[must].sum() >= minimum)
 
     def _point(self, query):
         if self.metric == "inner_product":

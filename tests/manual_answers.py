@@ -12,13 +12,13 @@ from sklearn import cluster, neighbors
 import gpuknn
 
 
-def assert_neighbours(found, true, least_recall=1.0):
+def assert_neighbours(found, true, min_recall=1.0):
     """``true`` has every distance, and infinity for the rows that may not be found."""
     distances, rows = found
     actual, kth = np.take_along_axis(true, rows, 1), np.sort(true)[:, [rows.shape[1] - 1]]
     assert (np.diff(np.sort(rows)) > 0).all()
     assert_allclose(distances, actual, rtol=1e-5, atol=1e-7)
-    assert (actual <= kth * (1 + 1e-5) + 1e-7).mean() >= least_recall
+    assert (actual <= kth * (1 + 1e-5) + 1e-7).mean() >= min_recall
 
 
 def without_own(true):

@@ -74,9 +74,9 @@ def answers(model, queries):
 
 def recorded_answers(model, queries):
     """The calibrated settings, and then answers so thorough that no backend or plan can differ."""
-    knobs = [name for name in ("n_probes", "itopk_size") if name in model.get_params()]
-    settings = {name: np.array(getattr(model, f"{name}_")) for name in knobs}
-    return settings | answers(model.set_params(**dict.fromkeys(knobs, 1000)), queries)
+    tunables = [name for name in ("n_probes", "itopk_size") if name in model.get_params()]
+    settings = {name: np.array(getattr(model, f"{name}_")) for name in tunables}
+    return settings | answers(model.set_params(**dict.fromkeys(tunables, 1000)), queries)
 
 
 def assert_same_answers(model, other, queries):

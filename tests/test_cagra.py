@@ -44,7 +44,7 @@ def fit(X, n_neighbors=10, degree=16, **params):
 def test_defaults(rng, metric):
     X, Q = dataset(rng, 2000, 16, 200)
     index = make("CAGRAIndex", metric=metric).fit(X)
-    check_answer(index.kneighbors(Q), Q, X, 10, metric, least_recall=0.94)
+    check_answer(index.kneighbors(Q), Q, X, 10, metric, min_recall=0.94)
     assert 10 <= index.itopk_size_ <= 32
 
 
@@ -53,7 +53,7 @@ def test_every_walk(rng, metric, compression, search_algo):
     X, Q = dataset(rng, 2000, 24)
     index = fit(X, metric=metric, compression=compression, search_algo=search_algo)
     assert index.compression_ == compression
-    check_answer(index.kneighbors(Q), Q, X, 10, metric, least_recall=0.97)
+    check_answer(index.kneighbors(Q), Q, X, 10, metric, min_recall=0.97)
     check_answer(index.kneighbors(Q[:1]), Q[:1], X, 10, metric)
     check_answer(index.set_params(itopk_size=150).kneighbors(Q, 100), Q, X, 100, metric)
 
@@ -71,7 +71,7 @@ def test_itopk_size_changes_without_a_refit(rng):
     index, found = fit(X, degree=8, search_algo="single_cta"), []
     for size in (10, 23, 77, 800):
         result = index.set_params(itopk_size=size).kneighbors(Q)
-        found.append(check_answer(result, Q, X, 10, least_recall=0.3))
+        found.append(check_answer(result, Q, X, 10, min_recall=0.3))
         assert index.itopk_size_ == size
     assert (np.diff(found) > 0).all() and found[0] < 0.8 and found[-1] >= 0.99
     assert index.recall_ is None
@@ -104,7 +104,7 @@ def test_inner_product_on_rows_of_very_unequal_length(rng, search_algo):
     X, Q = dataset(rng, 3000, 16, 200)
     X *= rng.lognormal(0, 1, (len(X), 1)).astype(np.float32)
     index = fit(X, metric="inner_product", itopk_size="auto", search_algo=search_algo)
-    check_answer(index.kneighbors(Q), Q, X, 10, "inner_product", least_recall=0.93)
+    check_answer(index.kneighbors(Q), Q, X, 10, "inner_product", min_recall=0.93)
 
 
 @pytest.mark.parametrize("build_algo", ["brute_force", "ivf_pq", "nn_descent"])
@@ -124,8 +124,8 @@ def test_tiny_data(rng, build_algo, metric, n, width):
 def test_all_rows_alike(rng, metric, value, compression):
     X, Q = np.full((300, 5), value, np.float32), rng.normal(size=(4, 5)).astype(np.float32)
     index = fit(X, metric=metric, compression=compression, itopk_size="auto")
-    check_answer(index.kneighbors(Q), Q, X, 10, metric, least_recall=1)
-    check_answer(index.kneighbors(), None, X, 10, metric, least_recall=0)
+    check_answer(index.kneighbors(Q), Q, X, 10, metric, min_recall=1)
+    check_answer(index.kneighbors(), None, X, 10, metric, min_recall=0)
 
 
 @every_type_offset_and_scale
@@ -143,7 +143,7 @@ def test_float64_queries_on_float32_rows(rng, compression):
 def test_outlying_rows_cost_the_others_no_recall(rng):
     X, Q = dataset(rng, 2000, 8)
     X[:3] *= np.float32([[1e3], [1e8], [1e20]])
-    check_answer(fit(X).kneighbors(Q), Q, X, 10, least_recall=0.95)
+    check_answer(fit(X).kneighbors(Q), Q, X, 10, min_recall=0.95)
 
 
 def test_rows_as_their_own_queries(rng, search_algo):

@@ -10,7 +10,7 @@ from approximate import check_answer, dataset, degrees, make, recall
 from gpuknn import CAGRAIndex
 from gpuknn._algorithms.knn_graph import knn_graph
 from gpuknn._algorithms.reachability import connect
-from gpuknn._algorithms.sampling import Split
+from gpuknn._algorithms.sampling import RowSampler
 from gpuknn._backends.protocol import Metric
 from gpuknn._devices import select_backend
 
@@ -62,7 +62,7 @@ def test_every_build_algo(rng, algo, metric):
     X, Q = dataset(rng, 2000, 12)
     index = fit(X, 16, metric=metric, build_algo=algo)
     assert (index.build_algo_, index.intermediate_graph_degree_) == (algo, 32)
-    check_answer(index.kneighbors(Q), Q, X, 10, metric, least_recall=0.95)
+    check_answer(index.kneighbors(Q), Q, X, 10, metric, min_recall=0.95)
 
 
 @pytest.mark.small
@@ -81,21 +81,21 @@ def test_a_small_build(rng, algo):
         ("nn_descent", 40, 0.85),
     ],
 )
-def test_knn_graph_reaches_its_aim(backend, rng, algo, rank, least):
+def test_knn_graph_reaches_its_aim(backend, rng, algo, rank, minimum):
     """At the highest rank, the lists alone fall short."""
     X, _ = dataset(rng, 3000, max(24, rank), rank=rank)
     state = np.random.RandomState(0)
-    arguments = Metric("euclidean"), 24, algo, Split(len(X), state), state
+    arguments = Metric("euclidean"), 24, algo, RowSampler(len(X), state), state
     neighbors = backend.to_numpy(knn_graph(backend, backend.asarray(X, X.dtype), *arguments))
     check_edges(neighbors, np.arange(len(X)))
-    assert recall(neighbors, None, X) >= least
+    assert recall(neighbors, None, X) >= minimum
 
 
 @pytest.mark.parametrize("degree, intermediate", [(1, 1), (2, 9), (3, 3), (33, 47)])
 def test_odd_degrees(rng, degree, intermediate):
     X, Q = dataset(rng, 500, 3, 20)
     index = fit(X, degree, intermediate_graph_degree=intermediate, n_neighbors=1, itopk_size=200)
-    check_answer(index.kneighbors(Q), Q, X, 1, least_recall=0.5)
+    check_answer(index.kneighbors(Q), Q, X, 1, min_recall=0.5)
 
 
 def test_degree_above_the_intermediate_one_is_an_error(rng):
@@ -108,7 +108,7 @@ def test_degree_above_the_intermediate_one_is_an_error(rng):
 def test_more_clusters_than_even_entries(rng, algo):
     X, Q = clusters(rng, 400, 20)
     index = fit(X, 8, build_algo=algo)
-    check_answer(index.kneighbors(Q), Q, X, 10, least_recall=0.99)
+    check_answer(index.kneighbors(Q), Q, X, 10, min_recall=0.99)
     assert len(index.entry_points_) < 1.25 * 400, "far more than one entry a cluster"
 
 
@@ -116,7 +116,7 @@ def test_a_high_target_among_many_clusters_needs_no_long_walk(rng):
     X, Q = clusters(rng, 300, 20)
     index = fit(X, 8, itopk_size="auto", target_recall=0.99)
     assert index.itopk_size_ <= 40
-    check_answer(index.kneighbors(Q), Q, X, 10, least_recall=0.98)
+    check_answer(index.kneighbors(Q), Q, X, 10, min_recall=0.98)
 
 
 @every_algo

@@ -30,7 +30,7 @@ def exact(X, Q, mask=None):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_declined_queries_are_searched_exactly(rng, monkeypatch, dtype):
-    monkeypatch.setattr(escalation, "_FEWEST_DECLINED_LISTS", 1)
+    monkeypatch.setattr(escalation, "_MIN_DECLINED_LISTS", 1)
     X, Q = dataset(rng, 300, 8, 10, rank=3, dtype=dtype)
     Q[::2] += 50 * np.linalg.svd(X - X.mean(axis=0))[2][3:]
     index = with_margin("IVFFlatIndex", X, 10, n_lists=9)

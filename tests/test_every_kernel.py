@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gpuknn
 from approximate import dataset, degrees
 from gpuknn import planning
-from gpuknn._backends.protocol import Margin, Metric, Walk
+from gpuknn._backends.protocol import Beam, Margin, Metric
 from gpuknn._devices import select_backend
 
 pytestmark = pytest.mark.gpu
@@ -242,8 +242,8 @@ def test_walk_within_a_margin(rng, algo):
     index = gpuknn.CAGRAIndex(itopk_size=9, device="cuda", **degrees(9)).fit(X.repeat(4, axis=0))
     (backend, graph), allowed = index._fitted.placed(None), np.arange(400) % 2 > 0
     for subset in None, backend.subset(allowed):
-        walk, margin = Walk(5, 5, algo=algo), Margin(3.0, 120, 20, counts=True)
-        found = graph.attempt(backend.asarray(Q, Q.dtype), 5, walk, margin, None, subset)
+        beam, margin = Beam(5, 5, algo=algo), Margin(3.0, 120, 20, counts=True)
+        found = graph.attempt(backend.asarray(Q, Q.dtype), 5, beam, margin, None, subset)
         assert found.efforts.min() > 5
     assert allowed[found.indices.get()].all()
 
@@ -254,9 +254,9 @@ def test_filtered_walk(rng):
     index = gpuknn.CAGRAIndex(itopk_size=60, device="cuda", **degrees(9)).fit(X)
     exact = gpuknn.NearestNeighbors(device="cpu").fit(X).kneighbors(Q, filter=allowed)[1]
     _, graph = index._fitted.placed(None)
-    for fewest in 5, 60:
-        walk, queries = Walk(60, 20, fewest_allowed=fewest), backend.asarray(Q, Q.dtype)
-        found = graph.search(queries, 5, walk, allowed=backend.subset(allowed))[1]
+    for minimum in 5, 60:
+        beam, queries = Beam(60, 20, min_allowed=minimum), backend.asarray(Q, Q.dtype)
+        found = graph.search(queries, 5, beam, allowed=backend.subset(allowed))[1]
         assert_array_equal(found.get(), exact)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuknn._backends.protocol import BadValueError, Walk
+from gpuknn._backends.protocol import BadValueError, Beam
 from graph_model import (
     ALGOS,
     distance_table,
@@ -16,7 +16,7 @@ from graph_model import (
     random_lines,
     ring,
     rows_and_queries,
-    strict_walk,
+    strict_beam,
     walked,
 )
 from list_model import Index, make_case, to_host
@@ -34,10 +34,10 @@ def backend(list_route):
         yield backend
 
 
-def check_both_ways(index, Q, k, n_probes, mask, fewest_allowed=0):
+def check_both_ways(index, Q, k, n_probes, mask, min_allowed=0):
     """With the estimates as the answer, and with candidates to re-rank."""
-    index.check(Q, k, n_probes, None, mask, fewest_allowed)
-    return index.check(Q, k, n_probes, min(3 * k, len(index.X)), mask, fewest_allowed)
+    index.check(Q, k, n_probes, None, mask, min_allowed)
+    return index.check(Q, k, n_probes, min(3 * k, len(index.X)), mask, min_allowed)
 
 
 @pytest.mark.parametrize("metric, bits", some_small(itertools.product(METRICS, [0, 5, 8]), 2))
@@ -93,15 +93,15 @@ def test_probes_double_past_masked_lists(backend, rng, n_left, bits):
 
 
 @flat_and_coded
-@pytest.mark.parametrize("fewest_allowed", some_small([11, 10, 41, 40, 10**6], 2))
-def test_probes_double_for_the_fewest_allowed(backend, rng, fewest_allowed, bits):
+@pytest.mark.parametrize("min_allowed", some_small([11, 10, 41, 40, 10**6], 2))
+def test_probes_double_for_the_fewest_allowed(backend, rng, min_allowed, bits):
     """Each list has 10 allowed rows, and the lists overlap, so that every probe shows."""
     case = make_case(rng, [30] * 11, width=2, parts=2, bits=bits)
     mask = np.zeros(len(case.X), bool)
     mask[np.argsort(case.labels, kind="stable")[::3]] = True
     index, Q = Index(backend, case), case.queries(rng, 8)
-    answer = check_both_ways(index, Q, 8, 1, mask, fewest_allowed)
-    n_probes = {10: 1, 11: 2, 40: 4, 41: 8, 10**6: 11}[fewest_allowed]
+    answer = check_both_ways(index, Q, 8, 1, mask, min_allowed)
+    n_probes = {10: 1, 11: 2, 40: 4, 41: 8, 10**6: 11}[min_allowed]
     assert_same_bits(answer, index.search(Q, 8, n_probes, 24, mask))
 
 
@@ -148,10 +148,10 @@ def test_encoded_rows_can_be_arranged_again(device, rng, bits, width, parts):
             assert_same_bits(*(download(backend, answer) for answer in answers))
 
 
-def search(searcher, Q, k, walk, mask, hidden=None):
+def search(searcher, Q, k, beam, mask, hidden=None):
     backend = searcher.backend
     hidden = None if hidden is None else upload(backend, np.asarray(hidden, np.int32))
-    answer = searcher.graph.search(upload(backend, Q), k, walk, hidden, backend.subset(mask))
+    answer = searcher.graph.search(upload(backend, Q), k, beam, hidden, backend.subset(mask))
     return download(backend, answer)
 
 
@@ -161,9 +161,9 @@ def exact(searcher, Q, k, mask, hidden=None):
     return np.take_along_axis(distances, first, 1), np.take_along_axis(indices, first, 1)
 
 
-def check_exact(searcher, Q, k, walk, mask, hidden=None):
+def check_exact(searcher, Q, k, beam, mask, hidden=None):
     assert_same_bits(
-        search(searcher, Q, k, walk, mask, hidden), exact(searcher, Q, k, mask, hidden)
+        search(searcher, Q, k, beam, mask, hidden), exact(searcher, Q, k, mask, hidden)
     )
 
 
@@ -172,7 +172,7 @@ def check_exact(searcher, Q, k, walk, mask, hidden=None):
 def test_graph_under_every_metric(build, rng, metric, kind, algo):
     X, Q = rows_and_queries(rng, 300, 12, metric, n_queries=8)
     searcher, mask = build(X, kind, metric), mask_of(rng, len(X), 150)
-    distances, indices = search(searcher, Q, 5, strict_walk(64, 20, algo=algo), mask)
+    distances, indices = search(searcher, Q, 5, strict_beam(64, 20, algo=algo), mask)
     assert (np.lexsort((indices, distances)) == np.arange(5)).all(), "not by (distance, row)"
     ordered, rows = exact(searcher, Q, 150, mask)
     for i in range(len(Q)):
@@ -186,8 +186,8 @@ def test_graph_under_every_metric(build, rng, metric, kind, algo):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_walk_that_holds_every_row_is_exact(build, rng, dtype, count, k, algo):
     X, Q = rows_and_queries(rng, 130, 7, dtype=dtype, n_queries=3)
-    walk, mask = strict_walk(len(X), algo=algo), mask_of(rng, len(X), count)
-    check_exact(build(X), Q.astype("f8"), k, walk, mask)
+    beam, mask = strict_beam(len(X), algo=algo), mask_of(rng, len(X), count)
+    check_exact(build(X), Q.astype("f8"), k, beam, mask)
 
 
 @small
@@ -195,8 +195,8 @@ def test_walk_that_holds_every_row_is_exact(build, rng, dtype, count, k, algo):
 def test_mask_does_not_change_the_course(build, rng, degree, itopk_size):
     """The candidates are the first allowed rows in hand, not the allowed among the first."""
     (X, Q), edges = rows_and_queries(rng, 500, 9, n_queries=6), random_lines(rng, 500, degree)
-    mask, walk = mask_of(rng, 500, 250), strict_walk(itopk_size, 4, search_width=1)
-    indices = search(build(X, edges=edges, entries=[7]), Q, 4, walk, mask)[1]
+    mask, beam = mask_of(rng, 500, 250), strict_beam(itopk_size, 4, search_width=1)
+    indices = search(build(X, edges=edges, entries=[7]), Q, 4, beam, mask)[1]
     held = [walked(scores, edges, 7, itopk_size) for scores in distance_table(Q, X, "euclidean")]
     assert_array_equal(indices, [[row for row in rows if mask[row]][:4] for rows in held])
 
@@ -210,7 +210,7 @@ def line(build):
 @small
 @every_algo
 def test_walk_passes_through_masked_rows(line, algo):
-    check_exact(line, line.X[[180]] + 0.25, 4, strict_walk(32, algo=algo), np.arange(200) > 170)
+    check_exact(line, line.X[[180]] + 0.25, 4, strict_beam(32, algo=algo), np.arange(200) > 170)
 
 
 @small
@@ -219,20 +219,20 @@ def test_too_few_allowed_rows_in_hand(line, algo):
     """The first query's whole neighbourhood is masked."""
     Q, mask = line.X[[20, 180]] + 0.25, np.arange(200) > 170
     with pytest.raises(RuntimeError):
-        search(line, Q, 3, strict_walk(16, algo=algo), mask)
-    check_exact(line, Q, 3, Walk(16, 16, algo=algo), mask)
-    check_exact(line, Q, 3, Walk(16, 16, algo=algo), mask, hidden=[171, 180])
+        search(line, Q, 3, strict_beam(16, algo=algo), mask)
+    check_exact(line, Q, 3, Beam(16, 16, algo=algo), mask)
+    check_exact(line, Q, 3, Beam(16, 16, algo=algo), mask, hidden=[171, 180])
 
 
 @small
 def test_fewest_allowed(line):
     """The walk ends with rows 0 to 31 in hand, of which 8 are allowed."""
-    Q, mask, walk = line.X[:1], np.arange(200) % 4 == 1, strict_walk(32, 3)
-    check_exact(line, Q, 3, walk._replace(fewest_allowed=8), mask)
+    Q, mask, beam = line.X[:1], np.arange(200) % 4 == 1, strict_beam(32, 3)
+    check_exact(line, Q, 3, beam._replace(min_allowed=8), mask)
     with pytest.raises(RuntimeError):
-        search(line, Q, 3, walk._replace(fewest_allowed=9), mask)
-    check_exact(line, Q, 3, walk._replace(fewest_allowed=9, falls_back=True), mask)
-    line.check_exact(Q, 3, walk._replace(fewest_allowed=33))  # It counts only with a subset.
+        search(line, Q, 3, beam._replace(min_allowed=9), mask)
+    check_exact(line, Q, 3, beam._replace(min_allowed=9, falls_back=True), mask)
+    line.check_exact(Q, 3, beam._replace(min_allowed=33))  # It counts only with a subset.
 
 
 @small
@@ -240,8 +240,8 @@ def test_fewest_allowed(line):
 def test_fewest_allowed_spares_a_walk_with_room_in_hand(build, rng, algo):
     X = make_rows(rng, 60, 6)
     searcher = build(X, edges=np.vstack([ring(6, 3), 6 + ring(54, 3)]), entries=[1])
-    walk = strict_walk(20, algo=algo)._replace(fewest_allowed=10)
-    indices = search(searcher, X[[40]], 3, walk, np.arange(60) % 2 == 0)[1]
+    beam = strict_beam(20, algo=algo)._replace(min_allowed=10)
+    indices = search(searcher, X[[40]], 3, beam, np.arange(60) % 2 == 0)[1]
     assert sorted(indices[0]) == [0, 2, 4]
 
 
@@ -250,5 +250,5 @@ def test_hidden_rows_with_exactly_k_others_allowed(build, rng):
     X = make_rows(rng, 120, 6)
     searcher, mask = build(X), np.isin(np.arange(120), [3, 50, 51, 90, 119])
     for algo, (k, hidden) in itertools.product(ALGOS, [(5, [7, 52]), (4, [50, 7, 119])]):
-        for walk in strict_walk(120, algo=algo), Walk(8, 8, algo=algo):
-            check_exact(searcher, X[hidden], k, walk, mask, hidden)
+        for beam in strict_beam(120, algo=algo), Beam(8, 8, algo=algo):
+            check_exact(searcher, X[hidden], k, beam, mask, hidden)

@@ -75,7 +75,7 @@ def test_a_graph_is_built_in_the_memory_that_pruning_takes_later(rng, monkeypatc
         with mock.patch.object(lists, "_sized_plan", watched), planning.override(lists="tiles"):
             return index.fit(X).graph_, *np.max(seen, axis=0)
 
-    monkeypatch.setattr(lists, "_MOST_WORKSPACE", 2 << 20)
+    monkeypatch.setattr(lists, "_MAX_WORKSPACE", 2 << 20)
     edges, batch, size = build()
     monkeypatch.setattr(graph, "_spare_bytes", lambda *_: 0)
     cramped_edges, cramped_batch, _ = build()
@@ -103,4 +103,4 @@ def test_an_answer_does_not_depend_on_its_batch(rng, name, width, route):
             assert_same(search(Q), whole)
         for rows in (np.s_[:1], np.s_[77:300], np.s_[::-3]):
             assert_same(search(Q[rows]), [part[rows] for part in whole])
-    check_answer([part[:100] for part in whole], Q[:100], X, 10, least_recall=0.8)
+    check_answer([part[:100] for part in whole], Q[:100], X, 10, min_recall=0.8)

@@ -7,10 +7,10 @@ from numpy.testing import assert_array_equal
 from approximate import dataset, recall
 from gpuknn._algorithms import insertion
 from gpuknn._algorithms.graph import Recipe, build_graph
-from gpuknn._algorithms.sampling import Split
+from gpuknn._algorithms.sampling import RowSampler
 from gpuknn._backends.protocol import Metric
 from gpuknn._devices import select_backend
-from graph_model import every_kind, strict_walk
+from graph_model import every_kind, strict_beam
 from test_cagra_build import check_edges
 
 
@@ -29,7 +29,7 @@ class Grown:
         self.vectors, self.state = backend.asarray(X, X.dtype), np.random.RandomState(0)
         first, *later = sizes
         recipe = Recipe(degree, min(2 * degree, first - 1), "brute_force", kind)
-        arguments = Metric(metric), recipe, Split(first, self.state), self.state
+        arguments = Metric(metric), recipe, RowSampler(first, self.state), self.state
         self.graph, self.parts = build_graph(backend, self.vectors[:first], *arguments)
         for size in later:
             self.grow(size)
@@ -46,7 +46,7 @@ class Grown:
             check_edges(backend.to_numpy(self.parts.edges), self.parts.entries)
 
     def search(self, Q, itopk_size, k=10):
-        found = self.graph.search(self.backend.asarray(Q, Q.dtype), k, strict_walk(itopk_size))
+        found = self.graph.search(self.backend.asarray(Q, Q.dtype), k, strict_beam(itopk_size))
         return tuple(map(self.backend.to_numpy, found))
 
     def recall(self, Q, itopk_size=32, k=10):
@@ -73,7 +73,7 @@ def test_doubling_keeps_the_recall(backend, rng, metric):
 
 
 def test_a_large_batch_goes_in_stages(backend, rng, monkeypatch):
-    monkeypatch.setattr(insertion, "most_exact_rows", lambda backend, width: 700)
+    monkeypatch.setattr(insertion, "max_exact_rows", lambda backend, width: 700)
     X, Q = dataset(rng, 2500, 12, dtype="float64")
     assert Grown(backend, X, [300, 2500]).recall(Q) >= 0.95
 

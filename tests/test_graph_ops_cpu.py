@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuknn._backends.cpu import CpuBackend, parallel
-from gpuknn._backends.protocol import Compression, Metric, Space, Walk
-from graph_model import Searcher, make_rows, ring, rows_and_queries, strict_walk
+from gpuknn._backends.protocol import Beam, Compression, Metric, Space
+from graph_model import Searcher, make_rows, ring, rows_and_queries, strict_beam
 from oracle import assert_same_bits, check_neighbors
 
 backend = CpuBackend()
@@ -21,10 +21,10 @@ def plain_graph(X, edges, entries=(0,), metric="euclidean"):
 def test_row_out_of_range_is_refused(rng, bad):
     X, edges = make_rows(rng, 30, 4), ring(30, 3)
     with pytest.raises(IndexError):
-        plain_graph(X, edges).search(X[:1], 1, strict_walk(5), np.array([bad], np.int32))
+        plain_graph(X, edges).search(X[:1], 1, strict_beam(5), np.array([bad], np.int32))
     edges[0, 1] = bad
     with pytest.raises(IndexError):
-        plain_graph(X, edges).search(X[:1], 1, strict_walk(5))
+        plain_graph(X, edges).search(X[:1], 1, strict_beam(5))
     with pytest.raises(IndexError):
         backend.prune_graph(edges, 2)
     with pytest.raises((IndexError, ValueError)):  # NumPy is the first to meet it.
@@ -42,18 +42,18 @@ def test_entry_out_of_range_is_refused(rng, bad):
 
 
 def test_sizes_that_disagree_are_refused(rng):
-    X, walk = make_rows(rng, 30, 4), strict_walk(30)
+    X, beam = make_rows(rng, 30, 4), strict_beam(30)
     graph = plain_graph(X, ring(30))
     with pytest.raises(ValueError, match="3 wide"):
-        graph.search(X[:, 1:].copy(), 1, walk)
+        graph.search(X[:, 1:].copy(), 1, beam)
     with pytest.raises(ValueError, match="k=5"):
-        graph.search(X, 5, Walk(9, 4))
+        graph.search(X, 5, Beam(9, 4))
     with pytest.raises(ValueError, match="k=30"):
-        graph.search(X[:1], 30, walk, np.zeros(1, np.int32))
+        graph.search(X[:1], 30, beam, np.zeros(1, np.int32))
     with pytest.raises(IndexError):
-        graph.search(X, 1, walk, np.zeros(29, np.int32))
+        graph.search(X, 1, beam, np.zeros(29, np.int32))
     with pytest.raises(IndexError):
-        plain_graph(X, ring(30)[:20]).search(X, 1, walk)
+        plain_graph(X, ring(30)[:20]).search(X, 1, beam)
     with pytest.raises(ValueError, match="degree 3"):
         backend.prune_graph(ring(30, 2), 3)
 
@@ -64,19 +64,19 @@ def test_rows_of_wildly_different_sizes(rng, metric, dtype, power):
     """No one scale suits them all, and only the walk's scores choose the candidates."""
     powers = np.resize([-power, 0, power], (159, 1))
     X, Q = np.split(np.ldexp(make_rows(rng, 159, 19, dtype=dtype), powers), [150])
-    answer = plain_graph(X, ring(150), metric=metric).search(Q, 5, strict_walk(150, 5))
+    answer = plain_graph(X, ring(150), metric=metric).search(Q, 5, strict_beam(150, 5))
     check_neighbors(answer, Q, X, 5, metric)
 
 
 def test_cosine_in_a_narrow_cone(rng):
     X, Q = (A + 1e7 for A in rows_and_queries(rng, 100))
-    assert Searcher(backend, rng, X, None, "cosine").recall(Q, 5, strict_walk(100, 5)) == 1
+    assert Searcher(backend, rng, X, None, "cosine").recall(Q, 5, strict_beam(100, 5)) == 1
 
 
 def test_read_only_arrays(rng):
     X, edges = make_rows(rng, 30, 4, dtype="float64"), ring(30, 2)
     X.flags.writeable = edges.flags.writeable = False
-    check_neighbors(plain_graph(X, edges).search(X, 3, strict_walk(30)), X, X, 3)
+    check_neighbors(plain_graph(X, edges).search(X, 3, strict_beam(30)), X, X, 3)
 
 
 def test_threads_change_nothing(rng, monkeypatch):
@@ -87,7 +87,7 @@ def test_threads_change_nothing(rng, monkeypatch):
         neighbors = threaded.descend(X, Metric("euclidean"), ring(len(X), 12))
         edges = threaded.prune_graph(neighbors, 8)
         searcher = Searcher(threaded, rng, X, edges=edges, entries=[0])
-        results.append((edges, searcher.search(Q, 5, strict_walk(40))))
+        results.append((edges, searcher.search(Q, 5, strict_beam(40))))
     (edges, answer), (other_edges, other_answer) = results
     assert_array_equal(edges, other_edges)
     assert_same_bits(answer, other_answer)

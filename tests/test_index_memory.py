@@ -79,7 +79,7 @@ def test_a_memory_limit_that_cuts_the_training_sample_keeps_the_recall(
     with gpuknn.config_context(memory_limit=MIB if device == "cpu" else limit):
         index = make(name, **params).fit(np.load(tmp_path / "rows.npy", mmap_mode="r"))
         result = index.kneighbors(Q)
-    check_answer(result, Q, X, 10, least_recall=0.94)
+    check_answer(result, Q, X, 10, min_recall=0.94)
 
 
 def test_search_on_the_cpu_decodes_no_copy_of_the_index(rng):

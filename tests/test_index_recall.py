@@ -131,7 +131,7 @@ def test_probes_change_without_a_refit(rng, name):
     index, found = make(name, n_lists=30, n_probes=1).fit(X), []
     for n_probes in (1, 2, 3, 1000):
         result = index.set_params(n_probes=n_probes).kneighbors(Q)
-        found.append(check_answer(result, Q, X, 10, least_recall=0.3))
+        found.append(check_answer(result, Q, X, 10, min_recall=0.3))
     assert (np.diff(found) > 0).all() and found[-1] >= 0.995
     fresh = make(name, n_lists=30, n_probes=3).fit(X)
     assert_same_bits(index.set_params(n_probes=3).kneighbors(Q), fresh.kneighbors(Q))
@@ -142,19 +142,19 @@ def test_auto_comes_back_after_an_explicit_setting(rng, name):
     X, Q = dataset(rng, 1500, 8, 300)
     index = make(name).fit(X)
     expected = index.kneighbors(Q)
-    least, auto = effort(name, 1, 1), effort(name, "auto", "auto")
-    index.set_params(**least).kneighbors(Q)
+    minimum, auto = effort(name, 1, 1), effort(name, "auto", "auto")
+    index.set_params(**minimum).kneighbors(Q)
     assert_same_bits(index.set_params(**auto).kneighbors(Q), expected)
 
-    uncalibrated = make(name, **least).fit(X).set_params(**auto)
-    check_answer(uncalibrated.kneighbors(Q), Q, X, 10, least_recall=0.93)
+    uncalibrated = make(name, **minimum).fit(X).set_params(**auto)
+    check_answer(uncalibrated.kneighbors(Q), Q, X, 10, min_recall=0.93)
 
 
 def test_refine_ratio_changes_without_a_refit(rng):
     X, Q = dataset(rng, 1500, 12)
     index = make("IVFPQIndex", n_lists=10, n_probes=10, pq_dim=3, pq_bits=4).fit(X)
     found = [
-        check_answer(index.set_params(refine_ratio=ratio).kneighbors(Q), Q, X, 10, least_recall=0.3)
+        check_answer(index.set_params(refine_ratio=ratio).kneighbors(Q), Q, X, 10, min_recall=0.3)
         for ratio in (1, 1.5, 4, 1e6)
     ]
     assert (np.diff(found) > 0).all() and found[-1] == 1

@@ -150,18 +150,18 @@ def test_large_passes_and_gathers_are_cut_up(rng, n_threads, monkeypatch):
 
 def test_usual_calls_are_one_batch_on_a_gpu():
     for shape in (10**6, 3), (10**6, 1024), (10**7, 96):
-        assert pacing.most_exact_queries(GPU, shape, L2) >= 10_000
-    assert pacing.most_exact_queries(GPU, (10**6, 128), Metric("manhattan")) >= 10_000
-    assert pacing.most_index_queries(GPU, "lists", 64 * 2500, 960) >= 33_334
-    assert pacing.most_index_queries(GPU, "graph", 256 * 64, 960) >= 33_334
+        assert pacing.max_exact_queries(GPU, shape, L2) >= 10_000
+    assert pacing.max_exact_queries(GPU, (10**6, 128), Metric("manhattan")) >= 10_000
+    assert pacing.max_index_queries(GPU, "lists", 64 * 2500, 960) >= 33_334
+    assert pacing.max_index_queries(GPU, "graph", 256 * 64, 960) >= 33_334
 
 
 @pytest.mark.parametrize("shape", [(10**4, 2), (10**6, 128), (10**6, 4096), (10**8, 96)])
 def test_a_batch_is_a_fraction_of_a_second_on_a_gpu(shape):
     values = shape[0] * shape[1]
-    assert pacing.most_exact_queries(GPU, shape, L2) * values <= 0.3 * 3e14
-    assert pacing.most_exact_queries(GPU, shape, Metric("canberra")) * values <= 0.3 * 1e13
-    assert pacing.most_exact_queries(GPU, shape, L2, by_product=False) * values <= 0.3 * 1e13
+    assert pacing.max_exact_queries(GPU, shape, L2) * values <= 0.3 * 3e14
+    assert pacing.max_exact_queries(GPU, shape, Metric("canberra")) * values <= 0.3 * 1e13
+    assert pacing.max_exact_queries(GPU, shape, L2, by_product=False) * values <= 0.3 * 1e13
 
 
 @pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
@@ -201,5 +201,5 @@ def test_answers_do_not_depend_on_the_bound(device, rng, library, monkeypatch):
 def test_a_wide_rotation_is_the_same_from_another_thread(rng, monkeypatch):
     chosen, features = space.choose_space(rng.random((50, 8)) * np.arange(1, 9), L2, 2)
     expected = space.even_rotation(chosen, features, 4)
-    monkeypatch.setattr(space, "_MOST_QUICKLY_ROTATED_WIDTH", 4)
+    monkeypatch.setattr(space, "_MAX_QUICKLY_ROTATED_WIDTH", 4)
     assert_array_equal(space.even_rotation(chosen, features, 4), expected)

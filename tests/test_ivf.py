@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("list_route")
 def test_defaults(rng, name, metric):
     X, Q = dataset(rng, 3000, 16, 200)
     index = make(name, metric=metric).fit(X)
-    check_answer(index.kneighbors(Q), Q, X, 10, metric, least_recall=0.93)
+    check_answer(index.kneighbors(Q), Q, X, 10, metric, min_recall=0.93)
     assert index.n_probes_ < index.n_lists_ / 2
 
 
@@ -37,7 +37,7 @@ def test_few_probes_lose_some_neighbours_and_no_distances(rng, name):
     """An exact search in place of the scan would lose none."""
     X, Q = dataset(rng, 600, 8, 30)
     index = make(name, n_lists=12, n_probes=1).fit(X)
-    assert check_answer(index.kneighbors(Q), Q, X, 10, least_recall=0.3) < 0.8
+    assert check_answer(index.kneighbors(Q), Q, X, 10, min_recall=0.3) < 0.8
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -47,7 +47,7 @@ def test_probing_and_ranking_everything_is_exact(rng, metric):
     index = make("IVFPQIndex", metric=metric, n_lists=9, n_probes=9, pq_bits=4, refine_ratio=50)
     assert_same_bits(index.fit(X).kneighbors(Q), expected)
     index = make("IVFFlatIndex", metric=metric, n_lists=9, n_probes=9)
-    check_answer(index.fit(X).kneighbors(Q), Q, X, 10, metric, least_recall=0.995)
+    check_answer(index.fit(X).kneighbors(Q), Q, X, 10, metric, min_recall=0.995)
 
 
 @both_indexes
@@ -55,7 +55,7 @@ def test_inner_product_on_rows_of_very_unequal_length(rng, name):
     X, Q = dataset(rng, 3000, 16, 200)
     X *= rng.lognormal(0, 1, (len(X), 1)).astype(np.float32)
     index = make(name, metric="inner_product").fit(X)
-    check_answer(index.kneighbors(Q), Q, X, 10, "inner_product", least_recall=0.92)
+    check_answer(index.kneighbors(Q), Q, X, 10, "inner_product", min_recall=0.92)
 
 
 def test_each_bit_of_a_code_sharpens_the_estimates(rng):
@@ -63,7 +63,7 @@ def test_each_bit_of_a_code_sharpens_the_estimates(rng):
     errors = []
     for bits in range(4, 9):
         index = make("IVFPQIndex", n_lists=20, n_probes=10, pq_dim=7, pq_bits=bits, refine_ratio=4)
-        check_answer(index.fit(X).kneighbors(Q), Q, X, 10, least_recall=0.97)
+        check_answer(index.fit(X).kneighbors(Q), Q, X, 10, min_recall=0.97)
         errors.append(check_estimates(index.set_params(refine_ratio=None).kneighbors(Q), Q, X, 10))
     # A bit halves the area of a codeword's cell, so that it is about 0.71 as wide.
     assert (np.divide(errors[1:], errors[:-1]) < 0.8).all()
@@ -128,7 +128,7 @@ def test_outlying_rows_cost_the_others_no_recall(rng, name):
     X, Q = dataset(rng, 2000, 8)
     X[:3] *= np.float32([[1e3], [1e8], [1e20]])
     index = make(name, n_lists=20, n_probes=10).fit(X)
-    check_answer(index.kneighbors(Q), Q, X, 10, least_recall=0.95)
+    check_answer(index.kneighbors(Q), Q, X, 10, min_recall=0.95)
     assert_array_equal(index.predict(X[:3]), [0, 1, 2])
 
 
@@ -145,7 +145,7 @@ def test_rows_are_full_when_the_probed_lists_hold_too_few(rng, name):
     X, Q = dataset(rng, 600, 8, 20)
     index = make(name, n_lists=60, n_probes=1).fit(X)
     for k in (11, 128, 129, 599):
-        check_answer(index.kneighbors(Q, k), Q, X, k, least_recall=0.4)
+        check_answer(index.kneighbors(Q, k), Q, X, k, min_recall=0.4)
     check_neighbors(index.kneighbors(Q, 600), Q, X, 600)
 
 
@@ -184,10 +184,10 @@ class TestStoredVectors:
     def test_codes_alone_give_the_estimates(self, rng, metric):
         X, Q = dataset(rng, 800, 12)
         index = self.fit(X, None, metric=metric)
-        check_estimates(index.kneighbors(Q), Q, X, 10, metric, least_recall=0.85)
+        check_estimates(index.kneighbors(Q), Q, X, 10, metric, min_recall=0.85)
         unrefined = self.fit(X, "device", metric=metric, refine_ratio=None)
         assert_same_bits(index.kneighbors(Q), unrefined.kneighbors(Q))
-        check_estimates(index.kneighbors(), None, X, 10, metric, least_recall=0.85)
+        check_estimates(index.kneighbors(), None, X, 10, metric, min_recall=0.85)
         check_rows(index.kneighbors(Q[:3], len(X)), Q[:3], X, len(X))
 
     def test_estimates_follow_the_units_of_the_data(self, rng):

@@ -6,9 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuknn import IVFPQIndex, NearestNeighbors, config_context
 from gpuknn._algorithms import quantiser
-from gpuknn._algorithms.calibration import Knob, calibrate, setting_at
+from gpuknn._algorithms.calibration import Tunable, calibrate, setting_at
 from gpuknn._algorithms.recall import Truth, find_truths
-from gpuknn._algorithms.sampling import Split
+from gpuknn._algorithms.sampling import RowSampler
 from gpuknn._algorithms.space import choose_space, is_worth_rotating
 from gpuknn._backends.cpu import CpuBackend
 from gpuknn._backends.protocol import Metric
@@ -18,18 +18,18 @@ EUCLIDEAN = Metric("euclidean")
 
 @pytest.mark.parametrize("n_rows", [1, 2, 6, 1023, 1024, 30_030])
 def test_split_takes_each_row_once(n_rows):
-    split = Split(n_rows, np.random.RandomState(0))
-    training, held_out = split.training(n_rows), split.held_out()
+    sampler = RowSampler(n_rows, np.random.RandomState(0))
+    training, held_out = sampler.training(n_rows), sampler.held_out()
     if n_rows < 1024:
         assert_array_equal(np.sort(training), np.sort(held_out))
         held_out = held_out[:0]
     assert_array_equal(np.sort(np.concatenate([training, held_out])), np.arange(n_rows))
-    assert len(split.training(1, least=n_rows)) == n_rows
+    assert len(sampler.training(1, minimum=n_rows)) == n_rows
 
 
 @pytest.mark.parametrize("n_rows", [10**5, 2**31])
 def test_a_short_sample_covers_sorted_rows_evenly(n_rows):
-    numbers = Split(n_rows, np.random.RandomState(0)).training(1000)
+    numbers = RowSampler(n_rows, np.random.RandomState(0)).training(1000)
     assert_allclose(np.bincount(numbers * 10 // n_rows), 100, atol=5)
 
 
@@ -94,14 +94,14 @@ def test_ties_count_as_found_by_distance_and_by_number():
     assert_array_equal(truth.recalls(None, indices), [1, 0.5, 0])
 
 
-def calibrated(recall_of, target, levels=(10,), n_kinds=1, **knobs):
+def calibrated(recall_of, target, levels=(10,), n_kinds=1, **tunables):
     """``recall_of`` gives one recall, or one for each kind of query."""
     kinds = np.arange(100) % n_kinds
 
     def measure(k, setting, places):
         return np.resize(recall_of(k, **setting), n_kinds)[kinds[places]]
 
-    found = calibrate(dict.fromkeys(levels, kinds), lambda k: knobs, measure, target)
+    found = calibrate(dict.fromkeys(levels, kinds), lambda k: tunables, measure, target)
     return found.schedule, found.recalls[0]
 
 
@@ -109,24 +109,24 @@ def test_calibration_finds_the_least_value_for_each_k():
     def recall_of(k, probes):
         return 0.96 if probes**2 >= 9 * k else 0.5
 
-    schedule, recall = calibrated(recall_of, 0.95, (4, 1, 36), probes=Knob(1, 500, 1))
+    schedule, recall = calibrated(recall_of, 0.95, (4, 1, 36), probes=Tunable(1, 500, 1))
     assert schedule == {1: {"probes": 6}, 4: {"probes": 6}, 36: {"probes": 18}}
     assert recall == pytest.approx(0.96)
     for k in range(1, 200):
         assert recall_of(k, **setting_at(schedule, k)) == 0.96
 
 
-def test_calibration_spends_on_the_cheaper_knob():
+def test_calibration_spends_on_the_cheaper_parameter():
     def recall_of(k, a, b):
         return 1 - 1 / (2 * a) - 1 / (2 * b)
 
-    schedule, recall = calibrated(recall_of, 0.95, a=Knob(1, 9999, 1), b=Knob(1, 9999, 100))
+    schedule, recall = calibrated(recall_of, 0.95, a=Tunable(1, 9999, 1), b=Tunable(1, 9999, 100))
     assert recall >= 0.95
     assert schedule[10]["a"] + 100 * schedule[10]["b"] < 1.2 * (110 + 100 * 11)  # the optimum
 
 
 def test_calibration_stops_at_a_ceiling_below_the_target():
-    schedule, recall = calibrated(lambda k, a: min(a, 12) / 15, 0.95, a=Knob(1, 1000, 1))
+    schedule, recall = calibrated(lambda k, a: min(a, 12) / 15, 0.95, a=Tunable(1, 1000, 1))
     assert schedule == {10: {"a": 12}}
     assert recall == pytest.approx(0.8)
 
@@ -135,12 +135,12 @@ def test_calibration_brings_every_kind_of_query_near_the_target():
     def recall_of(k, a):
         return min(0.9 + a / 100, 1), min(0.5 + a / 40, 1), 1
 
-    assert calibrated(recall_of, 0.95, n_kinds=3, a=Knob(1, 99, 1))[0] == {10: {"a": 18}}
+    assert calibrated(recall_of, 0.95, n_kinds=3, a=Tunable(1, 99, 1))[0] == {10: {"a": 18}}
 
 
-def test_calibration_keeps_a_knob_for_its_own_kind_of_query():
+def test_calibration_keeps_a_parameter_for_its_own_kind_of_query():
     def recall_of(k, a, b):
         return 1 - 1 / (a + 3 * b), 1 - 1 / (4 * b)
 
-    knobs = {"a": Knob(1, 99, 1), "b": Knob(1, 99, 1, for_kinds=(1,))}
-    assert calibrated(recall_of, 0.949, n_kinds=2, **knobs)[0] == {10: {"a": 17, "b": 4}}
+    tunables = {"a": Tunable(1, 99, 1), "b": Tunable(1, 99, 1, for_kinds=(1,))}
+    assert calibrated(recall_of, 0.949, n_kinds=2, **tunables)[0] == {10: {"a": 17, "b": 4}}

@@ -12,7 +12,7 @@ from gpuknn._backends.protocol import (
     SURE,
     BadValueError,
     Margin,
-    fewest_to_anchor,
+    min_anchor_size,
 )
 from list_model import Index, make_case
 from oracle import METRICS, assert_same_bits
@@ -40,7 +40,7 @@ def lists_within(index, query, n_probes, share, mask):
     by_product = index.metric == "inner_product"
     gaps = -centres @ point if by_product else cdist([point], centres, "sqeuclidean")[0]
     whole = np.bincount(labels, minlength=len(centres))
-    may_anchor = (whole >= fewest_to_anchor(whole)) & (sizes >= FAIR_SHARE * mask.mean() * whole)
+    may_anchor = (whole >= min_anchor_size(whole)) & (sizes >= FAIR_SHARE * mask.mean() * whole)
     anchor = np.where(may_anchor, gaps, np.inf).argmin()
     length = np.linalg.norm(index._residuals[labels == anchor], axis=1).mean()
     step = index.quantiser.space.steps(query[None])[0]
@@ -58,7 +58,7 @@ def check(index, Q, k, n_probes, margin, mask=None):
     for query, distances, rows, verdict, effort in zip(Q, *found, strict=True):
         probed = lists_within(index, query, n_probes, margin.share, mask)
         assert effort == probed.sum()
-        assert verdict == (DECLINED if effort > margin.most else SURE)
+        assert verdict == (DECLINED if effort > margin.maximum else SURE)
         if verdict == SURE:
             among = mask & probed[index.codes.labels]
             expected = index.search(query[None], k, len(probed), int(among.sum()), among)

@@ -6,17 +6,17 @@ import pytest
 
 from gpuknn._backends.gpu import runtime
 from gpuknn._backends.plan import (
+    BeamSearch,
     GraphShape,
-    GraphWalk,
     ListScan,
     ListShape,
     NearestCentre,
     Overrides,
+    plan_beam_search,
     plan_lists,
     plan_nearest,
-    plan_walk,
 )
-from gpuknn._backends.protocol import Walk
+from gpuknn._backends.protocol import Beam
 from test_plan import CARDS, H100, WORKSPACE
 
 every_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
@@ -37,8 +37,8 @@ def lists(n_lists=1000, size=1000, columns=128, part_width=2, bits=8, skew=2):
 
 
 def scan(shape, n_queries, n_probes=10, n_candidates=20, **others):
-    most_tiles = min(shape.n_tiles, n_probes * -(-shape.largest // 256))
-    return ListScan(shape, n_queries, n_probes, n_candidates, most_tiles, **others)
+    max_tiles = min(shape.n_tiles, n_probes * -(-shape.largest // 256))
+    return ListScan(shape, n_queries, n_probes, n_candidates, max_tiles, **others)
 
 
 @pytest.mark.parametrize("card", [CARDS["sm_75"], H100], ids=["sm_75", "sm_90"])
@@ -110,27 +110,30 @@ def test_walks_fit_the_card_and_their_budget(native, card):
     for shape, n_queries, size, width, algo in itertools.product(
         shapes, [1, 40, 10**6], [1, 64, 1500], [None, 500], ["auto", "single_cta", "multi_cta"]
     ):
-        search = GraphWalk(shape, n_queries, Walk(size, size, width, algo), 8)
-        if (plan := plan_walk(search, card, Overrides(), WORKSPACE)) is None:
+        search = BeamSearch(shape, n_queries, Beam(size, size, width, algo), 8)
+        if (plan := plan_beam_search(search, card, Overrides(), WORKSPACE)) is None:
             assert size == 1500 and card.shared_memory < 100_000
             continue
         assert (plan.blocks == 1) == (algo == "single_cta") or algo == "auto"
         assert plan.itopk_size >= size and 1 <= plan.search_width <= 32 and plan.visited_bits >= 2
         edges = max(plan.search_width * shape.degree, 32)
-        walk = shape.query_bytes + 16 * plan.itopk_size + 12 * edges + (4 << plan.visited_bits)
-        assert max(walk, 16 * plan.blocks * size) + 512 <= card.shared_memory
+        beam = shape.query_bytes + 16 * plan.itopk_size + 12 * edges + (4 << plan.visited_bits)
+        assert max(beam, 16 * plan.blocks * size) + 512 <= card.shared_memory
         space = 0, shape.width, shape.columns, 0, 1.0, 0, 0
-        compiled = native.CompiledWalkPlan(plan)
+        compiled = native.CompiledBeamPlan(plan)
         assert compiled.workspace_bytes(space, shape.n_entries, plan.batch) <= WORKSPACE
 
 
 def test_only_small_batches_get_several_blocks():
     def blocks(n_queries):
-        search = GraphWalk(graph(), n_queries, Walk(64, 20))
-        return plan_walk(search, H100, Overrides(), WORKSPACE).blocks
+        search = BeamSearch(graph(), n_queries, Beam(64, 20))
+        return plan_beam_search(search, H100, Overrides(), WORKSPACE).blocks
 
     assert [blocks(n) for n in (1, 30, 100, 10_000)] == [16, 4, 1, 1]
 
 
 def test_a_very_long_list_is_left_to_exact_search():
-    assert plan_walk(GraphWalk(graph(), 1, Walk(5000, 5000)), H100, Overrides(), WORKSPACE) is None
+    assert (
+        plan_beam_search(BeamSearch(graph(), 1, Beam(5000, 5000)), H100, Overrides(), WORKSPACE)
+        is None
+    )

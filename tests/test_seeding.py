@@ -105,8 +105,8 @@ def test_bad_arguments_are_refused(device, options, message):
 class Pooling:
     """The CPU's seeding, asking for pools as a GPU's does on a large problem."""
 
-    def __init__(self, X, most_candidates, weights=None, metric="euclidean"):
-        self.most_candidates = most_candidates
+    def __init__(self, X, max_candidates, weights=None, metric="euclidean"):
+        self.max_candidates = max_candidates
         self.pool_sizes = []
         self.data = Dataset(CpuBackend(1), X, weights, Metric(metric), "exact")
         self._partition, self.data.partition = self.data.partition, self
@@ -136,8 +136,8 @@ def test_pools_save_draws_and_never_return_to_a_group(rng, metric):
 
 def test_pool_too_small_for_two_choices_is_the_plain_draw(rng):
     X = rng.normal(size=(200, 3))
-    for most in (3, 9):
-        assert_array_equal(Pooling(X, most).rows(20, 0, 5), Pooling(X, 0).rows(20, 0, 5))
+    for maximum in (3, 9):
+        assert_array_equal(Pooling(X, maximum).rows(20, 0, 5), Pooling(X, 0).rows(20, 0, 5))
 
 
 def test_pools_outlast_the_distinct_rows(rng):

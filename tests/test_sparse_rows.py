@@ -58,8 +58,8 @@ def test_neighbours_and_distances(S, metric, tmp_path):
     true = cdist(A, A, metric)
     assert_allclose(gpuknn.pairwise_distances(S, metric=metric), true, atol=1e-6)
     assert_allclose(gpuknn.pairwise_distances(A, S, metric), true, atol=1e-6)
-    least = gpuknn.pairwise_distances_argmin_min(S, A[:9], metric=metric)[1]
-    assert_allclose(least, true[:, :9].min(axis=1), atol=1e-6)
+    minimum = gpuknn.pairwise_distances_argmin_min(S, A[:9], metric=metric)[1]
+    assert_allclose(minimum, true[:, :9].min(axis=1), atol=1e-6)
     model = gpuknn.NearestNeighbors(metric=metric).fit(S)
     model.save(tmp_path / "model")
     on_dense = gpuknn.NearestNeighbors(metric=metric).fit(A)

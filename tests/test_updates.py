@@ -78,8 +78,8 @@ def test_small_batches_change_no_answer(device, rng, kind):
     with gpuknn.config_context(memory_limit=limit):
         model = Model(uncalibrated(kind, **params), X[:900]).remove([5, 700]).add(X[900:1450])
         model.remove(np.arange(800, 1300)).add(X[1450:]).remove([0, 1460])
-        model.check(Q, least=1)
-        model.check(None, 3, least=1)
+        model.check(Q, minimum=1)
+        model.check(None, 3, minimum=1)
 
 
 @all_four

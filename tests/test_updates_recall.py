@@ -21,10 +21,10 @@ def cluster(rng, count, width, offset, spread=1.0):
 
 
 @approximate_kinds
-@pytest.mark.parametrize("knob, n_parts", [("auto", 1), ("explicit", 1), ("explicit", 10)])
-def test_doubling_keeps_the_recall_of_a_fresh_build(rng, kind, knob, n_parts):
+@pytest.mark.parametrize("tunable, n_parts", [("auto", 1), ("explicit", 1), ("explicit", 10)])
+def test_doubling_keeps_the_recall_of_a_fresh_build(rng, kind, tunable, n_parts):
     X, Q = dataset(rng, 4000, 16, 1000, rank=10)
-    params = {} if knob == "auto" else effort(KINDS[kind][0], 10, 20)
+    params = {} if tunable == "auto" else effort(KINDS[kind][0], 10, 20)
     grown = Model(index_of(kind, **params), X[:2000])
     for part in np.array_split(X[2000:], n_parts):
         grown.add(part)
@@ -39,16 +39,16 @@ def test_a_new_cluster_is_found(rng, kind, offset, spread):
     model = Model(index_of(kind), X)
     for part in np.split(new, 3):
         model.add(part)
-    model.check(near, least=0.91)
-    model.check(Q, least=0.93)
+    model.check(near, minimum=0.91)
+    model.check(Q, minimum=0.93)
 
 
 @approximate_kinds
-def test_harder_rows_raise_an_automatic_knob_and_warn_of_an_explicit_one(rng, kind):
+def test_harder_rows_raise_an_automatic_parameter_and_warn_of_an_explicit_one(rng, kind):
     X = dataset(rng, 2000, 16, rank=2)[0]
     new, near = np.split(rng.normal(20, 1, (1000, 16)).astype(np.float32), [800])
     params = {"n_lists": 16} if kind != "graph" else {}
-    Model(index_of(kind, **params), X).add(new).check(near, least=0.91)
+    Model(index_of(kind, **params), X).add(new).check(near, minimum=0.91)
     params = degrees(8) if kind == "graph" else {"n_lists": 400}
     index = index_of(kind, **params | effort(KINDS[kind][0], 8, 10)).fit(X)
     with pytest.warns(UserWarning, match="of the rows that were added") as caught:
@@ -62,7 +62,7 @@ def test_a_tiny_index_grows_to_its_full_sizes(rng, kind):
     model = Model(index_of(kind), X[:2])
     for part in np.array_split(X[2:], 8):
         model.add(part)
-    model.check(Q, least=0.93)
+    model.check(Q, minimum=0.93)
     assert (
         model.index.graph_degree_ == 12 if kind == "graph" else model.index.n_lists_ > 1500**0.5 / 2
     )
@@ -75,9 +75,9 @@ def test_removing_whole_neighbourhoods_leaves_good_rows(rng, kind):
     nearest = np.argsort(model.distances(Q[:1])[0])
     around = Q[np.argsort(np.linalg.norm(Q - Q[0], axis=1))[:60]]
     for start, stop in [(0, 200), (200, 900)]:
-        model.remove(nearest[start:stop]).check(around, least=0.94)
+        model.remove(nearest[start:stop]).check(around, minimum=0.94)
     model.remove(nearest[900:1500])  # Once they are dropped, these queries lie outside the rows.
-    model.check(around, least=Model(index_of(kind), X[model.alive]).recall(around) - 0.02)
+    model.check(around, minimum=Model(index_of(kind), X[model.alive]).recall(around) - 0.02)
 
 
 @approximate_kinds
@@ -86,7 +86,7 @@ def test_steady_turnover_keeps_the_target(rng, kind):
     model = Model(index_of(kind), X[:1500])
     for part in np.split(X[1500:], 5):
         model.remove(rng.choice(model.live(), len(part), replace=False)).add(part)
-        model.check(Q, least=0.93)
+        model.check(Q, minimum=0.93)
 
 
 @approximate_kinds
@@ -95,17 +95,17 @@ def test_what_tune_found_outlasts_growth(rng, kind):
     Q = Q + rng.normal(size=Q.shape).astype(np.float32)  # unlike the rows, and harder
     model = Model(index_of(kind), X[:900]).add(X[900:910]).remove([3, 905])
     model.index.tune(Q[:300], target_recall=0.99)
-    model.check(Q[300:], least=0.98)
-    model.add(X[910:1800]).check(Q[300:], least=0.98)
-    model.add(X[1800:]).check(Q[300:], least=0.98)
+    model.check(Q[300:], minimum=0.98)
+    model.add(X[910:1800]).check(Q[300:], minimum=0.98)
+    model.add(X[1800:]).check(Q[300:], minimum=0.98)
 
 
 @approximate_kinds
-def test_a_knob_set_to_auto_after_updates_calibrates(rng, kind):
+def test_a_parameter_set_to_auto_after_updates_calibrates(rng, kind):
     X, Q = dataset(rng, 2500, 12, 300)
     model = Model(index_of(kind, **effort(KINDS[kind][0], 1, 10)), X[:2000])
     model.remove(np.arange(0, 2000, 3)).add(X[2000:2490]).add(X[2490:]).remove([1, 2495])
     assert model.index.recall_ is None
     model.index.set_params(**effort(KINDS[kind][0], "auto", "auto"))
-    model.check(Q, least=0.93)
+    model.check(Q, minimum=0.93)
     assert model.index.recall_ >= 0.95

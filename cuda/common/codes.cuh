@@ -43,7 +43,7 @@ struct Coding {
   __device__ int end_word(int end) const {
     return end > chunks ? words : min((first_bit(end - 1) + chunk_bits + 31) / 32, words);
   }
-  __host__ __device__ int most_words(int some_chunks) const {
+  __host__ __device__ int max_words(int some_chunks) const {
     return ceil_div(some_chunks * chunk_bits, 32) + 2;
   }
 };

@@ -57,7 +57,7 @@ struct Feeder<ListSource> {
   }
 
   __host__ __device__ static int buffer_bytes(const ListSource& source) {
-    return book_bytes(source) + source.coding.most_words(kChunks) * 4 * kRowTile;
+    return book_bytes(source) + source.coding.max_words(kChunks) * 4 * kRowTile;
   }
 
   // Calls body(item, tile) for every tile.

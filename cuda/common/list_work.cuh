@@ -30,7 +30,7 @@ struct TableWork {
 
 // By tiles: each pair has a slot among those of its list, which are padded to whole groups.
 struct TileWork {
-  int most_slots;
+  int max_slots;
   int* counts;          // of each list's pairs, and then of all that have been asked for
   int* slots;           // of each pair; at first, within its list
   int* slot_starts;     // of each list, and the end
@@ -67,7 +67,7 @@ struct ListWork {
     const size_t count = queries.count, n_lists = quantiser.n_lists;
     // However many probes the first query to ask wants, it gets them.
     const size_t pairs =
-        plan.by_tiles ? (count - 1) * plan.n_probes + plan.most_probes : count * plan.most_probes;
+        plan.by_tiles ? (count - 1) * plan.n_probes + plan.max_probes : count * plan.max_probes;
     n_pairs = static_cast<int>(pairs);
     const Space& space = quantiser.space;
     Carver carver(base);
@@ -98,10 +98,10 @@ struct ListWork {
     if (plan.by_tiles) {
       const size_t slots =
           round_up(pairs + (kSlotGroup - 1) * std::min(pairs, n_lists), kSlotGroup);
-      passing.queries = tiles.most_slots = static_cast<int>(slots);
+      passing.queries = tiles.max_slots = static_cast<int>(slots);
       tiles.slot_starts = carver.take<int>(n_lists + 1);
       for (int*& starts : tiles.item_starts) starts = carver.take<int>(n_lists + 1);
-      for (StoredItem*& items : tiles.items) items = carver.take<StoredItem>(plan.most_items);
+      for (StoredItem*& items : tiles.items) items = carver.take<StoredItem>(plan.max_items);
       tiles.group_lists = carver.take<int>(slots / kSlotGroup);
       tiles.slot_queries = carver.take<int>(slots);
       passing.owners = tiles.owners = carver.take<Owner>(slots);
@@ -111,9 +111,9 @@ struct ListWork {
       tiles.kept = plan.keeps_sample ? carver.take<float4>(pairs * plan.sample_tiles * kRowTile / 4)
                                      : nullptr;
     } else {
-      tables.tiles = carver.take<int>(count * plan.most_tiles);
-      tables.costs = carver.take<float>(count * plan.most_tiles * kRowTile);
-      tables.minima = carver.take<float>(count * plan.most_tiles * kTileWarps);
+      tables.tiles = carver.take<int>(count * plan.max_tiles);
+      tables.costs = carver.take<float>(count * plan.max_tiles * kRowTile);
+      tables.minima = carver.take<float>(count * plan.max_tiles * kTileWarps);
     }
     bytes = std::max(carver.bytes(), early.bytes());
   }

@@ -11,7 +11,7 @@ struct Marks {
   static constexpr int kRegionQueries = 4 * kQueries,
                        kRegionRows = 2 * kRows;  // one block of a repair
   // With more marks than this in a region, computing all of it beats fetching two rows for each.
-  static constexpr int kMostSparse = 192;
+  static constexpr int kMaxSparse = 192;
 
   uint16_t* counts;
   int per_line;

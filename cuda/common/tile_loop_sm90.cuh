@@ -15,9 +15,9 @@ namespace gpuknn::sm90 {
 
 constexpr int kWarpgroup = 4 * kWarp;
 
-constexpr int kMostStages = 14;
-constexpr int kMostStageSteps = 4;
-constexpr int kBarrierBytes = 16 * (kMostStages + 2);
+constexpr int kMaxStages = 14;
+constexpr int kMaxStageSteps = 4;
+constexpr int kBarrierBytes = 16 * (kMaxStages + 2);
 
 __host__ __device__ inline int stage_bytes(const TilePlan& plan) {
   return plan.stage_steps * (step_bytes(plan.row_tile) + (plan.query_slots ? 0 : kQueryStepBytes));
@@ -167,8 +167,8 @@ __device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, con
     const uint32_t a = queries + (plan.query_slots ? step * (kQueryStepBytes / 16) : stage);
     barrier_wait(stages.full(), stages.parity);
     if (step == 0 && plan.lead) wait_turn(1 + group);
-    issue_steps<Rows, Threads, kMostStageSteps>(scores, a, height, rows + stage,
-                                                min(plan.stage_steps, all_steps - step), step);
+    issue_steps<Rows, Threads, kMaxStageSteps>(scores, a, height, rows + stage,
+                                               min(plan.stage_steps, all_steps - step), step);
     if (--until_turn == 0) give_turn(2 - group);
     wgmma_wait<1>();  // the stage before this one has been read
     if (step > 0 && lane < plan.cluster) barrier_arrive_at(in_use, lane);

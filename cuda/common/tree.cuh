@@ -10,7 +10,7 @@
 namespace gpuknn {
 
 constexpr int kTreeWidth = 4;
-constexpr int kMostLevels = 7;  // 32^7 > 2^31
+constexpr int kMaxLevels = 7;  // 32^7 > 2^31
 
 struct Level {
   Matrix low, high;  // the corners of each box; the same array at level 0
@@ -18,7 +18,7 @@ struct Level {
 };
 
 struct Tree {
-  Level levels[kMostLevels];
+  Level levels[kMaxLevels];
   int top = 0;
   size_t bytes;
 

@@ -15,7 +15,7 @@ namespace gpuknn {
 namespace {
 
 constexpr int kLimbs = 3;
-constexpr int kUpdateThreads = 1024, kMostPerThread = 8;
+constexpr int kUpdateThreads = 1024, kMaxPerThread = 8;
 constexpr int kWeighingThreads = 256;
 constexpr int kAhead = 6;
 constexpr int kMoveThreads = 128;
@@ -120,18 +120,18 @@ __device__ int list_moves(const Clusters& job, const Table& table, const Moves& 
   __shared__ int ends[kUpdateThreads], warp_ends[kWarp];
   const int first = moves.first_point;
   const int count = min(job.block_points, job.points.count - first);
-  int to[kMostPerThread], from[kMostPerThread];
+  int to[kMaxPerThread], from[kMaxPerThread];
   int changed = 0;
   bool unanswered = false;
 #pragma unroll
-  for (int j = 0; j < kMostPerThread; ++j) {
+  for (int j = 0; j < kMaxPerThread; ++j) {
     const int i = first + min(j * kUpdateThreads + int(threadIdx.x), count - 1);
     to[j] = static_cast<int>(job.nearest[i]), from[j] = job.labels[i];
   }
   ends[threadIdx.x] = 0;
   __syncthreads();
 #pragma unroll
-  for (int j = 0; j < kMostPerThread; ++j) {
+  for (int j = 0; j < kMaxPerThread; ++j) {
     unanswered |= to[j] == kUnanswered;
     if (j * kUpdateThreads + threadIdx.x >= count || to[j] == from[j] || to[j] == kUnanswered) {
       to[j] = from[j] = -1;
@@ -154,7 +154,7 @@ __device__ int list_moves(const Clusters& job, const Table& table, const Moves& 
   if (threadIdx.x == 0)
     atomicAdd(&table.counters->changed, static_cast<unsigned long long>(all_changed));
 #pragma unroll
-  for (int j = 0; j < 2 * kMostPerThread; ++j) {
+  for (int j = 0; j < 2 * kMaxPerThread; ++j) {
     const int cluster = j % 2 ? from[j / 2] : to[j / 2];
     if (cluster < 0) continue;
     const unsigned point =

@@ -180,7 +180,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<Op, Real>) void distances
   const int n_rows = min(B::kColumns, rows.count - first_row);
   const int64_t stride = job.out.stride;
   Real* const out = static_cast<Real*>(job.out.data) + first_query * stride + first_row;
-  if (job.marks.counts && job.marks.in_region(first_query, first_row) <= Marks::kMostSparse) return;
+  if (job.marks.counts && job.marks.in_region(first_query, first_row) <= Marks::kMaxSparse) return;
 
   const auto query_number = [&](int i) { return row_number(queries, first_query + i); };
   const auto number_of_row = [&](int i) { return row_number(rows, first_row + i); };

@@ -25,8 +25,8 @@ struct Reversed {
   Entry<float>* entries;  // (priority, source)
   size_t bytes;
 
-  Reversed(void* base, Edges edges, int most_places, int first = 0)
-      : first(first), places(std::min(edges.degree, most_places)) {
+  Reversed(void* base, Edges edges, int max_places, int first = 0)
+      : first(first), places(std::min(edges.degree, max_places)) {
     Carver carver(base);
     total = carver.take<unsigned long long>(1);
     counts = carver.take<int>(edges.count);

@@ -22,8 +22,8 @@
 namespace gpuknn {
 namespace {
 
-constexpr int kMostThreads = 512;
-constexpr int kMostParents = kWarp;
+constexpr int kMaxThreads = 512;
+constexpr int kMaxParents = kWarp;
 constexpr int kGaveUp = -1;
 constexpr int kCommonRows = 8;  // the first of a list, which all of a query's blocks follow
 
@@ -35,7 +35,7 @@ struct alignas(8) Outcome {
 
 // The most candidates that a block writes. With a margin they are all of its list, which grows just
 // where rounding is likely to misorder rows.
-__host__ __device__ int most_candidates(const WalkPlan& plan) {
+__host__ __device__ int max_candidates(const BeamPlan& plan) {
   return plan.capacity > plan.itopk_size ? plan.capacity : plan.n_candidates;
 }
 
@@ -44,11 +44,11 @@ struct Workspace {
   QueryScale* scales;
   Output coarse;
   void* product;
-  Entry<float>* found;  // most_candidates for each block
+  Entry<float>* found;  // max_candidates for each block
   Outcome* outcomes;
   size_t bytes;
 
-  Workspace(void* base, const GraphSearch& job, const WalkPlan& plan) {
+  Workspace(void* base, const GraphSearch& job, const BeamPlan& plan) {
     const Space& space = job.copy.quantiser.space;
     const size_t count = job.queries.count;
     Carver carver(base);
@@ -58,7 +58,7 @@ struct Workspace {
     coarse.stride = round_up(job.entry_points.count, 4);
     coarse.data = carver.take<float>(count * coarse.stride);
     product = carver.take<char>(measure_centres_bytes(space.columns, plan.coarse));
-    found = carver.take<Entry<float>>(count * plan.blocks * most_candidates(plan));
+    found = carver.take<Entry<float>>(count * plan.blocks * max_candidates(plan));
     outcomes = carver.take<Outcome>(count * plan.blocks);
     bytes = carver.bytes();
   }
@@ -68,15 +68,15 @@ struct Workspace {
 struct Layout {
   int lists, passing, fresh, visited, bytes;
 
-  Layout(const GraphSearch& job, const WalkPlan& plan) {
+  Layout(const GraphSearch& job, const BeamPlan& plan) {
     const int columns = job.copy.quantiser.space.columns;
-    const int most_fresh = round_up(std::max(plan.most_width * job.edges.degree, kWarp), 4);
+    const int max_fresh = round_up(std::max(plan.max_width * job.edges.degree, kWarp), 4);
     lists = job.copy.kind == CopyKind::rows
                 ? 0
                 : round_up(job.copy.kind == CopyKind::int8 ? columns : 4 * columns, 16);
     passing = lists + 2 * sizeof(Entry<float>) * plan.capacity;
-    fresh = passing + sizeof(Entry<float>) * most_fresh;
-    visited = fresh + sizeof(int) * most_fresh;
+    fresh = passing + sizeof(Entry<float>) * max_fresh;
+    visited = fresh + sizeof(int) * max_fresh;
     bytes = visited + (sizeof(int) << plan.visited_bits);
   }
 };
@@ -103,7 +103,7 @@ __device__ __forceinline__ void for_each_counting(int count, Body body) {
 // plus 1 once its edges have been followed.
 class Frontier {
  public:
-  __device__ Frontier(const GraphSearch& job, const WalkPlan& plan, const Layout& layout,
+  __device__ Frontier(const GraphSearch& job, const BeamPlan& plan, const Layout& layout,
                       int hidden)
       : job_(job),
         edges_(job.edges),
@@ -185,11 +185,11 @@ class Frontier {
 
   // Writes the first of the allowed rows. One warp calls this.
   __device__ Outcome write(Entry<float>* out) const {
-    const int most = most_candidates(plan_);
-    const int count = for_each_allowed(max(most, plan_.fewest_allowed), [&](int place, int i) {
+    const int most = max_candidates(plan_);
+    const int count = for_each_allowed(max(most, plan_.min_allowed), [&](int place, int i) {
       if (place < most) out[place] = {list_[i].value, list_[i].row / 2};
     });
-    const bool gives_up = job_.allowed && is_full() && count < plan_.fewest_allowed;
+    const bool gives_up = job_.allowed && is_full() && count < plan_.min_allowed;
     return {size_, gives_up ? kGaveUp : min(count, most)};
   }
 
@@ -204,7 +204,7 @@ class Frontier {
   }
 
   __device__ static int* parents() {
-    __shared__ int parents[kMostParents];
+    __shared__ int parents[kMaxParents];
     return parents;
   }
 
@@ -251,7 +251,7 @@ class Frontier {
   __device__ void choose_parents(int share) {
     const int common = is_full() ? kCommonRows : size_;
     const int width = min(plan_.search_width + max(size_ - plan_.itopk_size, 0) / plan_.widening,
-                          plan_.most_width);
+                          plan_.max_width);
     // A margin that outgrows the list cannot be searched here, so the walk ends early.
     const int end = size_ == plan_.capacity ? max(plan_.itopk_size, size_ / 4) : size_;
     int found = 0;
@@ -306,7 +306,7 @@ class Frontier {
 
   const GraphSearch& job_;
   const Edges& edges_;
-  const WalkPlan& plan_;
+  const BeamPlan& plan_;
   int hidden_, size_ = 0;
   float limit_ = kInfinity<float>;
   Entry<float>*list_, *spare_, *passing_;
@@ -335,11 +335,11 @@ __device__ int nearest_entry(const GraphSearch& job, const float* distances, int
 }
 
 template <class Measure>
-__global__ __launch_bounds__(kMostThreads,
+__global__ __launch_bounds__(kMaxThreads,
                              std::is_same_v<Measure, MeasureRows<double>>
                                  ? 1
                                  : 2) void walk_kernel(const __grid_constant__ GraphSearch job,
-                                                       const __grid_constant__ WalkPlan plan,
+                                                       const __grid_constant__ BeamPlan plan,
                                                        const __grid_constant__ Coding coding,
                                                        Layout layout, Workspace work) {
   const int64_t query = blockIdx.x / plan.blocks;
@@ -368,7 +368,7 @@ __global__ __launch_bounds__(kMostThreads,
     next_entry += kWarp;
   }
   if (threadIdx.x >= kWarp) return;
-  const Outcome outcome = frontier.write(work.found + int64_t{blockIdx.x} * most_candidates(plan));
+  const Outcome outcome = frontier.write(work.found + int64_t{blockIdx.x} * max_candidates(plan));
   if (threadIdx.x == 0) work.outcomes[blockIdx.x] = outcome;
 }
 
@@ -395,8 +395,8 @@ __device__ int first_distinct(Entry<Real>* entries, int count, int most) {
 }
 
 template <class Real>
-__global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
-    GraphSearch job, WalkPlan plan, Workspace work, Status* status) {
+__global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
+    GraphSearch job, BeamPlan plan, Workspace work, Status* status) {
   auto* const candidates = reinterpret_cast<Entry<Real>*>(dynamic_shared());
   const int number = row_number(job.queries, blockIdx.x), lane = threadIdx.x % kWarp;
   const int64_t first_block = int64_t{blockIdx.x} * plan.blocks;
@@ -405,7 +405,7 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
   const int written = lane < plan.blocks ? max(outcome.n_candidates, 0) : 0;
   const int end = running_sum(written);
   for (int block = threadIdx.x / kWarp; block < plan.blocks; block += blockDim.x / kWarp) {
-    const Entry<float>* const found = work.found + (first_block + block) * most_candidates(plan);
+    const Entry<float>* const found = work.found + (first_block + block) * max_candidates(plan);
     const int own = __shfl_sync(kAllLanes, written, block);
     const int start = __shfl_sync(kAllLanes, end, block) - own;
     for (int i = lane; i < own; i += kWarp) candidates[start + i] = {found[i].value, found[i].row};
@@ -432,11 +432,11 @@ __global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finis
 
 }  // namespace
 
-size_t search_graph_bytes(GraphSearch job, WalkPlan plan) {
+size_t search_graph_bytes(GraphSearch job, BeamPlan plan) {
   return Workspace(nullptr, job, plan).bytes;
 }
 
-void search_graph(GraphSearch job, WalkPlan plan, void* workspace, Status* status, Stream stream) {
+void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* status, Stream stream) {
   const Workspace work(workspace, job, plan);
   const Space& space = job.copy.quantiser.space;
   const int count = job.queries.count;
@@ -467,7 +467,7 @@ void search_graph(GraphSearch job, WalkPlan plan, void* workspace, Status* statu
         break;
     }
     const Grid grid{count, plan.finish_threads,
-                    sizeof(Entry<Real>) * plan.blocks * most_candidates(plan)};
+                    sizeof(Entry<Real>) * plan.blocks * max_candidates(plan)};
     launch<finish_kernel<Real>>(grid, stream, job, plan, work, status);
   });
 }

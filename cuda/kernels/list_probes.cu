@@ -7,13 +7,13 @@
 namespace gpuknn {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;
 
 // The distance up to which a query's lists are within the margin: see Lists.attempt.
 template <class Distance>
 __device__ float limit_of(const ListSearch& job, const ListWork& work, int query,
                           Distance distance) {
-  __shared__ Entry<float> firsts[kMostThreads / kWarp];
+  __shared__ Entry<float> firsts[kMaxThreads / kWarp];
   const int lane = threadIdx.x % kWarp;
   Entry<float> anchor = Entry<float>::last();
 #pragma unroll 4
@@ -40,10 +40,10 @@ __device__ float limit_of(const ListSearch& job, const ListWork& work, int query
 // One thread finds room for a query's pairs, or notes why it gets none.
 __device__ PairRun reserve(const ListSearch& job, const ListWork& work, const ListPlan& plan,
                            int query, int count) {
-  PairRun run{query * plan.most_probes, count};
+  PairRun run{query * plan.max_probes, count};
   if (job.margin.share == 0) return run;
   Verdict verdict = Verdict::declined;
-  if (count <= plan.most_probes) {
+  if (count <= plan.max_probes) {
     // Once the pool is spent the counter stands still, and so it cannot overflow.
     int* const asked = work.tiles.counts + job.quantiser.n_lists;
     if (plan.by_tiles)
@@ -55,7 +55,7 @@ __device__ PairRun reserve(const ListSearch& job, const ListWork& work, const Li
 }
 
 // `first` is the query that work.coarse begins with.
-__global__ __launch_bounds__(kMostThreads,
+__global__ __launch_bounds__(kMaxThreads,
                              2) void probe_kernel(const __grid_constant__ ListSearch job,
                                                   const __grid_constant__ ListWork work,
                                                   const __grid_constant__ ListPlan plan,
@@ -64,7 +64,7 @@ __global__ __launch_bounds__(kMostThreads,
   __shared__ PairRun run;
   __shared__ int n_further, n_written, farthest;  // a float's bits, which sort as positive ones do
   const Quantiser& quantiser = job.quantiser;
-  const int query = first + blockIdx.x, n_lists = quantiser.n_lists, least = plan.least_probes;
+  const int query = first + blockIdx.x, n_lists = quantiser.n_lists, least = plan.min_probes;
   const float* const distances = work.coarse + int64_t{blockIdx.x} * work.coarse_stride;
   const auto distance = [&](int list) {
     return fminf(distances[list], kLargest<float>);  // never NaN

@@ -13,14 +13,14 @@
 namespace gpuknn {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;
 
 // Lists the rows that the tables found within a bound taken from their minima.
 template <class Real>
 __device__ int list_passing(Best<Real>& best, const ListWork& work, const ListPlan& plan,
                             Entry<float>* list) {
   __shared__ int size;
-  const int64_t first_tile = int64_t{blockIdx.x} * plan.most_tiles;
+  const int64_t first_tile = int64_t{blockIdx.x} * plan.max_tiles;
   const float* const minima = work.tables.minima + first_tile * kTileWarps;
   const int count = work.tables.used[blockIdx.x] * kTileWarps;
   if (threadIdx.x == 0) size = 0;
@@ -101,7 +101,7 @@ class BlurJudge {
 };
 
 template <class Real>
-__global__ __launch_bounds__(kMostThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
+__global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
     ListSearch job, ListWork work, ListPlan plan, Status* status) {
   follow_earlier_kernel();
   const int number = row_number(job.queries, blockIdx.x), n_probes = work.runs[blockIdx.x].count;
@@ -160,7 +160,7 @@ __global__ __launch_bounds__(kWarp) void allowed_kernel(ListSearch job, ListWork
     for (int tile = job.lists.first_tiles[list]; tile < job.lists.first_tiles[list + 1]; ++tile)
       count += work.passing.mask.count_in(tile);
   }
-  if (team_sum(count) < job.fewest_allowed)
+  if (team_sum(count) < job.min_allowed)
     leave_unanswered(job.answers, row_number(job.queries, blockIdx.x), status, kTooFewRows);
 }
 
@@ -182,7 +182,7 @@ void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status
     launch<finish_kernel<Real>>(early(select_grid<Real>(job.queries.count, plan.finish.select)),
                                 stream, job, work, plan, status);
   });
-  if (job.mask && job.fewest_allowed > 0 && plan.least_probes < job.quantiser.n_lists)
+  if (job.mask && job.min_allowed > 0 && plan.min_probes < job.quantiser.n_lists)
     launch<allowed_kernel>({job.queries.count, kWarp}, stream, job, work, status);
 }
 

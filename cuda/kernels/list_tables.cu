@@ -8,7 +8,7 @@
 namespace gpuknn {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 constexpr int kPassParts = 32;  // their codes fill whole words
 constexpr int kTableSize = kPassParts << 8;
 
@@ -126,7 +126,7 @@ __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Cod
   if (threadIdx.x == 0) place = taken;
   __syncthreads();
   if (mine >= n_tiles) return;
-  const int64_t at = int64_t{query} * plan.most_tiles + place;
+  const int64_t at = int64_t{query} * plan.max_tiles + place;
   const float lowest = team_min(cost);
   work.tables.costs[at * kRowTile + threadIdx.x] = cost;
   if (threadIdx.x % kWarp == 0) work.tables.minima[at * kTileWarps + threadIdx.x / kWarp] = lowest;
@@ -134,15 +134,15 @@ __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Cod
 }
 
 // A query with more than n_probes gives its blocks several pairs each.
-__global__ __launch_bounds__(kMostThreads) void table_kernel(Quantiser quantiser, Coding coding,
-                                                             InvertedLists lists, ListWork work,
-                                                             ListPlan plan) {
+__global__ __launch_bounds__(kMaxThreads) void table_kernel(Quantiser quantiser, Coding coding,
+                                                            InvertedLists lists, ListWork work,
+                                                            ListPlan plan) {
   follow_earlier_kernel();
   const int pair = blockIdx.x / plan.pieces, query = pair / plan.n_probes;
   const int count = work.runs[query].count;
   for (int i = pair % plan.n_probes; i < count; i += plan.n_probes) {
     scan_piece(quantiser, coding, lists, work, plan, query,
-               work.probes[query * plan.most_probes + i]);
+               work.probes[query * plan.max_probes + i]);
   }
 }
 
@@ -152,7 +152,7 @@ void scan_by_tables(const ListSearch& job, const ListWork& work, const ListPlan&
                     Stream stream) {
   const Grid grid{
       int64_t{work.n_queries} * plan.n_probes * plan.pieces,
-      job.quantiser.bits ? kMostThreads : plan.block_tiles * kRowTile};  // all of them build tables
+      job.quantiser.bits ? kMaxThreads : plan.block_tiles * kRowTile};  // all of them build tables
   launch<table_kernel>(early(grid), stream, job.quantiser, Coding(job.quantiser), job.lists, work,
                        plan);
 }

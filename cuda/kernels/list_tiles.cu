@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kScanThreads = 1024;
-constexpr int kMostSelectThreads = 512;
+constexpr int kMaxSelectThreads = 512;
 
 // How a list's work is cut up, in the sample (pass 0) or in the whole scan (pass 1).
 struct Cut {
@@ -179,9 +179,9 @@ __device__ void list_sample(const InvertedLists& lists, const ListWork& all, con
   if (threadIdx.x == 0) all.passing.sizes[blockIdx.x] = size;
 }
 
-__global__ __launch_bounds__(kMostSelectThreads, 2) void threshold_kernel(InvertedLists lists,
-                                                                          ListWork all,
-                                                                          ListPlan plan) {
+__global__ __launch_bounds__(kMaxSelectThreads, 2) void threshold_kernel(InvertedLists lists,
+                                                                         ListWork all,
+                                                                         ListPlan plan) {
   const TileWork& work = all.tiles;
   const PairRun run = all.runs[blockIdx.x];
   if (run.count == 0) return;
@@ -212,7 +212,7 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
   const int warps = std::max(all.n_queries, n_lists);
   launch<assign_kernel>({ceil_div(warps, kThreads / kWarp), kThreads}, stream, job.lists, n_lists,
                         all, plan);
-  launch<pack_kernel>({ceil_div(work.most_slots, kThreads / 4), kThreads}, stream, job.quantiser,
+  launch<pack_kernel>({ceil_div(work.max_slots, kThreads / 4), kThreads}, stream, job.quantiser,
                       coding, job.lists, all, plan.sample_tiles);
 
   const auto source = [&](int pass) {
@@ -228,7 +228,7 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
   };
   run_tile_loop<StoreMinima>(
       source(0), plan.tiles,
-      {work.minima, work.most_slots, plan.sample_tiles, plan.sample_tiles * kTileMinima, true,
+      {work.minima, work.max_slots, plan.sample_tiles, plan.sample_tiles * kTileMinima, true,
        all.passing.mask, work.owners, work.kept},
       stream);
   launch<threshold_kernel>(select_grid<float>(all.n_queries, plan.threshold.select), stream,

@@ -11,7 +11,7 @@ namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kMostCentres = 256;
+constexpr int kMaxCentres = 256;
 constexpr int kRun = 16;
 
 template <int Width>
@@ -36,8 +36,8 @@ template <int Width>
 __global__ __launch_bounds__(kThreads) void grouped_kernel(Nearest job, int blocks_each) {
   using P = Point<Width>;
   constexpr int kMine = kPoints<Width>;
-  __shared__ __align__(16) P centres[kMostCentres];
-  __shared__ __align__(16) float biases[kMostCentres];
+  __shared__ __align__(16) P centres[kMaxCentres];
+  __shared__ __align__(16) float biases[kMaxCentres];
   const int64_t group = blockIdx.x / blocks_each;
   const int first = blockIdx.x % blocks_each * kThreads * kMine + threadIdx.x;
   // The last run is filled up with copies of the last centre.

@@ -130,8 +130,8 @@ class FindCandidates {
 
   __device__ FindCandidates(const Arguments& arguments, Scratch&) : job_(arguments) {
     const double scale = *job_.scale;
-    least_ = __double2float_ru(job_.least * scale * scale);
-    most_ = static_cast<float>(job_.most * scale * scale / 4);
+    min_ = __double2float_ru(job_.least * scale * scale);
+    max_ = static_cast<float>(job_.most * scale * scale / 4);
   }
 
   __device__ ~FindCandidates() {
@@ -171,9 +171,9 @@ class FindCandidates {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float gain = own_[half].gain();
-      const float cost = fmaf(limit[half], job_.relative, limit[half]) + gain * least_;
+      const float cost = fmaf(limit[half], job_.relative, limit[half]) + gain * min_;
       // If the point is too far out for fp16, or for its own type, nothing is ruled out.
-      const int most = cost < gain * most_ ? __float_as_int(cost) : INT_MAX;
+      const int most = cost < gain * max_ ? __float_as_int(cost) : INT_MAX;
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) columns[half] |= (columns_[half][i] <= most) << i;
       for (const int low : groups_[half]) groups[half] += low <= (most | job_.group_mask);
@@ -257,7 +257,7 @@ class FindCandidates {
   }
 
   const Arguments& job_;
-  float least_, most_;
+  float min_, max_;
   int point_, listed_ = 0;
   BoundColumns own_[2];
   int columns_[2][kGroup], groups_[2][3];
@@ -280,7 +280,7 @@ __global__ __launch_bounds__(kResolveThreads<Real>) void resolve_kernel(Nearest 
   __shared__ Entry<Real> measured[kRound];
   const int centres = job.centres.count, groups = groups_of(centres);
   // Past this, a tile of direct distances is the quicker way.
-  const int most_candidates = max(2 * kCentresPerGroup, 5 * groups);
+  const int max_candidates = max(2 * kCentresPerGroup, 5 * groups);
   if (threadIdx.x == 0) listed = 0;
   follow_earlier_kernel();
   const int list = global_thread() / kThreadsPerList, count = calls.sizes[list];
@@ -296,7 +296,7 @@ __global__ __launch_bounds__(kResolveThreads<Real>) void resolve_kernel(Nearest 
       Row<Real>(job.points, number).prefetch_start();
       found[threadIdx.x] = candidates, numbers[threadIdx.x] = number;
       size = candidates.size(groups);
-      if (size < 2 || size > most_candidates) job.out[number] = kUnanswered, size = 0;
+      if (size < 2 || size > max_candidates) job.out[number] = kUnanswered, size = 0;
     }
     if (__any_sync(kAllLanes, call < count && size == 0) && threadIdx.x % kWarp == 0 &&
         job.status) {

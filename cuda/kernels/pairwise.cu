@@ -16,7 +16,7 @@ namespace {
 
 // The expanded form is off by up to about 5e-7 of the two squared norms. Above the first share of
 // them, a squared distance is therefore within 1e-5. Cosine only needs its zeros.
-constexpr float kLeastShare = 1.f / 12, kLeastCosineShare = 0x1p-16f;
+constexpr float kMinShare = 1.f / 12, kMinCosineShare = 0x1p-16f;
 
 struct Storing {
   Operand queries, rows;
@@ -136,13 +136,13 @@ class StoreDistances {
 // A block for each region that has only a few marks: gathers them, and gives each a team of lanes.
 __global__ __launch_bounds__(Marks::kRegionRows) void repair_sparse_kernel(Pairwise job,
                                                                            Marks marks) {
-  __shared__ int2 pairs[Marks::kMostSparse];
+  __shared__ int2 pairs[Marks::kMaxSparse];
   __shared__ int count;
   const int row_regions = ceil_div(job.rows.count, Marks::kRegionRows);
   const int first_query = blockIdx.x / row_regions * Marks::kRegionQueries;
   const int first_row = blockIdx.x % row_regions * Marks::kRegionRows;
   const int expected = marks.in_region(first_query, first_row);
-  if (expected == 0 || expected > Marks::kMostSparse) return;
+  if (expected == 0 || expected > Marks::kMaxSparse) return;
   float* const out = static_cast<float*>(job.out.data);
   if (threadIdx.x == 0) count = 0;
   __syncthreads();
@@ -216,7 +216,7 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   arguments.status = plan.reports ? status : nullptr;
   arguments.self = dot ? kNoSelf : job.self;
   arguments.twice = dot || cosine ? -1 : -2;
-  arguments.share = cosine ? kLeastCosineShare : kLeastShare;
+  arguments.share = cosine ? kMinCosineShare : kMinShare;
   arguments.floor = plan.repair && !dot ? 0 : -kEndless;
   arguments.lowest = dot ? -kEndless : 0;
   arguments.highest = cosine ? 2 : kEndless;

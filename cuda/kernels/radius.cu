@@ -13,7 +13,7 @@ namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMostSortThreads = 1024;
+constexpr int kMaxSortThreads = 1024;
 
 __global__ void threshold_kernel(ScreenWork work, Metric metric, double radius, bool is_double) {
   if (global_thread() >= work.lists.queries) return;
@@ -85,8 +85,8 @@ __device__ void write_by_row(Entry<Real>* entries, int count, Answers out) {
 }
 
 template <class Real>
-__global__ __launch_bounds__(kMostSortThreads, 1) void sort_kernel(Runs runs, bool by_row,
-                                                                   Answers result, int capacity) {
+__global__ __launch_bounds__(kMaxSortThreads, 1) void sort_kernel(Runs runs, bool by_row,
+                                                                  Answers result, int capacity) {
   const int query = runs.chosen ? runs.chosen[blockIdx.x] : blockIdx.x;
   const int64_t start = runs.starts[query];
   const int count = static_cast<int>(runs.starts[query + 1] - start);

@@ -14,10 +14,10 @@
 namespace gpuknn {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;
 
-__global__ __launch_bounds__(kMostThreads) void threshold_kernel(ScreenWork work, int steps,
-                                                                 ScreenPlan plan) {
+__global__ __launch_bounds__(kMaxThreads) void threshold_kernel(ScreenWork work, int steps,
+                                                                ScreenPlan plan) {
   const int query = blockIdx.x;
   const float* const minima = work.minima + int64_t{query} * work.minima_per_query;
   Best<float> best(plan.rank, plan.threshold, work.spilled);
@@ -48,7 +48,7 @@ __device__ void measure(Entry<Real>* entries, int count, const Row<Real>& query,
 template <class Real>
 __device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Screen& screen,
                        const ScreenWork& work, bool trusting) {
-  __shared__ Entry<Real> waiting[kMostThreads];
+  __shared__ Entry<Real> waiting[kMaxThreads];
   __shared__ int tail;
   const int size = work.lists.sizes[blockIdx.x];
   if (size < k || size > work.lists.capacity) return false;
@@ -94,10 +94,10 @@ __device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Sc
 }
 
 template <class Real>
-__global__ __launch_bounds__(kMostThreads) void finish_kernel(ScreenWork work, Screen screen,
-                                                              Matrix queries, Answers answers,
-                                                              SelectPlan plan, bool trusting,
-                                                              Status* status) {
+__global__ __launch_bounds__(kMaxThreads) void finish_kernel(ScreenWork work, Screen screen,
+                                                             Matrix queries, Answers answers,
+                                                             SelectPlan plan, bool trusting,
+                                                             Status* status) {
   const int number = row_number(queries, blockIdx.x);
   Best<Real> best(answers.k, plan, work.spilled);
   if (decide(best, answers.k, Row<Real>(queries, number), screen, work, trusting)) {

@@ -20,7 +20,7 @@ constexpr int kWideLane = 16;  // points that a lane looks at, if there are bits
 
 template <class T, int N>
 struct Few {
-  static constexpr int kMost = N;
+  static constexpr int kMax = N;
   T at[N];
 };
 
@@ -315,9 +315,9 @@ void try_costs(Costs closest, const void* trials, int count, Output out, double*
 void draw_candidates(Seeding job, const double* fractions, int count, double* sums, double* drawn,
                      Stream stream) {
   sum_costs(job.costs, sums, stream);
-  for (int first = 0; first < count; first += Fractions::kMost) {
+  for (int first = 0; first < count; first += Fractions::kMax) {
     Fractions some{};
-    const int size = std::min(count - first, Fractions::kMost);
+    const int size = std::min(count - first, Fractions::kMax);
     std::copy_n(fractions + first, size, some.at);
     with_real(job.costs.is_double, [&](auto real) {
       launch<draw_kernel<decltype(real)>>({size, kThreads}, stream, job.costs, sums, some,
@@ -355,9 +355,9 @@ void choose_candidate(Seeding job, const int* slots, int count, void* marks, voi
   trials.gains = carver.take<double>(0);
   with_real(job.costs.is_double, [&](auto real) {
     using Real = decltype(real);
-    for (int first = 0; first < count; first += Slots::kMost) {
+    for (int first = 0; first < count; first += Slots::kMax) {
       Slots some{};
-      const int size = std::min(count - first, Slots::kMost);
+      const int size = std::min(count - first, Slots::kMax);
       std::copy_n(slots + first, size, some.at);
       launch<gains_kernel<Real>>({int64_t{size} * trials.blocks, kTrialThreads}, stream, trials,
                                  first, size, some);

@@ -9,7 +9,7 @@
 namespace gpuknn {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;
 constexpr float kLargestNorm = 3480;  // times itself, and times the largest dither, under 2^24
 
 struct Job {
@@ -30,7 +30,7 @@ __device__ float dither(unsigned feature) {
 
 // The sum over the threads that share this thread's row.
 __device__ double row_sum(double value, int rows_per_block) {
-  __shared__ double parts[kMostThreads];
+  __shared__ double parts[kMaxThreads];
   for (int step = rows_per_block; step < kWarp; step *= 2) {
     value += __shfl_xor_sync(kAllLanes, value, step);
   }
@@ -44,8 +44,7 @@ __device__ double row_sum(double value, int rows_per_block) {
 }
 
 template <bool Split>
-__global__ __launch_bounds__(kMostThreads,
-                             2) void operands_kernel(const __grid_constant__ Job job) {
+__global__ __launch_bounds__(kMaxThreads, 2) void operands_kernel(const __grid_constant__ Job job) {
   follow_earlier_kernel();
   const int query_blocks = job.sides[0].padded / job.rows_per_block;
   const bool is_row = blockIdx.x >= query_blocks;
@@ -125,7 +124,7 @@ void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, 
                    Status* status, Stream stream) {
   const int width = rows.source.width;
   int lanes = 2;  // they depend on the width alone, and so does the order of a norm's sum
-  while (lanes < kMostThreads / 2 && 16 * lanes < width) lanes *= 2;
+  while (lanes < kMaxThreads / 2 && 16 * lanes < width) lanes *= 2;
   const int threads = std::max(256, 2 * lanes);
   const float gain = metric == Metric::inner_product ? 0 : metric == Metric::cosine ? 0.5f : 1;
   const Job job{

@@ -38,7 +38,7 @@ template <class Real>
 __global__ __launch_bounds__(kWarp) void tree_search_kernel(const __grid_constant__ Tree tree,
                                                             Metric metric, Matrix queries,
                                                             Answers answers, SelectPlan plan) {
-  __shared__ Entry<Real> children[kMostLevels][kWarp];  // each lane uses its own column
+  __shared__ Entry<Real> children[kMaxLevels][kWarp];  // each lane uses its own column
   const int lane = threadIdx.x, number = row_number(queries, blockIdx.x);
   Real query[kTreeWidth];
   Row<Real>(queries, number).load(query, 0);

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend, Metric, Partition, Precision
 from .batches import stream_batches
-from .pacing import most_exact_queries
+from .pacing import max_exact_queries
 
 
 def nearest_rows(
@@ -27,12 +27,12 @@ def nearest_rows(
 ) -> tuple[Array, Array]:
     """Return the distance from each row of ``X`` to the nearest row of ``Y``, and its number."""
     y = backend.asarray(Y, dtype)
-    most = most_exact_queries(backend, y.shape, metric)
-    if not to_host and len(X) <= most:
+    maximum = max_exact_queries(backend, y.shape, metric)
+    if not to_host and len(X) <= maximum:
         return backend.nearest(backend.asarray(X, dtype), y, metric, precision)
     empty = np.empty if to_host else backend.empty
     distances, numbers = empty((len(X),), dtype), empty((len(X),), np.int64)
-    for batch, rows in stream_batches(backend, X, dtype, "searching", most):
+    for batch, rows in stream_batches(backend, X, dtype, "searching", maximum):
         found = backend.nearest(rows, y, metric, precision)
         _store(backend, found[0], distances, batch, to_host)
         _store(backend, found[1], numbers, batch, to_host)
@@ -49,11 +49,11 @@ def labels_of(
     to_host: bool,
 ) -> Array:
     """Return the int32 number of each row's nearest centre, working in the centres' type."""
-    most = most_exact_queries(backend, centres.shape, metric)
-    if not to_host and len(X) <= most:
+    maximum = max_exact_queries(backend, centres.shape, metric)
+    if not to_host and len(X) <= maximum:
         return _placed(backend, X, None, centres, metric, precision).labels()
     labels = (np.empty if to_host else backend.empty)((len(X),), np.int32)
-    for batch, rows in stream_batches(backend, X, centres.dtype, "labelling", most):
+    for batch, rows in stream_batches(backend, X, centres.dtype, "labelling", maximum):
         found = _placed(backend, rows, None, centres, metric, precision).labels()
         _store(backend, found, labels, batch, to_host)
     return labels
@@ -68,10 +68,10 @@ def inertia_of(
     precision: Precision,
 ) -> float:
     """Return the sum of weight times cost to the nearest centre, working in the centres' type."""
-    total, most = 0.0, most_exact_queries(backend, centres.shape, metric)
-    if not isinstance(X, np.ndarray) and len(X) <= most:
+    total, maximum = 0.0, max_exact_queries(backend, centres.shape, metric)
+    if not isinstance(X, np.ndarray) and len(X) <= maximum:
         return _placed(backend, X, weights, centres, metric, precision).inertia()
-    for batch, rows in stream_batches(backend, X, centres.dtype, "scoring", most):
+    for batch, rows in stream_batches(backend, X, centres.dtype, "scoring", maximum):
         part = None if weights is None else weights[batch]
         total += _placed(backend, rows, part, centres, metric, precision).inertia()
     return total

@@ -66,7 +66,7 @@ def _balance(
     partition.place(centres)
     if verbose:
         print("Initialization complete")
-    best, least, failures = centres, (math.inf, math.inf), 0
+    best, minimum, failures = centres, (math.inf, math.inf), 0
     for n_iter in track(range(1, max_iter + 1), "balancing", may_end_early=True):
         if verbose:
             print(f"Iteration {n_iter - 1}, inertia {partition.inertia()}.")
@@ -76,9 +76,9 @@ def _balance(
         centres, weights = partition.centres(), partition.weights()
         loads = weights / weights.mean()
         imbalance = _imbalance(loads)
-        failures = 0 if imbalance < least else failures + 1
-        if imbalance <= least:
-            best, least = centres, imbalance
+        failures = 0 if imbalance < minimum else failures + 1
+        if imbalance <= minimum:
+            best, minimum = centres, imbalance
         if n_iter == max_iter or failures == _PATIENCE:
             break
         light, heavy = _pair_off(loads)

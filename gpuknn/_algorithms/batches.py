@@ -16,9 +16,9 @@ _BATCH_BYTES = 256 << 20
 """The most that a batch of rows, with its answers, takes in the backend's memory."""
 
 
-def batch_size(count: int, row_bytes: int, most_bytes: int = _BATCH_BYTES) -> int:
+def batch_size(count: int, row_bytes: int, max_bytes: int = _BATCH_BYTES) -> int:
     """Return the size that cuts ``count`` rows into the fewest batches that fit, about equal."""
-    room = share_of_limit(BATCH_SHARE, most_bytes)
+    room = share_of_limit(BATCH_SHARE, max_bytes)
     n_batches = -(-count // max(1, room // row_bytes))
     return -(-count // n_batches)
 
@@ -38,13 +38,13 @@ def row_batches(
 
 
 def stream_batches(
-    backend: Backend, X: Any, dtype: np.dtype, stage: str, most: int | None = None
+    backend: Backend, X: Any, dtype: np.dtype, stage: str, maximum: int | None = None
 ) -> Iterator[tuple[slice, Array]]:
     """Yield such batches with their rows, which are the backend's until the next is asked for."""
     count, width = X.shape
     at_once = 2 if isinstance(X, np.ndarray) else 1  # One is copied while the other is used.
     size = batch_size(count, at_once * width * dtype.itemsize + 32)
-    size = min(size, most or size)
+    size = min(size, maximum or size)
     parts = backend.stream(X, dtype, size)
     for batch in paced(backend, count, size, stage):
         yield batch, next(parts)

@@ -33,31 +33,31 @@ _SHORTFALL, _STANDARD_ERRORS = 0.01, 3.0
 _UNLIKE_SHORTFALL, _UNLIKE_STANDARD_ERRORS = 0.02, 2.5
 _NEAR_BEST = 0.003
 """If the target is out of reach, the last of the recall is not worth probing everything for."""
-_MOST_EXTRA_K = 1000
+_MAX_EXTRA_K = 1000
 _MARGIN_POWER = 0.35
 """Effort grows about as the cube of a margin."""
 
 
-class Knob(NamedTuple):
+class Tunable(NamedTuple):
     """An integer that buys recall with time, and need grow no faster than k."""
 
-    least: int
-    most: int
+    minimum: int
+    maximum: int
     cost: float
     """The time that one more takes, in any unit that the knobs share."""
     generous: bool = False
-    """Whether to go twice as far above ``least`` as the target needs, and save on other knobs."""
+    """Whether to go twice as far above ``minimum`` as the target needs, and save on other knobs."""
     resolution: float = 1.05
     """The factor within which its value is found."""
     for_kinds: tuple[int, ...] = ()
     """If any, it stays least until the other knobs have been set for all the other kinds."""
     guess: int = 0
-    """Where the search for its value begins, if that is above ``least``."""
+    """Where the search for its value begins, if that is above ``minimum``."""
 
 
-def margin_knob(cost: float) -> Knob:
+def tunable_margin(cost: float) -> Tunable:
     """Return the knob `MARGIN`. At its end, any query is searched exhaustively."""
-    return Knob(20, 20 << 16, cost, resolution=1.02, guess=160)
+    return Tunable(20, 20 << 16, cost, resolution=1.02, guess=160)
 
 
 class Calibration(NamedTuple):
@@ -70,9 +70,9 @@ class Calibration(NamedTuple):
     """Whether every kind has the recall that it should."""
 
 
-def plan_queries(k: int, most_k: int) -> dict[int, int]:
+def plan_queries(k: int, max_k: int) -> dict[int, int]:
     """Return the k to measure, the given one first, and the queries of kind 0 for each."""
-    larger = {min(factor * k, _MOST_EXTRA_K, most_k) for factor in (10, 100)}
+    larger = {min(factor * k, _MAX_EXTRA_K, max_k) for factor in (10, 100)}
     counts = {k: min(max(200_000 // k, 250), 10_000)}
     for other in sorted({1} | {other for other in larger if other > k}):
         counts.setdefault(other, min(max(20_000 // other, 100), 1000))
@@ -81,7 +81,7 @@ def plan_queries(k: int, most_k: int) -> dict[int, int]:
 
 def calibrate(
     kinds: Mapping[int, np.ndarray],
-    knobs_for: Callable[[int], Mapping[str, Knob]],
+    tunables_for: Callable[[int], Mapping[str, Tunable]],
     measure: Measure,
     target: float,
 ) -> Calibration:
@@ -94,13 +94,13 @@ def calibrate(
     schedule: Schedule = {}
     outcomes = []
     for k in track(list(kinds), "calibrating", may_end_early=True):
-        knobs = dict(knobs_for(k))
+        tunables = dict(tunables_for(k))
         if schedule:
             start = schedule[max((level for level in schedule if level < k), default=min(schedule))]
-            for name, knob in knobs.items():
-                least = min(max(start[name], knob.least), knob.most)
-                knobs[name] = knob._replace(least=least, resolution=knob.resolution**3)
-        trials = _Trials(k, kinds[k], knobs, measure)
+            for name, tunable in tunables.items():
+                minimum = min(max(start[name], tunable.minimum), tunable.maximum)
+                tunables[name] = tunable._replace(minimum=minimum, resolution=tunable.resolution**3)
+        trials = _Trials(k, kinds[k], tunables, measure)
         schedule[k] = trials.cheapest(target)
         outcomes.append(trials.recall(schedule[k]))
     mean, _, hoped = outcomes[0]
@@ -164,9 +164,9 @@ class _Trials:
     """The settings that have been tried for one k."""
 
     def __init__(
-        self, k: int, kinds: np.ndarray, knobs: Mapping[str, Knob], measure: Measure
+        self, k: int, kinds: np.ndarray, tunables: Mapping[str, Tunable], measure: Measure
     ) -> None:
-        self._k, self._kinds, self._knobs, self._measure = k, kinds, knobs, measure
+        self._k, self._kinds, self._tunables, self._measure = k, kinds, tunables, measure
         self._tried: dict[tuple[int, ...], tuple[np.ndarray, _Recall]] = {}
 
     def recall(self, setting: Setting) -> _Recall:
@@ -186,11 +186,13 @@ class _Trials:
 
     def cheapest(self, target: float) -> Setting:
         """Return a setting at which every kind reaches the target, or else nearly its best."""
-        setting = {name: max(knob.least, knob.guess) for name, knob in self._knobs.items()}
+        setting = {
+            name: max(tunable.minimum, tunable.guess) for name, tunable in self._tunables.items()
+        }
         goals = np.full(self._kinds.max() + 1, target)
-        late = [name for name, knob in self._knobs.items() if knob.for_kinds]
+        late = [name for name, tunable in self._tunables.items() if tunable.for_kinds]
         early = goals.copy()
-        early[[kind for name in late for kind in self._knobs[name].for_kinds]] = -math.inf
+        early[[kind for name in late for kind in self._tunables[name].for_kinds]] = -math.inf
         setting = self._settled(setting, [name for name in setting if name not in late], early)
         return self._settled(setting, late, goals)
 
@@ -202,12 +204,12 @@ class _Trials:
         best = np.max([self.recall(setting).assured for setting in path], axis=0)
         goals = np.where(best >= goals, goals, best - _NEAR_BEST)
         setting = next((each for each in path if self._meets(each, goals)), path[-1])
-        for name in sorted(names, key=lambda name: -setting[name] * self._knobs[name].cost):
+        for name in sorted(names, key=lambda name: -setting[name] * self._tunables[name].cost):
             setting = self._trimmed(setting, name, goals)
-        generous = [name for name in names if self._knobs[name].generous]
+        generous = [name for name in names if self._tunables[name].generous]
         for name in generous:
-            knob = self._knobs[name]
-            setting = setting | {name: min(2 * setting[name] - knob.least, knob.most)}
+            tunable = self._tunables[name]
+            setting = setting | {name: min(2 * setting[name] - tunable.minimum, tunable.maximum)}
         for name in names:
             if generous and name not in generous:
                 setting = self._trimmed(setting, name, goals)
@@ -219,9 +221,9 @@ class _Trials:
     def _widened(self, setting: Setting, names: list[str]) -> Setting | None:
         """Double the knob that gains the most recall for its cost, or all if none gains any."""
         doubled = {
-            name: min(2 * setting[name], self._knobs[name].most)
+            name: min(2 * setting[name], self._tunables[name].maximum)
             for name in names
-            if setting[name] < self._knobs[name].most
+            if setting[name] < self._tunables[name].maximum
         }
         if len(doubled) < 2:
             return setting | doubled if doubled else None
@@ -229,16 +231,16 @@ class _Trials:
         def gain(name: str) -> float:
             after, before = self.recall(setting | {name: doubled[name]}), self.recall(setting)
             more = sum(after.mean) - sum(before.mean)
-            return more / ((doubled[name] - setting[name]) * self._knobs[name].cost)
+            return more / ((doubled[name] - setting[name]) * self._tunables[name].cost)
 
         name = max(doubled, key=gain)
         return setting | ({name: doubled[name]} if gain(name) > 0 else doubled)
 
     def _trimmed(self, setting: Setting, name: str, goals: np.ndarray) -> Setting:
         """Halve a knob while the goals hold, and then bisect."""
-        knob = self._knobs[name]
-        short, enough = knob.least - 1, setting[name]
-        while enough > max(short + 1, short * knob.resolution):
+        tunable = self._tunables[name]
+        short, enough = tunable.minimum - 1, setting[name]
+        while enough > max(short + 1, short * tunable.resolution):
             value = enough // 2 if enough // 2 > short else (short + enough) // 2
             if self._meets(setting | {name: value}, goals):
                 enough = value

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend, ExactIndex, Metric, Subset
 
-MOST_DEAD = 0.25
+MAX_DEAD = 0.25
 """The share of removed rows at which their space is reclaimed."""
 
 
@@ -45,7 +45,7 @@ class Slots:
     @property
     def is_worth_reclaiming(self) -> bool:
         """Whether so many have been removed that their space should be."""
-        return self.n_live <= (1 - MOST_DEAD) * self.count
+        return self.n_live <= (1 - MAX_DEAD) * self.count
 
     def live(self) -> np.ndarray | None:
         """Return the slots that have not been removed, or None for all."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._backends.protocol import Array, Backend, Compression, Metric, Quantiser, Space
 from .quantiser import Layout, train_quantiser, usual_lists, usual_parts
-from .sampling import Split
+from .sampling import RowSampler
 from .space import choose_space, features_of
 
 WantedKind: TypeAlias = Literal["auto", "fp16", "int8", "pq"] | None
@@ -17,26 +17,26 @@ _LARGEST = {"int8": 127.0, "fp16": 65504.0}
 
 _ROWS_FOR_SPACE = 512
 _VALUES_FOR_RANGE = 1 << 19
-_MOST_ROWS_FOR_RANGE = 8192
+_MAX_ROWS_FOR_RANGE = 8192
 _UNCLIPPED_SHARE = 0.998
-_MOST_CLIPPING = 2.0
+_MAX_CLIPPING = 2.0
 """Rows this far beyond a type's range could not be told apart in it."""
 
 _JUDGED_ROWS = 64
 _JUDGED_NEIGHBORS = 16
 _JUDGED_PLACES = 64
 """The judged neighbours are spread over this much of a line, to see past a row's copies."""
-_LEAST_JUDGED_NEIGHBORS = 4
-_MOST_ERROR = 0.4
+_MIN_JUDGED_NEIGHBORS = 4
+_MAX_ERROR = 0.4
 """In the distances to a row's neighbours, against their spread. Re-ranking makes up for less."""
-_MOST_BLURRED_SHARE = 0.05
+_MAX_BLURRED_SHARE = 0.05
 
 _VALUES_FOR_NEW_RANGE = 1 << 15
-_LEAST_ROWS_FOR_NEW_RANGE = 128
+_MIN_ROWS_FOR_NEW_RANGE = 128
 _JUDGED_NEW_ROWS = 16
 # New rows get more slack than a build gives, so that chance does not have every batch choose again.
-_MOST_CLIPPED_NEW_SHARE = 0.03
-_MOST_BLURRED_NEW_SHARE = 0.25
+_MAX_CLIPPED_NEW_SHARE = 0.03
+_MAX_BLURRED_NEW_SHARE = 0.25
 _FAR_FROM_CENTRES = 2.0
 """Times the old rows' residuals, beyond which codewords do not reach."""
 
@@ -55,7 +55,7 @@ def choose_compression(
     metric: Metric,
     kind: WantedKind,
     neighbors: Array,
-    split: Split,
+    sampler: RowSampler,
     random_state: np.random.RandomState,
     new: np.ndarray | None = None,
 ) -> Compression:
@@ -68,12 +68,12 @@ def choose_compression(
     if kind == "pq":
         layout = Layout(usual_lists(n_rows), usual_parts(width), 8)
         codes = train_quantiser(
-            backend, vectors, vectors.dtype, metric, layout, split, random_state
+            backend, vectors, vectors.dtype, metric, layout, sampler, random_state
         )
         return Compression(kind, codes.space, quantiser=codes)
 
-    count = min(max(_VALUES_FOR_RANGE // width, _ROWS_FOR_SPACE), _MOST_ROWS_FOR_RANGE, n_rows)
-    samples = [split.walk(count)] if new is None else [split.walk(count), new]
+    count = min(max(_VALUES_FOR_RANGE // width, _ROWS_FOR_SPACE), _MAX_ROWS_FOR_RANGE, n_rows)
+    samples = [sampler.draw(count)] if new is None else [sampler.draw(count), new]
     rows = [backend.to_numpy(backend.take(vectors, numbers)) for numbers in samples]
     space, _ = choose_space(rows[0][:_ROWS_FOR_SPACE], metric, 1)
     reaches = [_reaches(space, sample) for sample in rows]
@@ -86,15 +86,15 @@ def choose_compression(
     if kind != "auto":
         return choices[kind]
 
-    if neighbors.shape[1] >= _LEAST_JUDGED_NEIGHBORS:
+    if neighbors.shape[1] >= _MIN_JUDGED_NEIGHBORS:
         farthest = np.concatenate(reaches).max()
         judged = [
             _neighborhoods(backend, vectors, neighbors, space, numbers[:_JUDGED_ROWS])
             for numbers in samples
         ]
         for name, largest in _LARGEST.items():
-            if farthest * choices[name].gain <= _MOST_CLIPPING * largest and all(
-                _blurred_share(choices[name], *each) <= _MOST_BLURRED_SHARE for each in judged
+            if farthest * choices[name].gain <= _MAX_CLIPPING * largest and all(
+                _blurred_share(choices[name], *each) <= _MAX_BLURRED_SHARE for each in judged
             ):
                 return choices[name]
     return choices[None]
@@ -112,24 +112,26 @@ def compression_for_new_rows(
 ) -> Compression:
     """Keep a compression if it suits a sample of the rows from ``first`` on, or choose again."""
     n_rows, width = vectors.shape
-    count = min(max(_VALUES_FOR_NEW_RANGE // width, _LEAST_ROWS_FOR_NEW_RANGE), n_rows - first)
-    new = first + Split(n_rows - first, random_state).walk(count)
+    count = min(max(_VALUES_FOR_NEW_RANGE // width, _MIN_ROWS_FOR_NEW_RANGE), n_rows - first)
+    new = first + RowSampler(n_rows - first, random_state).draw(count)
     rows, space = backend.take(vectors, new), compression.space
     if compression.quantiser is not None:
-        old = backend.take(vectors, Split(first, random_state).walk(min(count, first)))
+        old = backend.take(vectors, RowSampler(first, random_state).draw(min(count, first)))
         usual, recent = (_residual(backend, compression.quantiser, each) for each in (old, rows))
         kind, suits = "pq", recent <= _FAR_FROM_CENTRES * usual
     else:
         # A sample might miss the few rows for which a larger kind was chosen.
         kind = None if compression.kind is None else kind
         suits = _are_in_range(compression, backend.to_numpy(rows))
-        if suits and kind == "auto" and edges.shape[1] >= _LEAST_JUDGED_NEIGHBORS:
+        if suits and kind == "auto" and edges.shape[1] >= _MIN_JUDGED_NEIGHBORS:
             judged = _neighborhoods(backend, vectors, edges, space, new[:_JUDGED_NEW_ROWS])
-            suits = _blurred_share(compression, *judged) <= _MOST_BLURRED_NEW_SHARE
+            suits = _blurred_share(compression, *judged) <= _MAX_BLURRED_NEW_SHARE
     if suits:
         return compression
-    split = Split(n_rows, random_state)
-    return choose_compression(backend, vectors, space.metric, kind, edges, split, random_state, new)
+    sampler = RowSampler(n_rows, random_state)
+    return choose_compression(
+        backend, vectors, space.metric, kind, edges, sampler, random_state, new
+    )
 
 
 def _reaches(space: Space, rows: np.ndarray) -> np.ndarray:
@@ -140,7 +142,7 @@ def _are_in_range(compression: Compression, rows: np.ndarray) -> bool:
     """Whether few rows would be clipped, and none by much. With no copy, the space must be fair."""
     kind, space, gain, _ = compression
     excess = _reaches(space, rows) * gain / _LARGEST[kind or "fp16"]
-    return bool(excess.max() <= _MOST_CLIPPING and (excess > 1).mean() <= _MOST_CLIPPED_NEW_SHARE)
+    return bool(excess.max() <= _MAX_CLIPPING and (excess > 1).mean() <= _MAX_CLIPPED_NEW_SHARE)
 
 
 def _residual(backend: Backend, quantiser: Quantiser, rows: Array) -> float:
@@ -180,7 +182,7 @@ def _blurred_share(compression: Compression, queries: np.ndarray, near: np.ndarr
     else:
         near = near.astype(np.float16)
     errors = _scores(metric, queries, near) - true
-    is_sharp = errors.std(axis=1) <= _MOST_ERROR * true.std(axis=1)
+    is_sharp = errors.std(axis=1) <= _MAX_ERROR * true.std(axis=1)
     return float((~is_sharp).mean())
 
 

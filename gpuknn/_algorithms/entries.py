@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backends.protocol import Array, Backend, Compression, Graph, Walk
+from .._backends.protocol import Array, Backend, Beam, Compression, Graph
 from .batches import batch_size, query_bytes
-from .sampling import Split
+from .sampling import RowSampler
 
 _ENTRIES_PER_ROOT = 2
-_MOST_EVEN_ENTRIES = 4096
-_MOST_ADDED_ENTRIES = 4096
+_MAX_EVEN_ENTRIES = 4096
+_MAX_ADDED_ENTRIES = 4096
 """Every query is measured against every entry, and on hard data no number would be enough."""
 
 _ANSWER_SIZE = 4
 _QUICK_ITOPK = 16
 _PATIENT_ITOPK = 64
 """A row that this walk finds is merely hard to get to, which is for ``itopk_size`` to settle."""
-_MOST_ROUNDS = 4
+_MAX_ROUNDS = 4
 
 
 class GraphParts(NamedTuple):
@@ -32,16 +32,16 @@ class GraphParts(NamedTuple):
     compression: Compression
 
 
-def even_entries(n_rows: int, split: Split, first: int = 0) -> np.ndarray:
+def even_entries(n_rows: int, sampler: RowSampler, first: int = 0) -> np.ndarray:
     """Return, ascending, the share of an even sample that falls to the rows from ``first`` on.
 
     ``split`` is over those rows, here and below.
     """
-    return first + np.sort(split.walk(_even_share(n_rows, first))).astype(np.int64)
+    return first + np.sort(sampler.draw(_even_share(n_rows, first))).astype(np.int64)
 
 
 def enter_lost_clusters(
-    backend: Backend, graph: Graph, parts: GraphParts, split: Split, first: int = 0
+    backend: Backend, graph: Graph, parts: GraphParts, sampler: RowSampler, first: int = 0
 ) -> np.ndarray:
     """Return the entries with one more in each cluster whose own rows a search cannot find.
 
@@ -50,29 +50,31 @@ def enter_lost_clusters(
     (n_rows, degree), entries = parts.edges.shape, parts.entries
     n_tried = n_rows - first
     # A graph that has all the added entries of a build gains more only as it grows.
-    room = _MOST_EVEN_ENTRIES + _MOST_ADDED_ENTRIES - len(entries)
-    share = -(-_MOST_ADDED_ENTRIES * n_tried // n_rows)
-    most = len(entries) + min(max(room, share), _MOST_ADDED_ENTRIES)
+    room = _MAX_EVEN_ENTRIES + _MAX_ADDED_ENTRIES - len(entries)
+    share = -(-_MAX_ADDED_ENTRIES * n_tried // n_rows)
+    maximum = len(entries) + min(max(room, share), _MAX_ADDED_ENTRIES)
     # A cluster that no edge leaves has more rows than the degree, so this samples it about twice.
     # Fewer edges lead into a cluster of added rows, so those are sampled more closely.
-    lost = first + split.walk(-(-n_tried // max(degree // (8 if first else 2), 1)))
+    lost = first + sampler.draw(-(-n_tried // max(degree // (8 if first else 2), 1)))
     lost = _lost_among(backend, graph, parts, lost, _QUICK_ITOPK)
     if first and len(lost):  # For the same reason, a few get an entry without a patient walk.
         apart = _one_in_each_cluster(backend, parts.edges, lost)
-        entries = np.union1d(entries, apart[: min(_even_share(n_rows, first), most - len(entries))])
+        entries = np.union1d(
+            entries, apart[: min(_even_share(n_rows, first), maximum - len(entries))]
+        )
         graph = graph.with_entries(entries)
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         lost = _lost_among(backend, graph, parts, lost[~np.isin(lost, entries)], _PATIENT_ITOPK)
-        if not len(lost) or len(entries) == most:
+        if not len(lost) or len(entries) == maximum:
             break
         apart = _one_in_each_cluster(backend, parts.edges, lost)
-        entries = np.union1d(entries, apart[: most - len(entries)])
+        entries = np.union1d(entries, apart[: maximum - len(entries)])
         graph = graph.with_entries(entries)
     return entries
 
 
 def _even_share(n_rows: int, first: int) -> int:
-    count = min(math.ceil(_ENTRIES_PER_ROOT * math.sqrt(n_rows)), _MOST_EVEN_ENTRIES, n_rows)
+    count = min(math.ceil(_ENTRIES_PER_ROOT * math.sqrt(n_rows)), _MAX_EVEN_ENTRIES, n_rows)
     return count - count * first // n_rows
 
 
@@ -85,10 +87,10 @@ def _lost_among(
     vectors, edges, _, compression = parts
     (n_rows, width), degree = vectors.shape, edges.shape[1]
     k = min(_ANSWER_SIZE, degree + 1)
-    walk = Walk(min(itopk_size, n_rows), min(_QUICK_ITOPK, n_rows))
+    beam = Beam(min(itopk_size, n_rows), min(_QUICK_ITOPK, n_rows))
 
     def lost_in(batch: np.ndarray) -> np.ndarray:
-        answers = graph.search(backend.take(vectors, batch), k, walk)
+        answers = graph.search(backend.take(vectors, batch), k, beam)
         distances, found = map(backend.to_numpy, answers)
         if compression.space.metric.name != "inner_product":
             missed = distances[:, 0] != 0  # which spares most rows the fetching of their edges

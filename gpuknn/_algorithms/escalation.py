@@ -17,17 +17,17 @@ from .._backends.protocol import (
     Array,
     Attempt,
     Backend,
+    Beam,
     Found,
     Graph,
     Lists,
     Margin,
     Metric,
     Subset,
-    Walk,
 )
 from .batches import batch_size, query_bytes
 from .filtering import Effort, Search
-from .pacing import most_exact_queries
+from .pacing import max_exact_queries
 
 BLUR = 0.4
 """The ``blur`` of `Lists.attempt`, below which candidates are little better than a random draw."""
@@ -38,12 +38,12 @@ _SPARED_SHARE = 1 / 8
 """Of the recall that a target gives up, the share of a GPU's batch that may stay doubtful."""
 
 _LISTS_PER_EXACT_SEARCH = 3
-_FEWEST_DECLINED_LISTS = 48
+_MIN_DECLINED_LISTS = 48
 _SCORES_PER_EDGE = 80
 """The rows that an exact search scores in the time that a walk takes to follow an edge."""
-_LEAST_FIRST_ROOM = 128
+_MIN_FIRST_ROOM = 128
 _BEYOND_CALIBRATION = 1.25
-"""Calibration counts a walk that outgrows `longest_walk` as exact, so a longer one errs wide."""
+"""Calibration counts a walk that outgrows `max_beam_width` as exact, so a longer one errs wide."""
 
 
 class Tier(NamedTuple):
@@ -97,16 +97,16 @@ def _again(search: Search, exact: Exact, queries: Array, places: np.ndarray, fou
     """Replace the answers to some of the queries."""
     backend, width = exact.backend, queries.shape[1]
     size = batch_size(len(places), query_bytes(width, queries.dtype, 3 * exact.k))
-    size = min(size, most_exact_queries(backend, exact.vectors.shape, exact.metric))
+    size = min(size, max_exact_queries(backend, exact.vectors.shape, exact.metric))
     for first in range(0, len(places), size):
         batch = places[first : first + size]
         for array, values in zip(found, search(backend.take(queries, batch)), strict=True):
             backend.put(array, batch, values)
 
 
-def most_probes(n_lists: int) -> int:
+def max_probes(n_lists: int) -> int:
     """Return the lists that take about as long to scan as an exact search takes."""
-    return min(max(n_lists // _LISTS_PER_EXACT_SEARCH, _FEWEST_DECLINED_LISTS), n_lists)
+    return min(max(n_lists // _LISTS_PER_EXACT_SEARCH, _MIN_DECLINED_LISTS), n_lists)
 
 
 def list_tier(
@@ -136,7 +136,7 @@ def list_tier(
     return Tier(attempt, harder)
 
 
-def longest_walk(shape: tuple[int, int], k: int, itopk_size: int) -> int:
+def max_beam_width(shape: tuple[int, int], k: int, itopk_size: int) -> int:
     """Return the rows in hand with which a walk of these edges takes as long as an exact search."""
     n_rows, degree = shape
     even = n_rows // (_SCORES_PER_EDGE * max(degree, 1))
@@ -145,14 +145,14 @@ def longest_walk(shape: tuple[int, int], k: int, itopk_size: int) -> int:
 
 def first_room(longest: int, usual: int) -> int:
     """Return the rows that a first walk has room for. More would slow the usual query on a GPU."""
-    return min(max(_GROWTH * usual, _LEAST_FIRST_ROOM), longest)
+    return min(max(_GROWTH * usual, _MIN_FIRST_ROOM), longest)
 
 
 def graph_tier(
     graph: Graph,
     shape: tuple[int, int],
     k: int,
-    walk: Walk,
+    beam: Beam,
     margin: Margin,
     allowed: Subset | None,
     exact_is_cheaper: Callable[[Effort, int], bool],
@@ -160,16 +160,16 @@ def graph_tier(
     """A query whose margin outgrows its room gets more, for as long as that beats exact search."""
 
     def harder(n_queries: int) -> Tier | None:
-        (n_rows, degree), longest = shape, longest_walk(shape, k, walk.itopk_size)
-        most, share = min(_GROWTH * margin.most, n_rows), margin.share
-        if 2 * margin.most <= longest:
-            most = min(most, longest)
+        (n_rows, degree), longest = shape, max_beam_width(shape, k, beam.itopk_size)
+        maximum, share = min(_GROWTH * margin.maximum, n_rows), margin.share
+        if 2 * margin.maximum <= longest:
+            maximum = min(maximum, longest)
         else:
             share *= _BEYOND_CALIBRATION
-        usual = min(2 * margin.most, most)
+        usual = min(2 * margin.maximum, maximum)
         if exact_is_cheaper(Effort("graph", usual * degree, usual), n_queries):
             return None
-        wider = Margin(share, most, usual)
-        return graph_tier(graph, shape, k, walk, wider, allowed, exact_is_cheaper)
+        wider = Margin(share, maximum, usual)
+        return graph_tier(graph, shape, k, beam, wider, allowed, exact_is_cheaper)
 
-    return Tier(lambda queries: graph.attempt(queries, k, walk, margin, None, allowed), harder)
+    return Tier(lambda queries: graph.attempt(queries, k, beam, margin, None, allowed), harder)

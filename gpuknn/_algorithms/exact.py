@@ -9,7 +9,7 @@ import numpy as np
 from .._backends.protocol import Array, Backend, ExactIndex, HostRows, Precision
 from .._memory_limit import BATCH_SHARE, share_of_limit
 from .batches import query_bytes, search_in_batches
-from .pacing import FEW_QUERIES, most_queries_of
+from .pacing import FEW_QUERIES, max_queries_of
 
 _BATCH_BYTES = 96 << 20
 """The most that a batch's converted queries and its answers take in the backend's memory."""
@@ -35,7 +35,7 @@ def kneighbors(
     room = share_of_limit(BATCH_SHARE, _BATCH_BYTES)
     size = max(1, room // query_bytes(source.shape[1], dtype, answers * k))
     if source.shape[0] > FEW_QUERIES:
-        size = min(size, most_queries_of(backend, index))
+        size = min(size, max_queries_of(backend, index))
     if size > 256:
         size -= size % 256  # whole tiles
     drop_self = queries is None

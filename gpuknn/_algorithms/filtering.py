@@ -74,7 +74,7 @@ def widened_scan(
     return wider, n_candidates, 3 * wider * n_allowed // (4 * n_lists)
 
 
-def widened_walk(itopk_size: int, n_rows: int, n_allowed: int) -> tuple[int, int]:
+def widened_beam(itopk_size: int, n_rows: int, n_allowed: int) -> tuple[int, int]:
     """Return the rows to keep in hand for as many allowed ones as usual, and the fewest to accept.
 
     The margin is for chance, since a query that falls short is searched exactly.
@@ -126,7 +126,7 @@ _CPU = _Rates(
     step={"rows": 0.0, "lists": 200.0, "graph": 0.0},
     setup=0.0,
 )
-_LEAST_WIDTH = 32
+_MIN_WIDTH = 32
 """Narrower rows take about as long."""
 
 
@@ -141,7 +141,7 @@ def exact_is_cheaper(
 ) -> bool:
     """Whether `Backend.knn_among` beats a search of the structure over rows of this shape."""
     rates, (n_rows, width) = _GPU if on_gpu else _CPU, shape
-    width, scored = max(width, _LEAST_WIDTH), n_queries * effort.n_scored
+    width, scored = max(width, _MIN_WIDTH), n_queries * effort.n_scored
     gather = rates.gather_from_host if from_host else rates.gather
     exact = rates.setup + width * n_allowed * (gather + n_queries * rates.score["rows"])
     values = min(scored, n_rows) * rates.read[effort.kind] + scored * rates.score[effort.kind]

@@ -13,7 +13,7 @@ from .entries import GraphParts, enter_lost_clusters, even_entries
 from .knn_graph import BuildAlgo, knn_graph
 from .layers import spread_over_layers
 from .reachability import connect
-from .sampling import Split
+from .sampling import RowSampler
 
 
 class Recipe(NamedTuple):
@@ -50,7 +50,7 @@ def build_graph(
     vectors: Array,
     metric: Metric,
     recipe: Recipe,
-    split: Split,
+    sampler: RowSampler,
     random_state: np.random.RandomState,
 ) -> tuple[Graph, GraphParts]:
     """Build over rows that the graph keeps. Raises `BadValueError` if they are not finite."""
@@ -59,22 +59,22 @@ def build_graph(
         spare = _spare_bytes(vectors.shape, recipe)
         # Under inner product too, the edges are by the metric: euclidean ones lose far more recall.
         edges = knn_graph(
-            backend, vectors, metric, intermediate_degree, algo, split, random_state, spare
+            backend, vectors, metric, intermediate_degree, algo, sampler, random_state, spare
         )
     else:
         edges = backend.empty((1, 0), np.int32)
-    compression = choose_compression(backend, vectors, metric, kind, edges, split, random_state)
+    compression = choose_compression(backend, vectors, metric, kind, edges, sampler, random_state)
     if degree:
-        spread_over_layers(backend, vectors, metric, edges, algo, split, random_state)
+        spread_over_layers(backend, vectors, metric, edges, algo, sampler, random_state)
         with Stage("pruning"):  # This frees the k-NN graph before the compressed copy is made.
             edges = backend.prune_graph(edges, degree)
 
-    parts = GraphParts(vectors, edges, even_entries(len(vectors), split), compression)
-    return make_searchable(backend, parts, split)
+    parts = GraphParts(vectors, edges, even_entries(len(vectors), sampler), compression)
+    return make_searchable(backend, parts, sampler)
 
 
 def make_searchable(
-    backend: Backend, parts: GraphParts, split: Split, first: int = 0
+    backend: Backend, parts: GraphParts, sampler: RowSampler, first: int = 0
 ) -> tuple[Graph, GraphParts]:
     """Add entries and change edges until every cluster is found and every row reached.
 
@@ -84,7 +84,7 @@ def make_searchable(
     if len(parts.entries) == len(parts.vectors):
         return graph, parts
     with Stage("connecting"):
-        entries = enter_lost_clusters(backend, graph, parts, split, first)
+        entries = enter_lost_clusters(backend, graph, parts, sampler, first)
         entries = connect(backend, parts.edges, entries)
     if len(entries) > len(parts.entries):
         graph = graph.with_entries(entries)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._backends.protocol import MOST_DEGREE, Array, Backend, Found, Graph, Walk
+from .._backends.protocol import MAX_DEGREE, Array, Backend, Beam, Found, Graph
 from .batches import batch_size, query_bytes, search_in_batches
 from .compression import WantedKind, compression_for_new_rows
 from .entries import GraphParts, even_entries
 from .graph import make_searchable
-from .knn_graph import most_exact_rows
-from .pacing import most_index_queries
-from .sampling import Split
+from .knn_graph import max_exact_rows
+from .pacing import max_index_queries
+from .sampling import RowSampler
 
 _NEIGHBORS_PER_EDGE = 2
-_LEAST_ITOPK = 64
+_MIN_ITOPK = 64
 _ANSWERS = 3
 """That a batch holds at once: among the old rows, among the new, and among both."""
 
@@ -35,7 +35,7 @@ def insert_rows(
     n_rows, width = vectors.shape
     while (n_old := len(parts.vectors)) < n_rows:
         # The rows of a stage find each other by an exact search.
-        n_stages = -(-(n_rows - n_old) // most_exact_rows(backend, width))
+        n_stages = -(-(n_rows - n_old) // max_exact_rows(backend, width))
         rows = vectors[: n_old + (n_rows - n_old) // n_stages]
         graph, parts = _insert_stage(backend, graph, parts, rows, random_state, kind)
     return graph, parts
@@ -50,36 +50,36 @@ def _insert_stage(
     kind: WantedKind,
 ) -> tuple[Graph, GraphParts]:
     n_rows, n_old = len(vectors), len(parts.vectors)
-    split = Split(n_rows - n_old, random_state)
+    sampler = RowSampler(n_rows - n_old, random_state)
     if parts.edges.shape[1]:
         lines = _new_lines(backend, graph, parts, vectors)
         edges = backend.extend_graph(vectors, parts.compression.space.metric, parts.edges, lines)
-        entries = even_entries(n_rows, split, n_old)
+        entries = even_entries(n_rows, sampler, n_old)
     else:  # With no edges, a row can only be found as an entry.
         edges, entries = backend.empty((n_rows, 0), np.int32), np.arange(n_old, n_rows)
     compression = compression_for_new_rows(
         backend, vectors, edges, n_old, parts.compression, kind, random_state
     )
     grown = GraphParts(vectors, edges, np.concatenate([parts.entries, entries]), compression)
-    return make_searchable(backend, grown, split, n_old)
+    return make_searchable(backend, grown, sampler, n_old)
 
 
 def _new_lines(backend: Backend, graph: Graph, parts: GraphParts, vectors: Array) -> Array:
     """Return the new rows' nearest other rows: old ones from a walk, and new ones exactly."""
     n_old, degree = parts.edges.shape
     new = vectors[n_old:]
-    width = min(_NEIGHBORS_PER_EDGE * degree, MOST_DEGREE, len(vectors) - 1)
+    width = min(_NEIGHBORS_PER_EDGE * degree, MAX_DEGREE, len(vectors) - 1)
     k_old, k_new = min(width, n_old), min(width + 1, len(new))
-    walk = Walk(min(max(k_old, _LEAST_ITOPK), n_old), k_old)
+    beam = Beam(min(max(k_old, _MIN_ITOPK), n_old), k_old)
     index = backend.prepare(new, parts.compression.space.metric)
 
     def search(rows: Array) -> Found:
-        among_old = graph.search(rows, k_old, walk)
+        among_old = graph.search(rows, k_old, beam)
         among_new = backend.knn(index, rows, k_new, "exact")
         return backend.merge(among_old, among_new, n_old, width + 1)
 
     size = batch_size(len(new), _ANSWERS * query_bytes(new.shape[1], new.dtype, width + 1))
-    size = min(size, most_index_queries(backend, "graph", walk.itopk_size * degree, new.shape[1]))
+    size = min(size, max_index_queries(backend, "graph", beam.itopk_size * degree, new.shape[1]))
     found = search_in_batches(
         backend, search, new, new.dtype, width + 1, size, drop_self=False, to_host=False
     )

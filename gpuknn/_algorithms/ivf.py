@@ -18,7 +18,7 @@ Store: TypeAlias = Literal["device", "host"] | None
 """Where an index keeps the rows themselves."""
 
 
-def fewest_candidates(k: int) -> int:
+def min_candidates(k: int) -> int:
     """Return enough candidates to make up for a ranking in fp16, which swaps a few rows."""
     return k + max(8, k // 4)
 

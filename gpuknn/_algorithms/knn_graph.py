@@ -12,11 +12,11 @@ import numpy as np
 from .._backends.protocol import Array, Backend, Metric, Quantiser
 from .._progress import track, track_rows
 from .batches import batch_size, query_bytes
-from .ivf import fewest_candidates, lists_over
-from .pacing import most_exact_queries, most_index_queries
+from .ivf import lists_over, min_candidates
+from .pacing import max_exact_queries, max_index_queries
 from .quantiser import Layout, train_quantiser, usual_lists, usual_parts
 from .recall import Truth, without_own
-from .sampling import Split
+from .sampling import RowSampler
 
 BuildAlgo: TypeAlias = Literal["brute_force", "ivf_pq", "nn_descent"]
 
@@ -31,7 +31,7 @@ _AIM = 0.9
 _PROBED_SHARE = 0.04
 _PROBE_CAPS = 8, 32
 """That share of the lists is the most that a row probes, kept within this range."""
-_MOST_SCANNED = 45_000
+_MAX_SCANNED = 45_000
 """Rows for each row, so that the time grows hardly faster than their number."""
 _PROBE_STEP = 1.25
 _SCANNED_PER_NEIGHBOR = 4
@@ -40,10 +40,10 @@ _PQ_REFINE_RATIO = 2
 
 _DESCENT_BELOW = 0.8
 """Above this recall, a round of NN-descent takes longer than it is worth to a search."""
-_MOST_ROUNDS = 3
-_LEAST_ROUND_GAIN = 0.02
+_MAX_ROUNDS = 3
+_MIN_ROUND_GAIN = 0.02
 
-_MOST_EXACT_ROWS_ON_CPU = 25_000
+_MAX_EXACT_ROWS_ON_CPU = 25_000
 # The times on a GPU, in seconds.
 _EXACT_PER_FEATURE = 3e-15
 """For each pair of rows."""
@@ -56,13 +56,13 @@ _LISTS_AT_LEAST = 0.025
 
 def choose_build_algo(backend: Backend, n_rows: int, width: int) -> BuildAlgo:
     """Return the quickest way to a graph of this many rows."""
-    return "brute_force" if n_rows <= most_exact_rows(backend, width) else "nn_descent"
+    return "brute_force" if n_rows <= max_exact_rows(backend, width) else "nn_descent"
 
 
-def most_exact_rows(backend: Backend, width: int) -> int:
+def max_exact_rows(backend: Backend, width: int) -> int:
     """Return the most rows among which an exact search is the quickest way to their neighbours."""
     if backend.name == "cpu":
-        return _MOST_EXACT_ROWS_ON_CPU
+        return _MAX_EXACT_ROWS_ON_CPU
     # The positive root of: per_pair * n**2 = _LISTS_PER_ROW * n + _LISTS_AT_LEAST.
     per_pair = (width + _SELECTION_FEATURES) * _EXACT_PER_FEATURE
     root = math.sqrt(_LISTS_PER_ROW**2 + 4 * per_pair * _LISTS_AT_LEAST)
@@ -75,7 +75,7 @@ def knn_graph(
     metric: Metric,
     degree: int,
     algo: BuildAlgo,
-    split: Split,
+    sampler: RowSampler,
     random_state: np.random.RandomState,
     spare_bytes: int = 0,
 ) -> Array:
@@ -90,17 +90,17 @@ def knn_graph(
     layout = Layout(usual_lists(n_rows))
     if algo == "ivf_pq":
         layout = layout._replace(parts=usual_parts(width), bits=8)
-    sample = _Sample(backend, vectors, metric, degree, split)
+    sample = _Sample(backend, vectors, metric, degree, sampler)
     quantiser = train_quantiser(
-        backend, vectors, vectors.dtype, metric, layout, split, random_state
+        backend, vectors, vectors.dtype, metric, layout, sampler, random_state
     )
     neighbors = _search_lists(backend, vectors, quantiser, degree, sample, spare_bytes)
     if algo == "ivf_pq":
         return neighbors
 
     before, recall = -math.inf, sample.recall_of_graph(neighbors)
-    for _ in track(range(_MOST_ROUNDS), "NN-descent", may_end_early=True):
-        if recall >= _DESCENT_BELOW or recall < before + _LEAST_ROUND_GAIN:
+    for _ in track(range(_MAX_ROUNDS), "NN-descent", may_end_early=True):
+        if recall >= _DESCENT_BELOW or recall < before + _MIN_ROUND_GAIN:
             break
         neighbors = backend.descend(vectors, metric, neighbors)
         before, recall = recall, sample.recall_of_graph(neighbors)
@@ -111,12 +111,12 @@ class _Sample:
     """A few rows and their true first neighbours, which tell how good a graph is."""
 
     def __init__(
-        self, backend: Backend, vectors: Array, metric: Metric, degree: int, split: Split
+        self, backend: Backend, vectors: Array, metric: Metric, degree: int, sampler: RowSampler
     ) -> None:
-        self._backend, self._numbers = backend, split.held_out()[:_SAMPLE_ROWS]
+        self._backend, self._numbers = backend, sampler.held_out()[:_SAMPLE_ROWS]
         self.rows = backend.take(vectors, self._numbers)
         k = min(degree, _MEASURED_NEIGHBORS)
-        with_ties = min(fewest_candidates(k), len(vectors))
+        with_ties = min(min_candidates(k), len(vectors))
         found = backend.knn(backend.prepare(vectors, metric), self.rows, with_ties, "exact")
         distances, indices = map(backend.to_numpy, found)
         self._truth = Truth(k, *without_own(distances, indices, self._numbers))
@@ -140,8 +140,8 @@ def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: in
     def search(rows: Array) -> Array:
         return backend.knn(index, rows, degree + 1, "exact")[1]
 
-    most = most_exact_queries(backend, vectors.shape, metric)
-    return _fill(backend, vectors, degree, np.arange(len(vectors)), search, most)
+    maximum = max_exact_queries(backend, vectors.shape, metric)
+    return _fill(backend, vectors, degree, np.arange(len(vectors)), search, maximum)
 
 
 def _search_lists(
@@ -165,15 +165,17 @@ def _search_lists(
     choices = _probe_choices(len(vectors), len(quantiser.centres), degree)
     n_probes = choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=is_enough)]
     n_scanned = n_probes * len(vectors) // len(quantiser.centres)
-    most = most_index_queries(backend, "lists", n_scanned, vectors.shape[1])
+    maximum = max_index_queries(backend, "lists", n_scanned, vectors.shape[1])
     # In the lists' order, the rows of a batch probe few lists between them.
-    return _fill(backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes), most)
+    return _fill(
+        backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes), maximum
+    )
 
 
 def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
     """Return the numbers of probes that are worth trying, ascending."""
     cap = min(max(round(_PROBED_SHARE * n_lists), _PROBE_CAPS[0]), _PROBE_CAPS[1], n_lists)
-    cap = min(cap, max(_MOST_SCANNED * n_lists // n_rows, _PROBE_CAPS[0]))
+    cap = min(cap, max(_MAX_SCANNED * n_lists // n_rows, _PROBE_CAPS[0]))
     # With one probe, no edge would leave its list.
     choices = [min(max(math.ceil(_SCANNED_PER_NEIGHBOR * degree * n_lists / n_rows), 2), n_lists)]
     while choices[-1] < cap:
@@ -187,13 +189,13 @@ def _fill(
     degree: int,
     order: np.ndarray,
     search: Callable[[Array], Array],
-    most_queries: int,
+    max_queries: int,
 ) -> Array:
     """Make a graph from a search for ``degree + 1`` rows, which takes the rows in this order."""
     n_rows, width = vectors.shape
     row_bytes = query_bytes(width, vectors.dtype, degree + 1)
     size = batch_size(
-        n_rows, row_bytes, min(min(_BATCH_ROWS, most_queries) * row_bytes, _BATCH_BYTES)
+        n_rows, row_bytes, min(min(_BATCH_ROWS, max_queries) * row_bytes, _BATCH_BYTES)
     )
     neighbors = backend.empty((n_rows, degree), np.int32)
     for batch in track_rows(n_rows, size, "finding neighbours"):

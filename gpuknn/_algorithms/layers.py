@@ -14,10 +14,10 @@ from .._backends.protocol import Array, Backend, Metric
 from .._progress import track
 from .knn_graph import BuildAlgo, choose_build_algo, knn_graph
 from .residence import fits
-from .sampling import Split
+from .sampling import RowSampler
 
 _SAMPLE_ROWS = 64
-_MOST_RELATIVES = 256
+_MAX_RELATIVES = 256
 _GAP = 2.0
 """Rows are related if the next nearest is this many times farther away."""
 _LAYER_RANGE = 3, 32
@@ -25,10 +25,10 @@ _KEPT_SHARE = 1 / 8
 """Of a line, the most that is kept for the very nearest rows."""
 
 
-def group_size(backend: Backend, vectors: Array, metric: Metric, split: Split) -> int:
+def group_size(backend: Backend, vectors: Array, metric: Metric, sampler: RowSampler) -> int:
     """Return how many relatives a usual row has, itself included, from a few finite ones."""
     n_rows, is_cosine = len(vectors), metric.name == "cosine"
-    rows, k = backend.take(vectors, split.walk(min(_SAMPLE_ROWS, n_rows))), _MOST_RELATIVES
+    rows, k = backend.take(vectors, sampler.draw(min(_SAMPLE_ROWS, n_rows))), _MAX_RELATIVES
     nearness = metric if is_cosine else Metric("euclidean")
     found = backend.knn_among(vectors, nearness, rows, min(k, max(n_rows // 8, 2)), None)
     distances = backend.to_numpy(found[0])
@@ -44,15 +44,15 @@ def spread_over_layers(
     metric: Metric,
     neighbors: Array,
     algo: BuildAlgo,
-    split: Split,
+    sampler: RowSampler,
     random_state: np.random.RandomState,
 ) -> None:
     """Change a k-NN graph in place, if most of its rows have several relatives."""
     (n_rows, width), degree = vectors.shape, neighbors.shape[1]
-    most = min(n_rows // (2 * degree), _LAYER_RANGE[1])
-    if most < _LAYER_RANGE[0]:
+    maximum = min(n_rows // (2 * degree), _LAYER_RANGE[1])
+    if maximum < _LAYER_RANGE[0]:
         return
-    n_layers = min(group_size(backend, vectors, metric, split), most)
+    n_layers = min(group_size(backend, vectors, metric, sampler), maximum)
     row_bytes = width * (vectors.dtype.itemsize + 4) + 4 * degree + 64
     if n_layers < _LAYER_RANGE[0] or not fits(backend, n_rows // n_layers * row_bytes):
         return
@@ -61,6 +61,6 @@ def spread_over_layers(
     n_kept = max(1, min(2 * n_layers, int(_KEPT_SHARE * degree)))
     layers = np.array_split(random_state.permutation(n_rows), n_layers)
     for members in track(layers, "spreading edges"):
-        rows, within = backend.take(vectors, members), Split(len(members), random_state)
+        rows, within = backend.take(vectors, members), RowSampler(len(members), random_state)
         lines = knn_graph(backend, rows, metric, degree, algo, within, random_state)
         backend.splice(neighbors, members, lines, n_kept)

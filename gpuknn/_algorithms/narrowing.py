@@ -25,10 +25,10 @@ def holds_exactly(backend: Backend, X: Any, dtype: np.dtype) -> bool:
 def check_range(backend: Backend, X: Any, dtype: np.dtype, metric: Metric) -> None:
     """Raise ValueError if ``dtype`` would make a finite row infinite, or lose its direction."""
     limits = np.finfo(dtype)
-    least = limits.smallest_normal if metric.name == "cosine" else 0
+    minimum = limits.smallest_normal if metric.name == "cosine" else 0
     for first, rows in _batches_if_wider(backend, X, dtype):
         sizes = np.maximum(rows.max(axis=1), -rows.min(axis=1))
-        is_beyond = np.isfinite(sizes) & (sizes > 0) & ((sizes < least) | (sizes > limits.max))
+        is_beyond = np.isfinite(sizes) & (sizes > 0) & ((sizes < minimum) | (sizes > limits.max))
         if is_beyond.any():
             row = int(is_beyond.argmax())
             raise ValueError(

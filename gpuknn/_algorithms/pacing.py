@@ -20,10 +20,10 @@ _GPU_SECONDS = 0.3
 _PRODUCT_RATE = 3e14
 _DIRECT_RATE = 1e13
 _INDEX_RATES = {"rows": _PRODUCT_RATE, "lists": 4e13, "graph": 3.3e12}
-_LEAST_PRODUCT_WIDTH = 128
+_MIN_PRODUCT_WIDTH = 128
 """Narrower rows take about as long."""
-_LEAST_DIRECT_WIDTH = 16
-_LEAST_INDEX_SECONDS = 1e-7
+_MIN_DIRECT_WIDTH = 16
+_MIN_INDEX_SECONDS = 1e-7
 _TILE = 256
 
 _CPU_PRODUCT_WORK, _CPU_PRODUCT_QUERIES = 2e11, 4096
@@ -31,7 +31,7 @@ _CPU_DIRECT_WORK, _CPU_DIRECT_QUERIES = 1e10, 256
 _CPU_INDEX_QUERIES = 16384
 
 
-def most_exact_queries(
+def max_exact_queries(
     backend: Backend, shape: tuple[int, int], metric: Metric, *, by_product: bool = True
 ) -> int:
     """Return how many queries may be measured at once against all the rows of this shape.
@@ -40,30 +40,30 @@ def most_exact_queries(
     """
     n_rows, width = shape
     if by_product and metric.has_product_form:
-        work, rate = n_rows * max(width, _LEAST_PRODUCT_WIDTH), _PRODUCT_RATE
+        work, rate = n_rows * max(width, _MIN_PRODUCT_WIDTH), _PRODUCT_RATE
         cpu_work, cpu_queries = _CPU_PRODUCT_WORK, _CPU_PRODUCT_QUERIES
     else:
-        work, rate = n_rows * max(width, _LEAST_DIRECT_WIDTH), _DIRECT_RATE
+        work, rate = n_rows * max(width, _MIN_DIRECT_WIDTH), _DIRECT_RATE
         cpu_work, cpu_queries = _CPU_DIRECT_WORK, _CPU_DIRECT_QUERIES
     if backend.name == "cpu":
         return max(int(cpu_work / work), cpu_queries)
     return _within_time(work / rate)
 
 
-def most_queries_of(backend: Backend, index: ExactIndex) -> int:
+def max_queries_of(backend: Backend, index: ExactIndex) -> int:
     """Likewise for prepared rows. A pass over `HostRows` can be stopped after any part."""
     n_rows, width = index.rows.shape
     if isinstance(index.rows, HostRows):
-        n_rows = min(n_rows, HostRows.MOST_PART_BYTES // (width * index.rows.dtype.itemsize) + 1)
-    return most_exact_queries(backend, (n_rows, width), index.metric)
+        n_rows = min(n_rows, HostRows.MAX_PART_BYTES // (width * index.rows.dtype.itemsize) + 1)
+    return max_exact_queries(backend, (n_rows, width), index.metric)
 
 
-def most_index_queries(backend: Backend, kind: str, n_scored: int, width: int) -> int:
+def max_index_queries(backend: Backend, kind: str, n_scored: int, width: int) -> int:
     """Likewise for an index, in which each query scores so many rows of its lists or its graph."""
     if backend.name == "cpu":
         return _CPU_INDEX_QUERIES
-    work = n_scored * max(width, _LEAST_PRODUCT_WIDTH)
-    return _within_time(max(work / _INDEX_RATES[kind], _LEAST_INDEX_SECONDS))
+    work = n_scored * max(width, _MIN_PRODUCT_WIDTH)
+    return _within_time(max(work / _INDEX_RATES[kind], _MIN_INDEX_SECONDS))
 
 
 def _within_time(seconds_per_query: float) -> int:

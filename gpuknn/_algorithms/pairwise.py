@@ -10,7 +10,7 @@ import numpy as np
 from .._backends.protocol import Array, Backend, Metric, Precision
 from .._memory_limit import BATCH_SHARE, share_of_limit
 from .._progress import Stage
-from .pacing import most_exact_queries
+from .pacing import max_exact_queries
 
 _TILE_BYTES = 256 << 20
 """The most that a tile of a host result, with its rows of X, takes in the backend's memory."""
@@ -35,10 +35,10 @@ def distance_matrix(
     is_square, is_cpu = X is Y, backend.name == "cpu"
     Y = backend.asarray(Y, dtype)
     if not is_cpu:
-        most = most_exact_queries(backend, Y.shape, metric, by_product=dtype.itemsize == 4)
-        if to_host or len(X) > most:
+        maximum = max_exact_queries(backend, Y.shape, metric, by_product=dtype.itemsize == 4)
+        if to_host or len(X) > maximum:
             X = Y if is_square else X
-            return _in_tiles(backend, X, Y, metric, precision, most, to_host)
+            return _in_tiles(backend, X, Y, metric, precision, maximum, to_host)
     X, first = (Y, 0) if is_square else (backend.asarray(X, dtype), None)
     if not is_cpu:
         return backend.pairwise(X, Y, metric, precision, first)
@@ -52,10 +52,10 @@ def _in_tiles(
     Y: Array,
     metric: Metric,
     precision: Precision,
-    most: int,
+    maximum: int,
     to_host: bool,
 ) -> Array:
-    """Make the matrix in tiles of at most ``most`` rows."""
+    """Make the matrix in tiles of at most ``maximum`` rows."""
     (count, width), dtype = X.shape, Y.dtype
 
     def tile(first: int, size: int) -> Array:
@@ -64,7 +64,7 @@ def _in_tiles(
 
     distances = (np.empty if to_host else backend.empty)((count, len(Y)), dtype)
     room = share_of_limit(BATCH_SHARE, _TILE_BYTES)
-    size = min(count, most, max(1, room // ((len(Y) + width) * dtype.itemsize)))
+    size = min(count, maximum, max(1, room // ((len(Y) + width) * dtype.itemsize)))
     with Stage("measuring", count) as stage:
         while (first := stage.done) < count:
             try:

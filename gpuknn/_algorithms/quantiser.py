@@ -13,7 +13,7 @@ from .._progress import Stage, track
 from .balanced import balanced_kmeans
 from .batches import row_batches
 from .dataset import Dataset
-from .sampling import Split, gather
+from .sampling import RowSampler, gather
 from .space import choose_space, even_rotation, is_worth_rotating, power_of_two_for
 
 _EUCLIDEAN = Metric("euclidean")
@@ -23,7 +23,7 @@ _ROWS_FOR_ROTATION = 4096
 _ROWS_FOR_GAIN = 1024
 _ROWS_FOR_CODEBOOKS = 32768
 _ROWS_PER_LIST = 256
-_LEAST_ROWS_PER_CENTRE = 16
+_MIN_ROWS_PER_CENTRE = 16
 _SAMPLE_BYTES = 512 << 20
 _POOL_PER_CODEWORD = 4
 _CODEBOOK_SHARE = 7 / 8
@@ -33,7 +33,7 @@ _LIST_STEPS = 8
 _CODEBOOK_STEPS = 10
 
 _USUAL_RESIDUAL = 64.0
-_LEAST_RESIDUAL = 1 / 64
+_MIN_RESIDUAL = 1 / 64
 """However tight the lists are, a row as far out as the data's spread must still fit in fp16."""
 
 
@@ -61,12 +61,12 @@ def train_quantiser(
     dtype: np.dtype,
     metric: Metric,
     layout: Layout,
-    split: Split,
+    sampler: RowSampler,
     random_state: np.random.RandomState,
 ) -> Quantiser:
     """Learn from a sample of ``X`` as ``dtype``. Raises `BadValueError` if it is not finite."""
-    space = _train_space(backend, X, dtype, metric, layout, split)
-    numbers = split.training(_sample_size(layout, space), least=layout.n_lists)
+    space = _train_space(backend, X, dtype, metric, layout, sampler)
+    numbers = sampler.training(_sample_size(layout, space), minimum=layout.n_lists)
     points = _project(backend, X, dtype, space, numbers)
 
     data = Dataset(backend, points, None, _EUCLIDEAN, "exact")
@@ -87,10 +87,10 @@ def train_quantiser(
 
 
 def _train_space(
-    backend: Backend, X: Any, dtype: np.dtype, metric: Metric, layout: Layout, split: Split
+    backend: Backend, X: Any, dtype: np.dtype, metric: Metric, layout: Layout, sampler: RowSampler
 ) -> Space:
     def from_rows(count: int) -> tuple[Space, np.ndarray]:
-        rows = backend.to_numpy(gather(backend, X, split.training(count), dtype))
+        rows = backend.to_numpy(gather(backend, X, sampler.training(count), dtype))
         return choose_space(rows, metric, layout.parts)
 
     space, features = from_rows(_ROWS_FOR_SPACE)
@@ -103,8 +103,8 @@ def _train_space(
 def _sample_size(layout: Layout, space: Space) -> int:
     wanted = max(_ROWS_PER_LIST * layout.n_lists, _ROWS_FOR_CODEBOOKS if layout.bits else 0)
     room = share_of_limit(BATCH_SHARE, _SAMPLE_BYTES)
-    least = _LEAST_ROWS_PER_CENTRE * max(layout.n_lists, 2**layout.bits)
-    return max(least, min(wanted, room // (4 * space.columns)))
+    minimum = _MIN_ROWS_PER_CENTRE * max(layout.n_lists, 2**layout.bits)
+    return max(minimum, min(wanted, room // (4 * space.columns)))
 
 
 def _codebook_rows(layout: Layout, space: Space) -> int:
@@ -126,7 +126,7 @@ def _project(backend: Backend, X: Any, dtype: np.dtype, space: Space, numbers: n
 
 def _choose_gain(data: Dataset) -> float:
     lengths = np.sort(data.backend.to_numpy(data.partition.distances()[:_ROWS_FOR_GAIN]))
-    usual = max(float(lengths[len(lengths) * 3 // 4]), _LEAST_RESIDUAL)
+    usual = max(float(lengths[len(lengths) * 3 // 4]), _MIN_RESIDUAL)
     return power_of_two_for(usual, _USUAL_RESIDUAL)
 
 

@@ -11,14 +11,14 @@ from .._host_memory import available_bytes
 from .._memory_limit import BATCH_SHARE, share_of_limit
 from .._progress import Stage
 from .batches import batch_size, query_bytes
-from .pacing import FEW_QUERIES, most_queries_of
+from .pacing import FEW_QUERIES, max_queries_of
 
 _SAFE_BYTES = 256 << 20
 """A result that cannot be larger is neither estimated nor checked."""
 _QUICK_WORK = 1e11
 """A GPU compares so many values too quickly for an estimate to be worth its own time."""
-_MOST_SAMPLED = 32
-_MOST_SAMPLED_PAIRS = 1 << 28
+_MAX_SAMPLED = 32
+_MAX_SAMPLED_PAIRS = 1 << 28
 _ADVICE = "Use a smaller radius, pass fewer queries at a time, or use kneighbors."
 
 
@@ -52,14 +52,14 @@ def radius_neighbors(
             _check_room(backend, at_least + int(counts.max()), 0, entry_bytes, to_host)
         return batch_size(count, query_bytes(width, dtype, int(counts.mean()) + 1))
 
-    size, most = batch_size(count, query_bytes(width, dtype, 0)), None
+    size, maximum = batch_size(count, query_bytes(width, dtype, 0)), None
     if (n_pairs := count * len(index.rows)) * entry_bytes > _SAFE_BYTES:
         if backend.name != "cpu" and size == count and n_pairs * max(width, 4) <= _QUICK_WORK:
-            most = share_of_limit(BATCH_SHARE, _SAFE_BYTES) // entry_bytes
+            maximum = share_of_limit(BATCH_SHARE, _SAFE_BYTES) // entry_bytes
         else:
             size = size_by_sample()
     if size > FEW_QUERIES:  # A GPU counts the rows, and then lists them.
-        size = min(size, most_queries_of(backend, index) // 2)
+        size = min(size, max_queries_of(backend, index) // 2)
 
     parts: list[Within] = []
     first = held = 0
@@ -71,11 +71,11 @@ def radius_neighbors(
             reach = widest if radii is None else float(radii[first : first + size].max())
             try:
                 part = backend.within(
-                    index, batch, reach, first if queries is None else None, by_row, most
+                    index, batch, reach, first if queries is None else None, by_row, maximum
                 )
             except MemoryError as error:
-                if most is not None:  # The result is large after all.
-                    size, most = min(size, size_by_sample()), None
+                if maximum is not None:  # The result is large after all.
+                    size, maximum = min(size, size_by_sample()), None
                     continue
                 if len(batch) == 1 or not to_host:
                     raise MemoryError(f"The result does not fit. {_ADVICE} {error}") from None
@@ -116,8 +116,8 @@ def join(parts: list[Within], empty: Any = np.empty) -> Within:
 
 def _sample(queries: Any, index: ExactIndex) -> Any:
     """Return a view of evenly spaced queries, too few to take long."""
-    most = min(_MOST_SAMPLED, max(4, _MOST_SAMPLED_PAIRS // len(index.rows)))
-    step = max(4, -(-len(queries) // most))
+    maximum = min(_MAX_SAMPLED, max(4, _MAX_SAMPLED_PAIRS // len(index.rows)))
+    step = max(4, -(-len(queries) // maximum))
     return queries[min(step, len(queries)) // 2 :: step]
 
 

@@ -11,7 +11,7 @@ from .._config import get_setting
 from .._memory_limit import RESIDENT_SHARE, readable, spent_bytes
 from .._ownership import own
 
-_MOST_WORKING_BYTES = 3 << 29
+_MAX_WORKING_BYTES = 3 << 29
 """That a call takes for its workspace and its batches together."""
 _SMALL_BYTES = 16 << 20
 """Without a limit, asking what is free would take longer than such rows do."""
@@ -20,7 +20,7 @@ _BESIDE_A_ROW = 96
 
 
 def _resident_part(room: int) -> int:
-    return max(int(room * RESIDENT_SHARE), room - _MOST_WORKING_BYTES)
+    return max(int(room * RESIDENT_SHARE), room - _MAX_WORKING_BYTES)
 
 
 def _room_under(limit: int) -> int:

@@ -11,12 +11,12 @@ from .._backends.protocol import Array, Backend
 from .batches import needs_no_copy, row_batches
 
 _BLOCK = 16384
-_MOST_HELD_OUT = 2000
+_MAX_HELD_OUT = 2000
 _HOLD_OUT_FROM = 1024
 """Fewer rows have none to spare."""
 
 
-class Split:
+class RowSampler:
     """Rows to train on, and others to measure recall with, which training would flatter.
 
     They are the two ends of a walk over all the rows in steps of the golden ratio. Any stretch of
@@ -29,18 +29,18 @@ class Split:
         self._stride = round(n_rows * (math.sqrt(5) - 1) / 2)
         while math.gcd(self._stride, n_rows) != 1:
             self._stride += 1
-        self._n_held_out = min(n_rows // 4, _MOST_HELD_OUT) if n_rows >= _HOLD_OUT_FROM else 0
+        self._n_held_out = min(n_rows // 4, _MAX_HELD_OUT) if n_rows >= _HOLD_OUT_FROM else 0
 
-    def training(self, most: int, least: int = 1) -> np.ndarray:
-        """Return distinct row numbers. They include held-out ones only to make up ``least``."""
-        return self.walk(max(least, min(most, self._n_rows - self._n_held_out)))
+    def training(self, maximum: int, minimum: int = 1) -> np.ndarray:
+        """Return distinct row numbers. They include held-out ones only to make up ``minimum``."""
+        return self.draw(max(minimum, min(maximum, self._n_rows - self._n_held_out)))
 
     def held_out(self) -> np.ndarray:
         """Return the numbers of the rows kept from training, or of all if there are few."""
         count = self._n_held_out or self._n_rows
-        return self.walk(count, -count)
+        return self.draw(count, -count)
 
-    def walk(self, count: int, first: int = 0) -> np.ndarray:
+    def draw(self, count: int, first: int = 0) -> np.ndarray:
         """Return the row numbers at ``count`` steps of the walk, from step ``first``."""
         n_rows, start = self._n_rows, self._start + first * self._stride
         # Remainders and temporaries are what cost time, so only one block's steps take them.

@@ -41,10 +41,10 @@ def plusplus_rows(
         return np.array(chosen, np.int64)
     with Stage("seeding", count) as stage:
         seeding = data.partition.seeding(chosen[0])
-        most_choices = seeding.most_candidates // trials
+        max_choices = seeding.max_candidates // trials
         while len(chosen) < count:
             # Early choices change most costs, so a large pool would be mostly rejected.
-            size = trials * max(1, min(len(chosen) // 2, most_choices))
+            size = trials * max(1, min(len(chosen) // 2, max_choices))
             choices = _choose_from_pool(data, seeding, size, trials, random_state)
             chosen.extend(islice(choices, count - len(chosen)))
             stage.advance(len(chosen) - stage.done)

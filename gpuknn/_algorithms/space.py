@@ -14,20 +14,20 @@ from .dataset import unit_vectors
 _ROWS_FOR_MEDIAN = 33
 _OUTLIER_FROM = 64
 """A row this many times farther out than most would decide the mean and the scale by itself."""
-_LEAST_COSINE_SPREAD = 2.0**-16
+_MIN_COSINE_SPREAD = 2.0**-16
 """Unit vectors any closer are all at distance 0 in float32."""
-_MOST_EXPONENT = 1000
+_MAX_EXPONENT = 1000
 
-_MOST_ROTATED_WIDTH = 2048
-_MOST_QUICKLY_ROTATED_WIDTH = 768
-_LEAST_ROTATION_GAIN = 2.0
+_MAX_ROTATED_WIDTH = 2048
+_MAX_QUICKLY_ROTATED_WIDTH = 768
+_MIN_ROTATION_GAIN = 2.0
 """A rotation costs every query a product, so it must promise this much less squared error."""
 
 
 def power_of_two_for(size: float, wanted: float = 1.0) -> float:
     """Return the power of two that brings a positive ``size`` nearest to ``wanted``."""
     exponent = round(math.log2(wanted) - math.log2(size))
-    return 2.0 ** min(max(exponent, -_MOST_EXPONENT), _MOST_EXPONENT)
+    return 2.0 ** min(max(exponent, -_MAX_EXPONENT), _MAX_EXPONENT)
 
 
 @np.errstate(over="ignore", under="ignore")
@@ -55,8 +55,8 @@ def choose_space(rows: np.ndarray, metric: Metric, parts: int) -> tuple[Space, n
     features -= offset
     spread = (math.sqrt(np.einsum("ij,ij->", features, features) / len(features)) or 1) / unit
     if metric.name == "cosine":
-        spread = max(spread, _LEAST_COSINE_SPREAD)
-    scale = power_of_two_for(min(spread, 2.0**_MOST_EXPONENT))
+        spread = max(spread, _MIN_COSINE_SPREAD)
+    scale = power_of_two_for(min(spread, 2.0**_MAX_EXPONENT))
     features *= scale / unit
     return Space(metric, median + offset / unit, scale, None, parts), features
 
@@ -84,7 +84,7 @@ def is_worth_rotating(space: Space, features: np.ndarray, bits: int) -> bool:
     distance in proportion to their sum.
     """
     width = features.shape[1]
-    if not 1 < space.parts < width <= _MOST_ROTATED_WIDTH or len(features) <= 2**bits:
+    if not 1 < space.parts < width <= _MAX_ROTATED_WIDTH or len(features) <= 2**bits:
         return False
     variances = np.einsum("ij,ij->j", features, features)
     if not variances.any():
@@ -93,7 +93,7 @@ def is_worth_rotating(space: Space, features: np.ndarray, bits: int) -> bool:
     errors = np.exp(np.bincount(owners, logs) / np.bincount(owners))
     even_errors = np.exp(np.bincount(even := _allocate(logs, owners), logs) / np.bincount(even))
     before, after = variances @ errors[owners], variances @ even_errors[even]
-    return bool(before > _LEAST_ROTATION_GAIN * after)
+    return bool(before > _MIN_ROTATION_GAIN * after)
 
 
 def even_rotation(space: Space, features: np.ndarray, bits: int) -> np.ndarray:
@@ -109,7 +109,7 @@ def _principal_axes(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     def decompose() -> tuple[np.ndarray, np.ndarray]:
         return np.linalg.eigh(features.T @ features)
 
-    if features.shape[1] <= _MOST_QUICKLY_ROTATED_WIDTH:
+    if features.shape[1] <= _MAX_QUICKLY_ROTATED_WIDTH:
         return decompose()
     pool = ThreadPoolExecutor(1, thread_name_prefix="gpuknn")
     future = pool.submit(decompose)

@@ -10,7 +10,7 @@ import numpy as np
 from .._backends.protocol import Array, Backend, ExactIndex, Precision, Voters
 from .._progress import Stage
 from .batches import batch_size, query_bytes
-from .pacing import FEW_QUERIES, most_queries_of
+from .pacing import FEW_QUERIES, max_queries_of
 
 Decide: TypeAlias = Callable[[Voters], list[Array]]
 """Returns some 2-D arrays, with a line for each query."""
@@ -34,7 +34,7 @@ def search_voters(
     count, width = source.shape
     size = batch_size(count, query_bytes(width, dtype, k) + result_bytes)
     if size > FEW_QUERIES:
-        size = min(size, most_queries_of(backend, index))
+        size = min(size, max_queries_of(backend, index))
     for first in range(0, count, size):
         batch = backend.asarray(source if size == count else source[first : first + size], dtype)
         found = backend.knn(index, batch, k + (queries is None), precision)

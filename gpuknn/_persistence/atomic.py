@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
-_MOST_UNSYNCED_BYTES = 64 << 20
+_MAX_UNSYNCED_BYTES = 64 << 20
 
 
 class _SyncingWriter(io.BufferedWriter):
@@ -22,7 +22,7 @@ class _SyncingWriter(io.BufferedWriter):
     def write(self, data: Any) -> int:
         count = super().write(data)
         self._unsynced += count
-        if self._unsynced >= _MOST_UNSYNCED_BYTES:
+        if self._unsynced >= _MAX_UNSYNCED_BYTES:
             self._unsynced = 0
             os.fsync(self.fileno())
         return count

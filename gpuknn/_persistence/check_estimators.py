@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from .._algorithms.calibration import MARGIN, USUAL
-from .._backends.protocol import MOST_DEGREE
+from .._backends.protocol import MAX_DEGREE
 from .._metrics import METRIC_NAMES
 from ..cluster._base import _FORMAT as _KMEANS_FORMAT
 from .check_structures import Rows, check_format, check_graph, check_lists, check_rows
@@ -43,7 +43,7 @@ def check_minibatch(state: Fields) -> None:
         state.integer("_batch_size", 1)
         state.integer("_rows_since_reassignment", 0)
         state.instance("_random_state", np.random.RandomState)
-        state.array("_counts", [np.float64], (None,), least=0)
+        state.array("_counts", [np.float64], (None,), minimum=0)
         if "_means" in state:
             state.array("_means", [np.float64], (None, None))
         if "_weight_exponent" in state:
@@ -95,8 +95,8 @@ def check_ivf_pq(state: Fields) -> None:
 
 def check_cagra(state: Fields) -> None:
     rows = _check_index(state, ["itopk_size"])
-    degree = state.integer("graph_degree_", 0, MOST_DEGREE)
-    state.integer("intermediate_graph_degree_", degree, MOST_DEGREE)
+    degree = state.integer("graph_degree_", 0, MAX_DEGREE)
+    state.integer("intermediate_graph_degree_", degree, MAX_DEGREE)
     state.choice("build_algo_", ["brute_force", "ivf_pq", "nn_descent"])
     check_graph(state, "_fitted", rows, degree)
 
@@ -143,9 +143,9 @@ def _check_neighbors(state: Fields, metrics: Collection[str] | None) -> Rows:
     return Rows(count, width, state.choice("effective_metric_", metrics or [metric]))
 
 
-def _check_index(state: Fields, knobs: list[str]) -> Rows:
+def _check_index(state: Fields, tunables: list[str]) -> Rows:
     rows = _check_neighbors(state, _INDEX_METRICS)
     state.integer("_n_features_out", rows.size, rows.size)
-    knobs = [*knobs, MARGIN, USUAL]
-    check_calibration(state, knobs)
-    return rows._replace(can_change=True, knobs=knobs)
+    tunables = [*tunables, MARGIN, USUAL]
+    check_calibration(state, tunables)
+    return rows._replace(can_change=True, tunables=tunables)

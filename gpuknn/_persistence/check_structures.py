@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backends.protocol import MOST_DEGREE, Metric, Quantiser, Space
+from .._backends.protocol import MAX_DEGREE, Metric, Quantiser, Space
 from .._metrics import check_width, resolve_metric
 from ..neighbors._fitted import _FORMAT
 from .check_updates import check_changes, check_history, count_slots
@@ -30,7 +30,7 @@ class Rows(NamedTuple):
     metric: str
     can_change: bool = False
     """Whether it has ``add`` and ``remove``."""
-    knobs: Collection[str] = ()
+    tunables: Collection[str] = ()
     """Those that it calibrates."""
 
 
@@ -57,8 +57,8 @@ def _fitted(owner: Fields, key: str, name: str, rows: Rows) -> Iterator[tuple[Fi
     with open_record(owner, key, name) as state:
         check_format(state, "format", _FORMAT)
         size = count_slots(state, rows.size) if rows.can_change else rows.size
-        if rows.knobs:
-            check_history(state, rows.knobs)
+        if rows.tunables:
+            check_history(state, rows.tunables)
             if not len(owner.numbers("_held_out", [np.int32, np.int64], (None,), size)):
                 raise owner.error("_held_out", "must not be empty")
         yield state, _check_metric(state, rows), size
@@ -82,10 +82,10 @@ def _check_metric(state: Fields, rows: Rows) -> Metric:
 def check_rows(owner: Fields, key: str, rows: Rows) -> None:
     """Check a `FittedRows`."""
     with _fitted(owner, key, "FittedRows", rows) as (state, metric, size):
-        least = 0 if metric.takes_distributions else -math.inf
-        dtype = state.array("rows", FLOATS, (size, rows.width), least=least).dtype
+        minimum = 0 if metric.takes_distributions else -math.inf
+        dtype = state.array("rows", FLOATS, (size, rows.width), minimum=minimum).dtype
         if rows.can_change:
-            check_changes(state, rows.size, rows.width, [dtype], least)
+            check_changes(state, rows.size, rows.width, [dtype], minimum)
 
 
 def check_lists(owner: Fields, key: str, rows: Rows, n_lists: int, *, has_codes: bool) -> None:
@@ -96,7 +96,7 @@ def check_lists(owner: Fields, key: str, rows: Rows, n_lists: int, *, has_codes:
         with state.section("codes") as codes:
             codes.numbers("labels", [np.int32], (size,), n_lists)
             codes.array("codes", [np.uint8], (size, -(-space.parts * quantiser.bits // 8)))
-            codes.array("norms", [np.float32], (size,), least=0)
+            codes.array("norms", [np.float32], (size,), minimum=0)
         dtypes = _check_dtype(state)
         if state.choice("store", ["device", "host", None] if has_codes else ["device"]) is None:
             state.choice("vectors", [None])
@@ -110,7 +110,7 @@ def check_graph(owner: Fields, key: str, rows: Rows, degree: int) -> None:
     with _fitted(owner, key, "FittedGraph", rows) as (state, metric, size):
         dtype = state.array("vectors", _check_dtype(state), (size, rows.width)).dtype
         check_changes(state, rows.size, rows.width, [dtype])
-        if not min(1, size - 1) <= degree <= min(MOST_DEGREE, size - 1):
+        if not min(1, size - 1) <= degree <= min(MAX_DEGREE, size - 1):
             raise state.error("edges", f"cannot be {degree} for each of {size} rows")
         state.numbers("edges", [np.int32], (size, degree), size)
         entries = state.numbers("entries", [np.int64], (None,), size)
@@ -135,12 +135,12 @@ def _check_space(state: Fields, metric: Metric, width: int, *, has_codes: bool) 
     is_cosine = metric.name == "cosine"
     largest, exponent = (_ABOUT_ONE, 16) if is_cosine else (math.inf, 1000)
     with state.section("space") as space:
-        mean = space.array("mean", [np.float64], (width,), least=-largest, most=largest)
+        mean = space.array("mean", [np.float64], (width,), minimum=-largest, maximum=largest)
         scale = space.real("scale", 2.0**-exponent, 2.0**exponent)
         parts, rotation = space.integer("parts", 1, width if has_codes else 1), None
         if has_codes and not space.is_none("rotation"):
             rotation = space.array(
-                "rotation", [np.float32], (width, width), least=-_ABOUT_ONE, most=_ABOUT_ONE
+                "rotation", [np.float32], (width, width), minimum=-_ABOUT_ONE, maximum=_ABOUT_ONE
             )
         else:
             space.choice("rotation", [None])
@@ -157,7 +157,7 @@ def _check_quantiser(
 ) -> Quantiser:
     with state.section("quantiser") as quantiser:
         shape, largest = (n_lists, space.columns), _LARGEST_CENTRE
-        centres = quantiser.array("centres", [np.float32], shape, least=-largest, most=largest)
+        centres = quantiser.array("centres", [np.float32], shape, minimum=-largest, maximum=largest)
         if not len(centres):
             raise quantiser.error("centres", "must not be empty")
         gain = quantiser.real("gain", 2.0**-60, 2.0**12)

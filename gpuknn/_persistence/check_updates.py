@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from .._algorithms.calibration import MARGIN, USUAL
 from .fields import Fields, is_integer
 
-_MOST_COUNT = 2**31 - 1
+_MAX_COUNT = 2**31 - 1
 
 
 def count_slots(fitted: Fields, n_numbers: int) -> int:
@@ -35,16 +35,16 @@ def check_changes(
     n_numbers: int,
     width: int,
     dtypes: Sequence[DTypeLike],
-    least: float = -math.inf,
+    minimum: float = -math.inf,
 ) -> None:
-    """Check any `Changes`. The tail has one of ``dtypes``, and no value below ``least``."""
+    """Check any `Changes`. The tail has one of ``dtypes``, and no value below ``minimum``."""
     if "changes" not in fitted:
         return
     n_slots, n_tail = count_slots(fitted, n_numbers), 0
     with fitted.section("changes") as changes:
         changes.integer("n_numbers", n_numbers, n_numbers)
         if not changes.is_none("tail"):
-            n_tail = len(changes.array("tail", dtypes, (None, width), least=least))
+            n_tail = len(changes.array("tail", dtypes, (None, width), minimum=minimum))
             if not n_tail:
                 raise changes.error("tail", "must not be empty")
         if not changes.is_none("numbers"):
@@ -58,7 +58,7 @@ def check_changes(
                 raise changes.error(key, "must hold only 0 and 1")
 
 
-def check_history(fitted: Fields, knobs: Collection[str]) -> None:
+def check_history(fitted: Fields, tunables: Collection[str]) -> None:
     """Check any `History` of an approximate index."""
     if "history" not in fitted:
         return
@@ -69,7 +69,7 @@ def check_history(fitted: Fields, knobs: Collection[str]) -> None:
         if not history.is_none("target"):
             history.real("target", math.ulp(0), 1)
         if has_floor := not history.is_none("floor"):
-            check_schedule(history, "floor", knobs)
+            check_schedule(history, "floor", tunables)
         history.integer("n_floor", int(has_floor))
         if "code_recall" in history:  # Format 1 lacks these.
             history.real("code_recall", 0, 1)
@@ -81,12 +81,12 @@ def check_history(fitted: Fields, knobs: Collection[str]) -> None:
             history.integer("n_refused", 0)
 
 
-def check_calibration(state: Fields, knobs: Sequence[str]) -> None:
+def check_calibration(state: Fields, tunables: Sequence[str]) -> None:
     """Check an index's settings, and its record of what they were measured for.
 
     The first of the ``knobs`` is the one that ``"auto"`` stands for.
     """
-    check_schedule(state, "_schedule", knobs)
+    check_schedule(state, "_schedule", tunables)
     if "recall_" in state:  # as format 1 has it
         if not state.is_none("recall_"):
             state.real("recall_", 0, 1)
@@ -101,29 +101,29 @@ def check_calibration(state: Fields, knobs: Sequence[str]) -> None:
             raise state.error("_tuned_for", "must hold the values of parameters")
         first = state.unchecked("_schedule").get(1, {})
         if parameters[1] == "auto" and (
-            knobs[0] not in first or (MARGIN in first) != (USUAL in first)
+            tunables[0] not in first or (MARGIN in first) != (USUAL in first)
         ):
             raise state.error("_schedule", "lacks a setting that searches need")
 
 
-def _is_size(value: object, most: float = math.inf) -> bool:
-    return isinstance(value, float) and 0 <= value <= most
+def _is_size(value: object, maximum: float = math.inf) -> bool:
+    return isinstance(value, float) and 0 <= value <= maximum
 
 
 def _is_scalar(value: object) -> bool:
     return value is None or np.isscalar(value)
 
 
-def check_schedule(state: Fields, key: str, knobs: Collection[str]) -> None:
+def check_schedule(state: Fields, key: str, tunables: Collection[str]) -> None:
     """A `Schedule` starts at k=1, and sets the same knobs at every level."""
     schedule = state.instance(key, dict)
     levels = list(schedule)
-    if not all(is_integer(level) and 1 <= level <= _MOST_COUNT for level in levels):
+    if not all(is_integer(level) and 1 <= level <= _MAX_COUNT for level in levels):
         raise state.error(key, "must have numbers of neighbours for keys")
     if levels and (levels[0] != 1 or levels != sorted(levels)):
         raise state.error(key, "must ascend from k=1")
     for level in levels:
         with Fields(schedule[level], state.name(f"{key}[{level}]")) as setting:
-            for knob in knobs:
-                if knob in schedule[1]:
-                    setting.integer(knob, 1, _MOST_COUNT)
+            for tunable in tunables:
+                if tunable in schedule[1]:
+                    setting.integer(tunable, 1, _MAX_COUNT)

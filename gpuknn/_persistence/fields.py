@@ -92,18 +92,20 @@ class Fields:
             raise self._not(key, " or ".join(map(repr, options)))
         return value
 
-    def integer(self, key: str, least: int, most: int = 2**63 - 1) -> int:
-        """Return an integer from ``least`` to ``most``."""
+    def integer(self, key: str, minimum: int, maximum: int = 2**63 - 1) -> int:
+        """Return an integer from ``minimum`` to ``maximum``."""
         value = self.unchecked(key)
-        if not is_integer(value) or not least <= int(value) <= most:
-            raise self._not(key, f"{least}" if least == most else f"an int in [{least}, {most}]")
+        if not is_integer(value) or not minimum <= int(value) <= maximum:
+            raise self._not(
+                key, f"{minimum}" if minimum == maximum else f"an int in [{minimum}, {maximum}]"
+            )
         return int(value)
 
-    def real(self, key: str, least: float = -_LARGEST, most: float = _LARGEST) -> float:
-        """Return a float from ``least`` to ``most``, by default any finite one."""
+    def real(self, key: str, minimum: float = -_LARGEST, maximum: float = _LARGEST) -> float:
+        """Return a float from ``minimum`` to ``maximum``, by default any finite one."""
         value = self.unchecked(key)
-        if not isinstance(value, float | np.floating) or not least <= float(value) <= most:
-            raise self._not(key, f"a float in [{least:g}, {most:g}]")
+        if not isinstance(value, float | np.floating) or not minimum <= float(value) <= maximum:
+            raise self._not(key, f"a float in [{minimum:g}, {maximum:g}]")
         return float(value)
 
     def array(
@@ -113,8 +115,8 @@ class Fields:
         shape: Shape,
         *,
         finite: bool = True,
-        least: float = -math.inf,
-        most: float = math.inf,
+        minimum: float = -math.inf,
+        maximum: float = math.inf,
     ) -> np.ndarray:
         """Return an array. If it holds numbers that must be ``finite``, they are within bounds."""
         array = self.instance(key, np.ndarray)
@@ -130,16 +132,16 @@ class Fields:
                 low, high = array.min().item(), array.max().item()  # with no copy; NaN wins both
             if not (math.isfinite(low) and math.isfinite(high)):
                 raise self.error(key, "holds NaN or infinity")
-            if low < least or high > most:
-                found = low if low < least else high
-                raise self.error(key, f"must be within [{least}, {most}], but holds {found}")
+            if low < minimum or high > maximum:
+                found = low if low < minimum else high
+                raise self.error(key, f"must be within [{minimum}, {maximum}], but holds {found}")
         return array
 
     def numbers(
         self, key: str, dtypes: Sequence[DTypeLike], shape: Shape, count: int
     ) -> np.ndarray:
         """Return an array of integers that each pick one of ``count`` things."""
-        return self.array(key, dtypes, shape, least=0, most=count - 1)
+        return self.array(key, dtypes, shape, minimum=0, maximum=count - 1)
 
     def _not(self, key: str, wanted: str) -> CorruptedError:
         return self.error(key, f"must be {wanted}, but is {reprlib.repr(self._values[key])}")

@@ -21,7 +21,7 @@ from .errors import CorruptedError
 from .fields import REALS, Fields
 
 _KIND = "$"
-_MOST_DEPTH = 32
+_MAX_DEPTH = 32
 _MT19937_WORDS = 624
 
 
@@ -47,7 +47,7 @@ class Encoder:
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
         """Return JSON for a value, which an error calls ``where``."""
-        if depth > _MOST_DEPTH:
+        if depth > _MAX_DEPTH:
             raise NeedsCodeError(f"{where} is nested too deeply")
         kind = type(value)
 
@@ -124,7 +124,7 @@ class Decoder:
 
     def decode(self, node: Any, where: str, depth: int = 0) -> Any:
         """Return the value that some JSON stands for, or raise `CorruptedError`."""
-        if depth > 3 * _MOST_DEPTH:  # A value takes up to three levels of JSON.
+        if depth > 3 * _MAX_DEPTH:  # A value takes up to three levels of JSON.
             raise CorruptedError(f"{where} is nested too deeply")
         if isinstance(node, list):
             return [self.decode(item, where, depth + 1) for item in node]
@@ -140,8 +140,10 @@ class Decoder:
         if (array := self._arrays.get(node.instance("file", str))) is None:
             raise node.error("file", "is not among the arrays")
         if array.dtype.kind in "bU" and array.size:  # Not all bytes are booleans or characters.
-            unit, most = (np.uint8, 1) if array.dtype.kind == "b" else (np.uint32, sys.maxunicode)
-            if array.reshape(-1).view(unit).max() > most:
+            unit, maximum = (
+                (np.uint8, 1) if array.dtype.kind == "b" else (np.uint32, sys.maxunicode)
+            )
+            if array.reshape(-1).view(unit).max() > maximum:
                 raise node.error("file", f"holds bytes that are no value of {array.dtype}")
         return array
 

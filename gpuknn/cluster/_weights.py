@@ -63,9 +63,9 @@ class Weighing(NamedTuple):
 
     @classmethod
     def of(
-        cls, weights: np.ndarray | None, least: int = 1, exponent: int | None = None
+        cls, weights: np.ndarray | None, minimum: int = 1, exponent: int | None = None
     ) -> Weighing:
-        """Take checked weights. If fewer than ``least`` rows have any, weightless copies follow."""
+        """Take checked weights. If under ``minimum`` rows have any, weightless copies follow."""
         if weights is None:
             return cls(None, None, 0)
         exponent = exponent_for(weights.max()) if exponent is None else exponent
@@ -73,7 +73,7 @@ class Weighing(NamedTuple):
         if given.all():
             return cls(None, given, exponent)
         numbers = np.flatnonzero(given)
-        n_copies = max(0, min(least, len(given)) - len(numbers))
+        n_copies = max(0, min(minimum, len(given)) - len(numbers))
         padded = np.pad(given[numbers], (0, n_copies))
         return cls(np.resize(numbers, len(padded)), padded, exponent)
 

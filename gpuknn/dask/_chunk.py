@@ -65,7 +65,7 @@ class Chunk:
             weights = on_host(weights)
             is_zero = weights.shape == (len(rows),) and not weights.any()
             weights = np.zeros(len(rows)) if is_zero else check_weights(weights, len(rows))
-        weighing = Weighing.of(weights, least=0, exponent=problem.exponent)
+        weighing = Weighing.of(weights, minimum=0, exponent=problem.exponent)
         backend = select_backend(problem.device, origin_of(rows).gpu)
         with backend.scope(rows):
             try:

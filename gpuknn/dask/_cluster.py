@@ -20,7 +20,7 @@ import distributed
 
 from .._config import config_context, get_config
 
-_MOST_ATTEMPTS = 4
+_MAX_ATTEMPTS = 4
 """A call that kills its worker, as by exhausting its memory, must not be repeated for ever."""
 _CHECK_SECONDS = 0.25
 _RETRY_SECONDS = 0.02
@@ -99,7 +99,7 @@ class Residents:
         if self.client.status != "running":
             raise RuntimeError(f"The Dask client that held each {self._noun} has been closed.")
         with explaining_losses(self._noun):
-            for _ in range(_MOST_ATTEMPTS):
+            for _ in range(_MAX_ATTEMPTS):
                 workers = self._holders([arguments[0] for arguments in calls])
                 futures = [
                     self.client.submit(task, *arguments, workers=[worker], pure=False)
@@ -113,7 +113,7 @@ class Residents:
                 if results is not None:
                     return results
         raise RuntimeError(
-            f"A worker died in each of {_MOST_ATTEMPTS} attempts at {task.__name__}. If the "
+            f"A worker died in each of {_MAX_ATTEMPTS} attempts at {task.__name__}. If the "
             f"workers' logs show that they ran out of memory, make each {self._noun} smaller."
         )
 

@@ -286,10 +286,10 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
 
     def _batches(self, X: Any | None, k: int) -> Iterator[np.ndarray]:
         """Bring the queries, or for None the fitted rows, to the client a batch at a time."""
-        most_answered = _ANSWER_BYTES // (16 * sum(min(k, size) for size in self.shard_sizes_))
+        max_answered = _ANSWER_BYTES // (16 * sum(min(k, size) for size in self.shard_sizes_))
 
         def cut(count: int, itemsize: int) -> list[slice]:
-            size = max(1, min(_QUERY_BYTES // (itemsize * self.n_features_in_), most_answered))
+            size = max(1, min(_QUERY_BYTES // (itemsize * self.n_features_in_), max_answered))
             return [slice(first, first + size) for first in range(0, count, size)]
 
         if X is None:

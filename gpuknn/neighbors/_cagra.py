@@ -13,32 +13,32 @@ from .._algorithms.calibration import (
     MARGIN,
     MARGIN_UNIT,
     USUAL,
-    Knob,
     Setting,
-    margin_knob,
+    Tunable,
     setting_at,
+    tunable_margin,
 )
 from .._algorithms.compression import candidates_for
-from .._algorithms.escalation import Tier, first_room, graph_tier, longest_walk
+from .._algorithms.escalation import Tier, first_room, graph_tier, max_beam_width
 from .._algorithms.exam import Answered
-from .._algorithms.filtering import Effort, Search, exact_is_cheaper, widened_walk
+from .._algorithms.filtering import Effort, Search, exact_is_cheaper, widened_beam
 from .._algorithms.graph import Recipe, build_graph, row_bytes_to_build
 from .._algorithms.insertion import insert_rows
 from .._algorithms.ivf import Store
 from .._algorithms.joined import JoinedRows
 from .._algorithms.knn_graph import BuildAlgo, choose_build_algo
 from .._algorithms.residence import fits, resident_room
-from .._algorithms.sampling import Split
+from .._algorithms.sampling import RowSampler
 from .._backends.protocol import (
-    MOST_DEGREE,
+    MAX_DEGREE,
     SURE,
     Array,
     Backend,
+    Beam,
     Graph,
     Margin,
     Metric,
     Subset,
-    Walk,
 )
 from .._interchange import Origin
 from .._validation import storage_dtype, working_dtype
@@ -46,7 +46,7 @@ from ._fitted_graph import FittedGraph
 from ._growing import GrowingIndex
 from ._index import BaseIndex, Rules
 
-_LEAST_USEFUL_DEGREE = 8
+_MIN_USEFUL_DEGREE = 8
 
 
 class CAGRAIndex(GrowingIndex):
@@ -143,13 +143,13 @@ class CAGRAIndex(GrowingIndex):
     (array([[3., 4.]]), array([[0, 1]]))
     """
 
-    _recall_knob = "itopk_size"
+    _effort_parameter = "itopk_size"
     _recall_parameters = operator.attrgetter("target_recall", "itopk_size", "search_width")
     _hides_own_row = True  # Its edges would lead straight to its neighbours.
     _outgrown_at = 1.5  # A thin graph that doubles by insertion loses about 0.01 of recall.
     _rules: ClassVar[Rules] = BaseIndex._rules | {
-        "graph_degree": (rules.int_between(1, MOST_DEGREE),),
-        "intermediate_graph_degree": (rules.int_between(1, MOST_DEGREE),),
+        "graph_degree": (rules.int_between(1, MAX_DEGREE),),
+        "intermediate_graph_degree": (rules.int_between(1, MAX_DEGREE),),
         "build_algo": (rules.one_of(["auto", "brute_force", "ivf_pq", "nn_descent"]),),
         "compression": (rules.one_of(["auto", "fp16", "int8", "pq"]), rules.NONE),
     }
@@ -159,7 +159,7 @@ class CAGRAIndex(GrowingIndex):
         "search_algo": (rules.one_of(["auto", "single_cta", "multi_cta"]),),
     }
     _falls_back: ClassVar[bool] = True
-    """See `Walk.falls_back`."""
+    """See `Beam.falls_back`."""
 
     _fitted: FittedGraph
 
@@ -217,7 +217,7 @@ class CAGRAIndex(GrowingIndex):
         """The rows that a usual query for ``n_neighbors`` keeps, or None until calibrated."""
         k = min(self.n_neighbors, self._fitted.n_slots)
         usual = self._usual_effort(setting_at(self._schedule, k))
-        return usual and self._walk(self._fitted, k, usual).itopk_size
+        return usual and self._beam(self._fitted, k, usual).itopk_size
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -235,7 +235,7 @@ class CAGRAIndex(GrowingIndex):
         metric: Metric,
         origin: Origin,
         store: Store,
-        split: Split,
+        sampler: RowSampler,
         random_state: np.random.RandomState,
     ) -> None:
         n_rows, width = X.shape
@@ -251,7 +251,7 @@ class CAGRAIndex(GrowingIndex):
         _check_room(backend, X, recipe)
         is_joined = isinstance(X, JoinedRows)
         vectors = X.copy() if is_joined else backend.asarray(X, storage_dtype(X), copy=True)
-        built = build_graph(backend, vectors, metric, recipe, split, random_state)
+        built = build_graph(backend, vectors, metric, recipe, sampler, random_state)
         self._fitted = FittedGraph(backend, *built, working_dtype(X), origin)
 
     def _can_extend(self, n_rows: int, drops_rows: bool) -> bool:
@@ -276,22 +276,22 @@ class CAGRAIndex(GrowingIndex):
         is_entry = np.isin(slots, self._fitted.entries)
         return slots if is_entry.all() else slots[~is_entry]
 
-    def _knobs(self, k: int) -> dict[str, Knob]:
+    def _tunables(self, k: int) -> dict[str, Tunable]:
         """A query that is a row has an empty margin, and needs the least ``itopk_size``."""
         if not self._is_automatic():
             return {}
-        least = Knob(k, self._fitted.n_slots, 1.0, for_kinds=(1,))
-        return {MARGIN: margin_knob(1.0), "itopk_size": least}
+        minimum = Tunable(k, self._fitted.n_slots, 1.0, for_kinds=(1,))
+        return {MARGIN: tunable_margin(1.0), "itopk_size": minimum}
 
     def _completed(self, found: Setting, efforts: np.ndarray) -> Setting:
         return found | {USUAL: max(math.ceil(efforts.mean()), found["itopk_size"])}
 
-    def _walk(self, fitted: FittedGraph, k: int, wanted: int | None) -> Walk:
+    def _beam(self, fitted: FittedGraph, k: int, wanted: int | None) -> Beam:
         assert wanted is not None
         size = min(max(wanted, k), fitted.n_slots)
         n_candidates = candidates_for(fitted.compression.kind, k, size)
         width = None if self.search_width == "auto" else min(int(self.search_width), size)
-        return Walk(size, n_candidates, width, self.search_algo, self._falls_back)
+        return Beam(size, n_candidates, width, self.search_algo, self._falls_back)
 
     def _first_tier(
         self,
@@ -302,21 +302,21 @@ class CAGRAIndex(GrowingIndex):
         spare: int,
         allowed: Subset | None,
     ) -> tuple[Tier, Effort]:
-        k, shape, least, usual = k + spare, fitted.edges.shape, tuned["itopk_size"], tuned[USUAL]
+        k, shape, minimum, usual = k + spare, fitted.edges.shape, tuned["itopk_size"], tuned[USUAL]
         n_rows, degree = shape
         n_allowed = n_rows if allowed is None else allowed.count
         if n_allowed < n_rows:
-            least, usual = (min(size * n_rows // n_allowed, n_rows) for size in (least, usual))
-        walk = self._walk(fitted, k, least)
-        longest = longest_walk(shape, k, walk.itopk_size)
-        room = first_room(longest, max(usual, walk.itopk_size))
+            minimum, usual = (min(size * n_rows // n_allowed, n_rows) for size in (minimum, usual))
+        beam = self._beam(fitted, k, minimum)
+        longest = max_beam_width(shape, k, beam.itopk_size)
+        room = first_room(longest, max(usual, beam.itopk_size))
         margin = Margin(tuned[MARGIN] * MARGIN_UNIT, room, min(usual, room))
 
         def is_dearer(effort: Effort, n_queries: int) -> bool:
             where = {"on_gpu": self.device_ != "cpu", "from_host": False}
             return exact_is_cheaper(effort, fitted.vectors.shape, n_allowed, n_queries, **where)
 
-        tier = graph_tier(structure, shape, k, walk, margin, allowed, is_dearer)
+        tier = graph_tier(structure, shape, k, beam, margin, allowed, is_dearer)
         return tier, Effort("graph", usual * degree, usual)
 
     def _trial(
@@ -325,38 +325,38 @@ class CAGRAIndex(GrowingIndex):
         fitted, k, passed_on, efforts = self._fitted, k + spare, None, None
         backend, graph = fitted.placed(self._backend_after_pickle)
         own = None if hidden is None else backend.asarray(hidden[:, None], np.int32).reshape(-1)
-        least = tuned["itopk_size"] if MARGIN in tuned else self._usual_effort(tuned)
+        minimum = tuned["itopk_size"] if MARGIN in tuned else self._usual_effort(tuned)
         # Hiding a row can cut a small graph in two, which says nothing about real queries.
-        walk = self._walk(fitted, k, least)._replace(falls_back=True)
+        beam = self._beam(fitted, k, minimum)._replace(falls_back=True)
         if MARGIN in tuned:
-            most = longest_walk(fitted.edges.shape, k, walk.itopk_size)
-            margin = Margin(tuned[MARGIN] * MARGIN_UNIT, most, min(4 * k, most), counts=True)
+            maximum = max_beam_width(fitted.edges.shape, k, beam.itopk_size)
+            margin = Margin(tuned[MARGIN] * MARGIN_UNIT, maximum, min(4 * k, maximum), counts=True)
             # However few queries a trial has, they stand for a large batch, which finds the least.
-            walk = walk._replace(algo="single_cta")
-            distances, indices, verdicts, efforts = graph.attempt(queries, k, walk, margin, own)
+            beam = beam._replace(algo="single_cta")
+            distances, indices, verdicts, efforts = graph.attempt(queries, k, beam, margin, own)
             passed_on = None if verdicts is None else verdicts > SURE
         else:
-            distances, indices = graph.search(queries, k, walk, own)
+            distances, indices = graph.search(queries, k, beam, own)
         return Answered(backend.to_numpy(distances), backend.to_numpy(indices), passed_on, efforts)
 
     def _searcher(
         self, fitted: FittedGraph, structure: Graph, k: int, tuned: Setting, spare: int
     ) -> Search:
-        walk = self._walk(fitted, k + spare, self._usual_effort(tuned))
-        return lambda queries: structure.search(queries, k + spare, walk)
+        beam = self._beam(fitted, k + spare, self._usual_effort(tuned))
+        return lambda queries: structure.search(queries, k + spare, beam)
 
     def _effort(self, fitted: FittedGraph, k: int, tuned: Setting) -> Effort:
-        size = self._walk(fitted, k, self._usual_effort(tuned)).itopk_size
+        size = self._beam(fitted, k, self._usual_effort(tuned)).itopk_size
         return Effort("graph", size * fitted.edges.shape[1], size)
 
     def _searcher_among(
         self, fitted: FittedGraph, structure: Graph, k: int, tuned: Setting, allowed: Subset
     ) -> tuple[Search, Effort]:
-        usual = self._walk(fitted, k, self._usual_effort(tuned))
-        size, fewest = widened_walk(usual.itopk_size, fitted.n_slots, allowed.count)
-        walk = usual._replace(itopk_size=size, fewest_allowed=fewest)
+        usual = self._beam(fitted, k, self._usual_effort(tuned))
+        size, minimum = widened_beam(usual.itopk_size, fitted.n_slots, allowed.count)
+        beam = usual._replace(itopk_size=size, min_allowed=minimum)
         return (
-            lambda queries: structure.search(queries, k, walk, allowed=allowed),
+            lambda queries: structure.search(queries, k, beam, allowed=allowed),
             Effort("graph", size * fitted.edges.shape[1], size),
         )
 
@@ -372,7 +372,7 @@ def _check_room(backend: Backend, X: Any, recipe: Recipe) -> None:
     for degree in (recipe.degree >> halvings for halvings in (1, 2, 3)):
         thinner = recipe._replace(degree=degree, intermediate_degree=2 * degree)
         if (
-            degree >= _LEAST_USEFUL_DEGREE
+            degree >= _MIN_USEFUL_DEGREE
             and n_rows * row_bytes_to_build(width, dtype, thinner) <= room
         ):
             remedies.append(

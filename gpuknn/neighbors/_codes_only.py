@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state
 
-from .._algorithms.calibration import MARGIN, highest_target, margin_knob
+from .._algorithms.calibration import MARGIN, highest_target, tunable_margin
 from .._algorithms.changes import Changes, Slots
 from .._algorithms.code_errors import CodeErrors, code_errors
 from .._algorithms.exam import Exam
 from .._algorithms.joined import JoinedRows
 from .._algorithms.quantiser import Layout
-from .._algorithms.sampling import Split, gather
+from .._algorithms.sampling import RowSampler, gather
 from .._algorithms.stand_ins import stand_ins
 from .._algorithms.upkeep import History
 from .._backends.protocol import Backend
@@ -23,12 +23,12 @@ from .._validation import unchanged_on_failure
 from ._ivf import BaseIVF
 from ._tuning import warn
 
-_EVERY_LIST = {MARGIN: margin_knob(0).most}
+_EVERY_LIST = {MARGIN: tunable_margin(0).maximum}
 _EXHAUSTIVE_QUERIES = 2000
 _CODES_SHARE = 0.7
 """Of the recall that a target gives up. The rest is for the lists that are not probed."""
-_MOST_PROBE_RECALL = 0.997
-_LEAST_LOSS = 0.005
+_MAX_PROBE_RECALL = 0.997
+_MIN_LOSS = 0.005
 
 _JUDGED_ROWS = 256
 _HARMLESS_RATIO = 1.3
@@ -38,7 +38,7 @@ _CROWDING_POWER = 1 / 4
 _RETRAINED_SHARE = 1 / 4
 """The new rows for each old one that are worth encoding the old ones a second time."""
 _RETRAINING_LOSS = 0.01
-_FEWEST_EXAMINED_ROWS, _EXAMINED_ROWS = 100, 1000
+_MIN_EXAMINED_ROWS, _EXAMINED_ROWS = 100, 1000
 
 
 class _MisfitError(Exception):
@@ -53,13 +53,13 @@ class CodesOnlyMixin(BaseIVF):
     def _larger_layout(self) -> Layout | None:
         """Return the next size of codes, unless the present one was asked for or is the largest."""
 
-    def _finish_fit(self, X: Any, split: Split, random_state: np.random.RandomState) -> None:
+    def _finish_fit(self, X: Any, sampler: RowSampler, random_state: np.random.RandomState) -> None:
         if self._fitted.vectors is not None:
-            return super()._finish_fit(X, split, random_state)
+            return super()._finish_fit(X, sampler, random_state)
         backend, history = self._fitted.placed(self._backend_after_pickle)[0], History()
         if self._is_automatic() or self._larger_layout():
             exam = self._exam(X, self._held_out, self._levels())
-            recall = self._size_codes(backend, X, [exam], 1.0, split, random_state)
+            recall = self._size_codes(backend, X, [exam], 1.0, sampler, random_state)
             history = history._replace(code_recall=recall)
         errors = self._errors(backend, X, self._held_out)
         self._fitted.history = history = history._replace(code_errors=errors.means())
@@ -73,7 +73,7 @@ class CodesOnlyMixin(BaseIVF):
         X: Any,
         exams: list[Exam],
         before: float,
-        split: Split,
+        sampler: RowSampler,
         random_state: np.random.RandomState,
     ) -> float:
         """Enlarge the codes until they allow the target, and return the highest that they do.
@@ -93,7 +93,7 @@ class CodesOnlyMixin(BaseIVF):
                 break
             metric, origin = self._fitted.metric, self._fitted.origin
             del self._fitted  # Its memory may be needed.
-            self._build_lists(backend, X, metric, origin, None, layout, split, random_state)
+            self._build_lists(backend, X, metric, origin, None, layout, sampler, random_state)
         return recall
 
     def _wanted_code_recall(self) -> float:
@@ -110,16 +110,16 @@ class CodesOnlyMixin(BaseIVF):
         """Without rows, calibrate on the decoded ones, which shows what the probes alone lose."""
         if X is not None:
             return super()._calibrate(X, history, slots)
-        target, most = float(self.target_recall), history.code_recall
-        if 0 < most < target:
+        target, maximum = float(self.target_recall), history.code_recall
+        if 0 < maximum < target:
             warn(
                 f"{type(self).__name__} cannot reach target_recall={target}: its codes allow "
-                f"{most:.3f}. Fit again, with that target or with store_vectors='host'."
+                f"{maximum:.3f}. Fit again, with that target or with store_vectors='host'."
             )
         exam = self._exam(self._fitted.source(), self._held_out, self._levels())
-        share = min(target / most if most else 1, _MOST_PROBE_RECALL)
+        share = min(target / maximum if maximum else 1, _MAX_PROBE_RECALL)
         schedule, recall = self._calibration(exam, share, warns=False)
-        self._adopt(schedule, most * recall or None, history._replace(floor=None, n_floor=0))
+        self._adopt(schedule, maximum * recall or None, history._replace(floor=None, n_floor=0))
 
     def _absorb(
         self,
@@ -197,12 +197,14 @@ class CodesOnlyMixin(BaseIVF):
             usual = code_errors(backend, fitted.quantiser, fitted.lists, sample).means()
         usual = usual[0], usual[1] * max(growth, 1) ** _CROWDING_POWER
         counts = {len(new), min(history.n_refused, len(new)) or len(new)}
-        samples = (Split(count, random_state).walk(min(count, _JUDGED_ROWS)) for count in counts)
+        samples = (
+            RowSampler(count, random_state).draw(min(count, _JUDGED_ROWS)) for count in counts
+        )
         measured = [self._errors(backend, new, slots, new) for slots in samples]
         errors = max(measured, key=lambda each: each.ratio_to(usual))
         if (ratio := errors.ratio_to(usual)) <= _HARMLESS_RATIO:
             return history._replace(code_errors=usual)
-        recall = 1 - max(ratio * max(1 - history.code_recall, _LEAST_LOSS), errors.means()[1])
+        recall = 1 - max(ratio * max(1 - history.code_recall, _MIN_LOSS), errors.means()[1])
         if recall < self._wanted_code_recall():
             return None
         return history._replace(code_errors=errors.means(), code_recall=recall)
@@ -219,20 +221,22 @@ class CodesOnlyMixin(BaseIVF):
         old, n_old = self._fitted, len(rows) - n_new
         if n_new < _RETRAINED_SHARE * n_old:
             raise _MisfitError
-        split = Split(len(rows), random_state)
+        sampler = RowSampler(len(rows), random_state)
         layout = self._layout(self._count_lists(len(rows)), rows.shape[1])
         layout = layout._replace(parts=max(layout.parts, old.quantiser.space.parts))
-        self._build_lists(backend, rows, old.metric, old.origin, None, layout, split, random_state)
-        self._held_out = split.held_out()
+        self._build_lists(
+            backend, rows, old.metric, old.origin, None, layout, sampler, random_state
+        )
+        self._held_out = sampler.held_out()
         parts = [
-            first + Split(count, random_state).walk(min(count, _EXAMINED_ROWS))
+            first + RowSampler(count, random_state).draw(min(count, _EXAMINED_ROWS))
             for first, count in ((0, n_old), (n_old, n_new))
-            if count >= _FEWEST_EXAMINED_ROWS or first + count == len(rows)
+            if count >= _MIN_EXAMINED_ROWS or first + count == len(rows)
         ]
         first_level = dict([next(iter(self._levels().items()))])
         exams = [self._exam(rows, part, first_level) for part in parts]
         before = (history.code_recall or float(self.target_recall)) if n_old else 1.0
-        recall = self._size_codes(backend, rows, exams, before, split, random_state)
+        recall = self._size_codes(backend, rows, exams, before, sampler, random_state)
         if n_old and recall < min(self.target_recall, before - _RETRAINING_LOSS):
             warn(
                 f"{type(self).__name__} keeps {n_new} added rows uncompressed, which takes more "

@@ -15,7 +15,7 @@ from sklearn.neighbors import VALID_METRICS, BallTree, KDTree
 from .. import _parameters as rules
 from .._algorithms import exact
 from .._algorithms.filtering import Effort, Search
-from .._algorithms.pacing import most_queries_of
+from .._algorithms.pacing import max_queries_of
 from .._algorithms.residence import admit
 from .._backends.protocol import (
     Array,
@@ -170,9 +170,9 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
                     )
                 else:
                     plan = partial(_plan, backend, index, precision)
-                    most = partial(most_queries_of, backend, index)
+                    maximum = partial(max_queries_of, backend, index)
                     found = search_filtered(
-                        backend, fitted, plan, most, X, dtype, k, filter, to_host=to_host
+                        backend, fitted, plan, maximum, X, dtype, k, filter, to_host=to_host
                     )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, index.metric) from None

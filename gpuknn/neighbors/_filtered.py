@@ -10,7 +10,7 @@ import numpy as np
 from .._algorithms.batches import batch_size, query_bytes, search_in_batches
 from .._algorithms.filtering import Effort, Search, exact_is_cheaper, search_allowed
 from .._algorithms.joined import JoinedRows
-from .._algorithms.pacing import FEW_QUERIES, most_exact_queries, most_index_queries
+from .._algorithms.pacing import FEW_QUERIES, max_exact_queries, max_index_queries
 from .._backends.protocol import Backend, Found, Subset
 from .._interchange import on_host
 from ._fitted import Fitted
@@ -24,7 +24,7 @@ def search_filtered(
     backend: Backend,
     fitted: Fitted[Any],
     plan: Plan,
-    most_queries: Callable[[], int],
+    max_queries: Callable[[], int],
     queries: Any | None,
     dtype: np.dtype,
     k: int,
@@ -35,7 +35,7 @@ def search_filtered(
     """Return the ``k`` nearest live rows that ``filter`` allows, padded if there are fewer.
 
     Without ``queries``, each live row is one. The result is in NumPy arrays if ``to_host``, and
-    otherwise in the backend's. ``most_queries`` bounds a batch that searches all the slots.
+    otherwise in the backend's. ``max_queries`` bounds a batch that searches all the slots.
     """
     changes, vectors, metric = fitted.all_changes(), fitted.vectors, fitted.metric
     drop_self, own = queries is None, None
@@ -49,7 +49,7 @@ def search_filtered(
     count, width = queries.shape
     size = batch_size(count, query_bytes(width, dtype, 3 * k))
     if size > FEW_QUERIES:
-        size = min(size, most_queries())
+        size = min(size, max_queries())
 
     def searcher(k: int, allowed: Subset | None) -> Search:
         nonlocal size
@@ -57,14 +57,14 @@ def search_filtered(
         if allowed is None or effort is None:
             return search
         if size > FEW_QUERIES:  # An index too may have to measure all the allowed rows.
-            size = min(size, most_exact_queries(backend, (allowed.count, width), metric))
+            size = min(size, max_exact_queries(backend, (allowed.count, width), metric))
         where = {"on_gpu": backend.name != "cpu", "from_host": fitted.store == "host"}
         if vectors is not None and exact_is_cheaper(
             effort, vectors.shape, allowed.count, size, **where
         ):
             return lambda queries: backend.knn_among(vectors, metric, queries, k, allowed)
         if size > FEW_QUERIES and effort.kind != "rows":
-            size = min(size, most_index_queries(backend, effort.kind, effort.n_scored, width))
+            size = min(size, max_index_queries(backend, effort.kind, effort.n_scored, width))
         return search
 
     search = search_allowed(backend, changes, metric, mask, k + drop_self, searcher)

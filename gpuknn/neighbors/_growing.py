@@ -12,13 +12,13 @@ from .._algorithms.calibration import MARGIN, Setting, setting_at
 from .._algorithms.exam import Exam, Questions, ask
 from .._algorithms.joined import JoinedRows
 from .._algorithms.recall import find_truths
-from .._algorithms.sampling import Split, gather
+from .._algorithms.sampling import RowSampler, gather
 from .._algorithms.upkeep import History, falls_short
 from .._backends.protocol import Backend
 from ._index import BaseIndex
 from ._tuning import warn
 
-_MOST_JUDGED_K = 32
+_MAX_JUDGED_K = 32
 _SCREENED_ROWS = 256
 _JUDGED_ROWS = 1000
 _SURELY_FOUND = 0.98
@@ -83,7 +83,7 @@ class GrowingIndex(BaseIndex):
         self._extend(backend, rows, kept, n_new, random_state)
         self._fitted.history = history
         if kept is not None or history.is_stale(len(rows)):
-            self._held_out = self._fit_as_queries(Split(len(rows), random_state).held_out())
+            self._held_out = self._fit_as_queries(RowSampler(len(rows), random_state).held_out())
 
     def _rebuild(
         self,
@@ -92,10 +92,10 @@ class GrowingIndex(BaseIndex):
         history: History,
         random_state: np.random.RandomState,
     ) -> None:
-        old, split = self._fitted, Split(len(rows), random_state)
-        self._build(backend, rows, old.metric, old.origin, old.store, split, random_state)
+        old, sampler = self._fitted, RowSampler(len(rows), random_state)
+        self._build(backend, rows, old.metric, old.origin, old.store, sampler, random_state)
         self._fitted.dtype = old.dtype
-        self._held_out = self._fit_as_queries(split.held_out())
+        self._held_out = self._fit_as_queries(sampler.held_out())
         self._recalibrate(history._replace(n_trained=len(rows), excused=0.0))
 
     def _recalibrate(self, history: History) -> None:
@@ -160,7 +160,7 @@ class GrowingIndex(BaseIndex):
         assert fitted.vectors is not None
         first = min(fitted.n_slots - n_new, fitted.history.n_calibrated)
         recent = fitted.vectors[first:]
-        if not (k := min(int(self.n_neighbors), _MOST_JUDGED_K, len(recent) - 1)):
+        if not (k := min(int(self.n_neighbors), _MAX_JUDGED_K, len(recent) - 1)):
             return np.ones(1)
         own = self._sample_of_newest(n_new, random_state)[:_SCREENED_ROWS]
         queries, counts = gather(backend, fitted.vectors, own, fitted.dtype), {k: len(own)}
@@ -179,9 +179,9 @@ class GrowingIndex(BaseIndex):
         vectors, n_old = fitted.vectors, fitted.n_slots - n_new
         assert vectors is not None
         new = self._sample_of_newest(n_new, random_state)
-        old = self._fit_as_queries(Split(n_old, random_state).walk(min(n_old, _JUDGED_ROWS)))
+        old = self._fit_as_queries(RowSampler(n_old, random_state).draw(min(n_old, _JUDGED_ROWS)))
         own = np.concatenate([new, old])
-        k = min(int(self.n_neighbors), _MOST_JUDGED_K, fitted.n_slots - 1)
+        k = min(int(self.n_neighbors), _MAX_JUDGED_K, fitted.n_slots - 1)
         rows = backend.to_numpy(gather(backend, vectors, own, fitted.dtype))
         questions, dtypes = (
             [Questions(rows, own, self._hides_own_row)],
@@ -197,5 +197,5 @@ class GrowingIndex(BaseIndex):
         return {name: value for name, value in tuned.items() if name != MARGIN}
 
     def _sample_of_newest(self, n_new: int, random_state: np.random.RandomState) -> np.ndarray:
-        places = Split(n_new, random_state).walk(min(n_new, _JUDGED_ROWS))
+        places = RowSampler(n_new, random_state).draw(min(n_new, _JUDGED_ROWS))
         return self._fit_as_queries(places + (self._fitted.n_slots - n_new))

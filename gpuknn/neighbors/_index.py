@@ -17,9 +17,9 @@ from .._algorithms.calibration import Setting, setting_at
 from .._algorithms.escalation import Exact, Tier, escalating
 from .._algorithms.filtering import Effort, Search
 from .._algorithms.ivf import Store
-from .._algorithms.pacing import FEW_QUERIES, most_index_queries
+from .._algorithms.pacing import FEW_QUERIES, max_index_queries
 from .._algorithms.recall import without_own
-from .._algorithms.sampling import Split
+from .._algorithms.sampling import RowSampler
 from .._backends.protocol import Backend, BadValueError, Metric, Subset
 from .._devices import select_backend
 from .._interchange import Origin, origin_of
@@ -68,7 +68,7 @@ class BaseIndex(
         metric: Metric,
         origin: Origin,
         store: Store,
-        split: Split,
+        sampler: RowSampler,
         random_state: np.random.RandomState,
     ) -> None:
         """Set ``_fitted``, and the fitted attributes that are the subclass's own."""
@@ -136,22 +136,22 @@ class BaseIndex(
         backend = select_backend(self.device, origin.gpu, self.n_jobs)
         with unchanged_on_failure(self), backend.scope(X), Stage(f"{type(self).__name__}.fit"):
             X = check_rows(self, X, origin, reset=True)
-            split = Split(len(X), random_state)
+            sampler = RowSampler(len(X), random_state)
             self.device_ = backend.name
             self.effective_metric_ = metric.name
             self.effective_metric_params_: dict[str, Any] = {}
             self._count_numbers(len(X))
             self._schedule, self._tuned_for, self._recall = {}, None, None
             try:
-                self._build(backend, X, metric, origin, self._wanted_store(), split, random_state)
+                self._build(backend, X, metric, origin, self._wanted_store(), sampler, random_state)
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, working_dtype(X), metric) from None
-            self._held_out = self._fit_as_queries(split.held_out())
+            self._held_out = self._fit_as_queries(sampler.held_out())
             with holding(self._fitted.device_bytes):
-                self._finish_fit(X, split, random_state)
+                self._finish_fit(X, sampler, random_state)
         return self
 
-    def _finish_fit(self, X: Any, split: Split, random_state: np.random.RandomState) -> None:
+    def _finish_fit(self, X: Any, sampler: RowSampler, random_state: np.random.RandomState) -> None:
         """Measure what there is to measure, while the rows are at hand."""
         if self._is_automatic():
             self._calibrate(X, self._fitted.history)
@@ -240,7 +240,7 @@ class BaseIndex(
                     if size > 1 and (to_host or not needs_no_copy(queries, dtype)):
                         size = batch_size(size, query_bytes(width, dtype, k))
                     if size > FEW_QUERIES:
-                        size = min(size, self._most_queries(backend, fitted, k, tuned))
+                        size = min(size, self._max_queries(backend, fitted, k, tuned))
                     found = search_in_batches(
                         backend,
                         search,
@@ -253,17 +253,17 @@ class BaseIndex(
                     )
                 else:
                     plan = partial(self._plan, backend, fitted, structure, tuned)
-                    most = partial(self._most_queries, backend, fitted, k, tuned)
+                    maximum = partial(self._max_queries, backend, fitted, k, tuned)
                     found = search_filtered(
-                        backend, fitted, plan, most, X, dtype, k, filter, to_host=to_host
+                        backend, fitted, plan, maximum, X, dtype, k, filter, to_host=to_host
                     )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
 
-    def _most_queries(self, backend: Backend, fitted: Fitted[Any], k: int, tuned: Setting) -> int:
+    def _max_queries(self, backend: Backend, fitted: Fitted[Any], k: int, tuned: Setting) -> int:
         effort = self._effort(fitted, k, tuned)
-        return most_index_queries(backend, effort.kind, effort.n_scored, self.n_features_in_)
+        return max_index_queries(backend, effort.kind, effort.n_scored, self.n_features_in_)
 
     def _plan(
         self,

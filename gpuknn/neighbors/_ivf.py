@@ -14,18 +14,18 @@ from .._algorithms.calibration import (
     MARGIN,
     MARGIN_UNIT,
     USUAL,
-    Knob,
     Setting,
-    margin_knob,
+    Tunable,
     setting_at,
+    tunable_margin,
 )
-from .._algorithms.escalation import BLUR, Tier, list_tier, most_probes
+from .._algorithms.escalation import BLUR, Tier, list_tier, max_probes
 from .._algorithms.exam import Answered
 from .._algorithms.filtering import Effort, Search, widened_scan
 from .._algorithms.ivf import Store, choose_store, extend_lists, fill_lists
 from .._algorithms.joined import JoinedRows
 from .._algorithms.quantiser import Layout, train_quantiser, usual_lists
-from .._algorithms.sampling import Split
+from .._algorithms.sampling import RowSampler
 from .._backends.protocol import DECLINED, DOUBTFUL, Array, Backend, Lists, Margin, Metric, Subset
 from .._interchange import Origin
 from .._validation import storage_dtype, working_dtype
@@ -39,13 +39,13 @@ _PROBES_PER_MARGIN = 0.1
 """About how many more lists one more `MARGIN_UNIT` reaches."""
 _PROBES_IN_A_TRIAL = 48
 """What a backend plans for, until the usual number is known."""
-_LEAST_SHARE_OF_PROBES = 1 / 4
+_MIN_SHARE_OF_PROBES = 1 / 4
 
 
 class BaseIVF(GrowingIndex):
     """An index that divides its rows among lists, and scans those nearest to a query."""
 
-    _recall_knob = "n_probes"
+    _effort_parameter = "n_probes"
     _recall_parameters: ClassVar[operator.attrgetter[tuple[Any, ...]]] = operator.attrgetter(
         "target_recall", "n_probes"
     )
@@ -83,11 +83,11 @@ class BaseIVF(GrowingIndex):
         metric: Metric,
         origin: Origin,
         store: Store,
-        split: Split,
+        sampler: RowSampler,
         random_state: np.random.RandomState,
     ) -> None:
         layout = self._layout(self._count_lists(X.shape[0]), X.shape[1])
-        self._build_lists(backend, X, metric, origin, store, layout, split, random_state)
+        self._build_lists(backend, X, metric, origin, store, layout, sampler, random_state)
 
     def _count_lists(self, n_rows: int) -> int:
         return min(usual_lists(n_rows) if self.n_lists == "auto" else int(self.n_lists), n_rows)
@@ -100,11 +100,11 @@ class BaseIVF(GrowingIndex):
         origin: Origin,
         store: Store,
         layout: Layout,
-        split: Split,
+        sampler: RowSampler,
         random_state: np.random.RandomState,
     ) -> None:
         self.n_lists_, dtype = layout.n_lists, storage_dtype(X)
-        quantiser = train_quantiser(backend, X, dtype, metric, layout, split, random_state)
+        quantiser = train_quantiser(backend, X, dtype, metric, layout, sampler, random_state)
         store = choose_store(backend, quantiser, X, dtype, store)
         filled = fill_lists(backend, quantiser, X, dtype, store)
         self._fitted = FittedLists(backend, quantiser, *filled, store, working_dtype(X), origin)
@@ -127,16 +127,16 @@ class BaseIVF(GrowingIndex):
             backend, old.quantiser, *filled, old.store, old.dtype, old.origin
         )
 
-    def _knobs(self, k: int) -> dict[str, Knob]:
+    def _tunables(self, k: int) -> dict[str, Tunable]:
         """The unit of cost is the scan of one row."""
         if not self._is_automatic():
             return {}
-        return {MARGIN: margin_knob(_PROBES_PER_MARGIN * self._fitted.n_slots / self.n_lists_)}
+        return {MARGIN: tunable_margin(_PROBES_PER_MARGIN * self._fitted.n_slots / self.n_lists_)}
 
     def _completed(self, found: Setting, efforts: np.ndarray) -> Setting:
         """With very few lists, a GPU would get no useful threshold from their first tiles."""
         usual = math.ceil(efforts.mean())
-        return found | {USUAL: usual, "n_probes": math.ceil(usual * _LEAST_SHARE_OF_PROBES)}
+        return found | {USUAL: usual, "n_probes": math.ceil(usual * _MIN_SHARE_OF_PROBES)}
 
     def _probes(self, tuned: Setting) -> int:
         wanted = self._usual_effort(tuned)
@@ -163,12 +163,14 @@ class BaseIVF(GrowingIndex):
             tuned = setting_at(self._schedule, math.ceil(k * n_rows / n_allowed))
         # Vectors on the host would take longer to search than all the lists do.
         may_decline = candidates is not None and fitted.store == "device"
-        most = most_probes(n_lists) if may_decline else n_lists
-        usual = min(tuned.get(USUAL, _PROBES_IN_A_TRIAL), most)
-        margin = Margin(tuned[MARGIN] * MARGIN_UNIT, most, usual, counts)
-        least = min(tuned.get("n_probes", 1), n_lists)
+        maximum = max_probes(n_lists) if may_decline else n_lists
+        usual = min(tuned.get(USUAL, _PROBES_IN_A_TRIAL), maximum)
+        margin = Margin(tuned[MARGIN] * MARGIN_UNIT, maximum, usual, counts)
+        minimum = min(tuned.get("n_probes", 1), n_lists)
         candidates, blur = (None, 0.0) if candidates is None else (candidates + spare, self._blur())
-        tier = list_tier(structure, k + spare, least, candidates, margin, blur, allowed, n_allowed)
+        tier = list_tier(
+            structure, k + spare, minimum, candidates, margin, blur, allowed, n_allowed
+        )
         return tier, Effort("lists", usual * n_rows // n_lists, usual)
 
     def _trial(
@@ -180,8 +182,8 @@ class BaseIVF(GrowingIndex):
             tier, _ = self._first_tier(fitted, lists, k, tuned, spare, None, counts=True)
             distances, indices, verdicts, efforts = tier.attempt(queries)
             # Where candidates are being calibrated, there must be enough without a second attempt.
-            least = DECLINED if "n_candidates" in tuned else DOUBTFUL
-            passed_on = None if verdicts is None else verdicts >= least
+            minimum = DECLINED if "n_candidates" in tuned else DOUBTFUL
+            passed_on = None if verdicts is None else verdicts >= minimum
         else:
             distances, indices = self._searcher(fitted, lists, k, tuned, spare)(queries)
         true = None if self._candidates(k, tuned) is None else backend.to_numpy(distances)
@@ -219,8 +221,8 @@ class BaseIVF(GrowingIndex):
     ) -> tuple[Search, Effort]:
         n_rows, n_lists = fitted.n_slots, len(structure.sizes)
         usual = self._probes(tuned), self._candidates(k, tuned)
-        n_probes, candidates, fewest = widened_scan(*usual, n_lists, n_rows, allowed.count)
+        n_probes, candidates, minimum = widened_scan(*usual, n_lists, n_rows, allowed.count)
         return (
-            lambda queries: structure.search(queries, k, n_probes, candidates, allowed, fewest),
+            lambda queries: structure.search(queries, k, n_probes, candidates, allowed, minimum),
             Effort("lists", n_probes * n_rows // n_lists, n_probes),
         )

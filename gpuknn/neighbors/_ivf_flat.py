@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._algorithms.calibration import Setting
-from .._algorithms.ivf import fewest_candidates
+from .._algorithms.ivf import min_candidates
 from .._algorithms.quantiser import Layout
 from ._ivf import BaseIVF
 
@@ -100,4 +100,4 @@ class IVFFlatIndex(BaseIVF):
         return Layout(n_lists)
 
     def _candidates(self, k: int, tuned: Setting) -> int:
-        return fewest_candidates(k)
+        return min_candidates(k)

@@ -9,18 +9,18 @@ from typing import ClassVar
 import numpy as np
 
 from .. import _parameters as rules
-from .._algorithms.calibration import Knob, Setting, setting_at
+from .._algorithms.calibration import Setting, Tunable, setting_at
 from .._algorithms.escalation import BLUR
-from .._algorithms.ivf import Store, fewest_candidates
+from .._algorithms.ivf import Store, min_candidates
 from .._algorithms.quantiser import Layout, usual_parts
 from ._codes_only import CodesOnlyMixin
 from ._index import Rules
 from ._ivf import BaseIVF
 
 _USUAL_RATIO = 4
-_LEAST_USUAL_CANDIDATES = 32
-_MOST_RATIO = 64
-_MOST_CANDIDATES = 4096
+_MIN_USUAL_CANDIDATES = 32
+_MAX_RATIO = 64
+_MAX_CANDIDATES = 4096
 """Calibration stops at the larger of these two: codes that need more are too coarse to use."""
 _CANDIDATE_COST = {"device": 100.0, "host": 1000.0}
 """About how many rows can be scanned in the time that it takes to fetch and measure a vector."""
@@ -203,15 +203,17 @@ class IVFPQIndex(CodesOnlyMixin):
     def _blur(self) -> float:
         return BLUR if self.refine_ratio == "auto" else 0.0
 
-    def _knobs(self, k: int) -> dict[str, Knob]:
-        knobs, store = super()._knobs(k), self._fitted.store
+    def _tunables(self, k: int) -> dict[str, Tunable]:
+        tunables, store = super()._tunables(k), self._fitted.store
         if self.refine_ratio == "auto" and store is not None:
-            most = min(max(_MOST_RATIO * k, _MOST_CANDIDATES), self._fitted.n_slots)
-            least = min(fewest_candidates(k), most)
+            maximum = min(max(_MAX_RATIO * k, _MAX_CANDIDATES), self._fitted.n_slots)
+            minimum = min(min_candidates(k), maximum)
             # Too few probes lose the farthest neighbours, but too few candidates lose any of them,
             # even a query's own row.
-            knobs["n_candidates"] = Knob(least, most, _CANDIDATE_COST[store], generous=True)
-        return knobs
+            tunables["n_candidates"] = Tunable(
+                minimum, maximum, _CANDIDATE_COST[store], generous=True
+            )
+        return tunables
 
     def _candidates(self, k: int, tuned: Setting) -> int | None:
         ratio = self.refine_ratio
@@ -221,7 +223,7 @@ class IVFPQIndex(CodesOnlyMixin):
             return math.ceil(min(float(ratio), self.n_samples_fit_) * k - 1e-9)
         if self.n_probes == "auto" and "n_candidates" in tuned:
             return max(k, tuned["n_candidates"])
-        return max(_USUAL_RATIO * k, _LEAST_USUAL_CANDIDATES, tuned.get("n_candidates", 0))
+        return max(_USUAL_RATIO * k, _MIN_USUAL_CANDIDATES, tuned.get("n_candidates", 0))
 
     def _advice(self) -> str:
         if self.n_probes != "auto":

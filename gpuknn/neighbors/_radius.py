@@ -149,13 +149,13 @@ class BaseRadius(DropIn):
 
     def _checked_radius(self, radius: Any) -> float | np.ndarray:
         """Return one float, or a float64 array of them."""
-        least = -math.inf if self.effective_metric_ == "inner_product" else 0
-        if isinstance(radius, float | Real) and float(radius) >= least:
+        minimum = -math.inf if self.effective_metric_ == "inner_product" else 0
+        if isinstance(radius, float | Real) and float(radius) >= minimum:
             return float(radius)
         radii = np.asarray(on_host(radius))
-        if radii.dtype.kind not in "iuf" or radii.ndim > 1 or not (radii >= least).all():
+        if radii.dtype.kind not in "iuf" or radii.ndim > 1 or not (radii >= minimum).all():
             raise ValueError(
-                f"radius must be a float in the range [{least}, inf], or one for each query. "
+                f"radius must be a float in the range [{minimum}, inf], or one for each query. "
                 f"Got {radius!r} instead."
             )
         return radii.astype(np.float64) if radii.ndim else float(radii)

@@ -16,14 +16,14 @@ from .. import _parameters as rules
 from .._algorithms.calibration import (
     MARGIN,
     USUAL,
-    Knob,
     Schedule,
     Setting,
+    Tunable,
     calibrate,
     plan_queries,
 )
 from .._algorithms.exam import Answered, Exam, Questions, others_for
-from .._algorithms.sampling import Split, gather
+from .._algorithms.sampling import RowSampler, gather
 from .._algorithms.stand_ins import distinct_places, stand_ins
 from .._algorithms.upkeep import History
 from .._backends.protocol import Array, BadValueError
@@ -48,7 +48,7 @@ def warn(message: str) -> None:
 class TuningMixin(IndexMixin):
     """``tune`` and ``recall_``, over the knobs of a subclass's search."""
 
-    _recall_knob: ClassVar[str]
+    _effort_parameter: ClassVar[str]
     """The parameter whose ``"auto"`` gives searches a calibrated margin. In a setting, its name
     stands for the least effort that a query takes."""
     _recall_parameters: ClassVar[operator.attrgetter[tuple[Any, ...]]]
@@ -73,7 +73,7 @@ class TuningMixin(IndexMixin):
     def _check_search_parameters(self) -> None: ...
 
     @abstractmethod
-    def _knobs(self, k: int) -> dict[str, Knob]:
+    def _tunables(self, k: int) -> dict[str, Tunable]:
         """Return the knobs that the parameters leave to calibration."""
 
     @abstractmethod
@@ -136,7 +136,7 @@ class TuningMixin(IndexMixin):
             dtype, counts = working_dtype(queries, fitted), self._levels()
             # The queries may be sorted, and some measurements take only the first few.
             count = min(len(queries), max(counts.values()))
-            order = Split(len(queries), np.random.RandomState(0)).walk(count)
+            order = RowSampler(len(queries), np.random.RandomState(0)).draw(count)
             asked = Questions(backend.to_numpy(gather(backend, queries, order, dtype)))
             try:
                 exam = self._exam(fitted.vectors, self._held_out, counts, asked)
@@ -161,7 +161,7 @@ class TuningMixin(IndexMixin):
                 self._fitted.history = self._fitted.history._replace(code_recall=recall)
 
     def _is_automatic(self) -> bool:
-        return bool(getattr(self, self._recall_knob) == "auto")
+        return bool(getattr(self, self._effort_parameter) == "auto")
 
     def _awaits_calibration(self) -> bool:
         return self._is_automatic() and self._tuned_for != self._recall_parameters(self)
@@ -172,8 +172,8 @@ class TuningMixin(IndexMixin):
     def _usual_effort(self, tuned: Setting) -> int | None:
         """Return the knob, or what it comes to for an ordinary query, or None if not calibrated."""
         if not self._is_automatic():
-            return int(getattr(self, self._recall_knob))
-        return tuned.get(USUAL, tuned.get(self._recall_knob))
+            return int(getattr(self, self._effort_parameter))
+        return tuned.get(USUAL, tuned.get(self._effort_parameter))
 
     def _present_history(self) -> History:
         """Return the history, less what `tune` found if another target has been set since."""
@@ -204,8 +204,8 @@ class TuningMixin(IndexMixin):
         )
 
     def _levels(self) -> dict[int, int]:
-        most_k = max(self._fitted.n_slots - 1, 1)
-        return plan_queries(min(int(self.n_neighbors), most_k), most_k)
+        max_k = max(self._fitted.n_slots - 1, 1)
+        return plan_queries(min(int(self.n_neighbors), max_k), max_k)
 
     def _exam(
         self, X: Any, slots: np.ndarray, counts: dict[int, int], asked: Questions | None = None
@@ -217,7 +217,7 @@ class TuningMixin(IndexMixin):
         backend, dtype = fitted.placed(self._backend_after_pickle)[0], fitted.dtype
         n_rows, count = X.shape[0], others_for(min(len(slots), max(counts.values())))
         # Training flatters the rows that it has seen in some ways, and slights them in others.
-        seen = Split(n_rows, np.random.RandomState(0)).walk(min(count, n_rows))
+        seen = RowSampler(n_rows, np.random.RandomState(0)).draw(min(count, n_rows))
         both = backend.to_numpy(gather(backend, X, np.concatenate([slots, seen]), dtype))
         questions: list[Questions] = []
         for rows, own in zip(np.split(both, [len(slots)]), (slots, seen), strict=True):
@@ -237,7 +237,7 @@ class TuningMixin(IndexMixin):
     ) -> tuple[Schedule, float]:
         """Return the settings, and the recall to report: of real queries, if any ``is_asked``."""
         measure = partial(exam.recalls, self._trial)
-        schedule, recalls, reached = calibrate(exam.kinds, self._knobs, measure, target)
+        schedule, recalls, reached = calibrate(exam.kinds, self._tunables, measure, target)
         for k, setting in schedule.items():
             if MARGIN in setting:
                 schedule[k] = self._completed(setting, exam.efforts(self._trial, k, setting))
@@ -256,4 +256,4 @@ class TuningMixin(IndexMixin):
         """Say what would raise a recall that calibration cannot."""
         if self._is_automatic():
             return "Lower the target."
-        return f"Raise {self._recall_knob}, or set it to 'auto'."
+        return f"Raise {self._effort_parameter}, or set it to 'auto'."

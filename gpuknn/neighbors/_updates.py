@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from .._algorithms.changes import MOST_DEAD, Changes, Tail
+from .._algorithms.changes import MAX_DEAD, Changes, Tail
 from .._algorithms.filtering import check_values
 from .._algorithms.joined import JoinedRows, Piece
 from .._algorithms.residence import exact_bytes, fits
@@ -25,7 +25,7 @@ from ._base import KNeighborsMixin
 from ._fitted import Fitted
 from ._selections import check_numbers
 
-_LEAST_TAIL = 128
+_MIN_TAIL = 128
 """So many rows may wait in the tail of the smallest structure."""
 
 
@@ -109,7 +109,7 @@ class IndexMixin(KNeighborsMixin):
             if len(numbers := check_numbers(rows, changes.n_numbers)):
                 changes = changes.without(numbers)
                 draft._fitted = draft._fitted.replaced(changes=changes)
-                if changes.n_live <= (1 - MOST_DEAD) * changes.n_slots:
+                if changes.n_live <= (1 - MAX_DEAD) * changes.n_slots:
                     # With no room for a second structure, the rows stay masked.
                     with suppress(MemoryError), draft._draft("remove") as smaller:
                         smaller._absorb(backend, reclaim=True)
@@ -153,7 +153,7 @@ class IndexMixin(KNeighborsMixin):
         stored = fitted.dtype_to_store(backend, X)
         self._count_numbers(changes.n_numbers + len(X))
         is_wider = stored != fitted.stored_dtype
-        is_full = recent.count + len(X) > max(fitted.tail_share * main.count, _LEAST_TAIL)
+        is_full = recent.count + len(X) > max(fitted.tail_share * main.count, _MIN_TAIL)
         if is_wider or is_full or not fits(backend, _tail_bytes(tail, X.shape, stored)):
             self._absorb(backend, X, stored, reclaim=main.is_worth_reclaiming)
         else:

@@ -21,7 +21,7 @@ ctypedef fused real:
 cdef enum:
     LANES = 16  # Separate sums, which the compiler can vectorise without reordering any.
     CACHE_LINE = 64
-    MOST_FETCHED_LINES = 9  # The hardware follows a longer row by itself.
+    MAX_FETCHED_LINES = 9  # The hardware follows a longer row by itself.
 
 cdef enum Term:
     PRODUCT
@@ -110,7 +110,7 @@ cdef class Scorer:
             self.data = <const char*>&singles[0, 0]
         self.n_rows, self.width = vectors.shape
         self.row_bytes = self.width * vectors.itemsize
-        self.fetched_lines = min(self.row_bytes // CACHE_LINE + 1, <Py_ssize_t>MOST_FETCHED_LINES)
+        self.fetched_lines = min(self.row_bytes // CACHE_LINE + 1, <Py_ssize_t>MAX_FETCHED_LINES)
         self.measure = MEASURES[metric]
         self.query.resize(self.width)
         self.scratch.resize(self.width)

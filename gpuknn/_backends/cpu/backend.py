@@ -21,7 +21,7 @@ from ..protocol import (
     Subset,
     Voters,
     Within,
-    check_most_entries,
+    check_max_entries,
 )
 from . import answers, exact, votes
 from .answers import CpuSubset, as_subset
@@ -30,7 +30,7 @@ from .coder import CpuCoder
 from .edges import as_row_numbers, descend, extend_graph, prune, unreachable, without_own
 from .exact import CpuIndex
 from .graph import CpuGraph
-from .labels import LABELLED_METRICS, MOST_CENTRES, FramedRows, label_rows, labelled_distances
+from .labels import LABELLED_METRICS, MAX_CENTRES, FramedRows, label_rows, labelled_distances
 from .matrix import distance_matrix
 from .parallel import Workers, map_row_ranges, pass_work, slices
 from .partition import CpuPartition
@@ -136,13 +136,13 @@ class CpuBackend:
         radius: float,
         first: int | None = None,
         by_row: bool = False,
-        most: int | None = None,
+        maximum: int | None = None,
     ) -> Within:
         self._check_values(queries, index.metric)
         starts, distances, rows = found = exact.within(
             index, queries, radius, first, self.n_threads
         )
-        check_most_entries(len(rows), most)
+        check_max_entries(len(rows), maximum)
         if not by_row:
             return found
         order = np.argsort(
@@ -199,7 +199,7 @@ class CpuBackend:
         self, X: np.ndarray, Y: np.ndarray, metric: Metric, precision: Precision
     ) -> tuple[np.ndarray, np.ndarray]:
         """Search exactly, whatever the ``precision``."""
-        if metric.name not in LABELLED_METRICS or len(Y) > MOST_CENTRES:
+        if metric.name not in LABELLED_METRICS or len(Y) > MAX_CENTRES:
             distances, indices = self.knn(self.prepare(Y, metric), X, 1, precision)
             return distances[:, 0], indices[:, 0]
         check_finite(Y, self.n_threads)

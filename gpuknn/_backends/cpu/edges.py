@@ -18,7 +18,7 @@ _DESCENT_SOURCES = 8
 
 # Short enough for Ctrl-C, and long enough to pay for a task's table of all the rows.
 _TILE_ROWS = 2048
-_MOST_TILE_WORK = 5 * 10**9
+_MAX_TILE_WORK = 5 * 10**9
 _TILE_VALUES = 1 << 22
 
 
@@ -99,7 +99,7 @@ def without_own(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _tiles(n_rows: int, work: int) -> list[slice]:
-    return slices(n_rows, max(1, min(_TILE_ROWS, _MOST_TILE_WORK * n_rows // max(work, 1))))
+    return slices(n_rows, max(1, min(_TILE_ROWS, _MAX_TILE_WORK * n_rows // max(work, 1))))
 
 
 def _own_rows(graph: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..protocol import DOUBTFUL, Attempt, Backend, Margin, Metric, Space, Subset, Walk
+from ..protocol import DOUBTFUL, Attempt, Backend, Beam, Margin, Metric, Space, Subset
 from .answers import as_subset
 from .checks import check_finite
 from .distances import paired_distances
@@ -44,37 +44,37 @@ class CpuGraph:
         self,
         queries: np.ndarray,
         k: int,
-        walk: Walk,
+        beam: Beam,
         hidden: np.ndarray | None = None,
         allowed: Subset | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        return self._answer(queries, k, walk, None, hidden, allowed)[:2]
+        return self._answer(queries, k, beam, None, hidden, allowed)[:2]
 
     def attempt(
         self,
         queries: np.ndarray,
         k: int,
-        walk: Walk,
+        beam: Beam,
         margin: Margin,
         hidden: np.ndarray | None = None,
         allowed: Subset | None = None,
     ) -> Attempt:
-        distances, indices, sizes = self._answer(queries, k, walk, margin, hidden, allowed)
-        is_outgrown = (sizes == margin.most) & (sizes < len(self.vectors))
+        distances, indices, sizes = self._answer(queries, k, beam, margin, hidden, allowed)
+        is_outgrown = (sizes == margin.maximum) & (sizes < len(self.vectors))
         return Attempt(distances, indices, DOUBTFUL * is_outgrown, sizes)
 
     def _answer(
         self,
         queries: np.ndarray,
         k: int,
-        walk: Walk,
+        beam: Beam,
         margin: Margin | None,
         hidden: np.ndarray | None,
         allowed: Subset | None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Also returns the rows that each walk ended with, or 0 if an exact search answered."""
-        if not 1 <= k <= walk.n_candidates <= walk.itopk_size:
-            raise ValueError(f"{walk} does not suit k={k}.")
+        if not 1 <= k <= beam.n_candidates <= beam.itopk_size:
+            raise ValueError(f"{beam} does not suit k={k}.")
         mask = None if allowed is None else as_subset(allowed).mask
         n_visible = len(self.vectors) if allowed is None else allowed.count
         if hidden is not None and (mask is None or mask[hidden].any()):
@@ -89,17 +89,17 @@ class CpuGraph:
 
         def answer(tile: slice) -> None:
             own = None if hidden is None else hidden[tile]
-            rows = self._walk(queries[tile], k, walk, margin, own, mask, sizes[tile])
+            rows = self._beam(queries[tile], k, beam, margin, own, mask, sizes[tile])
             distances[tile], indices[tile] = self._rank(queries[tile], rows, k)
 
-        usual = walk.itopk_size if margin is None else max(walk.itopk_size, margin.usual)
+        usual = beam.itopk_size if margin is None else max(beam.itopk_size, margin.usual)
         n_scored = len(self.entries) + usual * (1 + self.edges.shape[1] // 2)
         work = gather_work(n_scored, queries.shape[1])
         tiles = slices(len(queries), max(1, _TASK_WORK // work))
         Workers(self.n_threads).map(answer, tiles, len(queries) * work)
 
         if (short := np.flatnonzero(indices[:, -1] < 0)).size:
-            if not walk.falls_back:
+            if not beam.falls_back:
                 raise RuntimeError(
                     f"The walks of {len(short)} queries reach too few rows for k={k}."
                 )
@@ -109,20 +109,20 @@ class CpuGraph:
             sizes[short] = 0
         return distances, indices, sizes
 
-    def _walk(
+    def _beam(
         self,
         queries: np.ndarray,
         k: int,
-        walk: Walk,
+        beam: Beam,
         margin: Margin | None,
         hidden: np.ndarray | None,
         mask: np.ndarray | None,
         sizes: np.ndarray,
     ) -> np.ndarray:
         """Return each query's candidates, and -1 for any that it lacks."""
-        most = walk.itopk_size if margin is None else margin.most
+        maximum = beam.itopk_size if margin is None else margin.maximum
         has_units = margin is not None and self.metric.name == "inner_product"
-        width = walk.n_candidates if mask is None else most
+        width = beam.n_candidates if mask is None else maximum
         rows = np.empty((len(queries), width), np.int32)
         native.walk(
             self.vectors,
@@ -131,15 +131,15 @@ class CpuGraph:
             self.entries,
             queries.astype(np.float64, copy=False),
             hidden,
-            walk.itopk_size,
-            walk.search_width or 1,
+            beam.itopk_size,
+            beam.search_width or 1,
             rows,
-            None if margin is None else (margin.share, k, most),
+            None if margin is None else (margin.share, k, maximum),
             None if mask is None else mask.view(np.uint8),
             sizes,
             self.space.steps(queries) / self.space.scale if has_units else None,
         )
-        return rows if mask is None else _allowed_candidates(rows, mask, walk)
+        return rows if mask is None else _allowed_candidates(rows, mask, beam)
 
     def _rank(self, queries: np.ndarray, rows: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         distances = np.full(rows.shape, np.nan, queries.dtype)  # It sorts after even infinity.
@@ -163,9 +163,9 @@ class CpuGraph:
         return distances[keep].reshape(-1, k), indices[keep].reshape(-1, k)
 
 
-def _allowed_candidates(held: np.ndarray, mask: np.ndarray, walk: Walk) -> np.ndarray:
+def _allowed_candidates(held: np.ndarray, mask: np.ndarray, beam: Beam) -> np.ndarray:
     """Return the first allowed rows that each walk has in hand, or none if it has too few."""
     wanted = mask[held] & (held >= 0)
-    wanted[(held[:, -1] >= 0) & (wanted.sum(axis=1) < walk.fewest_allowed)] = False
-    order = np.argsort(~wanted, axis=1, kind="stable")[:, : walk.n_candidates]
+    wanted[(held[:, -1] >= 0) & (wanted.sum(axis=1) < beam.min_allowed)] = False
+    order = np.argsort(~wanted, axis=1, kind="stable")[:, : beam.n_candidates]
     return np.take_along_axis(np.where(wanted, held, -1), order, axis=1)

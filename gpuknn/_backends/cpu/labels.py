@@ -29,7 +29,7 @@ from .search import search
 
 LABELLED_METRICS = frozenset({"euclidean", "sqeuclidean", "cosine"})
 
-MOST_CENTRES = 2**13
+MAX_CENTRES = 2**13
 """With more, a tile has too few rows for a fast product, and ``search`` is the better tool."""
 
 # A tile's NumPy calls are long enough to leave the GIL free most of the time.
@@ -107,7 +107,7 @@ def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
     labels = np.empty(len(framed.rows), np.int32)
     if framed.width == 1 and framed.metric.name != "cosine":
         unsettled = _label_on_a_line(framed, centres, labels)
-    elif len(centres) > MOST_CENTRES:
+    elif len(centres) > MAX_CENTRES:
         unsettled = np.arange(len(labels))
     else:
         with np.errstate(all="ignore"):

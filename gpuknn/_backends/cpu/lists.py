@@ -100,7 +100,7 @@ class CpuLists:
         n_probes: int,
         n_candidates: int | None,
         allowed: Subset | None = None,
-        fewest_allowed: int = 0,
+        min_allowed: int = 0,
         spare_bytes: int = 0,
     ) -> tuple[np.ndarray, np.ndarray]:
         n_allowed, n_probes = self._count_allowed(k, allowed), min(n_probes, len(self.sizes))
@@ -111,14 +111,14 @@ class CpuLists:
             probes = self._prober.nearest(queries[block], n_probes)
             members = self._members(probes.lists, allowed)
             # With every allowed row in hand, more probes would change nothing.
-            full = probes.totals(members.sizes) >= max(k, min(fewest_allowed, n_allowed))
+            full = probes.totals(members.sizes) >= max(k, min(min_allowed, n_allowed))
             if (served := ids[full]).size:
                 distances[served], indices[served], _ = self._search_probed(
                     queries[served], probes.where(full), members, k, n_candidates
                 )
             if (short := ids[~full]).size:
                 distances[short], indices[short] = self.search(
-                    queries[short], k, 2 * n_probes, n_candidates, allowed, fewest_allowed
+                    queries[short], k, 2 * n_probes, n_candidates, allowed, min_allowed
                 )
         return distances, indices
 
@@ -135,11 +135,11 @@ class CpuLists:
     ) -> Attempt:
         self._count_allowed(k, allowed)
         n_probes = min(n_probes, len(self.sizes))
-        most, sizes = max(n_probes, margin.most), self._allowed_sizes(allowed)
-        probes, efforts = self._prober.within(queries, n_probes, margin.share, sizes, most)
+        maximum, sizes = max(n_probes, margin.maximum), self._allowed_sizes(allowed)
+        probes, efforts = self._prober.within(queries, n_probes, margin.share, sizes, maximum)
         distances = np.zeros((len(queries), k), queries.dtype)
         indices = np.zeros((len(queries), k), np.int64)
-        verdicts, full = DECLINED * (efforts > most), probes.totals(sizes) >= k
+        verdicts, full = DECLINED * (efforts > maximum), probes.totals(sizes) >= k
         members = self._members(probes.lists, allowed)
         n_keys = probes.totals(np.minimum(sizes, n_candidates or k) + 4) * full
         blocks = np.where(full, (n_keys + probes.points.shape[1]).cumsum() // _BLOCK_KEYS, -1)
@@ -163,9 +163,9 @@ class CpuLists:
         return n_allowed
 
     def _blocks(self, n_queries: int, n_probes: int, n_kept: int) -> list[slice]:
-        most_keys = np.sort(np.minimum(self.sizes, n_kept))[-n_probes:].sum()
+        max_keys = np.sort(np.minimum(self.sizes, n_kept))[-n_probes:].sum()
         # A query's point and its probes take memory too.
-        per_query = int(most_keys) + self._quantiser.space.columns + 4 * n_probes
+        per_query = int(max_keys) + self._quantiser.space.columns + 4 * n_probes
         return list(balanced_slices(n_queries, max(1, _BLOCK_KEYS // per_query)))
 
     def _allowed_sizes(self, allowed: Subset | None) -> np.ndarray:

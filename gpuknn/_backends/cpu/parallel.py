@@ -42,11 +42,11 @@ _WORK_TO_WAKE_A_THREAD = 4 * 10**7
 _TRIVIAL_WORK = 10**6
 
 # Ctrl-C cannot stop a NumPy call, so a pass gives one no more values than this.
-_MOST_RANGE_VALUES = 2**24
+_MAX_RANGE_VALUES = 2**24
 _SECONDS_BETWEEN_PULSES = 0.1
 
 
-class Split(NamedTuple):
+class Tasks(NamedTuple):
     """Each block of queries meets each shard of rows in one task."""
 
     blocks: list[slice]
@@ -57,7 +57,7 @@ class Split(NamedTuple):
 
 def split_search(
     n_queries: int, n_rows: int, width: int, k: int, metric: Metric, n_threads: int | None
-) -> Split:
+) -> Tasks:
     """Split by queries where there are enough of them, and by rows too where there are not."""
     converting = pass_work(n_rows, width)
     screening = n_queries * n_rows * pair_work(width, metric)
@@ -65,12 +65,12 @@ def split_search(
     n_workers = count_workers(converting + screening + ranking, n_threads)
     lanes = max(1, n_workers)
 
-    most_shards = max(1, n_rows // (_MIN_SHARD_ROWS_PER_NEIGHBOR * k))
-    n_shards = min(most_shards, max(1, lanes // _ceil_div(n_queries, _MIN_BLOCK)))
+    max_shards = max(1, n_rows // (_MIN_SHARD_ROWS_PER_NEIGHBOR * k))
+    n_shards = min(max_shards, max(1, lanes // _ceil_div(n_queries, _MIN_BLOCK)))
     lanes //= n_shards
     largest_block = max(1, min(_MAX_BLOCK, _MAX_BLOCK_NEIGHBORS // k))
     n_blocks = min(n_queries, lanes * _ceil_div(n_queries, lanes * largest_block))
-    return Split(_even_slices(n_queries, n_blocks), _even_slices(n_rows, n_shards), n_workers)
+    return Tasks(_even_slices(n_queries, n_blocks), _even_slices(n_rows, n_shards), n_workers)
 
 
 def map_row_ranges(
@@ -80,9 +80,9 @@ def map_row_ranges(
     n_rows, width = shape
     work = _WORK_PER_VALUE * n_rows * width
     n_workers = min(n_rows, count_workers(work, n_threads))
-    if n_workers <= 1 and n_rows * width <= _MOST_RANGE_VALUES:
+    if n_workers <= 1 and n_rows * width <= _MAX_RANGE_VALUES:
         return [function(slice(None))]
-    n_ranges = min(n_rows, n_workers * _ceil_div(n_rows * width, n_workers * _MOST_RANGE_VALUES))
+    n_ranges = min(n_rows, n_workers * _ceil_div(n_rows * width, n_workers * _MAX_RANGE_VALUES))
     return Workers(n_workers).map(function, _even_slices(n_rows, n_ranges), work)
 
 

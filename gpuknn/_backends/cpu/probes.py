@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..protocol import FAIR_SHARE, Backend, Metric, Quantiser, fewest_to_anchor
+from ..protocol import FAIR_SHARE, Backend, Metric, Quantiser, min_anchor_size
 from .estimates import directions
 from .parallel import slices
 
@@ -44,7 +44,7 @@ class Prober:
     def __init__(
         self, backend: Backend, quantiser: Quantiser, sizes: np.ndarray, spreads: np.ndarray
     ) -> None:
-        self._sizes, self._may_anchor = sizes, sizes >= fewest_to_anchor(sizes)
+        self._sizes, self._may_anchor = sizes, sizes >= min_anchor_size(sizes)
         self._backend, self._quantiser, self._spreads = backend, quantiser, spreads
         metric = quantiser.space.metric
         self._by_product = metric.name == "inner_product"
@@ -60,11 +60,11 @@ class Prober:
         return Probes(points, lists[:, 0], np.full(len(lists), n_probes), lists.ravel())
 
     def within(
-        self, queries: np.ndarray, n_probes: int, share: float, sizes: np.ndarray, most: int
+        self, queries: np.ndarray, n_probes: int, share: float, sizes: np.ndarray, maximum: int
     ) -> tuple[Probes, np.ndarray]:
         """Add the lists within a margin, given each one's allowed rows: see `Lists.attempt`.
 
-        Also returns how many each query wants. One that wants more than ``most`` gets none.
+        Also returns how many each query wants. One that wants more than ``maximum`` gets none.
         """
         points = self._points(queries)
         is_fair = sizes >= FAIR_SHARE * sizes.sum() / self._sizes.sum() * self._sizes
@@ -83,9 +83,9 @@ class Prober:
             is_probed = (gaps <= (first + share * unit)[:, None]) & (sizes > 0)
             is_probed[lines[:, None], gaps.argpartition(n_probes - 1)[:, :n_probes]] = True
             counts = is_probed.sum(axis=1)
-            parts.append((gaps.argmin(axis=1), counts, is_probed[counts <= most].nonzero()[1]))
+            parts.append((gaps.argmin(axis=1), counts, is_probed[counts <= maximum].nonzero()[1]))
         nearest, wanted, lists = map(np.concatenate, zip(*parts, strict=True))
-        return Probes(points, nearest, wanted * (wanted <= most), lists), wanted
+        return Probes(points, nearest, wanted * (wanted <= maximum), lists), wanted
 
     def _gaps(self, points: np.ndarray) -> np.ndarray:
         """Rounding to float32 hides the last bits, in which BLAS goes by the size of the batch."""

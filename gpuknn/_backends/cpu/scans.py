@@ -64,8 +64,8 @@ class Scan(NamedTuple):
 
     def screening_step(self, n_queries: int) -> int:
         """The rows in a tile that is to be scored."""
-        most = min(_TILE_SCORES // n_queries, _TILE_VALUES // self.rows.shape[1])
-        return max(1, min(len(self.numbers), most))
+        maximum = min(_TILE_SCORES // n_queries, _TILE_VALUES // self.rows.shape[1])
+        return max(1, min(len(self.numbers), maximum))
 
     def row_numbers(self) -> np.ndarray:
         numbers = self.numbers
@@ -98,11 +98,11 @@ class Scan(NamedTuple):
 
 
 def measured_tiles(
-    queries: np.ndarray, scan: Scan, metric: Metric, fewest_rows: int = 1
+    queries: np.ndarray, scan: Scan, metric: Metric, min_rows: int = 1
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield each tile's row numbers and distances, under a metric that has no screen."""
     step = min(_TILE_DISTANCES // len(queries), 4 * _TILE_VALUES // queries.shape[1])
-    for tile in scan.tiles(max(fewest_rows, step)):
+    for tile in scan.tiles(max(min_rows, step)):
         distances = np.empty((len(queries), len(tile.numbers)), queries.dtype)
         fill_directly(distances, queries, tile.read(scan.rows), metric)
         yield tile.row_numbers(), distances

@@ -65,7 +65,7 @@ def _ties_with_every_row(queries: np.ndarray, metric: Metric) -> np.ndarray:
 def _measure_and_rank(queries: np.ndarray, scan: Scan, k: int, metric: Metric) -> Pairs:
     """Measure every pair, and keep only each query's ``k`` nearest from one tile to the next."""
     best: list[Pairs] = []
-    for numbers, distances in measured_tiles(queries, scan, metric, fewest_rows=k):
+    for numbers, distances in measured_tiles(queries, scan, metric, min_rows=k):
         if best:  # An earlier row wins a tie.
             wanted = distances < best[0].values.reshape(-1, k)[:, -1:]
         else:

@@ -25,7 +25,7 @@ _USUAL_CANDIDATES = 16
 class _Prospects(NamedTuple):
     """What each candidate might do for one tile."""
 
-    most_saved: np.ndarray
+    max_saved: np.ndarray
     rows: np.ndarray
     """For each candidate, a packed mask of the rows whose cost it might lower."""
 
@@ -41,7 +41,7 @@ class _Outcome(NamedTuple):
 class CpuSeeding:
     """See `Seeding`. Euclidean costs are kept in the units of the frame, where they fit a float."""
 
-    most_candidates = 0
+    max_candidates = 0
 
     def __init__(self, framed: FramedRows, weights: np.ndarray | None, first: int) -> None:
         self._framed, self._weights = framed, weights
@@ -71,18 +71,18 @@ class CpuSeeding:
         # A row that was drawn twice counts at its first position.
         rows, positions = np.unique(self._candidates[slots], return_index=True)
         prospects = self._prospects(rows)
-        most_saved = np.sum([tile.most_saved for tile in prospects], axis=0)
+        max_saved = np.sum([tile.max_saved for tile in prospects], axis=0)
         rounding = 1 - 2 * gamma(len(self._costs), np.float64)
-        least_totals = rounding * self._total(self._costs) - most_saved
+        min_totals = rounding * self._total(self._costs) - max_saved
 
         def outcome(i: int) -> _Outcome:
             costs = self._lowered(rows[i], [tile.rows[i] for tile in prospects])
             return _Outcome(self._total(costs), positions[i], costs)
 
-        favourite, *others = np.argsort(least_totals)
+        favourite, *others = np.argsort(min_totals)
         best = outcome(favourite)
         for i in others:
-            if least_totals[i] <= best.total:
+            if min_totals[i] <= best.total:
                 best = min(best, outcome(i))
         self._costs = best.costs
         return int(slots[best.position])
@@ -101,11 +101,11 @@ class CpuSeeding:
             savings = bound.savings(framed.embed(framed.rows[tile]), framed.norms[tile], costs)
             hopeful = np.logical_not(savings < 0)  # NaN is unknown.
             savings *= hopeful
-            most_saved = self._add_up(savings, tile)
-            if not np.isfinite(most_saved).all():
-                most_saved = self._add_up(np.fmin(savings, costs), tile)
+            max_saved = self._add_up(savings, tile)
+            if not np.isfinite(max_saved).all():
+                max_saved = self._add_up(np.fmin(savings, costs), tile)
             rounding = 1 + 2 * gamma(len(costs), framed.dtype)
-            return _Prospects(rounding * most_saved.astype(float), np.packbits(hopeful, axis=1))
+            return _Prospects(rounding * max_saved.astype(float), np.packbits(hopeful, axis=1))
 
         work = framed.work(len(candidates)) + pass_work(len(framed.rows), len(candidates))
         return framed.workers.map(survey, self._tiles, work, uses_blas=True)

@@ -20,7 +20,7 @@ _ROUND_CHUNKS = 512
 _ROUND_VALUES = 2**22
 
 # A cluster is added up afresh once the rows that have left it outweigh its own by this much.
-_MOST_TURNOVER = 16
+_MAX_TURNOVER = 16
 
 
 class ClusterSums:
@@ -77,7 +77,7 @@ class ClusterSums:
         if self._weights is None:  # Counts, unlike weights, leave no rounding error behind.
             counts = np.bincount(groups.ravel(), minlength=2 * n_clusters)
             self.weights += counts[n_clusters:] - counts[:n_clusters]
-        stale = np.asarray((self._departed > _MOST_TURNOVER * self._present[:, 1]).any(axis=1))
+        stale = np.asarray((self._departed > _MAX_TURNOVER * self._present[:, 1]).any(axis=1))
         if stale.any():
             members = np.flatnonzero(stale[labels])
             self._present[stale] = self._add_up(members, labels[members, None], n_clusters)[stale]

@@ -96,11 +96,11 @@ def _heaviest(labels: np.ndarray, weights: np.ndarray, n_classes: int) -> np.nda
     runs = np.cumsum(begins_run).reshape(labels.shape) - 1
     sums = np.bincount(runs.ravel(), weights.take(order).ravel())
     best = np.arange(n_queries), sums.take(runs).argmax(axis=1)
-    winners, most = labels[best], sums[runs[best]]
+    winners, maximum = labels[best], sums[runs[best]]
 
     # A class with no voters weighs 0. The labels below the first such are their runs' ranks.
     absent = np.count_nonzero(begins_run & (labels == runs - runs[:, :1]), axis=1)
-    absent_wins = (absent < n_classes) & ((most < 0) | ((most == 0) & (absent < winners)))
+    absent_wins = (absent < n_classes) & ((maximum < 0) | ((maximum == 0) & (absent < winners)))
     return np.where(absent_wins, absent, winners)
 
 

@@ -28,7 +28,7 @@ from .filtered import find_allowed, find_among
 from .graph import GpuGraph, compress
 from .index import GpuIndex, prepare
 from .nearest import find_nearest
-from .pairwise import fill_distances, most_workspace
+from .pairwise import fill_distances, max_workspace
 from .partition import GpuPartition, GroupedPartition
 from .points import Points
 from .radius import count_within, find_within
@@ -136,10 +136,10 @@ class GpuBackend:
         radius: float,
         first: int | None = None,
         by_row: bool = False,
-        most: int | None = None,
+        maximum: int | None = None,
     ) -> Within:
         with Call(self._runtime) as call:
-            return find_within(call, index, queries, radius, first, by_row, most)
+            return find_within(call, index, queries, radius, first, by_row, maximum)
 
     def count_within(self, index: Any, queries: Array, radius: float) -> np.ndarray:
         with Call(self._runtime) as call:
@@ -195,7 +195,7 @@ class GpuBackend:
         self, X: Array, Y: Array, metric: Metric, precision: Precision, first: int | None = None
     ) -> Array:
         distances = self._runtime.empty((len(X), len(Y)), X.dtype)
-        with Call(self._runtime, most_workspace(X, Y)) as call:
+        with Call(self._runtime, max_workspace(X, Y)) as call:
             fill_distances(call, X, Y, metric, precision, first, self._runtime.pointer(distances))
         return distances
 

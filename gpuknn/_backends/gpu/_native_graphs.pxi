@@ -12,9 +12,9 @@ cdef extern from "api_graphs.h" namespace "gpuknn" nogil:
         Quantiser quantiser
         char* data
 
-    cdef struct WalkPlan:
+    cdef struct BeamPlan:
         int itopk_size, n_candidates, search_width, blocks, threads, visited_bits, finish_threads
-        int fewest_allowed, capacity, most_width, widening
+        int min_allowed, capacity, max_width, widening
         CoarsePlan coarse
 
     cdef struct GraphSearch:
@@ -40,9 +40,9 @@ cdef extern from "api_graphs.h" namespace "gpuknn" nogil:
         Matrix, Metric, Edges, Edges, Edges, void*, Stream) except +
     int c_copy_row_bytes "gpuknn::copy_row_bytes"(WalkedCopy)
     void c_write_copy "gpuknn::write_copy"(WalkedCopy, Matrix, const float*, Codes, Stream) except +
-    size_t c_search_graph_bytes "gpuknn::search_graph_bytes"(GraphSearch, WalkPlan)
+    size_t c_search_graph_bytes "gpuknn::search_graph_bytes"(GraphSearch, BeamPlan)
     void c_search_graph "gpuknn::search_graph"(
-        GraphSearch, WalkPlan, void*, Status*, Stream) except +
+        GraphSearch, BeamPlan, void*, Status*, Stream) except +
 
 
 cdef Edges as_edges(view) except *:
@@ -122,18 +122,18 @@ def write_copy(copy, rows, uintptr_t points, codes, uintptr_t stream):
         c_write_copy(c_copy, c_rows, <float*>points, c_codes, address(stream))
 
 
-cdef class CompiledWalkPlan:
-    """A WalkPlan as its struct."""
+cdef class CompiledBeamPlan:
+    """A BeamPlan as its struct."""
 
-    cdef WalkPlan c
+    cdef BeamPlan c
 
     def __init__(self, plan):
-        cdef WalkPlan* c = &self.c
+        cdef BeamPlan* c = &self.c
         c.itopk_size, c.n_candidates = plan.itopk_size, plan.n_candidates
         c.search_width, c.blocks, c.threads = plan.search_width, plan.blocks, plan.threads
         c.visited_bits, c.finish_threads = plan.visited_bits, plan.finish_threads
-        c.fewest_allowed, c.capacity = plan.fewest_allowed, plan.capacity
-        c.most_width, c.widening = plan.most_width, plan.widening
+        c.min_allowed, c.capacity = plan.min_allowed, plan.capacity
+        c.max_width, c.widening = plan.max_width, plan.widening
         if plan.coarse is not None:
             c.coarse = CoarsePlan(True, as_product_plan(plan.coarse))
 
@@ -154,7 +154,7 @@ cdef class GraphSearcher:
         self.c.entry_points, self.c.vectors = as_matrix(entry_points), as_matrix(vectors)
 
     def search(self, queries, uintptr_t hidden, uintptr_t allowed, answers, margin,
-               CompiledWalkPlan plan not None, uintptr_t workspace, uintptr_t status,
+               CompiledBeamPlan plan not None, uintptr_t workspace, uintptr_t status,
                uintptr_t stream):
         cdef GraphSearch job = self.c
         job.queries, job.hidden, job.answers = as_matrix(queries), <int*>hidden, as_answers(answers)

@@ -48,12 +48,12 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         int folds
 
     cdef struct ListPlan:
-        int least_probes, most_probes, n_probes, n_candidates, capacity
+        int min_probes, max_probes, n_probes, n_candidates, capacity
         FoldedSelect probe, threshold, finish
         bool by_tiles
-        int block_tiles, pieces, most_tiles
+        int block_tiles, pieces, max_tiles
         CoarsePlan coarse
-        int sample_tiles, most_items, code_stages
+        int sample_tiles, max_items, code_stages
         bool keeps_sample, books_resident
         TilePlan tiles
 
@@ -63,7 +63,7 @@ cdef extern from "api_lists.h" namespace "gpuknn" nogil:
         Matrix vectors, queries
         Answers answers
         const void* mask
-        int fewest_allowed
+        int min_allowed
         Margin margin
         const float* spreads
         float blur
@@ -134,7 +134,7 @@ cdef class CompiledListPlan:
     def __init__(self, plan):
         cdef ListPlan* c = &self.c
         c.n_probes, c.n_candidates, c.capacity = plan.n_probes, plan.n_candidates, plan.capacity
-        c.least_probes, c.most_probes = plan.least_probes, plan.most_probes
+        c.min_probes, c.max_probes = plan.min_probes, plan.max_probes
         c.probe, c.threshold = as_folded_select(plan.probe), as_folded_select(plan.threshold)
         c.finish, c.by_tiles = as_folded_select(plan.finish), plan.by_tiles
         scan = plan.scan
@@ -143,9 +143,9 @@ cdef class CompiledListPlan:
             c.tiles = as_tile_plan(scan.tiles)
             c.sample_tiles, c.keeps_sample = scan.sample
             c.code_stages, c.books_resident = scan.code_stages, scan.books_resident
-            c.most_items = scan.most_items
+            c.max_items = scan.max_items
         else:
-            c.block_tiles, c.pieces, c.most_tiles = scan
+            c.block_tiles, c.pieces, c.max_tiles = scan
 
     def workspace_bytes(self, quantiser, queries):
         return c_search_lists_bytes(as_quantiser(quantiser), as_matrix(queries), self.c)
@@ -161,12 +161,12 @@ cdef class ListSearcher:
         if vectors is not None:
             self.c.vectors = as_matrix(vectors)
 
-    def search(self, queries, answers, uintptr_t mask, int fewest_allowed, margin,
+    def search(self, queries, answers, uintptr_t mask, int min_allowed, margin,
                uintptr_t spreads, float blur, CompiledListPlan plan not None, uintptr_t workspace,
                uintptr_t status, uintptr_t stream):
         cdef ListSearch job = self.c
         job.queries, job.answers = as_matrix(queries), as_answers(answers)
-        job.mask, job.fewest_allowed = address(mask), fewest_allowed
+        job.mask, job.min_allowed = address(mask), min_allowed
         job.margin, job.spreads, job.blur = as_margin(margin), <float*>spreads, blur
         with nogil:
             c_search_lists(job, plan.c, address(workspace), <Status*>status, address(stream))

@@ -15,7 +15,7 @@ from typing import Any
 _CLAIMS_PER_THREAD = 2
 _SLACK_BYTES = 16 << 20
 """Freeing makes the card wait, so the caches may grow by this much first."""
-_MOST_REMEMBERED = 64
+_MAX_REMEMBERED = 64
 """Abandoned streams are swept again, since their results may be freed later."""
 
 
@@ -86,7 +86,7 @@ class StreamCaches:
             return
         cached = pool.free_bytes()
         self._least_cached = min(self._least_cached, cached)
-        is_full = len(self._abandoned) > _MOST_REMEMBERED
+        is_full = len(self._abandoned) > _MAX_REMEMBERED
         if cached <= self._least_cached + _SLACK_BYTES and not is_full:
             return
         handles = [stream for stream in self._abandoned if isinstance(stream, int)]

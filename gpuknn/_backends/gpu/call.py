@@ -20,23 +20,23 @@ Plan = TypeVar("Plan")
 Shape = TypeVar("Shape")
 
 # The pool may come to hold two of these. With a batch of queries and answers, that is under 1 GiB.
-_MOST_WORKSPACE = 400 << 20
-_LEAST_WORKSPACE = 32 << 10
-_MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit inside the kernels, which round counts up
+_MAX_WORKSPACE = 400 << 20
+_MIN_WORKSPACE = 32 << 10
+_MAX_ROWS = 2**31 - 2**16  # row numbers are 32-bit inside the kernels, which round counts up
 _CLEAR = bytes(STATUS.size)
 _INT64 = np.dtype(np.int64)
 _PLAIN = Metric("euclidean")
 
 
-def workspace_budget(most: int = _MOST_WORKSPACE) -> int:
+def workspace_budget(maximum: int = _MAX_WORKSPACE) -> int:
     """The bytes that a call may take, under the configured limit."""
-    return share_of_limit(WORKSPACE_SHARE, most)
+    return share_of_limit(WORKSPACE_SHARE, maximum)
 
 
 def check_count(count: int) -> None:
     """Raise ValueError if the kernels cannot number this many rows."""
-    if count > _MOST_ROWS:
-        raise ValueError(f"The GPU takes at most {_MOST_ROWS:,} rows at once; got {count:,}.")
+    if count > _MAX_ROWS:
+        raise ValueError(f"The GPU takes at most {_MAX_ROWS:,} rows at once; got {count:,}.")
 
 
 def check_numbers(rows: np.ndarray, count: int) -> None:
@@ -52,7 +52,7 @@ class Call:
     stream.
     """
 
-    def __init__(self, runtime: Runtime, budget: int = _MOST_WORKSPACE) -> None:
+    def __init__(self, runtime: Runtime, budget: int = _MAX_WORKSPACE) -> None:
         self.runtime = runtime
         self.native = runtime.native
         self.stream = runtime.stream()
@@ -138,7 +138,7 @@ class Call:
         workspace lasts until the next one is asked for.
         """
         self.drop_workspace()
-        budget = max(self.budget, _LEAST_WORKSPACE)
+        budget = max(self.budget, _MIN_WORKSPACE)
         while True:
             plan, size = sized_plan(self.runtime, shape, current_overrides(), budget)
             if size == 0:
@@ -147,7 +147,7 @@ class Call:
                 self._workspace = self.runtime.reserve(size)
                 return plan, self._workspace.ptr
             except MemoryError:
-                if size > budget or budget <= _LEAST_WORKSPACE:
+                if size > budget or budget <= _MIN_WORKSPACE:
                     raise
                 budget = size // 2
 

@@ -97,8 +97,8 @@ class GpuCoder:
         with Call(runtime) as call:
             matrix = call.view(rows, self._metric)
             # A row's point, its residual parts and their codewords' numbers.
-            most = max(256, call.budget // (8 * columns + 8 * view.parts))
-            size = ceil_div(count, ceil_div(count, most))
+            maximum = max(256, call.budget // (8 * columns + 8 * view.parts))
+            size = ceil_div(count, ceil_div(count, maximum))
             for first in range(0, count, size):
                 part = matrix.part(first, size)
                 place = (

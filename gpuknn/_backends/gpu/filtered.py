@@ -15,7 +15,7 @@ from .search import find_neighbors
 from .subset import GpuSubset
 from .views import Answers, Matrix, TiledRows
 
-_MOST_WORKSPACE = 800 << 20
+_MAX_WORKSPACE = 800 << 20
 """Up to half of it holds the copy."""
 
 
@@ -43,7 +43,7 @@ def find_among(
 ) -> None:
     """The same for finite rows with no index. ``answers`` has ``n_lines``."""
     call.drop_workspace()
-    call.budget = workspace_budget(_MOST_WORKSPACE)
+    call.budget = workspace_budget(_MAX_WORKSPACE)
     size = plan_part(_shape(rows, queries, answers), metric, current_overrides(), call.budget // 2)
     if size >= rows.size:
         _search_once(call, rows, metric, queries, answers)

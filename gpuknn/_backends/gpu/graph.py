@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..plan import GraphShape, GraphWalk, Overrides, WalkPlan, plan_walk
-from ..protocol import Array, Attempt, Compression, Found, Margin, Metric, Walk
+from ..plan import BeamPlan, BeamSearch, GraphShape, Overrides, plan_beam_search
+from ..protocol import Array, Attempt, Beam, Compression, Found, Margin, Metric
 from .call import Call, check_numbers
 from .coder import GpuCoder, place_quantiser, place_space, project
 from .filtered import find_among
@@ -28,7 +28,7 @@ from .views import (
     QuantiserView,
 )
 
-_MOST_ROWS = 2**30  # a walk's list keeps a flag beside each row number
+_MAX_ROWS = 2**30  # a walk's list keeps a flag beside each row number
 _NO_CODES = CodesView(0, 0, 0, 0)
 
 
@@ -48,8 +48,8 @@ class Compressed(NamedTuple):
 def compress(call: Call, vectors: Array, edges: Array, compression: Compression) -> Compressed:
     """Queue the making of the copy that searches walk."""
     (kind, space, gain, quantiser), count = compression, len(vectors)
-    if count >= _MOST_ROWS:
-        raise ValueError(f"A graph on the GPU has fewer than {_MOST_ROWS:,} rows; got {count:,}.")
+    if count >= _MAX_ROWS:
+        raise ValueError(f"A graph on the GPU has fewer than {_MAX_ROWS:,} rows; got {count:,}.")
     rows = call.view(vectors, space.metric)
     if quantiser is None:
         placed = QuantiserView(place_space(call, space), 0, 0, gain, 1, space.part_width, 0, 0)
@@ -76,12 +76,12 @@ def compress(call: Call, vectors: Array, edges: Array, compression: Compression)
 
 @functools.lru_cache(maxsize=256)
 def _sized_plan(
-    runtime: Runtime, search: GraphWalk, overrides: Overrides, budget: int
-) -> tuple[tuple[WalkPlan, Any] | None, int]:
+    runtime: Runtime, search: BeamSearch, overrides: Overrides, budget: int
+) -> tuple[tuple[BeamPlan, Any] | None, int]:
     """The plan, also as the extension takes it, and the bytes of its workspace."""
-    if (plan := plan_walk(search, runtime.card, overrides, budget)) is None:
+    if (plan := plan_beam_search(search, runtime.card, overrides, budget)) is None:
         return None, 0
-    shape, compiled = search.graph, runtime.native.CompiledWalkPlan(plan)
+    shape, compiled = search.graph, runtime.native.CompiledBeamPlan(plan)
     space = 0, shape.width, shape.columns, 0, 1.0, 0, shape.rotated
     return (plan, compiled), compiled.workspace_bytes(space, shape.n_entries, plan.batch)
 
@@ -116,18 +116,18 @@ class GpuGraph:
             return GpuGraph(call, self._shared, entries)
 
     def search(
-        self, queries: Array, k: int, walk: Walk, hidden: Array | None = None, allowed: Any = None
+        self, queries: Array, k: int, beam: Beam, hidden: Array | None = None, allowed: Any = None
     ) -> Found:
         with Call(self._runtime) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
-            self._answer(call, queries, answers, walk, hidden, allowed)
+            self._answer(call, queries, answers, beam, hidden, allowed)
         return distances, indices
 
     def attempt(
         self,
         queries: Array,
         k: int,
-        walk: Walk,
+        beam: Beam,
         margin: Margin,
         hidden: Array | None = None,
         allowed: Any = None,
@@ -135,7 +135,7 @@ class GpuGraph:
         with Call(self._runtime) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             notes = Notes(call, margin, len(queries))
-            self._answer(call, queries, answers, walk, hidden, allowed, margin, notes.view)
+            self._answer(call, queries, answers, beam, hidden, allowed, margin, notes.view)
         return notes.attempt(distances, indices)
 
     def _answer(
@@ -143,14 +143,14 @@ class GpuGraph:
         call: Call,
         queries: Array,
         answers: Answers,
-        walk: Walk,
+        beam: Beam,
         hidden: Array | None,
         allowed: Any,
         margin: Margin | None = None,
         notes: tuple[float, bool, int] = NO_MARGIN,
     ) -> None:
         left = matrix = call.view(queries, self._shared.metric)
-        search = GraphWalk(self._shape, matrix.size, walk, queries.itemsize, margin)
+        search = BeamSearch(self._shape, matrix.size, beam, queries.itemsize, margin)
         planned, workspace = call.workspace(_sized_plan, search)
         if planned is None:
             call.check_finite(matrix)
@@ -167,7 +167,7 @@ class GpuGraph:
             if not call.finish():
                 return
             left = Leftovers(call, matrix, answers).queries
-        if not walk.falls_back:
+        if not beam.falls_back:
             raise RuntimeError(f"A walk of the graph cannot find {answers.k} rows for every query.")
         rows = self._shared.vectors if allowed is None else allowed.of(self._shared.vectors)
         self._search_exactly(call, rows, left, len(queries), answers, hidden)

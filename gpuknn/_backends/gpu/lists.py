@@ -10,7 +10,7 @@ import numpy as np
 
 from ..plan import ListPlan, ListScan, ListShape, Overrides, current_overrides, plan_lists
 from ..plan.tiles import ROW_TILE, ceil_div
-from ..protocol import FAIR_SHARE, Array, Attempt, Codes, Found, Margin, Metric, fewest_to_anchor
+from ..protocol import FAIR_SHARE, Array, Attempt, Codes, Found, Margin, Metric, min_anchor_size
 from .call import Call, check_count, check_numbers, workspace_budget
 from .notes import NO_MARGIN, Notes
 from .regions import Leftovers
@@ -20,7 +20,7 @@ from .views import TOO_FEW_ROWS, Answers, CodesView, ListsView, Matrix, Quantise
 
 # Each batch of queries decodes every list that it probes, so batches must be large to cost the same
 # for each query.
-_MOST_WORKSPACE = 1000 << 20
+_MAX_WORKSPACE = 1000 << 20
 
 
 class _Job(NamedTuple):
@@ -28,7 +28,7 @@ class _Job(NamedTuple):
 
     answers: Answers
     mask: int
-    fewest_allowed: int
+    min_allowed: int
     margin: tuple[float, bool, int] = NO_MARGIN
     spreads: int = 0
     blur: float = 0.0
@@ -78,8 +78,8 @@ class GpuLists:
         borrowed = len(call.held)
         self.sizes, self._ids, self._view = _arrange(call, quantiser, batches)
         self._spreads = call.allocate(quantiser.n_lists, np.float32)
-        fewest = fewest_to_anchor(self.sizes)
-        call.native.measure_spreads(quantiser, self._view, fewest, self._spreads, call.stream)
+        minimum = min_anchor_size(self.sizes)
+        call.native.measure_spreads(quantiser, self._view, minimum, self._spreads, call.stream)
         self.nbytes = sum(array.nbytes for array in (self._ids, *call.held[borrowed:]))
         searcher = functools.partial(call.native.ListSearcher, quantiser, self._view)
         self._estimating = searcher(None)
@@ -88,7 +88,7 @@ class GpuLists:
         call.finish()  # any stream may use the lists from here on
 
         sizes, space = np.sort(self.sizes)[::-1], quantiser.space
-        self._most_tiles = (-(-sizes // ROW_TILE)).cumsum().tolist()
+        self._max_tiles = (-(-sizes // ROW_TILE)).cumsum().tolist()
         self._shape = ListShape(
             n_lists=len(sizes),
             n_rows=int(sizes.sum()),
@@ -144,12 +144,12 @@ class GpuLists:
         n_probes: int,
         n_candidates: int | None,
         allowed: Any = None,
-        fewest_allowed: int = 0,
+        min_allowed: int = 0,
         spare_bytes: int = 0,
     ) -> Found:
-        with Call(self._runtime, max(_MOST_WORKSPACE, spare_bytes)) as call:
+        with Call(self._runtime, max(_MAX_WORKSPACE, spare_bytes)) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
-            job = _Job(answers, 0 if allowed is None else self._mask(call, allowed), fewest_allowed)
+            job = _Job(answers, 0 if allowed is None else self._mask(call, allowed), min_allowed)
             self._answer(call, call.view(queries, self._metric), job, n_probes, n_candidates)
         return distances, indices
 
@@ -163,7 +163,7 @@ class GpuLists:
         blur: float = 0.0,
         allowed: Any = None,
     ) -> Attempt:
-        with Call(self._runtime, _MOST_WORKSPACE) as call:
+        with Call(self._runtime, _MAX_WORKSPACE) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             notes, mask, spreads = Notes(call, margin, len(queries)), 0, self._spreads
             if allowed is not None:
@@ -214,7 +214,7 @@ class GpuLists:
         """Return the plan that a search for float32 queries would follow."""
         scan, budget = (
             self._scan(n_queries, n_probes, n_candidates),
-            workspace_budget(_MOST_WORKSPACE),
+            workspace_budget(_MAX_WORKSPACE),
         )
         return plan_lists(scan, self._runtime.card, current_overrides(), budget)
 
@@ -227,11 +227,11 @@ class GpuLists:
         by_tiles: bool | None = None,
         margin: Margin | None = None,
     ) -> ListScan:
-        usual, most, probe_range = n_probes, n_probes, None
+        usual, maximum, probe_range = n_probes, n_probes, None
         if margin is not None:
-            most = max(n_probes, min(margin.most, self._shape.n_lists))
-            usual, probe_range = max(n_probes, min(margin.usual, most)), (n_probes, most)
-        sizes = n_queries, usual, n_candidates, self._most_tiles[most - 1]
+            maximum = max(n_probes, min(margin.maximum, self._shape.n_lists))
+            usual, probe_range = max(n_probes, min(margin.usual, maximum)), (n_probes, maximum)
+        sizes = n_queries, usual, n_candidates, self._max_tiles[maximum - 1]
         return ListScan(self._shape, *sizes, itemsize, by_tiles, False, probe_range)
 
     def _mask(self, call: Call, allowed: GpuSubset) -> int:

@@ -23,7 +23,7 @@ from .views import METRIC_CODES, Answers, Frame, Matrix, Nearest, Screen
 
 _REGION = 1 / 3
 """A region's radius, as a share of its distance from the centre. Centres crowd more than rows."""
-_FEWEST_IN_REGION = 256
+_MIN_IN_REGION = 256
 
 
 @functools.lru_cache(maxsize=256)
@@ -130,8 +130,8 @@ def settle_nearest(
         before = left.queries.size
         if frame is not None:
             # A region costs a pass over the points, as do twenty direct distances for each.
-            fewest = max(_FEWEST_IN_REGION, 20 * before // centres.size)
-            left.try_regions(centres, frame, metric, _REGION, fewest, label_region)
+            minimum = max(_MIN_IN_REGION, 20 * before // centres.size)
+            left.try_regions(centres, frame, metric, _REGION, minimum, label_region)
         if left.queries.size:
             search_directly(call, left.queries, centres, metric, answers)
         call.drop_workspace()

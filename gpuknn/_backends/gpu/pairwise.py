@@ -11,7 +11,7 @@ from .runtime import Runtime
 from .views import METRIC_CODES
 
 
-def most_workspace(X: Array, Y: Array) -> int:
+def max_workspace(X: Array, Y: Array) -> int:
     """Twice the inputs, or what a few tiles take."""
     size: int = Y.nbytes + (0 if X is Y else X.nbytes)
     return max(2 * size, 8 << 20)

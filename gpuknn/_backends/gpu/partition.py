@@ -46,7 +46,7 @@ class GpuPartition:
         self._nearest = points.call.allocate(points.matrix.size, np.int64)
         self._settled = False  # whether every point is known to have a centre in _nearest
         self._trusted = False  # whether _nearest comes from one product, with no proof
-        self._wary = False  # whether a fused kernel has ever left a point without one
+        self._needs_checks = False  # whether a fused kernel has ever left a point without one
 
     def seeding(self, first: int) -> GpuSeeding:
         return GpuSeeding(self._points, first)
@@ -59,7 +59,7 @@ class GpuPartition:
 
     def step(self) -> Step:
         call, centres, pointer = self._call, self._centres, self._runtime.pointer
-        if self._wary:
+        if self._needs_checks:
             self._settle(exactly=False)
         clusters = self._updated_clusters()
         unit = centres.normalisers is not None
@@ -74,7 +74,7 @@ class GpuPartition:
         if stands != centres.plan.fused:  # label by the new centres only now, or take them back
             self._swap_centres()
         if left_out:
-            self._wary = True
+            self._needs_checks = True
             return self.step()
         return Step(int(changed), shift if stands else 0.0, int(n_empty))
 
@@ -179,11 +179,11 @@ class GpuPartition:
 
     def _read_sums(self, first_feature: int) -> np.ndarray:
         """The sums show whether any point lacks a centre, which saves a wait of its own."""
-        if self._wary or self._trusted:
+        if self._needs_checks or self._trusted:
             self._settle()
         sums = read_sums(self._call, self._updated_clusters(), first_feature)
         if self._call.finish(wait=False):
-            self._wary = True
+            self._needs_checks = True
             return self._read_sums(first_feature)
         self._settled = True
         return sums

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ..plan import Overrides, RadiusPlan, Search, current_overrides, plan_radius, plan_sorts
-from ..protocol import Array, Within, check_most_entries
+from ..protocol import Array, Within, check_max_entries
 from .call import Call
 from .filtered import build_for_once
 from .index import GpuIndex
@@ -42,7 +42,7 @@ def find_within(
     radius: float,
     first: int | None,
     by_row: bool,
-    most: int | None,
+    maximum: int | None,
 ) -> Within:
     # The host's work between the two passes takes as long as a small search, so it is kept to a
     # few operations on whole lines.
@@ -55,7 +55,7 @@ def find_within(
         nonlocal n_entries
         ends = counts.cumsum()
         n_entries += (size := int(ends[-1]))
-        check_most_entries(n_entries, most)
+        check_max_entries(n_entries, maximum)
         entries = call.allocate(max(size, 1) * entry_bytes)
         places[numbers] = (ends - counts) * entry_bytes + entries
 

@@ -16,7 +16,7 @@ from ..protocol import Metric
 from .call import Call
 from .views import METRIC_CODES, UNANSWERED, Answers, Frame, Matrix
 
-_MOST_MISSES = 3
+_MAX_MISSES = 3
 
 
 class Leftovers:
@@ -44,10 +44,10 @@ class Leftovers:
         frame: Frame,
         metric: Metric,
         radius: float,
-        fewest: int,
+        minimum: int,
         answer: Callable[[Matrix, Matrix], None],
     ) -> None:
-        """Call ``answer(queries, rows)`` for regions of at least ``fewest`` queries.
+        """Call ``answer(queries, rows)`` for regions of at least ``minimum`` queries.
 
         ``radius`` is r as a share of the leader's distance from the centre of ``frame``.
         """
@@ -61,14 +61,14 @@ class Leftovers:
             ball = leader, centre, code, (radii * radius) ** power
             return points.subset(ids, call.native.list_within(points, *ball, ids, call.stream))
 
-        misses = 0 if metric.name != "inner_product" else _MOST_MISSES
-        while (before := self.queries.size) >= fewest and misses < _MOST_MISSES:
-            leader = self.queries.part(before * misses // _MOST_MISSES, 1)
+        misses = 0 if metric.name != "inner_product" else _MAX_MISSES
+        while (before := self.queries.size) >= minimum and misses < _MAX_MISSES:
+            leader = self.queries.part(before * misses // _MAX_MISSES, 1)
             call.drop_workspace()
             with call.temporaries(), suppress(MemoryError):
                 near = within(leader, 1, self.queries)
-                if near.size >= fewest and 16 * rows.size <= call.budget:
+                if near.size >= minimum and 16 * rows.size <= call.budget:
                     region = within(leader, 3.03, rows)  # the margin is for rounding
                     if within(leader, 1, region).size >= self._answers.k:
                         answer(near, region)
-            misses += before - self.update().size < fewest
+            misses += before - self.update().size < minimum

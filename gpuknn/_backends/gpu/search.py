@@ -18,10 +18,10 @@ from .views import METRIC_CODES, Answers, Matrix
 
 _REGION = 1 / 5
 """A region's radius, as a share of its distance from the centre. Wider clusters screen well."""
-_FEWEST_IN_REGION = 32
+_MIN_IN_REGION = 32
 """Queries that repay the two passes over the rows that a region costs."""
 
-_MOST_NESTING = 3
+_MAX_NESTING = 3
 
 
 def find_neighbors(
@@ -35,7 +35,7 @@ def find_neighbors(
         # A screen leaves such queries unanswered, so it checks no sooner.
         call.check_finite(queries)
         call.finish()
-        _settle(call, index, queries, answers, _MOST_NESTING)
+        _settle(call, index, queries, answers, _MAX_NESTING)
 
 
 @functools.lru_cache(maxsize=256)
@@ -106,7 +106,7 @@ def _settle(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, nest
     if nesting > 0 and index.screen is not None:
         rows, _, frame, _, mask = index.screen
         rows = scattered(call, index.matrix) if mask else rows
-        left.try_regions(rows, frame, index.metric, _REGION, _FEWEST_IN_REGION, search_region)
+        left.try_regions(rows, frame, index.metric, _REGION, _MIN_IN_REGION, search_region)
     attempt = 1
     while left.queries.size:
         _run_plan(call, index, left.queries, answers, attempt)

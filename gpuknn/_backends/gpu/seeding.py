@@ -21,7 +21,7 @@ Job: TypeAlias = tuple[Matrix, int, Costs, int]
 """The struct ``Seeding``."""
 
 
-def most_candidates(points: Matrix) -> int:
+def max_candidates(points: Matrix) -> int:
     return ROW_TILE if points.size * points.width >= _POOLED_VALUES else 0
 
 
@@ -59,10 +59,10 @@ class GpuSeeding:
         del zeros
 
         self._plan = points.plan(ROW_TILE)
-        self.most_candidates = most_candidates(matrix)
+        self.max_candidates = max_candidates(matrix)
         self._marks: Array | None = None
         self._marked = False
-        if self._plan.kernel == "tensor" and (self.most_candidates or current_overrides().nearest):
+        if self._plan.kernel == "tensor" and (self.max_candidates or current_overrides().nearest):
             self._marks = runtime.empty(native.mark_candidates_bytes(matrix))
 
     def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

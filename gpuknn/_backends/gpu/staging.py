@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 SMALL_BYTES = 16 << 20
 """The driver copies this much as soon as threads could."""
 _PIECE_BYTES = 4 << 20
-_MOST_THREADS = 12
+_MAX_THREADS = 12
 
 
 def transfer(
@@ -36,7 +36,7 @@ def transfer(
     # Equal pieces keep the threads in step.
     piece_rows = -(-size // -(-size * row_bytes // _PIECE_BYTES))
     spare_cores = len(os.sched_getaffinity(0)) - 1
-    threads = max(1, min(_MOST_THREADS, spare_cores, len(host) // piece_rows // 2))
+    threads = max(1, min(_MAX_THREADS, spare_cores, len(host) // piece_rows // 2))
     pinned = runtime.pinned_buffer(threads * piece_rows * row_bytes)
 
     places = runtime.pointer(arrays[0]), runtime.pointer(arrays[-1])

@@ -18,7 +18,7 @@ from .call import Call, check_count
 from .nearest import find_nearest
 from .partition import read_sums
 from .points import describing, shrink_of, total_cost, variance_of
-from .seeding import draw_candidates, most_candidates
+from .seeding import draw_candidates, max_candidates
 from .streaming import parts_of
 from .views import METRIC_CODES, Answers, Clusters, Costs, Matrix
 
@@ -167,7 +167,7 @@ class StreamedSeeding:
 
     def __init__(self, points: StreamedPoints, first: int) -> None:
         self._points, self._call = points, points.call
-        self.most_candidates = most_candidates(points.matrix)
+        self.max_candidates = max_candidates(points.matrix)
         self._closest = points.per_row(points.rows.dtype)
         self._closest[:] = np.inf
         self._outcomes: np.ndarray = np.empty((0, 0))

@@ -27,11 +27,11 @@ class Matrix(NamedTuple):
     ids: int = 0
     normalisers: int = 0
 
-    def part(self, start: int, most: int) -> Matrix:
-        """Up to ``most`` rows of this view, from ``start``."""
-        if start == 0 and most >= self.size:
+    def part(self, start: int, maximum: int) -> Matrix:
+        """Up to ``maximum`` rows of this view, from ``start``."""
+        if start == 0 and maximum >= self.size:
             return self
-        return self._replace(first=self.first + start, size=min(most, self.size - start))
+        return self._replace(first=self.first + start, size=min(maximum, self.size - start))
 
     def subset(self, ids: int, size: int) -> Matrix:
         """The rows of the array that a list of row numbers names."""

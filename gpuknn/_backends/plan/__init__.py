@@ -4,7 +4,7 @@ Nothing here touches a GPU, so plans can be printed and tested for any card.
 """
 
 from .filtered import Filtered, plan_masks, plan_packs, plan_part
-from .graph import GraphShape, GraphWalk, WalkPlan, plan_walk
+from .graph import BeamPlan, BeamSearch, GraphShape, plan_beam_search
 from .lists import ListPlan, ListScan, ListShape, plan_lists
 from .nearest import NearestCentre, NearestPlan, plan_nearest, plan_sums
 from .pairwise import Pairwise, ProductPlan, plan_pairwise
@@ -23,11 +23,12 @@ from .target import Card, Overrides, current_overrides, override
 from .tiles import TilePlan, plan_tiles
 
 __all__ = [
+    "BeamPlan",
+    "BeamSearch",
     "Card",
     "DirectPlan",
     "Filtered",
     "GraphShape",
-    "GraphWalk",
     "ListPlan",
     "ListScan",
     "ListShape",
@@ -43,9 +44,9 @@ __all__ = [
     "StreamPlan",
     "TilePlan",
     "TreePlan",
-    "WalkPlan",
     "current_overrides",
     "override",
+    "plan_beam_search",
     "plan_lists",
     "plan_masks",
     "plan_nearest",
@@ -59,5 +60,4 @@ __all__ = [
     "plan_structure",
     "plan_sums",
     "plan_tiles",
-    "plan_walk",
 ]

@@ -47,8 +47,8 @@ def plan_part(search: Filtered, metric: Metric, overrides: Overrides, room: int)
     """Return how many such rows to search at a time, with ``room`` bytes for that copy."""
     if not plan_packs(search, metric, overrides):
         return search.n_allowed
-    most = room // (2 * STEP * screen_steps(search.width) + 4)
-    return even_batch(search.n_allowed, max(most, ROW_TILE), ROW_TILE)
+    maximum = room // (2 * STEP * screen_steps(search.width) + 4)
+    return even_batch(search.n_allowed, max(maximum, ROW_TILE), ROW_TILE)
 
 
 def _is_screened(search: Filtered) -> bool:

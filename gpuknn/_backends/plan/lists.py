@@ -16,8 +16,8 @@ _GROUP = 8
 _TILE_MINIMA = ROW_TILE // _GROUP
 _SLOT_PADDING = 15
 _STAGE_STEPS = 2
-_LEAST_CAPACITY = 768
-_MOST_COARSE_BYTES = 192 << 20
+_MIN_CAPACITY = 768
+_MAX_COARSE_BYTES = 192 << 20
 
 # In the cycles of one multiprocessor, as measured on an H100.
 _STEP_COST = 480
@@ -65,7 +65,7 @@ class ListScan(NamedTuple):
     n_probes: int
     """Of a usual query."""
     n_candidates: int
-    most_tiles: int
+    max_tiles: int
     """That one query may probe."""
     itemsize: int = 4
     by_tiles: bool | None = None
@@ -76,11 +76,11 @@ class ListScan(NamedTuple):
     """With a margin, the fewest and the most lists that a query probes."""
 
     @property
-    def least_probes(self) -> int:
+    def min_probes(self) -> int:
         return self.probe_range[0] if self.probe_range else self.n_probes
 
     @property
-    def most_probes(self) -> int:
+    def max_probes(self) -> int:
         return self.probe_range[1] if self.probe_range else self.n_probes
 
 
@@ -94,7 +94,7 @@ class TableScan(NamedTuple):
 
     block_tiles: int
     pieces: int
-    most_tiles: int
+    max_tiles: int
 
 
 class Sample(NamedTuple):
@@ -110,7 +110,7 @@ class TileScan(NamedTuple):
 
     coarse: ProductPlan
     sample: Sample
-    most_items: int
+    max_items: int
     code_stages: int
     books_resident: bool
     tiles: TilePlan
@@ -120,8 +120,8 @@ class ListPlan(NamedTuple):
     """How a batch of queries scans its lists. The two routes round their estimates differently."""
 
     batch: int
-    least_probes: int
-    most_probes: int
+    min_probes: int
+    max_probes: int
     n_probes: int
     """That a query has blocks or room for, on average. One that finds no room is deferred."""
     n_candidates: int
@@ -150,13 +150,13 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
     if by_tiles is None:
         forced = overrides.lists
         by_tiles = forced == "tiles" if forced else _tile_cost(scan, card) < _table_cost(scan, card)
-    probe = _folded(scan.least_probes, lists.n_lists, 4, scan, card)
-    threshold = _folded(n_candidates, scan.most_tiles * _TILE_MINIMA, 4, scan, card)
+    probe = _folded(scan.min_probes, lists.n_lists, 4, scan, card)
+    threshold = _folded(n_candidates, scan.max_tiles * _TILE_MINIMA, 4, scan, card)
     finish = _folded(n_candidates, lists.n_rows, scan.itemsize, scan, card, measures=True)
     spilled = max(part.select.spilled_bytes(8) for part in (probe, threshold, finish))
     if by_tiles:
         scan = scan._replace(n_probes=_room_for_probes(scan))
-    n_pairs = scan.n_probes if by_tiles else scan.most_probes
+    n_pairs = scan.n_probes if by_tiles else scan.max_probes
     lasting = 12 * n_pairs + 48 + spilled  # of a query's bytes, those that nothing overlays
     workspace -= 8192 + 16 * lists.n_lists
 
@@ -172,28 +172,28 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
         capacity = _probed_rows(scan) if scan.roomy else capacity
         coarse = 4 * lists.n_lists + 16 + 4 * lists.width * lists.rotated
         each = lasting + max(4 * lists.columns, 8 * capacity)
-        each += max(coarse, scan.most_tiles * (4 * ROW_TILE + 36))
+        each += max(coarse, scan.max_tiles * (4 * ROW_TILE + 36))
         batch = even_batch(scan.n_queries, workspace // each, 1)
         route = _plan_table_scan(scan._replace(n_queries=batch), card)
-    probes = scan.least_probes, scan.most_probes, scan.n_probes
+    probes = scan.min_probes, scan.max_probes, scan.n_probes
     return ListPlan(batch, *probes, n_candidates, capacity, probe, threshold, finish, route)
 
 
 def _room_for_probes(scan: ListScan) -> int:
     """Enough that a batch of usual queries seldom defers one, however few they are."""
     if scan.roomy:
-        return scan.most_probes
-    return min(math.ceil(scan.n_probes * (1.1 + 2 / math.sqrt(scan.n_queries))), scan.most_probes)
+        return scan.max_probes
+    return min(math.ceil(scan.n_probes * (1.1 + 2 / math.sqrt(scan.n_queries))), scan.max_probes)
 
 
 def _probed_rows(scan: ListScan) -> int:
-    return min(scan.lists.n_rows, scan.most_tiles * ROW_TILE)
+    return min(scan.lists.n_rows, scan.max_tiles * ROW_TILE)
 
 
 def _sample_choices(lists: ListShape, kept: bool | None) -> list[Sample]:
-    choices, most = [1], ceil_div(min(lists.largest, lists.usual * 5 // 4), ROW_TILE)
-    while choices[-1] < most:
-        choices.append(min(most, ceil_div(4 * choices[-1], 3)))
+    choices, maximum = [1], ceil_div(min(lists.largest, lists.usual * 5 // 4), ROW_TILE)
+    while choices[-1] < maximum:
+        choices.append(min(maximum, ceil_div(4 * choices[-1], 3)))
     return [Sample(n, keeps) for n in choices for keeps in (False, True) if kept in (None, keeps)]
 
 
@@ -203,24 +203,24 @@ def _tile_batching(scan: ListScan, sample: Sample, lasting: int, workspace: int)
     if not scan.roomy:
         # A list that is longer than usual has a thinner sample, and counts vary by chance.
         longer = (lists.usual + min(lists.largest, 3 * lists.usual)) // 2
-        narrowest = scan._replace(n_probes=scan.least_probes)
+        narrowest = scan._replace(n_probes=scan.min_probes)
         listed = max(_listed(each, sample.tiles, longer) for each in (scan, narrowest))
         listed *= 1.1 + 5 / math.sqrt(scan.n_candidates)
-        capacity = min(capacity, max(math.ceil(listed), _LEAST_CAPACITY))
+        capacity = min(capacity, max(math.ceil(listed), _MIN_CAPACITY))
     slot = 2 * STEP * lists.steps + 17
     scores = 4 * sample.tiles * (_TILE_MINIMA + ROW_TILE * sample.kept)
     pair = slot + scores + 32 * ceil_div(lists.largest, ROW_TILE) / QUERY_TILE
     each = lasting + max(4 * lists.columns, 8 * capacity) + 4 * lists.width * lists.rotated
     each += math.ceil(scan.n_probes * pair)
     padding = _SLOT_PADDING * slot
-    workspace -= math.ceil((scan.most_probes - scan.n_probes) * (pair + 12 + padding))
-    most = max(
+    workspace -= math.ceil((scan.max_probes - scan.n_probes) * (pair + 12 + padding))
+    maximum = max(
         (workspace - lists.n_lists * padding - 32 * lists.n_tiles) // each,
-        workspace // (each + scan.n_probes * padding + 32 * scan.most_tiles),
+        workspace // (each + scan.n_probes * padding + 32 * scan.max_tiles),
     )
-    batch = even_batch(scan.n_queries, most, 1)
+    batch = even_batch(scan.n_queries, maximum, 1)
     # Room that is left over saves second searches, where neighbours crowd into a few lists.
-    spare = max(0, most - batch) * each // (16 * batch)
+    spare = max(0, maximum - batch) * each // (16 * batch)
     return _Batching(batch, min(_probed_rows(scan), capacity + min(spare, 4096)), sample)
 
 
@@ -293,14 +293,14 @@ def _plan_table_scan(scan: ListScan, card: Card) -> TableScan:
     room = 0.9 * card.multiprocessors / (scan.n_queries * scan.n_probes) - 0.5
     block_tiles = min(4, math.ceil(scan.lists.usual / ROW_TILE / room)) if room > 0 else 4
     pieces = ceil_div(scan.lists.largest, block_tiles * ROW_TILE)
-    return TableScan(block_tiles, pieces, scan.most_tiles)
+    return TableScan(block_tiles, pieces, scan.max_tiles)
 
 
 def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> TileScan:
-    lists, pairs = scan.lists, (scan.n_queries - 1) * scan.n_probes + scan.most_probes
+    lists, pairs = scan.lists, (scan.n_queries - 1) * scan.n_probes + scan.max_probes
     room = max(room - 4 * lists.width * lists.rotated * scan.n_queries, 0)
-    most = min(room // 2, _MOST_COARSE_BYTES) // (4 * lists.n_lists + 16)
-    n_queries = even_batch(scan.n_queries, most, 2 * QUERY_TILE)
+    maximum = min(room // 2, _MAX_COARSE_BYTES) // (4 * lists.n_lists + 16)
+    n_queries = even_batch(scan.n_queries, maximum, 2 * QUERY_TILE)
     product = Pairwise(n_queries, lists.n_lists, lists.columns, 4, Metric("sqeuclidean"), "3xtf32")
     coarse = plan_pairwise(product, card, Overrides(), room // 2)
     assert coarse is not None
@@ -318,9 +318,9 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> Ti
         tiles = plan_tiles(card._replace(wgmma=False), QUERY_TILE, 1, lists.steps)
         tiles = tiles._replace(blocks=card.multiprocessors, span=span)
     spans = ceil_div(lists.largest, span * ROW_TILE)
-    first_tiles = min(lists.n_tiles, scan.n_queries * scan.most_tiles)
-    most_items = (pairs + _SLOT_PADDING) // QUERY_TILE * spans + first_tiles
-    return TileScan(coarse, sample, most_items, code_stages, resident, tiles)
+    first_tiles = min(lists.n_tiles, scan.n_queries * scan.max_tiles)
+    max_items = (pairs + _SLOT_PADDING) // QUERY_TILE * spans + first_tiles
+    return TileScan(coarse, sample, max_items, code_stages, resident, tiles)
 
 
 def _share_out_memory(lists: ListShape, card: Card) -> tuple[int, int, bool]:

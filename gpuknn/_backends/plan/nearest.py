@@ -11,9 +11,9 @@ from .tiles import ROW_TILE, SHORT_TILE, STEP, TilePlan, ceil_div, plan_tiles, s
 Kernel: TypeAlias = Literal["direct", "tensor", "unfused", "search", "grouped"]
 
 _FUSED = ("direct", "tensor", "grouped")
-_MOST_DIRECT_BYTES = 64
-_MOST_TENSOR_CENTRES = 1 << 16
-_MOST_GROUPED_CENTRES = 256
+_MAX_DIRECT_BYTES = 64
+_MAX_TENSOR_CENTRES = 1 << 16
+_MAX_GROUPED_CENTRES = 256
 
 
 class NearestCentre(NamedTuple):
@@ -93,8 +93,8 @@ def plan_nearest(
     steps, row_tiles = screen_steps(shape.width), ceil_div(shape.n_centres, ROW_TILE)
     packed = 2 * STEP * steps
     room = workspace - row_tiles * ROW_TILE * (packed + 2) - 2048
-    most = max(1, room // (packed + 21) // ROW_TILE) * ROW_TILE
-    batches = ceil_div(shape.n_points, most)
+    maximum = max(1, room // (packed + 21) // ROW_TILE) * ROW_TILE
+    batches = ceil_div(shape.n_points, maximum)
     batch = min(shape.n_points, ceil_div(shape.n_points, batches * ROW_TILE) * ROW_TILE)
     row_tile = SHORT_TILE if shape.n_centres <= SHORT_TILE else ROW_TILE
     tiles = plan_tiles(card, batch, row_tiles, steps, whole_rows=True, row_tile=row_tile)
@@ -104,9 +104,9 @@ def plan_nearest(
 def plan_sums(card: Card, n_points: int, n_centres: int) -> int:
     """The points of a block in cuda/kernels/cluster_sums.cu: the more, the fewer atomics."""
     # A move takes 4 bytes for each of its two clusters, which share 31 bits with the point.
-    most = min(8192, (card.shared_memory - 6144) // 8, 1 << (31 - n_centres.bit_length()))
-    blocks = card.multiprocessors * ceil_div(n_points, most * card.multiprocessors)
-    return min(most, max(128, ceil_div(n_points, blocks)))
+    maximum = min(8192, (card.shared_memory - 6144) // 8, 1 << (31 - n_centres.bit_length()))
+    blocks = card.multiprocessors * ceil_div(n_points, maximum * card.multiprocessors)
+    return min(maximum, max(128, ceil_div(n_points, blocks)))
 
 
 def _favours_fused(shape: NearestCentre, card: Card) -> bool:
@@ -143,15 +143,15 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     cycles["search"] = 25 * _LAUNCH + index + spread * (1.2 * padded * scan + passes + 5000)
     if metric.name == "inner_product":
         return cycles
-    if n <= _MOST_TENSOR_CENTRES:
+    if n <= _MAX_TENSOR_CENTRES:
         # In few dimensions centres lie close together, and many calls are close.
         close_calls = min(n, n ** (1 + 2 / width) / 15_000)
         cycles["tensor"] = (
             14 * _LAUNCH + index + each(128) * (padded * scan + passes + close_calls + 12)
         )
-    if "euclidean" in metric.name and width * itemsize <= _MOST_DIRECT_BYTES:
+    if "euclidean" in metric.name and width * itemsize <= _MAX_DIRECT_BYTES:
         registers = max(2, 1 << (width - 1).bit_length())
         cycles["direct"] = 2 * _LAUNCH + each(512) * (n + 48) * (2 * registers + 2) / lanes
-        if shape.groups > 1 and itemsize == 4 and n <= _MOST_GROUPED_CENTRES:
+        if shape.groups > 1 and itemsize == 4 and n <= _MAX_GROUPED_CENTRES:
             cycles["grouped"] = _LAUNCH / shape.groups + spread * (n + 48) * (registers + 1) / lanes
     return cycles

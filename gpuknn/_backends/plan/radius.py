@@ -47,8 +47,8 @@ def plan_radius(search: Search, card: Card, overrides: Overrides, workspace: int
         min(list_capacity(search, workspace), search.n_rows),
     )
     packed = 2 * steps * STEP
-    most = (workspace - 2 * QUERY_TILE * packed - 2048) // (packed + 48 + 8 * capacity)
-    batch = even_batch(search.n_queries, most, 2 * QUERY_TILE)
+    maximum = (workspace - 2 * QUERY_TILE * packed - 2048) // (packed + 48 + 8 * capacity)
+    batch = even_batch(search.n_queries, maximum, 2 * QUERY_TILE)
     scan = plan_tiles(card, batch, ceil_div(search.n_rows, ROW_TILE), steps)
     screen = ScreenPlan(
         batch=batch,
@@ -69,5 +69,5 @@ def plan_radius(search: Search, card: Card, overrides: Overrides, workspace: int
 
 def plan_sorts(itemsize: int, card: Card, overrides: Overrides) -> tuple[SelectPlan, SelectPlan]:
     """Return how the runs that fit the first's capacity are sorted, and how the longer ones are."""
-    most = overrides.restrict(card).shared_memory // (2 * itemsize)
-    return SelectPlan(128, _SHORT_RUN, True), SelectPlan(1024, most, True)
+    maximum = overrides.restrict(card).shared_memory // (2 * itemsize)
+    return SelectPlan(128, _SHORT_RUN, True), SelectPlan(1024, maximum, True)

@@ -156,11 +156,11 @@ def select_threads(k: int, batch: int, card: Card) -> int:
     return 256 if k > 256 else 128
 
 
-def even_batch(n_queries: int, most: int, multiple: int) -> int:
-    """The size of the fewest equal batches of at most ``most``, in whole tiles if possible."""
-    if n_queries <= most or most < multiple:
-        return max(1, min(n_queries, most))
-    batches = ceil_div(n_queries, most // multiple * multiple)
+def even_batch(n_queries: int, maximum: int, multiple: int) -> int:
+    """The size of the fewest equal batches of at most ``maximum``, in whole tiles if possible."""
+    if n_queries <= maximum or maximum < multiple:
+        return max(1, min(n_queries, maximum))
+    batches = ceil_div(n_queries, maximum // multiple * multiple)
     return ceil_div(n_queries, batches * multiple) * multiple
 
 
@@ -170,8 +170,8 @@ def _plan_direct(search: Search, card: Card, workspace: int) -> DirectPlan:
     # Enough queries to fill the card with selections; the rest of the room goes to longer chunks.
     wanted = min(search.n_queries, 8 * card.multiprocessors)
     chunk = min(search.n_rows, max(workspace // (2 * wanted * search.itemsize), 2 * search.k, 128))
-    most = (workspace - 512) // ((chunk + 3) * search.itemsize + spilled)
-    return DirectPlan(even_batch(search.n_queries, most, 64), chunk, select)
+    maximum = (workspace - 512) // ((chunk + 3) * search.itemsize + spilled)
+    return DirectPlan(even_batch(search.n_queries, maximum, 64), chunk, select)
 
 
 def _sample(search: Search, tiles: int) -> _Sample:
@@ -225,8 +225,8 @@ def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
     packed = 2 * steps * STEP
     spilled = max(threshold.spilled_bytes(4), finish.spilled_bytes(search.itemsize))
     each = packed + 48 + max(8 * capacity, 4 * sample.minima) + spilled
-    most = (workspace - 2 * QUERY_TILE * packed - 2048) // each
-    batch = even_batch(search.n_queries, most, 2 * QUERY_TILE)
+    maximum = (workspace - 2 * QUERY_TILE * packed - 2048) // each
+    batch = even_batch(search.n_queries, maximum, 2 * QUERY_TILE)
     return ScreenPlan(
         batch=batch,
         sample_tiles=sample.tiles,

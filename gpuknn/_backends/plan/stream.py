@@ -23,6 +23,8 @@ class StreamPlan(NamedTuple):
 def plan_stream(n_rows: int, width: int, itemsize: int, room: int) -> StreamPlan:
     """Plan a pass within ``room`` bytes, or with parts of one tile if that is too few."""
     row, packed = width * itemsize, 2 * STEP * screen_steps(width)
-    most = min(room * 3 // 5 // (2 * row + packed + _BESIDE_A_ROW), HostRows.MOST_PART_BYTES // row)
-    size = even_batch(n_rows, max(most, ROW_TILE), ROW_TILE)
+    maximum = min(
+        room * 3 // 5 // (2 * row + packed + _BESIDE_A_ROW), HostRows.MAX_PART_BYTES // row
+    )
+    size = even_batch(n_rows, max(maximum, ROW_TILE), ROW_TILE)
     return StreamPlan(size, max(0, room - size * (2 * row + _BESIDE_A_ROW)))

@@ -14,7 +14,7 @@ _CHOICES = {
     "nearest": ("direct", "tensor", "unfused", "search"),
     "lists": ("tables", "tiles"),
 }
-_LEAST_SHARED_MEMORY = 48 << 10
+_MIN_SHARED_MEMORY = 48 << 10
 
 
 class Card(NamedTuple):
@@ -60,8 +60,8 @@ class Overrides(NamedTuple):
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in (None, *choices):
                 raise ValueError(f"{name} must be None or one of {choices}. Got {value!r} instead.")
-        if self.shared_memory is not None and self.shared_memory < _LEAST_SHARED_MEMORY:
-            raise ValueError(f"shared_memory must be at least {_LEAST_SHARED_MEMORY} bytes.")
+        if self.shared_memory is not None and self.shared_memory < _MIN_SHARED_MEMORY:
+            raise ValueError(f"shared_memory must be at least {_MIN_SHARED_MEMORY} bytes.")
         return self
 
 

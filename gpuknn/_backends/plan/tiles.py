@@ -15,8 +15,8 @@ _QUERY_STEP_BYTES = QUERY_TILE * STEP * 2
 
 RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest consumer's scratch
 _MMA_STAGES = 3
-_MOST_STAGES = 14
-_MOST_STAGE_STEPS = 4
+_MAX_STAGES = 14
+_MAX_STAGE_STEPS = 4
 _SPAN_BYTES = 4 << 20
 _BAND_BYTES = 6 << 20
 
@@ -79,8 +79,8 @@ def plan_tiles(
         stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps, row_tiles, row_step)
     else:
         cluster, stages, query_slots, lead = 1, _MMA_STAGES, 0, 0
-        most = room // (stages * (_QUERY_STEP_BYTES + row_step))
-        stage_steps = _even_stage(steps, min(most, _MOST_STAGE_STEPS))
+        maximum = room // (stages * (_QUERY_STEP_BYTES + row_step))
+        stage_steps = _even_stage(steps, min(maximum, _MAX_STAGE_STEPS))
 
     groups = ceil_div(query_tiles, cluster)
     workers = card.multiprocessors // cluster
@@ -93,9 +93,9 @@ def plan_tiles(
     )
 
 
-def _even_stage(steps: int, most: int) -> int:
-    """The size of the fewest equal stages, of at most ``most`` steps, that cover a tile."""
-    return ceil_div(steps, ceil_div(steps, most))
+def _even_stage(steps: int, maximum: int) -> int:
+    """The size of the fewest equal stages, of at most ``maximum`` steps, that cover a tile."""
+    return ceil_div(steps, ceil_div(steps, maximum))
 
 
 def _wgmma_ring(room: int, steps: int, row_tiles: int, row_step: int) -> tuple[int, int, int, int]:
@@ -111,8 +111,8 @@ def _wgmma_ring(room: int, steps: int, row_tiles: int, row_step: int) -> tuple[i
     )
     room -= query_slots * query_bytes
     step_bytes = row_step + (0 if query_slots else _QUERY_STEP_BYTES)
-    stage_steps = _even_stage(steps, min(room // (3 * step_bytes), _MOST_STAGE_STEPS))
-    stages = min(room // (stage_steps * step_bytes), _MOST_STAGES)
+    stage_steps = _even_stage(steps, min(room // (3 * step_bytes), _MAX_STAGE_STEPS))
+    stages = min(room // (stage_steps * step_bytes), _MAX_STAGES)
     # The stages between the two warpgroups are not free for loads in flight.
     lead = max(1, min(ceil_div(steps, stage_steps), stages - (2 if query_slots else 3)))
     return stages, stage_steps, query_slots, lead if steps > 3 else 0

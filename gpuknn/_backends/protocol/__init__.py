@@ -1,23 +1,24 @@
 """The operations that a backend offers to the algorithms, and the terms that they use."""
 
-from .answers import Found, Subset, Voters, Within, check_most_entries
+from .answers import Found, Subset, Voters, Within, check_max_entries
 from .backend import Backend
 from .basics import Array, BadValueError, ExactIndex, HostRows, Metric, Precision
 from .clusters import Partition, Seeding, Step
-from .graphs import MOST_DEGREE, Compression, Graph, Walk
-from .lists import FAIR_SHARE, Coder, Codes, Lists, Quantiser, Space, fewest_to_anchor
+from .graphs import MAX_DEGREE, Beam, Compression, Graph
+from .lists import FAIR_SHARE, Coder, Codes, Lists, Quantiser, Space, min_anchor_size
 from .margins import DECLINED, DOUBTFUL, SURE, Attempt, Margin
 
 __all__ = [
     "DECLINED",
     "DOUBTFUL",
     "FAIR_SHARE",
-    "MOST_DEGREE",
+    "MAX_DEGREE",
     "SURE",
     "Array",
     "Attempt",
     "Backend",
     "BadValueError",
+    "Beam",
     "Coder",
     "Codes",
     "Compression",
@@ -36,8 +37,7 @@ __all__ = [
     "Step",
     "Subset",
     "Voters",
-    "Walk",
     "Within",
-    "check_most_entries",
-    "fewest_to_anchor",
+    "check_max_entries",
+    "min_anchor_size",
 ]

@@ -36,10 +36,10 @@ class Within(NamedTuple):
         return Within(self.starts, distances, convert(self.indices))
 
 
-def check_most_entries(count: int, most: int | None) -> None:
+def check_max_entries(count: int, maximum: int | None) -> None:
     """Raise MemoryError if a radius holds more rows than `Backend.within` was to allow."""
-    if most is not None and count > most:
-        raise MemoryError(f"The radius holds more than {most:,} neighbours.")
+    if maximum is not None and count > maximum:
+        raise MemoryError(f"The radius holds more than {maximum:,} neighbours.")
 
 
 class Voters(NamedTuple):

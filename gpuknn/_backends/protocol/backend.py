@@ -100,14 +100,14 @@ class Backend(Protocol):
         radius: float,
         first: int | None = None,
         by_row: bool = False,
-        most: int | None = None,
+        maximum: int | None = None,
     ) -> Within:
         """Return the rows whose distance, as `knn` gives it, is at most ``radius``.
 
         The radius may be negative or infinite, and is rounded to the queries' type. If the queries
         are the rows from ``first`` on, none finds itself. A query's rows are sorted by (distance,
         row), or else ``by_row``. Raises as `knn` does, and MemoryError if there are more than
-        ``most`` in all; a GPU knows that before it stores them.
+        ``maximum`` in all; a GPU knows that before it stores them.
         """
 
     def count_within(self, index: Any, queries: Array, radius: float) -> np.ndarray:

@@ -39,7 +39,7 @@ class HostRows:
     have.
     """
 
-    MOST_PART_BYTES = 256 << 20
+    MAX_PART_BYTES = 256 << 20
 
     def __init__(
         self, array: np.ndarray, dtype: np.dtype, check: Callable[[], None] | None = None

@@ -24,7 +24,7 @@ class Seeding(Protocol):
     """The cost of each row to the nearest of the rows chosen so far, for k-means++."""
 
     @property
-    def most_candidates(self) -> int:
+    def max_candidates(self) -> int:
         """How many candidates are worth drawing at once, or 0 to draw for one choice at a time."""
 
     def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from .basics import Array
 from .lists import Quantiser, Space
 from .margins import Attempt, Margin
 
-MOST_DEGREE = 1024
+MAX_DEGREE = 1024
 """Of any graph that a backend is given."""
 
 
@@ -29,7 +29,7 @@ class Compression(NamedTuple):
     """For ``"pq"``."""
 
 
-class Walk(NamedTuple):
+class Beam(NamedTuple):
     """The settings of a graph search."""
 
     itopk_size: int
@@ -43,7 +43,7 @@ class Walk(NamedTuple):
     falls_back: bool = True
     """Whether an exact search answers the queries that a walk cannot. If not, they raise
     RuntimeError, which lets a test be sure of what ran."""
-    fewest_allowed: int = 0
+    min_allowed: int = 0
     """With a subset, a walk cannot answer if it ends with ``itopk_size`` rows in hand, of which
     fewer than this are allowed. The allowed rows are then too far off for it to rank them."""
 
@@ -62,7 +62,7 @@ class Graph(Protocol):
         self,
         queries: Array,
         k: int,
-        walk: Walk,
+        beam: Beam,
         hidden: Array | None = None,
         allowed: Subset | None = None,
     ) -> Found:
@@ -85,12 +85,12 @@ class Graph(Protocol):
         self,
         queries: Array,
         k: int,
-        walk: Walk,
+        beam: Beam,
         margin: Margin,
         hidden: Array | None = None,
         allowed: Subset | None = None,
     ) -> Attempt:
-        """As `search`, and keep in hand every other row within a margin, up to ``margin.most``.
+        """As `search`, and keep in hand every other row within a margin, up to ``margin.maximum``.
 
         That is at least twice ``itopk_size``, or else the row count. Of the allowed rows so far,
         let b be the squared distance to the k-th, and a that to the anchor, which has k // 4 before
@@ -99,5 +99,5 @@ class Graph(Protocol):
         a and b are the distances themselves, and ``share`` is of the query's length times its step
         in the `Space`.
 
-        A walk whose margin holds ``margin.most`` rows may end early, and its answer is doubtful.
+        A walk whose margin holds ``margin.maximum`` rows may end early, and its answer is doubtful.
         """

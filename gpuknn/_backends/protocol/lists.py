@@ -110,7 +110,7 @@ FAIR_SHARE = 0.95
 """Of the share of all the rows that is allowed, the least that an anchor has of its own."""
 
 
-def fewest_to_anchor(sizes: np.ndarray) -> int:
+def min_anchor_size(sizes: np.ndarray) -> int:
     """Return the rows that a list needs to be an anchor. One that has lost many is off-centre."""
     return math.ceil(0.6 * np.quantile(sizes[sizes > 0], 0.75))
 
@@ -142,14 +142,14 @@ class Lists(Protocol):
         n_probes: int,
         n_candidates: int | None,
         allowed: Subset | None = None,
-        fewest_allowed: int = 0,
+        min_allowed: int = 0,
         spare_bytes: int = 0,
     ) -> Found:
         """Return ``k`` rows for each query, of at least ``k`` that are ``allowed``.
 
         A query probes the ``n_probes`` lists whose centres are nearest, or have the largest inner
         product. While those are not all the lists, and hold fewer allowed rows than ``k`` or than
-        ``fewest_allowed``, it probes twice as many. Of those rows, the ``n_candidates`` (from ``k``
+        ``min_allowed``, it probes twice as many. Of those rows, the ``n_candidates`` (from ``k``
         to the row count) that are first by (estimate, row) are measured against the vectors, as
         `Backend.knn` measures. With None, the estimates are the answer: they are the distances to
         the decoded rows, kept within the metric's range.
@@ -173,12 +173,12 @@ class Lists(Protocol):
     ) -> Attempt:
         """As `search`, and probe every other list within a margin that has an allowed row.
 
-        A query's anchor is the nearest list that has `fewest_to_anchor` rows, and its `FAIR_SHARE`
+        A query's anchor is the nearest list that has `min_anchor_size` rows, and its `FAIR_SHARE`
         of allowed ones. Among the points, let a be the squared distance to its centre, and r the
         mean length of its residuals. The margin reaches the centres within a + share (a + 2 r^2),
         and so is wide where the query is far from any centre, or the rows from theirs. Under inner
         product, it reaches those that are at most ``share`` of `Space.steps` behind the anchor's in
-        the query's direction. A query with more than ``margin.most`` lists is declined.
+        the query's direction. A query with more than ``margin.maximum`` lists is declined.
 
         The noise of a query's estimates is the standard deviation of their errors, over up to 32
         evenly spaced candidates. An answer is doubtful if that is over half the standard deviation

@@ -23,7 +23,7 @@ class Margin(NamedTuple):
 
     share: float
     """Positive. `Lists.attempt` and `Graph.attempt` say what it is a share of."""
-    most: int
+    maximum: int
     """The effort that a query may take."""
     usual: int
     """What an ordinary query takes. A backend plans by it, and it changes no effort."""
