@@ -92,7 +92,7 @@ def scaling() -> None:
         with Peak() as used:
             ms = once(partial(gpuknn.CAGRAIndex(itopk_size=64, random_state=0).fit, x))[0]
         limit = 1.6 * x.nbytes + 3 * 4 * 128 * len(x) + 1024 * MIB
-        held = f"{used.most / MIB:,.0f} MiB of {limit / MIB:,.0f} allowed"
+        held = f"{used.maximum / MIB:,.0f} MiB of {limit / MIB:,.0f} allowed"
         print(f"graph of {len(x):,} rows of {name}: {ms:.0f} ms, {held}")
 
 

@@ -50,7 +50,7 @@ def compare(title: str, X: np.ndarray, one_pass: Callable[[], object]) -> None:
 def peak_of(title: str, limit: int, call: Callable[[], Any]) -> Any:
     with Peak() as used:
         ms, result = once(call)
-    print(f"  {title}: {ms:,.0f} ms, peak {used.most / MIB:,.0f} of {limit / MIB:,.0f} MiB")
+    print(f"  {title}: {ms:,.0f} ms, peak {used.maximum / MIB:,.0f} of {limit / MIB:,.0f} MiB")
     return result
 
 

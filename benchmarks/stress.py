@@ -148,7 +148,7 @@ def queries() -> None:
         with Peak() as used:
             ms, found = once(partial(ask, index, array(Q)))
         share = recall(X, Q[::1000], found[::1000])
-        line = f"{name}: a million queries in {ms:.0f} ms and {used.most / MIB:,.0f} MiB"
+        line = f"{name}: a million queries in {ms:.0f} ms and {used.maximum / MIB:,.0f} MiB"
         require(share >= (0.94 if name in EFFORT_PARAMETERS else 1), f"{line}, recall {share:.3f}")
 
 
