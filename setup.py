@@ -41,7 +41,7 @@ CPU_NATIVE = Extension(
 GPU_NATIVE = Extension(
     "gpuknn._backends.gpu._native",
     sources=[str(WRAPPER / "_native.pyx")],
-    depends=[*map(str, [*CUDA_SOURCES.glob("*.h"), *WRAPPER.glob("*.px[di]")])],
+    depends=[*map(str, [*CUDA_SOURCES.glob("*/api.h"), *WRAPPER.glob("*.px[di]")])],
     language="c++",
     include_dirs=[str(CUDA_SOURCES)],
     define_macros=[LIMITED_API],

@@ -11,19 +11,19 @@ CHECKS := -fsanitize=address,alignment,bounds -fno-sanitize-recover=all \
 KERNEL_FLAGS := -O1 -fvisibility=hidden $(if $(SANITIZE),$(CHECKS))
 
 ENGINE := $(OUT)/scheduler.o $(OUT)/tensor_core.o
-KERNELS := $(patsubst cuda/kernels/%.cu,$(OUT)/%.cu.o,$(wildcard cuda/kernels/*.cu))
-vpath %.cu cuda/kernels $(HERE)
+KERNELS := $(patsubst %,$(OUT)/%.o,$(filter-out cuda/core/device.cu,$(wildcard cuda/*/*.cu)))
 
 # The rename keeps a half-written file from a process that is loading it.
 LINK = g++ $(KERNEL_FLAGS) -pthread $(filter %.o,$^) -o $@.tmp $(1) && mv $@.tmp $@
 
-$(OUT)/_native.so: $(OUT)/_native.o $(KERNELS) $(ENGINE) $(OUT)/device.o cuda/kernels
+$(OUT)/_native.so: $(OUT)/_native.o $(KERNELS) $(ENGINE) $(OUT)/device.o $(wildcard cuda/*/)
 	$(call LINK,-shared -Xlinker -Bsymbolic)
 
-$(OUT)/selftest: $(OUT)/selftest.cu.o $(ENGINE)
+$(OUT)/selftest: $(OUT)/$(HERE)/selftest.cu.o $(ENGINE)
 	$(call LINK)
 
 $(OUT)/%.cu.o: %.cu $(HERE)/Makefile
+	mkdir -p $(@D)
 	g++ $(FLAGS) $(KERNEL_FLAGS) -x c++ -c $< -o $@
 
 $(OUT)/%.o: $(HERE)/%.cpp $(HERE)/Makefile
@@ -36,4 +36,4 @@ $(OUT)/_native.cpp: gpuknn/_backends/gpu/_native.pyx $(wildcard gpuknn/_backends
 	"$(PYTHON)" -m cython -3 --cplus $< -o $@
 
 .DELETE_ON_ERROR:
--include $(wildcard $(OUT)/*.d)
+-include $(wildcard $(OUT)/*.d $(KERNELS:.o=.d) $(OUT)/$(HERE)/*.d)

@@ -1,6 +1,6 @@
-// Stands in for cuda/device.cu: one small card of compute capability 8.0.
+// Stands in for cuda/core/device.cu: one small card of compute capability 8.0.
 
-#include "api.h"
+#include "core/api.h"
 #include "emulator.h"
 
 namespace gpuknn {

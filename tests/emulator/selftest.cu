@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
+#include "core/launch.cuh"
+#include "core/ptx.cuh"
 
 using namespace gpuknn;
 

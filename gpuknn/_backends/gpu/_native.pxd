@@ -4,7 +4,19 @@ from libc.stdint cimport int64_t
 from libcpp cimport bool
 
 
-cdef extern from "api.h" namespace "gpuknn" nogil:
+cdef extern from "distances/api.h":
+    pass
+
+cdef extern from "exact/api.h":
+    pass
+
+cdef extern from "filters/api.h":
+    pass
+
+cdef extern from "kmeans/api.h":
+    pass
+
+cdef extern from "core/api.h" namespace "gpuknn" nogil:
     ctypedef void* Stream
     ctypedef int Metric "gpuknn::Metric"
     ctypedef int Normalising "gpuknn::Normalising"

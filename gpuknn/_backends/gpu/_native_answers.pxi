@@ -3,7 +3,7 @@
 from libc.stdint cimport uint64_t
 
 
-cdef extern from "api_answers.h" namespace "gpuknn" nogil:
+cdef extern from "votes/api.h" namespace "gpuknn" nogil:
     ctypedef int Weighting "gpuknn::Weighting"
 
     cdef struct Choice:

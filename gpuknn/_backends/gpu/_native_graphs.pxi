@@ -1,6 +1,6 @@
 # The part of _native.pyx that wraps cuda/api_graphs.h.
 
-cdef extern from "api_graphs.h" namespace "gpuknn" nogil:
+cdef extern from "graph/api.h" namespace "gpuknn" nogil:
     ctypedef int CopyKind "gpuknn::CopyKind"
 
     cdef struct Edges:

@@ -4,7 +4,7 @@ from libc.stdint cimport uint8_t, uint32_t
 
 
 
-cdef extern from "api_lists.h" namespace "gpuknn" nogil:
+cdef extern from "ivf/api.h" namespace "gpuknn" nogil:
     cdef struct Space:
         Metric metric
         int width, columns

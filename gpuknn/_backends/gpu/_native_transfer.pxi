@@ -1,6 +1,6 @@
 # The part of _native.pyx that wraps cuda/api_transfer.h.
 
-cdef extern from "api_transfer.h" namespace "gpuknn" nogil:
+cdef extern from "core/api.h" namespace "gpuknn" nogil:
     cdef struct TransferJob:
         Strided host
         bool to_host

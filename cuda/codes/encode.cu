@@ -1,0 +1,145 @@
+// The two ends of encoding: residuals, cut into parts for the nearest-centre kernels, and the codes
+// and norms that follow from their answers. Neighbouring lanes take neighbouring rows.
+#include "codes/api.h"
+#include "codes/codes.cuh"
+
+namespace gpuknn {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Eight columns of a row's residual.
+__device__ void load_residual(const Quantiser& quantiser, const float* points, int64_t row,
+                              int list, int chunk, float (&values)[8]) {
+  const int columns = quantiser.space.columns;
+  float centre[8];
+  Row<float>({points, columns}, row).load_raw(values, 8 * chunk);
+  Row<float>({quantiser.centres, columns}, list).load_raw(centre, 8 * chunk);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    values[i] = fminf(fmaxf((values[i] - centre[i]) * quantiser.gain, -0x1p15f), 0x1p15f);
+  }
+}
+
+// A block takes 32 rows, and each of its warps every eighth chunk.
+template <int Width>
+__global__ __launch_bounds__(kThreads) void parts_kernel(Quantiser quantiser, const float* points,
+                                                         const int* labels, int count, float* out) {
+  struct alignas(Width >= 4 ? 16 : 4 * Width) Slice {
+    float at[Width];
+  };
+  const int row = blockIdx.x * kWarp + threadIdx.x % kWarp, slices = quantiser.part_width / Width;
+  if (row >= count) return;
+  const int list = labels[row];
+  for (int chunk = threadIdx.x / kWarp; chunk < quantiser.space.columns / 8;
+       chunk += kThreads / kWarp) {
+    float values[8];
+    load_residual(quantiser, points, row, list, chunk, values);
+#pragma unroll
+    for (int i = 0; i < 8 / Width; ++i) {
+      const int slice = chunk * (8 / Width) + i, part = Width == 8 ? slice / slices : slice;
+      if (part >= quantiser.parts) break;
+      Slice mine;
+#pragma unroll
+      for (int j = 0; j < Width; ++j) mine.at[j] = values[i * Width + j];
+      reinterpret_cast<Slice*>(
+          out)[(int64_t{part} * count + row) * slices + slice - part * slices] = mine;
+    }
+  }
+}
+
+__device__ float stored_norm(const Quantiser& quantiser, const Matrix& rows, int row,
+                             float square) {
+  if (quantiser.space.metric == Metric::inner_product) return 0;
+  if (!has_no_direction(rows, row)) return square;
+  const double unit = quantiser.gain * quantiser.space.scale;
+  return static_cast<float>(fmin(square + unit * unit, 0x1p100));
+}
+
+// A thread for each row.
+__global__ __launch_bounds__(kThreads) void product_codes_kernel(Quantiser quantiser, Coding coding,
+                                                                 Matrix rows,
+                                                                 const int64_t* nearest,
+                                                                 Codes out) {
+  const int64_t row = global_thread();
+  if (row >= out.count) return;
+  const int bits = coding.bits, slice = min(quantiser.part_width, 8);
+  const int flushed = coding.code_bytes % 4 == 0 ? 32 : 8;
+  uint8_t* to = out.codes + row * coding.code_bytes;
+  uint64_t waiting = 0;
+  int n_waiting = 0;
+  float square = 0;
+#pragma unroll 4
+  for (int part = 0; part < quantiser.parts; ++part) {
+    const int code = static_cast<int>(__ldg(nearest + part * out.count + row)) & ((1 << bits) - 1);
+    for (int i = 0; i < coding.part_chunks; ++i) {
+      const __half* const codeword =
+          static_cast<const __half*>(quantiser.books) +
+          ((int64_t{part * coding.part_chunks + i} << bits) + code) * slice;
+      for (int j = 0; j < slice; ++j)
+        square = fmaf(__half2float(codeword[j]), __half2float(codeword[j]), square);
+    }
+    waiting |= static_cast<uint64_t>(code) << n_waiting, n_waiting += bits;
+    if (n_waiting < flushed && part + 1 < quantiser.parts) continue;
+    do {
+      if (flushed == 8)
+        *to = static_cast<uint8_t>(waiting);
+      else
+        *reinterpret_cast<uint32_t*>(to) = static_cast<uint32_t>(waiting);
+      to += flushed / 8, waiting >>= flushed, n_waiting -= flushed;
+    } while (n_waiting > 0 && part + 1 == quantiser.parts);
+  }
+  out.norms[row] = stored_norm(quantiser, rows, row, square);
+}
+
+// A team of lanes for each row.
+__global__ __launch_bounds__(kThreads) void flat_codes_kernel(Quantiser quantiser, Matrix rows,
+                                                              const float* points, int lanes,
+                                                              Codes out) {
+  const int64_t row = global_thread() / lanes;
+  const int chunks = row < out.count ? quantiser.space.columns / 8 : 0;
+  float square = 0;
+  for (int chunk = threadIdx.x % lanes; chunk < chunks; chunk += lanes) {
+    float values[8];
+    load_residual(quantiser, points, row, out.labels[row], chunk, values);
+    Vector<__half> halves;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      halves.at[i] = __float2half_rn(values[i]);
+      square = fmaf(__half2float(halves.at[i]), __half2float(halves.at[i]), square);
+    }
+    reinterpret_cast<Vector<__half>*>(out.codes)[row * chunks + chunk] = halves;
+  }
+  square = team_sum(square, lanes);
+  if (row < out.count && threadIdx.x % lanes == 0)
+    out.norms[row] = stored_norm(quantiser, rows, row, square);
+}
+
+template <int Width = 1>
+void start_parts(Quantiser quantiser, const float* points, const int* labels, int count, float* out,
+                 Stream stream) {
+  if constexpr (Width < 8) {
+    if (quantiser.part_width > Width)
+      return start_parts<2 * Width>(quantiser, points, labels, count, out, stream);
+  }
+  launch<parts_kernel<Width>>({ceil_div(count, kWarp), kThreads}, stream, quantiser, points, labels,
+                              count, out);
+}
+
+}  // namespace
+
+void residual_parts(Quantiser quantiser, const float* points, const int* labels, int count,
+                    float* parts, Stream stream) {
+  start_parts(quantiser, points, labels, count, parts, stream);
+}
+
+void write_codes(Quantiser quantiser, Matrix rows, const float* points, const int64_t* nearest,
+                 Codes out, Stream stream) {
+  const Coding coding(quantiser);
+  const int lanes = quantiser.bits ? 1 : lanes_for(coding.chunks);
+  const Grid grid{ceil_div(out.count * lanes, kThreads), kThreads};
+  quantiser.bits ? launch<product_codes_kernel>(grid, stream, quantiser, coding, rows, nearest, out)
+                 : launch<flat_codes_kernel>(grid, stream, quantiser, rows, points, lanes, out);
+}
+
+}  // namespace gpuknn

@@ -1,0 +1,197 @@
+// The native interface. Callers own all memory: functions take device pointers, sizes and a stream,
+// queue their work, and throw std::runtime_error or std::bad_alloc if CUDA refuses it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gpuknn {
+
+using Stream = void*;
+
+// ---- The card (device.cu) -----------------------------------------------------------------------
+
+struct Card {
+  char name[256];
+  int major, minor;
+  int multiprocessors;
+  int shared_memory;  // the most bytes that one block can have
+  bool wgmma;         // whether the code that this card loads has Hopper's tensor-core loop
+};
+
+const char* compiled_architectures();
+int driver_version();  // 0 without a driver
+int device_count();
+Card current_card();  // throws if no compiled code runs on it
+
+// ---- Arrays (arrays.cu) -------------------------------------------------------------------------
+
+// A row is read as (row - mean) * factor. The factor is 0 for a row that cannot be normalised.
+struct Normaliser {
+  double mean, factor;
+};
+
+// Some rows of a C-contiguous float or double array. Row i of the view is row first + i of the
+// array or, with ids, row ids[first + i].
+struct Matrix {
+  const void* data;
+  int width;
+  bool is_double;
+  int first, count;
+  const int* ids;
+  const Normaliser* normalisers;  // if any, one for each row of the array
+};
+
+// A two-dimensional array of any layout. kind and item_size are those of its NumPy dtype.
+struct Strided {
+  const void* data;
+  int64_t rows, width, row_stride, column_stride;  // strides are in bytes
+  char kind;
+  int item_size;
+};
+
+// A contiguous array of items of 1, 2, 4 or 8 bytes.
+struct Items {
+  const void* data;
+  int64_t count;
+  int item_size;
+};
+
+// Flags that kernels raise, in pinned host memory. The caller clears them, and reads them after
+// wait_for.
+struct Status {
+  bool has_nan, has_infinity, has_negative, has_unanswered;
+  double report[4];  // what a function says that it reports
+};
+
+void wait_for(Stream stream);
+int read_count(const int* count, Stream stream);  // waits
+void* record_event(Stream stream);
+void wait_for_event(void* event);  // once for each, since it frees the event
+void check_finite(Matrix matrix, Status* status, Stream stream);
+void convert(Strided from, void* to, bool to_double, Stream stream);
+
+void gather(Matrix rows, void* out, Stream stream);
+void look_up(Items table, const int64_t* places, int64_t count, void* out, Stream stream);
+void narrow(const int64_t* from, int* to, int count, Stream stream);
+void copy_bytes(const void* from, void* to, size_t bytes, Stream stream);  // also to pinned memory
+void fill_bytes(void* memory, int value, size_t bytes, Stream stream);
+// order[i] is the number of row i * stride mod count of the view. Stride and count are coprime.
+void scatter_order(Matrix rows, int stride, int* order, Stream stream);
+
+// ---- Metrics ------------------------------------------------------------------------------------
+
+// Correlation is cosine, with rows normalised about their means.
+enum class Metric : int {
+  euclidean,
+  sqeuclidean,
+  cosine,
+  inner_product,  // the last with a product form
+  manhattan,
+  chebyshev,
+  minkowski,
+  canberra,
+  braycurtis,
+  hamming,
+  jaccard,
+  hellinger,
+  jensenshannon,
+  haversine,
+};
+
+struct Formula {
+  Metric metric;
+  double p;  // for minkowski
+};
+
+enum class Normalising : int { unit, centred_unit, unit_sum };
+
+// normalisers.cu. Under unit_sum, reports negative values.
+void find_normalisers(Matrix matrix, Normalising kind, Normaliser* out, Status* status,
+                      Stream stream);
+
+// ---- The 16-bit copy (frame.cu, pack.cu) --------------------------------------------------------
+
+// Rows are rounded to fp16 as scale * (row - centre).
+struct Frame {
+  void* centre;   // one row, of the rows' type
+  double* scale;  // a power of two
+};
+
+void choose_centre(Matrix rows, void* centre, Stream stream);
+void choose_frame(Matrix rows, Frame frame, Stream stream);
+size_t packed_rows_bytes(int count, int width);
+void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream,
+               int row_tile = 256);
+// The other side of the product, for the nearest centre. It takes packed_rows_bytes too.
+void pack_points(Matrix points, Metric metric, Frame frame, void* packed, Stream stream);
+
+struct Screen {
+  Matrix rows;  // in the order in which they were packed
+  Metric metric;
+  Frame frame;
+  void* packed;
+  const void* mask;  // if any, the rows that may be found: see mask_tiles
+};
+
+// doc/planner.md describes this and the other plans.
+struct TilePlan {
+  bool wgmma;
+  int row_tile;  // 256 or 64
+  int blocks, cluster;
+  int span, band;
+  int stages, stage_steps;
+  int query_slots, lead;
+};
+
+// ---- Results ------------------------------------------------------------------------------------
+
+// Line i, of the queries' type, gets query i's distances.
+struct Output {
+  void* data;
+  int64_t stride;
+};
+
+// A line of k for each row of the query array. Distances have the queries' type.
+struct Answers {
+  void* distances;
+  int64_t* indices;
+  int k;
+};
+
+// How a block keeps its best k.
+struct SelectPlan {
+  int threads;
+  int capacity;
+  bool in_shared;  // else the buffers are in the workspace
+};
+
+constexpr int64_t kUnanswered = -2;
+constexpr int kNoSelf = INT32_MIN;
+
+// ---- Copies between pageable host memory and the card (transfer.cu) -----------------------------
+
+// The host's rows go in parts to two C-contiguous arrays on the card, which take turns. The other
+// way, there is one part, and both sides are C-contiguous and of one type.
+struct TransferJob {
+  Strided host;
+  bool to_host;
+  void* on_card[2];
+  int64_t part_rows;
+  int converted_size;  // of a float or a double on the card; 0 keeps the host's type
+  char* pinned;        // a piece of the host's type for each thread
+  int64_t piece_rows;
+  int threads;
+  Stream stream;
+};
+
+// A transfer runs in threads of its own, from its start until its end.
+class Transfer;
+Transfer* start_transfer(TransferJob job);
+// Lets the parts before this one be overwritten, and returns whether it has landed. It waits for
+// that, but not for long.
+bool wait_for_part(Transfer* transfer, int64_t part);
+// Stops, waits for what is in flight, and frees the transfer.
+void end_transfer(Transfer* transfer) noexcept;
+
+}  // namespace gpuknn

@@ -1,0 +1,156 @@
+// Element-wise and row-wise chores, which keep CuPy's run-time compiler off every path.
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "core/event.cuh"
+#include "core/matrix.cuh"
+
+namespace gpuknn {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Eight elements a thread, for the kernels that loop over their grid.
+Grid looping_grid(int64_t elements) { return {ceil_div(elements, 8 * kThreads), kThreads}; }
+
+__device__ int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
+
+template <class Real>
+__global__ void check_finite_kernel(const Real* values, int64_t count, Status* status) {
+  bool nan = false, infinity = false;
+#pragma unroll 8
+  for (int64_t i = global_thread(); i < count; i += grid_threads()) {
+    nan |= values[i] != values[i];
+    infinity |= fabs(values[i]) > kLargest<Real>;
+  }
+  // One write a warp, since they cross the bus.
+  nan = __any_sync(kAllLanes, nan), infinity = __any_sync(kAllLanes, infinity);
+  if (nan && threadIdx.x % kWarp == 0) status->has_nan = true;
+  if (infinity && threadIdx.x % kWarp == 0) status->has_infinity = true;
+}
+
+template <class Real>
+__device__ Real decode(uint64_t bits, char kind, int size) {
+  const int unused = 64 - 8 * size;
+  if (kind == 'i') return static_cast<Real>(static_cast<int64_t>(bits << unused) >> unused);
+  if (kind != 'f') return static_cast<Real>(bits);
+  if (size == 2) return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+  if (size == 4) return __uint_as_float(static_cast<uint32_t>(bits));
+  return static_cast<Real>(__longlong_as_double(bits));
+}
+
+template <class Real>
+__global__ void convert_kernel(Strided from, Real* to) {
+  for (int64_t i = global_thread(); i < from.rows * from.width; i += grid_threads()) {
+    to[i] =
+        decode<Real>(load_bits(from, i / from.width, i % from.width), from.kind, from.item_size);
+  }
+}
+
+__global__ void scatter_order_kernel(Matrix rows, int stride, int* order) {
+  for (int64_t i = global_thread(); i < rows.count; i += grid_threads())
+    order[i] = row_number(rows, static_cast<int>(i * stride % rows.count));
+}
+
+__global__ void look_up_kernel(Items table, const int64_t* places, int64_t count, void* out) {
+  for (int64_t i = global_thread(); i < count; i += grid_threads())
+    copy_item(table, places[i], out, i);
+}
+
+template <class Real>
+__global__ void gather_kernel(Matrix rows, Real* out) {
+  for (int64_t i = global_thread(); i < int64_t{rows.count} * rows.width; i += grid_threads()) {
+    const int64_t row = row_number(rows, i / rows.width);
+    out[i] = static_cast<const Real*>(rows.data)[row * rows.width + i % rows.width];
+  }
+}
+
+__global__ void narrow_kernel(const int64_t* from, int* to, int count) {
+  for (int64_t i = global_thread(); i < count; i += grid_threads())
+    to[i] = static_cast<int>(from[i]);
+}
+
+// The driver takes memory of its own when a kernel first runs.
+struct OutOfMemory : std::bad_alloc {
+  const char* what() const noexcept override {
+    return "gpuknn needs a few MiB more GPU memory to load a kernel. Free some, or use "
+           "device='cpu'.";
+  }
+};
+
+}  // namespace
+
+void fail(cudaError_t status) {
+  cudaGetLastError();  // clears the error, so that the next call starts clean
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory();
+  throw std::runtime_error(std::string(cudaGetErrorName(status)) + ": " +
+                           cudaGetErrorString(status));
+}
+
+void wait_for(Stream stream) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); }
+
+int read_count(const int* count, Stream stream) {
+  int result;
+  check(cudaMemcpyAsync(&result, count, sizeof result, cudaMemcpyDeviceToHost,
+                        static_cast<cudaStream_t>(stream)));
+  wait_for(stream);
+  return result;
+}
+
+void* record_event(Stream stream) { return new Event(stream); }
+
+void wait_for_event(void* event) { std::unique_ptr<Event>(static_cast<Event*>(event))->wait(); }
+
+void check_finite(Matrix matrix, Status* status, Stream stream) {
+  with_real(matrix.is_double, [&](auto real) {
+    using Real = decltype(real);
+    const int64_t count = int64_t{matrix.count} * matrix.width;
+    const Real* values =
+        static_cast<const Real*>(matrix.data) + int64_t{matrix.first} * matrix.width;
+    launch<check_finite_kernel<Real>>(looping_grid(count), stream, values, count, status);
+  });
+}
+
+void convert(Strided from, void* to, bool to_double, Stream stream) {
+  const int size = to_double ? 8 : 4;
+  if (from.kind == 'f' && from.item_size == size && from.column_stride == size &&
+      from.row_stride == from.width * size) {
+    return copy_bytes(from.data, to, from.rows * from.row_stride, stream);
+  }
+  with_real(to_double, [&](auto real) {
+    using Real = decltype(real);
+    launch<convert_kernel<Real>>(looping_grid(from.rows * from.width), stream, from,
+                                 static_cast<Real*>(to));
+  });
+}
+
+void gather(Matrix rows, void* out, Stream stream) {
+  with_real(rows.is_double, [&](auto real) {
+    using Real = decltype(real);
+    launch<gather_kernel<Real>>(looping_grid(int64_t{rows.count} * rows.width), stream, rows,
+                                static_cast<Real*>(out));
+  });
+}
+
+void narrow(const int64_t* from, int* to, int count, Stream stream) {
+  launch<narrow_kernel>(looping_grid(count), stream, from, to, count);
+}
+
+void copy_bytes(const void* from, void* to, size_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)));
+}
+
+void fill_bytes(void* memory, int value, size_t bytes, Stream stream) {
+  check(cudaMemsetAsync(memory, value, bytes, static_cast<cudaStream_t>(stream)));
+}
+
+void scatter_order(Matrix rows, int stride, int* order, Stream stream) {
+  launch<scatter_order_kernel>(looping_grid(rows.count), stream, rows, stride, order);
+}
+
+void look_up(Items table, const int64_t* places, int64_t count, void* out, Stream stream) {
+  launch<look_up_kernel>(looping_grid(count), stream, table, places, count, out);
+}
+
+}  // namespace gpuknn

@@ -1,0 +1,151 @@
+// Reading rows of a Matrix, whatever their width and alignment.
+#pragma once
+
+#include "core/basics.cuh"
+#include "core/ptx.cuh"
+
+namespace gpuknn {
+
+// Which row of the array is row i of the view.
+__device__ inline int row_number(const Matrix& matrix, int i) {
+  return matrix.ids ? matrix.ids[matrix.first + i] : matrix.first + i;
+}
+
+// As Row::has_no_direction, for row i of a view of either type.
+__device__ inline bool has_no_direction(const Matrix& matrix, int i) {
+  return matrix.normalisers && matrix.normalisers[row_number(matrix, i)].factor == 0;
+}
+
+// Reads an element as a little-endian integer, from any address.
+__device__ inline uint64_t load_bits(const Strided& array, int64_t row, int64_t column) {
+  const auto* const from = static_cast<const unsigned char*>(array.data) + row * array.row_stride +
+                           column * array.column_stride;
+  const int size = array.item_size;
+  if (reinterpret_cast<uintptr_t>(from) % size == 0) {
+    if (size == 4) return *reinterpret_cast<const uint32_t*>(from);
+    if (size == 8) return *reinterpret_cast<const uint64_t*>(from);
+  }
+  uint64_t bits = 0;
+  for (int i = 0; i < size; ++i) bits |= uint64_t{from[i]} << 8 * i;
+  return bits;
+}
+
+// out[to] = table[from]
+__device__ inline void copy_item(const Items& table, int64_t from, void* out, int64_t to) {
+  const auto copy = [&](auto item) {
+    using Item = decltype(item);
+    static_cast<Item*>(out)[to] = static_cast<const Item*>(table.data)[from];
+  };
+  const int size = table.item_size;
+  size == 8   ? copy(uint64_t{})
+  : size == 4 ? copy(uint32_t{})
+  : size == 2 ? copy(uint16_t{})
+              : copy(uint8_t{});
+}
+
+template <class T>
+struct alignas(16) Vector {
+  static constexpr int kSize = 16 / sizeof(T);
+  T at[kSize];
+};
+
+// Whether every row can be read in place as vectors of Real.
+template <class Real>
+__device__ bool is_aligned(const Matrix& matrix) {
+  return matrix.is_double == (sizeof(Real) == 8) && matrix.width % Vector<Real>::kSize == 0 &&
+         reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
+}
+
+// One row of an array, read as Real, and normalised if the matrix says so.
+template <class Real>
+class Row {
+ public:
+  Row() = default;
+
+  __device__ Row(const Matrix& matrix, int64_t number)
+      : data_(static_cast<const char*>(matrix.data) +
+              number * matrix.width * (matrix.is_double ? 8 : 4)),
+        width_(matrix.width),
+        is_double_(matrix.is_double),
+        is_normalised_(matrix.normalisers),
+        mean_(0),
+        factor_(1),
+        rest_(0) {
+    if (!is_normalised_) return;
+    const Normaliser normaliser = matrix.normalisers[number];
+    mean_ = static_cast<Real>(normaliser.mean);
+    factor_ = static_cast<Real>(normaliser.factor);
+    rest_ = static_cast<Real>((mean_ - normaliser.mean) * normaliser.factor);
+  }
+
+  __device__ int width() const { return width_; }
+
+  // The stored values, for a row of a matrix that is_aligned.
+  __device__ const Real* raw() const { return reinterpret_cast<const Real*>(data_); }
+
+  // True only for a row that cannot be normalised, such as a zero row under cosine.
+  __device__ bool has_no_direction() const { return factor_ == 0; }
+
+  // Reads the N features from `first`, a multiple of four. Those past the width are 0.
+  template <int N>
+  __device__ void load(Real (&values)[N], int first) const {
+    load_raw(values, first);
+    normalise(values, first);
+  }
+
+  // The two halves of load, for callers that have other work to do while the values arrive.
+  template <int N>
+  __device__ void load_raw(Real (&values)[N], int first) const {
+    if (sizeof(Real) == 8 && is_double_) {
+      load_as<Real>(values, first);
+    } else {
+      load_as<float>(values, first);
+    }
+  }
+
+  template <int N>
+  __device__ void normalise(Real (&values)[N], int first) const {
+    if (!is_normalised_) return;
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = first + i < width_ ? normalised(values[i]) : 0;
+  }
+
+  __device__ Real operator[](int feature) const {
+    return normalised(sizeof(Real) == 8 && is_double_
+                          ? reinterpret_cast<const Real*>(data_)[feature]
+                          : reinterpret_cast<const float*>(data_)[feature]);
+  }
+
+  // Asks for as much of the row as a team reads first.
+  __device__ void prefetch_start() const {
+    for (int feature = 0; feature < min(width_, 128); feature += 16)
+      prefetch_line(data_ + feature * (is_double_ ? 8 : 4));
+  }
+
+ private:
+  __device__ Real normalised(Real value) const { return fma(value - mean_, factor_, rest_); }
+
+  template <class Stored, int N>
+  __device__ void load_as(Real (&values)[N], int first) const {
+    constexpr int kSize = Vector<Stored>::kSize;
+    const Stored* from = reinterpret_cast<const Stored*>(data_) + first;
+    if (reinterpret_cast<uintptr_t>(data_) % 16 == 0 && first + N <= width_) {
+#pragma unroll
+      for (int i = 0; i < N; i += kSize) {
+        const auto vector = *reinterpret_cast<const Vector<Stored>*>(from + i);
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) values[i + j] = vector.at[j];
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = first + i < width_ ? from[i] : 0;
+    }
+  }
+
+  const char* data_;
+  int width_;
+  bool is_double_, is_normalised_;
+  Real mean_, factor_, rest_;  // rest_ makes up for the rounding of mean_
+};
+
+}  // namespace gpuknn

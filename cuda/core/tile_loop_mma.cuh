@@ -1,0 +1,102 @@
+// The tile loop for every card, on mma.sync. All eight warps copy, multiply and consume.
+//
+// Shared memory: the consumers' scratch, then three stages, each of stage_steps steps of the
+// queries followed by as many of the rows.
+#pragma once
+
+#include "core/ptx.cuh"
+#include "core/tile.cuh"
+
+namespace gpuknn::mma {
+
+constexpr int kStages = 3;
+constexpr int kThreads = kConsumerWarps * kWarp;
+
+__host__ __device__ inline int stage_bytes(const TilePlan& plan) {
+  return plan.stage_steps * (kQueryStepBytes + step_bytes(plan.row_tile));
+}
+
+__device__ inline void copy_block(char* to, const char* from, int bytes) {
+  for (int at = threadIdx.x * 16; at < bytes; at += kThreads * 16) copy_async(to + at, from + at);
+}
+
+// This thread's share in bringing some steps of a tile of rows into a stage.
+template <int Rows>
+__device__ void fetch_rows(const Product& product, const Item&, int tile, int step, int steps,
+                           char* to) {
+  copy_block(to, product.rows + (int64_t{tile} * product.steps + step) * step_bytes(Rows),
+             steps * step_bytes(Rows));
+}
+
+template <int Rows>
+__device__ __forceinline__ void multiply_step(Scores& scores, const char* queries, int height,
+                                              const char* rows) {
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  uint32_t a[4], b[4];
+  load_matrices(a, queries + (lane / 16 * height + warp * 16 + lane % 16) * 16);
+  rows += (lane / 8 % 2 * Rows + lane / 16 * 8 + lane % 8) * 16;
+#pragma unroll
+  for (int row = 0; row < Rows; row += 16) {
+    load_matrices(b, rows + row * 16);
+    mma_16x8x16(scores.registers + row / 2, a, b[0], b[1]);
+    mma_16x8x16(scores.registers + row / 2 + 4, a, b[2], b[3]);
+  }
+}
+
+template <class Consumer, class Source>
+__global__ __launch_bounds__(kThreads, 1) void tile_loop(Source source, TilePlan plan,
+                                                         typename Consumer::Arguments arguments) {
+  const int warp = threadIdx.x / kWarp;
+  Consumer consumer(arguments,
+                    reinterpret_cast<typename Consumer::Scratch*>(dynamic_shared())[warp]);
+  char* const ring = dynamic_shared() + kScratchBytes<Consumer>;
+  constexpr int kRowStepBytes = step_bytes(Consumer::kRows);
+  const int rows_offset = plan.stage_steps * kQueryStepBytes;
+
+  for_each_item(source, plan, [&](const auto& item) {
+    int next_tile = item.first_tile, next_step = 0;
+    const auto prefetch = [&](int stage) {
+      if (next_tile < item.last_tile) {
+        const int steps = min(plan.stage_steps, source.steps - next_step);
+        char* const to = ring + stage * stage_bytes(plan);
+        copy_block(to, item.queries(source, next_step), steps * step_bytes(item.height));
+        fetch_rows<Consumer::kRows>(source, item, next_tile, next_step, steps, to + rows_offset);
+        next_step += steps;
+        if (next_step == source.steps) next_step = 0, ++next_tile;
+      }
+      commit_copies();
+    };
+
+    __syncthreads();  // the previous item has left the ring
+    for (int stage = 0; stage < kStages - 1; ++stage) prefetch(stage);
+    const bool busy = item.has_queries(warp);
+    if (busy) consumer.begin(item.query_of(warp));
+    int stage = 0;
+    for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
+      Scores scores{};
+      for (int step = 0; step < source.steps; step += plan.stage_steps) {
+        wait_copies<kStages - 2>();
+        __syncthreads();  // this stage has arrived, and the one before it is free
+        prefetch((stage + kStages - 1) % kStages);
+        const char* const from = ring + stage * stage_bytes(plan);
+#pragma unroll 1
+        for (int i = 0; busy && i < min(plan.stage_steps, source.steps - step); ++i) {
+          multiply_step<Consumer::kRows>(scores, from + i * step_bytes(item.height), item.height,
+                                         from + rows_offset + i * kRowStepBytes);
+        }
+        stage = (stage + 1) % kStages;
+      }
+      if (busy) consumer.consume(scores, tile);
+    }
+    if (busy) consumer.end();
+  });
+}
+
+template <class Consumer, class Source>
+void run(Source source, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
+  const size_t shared = kScratchBytes<Consumer> + kStages * stage_bytes(plan);
+  launch<tile_loop<Consumer, Source>>({plan.blocks, kThreads, shared}, stream, source, plan,
+                                      arguments);
+}
+
+}  // namespace gpuknn::mma

@@ -1,0 +1,268 @@
+// The tile loop for Hopper, on the copy engine and wgmma.
+//
+// A feeder fills a ring of stages. Two warpgroups, with 64 queries each, multiply from it and
+// take turns, so that one consumes its scores while the other keeps the tensor cores busy. In a
+// cluster of two, each block fetches half of every stage of rows for both.
+//
+// Shared memory: barriers, the consumers' scratch, query_slots whole query tiles, the stages, then
+// the feeder's own. With no slots the queries follow the rows in each stage.
+#pragma once
+
+#include "core/ptx_sm90.cuh"
+#include "core/tile.cuh"
+
+namespace gpuknn::sm90 {
+
+constexpr int kWarpgroup = 4 * kWarp;
+
+constexpr int kMaxStages = 14;
+constexpr int kMaxStageSteps = 4;
+constexpr int kBarrierBytes = 16 * (kMaxStages + 2);
+
+__host__ __device__ inline int stage_bytes(const TilePlan& plan) {
+  return plan.stage_steps * (step_bytes(plan.row_tile) + (plan.query_slots ? 0 : kQueryStepBytes));
+}
+
+// A place in a ring of buffers, each with a barrier for "full" and one for "empty".
+struct Ring {
+  uint32_t barriers, buffers;
+  int size, bytes;
+  int slot = 0, parity = 0;
+
+  __device__ uint32_t buffer() const { return buffers + slot * bytes; }
+  __device__ uint32_t full() const { return barriers + slot * 16; }
+  __device__ uint32_t empty() const { return full() + 8; }
+
+  __device__ void advance() {
+    if (++slot == size) slot = 0, parity ^= 1;
+  }
+
+  __device__ void init(int writers, int readers) const {
+    for (int i = 0; i < size; ++i) {
+      barrier_init(barriers + i * 16, writers);
+      barrier_init(barriers + i * 16 + 8, readers);
+    }
+  }
+
+  // For the producer: waits until the buffer is free, and announces what will arrive in it.
+  __device__ void claim(int arriving) const {
+    barrier_wait(empty(), parity ^ 1);
+    barrier_expect(full(), arriving);
+  }
+};
+
+__device__ inline void fill_slot(const Product& product, const Item& item, const Ring& slots) {
+  const char* const queries = item.queries(product, 0);
+  if (!product.is_streamed) {
+    slots.claim(slots.bytes);
+    return bulk_copy(slots.buffer(), queries, slots.bytes, slots.full());
+  }
+  // A slot keeps the zeros of the first tile that it gets.
+  constexpr int kHalfStep = kQueryStepBytes / 2;
+  const bool skips = product.is_hollow && item.first_query >= slots.size * gridDim.x * kQueryTile;
+  const int last = slots.bytes - kHalfStep, head = skips ? last - kHalfStep : last;
+  slots.claim(head + kHalfStep);
+  bulk_copy_once(slots.buffer(), queries, head, slots.full());
+  bulk_copy(slots.buffer() + last, queries + last, kHalfStep, slots.full());
+}
+
+__device__ inline void produce(const Product& product, const TilePlan& plan, Ring stages,
+                               Ring slots) {
+  for_each_item(product, plan, [&](Item item) {
+    if (plan.query_slots) {
+      fill_slot(product, item, slots);
+      slots.advance();
+    }
+    const char* rows =
+        product.rows + int64_t{item.first_tile} * product.steps * step_bytes(plan.row_tile);
+    for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
+      for (int step = 0; step < product.steps; step += plan.stage_steps) {
+        const int steps = min(plan.stage_steps, product.steps - step);
+        const int row_bytes = steps * step_bytes(plan.row_tile);
+        const int query_bytes = plan.query_slots ? 0 : steps * kQueryStepBytes;
+        stages.claim(row_bytes + query_bytes);
+        if (plan.cluster == 1) {
+          bulk_copy(stages.buffer(), rows, row_bytes, stages.full());
+        } else {
+          const int offset = blockIdx.x % 2 * row_bytes / 2;
+          bulk_copy_to_pair(stages.buffer() + offset, rows + offset, row_bytes / 2, stages.full());
+        }
+        if (query_bytes) {
+          bulk_copy(stages.buffer() + plan.stage_steps * step_bytes(plan.row_tile),
+                    item.queries(product, step), query_bytes, stages.full());
+        }
+        rows += row_bytes;
+        stages.advance();
+      }
+    }
+  });
+}
+
+// The warpgroups after the consumers', and how they fill the stages from a source.
+template <class Source>
+struct Feeder;
+
+// One thread drives the copy engine.
+template <>
+struct Feeder<Product> {
+  static constexpr int kWarpgroups = 1, kConsumerRegisters = 232;
+  static constexpr int kWriters = 1;  // the arrivals that make a stage full
+
+  static int shared_bytes(const Product&) { return 0; }
+  __device__ static void init(const Product&, char*) {}
+
+  __device__ static void run(const Product& product, const TilePlan& plan, Ring stages, Ring slots,
+                             char*, int) {
+    shrink_registers<40>();
+    if (threadIdx.x == kConsumerWarps * kWarp) produce(product, plan, stages, slots);
+  }
+};
+
+template <class Source>
+constexpr int kThreads = (2 + Feeder<Source>::kWarpgroups) * kWarpgroup;
+
+// Starts a stage's products as one group. In a loop of unknown length, ptxas would make a group of
+// each, and the wait for the stage before would become a wait for this one.
+//
+// ptxas refuses an instruction that needs more registers than a thread starts with, so a block of
+// more than three warpgroups takes a tile in halves.
+template <int Rows, int Threads, int Steps>
+__device__ __forceinline__ void issue_steps(Scores& scores, uint32_t a, int height, uint32_t b,
+                                            int steps, int accumulate) {
+  if constexpr (Steps > 1) {
+    if (steps < Steps)
+      return issue_steps<Rows, Threads, Steps - 1>(scores, a, height, b, steps, accumulate);
+  }
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < Steps; ++i) {
+    const uint32_t queries = a + i * (step_bytes(1) / 16) * height,
+                   rows = b + i * step_bytes(Rows) / 16;
+    if constexpr (Rows == kRowTile && Threads > 3 * kWarpgroup) {
+      wgmma_64x128x16<0>(scores.registers, queries, rows, i > 0 || accumulate);
+      wgmma_64x128x16<64>(scores.registers, queries, rows + 128, i > 0 || accumulate);
+    } else if constexpr (Rows == kRowTile) {
+      wgmma_64x256x16(scores.registers, queries, rows, i > 0 || accumulate);
+    } else {
+      wgmma_64x64x16(scores.registers, queries, rows, i > 0 || accumulate);
+    }
+  }
+  wgmma_commit();
+}
+
+// Computes one warpgroup's scores for the next tile of rows in the ring. `rows` describes the first
+// stage, and `queries` this warpgroup's resident queries or their place in that stage.
+//
+// Only two warps share a scheduler, so every scalar instruction here shows in the run time.
+template <int Rows, int Threads>
+__device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, const TilePlan& plan,
+                                              Ring& stages, uint32_t queries, int height,
+                                              uint32_t rows, int group) {
+  const int lane = threadIdx.x % kWarp;
+  uint32_t in_use = 0;
+  int step = 0, until_turn = plan.lead;
+  pin<Rows / 2>(scores.registers);
+  do {
+    const uint32_t stage = stages.slot * (stages.bytes / 16);
+    const uint32_t a = queries + (plan.query_slots ? step * (kQueryStepBytes / 16) : stage);
+    barrier_wait(stages.full(), stages.parity);
+    if (step == 0 && plan.lead) wait_turn(1 + group);
+    issue_steps<Rows, Threads, kMaxStageSteps>(scores, a, height, rows + stage,
+                                               min(plan.stage_steps, all_steps - step), step);
+    if (--until_turn == 0) give_turn(2 - group);
+    wgmma_wait<1>();  // the stage before this one has been read
+    if (step > 0 && lane < plan.cluster) barrier_arrive_at(in_use, lane);
+    in_use = stages.empty();
+    stages.advance();
+    step += plan.stage_steps;
+  } while (step < all_steps);
+  wgmma_wait<0>();
+  pin<Rows / 2>(scores.registers);
+  if (lane < plan.cluster) barrier_arrive_at(in_use, lane);
+}
+
+// Lets an item's stages go by, for a warpgroup that has none of its queries.
+__device__ inline void sit_out(const Item& item, int all_steps, const TilePlan& plan,
+                               Ring& stages) {
+  for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
+    for (int step = 0; step < all_steps; step += plan.stage_steps) {
+      barrier_wait(stages.full(), stages.parity);
+      __syncwarp();
+      if (threadIdx.x % kWarp == 0) barrier_arrive(stages.empty());
+      stages.advance();
+    }
+  }
+}
+
+template <class Consumer, class Source>
+__global__ __launch_bounds__(kThreads<Source>,
+                             1) void tile_loop(Source source, TilePlan plan,
+                                               typename Consumer::Arguments arguments) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  const uint32_t base = shared_address(dynamic_shared());
+  Ring slots{base, base + kBarrierBytes + kScratchBytes<Consumer>, plan.query_slots,
+             source.steps * kQueryStepBytes};
+  Ring stages{base + 2 * 16, slots.buffers + slots.size * slots.bytes, plan.stages,
+              stage_bytes(plan)};
+  char* const feeders_own = dynamic_shared() + (stages.buffers + stages.size * stages.bytes - base);
+  if (threadIdx.x == 0) {
+    slots.init(1, kConsumerWarps);
+    stages.init(Feeder<Source>::kWriters, kConsumerWarps * plan.cluster);
+    Feeder<Source>::init(source, feeders_own);
+    publish_barriers();
+  }
+  __syncthreads();
+  cluster_sync();
+  follow_earlier_kernel();
+
+  // The shuffle tells the compiler that the whole warp agrees, which keeps descriptors uniform.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  if (warp >= kConsumerWarps) {
+    Feeder<Source>::run(source, plan, stages, slots, feeders_own, warp - kConsumerWarps);
+    __syncwarp();
+  } else {
+    grow_registers<Feeder<Source>::kConsumerRegisters>();
+    auto* scratch = reinterpret_cast<typename Consumer::Scratch*>(dynamic_shared() + kBarrierBytes);
+    Consumer consumer(arguments, scratch[warp]);
+    const int group = warp / 4;
+    const uint32_t rows = describe(stages.buffers, Consumer::kRows * 16);
+    const uint32_t first_queries =
+        plan.query_slots ? slots.buffers
+                         : stages.buffers + plan.stage_steps * step_bytes(Consumer::kRows);
+    if (group == 1 && plan.lead) give_turn(1);
+    Scores scores{};
+    for_each_item(source, plan, [&](const Item& item) {
+      if (!item.has_queries(4 * group)) return sit_out(item, source.steps, plan, stages);
+      // A warp past the end of a short tile multiplies whatever lies there, and ignores the result.
+      const bool busy = item.has_queries(warp);
+      const uint32_t queries = describe(first_queries + group * 64 * 16, item.height * 16);
+      if (busy) consumer.begin(item.query_of(warp));
+      if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
+      for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
+        multiply_tile<Consumer::kRows, kThreads<Source>>(scores, source.steps, plan, stages,
+                                                         queries + slots.slot * (slots.bytes / 16),
+                                                         item.height, rows, group);
+        if (plan.query_slots && tile == item.last_tile - 1) {
+          if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
+          slots.advance();
+        }
+        if (busy) consumer.consume(scores, tile);
+      }
+      if (busy) consumer.end();
+    });
+    if (group == 0 && plan.lead) wait_turn(1);  // takes the turn that the other group gave last
+  }
+  cluster_sync();  // no block leaves while its partner can still signal it
+#endif
+}
+
+template <class Consumer, class Source>
+void run(Source source, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
+  const size_t shared = kBarrierBytes + kScratchBytes<Consumer> + plan.stages * stage_bytes(plan) +
+                        plan.query_slots * source.steps * kQueryStepBytes +
+                        Feeder<Source>::shared_bytes(source);
+  launch<tile_loop<Consumer, Source>>(early({plan.blocks, kThreads<Source>, shared, plan.cluster}),
+                                      stream, source, plan, arguments);
+}
+
+}  // namespace gpuknn::sm90

@@ -1,0 +1,237 @@
+// Float distance matrices in the expanded form, |x|^2 + |y|^2 - 2 x.y, on the tile loop.
+//
+// The consumer finishes each product and stores it from its registers, 16 bytes a lane. Where the
+// form cancels too far it leaves a mark (marks.cuh), and repair_distances recomputes those
+// entries by direct subtraction: one by one if they are few, and otherwise a region at a time.
+#include <optional>
+
+#include "core/distance.cuh"
+#include "core/event.cuh"
+#include "core/tile_loop.cuh"
+#include "distances/api.h"
+#include "distances/marks.cuh"
+#include "distances/split.cuh"
+
+namespace gpuknn {
+namespace {
+
+// The expanded form is off by up to about 5e-7 of the two squared norms. Above the first share of
+// them, a squared distance is therefore within 1e-5. Cosine only needs its zeros.
+constexpr float kMinShare = 1.f / 12, kMinCosineShare = 0x1p-16f;
+
+struct Storing {
+  Operand queries, rows;
+  Output out;
+  Marks marks;
+  Status* status;
+  int self;               // see Pairwise
+  float twice;            // the factor of the product
+  float share, floor;     // an entry under share * norms + floor is marked
+  float lowest, highest;  // the metric's range
+  bool root;
+};
+
+template <int Rows>
+class StoreDistances {
+ public:
+  static constexpr int kRows = Rows;
+  using Arguments = Storing;
+  struct Scratch {};
+
+  __device__ StoreDistances(const Arguments& arguments, Scratch&) : job_(arguments) {}
+  __device__ void end() {}
+
+  __device__ void begin(int query) {
+    query_ = query;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      square_[half] = job_.queries.squares[query + 8 * half];
+      unit_[half] = job_.queries.units[query + 8 * half] * job_.twice;
+    }
+  }
+
+  __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
+    const int first = row_tile * Rows + threadIdx.x % 4 * 4;
+    const int columns = job_.rows.source.count - first;
+    float* const line = static_cast<float*>(job_.out.data) + query_ * job_.out.stride + first;
+    const bool whole = (row_tile + 1) * int64_t{Rows} <= job_.rows.source.count &&
+                       job_.out.stride % 4 == 0 && reinterpret_cast<uintptr_t>(line) % 16 == 0;
+    const int64_t own = int64_t{job_.self} + query_ - first;
+    const int own_column = own >= -8 && own < Rows ? static_cast<int>(own) : -Rows;
+
+    // Behind the stores, a load takes long. So the next tile's norms are asked for now.
+    if (const int next = (row_tile + 1) * Rows + threadIdx.x % (Rows / 32) * 32;
+        next < job_.rows.padded) {
+      prefetch_near((threadIdx.x % kWarp < kWarp / 2 ? job_.rows.squares : job_.rows.units) + next);
+    }
+
+    bool all_sound = true;
+#pragma unroll
+    for (int i = 0; i < Rows / 4; i += 4) {
+      const auto four = [&](const float* values) {
+        const float4 loaded = __ldg(reinterpret_cast<const float4*>(values + first + 4 * i));
+        return Vector<float>{{loaded.x, loaded.y, loaded.z, loaded.w}};
+      };
+      const Vector<float> squares = four(job_.rows.squares), units = four(job_.rows.units);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int half = j / 4;
+        float& score = scores.at(half, i + j % 4);
+        const float norms = square_[half] + squares.at[j % 4];
+        const float value = fmaf(score * unit_[half], units.at[j % 4], norms);
+        const bool sound =
+            value >= fmaf(job_.share, norms, job_.floor) && own_column != 4 * i + j % 4 - 8 * half;
+        const float clamped = fminf(fmaxf(value, job_.lowest), job_.highest);
+        score = !sound      ? std::numeric_limits<float>::quiet_NaN()
+                : job_.root ? approximate_sqrt(clamped)
+                            : clamped;
+        all_sound &= sound;
+      }
+    }
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (query_ + 8 * half >= job_.queries.source.count) continue;
+      float* const to = line + 8 * half * job_.out.stride;
+      const auto at = [&](int i) { return scores.at(half, i); };
+      if (whole) {
+#pragma unroll
+        for (int i = 0; i < Rows / 4; i += 4) {
+          __stcs(reinterpret_cast<float4*>(to + 4 * i),
+                 make_float4(at(i), at(i + 1), at(i + 2), at(i + 3)));
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < Rows / 4; ++i) {
+          if (i / 4 * 16 + i % 4 < columns) to[i / 4 * 16 + i % 4] = at(i);
+        }
+      }
+    }
+
+    uint64_t marked = 0;  // 16 bits for every 64 columns
+    if (!__all_sync(kAllLanes, all_sound)) {
+#pragma unroll
+      for (int part = 0; part < Rows / Marks::kRows; ++part) {
+        int count = 0;
+#pragma unroll
+        for (int i = 32 * part; i < 32 * (part + 1); ++i)
+          count += scores.registers[i] != scores.registers[i];
+        marked |= static_cast<uint64_t>(team_sum(count)) << 16 * part;
+      }
+    }
+    const int lane = threadIdx.x % kWarp, counts = Rows / Marks::kRows;
+    const int64_t place =
+        int64_t{query_ / Marks::kQueries} * job_.marks.per_line + counts * row_tile;
+    if (lane < counts) job_.marks.counts[place + lane] = static_cast<uint16_t>(marked >> 16 * lane);
+    if (lane == 0 && marked != 0 && job_.status && !reported_)
+      job_.status->has_unanswered = reported_ = true;
+  }
+
+ private:
+  const Arguments& job_;
+  int query_;
+  float square_[2], unit_[2];
+  bool reported_ = false;
+};
+
+// A block for each region that has only a few marks: gathers them, and gives each a team of lanes.
+__global__ __launch_bounds__(Marks::kRegionRows) void repair_sparse_kernel(Pairwise job,
+                                                                           Marks marks) {
+  __shared__ int2 pairs[Marks::kMaxSparse];
+  __shared__ int count;
+  const int row_regions = ceil_div(job.rows.count, Marks::kRegionRows);
+  const int first_query = blockIdx.x / row_regions * Marks::kRegionQueries;
+  const int first_row = blockIdx.x % row_regions * Marks::kRegionRows;
+  const int expected = marks.in_region(first_query, first_row);
+  if (expected == 0 || expected > Marks::kMaxSparse) return;
+  float* const out = static_cast<float*>(job.out.data);
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+  const int row = first_row + threadIdx.x;
+  const int last_query = min(first_query + Marks::kRegionQueries, job.queries.count);
+#pragma unroll 8
+  for (int query = first_query; query < last_query; ++query) {
+    const float value = row < job.rows.count ? out[query * job.out.stride + row] : 0;
+    if (value != value) pairs[atomicAdd(&count, 1)] = make_int2(query, row);
+  }
+  __syncthreads();
+  for_each_in_teams(count, job.rows.width, [&](int i, int lanes, bool writes) {
+    const Row<float> a(job.queries, row_number(job.queries, pairs[i].x));
+    const Row<float> b(job.rows, row_number(job.rows, pairs[i].y));
+    const float distance = team_distance(job.metric, a, b, lanes);
+    if (writes) out[pairs[i].x * job.out.stride + pairs[i].y] = distance;
+  });
+}
+
+struct Workspace {
+  Operand queries, rows;
+  float* centre;
+  Marks marks;
+  size_t bytes;
+
+  Workspace(void* base, const Pairwise& job, const ProductPlan& plan) {
+    Carver carver(base);
+    const size_t row_bytes = size_t{2} * kStep * product_steps(job.rows.width, plan.split);
+    const auto operand = [&](Matrix source, int tile, int multiple) {
+      const int padded = round_up(source.count, multiple);
+      return Operand{source,
+                     tile,
+                     padded,
+                     carver.take<char>(padded * row_bytes),
+                     carver.take<float>(padded),
+                     carver.take<float>(padded)};
+    };
+    queries = operand(job.queries, kQueryTile, kQueryTile * plan.tiles.cluster);
+    rows = operand(job.rows, plan.tiles.row_tile, kRowTile);
+    centre = carver.take<float>(job.rows.width);
+    marks.per_line = rows.padded / Marks::kRows;
+    marks.counts =
+        carver.take<uint16_t>(size_t{1} * queries.padded / Marks::kQueries * marks.per_line);
+    bytes = carver.bytes();
+  }
+};
+
+}  // namespace
+
+size_t product_distances_bytes(int width, ProductPlan plan) {
+  const Pairwise largest{{nullptr, width, false, 0, plan.batch},
+                         {nullptr, width, false, 0, plan.chunk}};
+  return Workspace(nullptr, largest, plan).bytes;
+}
+
+void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* status,
+                       Stream stream) {
+  const Workspace work(workspace, job, plan);
+  const bool dot = job.metric == Metric::inner_product, cosine = job.metric == Metric::cosine;
+  if (!dot) choose_centre(job.all_rows, work.centre, stream);
+  const Matrix centre{dot ? nullptr : work.centre, job.rows.width, false, 0, 1};
+  pack_operands(work.queries, work.rows, centre, job.metric, plan.split, status, stream);
+  std::optional<Event> packed;
+  if (status) packed.emplace(stream);
+
+  constexpr float kEndless = kInfinity<float>;
+  const Product product =
+      packed_product(work.queries.packed, job.queries.count, work.rows.packed, work.rows.padded,
+                     product_steps(job.rows.width, plan.split), plan.tiles);
+  Storing arguments{work.queries, work.rows, job.out, work.marks};
+  arguments.status = plan.reports ? status : nullptr;
+  arguments.self = dot ? kNoSelf : job.self;
+  arguments.twice = dot || cosine ? -1 : -2;
+  arguments.share = cosine ? kMinCosineShare : kMinShare;
+  arguments.floor = plan.repair && !dot ? 0 : -kEndless;
+  arguments.lowest = dot ? -kEndless : 0;
+  arguments.highest = cosine ? 2 : kEndless;
+  arguments.root = job.metric == Metric::euclidean;
+  run_either_tile_loop<StoreDistances>(product, plan.tiles, arguments, stream);
+  if (packed) packed->wait();
+}
+
+void repair_distances(Pairwise job, ProductPlan plan, void* workspace, Stream stream) {
+  const Marks marks = Workspace(workspace, job, plan).marks;
+  const int64_t regions = int64_t{ceil_div(job.queries.count, Marks::kRegionQueries)} *
+                          ceil_div(job.rows.count, Marks::kRegionRows);
+  launch<repair_sparse_kernel>({regions, Marks::kRegionRows}, stream, job, marks);
+  repair_crowded(job.queries, job.rows, job.metric, job.out, marks, stream);
+}
+
+}  // namespace gpuknn

@@ -1,0 +1,43 @@
+// The native interface of filters and other subsets of rows, under the rules of core/api.h.
+#pragma once
+
+#include "core/api.h"
+
+namespace gpuknn {
+
+// Row i is chosen if mask[numbers[i]] and among[i] are true. Those two may be null.
+struct Choice {
+  Strided mask;  // one column of bools
+  const int64_t* numbers;
+  const bool* among;
+  int count;
+};
+
+// Marks and lists the rows, waits, and returns how many. The list needs room for count + 1.
+int choose_rows(Choice choice, bool* chosen, int* list, Stream stream);
+
+// The rows of the tile loop's operand. Tile t has those at the positions from tile_starts[t] or,
+// if that is null, from 256 t. A negative id is padding.
+struct TiledRows {
+  const int* ids;
+  int n_positions;
+  const int* tile_starts;
+  int n_tiles;
+};
+
+// Writes 32 bytes for each tile: see TileMask in core/tile.cuh.
+void mask_tiles(TiledRows rows, const bool* chosen, void* mask, Stream stream);
+
+// The points whose distance from `middle` is at most `ratio` times that of `reference`.
+struct Ball {
+  Matrix middle, reference;  // one row each
+  Metric metric;
+  double ratio;
+};
+
+// These list row numbers, wait, and return how many. The list needs room for
+// one more than the view has.
+int list_marked(Matrix queries, Answers answers, int64_t mark, int* list, Stream stream);
+int list_within(Matrix rows, Ball ball, int* list, Stream stream);
+
+}  // namespace gpuknn

@@ -1,0 +1,98 @@
+// Chores on the lines of a graph. A warp takes a line.
+#include "core/basics.cuh"
+#include "graph/api.h"
+
+namespace gpuknn {
+namespace {
+
+constexpr int kThreads = 256;
+
+Grid warp_grid(int lines) { return {ceil_div(lines, kThreads / kWarp), kThreads}; }
+
+__global__ void put_kernel(Edges to, const int* rows, Edges values) {
+  const int64_t line = global_thread() / kWarp;
+  if (line >= values.count) return;
+  for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp) {
+    to.data[int64_t{rows[line]} * to.degree + i] = values.data[line * to.degree + i];
+  }
+}
+
+__global__ void keep_kernel(Edges to, const int* rows, const int64_t* found, int count) {
+  const int64_t line = global_thread() / kWarp;
+  if (line >= count) return;
+  const int64_t row = rows[line];
+  found += line * (to.degree + 1);
+  int dropped = to.degree;
+  for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp) {
+    if (found[i] == row) dropped = i;
+  }
+  dropped = team_min(dropped);
+  for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp) {
+    to.data[row * to.degree + i] = static_cast<int>(found[i + (i >= dropped)]);
+  }
+}
+
+__global__ void splice_kernel(Edges to, const int* members, Edges lines, int n_kept) {
+  const int64_t member = global_thread() / kWarp;
+  if (member >= lines.count) return;
+  const int lane = threadIdx.x % kWarp;
+  int* const line = to.data + int64_t{members[member]} * to.degree;
+  for (int i = lane, size = n_kept; i - lane < lines.degree; i += kWarp) {
+    const int row = members[lines.data[member * lines.degree + min(i, lines.degree - 1)]];
+    bool is_new = i < lines.degree;
+    for (int j = 0; j < n_kept; ++j) is_new &= line[j] != row;
+    const unsigned taken = __ballot_sync(kAllLanes, is_new);
+    const int place = size + __popc(taken & ((1u << lane) - 1));
+    if (is_new && place < to.degree) line[place] = row;
+    size += __popc(taken);
+  }
+}
+
+__global__ void mark_kernel(const int* rows, int count, int* reached) {
+  if (global_thread() < count) reached[rows[global_thread()]] = 1;
+}
+
+// One level of a breadth-first search: follows the edges of queue[first] to queue[end - 1].
+__global__ void spread_kernel(Edges edges, int* queue, int first, int end, int* reached) {
+  const int64_t at = first + global_thread() / kWarp;
+  if (at >= end) return;
+  const int* const line = edges.data + int64_t{queue[at]} * edges.degree;
+  for (int i = threadIdx.x % kWarp; i < round_up(edges.degree, kWarp); i += kWarp) {
+    const int row = line[min(i, edges.degree - 1)];
+    const bool is_new = !reached[row] && !atomicExch(reached + row, 1);
+    const int place = take_number(queue + edges.count, is_new);
+    if (is_new) queue[place] = row;
+  }
+}
+
+}  // namespace
+
+void put_lines(Edges to, const int* rows, Edges values, Stream stream) {
+  launch<put_kernel>(warp_grid(values.count), stream, to, rows, values);
+}
+
+void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, Stream stream) {
+  launch<keep_kernel>(warp_grid(count), stream, to, rows, found, count);
+}
+
+void splice_lines(Edges to, const int* members, Edges lines, int n_kept, Stream stream) {
+  launch<splice_kernel>(warp_grid(lines.count), stream, to, members, lines, n_kept);
+}
+
+int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream stream) {
+  const auto cuda_stream = static_cast<cudaStream_t>(stream);
+  int end = n_entries;
+  fill_bytes(reached, 0, sizeof(int) * edges.count, stream);
+  check(
+      cudaMemcpyAsync(queue + edges.count, &end, sizeof end, cudaMemcpyHostToDevice, cuda_stream));
+  launch<mark_kernel>({ceil_div(end, kThreads), kThreads}, stream, queue, end, reached);
+  wait_for(stream);
+  for (int first = 0; first < end && end < edges.count;) {
+    launch<spread_kernel>(warp_grid(end - first), stream, edges, queue, first, end, reached);
+    first = end;
+    end = read_count(queue + edges.count, stream);
+  }
+  return end;
+}
+
+}  // namespace gpuknn

@@ -1,0 +1,100 @@
+// The native interface of k-means and the nearest centre, under the rules of core/api.h.
+#pragma once
+
+#include "core/api.h"
+
+namespace gpuknn {
+
+// ---- The nearest centre -------------------------------------------------------------------------
+
+// Points and centres have one type. The metric is euclidean, sqeuclidean or cosine.
+struct Nearest {
+  Matrix points, centres;
+  Metric metric;
+  int64_t* out;    // for each row of the points' array: its centre, or kUnanswered
+  Status* status;  // may be null
+};
+
+// nearest_direct.cu, for Euclidean rows of up to 64 bytes. `distances` may be null.
+void nearest_direct(Nearest job, void* distances, Stream stream);
+// The distance to the centre in `out`. One that is not finite raises has_unanswered.
+void nearest_distances(Nearest job, void* distances, Stream stream);
+
+// nearest_grouped.cu. Points and centres are each `groups` equal runs, and a point sees
+// only its own run's centres: up to 256, of up to 16 floats. It leaves none unanswered.
+void nearest_grouped(Nearest job, int groups, Stream stream);
+// Turns the centres' numbers within their runs into their numbers among all.
+void number_through_groups(Nearest job, int groups, Stream stream);
+
+// nearest_tensor.cu, for up to 65,536 centres. `trusting` takes the lowest score unproven.
+size_t nearest_tensor_bytes(int points, int centres, int width);
+void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePlan plan,
+                    bool trusting, void* workspace, Stream stream);
+
+// ---- k-means ------------------------------------------------------------------------------------
+
+// columns.cu. Each feature times its shrink, a power of two, is within 1. `moments` gets
+// the variances, and then the means.
+size_t describe_columns_bytes(Matrix rows);
+void describe_columns(Matrix rows, double* moments, double* shrinks, void* workspace,
+                      Stream stream);
+
+struct Clusters {
+  Matrix points;
+  int count;
+  const double* weights;  // may be null
+  double weight_shrink;
+  const double* shrinks;
+  const int64_t* nearest;
+  int* labels;  // the cluster that each point is counted in
+  void* table;
+  int block_points;  // how many one block of update_sums takes
+  int all_points;    // that share the table, if `points` is only a part of them
+};
+
+// cluster_sums.cu
+size_t cluster_table_bytes(Matrix points, int clusters);
+void clear_sums(Clusters job, Stream stream);
+void update_sums(Clusters job, Stream stream);
+// Reports the points that changed cluster, the squared shift, the empty clusters, and whether
+// update_sums had to leave unanswered points out.
+void move_centres(Clusters job, bool unit, const void* from, void* to, Status* status,
+                  Stream stream);
+// A line for each cluster: its sums from `first_feature` on, then its weight.
+// It raises has_unanswered if an update has left points out.
+void read_sums(Clusters job, int first_feature, double* out, Status* status, Stream stream);
+
+// A point costs its weight times its distance, or its squared distance.
+struct Costs {
+  void* distances;
+  bool is_double, squared;
+  int count;
+  const double* weights;  // may be null
+};
+
+struct Seeding {
+  Matrix points;
+  Metric metric;
+  Costs costs;
+  int* candidates;
+};
+
+// seeding.cu. `fractions` and `slots` are on the host.
+int cost_sums_count(int points);
+void sum_costs(Costs costs, double* sums, Stream stream);
+// Line t of `out` gets the lower of `closest` and line t of `trials`, and line t of `sums` what
+// sum_costs gives for that.
+void try_costs(Costs closest, const void* trials, int count, Output out, double* sums,
+               Stream stream);
+void draw_candidates(Seeding job, const double* fractions, int count, double* sums, double* drawn,
+                     Stream stream);
+// For up to 256 candidates.
+size_t mark_candidates_bytes(Matrix points);
+void mark_candidates(Seeding job, int count, Frame frame, const void* packed_points, TilePlan plan,
+                     void* marks, Stream stream);
+// Reports the slot that it chose, and returns once it has. `marks` may be null.
+size_t choose_candidate_bytes(int points, int trials);
+void choose_candidate(Seeding job, const int* slots, int count, void* marks, void* workspace,
+                      Status* status, Stream stream);
+
+}  // namespace gpuknn

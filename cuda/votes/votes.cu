@@ -1,0 +1,202 @@
+// Predictions from the labels or the targets of each query's neighbours.
+//
+// A warp counts a query's votes one class at a time, so it needs no memory for the classes. Every
+// sum is in double and in the neighbours' order, so classes at the same distances tie exactly.
+#include <climits>
+
+#include "core/matrix.cuh"
+#include "votes/api.h"
+
+namespace gpuknn {
+namespace {
+
+constexpr int kThreads = 256;
+
+Grid grid_of(int64_t threads) { return {ceil_div(threads, kThreads), kThreads}; }
+
+// One query's voters.
+class Ballot {
+ public:
+  __device__ Ballot(const Voters& voters, int64_t query)
+      : voters_(voters), first_(query * voters.k) {
+    for (int i = 0; voters.weighting == Weighting::distance && i < voters.k; ++i)
+      has_match_ |= is_match(i);
+  }
+
+  __device__ int64_t row(int i) const { return voters_.indices[first_ + i]; }
+
+  __device__ double weight(int i) const {
+    if (voters_.weighting == Weighting::uniform) return 1;
+    if (voters_.weighting == Weighting::given) return value(i);
+    return has_match_ ? is_match(i) : 1 / value(i);
+  }
+
+  // A warp calls body(label, its weight) for the labels that have voters, ascending.
+  template <class Body>
+  __device__ void for_each_label(const int* labels, Body body) const {
+    for (int label = -1;;) {
+      int next = INT_MAX;
+      for (int i = threadIdx.x % kWarp; i < voters_.k; i += kWarp) {
+        if (const int mine = labels[row(i)]; mine > label) next = min(next, mine);
+      }
+      label = team_min(next);
+      if (label == INT_MAX) return;
+      body(label, weight_of([&](int i) { return labels[row(i)] == label; }));
+    }
+  }
+
+  // A warp sums the weights of the voters i for which counts(i).
+  template <class Counts>
+  __device__ double weight_of(Counts counts) const {
+    double sum = 0;
+    for (int first = 0; first < voters_.k; first += kWarp) {
+      const int i = first + threadIdx.x % kWarp;
+      const bool counted = i < voters_.k && counts(i);
+      const double mine = counted ? weight(i) : 0;
+      for (unsigned left = __ballot_sync(kAllLanes, counted); left != 0; left &= left - 1)
+        sum += __shfl_sync(kAllLanes, mine, __ffs(left) - 1);
+    }
+    return sum;
+  }
+
+ private:
+  __device__ double value(int i) const {
+    return voters_.is_double ? static_cast<const double*>(voters_.values)[first_ + i]
+                             : static_cast<const float*>(voters_.values)[first_ + i];
+  }
+
+  // Whether 1 / value is infinite.
+  __device__ bool is_match(int i) const { return fabs(value(i)) <= 0x1p-1024; }
+
+  const Voters& voters_;
+  int64_t first_;
+  bool has_match_ = false;
+};
+
+__global__ __launch_bounds__(kThreads) void vote_kernel(const __grid_constant__ Voters voters,
+                                                        const int* labels, Items classes,
+                                                        Output out) {
+  const int64_t query = global_thread() / kWarp;
+  if (query >= voters.count) return;
+  int64_t winner = 0, absent = 0;
+  double most = -kInfinity<double>;
+  Ballot(voters, query).for_each_label(labels, [&](int label, double weight) {
+    if (weight > most) most = weight, winner = label;
+    absent += label == absent;
+  });
+  // A class with no voters weighs 0, which only counts if no weight is positive.
+  if (absent < classes.count && (most < 0 || (most == 0 && absent < winner))) winner = absent;
+  if (threadIdx.x % kWarp == 0) copy_item(classes, winner, out.data, query * out.stride);
+}
+
+__global__ __launch_bounds__(kThreads) void shares_kernel(const __grid_constant__ Voters voters,
+                                                          const int* labels, int n_classes,
+                                                          double* out) {
+  const int64_t query = global_thread() / kWarp;
+  if (query >= voters.count) return;
+  const Ballot ballot(voters, query);
+  const double total = ballot.weight_of([](int) { return true; });
+  ballot.for_each_label(labels, [&](int label, double weight) {
+    if (threadIdx.x % kWarp == 0) out[query * n_classes + label] = weight / (total ? total : 1);
+  });
+}
+
+// A thread for each output of each query.
+template <class Real>
+__global__ __launch_bounds__(kThreads) void average_kernel(const __grid_constant__ Voters voters,
+                                                           const Real* targets, int width,
+                                                           Real* out) {
+  if (global_thread() / width >= voters.count) return;
+  const Ballot ballot(voters, global_thread() / width);
+  targets += global_thread() % width;
+  double sum = 0, total = 0;
+  for (int i = 0; i < voters.k; ++i) {
+    const double weight = ballot.weight(i);
+    sum += __dmul_rn(weight, targets[ballot.row(i) * width]), total += weight;
+  }
+  out[global_thread()] = static_cast<Real>(sum / total);
+}
+
+__global__ void weights_kernel(Matrix weights, Status* status) {
+  if (global_thread() >= weights.count) return;
+  const Row<double> row(weights, global_thread());
+  int zeros = 0;
+  while (zeros < weights.width && row[zeros] == 0) ++zeros;
+  if (zeros == weights.width) status->has_unanswered = true;
+}
+
+struct DistinctWork {
+  int bits;
+  int* table;  // the first row to come with each pattern, or -1
+  int* leaders;
+  int* counter;
+  size_t bytes;
+
+  DistinctWork(void* base, int count) : bits(1) {
+    while (int64_t{1} << bits < int64_t{2} * count) ++bits;
+    Carver carver(base);
+    table = carver.take<int>(size_t{1} << bits);
+    leaders = carver.take<int>(count);
+    counter = carver.take<int>(1);
+    bytes = carver.bytes();
+  }
+};
+
+__global__ void lead_kernel(Strided column, DistinctWork work, uint64_t* values, int64_t* places) {
+  if (global_thread() >= column.rows) return;
+  const int row = static_cast<int>(global_thread());
+  const uint64_t mine = load_bits(column, row, 0), last = (uint64_t{1} << work.bits) - 1;
+  int leader;
+  for (uint64_t slot = mine * 0x9E3779B97F4A7C15 >> (64 - work.bits);; slot = (slot + 1) & last) {
+    leader = __ldcg(work.table + slot);
+    if (leader < 0) leader = atomicCAS(work.table + slot, -1, row);
+    if (leader < 0 || load_bits(column, leader, 0) == mine) break;
+  }
+  work.leaders[row] = leader;
+  if (leader < 0) values[places[row] = atomicAdd(work.counter, 1)] = mine;
+}
+
+__global__ void follow_kernel(const int* leaders, int count, int64_t* places) {
+  if (global_thread() < count && leaders[global_thread()] >= 0)
+    places[global_thread()] = places[leaders[global_thread()]];
+}
+
+}  // namespace
+
+void vote(Voters voters, const int* labels, Items classes, Output out, Stream stream) {
+  launch<vote_kernel>(grid_of(int64_t{voters.count} * kWarp), stream, voters, labels, classes, out);
+}
+
+void share_votes(Voters voters, const int* labels, int n_classes, double* out, Stream stream) {
+  fill_bytes(out, 0, sizeof(double) * voters.count * n_classes, stream);
+  launch<shares_kernel>(grid_of(int64_t{voters.count} * kWarp), stream, voters, labels, n_classes,
+                        out);
+}
+
+void average(Voters voters, Matrix targets, void* out, Stream stream) {
+  with_real(targets.is_double, [&](auto real) {
+    using Real = decltype(real);
+    launch<average_kernel<Real>>(grid_of(int64_t{voters.count} * targets.width), stream, voters,
+                                 static_cast<const Real*>(targets.data), targets.width,
+                                 static_cast<Real*>(out));
+  });
+}
+
+void check_weights(Matrix weights, Status* status, Stream stream) {
+  launch<weights_kernel>(grid_of(weights.count), stream, weights, status);
+}
+
+size_t list_distinct_bytes(int count) { return DistinctWork(nullptr, count).bytes; }
+
+int list_distinct(Strided column, uint64_t* values, int64_t* places, void* workspace,
+                  Stream stream) {
+  const int count = static_cast<int>(column.rows);
+  const DistinctWork work(workspace, count);
+  fill_bytes(work.table, 0xff, sizeof(int) << work.bits, stream);
+  fill_bytes(work.counter, 0, sizeof(int), stream);
+  launch<lead_kernel>(grid_of(count), stream, column, work, values, places);
+  launch<follow_kernel>(grid_of(count), stream, work.leaders, count, places);
+  return read_count(work.counter, stream);
+}
+
+}  // namespace gpuknn

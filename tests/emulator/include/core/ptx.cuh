@@ -1,0 +1,43 @@
+// Stands in for cuda/core/ptx.cuh. Addresses are dereferenced here, where the sanitizers see
+// them.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace gpuknn {
+
+inline uint32_t warp_or(uint32_t bits, emulator::Site site = {}) {
+  return emulator::warp_or(~0u, bits, site);
+}
+
+inline void prefetch_line(const void*) {}
+inline void prefetch_near(const void*) {}
+
+inline float approximate_sqrt(float value) {
+  return std::isnormal(value) || std::isinf(value) ? sqrtf(value) : 0;
+}
+
+inline void load_matrices(uint32_t (&to)[4], const void* row, emulator::Site site = {}) {
+  const auto& halves = *static_cast<const emulator::Bytes16*>(row);
+  emulator::load_matrices(to, halves.low, halves.high, site);
+}
+
+inline void mma_16x8x16(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+                        emulator::Site site = {}) {
+  emulator::mma(c, a, b0, b1, site);
+}
+
+// The destination holds garbage from now until the wait that covers the copy.
+inline void copy_async(void* to, const void* from) {
+  auto* destination = static_cast<emulator::Bytes16*>(to);
+  *destination = emulator::copy_async(destination, *static_cast<const emulator::Bytes16*>(from));
+}
+
+using emulator::commit_copies;
+
+template <int Pending>
+void wait_copies() {
+  emulator::wait_copies(Pending);
+}
+
+}  // namespace gpuknn
