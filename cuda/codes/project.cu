@@ -7,11 +7,11 @@ namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr float kFarthest = 0x1p40f;
+constexpr float kMaxCoordinate = 0x1p40f;
 
 template <class Real>
 __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix rows, int lanes,
-                                                           float farthest, float* points,
+                                                           float max_coordinate, float* points,
                                                            QueryScale* scales, Status* status) {
   follow_earlier_kernel();
   const int64_t index = global_thread() / lanes;
@@ -28,7 +28,7 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
     for (int i = lane; i < rows.width; i += lanes) {
       largest = fmax(largest, fabs(row[i])), shift -= row[i] * space.mean[i];
     }
-    scale = ldexp(1.0, -ilogb(fmin(team_max(largest, lanes), kLargest<Real>)));
+    scale = ldexp(1.0, -ilogb(fmin(team_max(largest, lanes), kMaxFinite<Real>)));
     shift = team_sum(shift, lanes);
     double own = 0, mean = 0, product = 0;
     for (int i = lane; i < rows.width; i += lanes) {
@@ -48,11 +48,11 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
     float point = 0;
     if (feature >= 0) {
       const Real value = row[feature];
-      nan |= value != value, infinity |= fabs(value) > kLargest<Real>;
+      nan |= value != value, infinity |= fabs(value) > kMaxFinite<Real>;
       point = static_cast<float>(fma(double{value}, factor, centred ? -space.mean[feature] : 0) *
                                  scale);
     }
-    points[index * space.columns + column] = fminf(fmaxf(point, -farthest), farthest);
+    points[index * space.columns + column] = fminf(fmaxf(point, -max_coordinate), max_coordinate);
   }
   if (nan) status->has_nan = true;
   if (infinity) status->has_infinity = true;
@@ -63,15 +63,15 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
 void project(Space space, Matrix rows, float* points, float* scratch, QueryScale* scales,
              Status* status, Stream stream) {
   Space first = space;
-  float farthest = kFarthest;
+  float max_coordinate = kMaxCoordinate;
   if (space.rotation) {
     first.columns = space.width, first.features = nullptr;
-    farthest /= 2 * sqrtf(space.width);  // it can gather a row's whole length in one column
+    max_coordinate /= 2 * sqrtf(space.width);  // it can gather a row's whole length in one column
   }
   const int lanes = lanes_for(ceil_div(first.columns, 4));
   const Grid grid{ceil_div(int64_t{rows.count} * lanes, kThreads), kThreads};
   with_real(rows.is_double, [&](auto real) {
-    launch<project_kernel<decltype(real)>>(grid, stream, first, rows, lanes, farthest,
+    launch<project_kernel<decltype(real)>>(grid, stream, first, rows, lanes, max_coordinate,
                                            space.rotation ? scratch : points, scales, status);
   });
   if (!space.rotation) return;

@@ -1,4 +1,4 @@
-// Element-wise and row-wise chores, which keep CuPy's run-time compiler off every path.
+// Element-wise and row-wise utility kernels, which keep CuPy's run-time compiler off every path.
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -22,7 +22,7 @@ __global__ void check_finite_kernel(const Real* values, int64_t count, Status* s
 #pragma unroll 8
   for (int64_t i = global_thread(); i < count; i += grid_threads()) {
     nan |= values[i] != values[i];
-    infinity |= fabs(values[i]) > kLargest<Real>;
+    infinity |= fabs(values[i]) > kMaxFinite<Real>;
   }
   // One write a warp, since they cross the bus.
   nan = __any_sync(kAllLanes, nan), infinity = __any_sync(kAllLanes, infinity);

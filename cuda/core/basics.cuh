@@ -16,7 +16,7 @@ constexpr unsigned kAllLanes = ~0u;
 template <class Real>
 constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 template <class Real>
-constexpr Real kLargest = std::numeric_limits<Real>::max();
+constexpr Real kMaxFinite = std::numeric_limits<Real>::max();
 
 template <class Int>
 __host__ __device__ constexpr Int ceil_div(Int a, int b) {
@@ -63,7 +63,7 @@ __device__ T team_max(T value, int lanes = kWarp) {
 
 // The sum over this lane and those below it.
 template <class Int>
-__device__ Int running_sum(Int value) {
+__device__ Int warp_inclusive_sum(Int value) {
   for (int step = 1; step < kWarp; step *= 2) {
     const Int below = __shfl_up_sync(kAllLanes, value, step);
     if (threadIdx.x % kWarp >= step) value += below;
@@ -72,7 +72,7 @@ __device__ Int running_sum(Int value) {
 }
 
 // Gives each lane that has `wanted` its own number from the counter, with one atomic a warp.
-__device__ inline int take_number(int* counter, bool wanted) {
+__device__ inline int claim_slot(int* counter, bool wanted) {
   const int lane = threadIdx.x % kWarp;
   const unsigned wanting = __ballot_sync(kAllLanes, wanted);
   const int first = lane == 0 && wanting ? atomicAdd(counter, __popc(wanting)) : 0;
@@ -95,10 +95,10 @@ void with_real(bool is_double, Body body) {
   is_double ? body(double{}) : body(float{});
 }
 
-// Cuts arrays out of the caller's memory. With a null base it only measures them.
-class Carver {
+// A bump allocator: cuts arrays out of the caller's memory. With a null base it only measures them.
+class Arena {
  public:
-  explicit Carver(void* base) : base_(reinterpret_cast<uintptr_t>(base)) {}
+  explicit Arena(void* base) : base_(reinterpret_cast<uintptr_t>(base)) {}
 
   template <class T>
   T* take(size_t count) {

@@ -35,7 +35,7 @@ struct QueryBound {
   template <class Real>
   __device__ double highest_cost(Metric metric, Real distance) const {
     const double reach =
-        double{fmax(distance, -kLargest<Real>)} + 2.0 * std::numeric_limits<Real>::denorm_min();
+        double{fmax(distance, -kMaxFinite<Real>)} + 2.0 * std::numeric_limits<Real>::denorm_min();
     const double part = metric == Metric::euclidean ? (reach * root_gain) * (reach * root_gain)
                                                     : reach * root_gain * root_gain;
     return gain * (part + fabs(part) * relative) + offset + slack;

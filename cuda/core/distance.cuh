@@ -40,7 +40,7 @@ __device__ bool is_tiny(Real value) {
 // Whether the sum over- or underflowed. `may_differ` is false if a sum of 0 means equal rows.
 template <class Real>
 __device__ bool left_range(Metric metric, Real sum, bool may_differ) {
-  if (!(fabs(sum) <= kLargest<Real>)) return true;
+  if (!(fabs(sum) <= kMaxFinite<Real>)) return true;
   const bool euclidean = metric == Metric::euclidean || metric == Metric::sqeuclidean;
   return euclidean && sum < kSmallSum<Real> && (sum > 0 || may_differ);
 }

@@ -30,8 +30,8 @@ __global__ void centre_kernel(Matrix rows, Real* centre) {
     rank += other < value || (other == value && i < lane);
   }
   const bool kept = rank >= 4 && rank < kWarp - 4;
-  const Real low = team_min(kept ? value : kLargest<Real>);
-  const Real high = team_max(kept ? value : -kLargest<Real>);
+  const Real low = team_min(kept ? value : kMaxFinite<Real>);
+  const Real high = team_max(kept ? value : -kMaxFinite<Real>);
   const Real mean = team_sum(kept ? value * (Real{1} / 24) : 0);
   if (lane == 0) centre[feature] = fmin(fmax(mean, low), high);  // exact for a constant feature
 }
@@ -52,7 +52,7 @@ __global__ __launch_bounds__(4 * kSample) void scale_kernel(Matrix rows, const R
     for (int j = 0; j < 8; ++j) reach = fmax(reach, fabs(values[j] - middles[j]));
   }
   reach = team_max(reach, 4);
-  if (threadIdx.x % 4 == 0) extents[i] = {fmin(reach, kLargest<Real>), i};
+  if (threadIdx.x % 4 == 0) extents[i] = {fmin(reach, kMaxFinite<Real>), i};
   __syncthreads();
   block_sort(extents, kSample, kSample);
   if (threadIdx.x != 0) return;

@@ -14,8 +14,8 @@ struct Grid {
   bool starts_early = false;
 };
 
-// The blocks are placed while the kernel before them still runs, which saves a chain of short
-// kernels its gaps. See follow_earlier_kernel in launch.cuh.
+// Programmatic dependent launch: the blocks are placed while the kernel before them still runs,
+// which saves a chain of short kernels its gaps. See follow_earlier_kernel in launch.cuh.
 inline Grid early(Grid grid) {
   grid.starts_early = true;
   return grid;

@@ -119,7 +119,7 @@ class Row {
   // Asks for as much of the row as a team reads first.
   __device__ void prefetch_start() const {
     for (int feature = 0; feature < min(width_, 128); feature += 16)
-      prefetch_line(data_ + feature * (is_double_ ? 8 : 4));
+      prefetch_l2(data_ + feature * (is_double_ ? 8 : 4));
   }
 
  private:

@@ -47,14 +47,14 @@ struct Unequal : Sum {
   }
 };
 
-struct LargestGap {
+struct MaxGap {
   template <class Real>
   __device__ static Real join(Real a, Real b) {
     return fmax(a, b);
   }
   template <class Real>
-  __device__ static Real add(Real most, Real a, Real b) {
-    return fmax(most, fabs(a - b));
+  __device__ static Real add(Real max_gap, Real a, Real b) {
+    return fmax(max_gap, fabs(a - b));
   }
 };
 

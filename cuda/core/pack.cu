@@ -9,10 +9,10 @@ namespace {
 
 constexpr int kThreads = 128;
 
-constexpr double kLargestBias = 0x1p29;
-constexpr double kSmallestGain = 0x1p-17;  // keeps gain * kLowUnit a normal fp16 number
+constexpr double kMaxBias = 0x1p29;
+constexpr double kMinGain = 0x1p-17;  // keeps gain * kLowUnit a normal fp16 number
 // Tensor cores may align a subnormal as if it were this large.
-constexpr double kSmallestNormal = 0x1p-14;
+constexpr double kMinNormal = 0x1p-14;
 
 struct Packing {
   Matrix source;
@@ -73,7 +73,7 @@ __device__ Rounded store_rounded(const Packing& job, const Row<Real>& row, bool 
   // Centring rounded too, and so did the step from double to float.
   error = sqrt(team_sum(error, job.lanes)) * (1 + 0x1p-19) + norm * 0x1p-22 + 0x1p-50;
   __syncwarp();  // the bound columns overwrite zeros that another lane stored
-  return {square, norm + error + kSmallestNormal, error};
+  return {square, norm + error + kMinNormal, error};
 }
 
 __device__ void store_bound_columns(const Packing& job, int64_t index, int tile,
@@ -87,18 +87,19 @@ template <class Real>
 __global__ __launch_bounds__(kThreads) void pack_rows_kernel(Packing job, int tile) {
   follow_earlier_kernel();
   const int64_t index = global_thread() / job.lanes;
-  const bool real = index < job.source.count;
-  const Row<Real> row(job.source, row_number(job.source, real ? index : 0));
+  const bool valid = index < job.source.count;
+  const Row<Real> row(job.source, row_number(job.source, valid ? index : 0));
   const double scale = *job.scale;
-  const Rounded y = store_rounded<Real>(job, row, true, real ? scale : 0, index, tile);
+  const Rounded y = store_rounded<Real>(job, row, true, valid ? scale : 0, index, tile);
   if (threadIdx.x % job.lanes != 0) return;
 
   const __half zero = __float2half_rn(0), infinity = __float2half_rn(kInfinity<float>);
   const __half unit = __float2half_rn(kHighUnit);
   // A row with no direction is at distance 1, as if it were a unit vector along an axis of its own.
   const double half_square = (y.square + (row.has_no_direction() ? scale * scale : 0)) / 2;
-  if (!real) return store_bound_columns(job, index, tile, {zero, infinity, zero, zero, zero, zero});
-  if (!(half_square <= kLargestBias)) {  // too far out for fp16: its bounds are infinite
+  if (!valid)
+    return store_bound_columns(job, index, tile, {zero, infinity, zero, zero, zero, zero});
+  if (!(half_square <= kMaxBias)) {  // too far out for fp16: its bounds are infinite
     return store_bound_columns(job, index, tile, {unit, zero, zero, infinity, zero, zero});
   }
   const double bias = job.metric == Metric::inner_product ? 0 : half_square;
@@ -116,7 +117,7 @@ __global__ __launch_bounds__(kThreads) void pack_rows_kernel(Packing job, int ti
 template <class Real>
 __device__ double fitting_factor(Real largest, int width) {
   constexpr int kLimit = std::numeric_limits<Real>::max_exponent - 2;
-  if (!(largest <= kLargest<Real>)) return 0;
+  if (!(largest <= kMaxFinite<Real>)) return 0;
   const int exponent = largest > 0 ? 13 - ilogb(largest) - (ilogb(double(width)) + 2) / 2 : kLimit;
   return ldexp(1.0, max(-kLimit, min(exponent, kLimit)));
 }
@@ -125,13 +126,13 @@ template <class Real>
 __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, float caution,
                                                                 QueryBound* bounds) {
   const int index = global_thread() / job.lanes;
-  const bool real = index < job.source.count;
-  const Row<Real> query(job.source, row_number(job.source, real ? index : 0));
+  const bool valid = index < job.source.count;
+  const Row<Real> query(job.source, row_number(job.source, valid ? index : 0));
   const bool centred = job.metric != Metric::inner_product;
   const double scale = *job.scale;
 
   // Most queries fit in the rows' own scale. If one in the warp does not, it gets its own.
-  const bool usable = real && !query.has_no_direction();
+  const bool usable = valid && !query.has_no_direction();
   double factor = centred && usable ? scale : 0;
   Rounded z{};
   for (bool fitted = !centred;; fitted = true) {
@@ -143,7 +144,7 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, flo
       });
       const double own = fitting_factor(team_max(largest, job.lanes), query.width());
       if (!centred) factor = usable ? own : 0;
-      if (!(z.norm <= 0x1p15)) factor = own < scale && own >= scale * kSmallestGain ? own : 0;
+      if (!(z.norm <= 0x1p15)) factor = own < scale && own >= scale * kMinGain ? own : 0;
     }
     z = store_rounded<Real>(job, query, centred, -factor, index, kQueryTile);
     if (fitted || __all_sync(kAllLanes, z.norm <= 0x1p15)) break;
@@ -170,7 +171,7 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, flo
     bound.offset = team_sum(dot, job.lanes);
     bound.slack = 2 * relative * team_sum(magnitude, job.lanes) + underflow * scale;
   }
-  if (threadIdx.x % job.lanes != 0 || !real) return;
+  if (threadIdx.x % job.lanes != 0 || !valid) return;
 
   if (bounds) bounds[index] = bound;
   const double lift = bounds ? 0 : z.norm * z.norm / gain * (0.51 / kHighUnit);

@@ -19,13 +19,13 @@ __device__ inline uint32_t warp_or(uint32_t bits) {
 #endif
 }
 
-// Asks for a line of global memory to be brought into the L2 cache.
-__device__ inline void prefetch_line(const void* address) {
+// Asks for a cache line of global memory to be brought into the L2 cache.
+__device__ inline void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Likewise, into this multiprocessor's L1 cache.
-__device__ inline void prefetch_near(const void* address) {
+__device__ inline void prefetch_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 

@@ -8,10 +8,10 @@ namespace gpuknn {
 // A block writes the start of a query's answer.
 template <class Real>
 __device__ void write_answer(const Entry<Real>* entries, int count, Answers answers, int query) {
-  const int64_t line = int64_t{query} * answers.k;
+  const int64_t start = int64_t{query} * answers.k;
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    static_cast<Real*>(answers.distances)[line + i] = entries[i].value;
-    answers.indices[line + i] = entries[i].row;
+    static_cast<Real*>(answers.distances)[start + i] = entries[i].value;
+    answers.indices[start + i] = entries[i].row;
   }
 }
 
@@ -24,12 +24,12 @@ __device__ inline void leave_unanswered(Answers answers, int query, Status* stat
 
 // The k smallest of the entries that a block offers. Those that beat the bound collect in a buffer;
 // when it is full it is sorted and cut to k, which tightens the bound. All threads call every
-// method. A kernel has one Best at a time.
+// method. A kernel has one BlockTopK at a time.
 template <class Real>
-class Best {
+class BlockTopK {
  public:
   // `spilled` holds the buffers of all blocks, if the plan keeps them out of shared memory.
-  __device__ Best(int k, SelectPlan plan, void* spilled)
+  __device__ BlockTopK(int k, SelectPlan plan, void* spilled)
       : entries_(plan.in_shared
                      ? reinterpret_cast<Entry<Real>*>(dynamic_shared())
                      : static_cast<Entry<Real>*>(spilled) + int64_t{blockIdx.x} * plan.capacity),
@@ -74,7 +74,8 @@ class Best {
     }
   }
 
-  // The same for an empty Best, when all that pass are likely to fit: with no barriers in between.
+  // The same for an empty BlockTopK, when all that pass are likely to fit: with no barriers in
+  // between.
   template <class EntryAt>
   __device__ void offer_few(int count, EntryAt entry_at) {
     constexpr int kLoads = 4;
@@ -101,8 +102,8 @@ class Best {
     }
   }
 
-  // Tightens the bound of an empty Best to a value that k of value_at(0) to value_at(count - 1)
-  // reach: the k-th lowest of their minima in `folds` folds. That takes one short sort.
+  // Tightens the bound of an empty BlockTopK to a value that k of value_at(0) to value_at(count -
+  // 1) reach: the k-th lowest of their minima in `folds` folds. That takes one short sort.
   template <class ValueAt>
   __device__ void bound_by_folds(int folds, int count, ValueAt value_at) {
     int lanes = 1;
@@ -152,7 +153,7 @@ class Best {
   Entry<Real> bound_ = Entry<Real>::last();
 };
 
-// The launch of a kernel in which each block keeps a Best<Real>.
+// The launch of a kernel in which each block keeps a BlockTopK<Real>.
 template <class Real>
 Grid select_grid(int blocks, SelectPlan plan) {
   return {blocks, plan.threads, plan.in_shared ? plan.capacity * sizeof(Entry<Real>) : 0};

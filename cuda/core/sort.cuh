@@ -44,7 +44,7 @@ __device__ Entry<Real> exchange(Entry<Real> mine, Entry<Real> offered, int mask,
 
 // The first of the warp's entries, for every lane.
 template <class Real>
-__device__ Entry<Real> warp_first(Entry<Real> mine) {
+__device__ Entry<Real> warp_argmin(Entry<Real> mine) {
   for (int mask = kWarp / 2; mask > 0; mask /= 2) mine = exchange(mine, mine, mask, true);
   return mine;
 }

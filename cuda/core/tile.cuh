@@ -1,20 +1,20 @@
 // What the two tile loops share: the layout of their operands, the order of their work, and the
-// contract with their consumers.
+// contract with their epilogues.
 //
 // A block multiplies a tile of 128 queries by a tile of 256 rows, 16 columns (a step) at a time.
 // A tile is stored as [column / 8][row][column % 8] in fp16. Any run of steps is then one
 // contiguous copy, and lands as the 8 x 8 core matrices that wgmma and ldmatrix read.
 //
-// Each of eight warps ends up with the scores of 16 queries against all 256 rows, in the same
-// registers under both loops, and hands them to its own consumer:
+// Each of eight consumer warps ends up with the scores of 16 queries against all 256 rows, in the
+// same registers under both loops, and hands them to its own epilogue:
 //
-//   struct Consumer {
+//   struct Epilogue {
 //     static constexpr int kRows;            // the plan's row_tile: with 64, it has 16 scores
 //     struct Arguments;                      // passed from the host
 //     struct Scratch;                        // this warp's shared memory
-//     Consumer(const Arguments&, Scratch&);
+//     Epilogue(const Arguments&, Scratch&);
 //     void begin(int query);                 // this lane now has queries `query` and `query + 8`
-//     void consume(Scores&, int row_tile);
+//     void process_tile(Scores&, int row_tile);
 //     void end();                            // no more tiles follow for these queries in this item
 //   };
 //
@@ -93,8 +93,8 @@ struct Product {
   int query_tiles;  // a multiple of the plan's cluster
   int row_tiles;
   // Hints for a product whose items span all the rows, so that reading its queries can bound it.
-  bool is_streamed = false;  // the queries are too many for the L2 cache
-  bool is_hollow = false;    // if so, whether the first half of their last step is all zeros
+  bool is_streamed = false;         // the queries are too many for the L2 cache
+  bool has_zero_half_step = false;  // if so, whether the first half of their last step is all zeros
 };
 
 // The product of packed queries and rows, by their counts.
@@ -142,8 +142,8 @@ __device__ __forceinline__ void for_each_item(const Product& product, const Tile
   }
 }
 
-template <class Consumer>
+template <class Epilogue>
 constexpr int kScratchBytes =
-    round_up(kConsumerWarps * static_cast<int>(sizeof(typename Consumer::Scratch)), 128);
+    round_up(kConsumerWarps * static_cast<int>(sizeof(typename Epilogue::Scratch)), 128);
 
 }  // namespace gpuknn

@@ -1,6 +1,6 @@
-// The tile loop for every card, on mma.sync. All eight warps copy, multiply and consume.
+// The tile loop for every card, on mma.sync. All eight warps copy, multiply and run the epilogue.
 //
-// Shared memory: the consumers' scratch, then three stages, each of stage_steps steps of the
+// Shared memory: the epilogues' scratch, then three stages, each of stage_steps steps of the
 // queries followed by as many of the rows.
 #pragma once
 
@@ -43,14 +43,14 @@ __device__ __forceinline__ void multiply_step(Scores& scores, const char* querie
   }
 }
 
-template <class Consumer, class Source>
+template <class Epilogue, class Source>
 __global__ __launch_bounds__(kThreads, 1) void tile_loop(Source source, TilePlan plan,
-                                                         typename Consumer::Arguments arguments) {
+                                                         typename Epilogue::Arguments arguments) {
   const int warp = threadIdx.x / kWarp;
-  Consumer consumer(arguments,
-                    reinterpret_cast<typename Consumer::Scratch*>(dynamic_shared())[warp]);
-  char* const ring = dynamic_shared() + kScratchBytes<Consumer>;
-  constexpr int kRowStepBytes = step_bytes(Consumer::kRows);
+  Epilogue epilogue(arguments,
+                    reinterpret_cast<typename Epilogue::Scratch*>(dynamic_shared())[warp]);
+  char* const ring = dynamic_shared() + kScratchBytes<Epilogue>;
+  constexpr int kRowStepBytes = step_bytes(Epilogue::kRows);
   const int rows_offset = plan.stage_steps * kQueryStepBytes;
 
   for_each_item(source, plan, [&](const auto& item) {
@@ -60,7 +60,7 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Source source, TilePlan
         const int steps = min(plan.stage_steps, source.steps - next_step);
         char* const to = ring + stage * stage_bytes(plan);
         copy_block(to, item.queries(source, next_step), steps * step_bytes(item.height));
-        fetch_rows<Consumer::kRows>(source, item, next_tile, next_step, steps, to + rows_offset);
+        fetch_rows<Epilogue::kRows>(source, item, next_tile, next_step, steps, to + rows_offset);
         next_step += steps;
         if (next_step == source.steps) next_step = 0, ++next_tile;
       }
@@ -70,7 +70,7 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Source source, TilePlan
     __syncthreads();  // the previous item has left the ring
     for (int stage = 0; stage < kStages - 1; ++stage) prefetch(stage);
     const bool busy = item.has_queries(warp);
-    if (busy) consumer.begin(item.query_of(warp));
+    if (busy) epilogue.begin(item.query_of(warp));
     int stage = 0;
     for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
       Scores scores{};
@@ -81,21 +81,21 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Source source, TilePlan
         const char* const from = ring + stage * stage_bytes(plan);
 #pragma unroll 1
         for (int i = 0; busy && i < min(plan.stage_steps, source.steps - step); ++i) {
-          multiply_step<Consumer::kRows>(scores, from + i * step_bytes(item.height), item.height,
+          multiply_step<Epilogue::kRows>(scores, from + i * step_bytes(item.height), item.height,
                                          from + rows_offset + i * kRowStepBytes);
         }
         stage = (stage + 1) % kStages;
       }
-      if (busy) consumer.consume(scores, tile);
+      if (busy) epilogue.process_tile(scores, tile);
     }
-    if (busy) consumer.end();
+    if (busy) epilogue.end();
   });
 }
 
-template <class Consumer, class Source>
-void run(Source source, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
-  const size_t shared = kScratchBytes<Consumer> + kStages * stage_bytes(plan);
-  launch<tile_loop<Consumer, Source>>({plan.blocks, kThreads, shared}, stream, source, plan,
+template <class Epilogue, class Source>
+void run(Source source, TilePlan plan, typename Epilogue::Arguments arguments, Stream stream) {
+  const size_t shared = kScratchBytes<Epilogue> + kStages * stage_bytes(plan);
+  launch<tile_loop<Epilogue, Source>>({plan.blocks, kThreads, shared}, stream, source, plan,
                                       arguments);
 }
 

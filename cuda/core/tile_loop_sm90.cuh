@@ -1,11 +1,11 @@
 // The tile loop for Hopper, on the copy engine and wgmma.
 //
-// A feeder fills a ring of stages. Two warpgroups, with 64 queries each, multiply from it and
-// take turns, so that one consumes its scores while the other keeps the tensor cores busy. In a
-// cluster of two, each block fetches half of every stage of rows for both.
+// A producer fills a ring of stages. Two consumer warpgroups, with 64 queries each, multiply from
+// it and take turns (ping-pong), so that one runs its epilogue while the other keeps the tensor
+// cores busy. In a cluster of two, each block fetches half of every stage of rows for both.
 //
-// Shared memory: barriers, the consumers' scratch, query_slots whole query tiles, the stages, then
-// the feeder's own. With no slots the queries follow the rows in each stage.
+// Shared memory: barriers, the epilogues' scratch, query_slots whole query tiles, the stages, then
+// the producer's own. With no slots the queries follow the rows in each stage.
 #pragma once
 
 #include "core/ptx_sm90.cuh"
@@ -59,7 +59,8 @@ __device__ inline void fill_slot(const Product& product, const Item& item, const
   }
   // A slot keeps the zeros of the first tile that it gets.
   constexpr int kHalfStep = kQueryStepBytes / 2;
-  const bool skips = product.is_hollow && item.first_query >= slots.size * gridDim.x * kQueryTile;
+  const bool skips =
+      product.has_zero_half_step && item.first_query >= slots.size * gridDim.x * kQueryTile;
   const int last = slots.bytes - kHalfStep, head = skips ? last - kHalfStep : last;
   slots.claim(head + kHalfStep);
   bulk_copy_once(slots.buffer(), queries, head, slots.full());
@@ -100,11 +101,11 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
 
 // The warpgroups after the consumers', and how they fill the stages from a source.
 template <class Source>
-struct Feeder;
+struct Producer;
 
 // One thread drives the copy engine.
 template <>
-struct Feeder<Product> {
+struct Producer<Product> {
   static constexpr int kWarpgroups = 1, kConsumerRegisters = 232;
   static constexpr int kWriters = 1;  // the arrivals that make a stage full
 
@@ -119,7 +120,7 @@ struct Feeder<Product> {
 };
 
 template <class Source>
-constexpr int kThreads = (2 + Feeder<Source>::kWarpgroups) * kWarpgroup;
+constexpr int kThreads = (2 + Producer<Source>::kWarpgroups) * kWarpgroup;
 
 // Starts a stage's products as one group. In a loop of unknown length, ptxas would make a group of
 // each, and the wait for the stage before would become a wait for this one.
@@ -182,8 +183,8 @@ __device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, con
 }
 
 // Lets an item's stages go by, for a warpgroup that has none of its queries.
-__device__ inline void sit_out(const Item& item, int all_steps, const TilePlan& plan,
-                               Ring& stages) {
+__device__ inline void skip_item(const Item& item, int all_steps, const TilePlan& plan,
+                                 Ring& stages) {
   for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
     for (int step = 0; step < all_steps; step += plan.stage_steps) {
       barrier_wait(stages.full(), stages.parity);
@@ -194,21 +195,22 @@ __device__ inline void sit_out(const Item& item, int all_steps, const TilePlan& 
   }
 }
 
-template <class Consumer, class Source>
+template <class Epilogue, class Source>
 __global__ __launch_bounds__(kThreads<Source>,
                              1) void tile_loop(Source source, TilePlan plan,
-                                               typename Consumer::Arguments arguments) {
+                                               typename Epilogue::Arguments arguments) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   const uint32_t base = shared_address(dynamic_shared());
-  Ring slots{base, base + kBarrierBytes + kScratchBytes<Consumer>, plan.query_slots,
+  Ring slots{base, base + kBarrierBytes + kScratchBytes<Epilogue>, plan.query_slots,
              source.steps * kQueryStepBytes};
   Ring stages{base + 2 * 16, slots.buffers + slots.size * slots.bytes, plan.stages,
               stage_bytes(plan)};
-  char* const feeders_own = dynamic_shared() + (stages.buffers + stages.size * stages.bytes - base);
+  char* const producer_memory =
+      dynamic_shared() + (stages.buffers + stages.size * stages.bytes - base);
   if (threadIdx.x == 0) {
     slots.init(1, kConsumerWarps);
-    stages.init(Feeder<Source>::kWriters, kConsumerWarps * plan.cluster);
-    Feeder<Source>::init(source, feeders_own);
+    stages.init(Producer<Source>::kWriters, kConsumerWarps * plan.cluster);
+    Producer<Source>::init(source, producer_memory);
     publish_barriers();
   }
   __syncthreads();
@@ -218,37 +220,37 @@ __global__ __launch_bounds__(kThreads<Source>,
   // The shuffle tells the compiler that the whole warp agrees, which keeps descriptors uniform.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (warp >= kConsumerWarps) {
-    Feeder<Source>::run(source, plan, stages, slots, feeders_own, warp - kConsumerWarps);
+    Producer<Source>::run(source, plan, stages, slots, producer_memory, warp - kConsumerWarps);
     __syncwarp();
   } else {
-    grow_registers<Feeder<Source>::kConsumerRegisters>();
-    auto* scratch = reinterpret_cast<typename Consumer::Scratch*>(dynamic_shared() + kBarrierBytes);
-    Consumer consumer(arguments, scratch[warp]);
+    grow_registers<Producer<Source>::kConsumerRegisters>();
+    auto* scratch = reinterpret_cast<typename Epilogue::Scratch*>(dynamic_shared() + kBarrierBytes);
+    Epilogue epilogue(arguments, scratch[warp]);
     const int group = warp / 4;
-    const uint32_t rows = describe(stages.buffers, Consumer::kRows * 16);
+    const uint32_t rows = describe(stages.buffers, Epilogue::kRows * 16);
     const uint32_t first_queries =
         plan.query_slots ? slots.buffers
-                         : stages.buffers + plan.stage_steps * step_bytes(Consumer::kRows);
+                         : stages.buffers + plan.stage_steps * step_bytes(Epilogue::kRows);
     if (group == 1 && plan.lead) give_turn(1);
     Scores scores{};
     for_each_item(source, plan, [&](const Item& item) {
-      if (!item.has_queries(4 * group)) return sit_out(item, source.steps, plan, stages);
+      if (!item.has_queries(4 * group)) return skip_item(item, source.steps, plan, stages);
       // A warp past the end of a short tile multiplies whatever lies there, and ignores the result.
       const bool busy = item.has_queries(warp);
       const uint32_t queries = describe(first_queries + group * 64 * 16, item.height * 16);
-      if (busy) consumer.begin(item.query_of(warp));
+      if (busy) epilogue.begin(item.query_of(warp));
       if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-        multiply_tile<Consumer::kRows, kThreads<Source>>(scores, source.steps, plan, stages,
+        multiply_tile<Epilogue::kRows, kThreads<Source>>(scores, source.steps, plan, stages,
                                                          queries + slots.slot * (slots.bytes / 16),
                                                          item.height, rows, group);
         if (plan.query_slots && tile == item.last_tile - 1) {
           if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
           slots.advance();
         }
-        if (busy) consumer.consume(scores, tile);
+        if (busy) epilogue.process_tile(scores, tile);
       }
-      if (busy) consumer.end();
+      if (busy) epilogue.end();
     });
     if (group == 0 && plan.lead) wait_turn(1);  // takes the turn that the other group gave last
   }
@@ -256,12 +258,12 @@ __global__ __launch_bounds__(kThreads<Source>,
 #endif
 }
 
-template <class Consumer, class Source>
-void run(Source source, TilePlan plan, typename Consumer::Arguments arguments, Stream stream) {
-  const size_t shared = kBarrierBytes + kScratchBytes<Consumer> + plan.stages * stage_bytes(plan) +
+template <class Epilogue, class Source>
+void run(Source source, TilePlan plan, typename Epilogue::Arguments arguments, Stream stream) {
+  const size_t shared = kBarrierBytes + kScratchBytes<Epilogue> + plan.stages * stage_bytes(plan) +
                         plan.query_slots * source.steps * kQueryStepBytes +
-                        Feeder<Source>::shared_bytes(source);
-  launch<tile_loop<Consumer, Source>>(early({plan.blocks, kThreads<Source>, shared, plan.cluster}),
+                        Producer<Source>::shared_bytes(source);
+  launch<tile_loop<Epilogue, Source>>(early({plan.blocks, kThreads<Source>, shared, plan.cluster}),
                                       stream, source, plan, arguments);
 }
 

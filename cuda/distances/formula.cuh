@@ -15,7 +15,7 @@ __device__ Real operand(Metric metric, Real value) {
   if (metric == Metric::hellinger) return sqrt(value);
   if (metric == Metric::jaccard) return value != 0;
   // RelativeGap cannot take these. NaN sends their pairs to careful_distance.
-  if (metric == Metric::canberra && fabs(value) > kLargest<Real> / 8) {
+  if (metric == Metric::canberra && fabs(value) > kMaxFinite<Real> / 8) {
     return std::numeric_limits<Real>::quiet_NaN();
   }
   return value;
@@ -28,7 +28,7 @@ __device__ __forceinline__ void with_operator(Formula formula, bool denominator,
     case Metric::inner_product:
       return body(NegatedProduct{});
     case Metric::chebyshev:
-      return body(LargestGap{});
+      return body(MaxGap{});
     case Metric::minkowski:
       return body(PoweredGap{{}, formula.p});
     case Metric::canberra:
@@ -63,7 +63,7 @@ __device__ __noinline__ inline double careful_distance(Formula formula, Row<doub
     return 2 * atan2(sqrt(fmax(near, 0.)), sqrt(fmax(far, 0.)));
   }
   double unit = 0, sum = 0, total = 0;
-  for (int i = 0; i < a.width(); ++i) unit = LargestGap::add(unit, a[i] / 2, b[i] / 2);
+  for (int i = 0; i < a.width(); ++i) unit = MaxGap::add(unit, a[i] / 2, b[i] / 2);
   if (unit == 0) return 0;
   for (int i = 0; i < a.width(); ++i) {
     const double x = a[i], y = b[i], gap = fabs(x / 2 - y / 2) / unit;
@@ -90,7 +90,7 @@ __device__ __noinline__ inline double careful_distance(Formula formula, Row<doub
 template <class Real>
 __device__ Real formula_distance(Formula formula, Real sum, Real earlier, const Row<Real>& a,
                                  const Row<Real>& b) {
-  const auto in_range = [](Real x) { return x >= kSmallSum<Real> && x <= kLargest<Real>; };
+  const auto in_range = [](Real x) { return x >= kSmallSum<Real> && x <= kMaxFinite<Real>; };
   switch (formula.metric) {
     case Metric::haversine:
       return -1;
@@ -101,7 +101,7 @@ __device__ Real formula_distance(Formula formula, Real sum, Real earlier, const 
     case Metric::braycurtis:
       return sum == 0 ? 0 : in_range(sum) && in_range(earlier) ? sum / earlier : -1;
     case Metric::canberra:
-      return sum <= kLargest<Real> ? sum : -1;
+      return sum <= kMaxFinite<Real> ? sum : -1;
     case Metric::minkowski: {
       // The error of a float power grows with the logarithm of the gap.
       const double root = PoweredGap::power(sum, 1 / formula.p);

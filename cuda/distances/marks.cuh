@@ -14,12 +14,12 @@ struct Marks {
   static constexpr int kMaxSparse = 192;
 
   uint16_t* counts;
-  int per_line;
+  int stride;
 
   __device__ int in_region(int first_query, int first_row) const {
-    const uint16_t* count = counts + int64_t{first_query / kQueries} * per_line + first_row / kRows;
+    const uint16_t* count = counts + int64_t{first_query / kQueries} * stride + first_row / kRows;
     int sum = 0;
-    for (int i = 0; i < 8; ++i) sum += count[i / 2 * per_line + i % 2];
+    for (int i = 0; i < 8; ++i) sum += count[i / 2 * stride + i % 2];
     return sum;
   }
 };

@@ -1,6 +1,6 @@
 // Float distance matrices in the expanded form, |x|^2 + |y|^2 - 2 x.y, on the tile loop.
 //
-// The consumer finishes each product and stores it from its registers, 16 bytes a lane. Where the
+// The epilogue finishes each product and stores it from its registers, 16 bytes a lane. Where the
 // form cancels too far it leaves a mark (marks.cuh), and repair_distances recomputes those
 // entries by direct subtraction: one by one if they are few, and otherwise a region at a time.
 #include <optional>
@@ -19,7 +19,7 @@ namespace {
 // them, a squared distance is therefore within 1e-5. Cosine only needs its zeros.
 constexpr float kMinShare = 1.f / 12, kMinCosineShare = 0x1p-16f;
 
-struct Storing {
+struct StoreArguments {
   Operand queries, rows;
   Output out;
   Marks marks;
@@ -35,7 +35,7 @@ template <int Rows>
 class StoreDistances {
  public:
   static constexpr int kRows = Rows;
-  using Arguments = Storing;
+  using Arguments = StoreArguments;
   struct Scratch {};
 
   __device__ StoreDistances(const Arguments& arguments, Scratch&) : job_(arguments) {}
@@ -50,19 +50,19 @@ class StoreDistances {
     }
   }
 
-  __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
+  __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
     const int first = row_tile * Rows + threadIdx.x % 4 * 4;
     const int columns = job_.rows.source.count - first;
-    float* const line = static_cast<float*>(job_.out.data) + query_ * job_.out.stride + first;
+    float* const out_row = static_cast<float*>(job_.out.data) + query_ * job_.out.stride + first;
     const bool whole = (row_tile + 1) * int64_t{Rows} <= job_.rows.source.count &&
-                       job_.out.stride % 4 == 0 && reinterpret_cast<uintptr_t>(line) % 16 == 0;
+                       job_.out.stride % 4 == 0 && reinterpret_cast<uintptr_t>(out_row) % 16 == 0;
     const int64_t own = int64_t{job_.self} + query_ - first;
     const int own_column = own >= -8 && own < Rows ? static_cast<int>(own) : -Rows;
 
     // Behind the stores, a load takes long. So the next tile's norms are asked for now.
     if (const int next = (row_tile + 1) * Rows + threadIdx.x % (Rows / 32) * 32;
         next < job_.rows.padded) {
-      prefetch_near((threadIdx.x % kWarp < kWarp / 2 ? job_.rows.squares : job_.rows.units) + next);
+      prefetch_l1((threadIdx.x % kWarp < kWarp / 2 ? job_.rows.squares : job_.rows.units) + next);
     }
 
     bool all_sound = true;
@@ -92,7 +92,7 @@ class StoreDistances {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (query_ + 8 * half >= job_.queries.source.count) continue;
-      float* const to = line + 8 * half * job_.out.stride;
+      float* const to = out_row + 8 * half * job_.out.stride;
       const auto at = [&](int i) { return scores.at(half, i); };
       if (whole) {
 #pragma unroll
@@ -120,8 +120,7 @@ class StoreDistances {
       }
     }
     const int lane = threadIdx.x % kWarp, counts = Rows / Marks::kRows;
-    const int64_t place =
-        int64_t{query_ / Marks::kQueries} * job_.marks.per_line + counts * row_tile;
+    const int64_t place = int64_t{query_ / Marks::kQueries} * job_.marks.stride + counts * row_tile;
     if (lane < counts) job_.marks.counts[place + lane] = static_cast<uint16_t>(marked >> 16 * lane);
     if (lane == 0 && marked != 0 && job_.status && !reported_)
       job_.status->has_unanswered = reported_ = true;
@@ -170,24 +169,24 @@ struct Workspace {
   size_t bytes;
 
   Workspace(void* base, const Pairwise& job, const ProductPlan& plan) {
-    Carver carver(base);
+    Arena arena(base);
     const size_t row_bytes = size_t{2} * kStep * product_steps(job.rows.width, plan.split);
     const auto operand = [&](Matrix source, int tile, int multiple) {
       const int padded = round_up(source.count, multiple);
       return Operand{source,
                      tile,
                      padded,
-                     carver.take<char>(padded * row_bytes),
-                     carver.take<float>(padded),
-                     carver.take<float>(padded)};
+                     arena.take<char>(padded * row_bytes),
+                     arena.take<float>(padded),
+                     arena.take<float>(padded)};
     };
     queries = operand(job.queries, kQueryTile, kQueryTile * plan.tiles.cluster);
     rows = operand(job.rows, plan.tiles.row_tile, kRowTile);
-    centre = carver.take<float>(job.rows.width);
-    marks.per_line = rows.padded / Marks::kRows;
+    centre = arena.take<float>(job.rows.width);
+    marks.stride = rows.padded / Marks::kRows;
     marks.counts =
-        carver.take<uint16_t>(size_t{1} * queries.padded / Marks::kQueries * marks.per_line);
-    bytes = carver.bytes();
+        arena.take<uint16_t>(size_t{1} * queries.padded / Marks::kQueries * marks.stride);
+    bytes = arena.bytes();
   }
 };
 
@@ -213,7 +212,7 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   const Product product =
       packed_product(work.queries.packed, job.queries.count, work.rows.packed, work.rows.padded,
                      product_steps(job.rows.width, plan.split), plan.tiles);
-  Storing arguments{work.queries, work.rows, job.out, work.marks};
+  StoreArguments arguments{work.queries, work.rows, job.out, work.marks};
   arguments.status = plan.reports ? status : nullptr;
   arguments.self = dot ? kNoSelf : job.self;
   arguments.twice = dot || cosine ? -1 : -2;

@@ -11,7 +11,7 @@ namespace gpuknn {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr float kLargestNorm = 3480;  // times itself, and times the largest dither, under 2^24
+constexpr float kMaxNorm = 3480;  // times itself, and times the largest dither, under 2^24
 
 struct Job {
   Operand sides[2];  // the queries, then the rows
@@ -53,8 +53,8 @@ __global__ __launch_bounds__(kMaxThreads, 2) void operands_kernel(const __grid_c
   const int position =
       (blockIdx.x - is_row * query_blocks) * job.rows_per_block + threadIdx.x % job.rows_per_block;
   const int index = is_row ? column_at(position) : position;
-  const bool real = index < side.source.count;
-  const Row<float> row(side.source, row_number(side.source, real ? index : 0));
+  const bool valid = index < side.source.count;
+  const Row<float> row(side.source, row_number(side.source, valid ? index : 0));
   const Row<float> centre(job.centre, 0);
   const int lane = threadIdx.x / job.rows_per_block, length = round_up(row.width(), 8);
   const auto for_each_eight = [&](auto body) {
@@ -76,18 +76,18 @@ __global__ __launch_bounds__(kMaxThreads, 2) void operands_kernel(const __grid_c
   });
   square = row_sum(square, job.rows_per_block);
   const bool in_range = square == 0 || (square > 0x1p-100 && square < 0x1p120);
-  const bool usable = real && in_range && !row.has_no_direction();
+  const bool usable = valid && in_range && !row.has_no_direction();
   // The exponent bits alone: the largest power of two that keeps the norm within its limit.
-  const float most = kLargestNorm * rsqrtf(static_cast<float>(square));
+  const float max_scale = kMaxNorm * rsqrtf(static_cast<float>(square));
   const float scale =
-      usable && square > 0 ? __uint_as_float(__float_as_uint(most) & 0x7f800000) : 0;
+      usable && square > 0 ? __uint_as_float(__float_as_uint(max_scale) & 0x7f800000) : 0;
   if (lane == 0) {
-    const float refused = real ? std::numeric_limits<float>::quiet_NaN() : 0;
+    const float refused = valid ? std::numeric_limits<float>::quiet_NaN() : 0;
     side.squares[index] = usable ? static_cast<float>(square) * job.gain : refused;
     side.units[index] = scale > 0 ? 1 / scale : 0;
   }
 
-  if (__any_sync(kAllLanes, real && !usable) && threadIdx.x % kWarp == 0 && lane == 0 &&
+  if (__any_sync(kAllLanes, valid && !usable) && threadIdx.x % kWarp == 0 && lane == 0 &&
       job.status) {
     job.status->has_unanswered = true;
   }

@@ -19,7 +19,7 @@ __host__ __device__ constexpr int product_steps(int width, bool split) {
   return ceil_div((split ? 3 : 1) * round_up(width, 8), kStep);
 }
 
-// Rows are packed in an order that gives each lane of a consumer four neighbouring columns: score
+// Rows are packed in an order that gives each lane of an epilogue four neighbouring columns: score
 // i, in groups of four, is of column i / 4 * 16 + lane % 4 * 4 + i % 4 of the tile.
 __device__ inline int column_at(int position) {
   return position / 16 * 16 + position / 2 % 4 * 4 + position / 8 % 2 * 2 + position % 2;

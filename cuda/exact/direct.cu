@@ -15,14 +15,14 @@ __global__ __launch_bounds__(512, 2) void merge_kernel(const Real* distances, in
                                                        Answers answers, SelectPlan plan,
                                                        void* spilled) {
   const int number = row_number(queries, blockIdx.x);
-  const int64_t line = int64_t{number} * answers.k;
+  const int64_t start = int64_t{number} * answers.k;
   const int earlier = min(before, answers.k);
   distances += blockIdx.x * stride;
-  Best<Real> best(answers.k, plan, spilled);
+  BlockTopK<Real> best(answers.k, plan, spilled);
   best.offer_all(earlier + rows.count, [&](int i) {
     if (i >= earlier) return Entry<Real>{distances[i - earlier], row_number(rows, i - earlier)};
-    return Entry<Real>{static_cast<const Real*>(answers.distances)[line + i],
-                       static_cast<int>(answers.indices[line + i])};
+    return Entry<Real>{static_cast<const Real*>(answers.distances)[start + i],
+                       static_cast<int>(answers.indices[start + i])};
   });
   best.settle();
   best.write(answers, number);
@@ -43,7 +43,7 @@ __global__ void nearest_kernel(const Real* distances, int64_t stride, Matrix row
     if (const Entry<Real> mine{distances[query * stride + i], row_number(rows, i)}; mine < best)
       best = mine;
   }
-  best = warp_first(best);
+  best = warp_argmin(best);
   if (threadIdx.x % kWarp == 0) distance = best.value, answers.indices[number] = best.row;
 }
 
@@ -54,11 +54,11 @@ struct Workspace {
   size_t bytes;
 
   Workspace(void* base, Matrix queries, int chunk, SelectPlan plan) {
-    Carver carver(base);
+    Arena arena(base);
     stride = round_up(chunk, 4);
-    distances = carver.take<char>(stride * queries.count * (queries.is_double ? 8 : 4));
-    spilled = carver.take<char>(spilled_bytes(queries.count, plan, queries.is_double));
-    bytes = carver.bytes();
+    distances = arena.take<char>(stride * queries.count * (queries.is_double ? 8 : 4));
+    spilled = arena.take<char>(spilled_bytes(queries.count, plan, queries.is_double));
+    bytes = arena.bytes();
   }
 };
 

@@ -4,7 +4,7 @@
 //   2. Tile loop over all rows: list those whose lower bound is within that.
 //   3. Measure the listed rows directly, once to count them and once to write them.
 //
-// A direct one does step 3 on whole lines of the distance matrix. A few blocks share each query,
+// A direct one does step 3 on whole rows of the distance matrix. A few blocks share each query,
 // since some have far more rows than others. Last, a block for each query sorts its rows.
 #include "distances/api.h"
 #include "exact/api.h"
@@ -23,13 +23,13 @@ __global__ void threshold_kernel(ScreenWork work, Metric metric, double radius, 
   const double cost = is_double ? bound.highest_cost(metric, radius)
                                 : bound.highest_cost(metric, static_cast<float>(radius));
   // The padding rows score infinity, and must not pass.
-  work.lists.thresholds[global_thread()] = fminf(__double2float_ru(cost), kLargest<float>);
+  work.lists.thresholds[global_thread()] = fminf(__double2float_ru(cost), kMaxFinite<float>);
   work.lists.sizes[global_thread()] = bound.root_gain > 0 ? 0 : work.lists.capacity + 1;
 }
 
 template <class Real>
 __global__ __launch_bounds__(kThreads) void listed_kernel(RadiusSearch job, Screen screen,
-                                                          Lists lists, int splits) {
+                                                          CandidateLists lists, int splits) {
   const int query = blockIdx.x / splits, split = blockIdx.x % splits, size = lists.sizes[query];
   if (size > lists.capacity) {
     if (split == 0 && threadIdx.x == 0) job.counts[query] = -1;
@@ -47,8 +47,9 @@ __global__ __launch_bounds__(kThreads) void listed_kernel(RadiusSearch job, Scre
 }
 
 template <class Real>
-__global__ __launch_bounds__(kThreads) void line_kernel(RadiusSearch job, const Real* distances,
-                                                        int n_rows, int splits) {
+__global__ __launch_bounds__(kThreads) void matrix_row_kernel(RadiusSearch job,
+                                                              const Real* distances, int n_rows,
+                                                              int splits) {
   const int query = blockIdx.x / splits;
   const Collector<Real> out(job, query);
   distances += int64_t{query} * n_rows;
@@ -135,8 +136,8 @@ void direct_within(RadiusSearch job, Matrix rows, Formula formula, int splits, v
   clear_counts(job, stream);
   with_real(job.queries.is_double, [&](auto real) {
     using Real = decltype(real);
-    launch<line_kernel<Real>>({int64_t{job.queries.count} * splits, kThreads}, stream, job,
-                              static_cast<const Real*>(workspace), rows.count, splits);
+    launch<matrix_row_kernel<Real>>({int64_t{job.queries.count} * splits, kThreads}, stream, job,
+                                    static_cast<const Real*>(workspace), rows.count, splits);
   });
 }
 

@@ -26,7 +26,7 @@ class Collector {
   // Whole warps call this.
   __device__ void offer(bool valid, Entry<Real> entry) const {
     const bool kept = valid && reaches(entry) && entry.row + offset_ != own_;
-    const int place = take_number(count_, kept);
+    const int place = claim_slot(count_, kept);
     if (!kept || !run_) return;
     const int row = entry.row + offset_;
     if constexpr (sizeof(Real) == 8) {  // The padding too, since entries are loaded whole.

@@ -21,13 +21,13 @@ __global__ __launch_bounds__(kMaxThreads) void threshold_kernel(ScreenWork work,
                                                                 ScreenPlan plan) {
   const int query = blockIdx.x;
   const float* const minima = work.minima + int64_t{query} * work.minima_per_query;
-  Best<float> best(plan.rank, plan.threshold, work.spilled);
+  BlockTopK<float> best(plan.rank, plan.threshold, work.spilled);
   best.bound_by_folds(plan.folds, work.minima_per_query, [&](int i) { return minima[i]; });
   if (threadIdx.x != 0) return;
   const QueryBound bound = work.bounds[query];
   // The padding rows score infinity, and must not pass.
   const float threshold =
-      fminf(__double2float_ru(bound.with_margin(best.bound().value)), kLargest<float>);
+      fminf(__double2float_ru(bound.with_margin(best.bound().value)), kMaxFinite<float>);
   work.lists.thresholds[query] =
       bound.root_gain > 0 ? threshold : std::numeric_limits<float>::quiet_NaN();
   work.lists.sizes[query] = 0;
@@ -47,7 +47,7 @@ __device__ void measure(Entry<Real>* entries, int count, const Row<Real>& query,
 
 // Leaves the query's k nearest rows in `best`, and returns whether that is proven.
 template <class Real>
-__device__ bool decide(Best<Real>& best, int k, const Row<Real>& query, const Screen& screen,
+__device__ bool decide(BlockTopK<Real>& best, int k, const Row<Real>& query, const Screen& screen,
                        const ScreenWork& work, bool trusting) {
   __shared__ Entry<Real> waiting[kMaxThreads];
   __shared__ int tail;
@@ -100,7 +100,7 @@ __global__ __launch_bounds__(kMaxThreads) void finish_kernel(ScreenWork work, Sc
                                                              SelectPlan plan, bool trusting,
                                                              Status* status) {
   const int number = row_number(queries, blockIdx.x);
-  Best<Real> best(answers.k, plan, work.spilled);
+  BlockTopK<Real> best(answers.k, plan, work.spilled);
   if (decide(best, answers.k, Row<Real>(queries, number), screen, work, trusting)) {
     best.write(answers, number);
   } else {
@@ -112,7 +112,7 @@ __global__ __launch_bounds__(kMaxThreads) void finish_kernel(ScreenWork work, Sc
 
 void scan_screen(const Screen& screen, const ScreenWork& work, const TilePlan& plan,
                  Stream stream) {
-  Lists lists = work.lists;
+  CandidateLists lists = work.lists;
   lists.mask = screen.mask;
   const Product product = packed_product(work.packed, lists.queries, screen.packed,
                                          screen.rows.count, screen_steps(screen.rows.width), plan);

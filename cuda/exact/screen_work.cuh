@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/bound.cuh"
-#include "core/consumers.cuh"
+#include "core/epilogues.cuh"
 #include "core/select.cuh"
 #include "exact/api.h"
 
@@ -13,28 +13,28 @@ struct ScreenWork {
   char* packed;
   QueryBound* bounds;
   float* minima;
-  Lists lists;
+  CandidateLists lists;
   void* spilled;
   size_t bytes;
 
   ScreenWork(void* base, Matrix queries, const ScreenPlan& plan) {
-    Carver carver(base);
+    Arena arena(base);
     const size_t count = queries.count;
     padded = round_up(queries.count, kQueryTile * plan.scan.cluster);
     minima_per_query = plan.sample_tiles * (kRowTile / plan.sample_group);
-    packed = carver.take<char>(size_t{2} * padded * screen_steps(queries.width) * kStep);
-    bounds = carver.take<QueryBound>(count);
-    lists.thresholds = carver.take<float>(count);
-    lists.sizes = carver.take<int>(count);
+    packed = arena.take<char>(size_t{2} * padded * screen_steps(queries.width) * kStep);
+    bounds = arena.take<QueryBound>(count);
+    lists.thresholds = arena.take<float>(count);
+    lists.sizes = arena.take<int>(count);
     // The minima are done with before the lists fill.
     lists.entries =
-        carver.take<Entry<float>>(count * std::max(plan.list_capacity, minima_per_query / 2));
+        arena.take<Entry<float>>(count * std::max(plan.list_capacity, minima_per_query / 2));
     minima = reinterpret_cast<float*>(lists.entries);
     lists.queries = queries.count;
     lists.capacity = plan.list_capacity;
-    spilled = carver.take<char>(std::max(spilled_bytes(count, plan.threshold, false),
-                                         spilled_bytes(count, plan.finish, queries.is_double)));
-    bytes = carver.bytes();
+    spilled = arena.take<char>(std::max(spilled_bytes(count, plan.threshold, false),
+                                        spilled_bytes(count, plan.finish, queries.is_double)));
+    bytes = arena.bytes();
   }
 };
 

@@ -23,19 +23,19 @@ struct Tree {
   size_t bytes;
 
   Tree(void* base, Matrix rows) {
-    Carver carver(base);
+    Arena arena(base);
     for (int count = rows.count;; count = ceil_div(count, kWarp), ++top) {
       const auto corners = [&] {
         const size_t size = size_t{kTreeWidth} * count * (rows.is_double ? 8 : 4);
-        return Matrix{carver.take<char>(size), kTreeWidth, rows.is_double, 0, count};
+        return Matrix{arena.take<char>(size), kTreeWidth, rows.is_double, 0, count};
       };
       Level& level = levels[top];
       level.low = corners();
       level.high = top == 0 ? level.low : corners();
-      level.first_row = carver.take<int>(count);
+      level.first_row = arena.take<int>(count);
       if (count <= kWarp) break;
     }
-    bytes = carver.bytes();
+    bytes = arena.bytes();
   }
 };
 

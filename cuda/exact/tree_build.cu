@@ -35,7 +35,7 @@ __global__ void keys_kernel(Matrix rows, int64_t segment, const int* order, Entr
   if (i >= rows.count) return;
   const int row = row_at(i);
   Real key = Row<Real>(rows, row)[axis];
-  if (sizeof(Real) == 8 && widest > 0) key = (key - origin) / fmin(widest, kLargest<Real>);
+  if (sizeof(Real) == 8 && widest > 0) key = (key - origin) / fmin(widest, kMaxFinite<Real>);
   entries[i] = {static_cast<float>(key), row};
 }
 

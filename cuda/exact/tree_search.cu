@@ -43,7 +43,7 @@ __global__ __launch_bounds__(kWarp) void tree_search_kernel(const __grid_constan
   const int lane = threadIdx.x, number = row_number(queries, blockIdx.x);
   Real query[kTreeWidth];
   Row<Real>(queries, number).load(query, 0);
-  Best<Real> best(answers.k, plan, nullptr);
+  BlockTopK<Real> best(answers.k, plan, nullptr);
 
   int level = tree.top, parent = 0;
   for (bool entering = true; level <= tree.top;) {

@@ -15,7 +15,7 @@ __global__ void marked_kernel(Matrix queries, Answers answers, int64_t mark, int
   const bool inside = global_thread() < queries.count;
   const int number = row_number(queries, inside ? global_thread() : 0);
   const bool wanted = inside && answers.indices[int64_t{number} * answers.k] == mark;
-  const int at = take_number(counter, wanted);
+  const int at = claim_slot(counter, wanted);
   if (wanted) list[at] = number;
 }
 
@@ -36,9 +36,9 @@ __global__ __launch_bounds__(kThreads) void within_kernel(Matrix rows, Ball ball
     if (turn == lane % lanes) mine = distance;
   }
   // Near the ends of the range, distances tie that the triangle inequality tells apart.
-  const bool in_range = radius > kSmallSum<Real> && radius < kLargest<Real> / 16;
+  const bool in_range = radius > kSmallSum<Real> && radius < kMaxFinite<Real> / 16;
   const bool wanted = global_thread() < rows.count && in_range && mine <= radius;
-  const int at = take_number(counter, wanted);
+  const int at = claim_slot(counter, wanted);
   if (wanted) list[at] = number;
 }
 
@@ -47,7 +47,7 @@ __global__ void choose_kernel(Choice choice, bool* chosen, int* list, int* count
   const bool wanted = row < choice.count && (!choice.among || choice.among[row]) &&
                       load_bits(choice.mask, choice.numbers ? choice.numbers[row] : row, 0);
   if (row < choice.count) chosen[row] = wanted;
-  const int at = take_number(counter, wanted);
+  const int at = claim_slot(counter, wanted);
   if (wanted) list[at] = static_cast<int>(row);
 }
 

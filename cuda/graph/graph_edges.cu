@@ -1,4 +1,4 @@
-// Chores on the lines of a graph. A warp takes a line.
+// Utility kernels on a graph's adjacency lists. A warp takes one row's.
 #include "core/basics.cuh"
 #include "graph/api.h"
 
@@ -7,21 +7,21 @@ namespace {
 
 constexpr int kThreads = 256;
 
-Grid warp_grid(int lines) { return {ceil_div(lines, kThreads / kWarp), kThreads}; }
+Grid warp_grid(int rows) { return {ceil_div(rows, kThreads / kWarp), kThreads}; }
 
 __global__ void put_kernel(Edges to, const int* rows, Edges values) {
-  const int64_t line = global_thread() / kWarp;
-  if (line >= values.count) return;
+  const int64_t item = global_thread() / kWarp;
+  if (item >= values.count) return;
   for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp) {
-    to.data[int64_t{rows[line]} * to.degree + i] = values.data[line * to.degree + i];
+    to.data[int64_t{rows[item]} * to.degree + i] = values.data[item * to.degree + i];
   }
 }
 
 __global__ void keep_kernel(Edges to, const int* rows, const int64_t* found, int count) {
-  const int64_t line = global_thread() / kWarp;
-  if (line >= count) return;
-  const int64_t row = rows[line];
-  found += line * (to.degree + 1);
+  const int64_t item = global_thread() / kWarp;
+  if (item >= count) return;
+  const int64_t row = rows[item];
+  found += item * (to.degree + 1);
   int dropped = to.degree;
   for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp) {
     if (found[i] == row) dropped = i;
@@ -32,18 +32,18 @@ __global__ void keep_kernel(Edges to, const int* rows, const int64_t* found, int
   }
 }
 
-__global__ void splice_kernel(Edges to, const int* members, Edges lines, int n_kept) {
+__global__ void splice_kernel(Edges to, const int* members, Edges subgraph, int n_kept) {
   const int64_t member = global_thread() / kWarp;
-  if (member >= lines.count) return;
+  if (member >= subgraph.count) return;
   const int lane = threadIdx.x % kWarp;
-  int* const line = to.data + int64_t{members[member]} * to.degree;
-  for (int i = lane, size = n_kept; i - lane < lines.degree; i += kWarp) {
-    const int row = members[lines.data[member * lines.degree + min(i, lines.degree - 1)]];
-    bool is_new = i < lines.degree;
-    for (int j = 0; j < n_kept; ++j) is_new &= line[j] != row;
+  int* const neighbors = to.data + int64_t{members[member]} * to.degree;
+  for (int i = lane, size = n_kept; i - lane < subgraph.degree; i += kWarp) {
+    const int row = members[subgraph.data[member * subgraph.degree + min(i, subgraph.degree - 1)]];
+    bool is_new = i < subgraph.degree;
+    for (int j = 0; j < n_kept; ++j) is_new &= neighbors[j] != row;
     const unsigned taken = __ballot_sync(kAllLanes, is_new);
     const int place = size + __popc(taken & ((1u << lane) - 1));
-    if (is_new && place < to.degree) line[place] = row;
+    if (is_new && place < to.degree) neighbors[place] = row;
     size += __popc(taken);
   }
 }
@@ -56,11 +56,11 @@ __global__ void mark_kernel(const int* rows, int count, int* reached) {
 __global__ void spread_kernel(Edges edges, int* queue, int first, int end, int* reached) {
   const int64_t at = first + global_thread() / kWarp;
   if (at >= end) return;
-  const int* const line = edges.data + int64_t{queue[at]} * edges.degree;
+  const int* const neighbors = edges.data + int64_t{queue[at]} * edges.degree;
   for (int i = threadIdx.x % kWarp; i < round_up(edges.degree, kWarp); i += kWarp) {
-    const int row = line[min(i, edges.degree - 1)];
+    const int row = neighbors[min(i, edges.degree - 1)];
     const bool is_new = !reached[row] && !atomicExch(reached + row, 1);
-    const int place = take_number(queue + edges.count, is_new);
+    const int place = claim_slot(queue + edges.count, is_new);
     if (is_new) queue[place] = row;
   }
 }
@@ -75,8 +75,8 @@ void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, 
   launch<keep_kernel>(warp_grid(count), stream, to, rows, found, count);
 }
 
-void splice_lines(Edges to, const int* members, Edges lines, int n_kept, Stream stream) {
-  launch<splice_kernel>(warp_grid(lines.count), stream, to, members, lines, n_kept);
+void splice_lines(Edges to, const int* members, Edges subgraph, int n_kept, Stream stream) {
+  launch<splice_kernel>(warp_grid(subgraph.count), stream, to, members, subgraph, n_kept);
 }
 
 int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream stream) {

@@ -14,9 +14,11 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kDescentPlaces = 16, kDescentSources = 8;
 
-__device__ int* line_of(const Edges& edges, int64_t row) { return edges.data + row * edges.degree; }
+__device__ int* neighbors_of(const Edges& edges, int64_t row) {
+  return edges.data + row * edges.degree;
+}
 
-// The reverse of the edges in the first `places` of each line from `first` on.
+// The reverse of the edges in the first `places` of each adjacency list from `first` on.
 struct Reversed {
   int first, places;
   unsigned long long* total;
@@ -27,12 +29,12 @@ struct Reversed {
 
   Reversed(void* base, Edges edges, int max_places, int first = 0)
       : first(first), places(std::min(edges.degree, max_places)) {
-    Carver carver(base);
-    total = carver.take<unsigned long long>(1);
-    counts = carver.take<int>(edges.count);
-    ends = carver.take<unsigned long long>(edges.count);
-    entries = carver.take<Entry<float>>(size_t{1} * (edges.count - first) * places);
-    bytes = carver.bytes();
+    Arena arena(base);
+    total = arena.take<unsigned long long>(1);
+    counts = arena.take<int>(edges.count);
+    ends = arena.take<unsigned long long>(edges.count);
+    entries = arena.take<Entry<float>>(size_t{1} * (edges.count - first) * places);
+    bytes = arena.bytes();
   }
 
   static SelectPlan plan(int wanted, int threads) {
@@ -40,7 +42,7 @@ struct Reversed {
   }
 
   // Leaves the first of a row's in `best`.
-  __device__ void select(Best<float>& best, int row) const {
+  __device__ void select(BlockTopK<float>& best, int row) const {
     const Entry<float>* const own = entries + (ends[row] - counts[row]);
     best.offer_few(counts[row], [&](int i) { return own[i]; });
     best.settle();
@@ -54,7 +56,7 @@ __global__ __launch_bounds__(kThreads) void reverse_kernel(Edges edges, Reversed
   const int64_t source = reversed.first + global_thread() / lanes;
   if (source >= edges.count) return;
   for (int place = threadIdx.x % lanes; place < reversed.places; place += lanes) {
-    const int target = line_of(edges, source)[place];
+    const int target = neighbors_of(edges, source)[place];
     if constexpr (Fills) {
       const uint32_t hash =
           (0x9E3779B1u * static_cast<uint32_t>(source) + 0x85EBCA77u * target) >> 22;
@@ -69,7 +71,7 @@ __global__ __launch_bounds__(kThreads) void reverse_kernel(Edges edges, Reversed
 __global__ __launch_bounds__(kThreads) void room_kernel(int count, Reversed reversed) {
   const int64_t row = global_thread();
   const int own = row < count ? reversed.counts[row] : 0;
-  const long long sum = running_sum<long long>(own);
+  const long long sum = warp_inclusive_sum<long long>(own);
   unsigned long long first = threadIdx.x % kWarp == kWarp - 1
                                  ? atomicAdd(reversed.total, static_cast<unsigned long long>(sum))
                                  : 0;
@@ -99,7 +101,7 @@ __global__ __launch_bounds__(kThreads) void descend_kernel(Matrix vectors, Metri
                                                            Edges from, Edges to, Reversed reversed,
                                                            SelectPlan plan, int set_bits) {
   __shared__ int reverse_edges[kDescentPlaces], count;
-  Best<float> best(kDescentPlaces, plan, nullptr);
+  BlockTopK<float> best(kDescentPlaces, plan, nullptr);
   reversed.select(best, blockIdx.x);
   const int n_reverse = best.size(), own = blockIdx.x;
   if (threadIdx.x < n_reverse) reverse_edges[threadIdx.x] = best.entries()[threadIdx.x].row;
@@ -113,23 +115,26 @@ __global__ __launch_bounds__(kThreads) void descend_kernel(Matrix vectors, Metri
   const auto add = [&](int row) {
     if (row != own && insert_new(set, set_bits, row)) candidates[atomicAdd(&count, 1)].row = row;
   };
-  const int* const line = line_of(from, own);
-  for (int i = threadIdx.x; i < from.degree; i += kThreads) add(line[i]);
+  const int* const neighbors = neighbors_of(from, own);
+  for (int i = threadIdx.x; i < from.degree; i += kThreads) add(neighbors[i]);
   if (threadIdx.x < n_reverse) add(reverse_edges[threadIdx.x]);
   static_assert(kThreads == kDescentSources * kDescentPlaces);
   const int source = threadIdx.x / kDescentPlaces, place = threadIdx.x % kDescentPlaces;
-  if (place < from.degree && source < from.degree) add(line_of(from, line[source])[place]);
-  if (place < from.degree && source < n_reverse) add(line_of(from, reverse_edges[source])[place]);
+  if (place < from.degree && source < from.degree)
+    add(neighbors_of(from, neighbors[source])[place]);
+  if (place < from.degree && source < n_reverse)
+    add(neighbors_of(from, reverse_edges[source])[place]);
   __syncthreads();
 
   measure_entries(candidates, count, metric, Row<Real>(vectors, own), vectors);
   block_sort(candidates, count, count);
-  for (int i = threadIdx.x; i < to.degree; i += kThreads) line_of(to, own)[i] = candidates[i].row;
+  for (int i = threadIdx.x; i < to.degree; i += kThreads)
+    neighbors_of(to, own)[i] = candidates[i].row;
 }
 
-// A hash table of the row's own line makes a count of detours take one look-up for each edge of
-// each neighbour. Shared memory: the line as chains, the heads of the chains, then the counts.
-// The rows of `from` come after those of `old`.
+// A hash table of the row's own neighbours makes a count of detours take one look-up for each edge
+// of each neighbour. Shared memory: those as chains, the heads of the chains, then the counts. The
+// rows of `from` come after those of `old`.
 __global__ __launch_bounds__(kThreads) void prune_kernel(Edges old, Edges from, Edges to,
                                                          int table_bits) {
   struct alignas(8) Link {
@@ -141,28 +146,28 @@ __global__ __launch_bounds__(kThreads) void prune_kernel(Edges old, Edges from, 
   for (int i = threadIdx.x; i < 1 << table_bits; i += kThreads) heads[i] = -1;
   __syncthreads();
   for (int place = threadIdx.x; place < from.degree; place += kThreads) {
-    const int row = line_of(from, blockIdx.x)[place];
+    const int row = neighbors_of(from, blockIdx.x)[place];
     links[place] = {row, atomicExch(heads + hash_of(row, table_bits), place)};
     keys[place] = place;
   }
   __syncthreads();
 
   constexpr int kLoads = 4;
-  const auto line_at = [&](int row) {
-    return row < old.count ? line_of(old, row) : line_of(from, row - old.count);
+  const auto neighbors_at = [&](int row) {
+    return row < old.count ? neighbors_of(old, row) : neighbors_of(from, row - old.count);
   };
   for (int via = threadIdx.x / kWarp; via < from.degree - 1; via += kThreads / kWarp) {
-    const int* const line = line_at(links[via].row);
+    const int* const neighbors = neighbors_at(links[via].row);
     const int length = links[via].row < old.count ? old.degree : from.degree;
     if (const int ahead = via + 2 * kThreads / kWarp;
         ahead < from.degree && threadIdx.x % kWarp * kWarp < length) {
-      prefetch_line(line_at(links[ahead].row) + threadIdx.x % kWarp * kWarp);
+      prefetch_l2(neighbors_at(links[ahead].row) + threadIdx.x % kWarp * kWarp);
     }
     for (int first = threadIdx.x % kWarp; first < length; first += kLoads * kWarp) {
       int rows[kLoads], places[kLoads];
 #pragma unroll
       for (int i = 0; i < kLoads; ++i)
-        rows[i] = first + i * kWarp < length ? line[first + i * kWarp] : -1;
+        rows[i] = first + i * kWarp < length ? neighbors[first + i * kWarp] : -1;
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) places[i] = heads[hash_of(rows[i], table_bits)];
 #pragma unroll
@@ -182,18 +187,19 @@ __global__ __launch_bounds__(kThreads) void prune_kernel(Edges old, Edges from, 
     int rank = 0;
 #pragma unroll 8
     for (int i = 0; i < from.degree; ++i) rank += keys[i] < key;
-    if (rank < to.degree) line_of(to, old.count + blockIdx.x)[rank] = links[place].row;
+    if (rank < to.degree) neighbors_of(to, old.count + blockIdx.x)[rank] = links[place].row;
   }
 }
 
-// One warp puts reverse edges in the second half of a line. Shared memory: those, then the line.
+// One warp puts reverse edges in the second half of an adjacency list. Shared memory: those, then
+// the list.
 __global__ __launch_bounds__(kWarp) void merge_kernel(Edges edges, Reversed reversed,
                                                       SelectPlan plan) {
   const int own = reversed.first + blockIdx.x;
-  Best<float> best(edges.degree / 2, plan, nullptr);
+  BlockTopK<float> best(edges.degree / 2, plan, nullptr);
   int* const kept = reinterpret_cast<int*>(best.entries() + plan.capacity);
-  int* const line = line_of(edges, own);
-  for (int i = threadIdx.x; i < edges.degree; i += kWarp) kept[i] = line[i];
+  int* const neighbors = neighbors_of(edges, own);
+  for (int i = threadIdx.x; i < edges.degree; i += kWarp) kept[i] = neighbors[i];
   reversed.select(best, own);
 
   const int half = ceil_div(edges.degree, 2), n_reverse = best.size();
@@ -206,7 +212,7 @@ __global__ __launch_bounds__(kWarp) void merge_kernel(Edges edges, Reversed reve
       for (int i = 0; i < others; ++i) is_new &= other_at(i) != row;
       const unsigned taken = __ballot_sync(kAllLanes, is_new);
       const int place = size + __popc(taken & ((1u << threadIdx.x) - 1));
-      if (is_new && place < edges.degree) line[place] = row;
+      if (is_new && place < edges.degree) neighbors[place] = row;
       size += __popc(taken);
     }
   };
@@ -223,13 +229,13 @@ __global__ __launch_bounds__(kThreads) void relink_kernel(Matrix vectors, Metric
                                                           SelectPlan plan) {
   const int own = blockIdx.x, degree = old.degree, half = ceil_div(degree, 2);
   if (reversed.counts[own] == 0) return;
-  Best<float> best(degree, plan, nullptr);
+  BlockTopK<float> best(degree, plan, nullptr);
   reversed.select(best, own);
   const int count = degree + best.size(), n_rest = count - half;
   auto* const candidates = reinterpret_cast<Entry<Real>*>(best.entries() + plan.capacity);
   int* const keys = reinterpret_cast<int*>(candidates + 2 * degree);  // its place there, and here
   for (int i = threadIdx.x; i < count; i += kThreads) {
-    candidates[i].row = i < degree ? line_of(old, own)[i] : best.entries()[i - degree].row;
+    candidates[i].row = i < degree ? neighbors_of(old, own)[i] : best.entries()[i - degree].row;
     keys[i] = half << 16 | i;
   }
   __syncthreads();
@@ -240,20 +246,20 @@ __global__ __launch_bounds__(kThreads) void relink_kernel(Matrix vectors, Metric
 #pragma unroll 4
   for (int i = threadIdx.x; i < n_rest * half; i += kThreads) {
     const int row = rest[i / half].row;
-    if ((row < old.count ? line_of(old, row) : line_of(to, row))[i % half] == own)
+    if ((row < old.count ? neighbors_of(old, row) : neighbors_of(to, row))[i % half] == own)
       keys[i / half] = i % half << 16 | i / half;
   }
   __syncthreads();
-  int* const line = line_of(to, own);
-  for (int i = threadIdx.x; i < half; i += kThreads) line[i] = candidates[i].row;
+  int* const neighbors = neighbors_of(to, own);
+  for (int i = threadIdx.x; i < half; i += kThreads) neighbors[i] = candidates[i].row;
   for (int i = threadIdx.x; i < n_rest; i += kThreads) {
     int place = half;
     for (int j = 0; j < n_rest; ++j) place += keys[j] < keys[i];
-    if (place < degree) line[place] = rest[i].row;
+    if (place < degree) neighbors[place] = rest[i].row;
   }
 }
 
-// Fills in the lines of the rows after the `old` ones, and returns the reverse of what they kept.
+// Fills in the edges of the rows after the `old` ones, and returns the reverse of what they kept.
 Reversed prune_after(Edges old, Edges from, Edges to, void* workspace, Stream stream) {
   const int table_bits = std::min(bits_for(16 * from.degree), 13);
   const size_t shared = 3 * sizeof(int) * from.degree + (sizeof(int) << table_bits);
@@ -275,10 +281,11 @@ void descend(Matrix vectors, Metric metric, Edges from, Edges to, void* workspac
   if (from.degree == 0) return;
   const Reversed reversed(workspace, from, kDescentPlaces);
   reverse(from, reversed, stream);
-  const int most = descent_candidates(from.degree), set_bits = bits_for(2 * most);
+  const int max_candidates = descent_candidates(from.degree),
+            set_bits = bits_for(2 * max_candidates);
   with_real(vectors.is_double, [&](auto real) {
     using Real = decltype(real);
-    const size_t shared = most * sizeof(Entry<Real>) + (sizeof(int) << set_bits);
+    const size_t shared = max_candidates * sizeof(Entry<Real>) + (sizeof(int) << set_bits);
     launch<descend_kernel<Real>>({from.count, kThreads, shared}, stream, vectors, metric, from, to,
                                  reversed, Reversed::plan(kDescentPlaces, kThreads), set_bits);
   });

@@ -1,8 +1,7 @@
 // Searches a graph.
 //
 //   1. Project the queries, and measure them against the entries.
-//   2. A block for each query walks the graph, with a sorted list of the best rows that it has
-//   seen.
+//   2. A block for each query runs a beam search. Its beam is a sorted list of the best rows seen.
 //   3. A block for each query measures the first of those directly.
 //
 // With several blocks for a query, each follows the edges of the first few rows in its own list,
@@ -17,7 +16,7 @@
 #include "core/hash.cuh"
 #include "core/select.cuh"
 #include "graph/api.h"
-#include "graph/walked_copy.cuh"
+#include "graph/compressed_rows.cuh"
 #include "index/notes.cuh"
 
 namespace gpuknn {
@@ -28,7 +27,7 @@ constexpr int kMaxParents = kWarp;
 constexpr int kGaveUp = -1;
 constexpr int kCommonRows = 8;  // the first of a list, which all of a query's blocks follow
 
-// How a block's walk ended.
+// How a block's beam search ended.
 struct alignas(8) Outcome {
   int size;          // of its list
   int n_candidates;  // or kGaveUp, if it had too few allowed rows in hand
@@ -52,20 +51,20 @@ struct Workspace {
   Workspace(void* base, const GraphSearch& job, const BeamPlan& plan) {
     const Space& space = job.copy.quantiser.space;
     const size_t count = job.queries.count;
-    Carver carver(base);
-    points = carver.take<float>(count * space.columns);
-    unrotated = carver.take<float>(space.rotation ? count * space.width : 0);
-    scales = carver.take<QueryScale>(count);
+    Arena arena(base);
+    points = arena.take<float>(count * space.columns);
+    unrotated = arena.take<float>(space.rotation ? count * space.width : 0);
+    scales = arena.take<QueryScale>(count);
     coarse.stride = round_up(job.entry_points.count, 4);
-    coarse.data = carver.take<float>(count * coarse.stride);
-    product = carver.take<char>(measure_centres_bytes(space.columns, plan.coarse));
-    found = carver.take<Entry<float>>(count * plan.blocks * max_candidates(plan));
-    outcomes = carver.take<Outcome>(count * plan.blocks);
-    bytes = carver.bytes();
+    coarse.data = arena.take<float>(count * coarse.stride);
+    product = arena.take<char>(measure_centres_bytes(space.columns, plan.coarse));
+    found = arena.take<Entry<float>>(count * plan.blocks * max_candidates(plan));
+    outcomes = arena.take<Outcome>(count * plan.blocks);
+    bytes = arena.bytes();
   }
 };
 
-// The offsets in a walk's shared memory, which begins with the query.
+// The offsets in a beam search's shared memory, which begins with the query.
 struct Layout {
   int lists, passing, fresh, visited, bytes;
 
@@ -100,12 +99,11 @@ __device__ __forceinline__ void for_each_counting(int count, Body body) {
   }
 }
 
-// A block's list, and the rows on their way to it. In the list, an entry's row is twice its number,
+// A block's beam, and the rows on their way to it. In its list, an entry's row is twice its number,
 // plus 1 once its edges have been followed.
-class Frontier {
+class Beam {
  public:
-  __device__ Frontier(const GraphSearch& job, const BeamPlan& plan, const Layout& layout,
-                      int hidden)
+  __device__ Beam(const GraphSearch& job, const BeamPlan& plan, const Layout& layout, int hidden)
       : job_(job),
         edges_(job.edges),
         plan_(plan),
@@ -125,9 +123,9 @@ class Frontier {
   __device__ bool is_full() const { return size_ >= plan_.itopk_size; }
   __device__ bool may_grow() const { return plan_.capacity > plan_.itopk_size; }
 
-  __device__ static Gauge& gauge() {
-    __shared__ Gauge gauge;
-    return gauge;
+  __device__ static CostScale& cost_scale() {
+    __shared__ CostScale cost_scale;
+    return cost_scale;
   }
 
   // Queues a row to be measured, unless it has been. Whole warps call this.
@@ -136,7 +134,7 @@ class Frontier {
     const bool is_new = valid && row != hidden_ &&
                         atomicExch(visited_ + hash_of(row, plan_.visited_bits), row) != row;
     if (is_new) measure.prefetch(row);
-    const int place = take_number(&counts().fresh, is_new);
+    const int place = claim_slot(&counts().fresh, is_new);
     if (is_new) fresh_[place] = row;
   }
 
@@ -147,11 +145,11 @@ class Frontier {
     Entry<float> bound = is_full() ? list_[size_ - 1] : Entry<float>::last();
     if (size_ < plan_.capacity && bound.value < limit_) bound = {limit_, -1};
     measure.measure(fresh_, counts().fresh, [&](int row, float cost) {
-      const Entry<float> entry{fminf(cost, kLargest<float>), 2 * row};  // never NaN
+      const Entry<float> entry{fminf(cost, kMaxFinite<float>), 2 * row};  // never NaN
       if (!(entry < bound)) return;
       passing_[atomicAdd(&counts().passing, 1)] = entry;
 #pragma unroll 1
-      for (int i = 0; i < edges_.degree; i += kWarp) prefetch_line(line_of(row) + i);
+      for (int i = 0; i < edges_.degree; i += kWarp) prefetch_l2(neighbors_of(row) + i);
     });
     __syncthreads();
     const int count = counts().passing;
@@ -175,7 +173,7 @@ class Frontier {
         const int at = turn + i * warps, parent = turns <= 2 ? at >> (turns - 1) : at / turns;
         const int edge = (at - parent * turns) * kWarp + lane;
         rows[i] = parent < n_parents && edge < edges_.degree
-                      ? __ldg(line_of(parents()[parent]) + edge)
+                      ? __ldg(neighbors_of(parents()[parent]) + edge)
                       : -1;
       }
       visit(rows[0] >= 0, rows[0], measure);
@@ -186,12 +184,12 @@ class Frontier {
 
   // Writes the first of the allowed rows. One warp calls this.
   __device__ Outcome write(Entry<float>* out) const {
-    const int most = max_candidates(plan_);
-    const int count = for_each_allowed(max(most, plan_.min_allowed), [&](int place, int i) {
-      if (place < most) out[place] = {list_[i].value, list_[i].row / 2};
+    const int max_count = max_candidates(plan_);
+    const int count = for_each_allowed(max(max_count, plan_.min_allowed), [&](int place, int i) {
+      if (place < max_count) out[place] = {list_[i].value, list_[i].row / 2};
     });
     const bool gives_up = job_.allowed && is_full() && count < plan_.min_allowed;
-    return {size_, gives_up ? kGaveUp : min(count, most)};
+    return {size_, gives_up ? kGaveUp : min(count, max_count)};
   }
 
  private:
@@ -209,7 +207,7 @@ class Frontier {
     return parents;
   }
 
-  __device__ const int* line_of(unsigned row) const {
+  __device__ const int* neighbors_of(unsigned row) const {
     return edges_.data + uint64_t{row} * static_cast<unsigned>(edges_.degree);
   }
 
@@ -242,7 +240,7 @@ class Frontier {
       __syncthreads();  // before rows are marked as followed
     }
     if (kth >= size_) return;
-    limit_ = gauge().limit(list_[first].value, list_[kth].value, job_.margin.share);
+    limit_ = cost_scale().limit(list_[first].value, list_[kth].value, job_.margin.share);
     for (int low = max(plan_.itopk_size, kth + 1); low < size_;) {
       const int middle = (low + size_) / 2;
       list_[middle].value < limit_ ? low = middle + 1 : size_ = middle;
@@ -253,7 +251,7 @@ class Frontier {
     const int common = is_full() ? kCommonRows : size_;
     const int width = min(plan_.search_width + max(size_ - plan_.itopk_size, 0) / plan_.widening,
                           plan_.max_width);
-    // A margin that outgrows the list cannot be searched here, so the walk ends early.
+    // A margin that outgrows the list cannot be searched here, so the search ends early.
     const int end = size_ == plan_.capacity ? max(plan_.itopk_size, size_ / 4) : size_;
     int found = 0;
     for (int first = 0; first < end && found < width; first += kWarp) {
@@ -327,59 +325,59 @@ __device__ int nearest_entry(const GraphSearch& job, const float* distances, int
   for (int i = first; i < count / 4; i += blockDim.x) {
     const Vector<float> four = reinterpret_cast<const Vector<float>*>(distances)[i];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) consider(fminf(four.at[j], kLargest<float>), 4 * i + j);
+    for (int j = 0; j < 4; ++j) consider(fminf(four.at[j], kMaxFinite<float>), 4 * i + j);
   }
   if (const int i = count / 4 * 4 + first; i < count)
-    consider(fminf(distances[i], kLargest<float>), i);
+    consider(fminf(distances[i], kMaxFinite<float>), i);
   for (int mask = lanes / 2; mask > 0; mask /= 2) best = exchange(best, best, mask, true);
   return threadIdx.x % lanes == 0 && best.row < count ? job.entries[best.row] : -1;
 }
 
 template <class Measure>
-__global__ __launch_bounds__(kMaxThreads,
-                             std::is_same_v<Measure, MeasureRows<double>>
-                                 ? 1
-                                 : 2) void walk_kernel(const __grid_constant__ GraphSearch job,
-                                                       const __grid_constant__ BeamPlan plan,
-                                                       const __grid_constant__ Coding coding,
-                                                       Layout layout, Workspace work) {
+__global__ __launch_bounds__(
+    kMaxThreads, std::is_same_v<Measure, MeasureRows<double>>
+                     ? 1
+                     : 2) void beam_search_kernel(const __grid_constant__ GraphSearch job,
+                                                  const __grid_constant__ BeamPlan plan,
+                                                  const __grid_constant__ Coding coding,
+                                                  Layout layout, Workspace work) {
   const int64_t query = blockIdx.x / plan.blocks;
   const int number = row_number(job.queries, query), hidden = job.hidden ? job.hidden[number] : -1;
   const float* const point = work.points + query * job.copy.quantiser.space.columns;
-  const Walker walker{job, coding, number, point, work.scales[query], dynamic_shared()};
-  const Measure measure(walker);
+  const BeamQuery context{job, coding, number, point, work.scales[query], dynamic_shared()};
+  const Measure measure(context);
   const int entry = nearest_entry(
       job, static_cast<const float*>(work.coarse.data) + query * work.coarse.stride, hidden);
 
-  Frontier frontier(job, plan, layout, hidden);
-  if (frontier.may_grow() && threadIdx.x < kWarp) {
-    Gauge gauge = measure.gauge(walker);
-    if (gauge.kind == Gauge::product) gauge.base *= walker.scale.step;
-    if (threadIdx.x == 0) frontier.gauge() = gauge;
+  Beam beam(job, plan, layout, hidden);
+  if (beam.may_grow() && threadIdx.x < kWarp) {
+    CostScale cost_scale = measure.cost_scale(context);
+    if (cost_scale.kind == CostScale::product) cost_scale.base *= context.scale.step;
+    if (threadIdx.x == 0) beam.cost_scale() = cost_scale;
   }
-  frontier.visit(entry >= 0, entry, measure);
+  beam.visit(entry >= 0, entry, measure);
   for (int n_parents = 1, next_entry = 0;;) {
-    frontier.absorb(measure, n_parents > 1);
-    n_parents = frontier.expand(measure, blockIdx.x % plan.blocks);
+    beam.absorb(measure, n_parents > 1);
+    n_parents = beam.expand(measure, blockIdx.x % plan.blocks);
     if (n_parents > 0) continue;
-    if (frontier.is_full() || next_entry >= job.entry_points.count) break;
+    if (beam.is_full() || next_entry >= job.entry_points.count) break;
     // The rest of the graph can only be reached from other entries.
     const int i = min(next_entry + int(threadIdx.x), job.entry_points.count - 1);
-    if (threadIdx.x < kWarp) frontier.visit(i == next_entry + threadIdx.x, job.entries[i], measure);
+    if (threadIdx.x < kWarp) beam.visit(i == next_entry + threadIdx.x, job.entries[i], measure);
     next_entry += kWarp;
   }
   if (threadIdx.x >= kWarp) return;
-  const Outcome outcome = frontier.write(work.found + int64_t{blockIdx.x} * max_candidates(plan));
+  const Outcome outcome = beam.write(work.found + int64_t{blockIdx.x} * max_candidates(plan));
   if (threadIdx.x == 0) work.outcomes[blockIdx.x] = outcome;
 }
 
-// Moves the first `most` distinct entries of a sorted run to its start, and returns how many.
+// Moves the first `max_count` distinct entries of a sorted run to its start, and returns how many.
 template <class Real>
-__device__ int first_distinct(Entry<Real>* entries, int count, int most) {
+__device__ int first_distinct(Entry<Real>* entries, int count, int max_count) {
   __shared__ int result;
   if (threadIdx.x < kWarp) {
     int size = 0, before = -1;
-    for (int first = 0; first < count && size < most; first += kWarp) {
+    for (int first = 0; first < count && size < max_count; first += kWarp) {
       const Entry<Real> entry =
           first + threadIdx.x < count ? entries[first + threadIdx.x] : Entry<Real>::last();
       const int below = __shfl_up_sync(kAllLanes, entry.row, 1);
@@ -389,7 +387,7 @@ __device__ int first_distinct(Entry<Real>* entries, int count, int most) {
       if (is_new) entries[size + __popc(taken & ((1u << threadIdx.x) - 1))] = entry;
       size += __popc(taken), before = __shfl_sync(kAllLanes, entry.row, kWarp - 1);
     }
-    if (threadIdx.x == 0) result = min(size, most);
+    if (threadIdx.x == 0) result = min(size, max_count);
   }
   __syncthreads();
   return result;
@@ -404,7 +402,7 @@ __global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish
   // Lane i of every warp has the outcome of the query's block i.
   const Outcome outcome = work.outcomes[first_block + min(lane, plan.blocks - 1)];
   const int written = lane < plan.blocks ? max(outcome.n_candidates, 0) : 0;
-  const int end = running_sum(written);
+  const int end = warp_inclusive_sum(written);
   for (int block = threadIdx.x / kWarp; block < plan.blocks; block += blockDim.x / kWarp) {
     const Entry<float>* const found = work.found + (first_block + block) * max_candidates(plan);
     const int own = __shfl_sync(kAllLanes, written, block);
@@ -412,11 +410,11 @@ __global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish
     for (int i = lane; i < own; i += kWarp) candidates[start + i] = {found[i].value, found[i].row};
   }
   const int count = __shfl_sync(kAllLanes, end, kWarp - 1), longest = team_max(outcome.size);
-  const int most = team_max(written);
+  const int max_count = team_max(written);
   const bool gave_up = team_min(outcome.n_candidates) == kGaveUp;
   __syncthreads();
   if (plan.blocks > 1) block_sort(candidates, count, count);
-  const int size = first_distinct(candidates, count, max(most, plan.n_candidates));
+  const int size = first_distinct(candidates, count, max(max_count, plan.n_candidates));
 
   const bool has_answer = size >= job.answers.k && !gave_up;
   if (job.margin.share > 0 && threadIdx.x == 0) {
@@ -446,25 +444,25 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
                   work.coarse, plan.coarse, work.product, stream);
 
   const Layout layout(job, plan);
-  const auto walk = [&](auto* measure) {
+  const auto traverse = [&](auto* measure) {
     const Grid grid{int64_t{count} * plan.blocks, plan.threads, static_cast<size_t>(layout.bytes)};
-    launch<walk_kernel<std::remove_pointer_t<decltype(measure)>>>(
+    launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(
         grid, stream, job, plan, Coding(job.copy.quantiser), layout, work);
   };
   with_real(job.queries.is_double, [&](auto real) {
     using Real = decltype(real);
     switch (job.copy.kind) {
       case CopyKind::rows:
-        walk(static_cast<MeasureRows<Real>*>(nullptr));
+        traverse(static_cast<MeasureRows<Real>*>(nullptr));
         break;
       case CopyKind::fp16:
-        walk(static_cast<MeasureHalves*>(nullptr));
+        traverse(static_cast<MeasureFp16*>(nullptr));
         break;
       case CopyKind::int8:
-        walk(static_cast<MeasureBytes*>(nullptr));
+        traverse(static_cast<MeasureInt8*>(nullptr));
         break;
       case CopyKind::pq:
-        walk(static_cast<MeasureCodes*>(nullptr));
+        traverse(static_cast<MeasureCodes*>(nullptr));
         break;
     }
     const Grid grid{count, plan.finish_threads,

@@ -84,32 +84,33 @@ __global__ __launch_bounds__(kRowTile) void read_kernel(Coding coding, InvertedL
     out.norms[row] = __uint_as_float(words[coding.words - 1]);
   }
 
-  // A warp turns 32 words of its rows about, so that it writes each row's together.
-  __shared__ uint32_t turned[kRowTile][kWarp + 1];
+  // A warp transposes 32 words of its rows, so that it writes each row's together.
+  __shared__ uint32_t transposed[kRowTile][kWarp + 1];
   const int lane = threadIdx.x % kWarp, size = out.codes ? coding.words - 1 : 0;
   for (int word = 0; word < size; word += kWarp) {
 #pragma unroll 8
     for (int i = 0; i < (row >= 0 ? min(kWarp, size - word) : 0); ++i)
-      turned[threadIdx.x][i] = words[word + i];
+      transposed[threadIdx.x][i] = words[word + i];
     __syncwarp();
 #pragma unroll 4
     for (int i = 0; i < kWarp; ++i) {
       const int64_t target = __shfl_sync(kAllLanes, row, i);
       if (target >= 0 && word + lane < size)
         put_code_word(coding, out.codes + target * coding.code_bytes, word + lane,
-                      turned[threadIdx.x - lane + i][lane]);
+                      transposed[threadIdx.x - lane + i][lane]);
     }
     __syncwarp();
   }
 }
 
-__device__ float marked(float spread, int size, double fewest) {
-  return size == 0 ? kEmptyList : size < fewest ? kInfinity<float> : spread;
+__device__ float marked(float spread, int size, double min_rows) {
+  return size == 0 ? kEmptyList : size < min_rows ? kInfinity<float> : spread;
 }
 
 // A block for each list. In double, the order of a list's rows does not show in the result.
 __global__ __launch_bounds__(kRowTile) void spread_kernel(Coding coding, InvertedLists lists,
-                                                          float gain, int fewest, float* spreads) {
+                                                          float gain, int min_rows,
+                                                          float* spreads) {
   double sum = 0, count = 0;
   for (int tile = lists.first_tiles[blockIdx.x]; tile < lists.first_tiles[blockIdx.x + 1]; ++tile) {
     const int start = lists.tile_starts[tile], height = lists.tile_starts[tile + 1] - start;
@@ -120,7 +121,8 @@ __global__ __launch_bounds__(kRowTile) void spread_kernel(Coding coding, Inverte
   sum = block_sum(sum), count = block_sum(count);
   const double mean = sum / fmax(count, 1.0) / gain;
   if (threadIdx.x == 0)
-    spreads[blockIdx.x] = marked(static_cast<float>(mean * mean), static_cast<int>(count), fewest);
+    spreads[blockIdx.x] =
+        marked(static_cast<float>(mean * mean), static_cast<int>(count), min_rows);
 }
 
 // A warp for each list.
@@ -166,10 +168,10 @@ void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int
                       quantiser.n_lists, places, first, out);
 }
 
-void measure_spreads(Quantiser quantiser, InvertedLists lists, int fewest, float* spreads,
+void measure_spreads(Quantiser quantiser, InvertedLists lists, int min_rows, float* spreads,
                      Stream stream) {
   launch<spread_kernel>({quantiser.n_lists, kRowTile}, stream, Coding(quantiser), lists,
-                        quantiser.gain, fewest, spreads);
+                        quantiser.gain, min_rows, spreads);
 }
 
 void mask_spreads(InvertedLists lists, int n_lists, const void* mask, double share,

@@ -23,11 +23,11 @@ __device__ float limit_of(const ListSearch& job, const ListWork& work, int query
     if (spread != kEmptyList && spread != kInfinity<float> && gap < anchor.value)
       anchor = {gap, list};
   }
-  anchor = warp_first(anchor);
+  anchor = warp_argmin(anchor);
   if (blockDim.x > kWarp) {
     if (lane == 0) firsts[threadIdx.x / kWarp] = anchor;
     __syncthreads();
-    anchor = warp_first(lane < blockDim.x / kWarp ? firsts[lane] : anchor);
+    anchor = warp_argmin(lane < blockDim.x / kWarp ? firsts[lane] : anchor);
   }
   if (anchor.row == INT_MAX) return kInfinity<float>;
   if (job.quantiser.space.metric != Metric::inner_product)
@@ -65,13 +65,13 @@ __global__ __launch_bounds__(kMaxThreads,
   __shared__ PairRun run;
   __shared__ int n_further, n_written, farthest;  // a float's bits, which sort as positive ones do
   const Quantiser& quantiser = job.quantiser;
-  const int query = first + blockIdx.x, n_lists = quantiser.n_lists, least = plan.min_probes;
+  const int query = first + blockIdx.x, n_lists = quantiser.n_lists, min_probes = plan.min_probes;
   const float* const distances = work.coarse + int64_t{blockIdx.x} * work.coarse_stride;
   const auto distance = [&](int list) {
-    return fminf(distances[list], kLargest<float>);  // never NaN
+    return fminf(distances[list], kMaxFinite<float>);  // never NaN
   };
   if (threadIdx.x == 0) n_further = n_written = farthest = 0;
-  Best<float> best(least, plan.probe.select, work.spilled);
+  BlockTopK<float> best(min_probes, plan.probe.select, work.spilled);
   if (n_lists > plan.probe.folds) best.bound_by_folds(plan.probe.folds, n_lists, distance);
   best.offer_few(n_lists, [&](int list) { return Entry<float>{distance(list), list}; });
   best.settle();
@@ -92,13 +92,14 @@ __global__ __launch_bounds__(kMaxThreads,
     if (mine) atomicAdd(&n_further, mine), atomicMax(&farthest, int(__float_as_uint(reach)));
     __syncthreads();
   }
-  if (threadIdx.x == 0) work.runs[query] = run = reserve(job, work, plan, query, least + n_further);
+  if (threadIdx.x == 0)
+    work.runs[query] = run = reserve(job, work, plan, query, min_probes + n_further);
   __syncthreads();
 
   if (run.count > 0) {
     Entry<float>* const probes = work.probes + run.first;
-    for (int i = threadIdx.x; i < least; i += blockDim.x) probes[i] = best.entries()[i];
-    int at = mine ? least + atomicAdd(&n_written, mine) : 0;
+    for (int i = threadIdx.x; i < min_probes; i += blockDim.x) probes[i] = best.entries()[i];
+    int at = mine ? min_probes + atomicAdd(&n_written, mine) : 0;
     for (int list = threadIdx.x; mine > 0; list += blockDim.x) {
       if (is_further(list)) probes[at++] = {distance(list), list}, --mine;
     }
@@ -112,7 +113,7 @@ __global__ __launch_bounds__(kMaxThreads,
   const float reach = quantiser.gain * sqrtf(dot ? 4.f * quantiser.space.width : square);
   // Under inner product no norm is multiplied by the shrink, so it may enlarge as well.
   work.shrinks[query] =
-      dot || reach > 0x1p14f ? ldexpf(1, 13 - ilogbf(fminf(reach, kLargest<float>))) : 1;
+      dot || reach > 0x1p14f ? ldexpf(1, 13 - ilogbf(fminf(reach, kMaxFinite<float>))) : 1;
   work.passing.sizes[query] = work.tables.used[query] = 0;
 }
 

@@ -18,7 +18,7 @@ constexpr int kMaxThreads = 512;
 
 // Lists the rows that the tables found within a bound taken from their minima.
 template <class Real>
-__device__ int list_passing(Best<Real>& best, const ListWork& work, const ListPlan& plan,
+__device__ int list_passing(BlockTopK<Real>& best, const ListWork& work, const ListPlan& plan,
                             Entry<float>* list) {
   __shared__ int size;
   const int64_t first_tile = int64_t{blockIdx.x} * plan.max_tiles;
@@ -26,7 +26,7 @@ __device__ int list_passing(Best<Real>& best, const ListWork& work, const ListPl
   const int count = work.tables.used[blockIdx.x] * kTileWarps;
   if (threadIdx.x == 0) size = 0;
   best.bound_by_folds(plan.finish.folds, count, [&](int i) { return minima[i]; });
-  const float threshold = fminf(static_cast<float>(best.bound().value), kLargest<float>);
+  const float threshold = fminf(static_cast<float>(best.bound().value), kMaxFinite<float>);
   for_each_within(minima, count, threshold, [&](int i) {
     const int first =
         work.tables.tiles[first_tile + i / kTileWarps] * kRowTile + i % kTileWarps * kWarp;
@@ -111,7 +111,7 @@ __global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish
     return;
   }
   Entry<float>* const list = work.passing.entries + int64_t{blockIdx.x} * plan.capacity;
-  Best<Real> best(plan.n_candidates, plan.finish.select, work.spilled);
+  BlockTopK<Real> best(plan.n_candidates, plan.finish.select, work.spilled);
   const int size =
       plan.by_tiles ? work.passing.sizes[blockIdx.x] : list_passing(best, work, plan, list);
   if (size < job.answers.k || size > plan.capacity) {

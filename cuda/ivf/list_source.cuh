@@ -34,7 +34,7 @@ struct ListSource {
   Coding coding;
   const uint32_t* words;
   const char* books;
-  int code_stages;  // these two are for Hopper's feeder
+  int code_stages;  // these two are for Hopper's producer
   bool books_resident;
 
   __device__ const uint32_t* words_of(const ListItem& item, int tile) const {

@@ -1,8 +1,8 @@
 // Feeds Hopper's tile loop from the lists of an index.
 //
-// One thread copies codes into a ring of the feeder's own, well ahead of their use. Two warpgroups
-// decode them into the loop's stages, a row for each thread. Another thread copies the queries
-// there.
+// One thread copies codes into a ring of the producer's own, well ahead of their use. Two
+// warpgroups decode them into the loop's stages, a row for each thread. Another thread copies the
+// queries there.
 //
 // Its shared memory: barriers, the codebooks if they are resident, then the ring. Otherwise each
 // buffer of the ring begins with its chunks' codebooks.
@@ -14,7 +14,7 @@
 namespace gpuknn::sm90 {
 
 template <>
-struct Feeder<ListSource> {
+struct Producer<ListSource> {
   static constexpr int kDecoderWarps = kRowTile / kWarp;
   static constexpr int kSteps = 2, kChunks = 2 * kSteps;  // of a stage; the plan must agree
   static constexpr int kWarpgroups = 3, kConsumerRegisters = 176;

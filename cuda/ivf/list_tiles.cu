@@ -54,7 +54,7 @@ __global__ __launch_bounds__(kScanThreads) void starts_kernel(InvertedLists list
     const int list = first + threadIdx.x;
     const Cut cut(lists, work, plan, min(list, n_lists - 1), blockIdx.x);
     const int own = list >= n_lists ? 0 : blockIdx.x == 2 ? cut.slots : cut.items();
-    const int sum = running_sum(own);
+    const int sum = warp_inclusive_sum(own);
     __syncthreads();
     if (threadIdx.x % kWarp == kWarp - 1) warp_sums[threadIdx.x / kWarp] = sum;
     __syncthreads();
@@ -189,15 +189,15 @@ __global__ __launch_bounds__(kMaxSelectThreads, 2) void threshold_kernel(Inverte
   const int* const slots = work.slots + run.first;
   const int each = plan.sample_tiles * kTileMinima, count = run.count * each;
   const float* const minima = work.minima + int64_t{run.first} * each;
-  Best<float> best(plan.n_candidates, plan.threshold.select, all.spilled);
+  BlockTopK<float> best(plan.n_candidates, plan.threshold.select, all.spilled);
   best.bound_by_folds(plan.threshold.folds, count, [&](int i) { return minima[i]; });
-  const float threshold = fminf(best.bound().value, kLargest<float>);
+  const float threshold = fminf(best.bound().value, kMaxFinite<float>);
   if (plan.keeps_sample) list_sample(lists, all, plan, run, threshold);
   for (int i = threadIdx.x; i < run.count; i += blockDim.x) {
     // Every cost that rounds to the threshold must pass, and no padding row.
     const float offset = work.owners[slots[i]].offset,
                 margin = (fabsf(threshold) + fabsf(offset)) * 0x1p-21f;
-    all.passing.thresholds[slots[i]] = fminf(threshold - offset + margin, kLargest<float>);
+    all.passing.thresholds[slots[i]] = fminf(threshold - offset + margin, kMaxFinite<float>);
     work.owners[slots[i]].number = blockIdx.x;
   }
 }

@@ -5,7 +5,7 @@
 // the offset is the centre's own cost. The shrink is a power of two that keeps v within fp16.
 #pragma once
 
-#include "core/consumers.cuh"
+#include "core/epilogues.cuh"
 #include "core/select.cuh"
 #include "ivf/api.h"
 #include "ivf/list_source.cuh"
@@ -51,8 +51,8 @@ struct ListWork {
   QueryScale* scales;
   float* shrinks;
   PairRun* runs;
-  Entry<float>* probes;  // of each pair: the distance to the centre, and the list
-  Lists passing;         // rows are named as tile * 256 + row in the tile
+  Entry<float>* probes;    // of each pair: the distance to the centre, and the list
+  CandidateLists passing;  // rows are named as tile * 256 + row in the tile
   void* spilled;
   TableWork tables;
   TileWork tiles;
@@ -71,25 +71,25 @@ struct ListWork {
         plan.by_tiles ? (count - 1) * plan.n_probes + plan.max_probes : count * plan.max_probes;
     n_pairs = static_cast<int>(pairs);
     const Space& space = quantiser.space;
-    Carver carver(base);
+    Arena arena(base);
     // The points are done with before the lists of passing rows fill.
-    passing.entries = carver.take<Entry<float>>(count * std::max(plan.capacity, space.columns / 2));
+    passing.entries = arena.take<Entry<float>>(count * std::max(plan.capacity, space.columns / 2));
     points = reinterpret_cast<float*>(passing.entries);
-    scales = carver.take<QueryScale>(count);
-    shrinks = carver.take<float>(count);
-    runs = carver.take<PairRun>(count);
-    probes = carver.take<Entry<float>>(pairs);
-    passing.sizes = carver.take<int>(count);
+    scales = arena.take<QueryScale>(count);
+    shrinks = arena.take<float>(count);
+    runs = arena.take<PairRun>(count);
+    probes = arena.take<Entry<float>>(pairs);
+    passing.sizes = arena.take<int>(count);
     passing.capacity = plan.capacity;
     spilled =
-        carver.take<char>(std::max({spilled_bytes(count, plan.probe.select, false),
-                                    spilled_bytes(count, plan.threshold.select, false),
-                                    spilled_bytes(count, plan.finish.select, queries.is_double)}));
-    tables.used = carver.take<int>(count);
-    tiles.counts = carver.take<int>(plan.by_tiles ? n_lists + 1 : 0);
-    tiles.slots = carver.take<int>(plan.by_tiles ? pairs : 0);
+        arena.take<char>(std::max({spilled_bytes(count, plan.probe.select, false),
+                                   spilled_bytes(count, plan.threshold.select, false),
+                                   spilled_bytes(count, plan.finish.select, queries.is_double)}));
+    tables.used = arena.take<int>(count);
+    tiles.counts = arena.take<int>(plan.by_tiles ? n_lists + 1 : 0);
+    tiles.slots = arena.take<int>(plan.by_tiles ? pairs : 0);
 
-    Carver early = carver;
+    Arena early = arena;
     unrotated = early.take<float>(space.rotation ? count * space.width : 0);
     coarse_stride = round_up(quantiser.n_lists, 4);
     coarse_batch = plan.coarse.by_product ? plan.coarse.product.batch : n_queries;
@@ -100,23 +100,23 @@ struct ListWork {
       const size_t slots =
           round_up(pairs + (kSlotGroup - 1) * std::min(pairs, n_lists), kSlotGroup);
       passing.queries = tiles.max_slots = static_cast<int>(slots);
-      tiles.slot_starts = carver.take<int>(n_lists + 1);
-      for (int*& starts : tiles.item_starts) starts = carver.take<int>(n_lists + 1);
-      for (StoredItem*& items : tiles.items) items = carver.take<StoredItem>(plan.max_items);
-      tiles.group_lists = carver.take<int>(slots / kSlotGroup);
-      tiles.slot_queries = carver.take<int>(slots);
-      passing.owners = tiles.owners = carver.take<Owner>(slots);
-      passing.thresholds = carver.take<float>(slots);
-      tiles.packed = carver.take<char>(slots * Coding(quantiser).steps() * step_bytes(1));
-      tiles.minima = carver.take<float>(pairs * plan.sample_tiles * kTileMinima);
-      tiles.kept = plan.keeps_sample ? carver.take<float4>(pairs * plan.sample_tiles * kRowTile / 4)
+      tiles.slot_starts = arena.take<int>(n_lists + 1);
+      for (int*& starts : tiles.item_starts) starts = arena.take<int>(n_lists + 1);
+      for (StoredItem*& items : tiles.items) items = arena.take<StoredItem>(plan.max_items);
+      tiles.group_lists = arena.take<int>(slots / kSlotGroup);
+      tiles.slot_queries = arena.take<int>(slots);
+      passing.owners = tiles.owners = arena.take<Owner>(slots);
+      passing.thresholds = arena.take<float>(slots);
+      tiles.packed = arena.take<char>(slots * Coding(quantiser).steps() * step_bytes(1));
+      tiles.minima = arena.take<float>(pairs * plan.sample_tiles * kTileMinima);
+      tiles.kept = plan.keeps_sample ? arena.take<float4>(pairs * plan.sample_tiles * kRowTile / 4)
                                      : nullptr;
     } else {
-      tables.tiles = carver.take<int>(count * plan.max_tiles);
-      tables.costs = carver.take<float>(count * plan.max_tiles * kRowTile);
-      tables.minima = carver.take<float>(count * plan.max_tiles * kTileWarps);
+      tables.tiles = arena.take<int>(count * plan.max_tiles);
+      tables.costs = arena.take<float>(count * plan.max_tiles * kRowTile);
+      tables.minima = arena.take<float>(count * plan.max_tiles * kTileWarps);
     }
-    bytes = std::max(carver.bytes(), early.bytes());
+    bytes = std::max(arena.bytes(), early.bytes());
   }
 };
 

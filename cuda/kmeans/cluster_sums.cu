@@ -27,7 +27,7 @@ struct Counters {
 };
 
 struct Table {
-  int clusters, quarter, line, copies;
+  int clusters, quarter, stride, copies;
   double base;  // of a limb
   Counters* counters;
   double* shifts;  // of each centre; -1 for an empty cluster
@@ -35,20 +35,20 @@ struct Table {
   size_t bytes;
 
   Table(void* memory, Matrix points, int clusters) : clusters(clusters) {
-    quarter = ceil_div(points.width, 4), line = 4 * quarter + 4;
-    copies = static_cast<int>(std::clamp<int64_t>((1 << 12) / (int64_t{clusters} * line), 1, 16));
+    quarter = ceil_div(points.width, 4), stride = 4 * quarter + 4;
+    copies = static_cast<int>(std::clamp<int64_t>((1 << 12) / (int64_t{clusters} * stride), 1, 16));
     int bits = 62;
     while ((int64_t{1} << (62 - bits)) < points.count) --bits;
     base = std::ldexp(1.0, std::min(bits, 50));
-    Carver carver(memory);
-    counters = carver.take<Counters>(1);
-    shifts = carver.take<double>(clusters);
-    limbs = carver.take<unsigned long long>(size_t{kLimbs} * line * clusters * copies);
-    bytes = carver.bytes();
+    Arena arena(memory);
+    counters = arena.take<Counters>(1);
+    shifts = arena.take<double>(clusters);
+    limbs = arena.take<unsigned long long>(size_t{kLimbs} * stride * clusters * copies);
+    bytes = arena.bytes();
   }
 
   __device__ unsigned long long* at(int copy, int cluster) const {
-    return limbs + uint64_t{unsigned(copy * clusters + cluster)} * unsigned(kLimbs * line);
+    return limbs + uint64_t{unsigned(copy * clusters + cluster)} * unsigned(kLimbs * stride);
   }
 
   __device__ int column_of(int feature) const { return feature % 4 * quarter + feature / 4; }
@@ -59,7 +59,7 @@ struct Table {
 #pragma unroll 4
     for (int copy = 0; copy < copies; ++copy) {
       for (int limb = 0; limb < kLimbs; ++limb)
-        sums[limb] += at(copy, cluster)[limb * line + column];
+        sums[limb] += at(copy, cluster)[limb * stride + column];
     }
     double total = 0;
     for (int limb = kLimbs - 1; limb >= 0; --limb) {
@@ -82,12 +82,12 @@ struct Partial {
 
   __device__ void add_rest(double rest, const Table& table, unsigned long long* place) {
     limbs[1] += take_limb(rest, table.base);
-    if (rest != 0) send(take_limb(rest, table.base), place + (kLimbs - 1) * table.line);
+    if (rest != 0) send(take_limb(rest, table.base), place + (kLimbs - 1) * table.stride);
   }
 
   __device__ void flush(const Table& table, unsigned long long* place) {
 #pragma unroll
-    for (int i = 0; i < kLimbs - 1; ++i) send(limbs[i], place + i * table.line), limbs[i] = 0;
+    for (int i = 0; i < kLimbs - 1; ++i) send(limbs[i], place + i * table.stride), limbs[i] = 0;
   }
 
  private:
@@ -146,7 +146,7 @@ __device__ int list_moves(const Clusters& job, const Table& table, const Moves& 
     atomicAdd(&table.counters->unanswered, 1ull);
 
   // A counting sort, with a bucket for each thread.
-  const int end = running_sum(ends[threadIdx.x]);
+  const int end = warp_inclusive_sum(ends[threadIdx.x]);
   if (threadIdx.x % kWarp == kWarp - 1) warp_ends[threadIdx.x / kWarp] = end;
   __syncthreads();
   const int mine = warp_ends[threadIdx.x % kWarp], total = team_sum(mine);
@@ -202,7 +202,7 @@ __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Ta
     const auto part_of = [&](int point) {
       return features + uint64_t{unsigned(width)} * unsigned(point);
     };
-    const auto prefetch = [&](int i) { prefetch_line(part_of(moves.point(min(i, stop - 1)))); };
+    const auto prefetch = [&](int i) { prefetch_l2(part_of(moves.point(min(i, stop - 1)))); };
     const auto place = [&](int i) { return table.at(copy, moves.cluster(i)) + first / 4; };
     double shrinks[4];
 #pragma unroll

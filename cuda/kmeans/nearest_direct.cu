@@ -128,7 +128,7 @@ __global__ __launch_bounds__(kThreads) void known_distances_kernel(Nearest job, 
       team_distance<Real>(job.metric, {job.points, number}, {job.centres, centre}, lanes);
   const bool writes = i < job.points.count && threadIdx.x % lanes == 0;
   if (writes) distances[number] = distance;
-  const bool suspect = __any_sync(kAllLanes, writes && !(distance <= kLargest<Real>));
+  const bool suspect = __any_sync(kAllLanes, writes && !(distance <= kMaxFinite<Real>));
   if (suspect && threadIdx.x % kWarp == 0 && job.status) job.status->has_unanswered = true;
 }
 

@@ -3,8 +3,8 @@
 // A block holds one group's centres in shared memory, and a thread a few of its points in
 // registers. It finds the best run of 16 centres by |c|^2 / 2 - x.c, which takes half the
 // instructions of subtracting, and then looks into that run by subtraction. Residuals lie about the
-// origin, so the expanded form can only mistake near-ties. On a line, where centres crowd, it
-// subtracts throughout, which is as quick there.
+// origin, so the expanded form can only mistake near-ties. In one dimension, where centres crowd,
+// it subtracts throughout, which is as quick there.
 #include "core/matrix.cuh"
 #include "kmeans/api.h"
 
@@ -85,7 +85,7 @@ __global__ __launch_bounds__(kThreads) void grouped_kernel(Nearest job, int bloc
 
 #pragma unroll
   for (int p = 0; p < kMine; ++p) {
-    float least = kInfinity<float>;
+    float min_sum = kInfinity<float>;
     int nearest = best_run[p];
 #pragma unroll 4
     for (int i = 0; i < kRun; ++i) {
@@ -98,7 +98,7 @@ __global__ __launch_bounds__(kThreads) void grouped_kernel(Nearest job, int bloc
         const float gap = points[p].at[f] - centre.at[f];
         sum = fmaf(gap, gap, sum);
       }
-      if ((sum < least) | ((sum == least) & (at < nearest))) least = sum, nearest = at;
+      if ((sum < min_sum) | ((sum == min_sum) & (at < nearest))) min_sum = sum, nearest = at;
     }
     if (first + p * kThreads >= job.points.count) break;
     job.out[group * job.points.count + first + p * kThreads] = group * job.centres.count + nearest;

@@ -6,7 +6,7 @@
 // those columns and groups. Four codes nearly always name one centre, which is the answer. The
 // other points are listed as close calls, and a second kernel measures their candidates.
 #include "core/bound.cuh"
-#include "core/consumers.cuh"
+#include "core/epilogues.cuh"
 #include "core/tile_loop.cuh"
 #include "kmeans/api.h"
 
@@ -94,29 +94,29 @@ __global__ void group_errors_kernel(const void* packed, int tile, int groups, in
   follow_earlier_kernel();
   const int64_t i = global_thread();
   if (i >= 4 * groups) return;
-  float4 most = make_float4(0, 0, 0, 0);
+  float4 max_errors = make_float4(0, 0, 0, 0);
 #pragma unroll
   for (int column = 0; column < kGroup; ++column) {
     const BoundColumns row(packed, centre_at(i / 4, i % 4, column), tile, steps);
-    most = make_float4(fmaxf(most.x, row.error(0)), fmaxf(most.y, row.error(1)),
-                       fmaxf(most.z, row.error(2)), 0);
+    max_errors = make_float4(fmaxf(max_errors.x, row.error(0)), fmaxf(max_errors.y, row.error(1)),
+                             fmaxf(max_errors.z, row.error(2)), 0);
   }
-  errors[i] = most;
+  errors[i] = max_errors;
 }
 
 __device__ int min3(int a, int b, int c) { return min(min(a, b), c); }
 
-struct Finding {
+struct FindArguments {
   Nearest nearest;
   CloseCalls close_calls;
   const void* packed_points;
   const float4* errors;
   const double* scale;
   int groups, steps;
-  int group_mask;      // a group's number replaces these bits of its lowest score
-  float error_share;   // twice the bound, from lower to upper; next to nothing if trusting
-  float relative;      // the error of a distance computed directly, with room to spare
-  double least, most;  // squared distances that round to 0 and to infinity
+  int group_mask;     // a group's number replaces these bits of its lowest score
+  float error_share;  // twice the bound, from lower to upper; next to nothing if trusting
+  float relative;     // the error of a distance computed directly, with room to spare
+  double min_square, max_square;  // squared distances that round to 0 and to infinity
 };
 
 // Lifted scores are positive, so they compare as integers, which Hopper does three at a time. A
@@ -126,13 +126,13 @@ template <int Rows>
 class FindCandidates {
  public:
   static constexpr int kRows = Rows;
-  using Arguments = Finding;
+  using Arguments = FindArguments;
   struct Scratch {};
 
   __device__ FindCandidates(const Arguments& arguments, Scratch&) : job_(arguments) {
     const double scale = *job_.scale;
-    min_ = __double2float_ru(job_.least * scale * scale);
-    max_ = static_cast<float>(job_.most * scale * scale / 4);
+    min_ = __double2float_ru(job_.min_square * scale * scale);
+    max_ = static_cast<float>(job_.max_square * scale * scale / 4);
   }
 
   __device__ ~FindCandidates() {
@@ -149,7 +149,7 @@ class FindCandidates {
     }
   }
 
-  __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
+  __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
 #pragma unroll
     for (int group = 0; group < Rows / kCentresPerGroup; group += 2) {
       if (group > 0 && row_tile * (Rows / kCentresPerGroup) + group >= job_.groups) break;
@@ -174,10 +174,10 @@ class FindCandidates {
       const float gain = own_[half].gain();
       const float cost = fmaf(limit[half], job_.relative, limit[half]) + gain * min_;
       // If the point is too far out for fp16, or for its own type, nothing is ruled out.
-      const int most = cost < gain * max_ ? __float_as_int(cost) : INT_MAX;
+      const int max_score = cost < gain * max_ ? __float_as_int(cost) : INT_MAX;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) columns[half] |= (columns_[half][i] <= most) << i;
-      for (const int low : groups_[half]) groups[half] += low <= (most | job_.group_mask);
+      for (int i = 0; i < kGroup; ++i) columns[half] |= (columns_[half][i] <= max_score) << i;
+      for (const int low : groups_[half]) groups[half] += low <= (max_score | job_.group_mask);
     }
     if (const uint32_t open = answer(columns, groups)) list_close_calls(open, columns, groups);
   }
@@ -205,10 +205,10 @@ class FindCandidates {
 
     const Nearest& job = job_.nearest;
     const int point = point_ + 8 * lane;
-    const bool real = lane < 2 && point < job.points.count;
+    const bool valid = lane < 2 && point < job.points.count;
     const bool wins = sum - kOne < static_cast<uint32_t>(job.centres.count);
-    if (real && wins) job.out[row_number(job.points, point)] = row_number(job.centres, sum - kOne);
-    return __ballot_sync(kAllLanes, real && !wins);
+    if (valid && wins) job.out[row_number(job.points, point)] = row_number(job.centres, sum - kOne);
+    return __ballot_sync(kAllLanes, valid && !wins);
   }
 
   __device__ __forceinline__ void list_close_calls(uint32_t open, const uint32_t (&columns)[2],
@@ -342,15 +342,15 @@ struct Workspace {
   size_t bytes;
 
   Workspace(void* base, int points, int centres, int width, int blocks = 0) {
-    Carver carver(base);
+    Arena arena(base);
     groups = groups_of(centres);
-    packed = carver.take<char>(packed_rows_bytes(centres, width));
-    errors = carver.take<float4>(4 * groups);
+    packed = arena.take<char>(packed_rows_bytes(centres, width));
+    errors = arena.take<float4>(4 * groups);
     // The sizes come last: a short batch has fewer places, but as many lists as a full one.
     const int places = round_up(points, 2 * kQueryTile);
-    close_calls = {carver.take<Candidates>(places), carver.take<int>(places),
-                   carver.take<int>(places / 16), blocks * kConsumerWarps};
-    bytes = carver.bytes();
+    close_calls = {arena.take<Candidates>(places), arena.take<int>(places),
+                   arena.take<int>(places / 16), blocks * kConsumerWarps};
+    bytes = arena.bytes();
   }
 };
 
@@ -370,19 +370,19 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
 
   int mask = 1;
   while (mask < work.groups - 1) mask = 2 * mask + 1;
-  Finding arguments{job,         work.close_calls, packed_points, work.errors,
-                    frame.scale, work.groups,      steps,         mask};
+  FindArguments arguments{job,         work.close_calls, packed_points, work.errors,
+                          frame.scale, work.groups,      steps,         mask};
   Product product =
       packed_product(packed_points, job.points.count, work.packed, job.centres.count, steps, plan);
   product.is_streamed = packed_rows_bytes(job.points.count, width) > kCachedBytes;
-  product.is_hollow = width <= (steps - 1) * kStep;
+  product.has_zero_half_step = width <= (steps - 1) * kStep;
   arguments.error_share = trusting ? 0x1p-10f : 2.001f;
   with_real(job.points.is_double, [&](auto real) {
     using Real = decltype(real);
     const bool squared = job.metric == Metric::sqeuclidean;
     arguments.relative = trusting ? 0 : static_cast<float>(3 * direct_error<Real>(width) + 0x1p-21);
-    arguments.least = squared ? 2.0 * std::numeric_limits<Real>::denorm_min() : 0;
-    arguments.most = squared ? kLargest<Real> : kInfinity<double>;
+    arguments.min_square = squared ? 2.0 * std::numeric_limits<Real>::denorm_min() : 0;
+    arguments.max_square = squared ? kMaxFinite<Real> : kInfinity<double>;
     run_either_tile_loop<FindCandidates>(product, plan, arguments, stream);
     const Grid grid{work.close_calls.lists * kThreadsPerList / kResolveThreads<Real>,
                     kResolveThreads<Real>};

@@ -6,7 +6,7 @@
 // (point, candidate) pair in which the candidate could be closer still, and only those pairs are
 // ever measured. Bits are stored as [plane][point] bytes, with eight candidates to a plane.
 #include "core/bound.cuh"
-#include "core/consumers.cuh"
+#include "core/epilogues.cuh"
 #include "core/event.cuh"
 #include "core/tile_loop.cuh"
 #include "kmeans/api.h"
@@ -72,7 +72,7 @@ __global__ __launch_bounds__(kThreads) void try_kernel(Costs closest, const Real
 // The first of `count` values at which their running sum reaches `target`, which is left relative
 // to that value. Zeros are passed over, and rounding cannot carry it past the last other one.
 template <class ValueAt>
-__device__ int walk(int first, int last, double& target, ValueAt value_at) {
+__device__ int scan_to_target(int first, int last, double& target, ValueAt value_at) {
   int found = first;
   double taken = 0;
   for (int i = first; i < last; ++i) {
@@ -97,8 +97,9 @@ __device__ int find(int count, double& target, bool share, ValueAt value_at) {
   stretches[threadIdx.x] = sum;
   __syncthreads();
   if (share) target *= total;
-  const int first = length * walk(0, kThreads, target, [&](int i) { return stretches[i]; });
-  return walk(first, min(first + length, count), target, value_at);
+  const int first =
+      length * scan_to_target(0, kThreads, target, [&](int i) { return stretches[i]; });
+  return scan_to_target(first, min(first + length, count), target, value_at);
 }
 
 using Fractions = Few<double, 256>;
@@ -157,7 +158,7 @@ class MarkCloser {
     }
   }
 
-  __device__ __forceinline__ void consume(Scores& scores, int) {
+  __device__ __forceinline__ void process_tile(Scores& scores, int) {
     const int64_t stride = plane_bytes(job_.costs.count);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -176,7 +177,7 @@ class MarkCloser {
     }
   }
 
-  // Where consume puts a candidate's bits.
+  // Where process_tile puts a candidate's bits.
   __device__ static int plane_of(int slot) { return slot % 8 / 2 * kGroups + slot / 32; }
   __device__ static int bit_of(int slot) { return slot % 32 / 8 * 2 + slot % 2; }
 
@@ -270,7 +271,7 @@ __global__ __launch_bounds__(1024) void pick_kernel(Trials trials, int count, St
   if (lane == 0) best_of_warp[threadIdx.x / kWarp] = best;
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
-  best = warp_first(lane < warps ? best_of_warp[lane] : Entry<double>::last());
+  best = warp_argmin(lane < warps ? best_of_warp[lane] : Entry<double>::last());
   if (lane == 0)
     status->report[0] = trials.slots[0] = trials.slots[best.row < count ? best.row : 0];
 }
@@ -286,10 +287,10 @@ struct Marking {
   size_t bytes;
 
   Marking(void* base, Matrix points) {
-    Carver carver(base);
-    packed = carver.take<char>(packed_rows_bytes(kRowTile, points.width));
-    planes = carver.take<unsigned char>(kRowTile / 8 * plane_bytes(points.count));
-    bytes = carver.bytes();
+    Arena arena(base);
+    packed = arena.take<char>(packed_rows_bytes(kRowTile, points.width));
+    planes = arena.take<unsigned char>(kRowTile / 8 * plane_bytes(points.count));
+    bytes = arena.bytes();
   }
 };
 
@@ -349,11 +350,11 @@ size_t choose_candidate_bytes(int points, int trials) {
 
 void choose_candidate(Seeding job, const int* slots, int count, void* marks, void* workspace,
                       Status* status, Stream stream) {
-  Carver carver(workspace);
+  Arena arena(workspace);
   Trials trials{job, marks ? Marking(marks, job.points).planes : nullptr, marks ? kWideLane : 1};
   trials.blocks = ceil_div(job.points.count, kTrialThreads * trials.per_lane);
-  trials.slots = carver.take<int>(count);
-  trials.gains = carver.take<double>(0);
+  trials.slots = arena.take<int>(count);
+  trials.gains = arena.take<double>(0);
   with_real(job.costs.is_double, [&](auto real) {
     using Real = decltype(real);
     for (int first = 0; first < count; first += Slots::kMax) {

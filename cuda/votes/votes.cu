@@ -79,13 +79,14 @@ __global__ __launch_bounds__(kThreads) void vote_kernel(const __grid_constant__ 
   const int64_t query = global_thread() / kWarp;
   if (query >= voters.count) return;
   int64_t winner = 0, absent = 0;
-  double most = -kInfinity<double>;
+  double max_weight = -kInfinity<double>;
   Ballot(voters, query).for_each_label(labels, [&](int label, double weight) {
-    if (weight > most) most = weight, winner = label;
+    if (weight > max_weight) max_weight = weight, winner = label;
     absent += label == absent;
   });
   // A class with no voters weighs 0, which only counts if no weight is positive.
-  if (absent < classes.count && (most < 0 || (most == 0 && absent < winner))) winner = absent;
+  if (absent < classes.count && (max_weight < 0 || (max_weight == 0 && absent < winner)))
+    winner = absent;
   if (threadIdx.x % kWarp == 0) copy_item(classes, winner, out.data, query * out.stride);
 }
 
@@ -134,11 +135,11 @@ struct DistinctWork {
 
   DistinctWork(void* base, int count) : bits(1) {
     while (int64_t{1} << bits < int64_t{2} * count) ++bits;
-    Carver carver(base);
-    table = carver.take<int>(size_t{1} << bits);
-    leaders = carver.take<int>(count);
-    counter = carver.take<int>(1);
-    bytes = carver.bytes();
+    Arena arena(base);
+    table = arena.take<int>(size_t{1} << bits);
+    leaders = arena.take<int>(count);
+    counter = arena.take<int>(1);
+    bytes = arena.bytes();
   }
 };
 

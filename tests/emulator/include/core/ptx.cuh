@@ -10,8 +10,8 @@ inline uint32_t warp_or(uint32_t bits, emulator::Site site = {}) {
   return emulator::warp_or(~0u, bits, site);
 }
 
-inline void prefetch_line(const void*) {}
-inline void prefetch_near(const void*) {}
+inline void prefetch_l2(const void*) {}
+inline void prefetch_l1(const void*) {}
 
 inline float approximate_sqrt(float value) {
   return std::isnormal(value) || std::isinf(value) ? sqrtf(value) : 0;

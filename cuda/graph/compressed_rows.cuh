@@ -1,4 +1,4 @@
-// The copies that a graph search walks, and how it measures a query against them.
+// The compressed rows that a beam search reads, and how it measures a query against them.
 //
 // A row is a run of 16-byte vectors: 8 columns each in fp16, or 16 in int8. Product codes are the
 // words of codes.cuh, one row after another, with the row's list in place of its norm, and a
@@ -31,7 +31,7 @@ __host__ __device__ constexpr int team_for(int vectors) {
 }
 
 // What a block needs to measure its query. `shared` has room for the query as floats.
-struct Walker {
+struct BeamQuery {
   const GraphSearch& job;
   const Coding& coding;
   int number;
@@ -41,7 +41,7 @@ struct Walker {
 };
 
 // What a query's costs stand for, which decides how far a margin reaches: see Graph.attempt.
-struct Gauge {
+struct CostScale {
   enum { squared, euclidean, product } kind;
   // Of a squared distance, the cost of the query itself. Of a product, what a step of 1 towards the
   // query takes off a cost.
@@ -57,10 +57,10 @@ struct Gauge {
 };
 
 // The squared length of a query's point, for a whole warp.
-__device__ inline float squared_length(const Walker& walker) {
+__device__ inline float squared_length(const BeamQuery& query) {
   float sum = 0;
-  for (int i = threadIdx.x % kWarp; i < walker.job.copy.quantiser.space.columns; i += kWarp)
-    sum = fmaf(walker.point[i], walker.point[i], sum);
+  for (int i = threadIdx.x % kWarp; i < query.job.copy.quantiser.space.columns; i += kWarp)
+    sum = fmaf(query.point[i], query.point[i], sum);
   return team_sum(sum);
 }
 
@@ -68,32 +68,32 @@ __device__ inline float squared_length(const Walker& walker) {
 template <CopyKind Kind>
 class TeamMeasure {
  public:
-  __device__ explicit TeamMeasure(const Walker& walker)
-      : data_(walker.job.copy.data),
+  __device__ explicit TeamMeasure(const BeamQuery& query)
+      : data_(query.job.copy.data),
 #ifdef GPUKNN_GRAPH_WIDTH
         columns_(round_up(GPUKNN_GRAPH_WIDTH, 8)),
         dot_(false),
 #else
-        columns_(walker.job.copy.quantiser.space.columns),
-        dot_(walker.job.copy.quantiser.space.metric == Metric::inner_product),
+        columns_(query.job.copy.quantiser.space.columns),
+        dot_(query.job.copy.quantiser.space.metric == Metric::inner_product),
 #endif
         vectors_(vectors_in(Kind, columns_)),
         lanes_(team_for(vectors_)),
 
-        row_bytes_(Kind == CopyKind::pq ? 4 * walker.coding.words : 16 * vectors_) {
+        row_bytes_(Kind == CopyKind::pq ? 4 * query.coding.words : 16 * vectors_) {
   }
 
   __device__ void prefetch(int row) const {
     const char* const start = row_at(row);
-    prefetch_line(start + row_bytes_ - 1);
+    prefetch_l2(start + row_bytes_ - 1);
 #pragma unroll 1
-    for (unsigned at = 0; at < row_bytes_; at += 128) prefetch_line(start + at);
+    for (unsigned at = 0; at < row_bytes_; at += 128) prefetch_l2(start + at);
   }
 
   // A whole warp calls this, here and below.
-  __device__ Gauge gauge(const Walker& walker) const {
-    if (!dot_) return {Gauge::squared, 0};
-    return {Gauge::product, walker.job.copy.quantiser.gain * sqrtf(squared_length(walker))};
+  __device__ CostScale cost_scale(const BeamQuery& query) const {
+    if (!dot_) return {CostScale::squared, 0};
+    return {CostScale::product, query.job.copy.quantiser.gain * sqrtf(squared_length(query))};
   }
 
  protected:
@@ -152,12 +152,12 @@ class TeamMeasure {
     return sum;
   }
 
-  __device__ const float* stage_query(const Walker& walker) const {
-    float* const query = reinterpret_cast<float*>(walker.shared);
-    const float gain = dot_ ? 1 : walker.job.copy.quantiser.gain;
+  __device__ const float* stage_query(const BeamQuery& query) const {
+    float* const staged = reinterpret_cast<float*>(query.shared);
+    const float gain = dot_ ? 1 : query.job.copy.quantiser.gain;
     for (int i = threadIdx.x; i < columns_; i += blockDim.x)
-      query[i] = fminf(fmaxf(walker.point[i] * gain, -0x1p50f), 0x1p50f);
-    return query;
+      staged[i] = fminf(fmaxf(query.point[i] * gain, -0x1p50f), 0x1p50f);
+    return staged;
   }
 
   const char* data_;
@@ -167,10 +167,10 @@ class TeamMeasure {
   unsigned row_bytes_;
 };
 
-class MeasureHalves : public TeamMeasure<CopyKind::fp16> {
+class MeasureFp16 : public TeamMeasure<CopyKind::fp16> {
  public:
-  __device__ explicit MeasureHalves(const Walker& walker)
-      : TeamMeasure(walker), query_(stage_query(walker)) {}
+  __device__ explicit MeasureFp16(const BeamQuery& query)
+      : TeamMeasure(query), query_(stage_query(query)) {}
 
   template <class Take>
   __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {
@@ -188,30 +188,30 @@ class MeasureHalves : public TeamMeasure<CopyKind::fp16> {
 };
 
 // The query is rounded to bytes too, with a step of its own. The cost is |x|^2 / 2 - q.x.
-class MeasureBytes : public TeamMeasure<CopyKind::int8> {
+class MeasureInt8 : public TeamMeasure<CopyKind::int8> {
  public:
-  __device__ explicit MeasureBytes(const Walker& walker)
-      : TeamMeasure(walker), query_(reinterpret_cast<const int4*>(walker.shared)) {
+  __device__ explicit MeasureInt8(const BeamQuery& query)
+      : TeamMeasure(query), query_(reinterpret_cast<const int4*>(query.shared)) {
     float largest = 0x1p-100f;
     for (int i = threadIdx.x % kWarp; i < columns_; i += kWarp)
-      largest = fmaxf(largest, fabsf(walker.point[i]));
+      largest = fmaxf(largest, fabsf(query.point[i]));
     largest = team_max(largest);
-    step_ = dot_ ? 1 : fminf(largest * walker.job.copy.quantiser.gain / 127, 0x1p80f);
+    step_ = dot_ ? 1 : fminf(largest * query.job.copy.quantiser.gain / 127, 0x1p80f);
     for (int i = threadIdx.x; i < 16 * vectors_; i += blockDim.x) {
-      reinterpret_cast<int8_t*>(walker.shared)[i] =
-          static_cast<int8_t>(i < columns_ ? rintf(walker.point[i] * (127 / largest)) : 0);
+      reinterpret_cast<int8_t*>(query.shared)[i] =
+          static_cast<int8_t>(i < columns_ ? rintf(query.point[i] * (127 / largest)) : 0);
     }
   }
 
-  __device__ Gauge gauge(const Walker& walker) const {
+  __device__ CostScale cost_scale(const BeamQuery& query) const {
     float square = 0;
     for (int i = threadIdx.x; i < 16 * vectors_; i += kWarp) {
       const float byte = reinterpret_cast<const int8_t*>(query_)[i];
       square = fmaf(byte, byte, square);
     }
     square = team_sum(square);
-    if (dot_) return {Gauge::product, walker.job.copy.quantiser.gain * sqrtf(square)};
-    return {Gauge::squared, -step_ * step_ * square / 2};
+    if (dot_) return {CostScale::product, query.job.copy.quantiser.gain * sqrtf(square)};
+    return {CostScale::squared, -step_ * step_ * square / 2};
   }
 
   template <class Take>
@@ -234,11 +234,11 @@ class MeasureBytes : public TeamMeasure<CopyKind::int8> {
 
 class MeasureCodes : public TeamMeasure<CopyKind::pq> {
  public:
-  __device__ explicit MeasureCodes(const Walker& walker)
-      : TeamMeasure(walker),
-        quantiser_(walker.job.copy.quantiser),
-        coding_(walker.coding),
-        query_(stage_query(walker)) {}
+  __device__ explicit MeasureCodes(const BeamQuery& query)
+      : TeamMeasure(query),
+        quantiser_(query.job.copy.quantiser),
+        coding_(query.coding),
+        query_(stage_query(query)) {}
 
   template <class Take>
   __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {
@@ -280,32 +280,32 @@ class MeasureCodes : public TeamMeasure<CopyKind::pq> {
 template <class Real>
 class MeasureRows {
  public:
-  __device__ explicit MeasureRows(const Walker& walker) : walker_(walker) {}
+  __device__ explicit MeasureRows(const BeamQuery& query) : query_(query) {}
 
-  __device__ void prefetch(int row) const { Row<Real>(walker_.job.vectors, row).prefetch_start(); }
+  __device__ void prefetch(int row) const { Row<Real>(query_.job.vectors, row).prefetch_start(); }
 
-  __device__ Gauge gauge(const Walker& walker) const {
-    const Metric metric = walker.job.copy.quantiser.space.metric;
-    if (metric == Metric::inner_product) return {Gauge::product, sqrtf(squared_length(walker))};
-    return {metric == Metric::cosine ? Gauge::squared : Gauge::euclidean, 0};
+  __device__ CostScale cost_scale(const BeamQuery& query) const {
+    const Metric metric = query.job.copy.quantiser.space.metric;
+    if (metric == Metric::inner_product) return {CostScale::product, sqrtf(squared_length(query))};
+    return {metric == Metric::cosine ? CostScale::squared : CostScale::euclidean, 0};
   }
 
   template <class Take>
   __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {
-    const GraphSearch& job = walker_.job;
+    const GraphSearch& job = query_.job;
     const Space& space = job.copy.quantiser.space;
     const Metric metric = space.metric == Metric::sqeuclidean ? Metric::euclidean : space.metric;
-    const double unit = metric == Metric::inner_product ? walker_.scale.unit : 1;
-    const Row<Real> query(job.queries, walker_.number);
-    for_each_in_teams(count, query.width(), [&](int i, int lanes, bool writes) {
-      const Real distance = team_distance(metric, query, Row<Real>(job.vectors, rows[i]), lanes);
+    const double unit = metric == Metric::inner_product ? query_.scale.unit : 1;
+    const Row<Real> own(job.queries, query_.number);
+    for_each_in_teams(count, own.width(), [&](int i, int lanes, bool writes) {
+      const Real distance = team_distance(metric, own, Row<Real>(job.vectors, rows[i]), lanes);
       if (writes)
-        take(rows[i], static_cast<float>((distance - walker_.scale.shift) / unit * space.scale));
+        take(rows[i], static_cast<float>((distance - query_.scale.shift) / unit * space.scale));
     });
   }
 
  private:
-  const Walker& walker_;
+  const BeamQuery& query_;
 };
 
 }  // namespace gpuknn

@@ -1,6 +1,6 @@
-// Writes the copies of walked_copy.cuh, with a thread for each 32-bit word.
+// Writes the rows of compressed_rows.cuh, with a thread for each 32-bit word.
 #include "graph/api.h"
-#include "graph/walked_copy.cuh"
+#include "graph/compressed_rows.cuh"
 
 namespace gpuknn {
 namespace {
@@ -14,10 +14,11 @@ __global__ __launch_bounds__(kThreads) void copy_kernel(WalkedCopy copy, Coding 
   if (row >= rows.count) return;
   const int word = global_thread() - row * words, columns = copy.quantiser.space.columns;
   const bool far = has_no_direction(rows, row);
-  const auto value = [&](int column, float most) {
+  const auto value = [&](int column, float max_value) {
     if (column >= columns) return 0.f;
-    return far ? most
-               : fminf(fmaxf(points[row * columns + column] * copy.quantiser.gain, -most), most);
+    return far ? max_value
+               : fminf(fmaxf(points[row * columns + column] * copy.quantiser.gain, -max_value),
+                       max_value);
   };
   uint32_t bits = 0;
   if (copy.kind == CopyKind::fp16) {

@@ -1,4 +1,4 @@
-// Consumers of the tile loop that look for low scores. tile.cuh describes the contract.
+// Epilogues of the tile loop that look for low scores. tile.cuh describes the contract.
 #pragma once
 
 #include "core/ptx.cuh"
@@ -62,7 +62,7 @@ class StoreMinima {
     }
   }
 
-  __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
+  __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
     out_.mask ? store(scores, row_tile, out_.mask.of_lane(row_tile))
               : store(scores, row_tile, ~0ull);
   }
@@ -79,16 +79,16 @@ class StoreMinima {
         lowest = fminf(lowest, low[i]);
       }
       if (owner_[half].number < 0) continue;
-      const int64_t line = int64_t{owner_[half].number} * out_.per_query;
+      const int64_t start = int64_t{owner_[half].number} * out_.per_query;
       if (!out_.fine) {
-        out_.minima[line + place] = lowest;
+        out_.minima[start + place] = lowest;
         continue;
       }
-      float4* const minima = reinterpret_cast<float4*>(out_.minima + line) + 2 * place;
+      float4* const minima = reinterpret_cast<float4*>(out_.minima + start) + 2 * place;
       minima[0] = make_float4(low[0], low[1], low[2], low[3]);
       minima[1] = make_float4(low[4], low[5], low[6], low[7]);
       if (!out_.scores) continue;
-      float4* const kept = out_.scores + kept_scores(line + place * kGroups);
+      float4* const kept = out_.scores + kept_scores(start + place * kGroups);
       const auto at = [&](int i) { return scores.at(half, i); };
 #pragma unroll
       for (int i = 0; i < Scores::kEach; i += 4)
@@ -101,7 +101,7 @@ class StoreMinima {
 };
 
 // A list for each query of the (score, packed position) pairs at or below its threshold.
-struct Lists {
+struct CandidateLists {
   float* thresholds;
   int* sizes;  // above the capacity if pairs were lost
   Entry<float>* entries;
@@ -120,14 +120,15 @@ struct Lists {
 class AppendPassing {
  public:
   static constexpr int kRows = kRowTile;
-  using Arguments = Lists;
+  using Arguments = CandidateLists;
   struct Scratch {
     float4 scores[2][kWarp];
     int query[kWarp], position[kWarp];
     float threshold[kWarp];
   };
 
-  __device__ AppendPassing(const Lists& lists, Scratch& queue) : lists_(lists), queue_(queue) {}
+  __device__ AppendPassing(const CandidateLists& lists, Scratch& queue)
+      : lists_(lists), queue_(queue) {}
 
   __device__ void begin(int query) {
     query_ = query;
@@ -142,7 +143,7 @@ class AppendPassing {
     }
   }
 
-  __device__ __forceinline__ void consume(Scores& scores, int row_tile) {
+  __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
     uint32_t mine = passing_groups(scores, ~0ull), any = warp_or(mine);
     if (any == 0) return;
     if (lists_.mask && __popc(any) > kFewGroups) {
@@ -227,7 +228,7 @@ class AppendPassing {
     __syncwarp();
   }
 
-  const Lists& lists_;
+  const CandidateLists& lists_;
   Scratch& queue_;
   int query_, queued_ = 0;
   float threshold_[2];
