@@ -21,13 +21,13 @@ sys.path.insert(0, str(Path(__file__).parent))  # Build front ends leave it off 
 from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc
 
 CUDA_SOURCES = Path("cuda")
-CPU_BACKEND = Path("gpuknn", "_backends", "cpu")
-WRAPPER = Path("gpuknn", "_backends", "gpu")
+CPU_BACKEND = Path("gpuknn", "_core", "device", "cpu")
+WRAPPER = Path("gpuknn", "_core", "device", "gpu")
 OBJECT_CACHE = Path("build", "nvcc")  # Not build_temp, which editable installs throw away.
 LIMITED_API = ("Py_LIMITED_API", "0x030B0000")
 
 CPU_NATIVE = Extension(
-    "gpuknn._backends.cpu._native",
+    "gpuknn._core.device.cpu._native",
     sources=[str(CPU_BACKEND / "_native.pyx")],
     depends=[*map(str, CPU_BACKEND.glob("*.pxi"))],
     language="c++",
@@ -39,7 +39,7 @@ CPU_NATIVE = Extension(
 )
 
 GPU_NATIVE = Extension(
-    "gpuknn._backends.gpu._native",
+    "gpuknn._core.device.gpu._native",
     sources=[str(WRAPPER / "_native.pyx")],
     depends=[*map(str, [*CUDA_SOURCES.glob("*/api.h"), *WRAPPER.glob("*.px[di]")])],
     language="c++",

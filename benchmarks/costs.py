@@ -17,7 +17,7 @@ import torch
 import gpuknn
 import workloads as w
 from gpuknn import planning
-from gpuknn._backends.gpu import GpuBackend
+from gpuknn._core.device.gpu.backend import GpuBackend
 from measure import timed
 
 FIRST_CALL = """

@@ -41,7 +41,7 @@ def build() -> None:
 
 
 def load(width: int) -> Any:
-    (path,) = (BUILDS / str(width)).glob("gpuknn/_backends/gpu/_native*.so")
+    (path,) = (BUILDS / str(width)).glob("gpuknn/_core/device/gpu/_native*.so")
     spec = importlib.util.spec_from_file_location(f"width_{width}._native", path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
@@ -54,7 +54,7 @@ def measure() -> None:
 
     import gpuknn
     import workloads as w
-    from gpuknn._backends.gpu import runtime
+    from gpuknn._core.device.gpu import runtime
     from libraries import array
     from measure import once
 

@@ -19,12 +19,12 @@ import numpy as np
 
 import gpuknn
 import workloads as w
-from gpuknn._algorithms.dataset import Dataset
-from gpuknn._algorithms.ivf import fill_lists
-from gpuknn._algorithms.residence import admit
-from gpuknn._backends.gpu.runtime import open_runtime
-from gpuknn._backends.protocol import Metric
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.gpu.runtime import open_runtime
+from gpuknn._core.device.select import select_backend
+from gpuknn._core.rows.residence import admit
+from gpuknn._engines.ivf.filling import fill_lists
+from gpuknn._engines.kmeans.dataset import Dataset
 from indexes import MIB, Peak
 from measure import once, timed
 
@@ -74,7 +74,7 @@ def measure(X: np.ndarray, Q: np.ndarray, limit: int) -> None:
     quantiser = peak_of(
         "IVFPQIndex", limit, lambda: fit_and_search(gpuknn.IVFPQIndex(10, random_state=0))
     )._fitted.quantiser
-    with mock.patch("gpuknn._backends.gpu.coder.GpuCoder.arrange"):
+    with mock.patch("gpuknn._engines.ivf.filling.arrange_lists"):
         compare("encoding", X, lambda: fill_lists(backend, quantiser, X, X.dtype, None))
 
 

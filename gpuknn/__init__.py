@@ -1,9 +1,10 @@
 """k-means and nearest-neighbour search for scikit-learn users, on the GPU."""
 
 from . import io, planning
-from ._config import config_context, get_config, set_config
-from ._persistence import load
+from ._core.base.config import config_context, get_config, set_config
+from ._core.files import load
 from ._show_versions import show_versions
+from ._version import __version__
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
 from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
 from .neighbors import (
@@ -17,8 +18,6 @@ from .neighbors import (
     RaggedArray,
 )
 
-__version__ = "0.1.0"
-
 __all__ = [
     "CAGRAIndex",
     "IVFFlatIndex",
@@ -30,6 +29,7 @@ __all__ = [
     "MiniBatchKMeans",
     "NearestNeighbors",
     "RaggedArray",
+    "__version__",
     "config_context",
     "get_config",
     "io",

@@ -5,13 +5,12 @@ from __future__ import annotations
 import platform
 from importlib import metadata
 
-from ._backends.gpu import runtime
+from ._core.device.gpu import runtime
+from ._version import __version__
 
 
 def show_versions() -> None:
     """Print the libraries' versions, the card and driver, and why the GPU is unusable if it is."""
-    from . import __version__
-
     lines = {"gpuknn": __version__, "python": platform.python_version()}
     lines["platform"] = platform.platform()
     for package in ("scikit-learn", "numpy", "scipy", "cupy-cuda13x"):

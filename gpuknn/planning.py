@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ._backends import plan
-from ._backends.gpu import call, runtime
-from ._backends.plan import Card, NearestPlan, override
-from ._metrics import METRIC_NAMES, resolve_metric
-from ._parameters import check_parameter, int_from, one_of
-from ._validation import working_dtype
+from ._core.base.metrics import METRIC_NAMES, resolve_metric
+from ._core.base.parameters import check_parameter, int_from, one_of
+from ._core.device.card import Card, current_overrides, override
+from ._core.device.gpu import call, runtime
+from ._core.rows.validation import working_dtype
+from ._engines.kmeans.plan import NearestCentre, NearestPlan, plan_nearest
 
 __all__ = ["Card", "NearestPlan", "current_card", "nearest_centre", "override"]
 
@@ -52,8 +52,8 @@ def nearest_centre(
         check_parameter("nearest_centre", name, size, int_from(1))
     check_parameter("nearest_centre", "metric", metric, one_of(METRIC_NAMES))
     itemsize = working_dtype(np.empty(0, dtype)).itemsize
-    shape = plan.NearestCentre(
+    shape = NearestCentre(
         int(n_samples), int(n_centres), int(n_features), itemsize, resolve_metric(metric)
     )
     card = current_card() if card is None else card
-    return plan.plan_nearest(shape, card, plan.current_overrides(), call.workspace_budget())
+    return plan_nearest(shape, card, current_overrides(), call.workspace_budget())

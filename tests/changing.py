@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
 from approximate import degrees, effort, make
-from gpuknn._algorithms import calibration
+from gpuknn._engines.index import calibration
 from gpuknn.neighbors import _filtered
 from test_reported import oracle
 

@@ -16,8 +16,8 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import gpuknn
-from gpuknn._backends import plan
-from gpuknn._devices import select_backend
+from gpuknn._core.device.card import override
+from gpuknn._core.device.select import select_backend
 
 pytest.register_assert_rewrite("dask_cluster", "oracle")
 
@@ -128,7 +128,7 @@ def _running_on(route):
 
             stack.enter_context(emulated_gpu())
         if forced := _FORCED.get(route):
-            stack.enter_context(plan.override(**forced))
+            stack.enter_context(override(**forced))
         stack.enter_context(gpuknn.config_context(device=device))
         yield device
 

@@ -7,7 +7,10 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.spatial.distance import cdist
 
-from gpuknn._backends.protocol import Beam, Compression, Metric, Quantiser, Space
+from gpuknn._core.base.types import Metric
+from gpuknn._engines.codes.types import Quantiser, Space
+from gpuknn._engines.exact.ops import knn, prepare_index
+from gpuknn._engines.graph.ops import Beam, Compression, make_graph
 from list_model import features, points, power_of_two
 from oracle import METRICS, assert_same_bits, distance_dtype
 
@@ -191,8 +194,8 @@ class Searcher:
         compression = make_compression(rng, X, kind, metric, **coding)
         self.backend, self.X = backend, X
         vectors, self.edges = backend.asarray(X, X.dtype), backend.asarray(edges, np.int32)
-        self.graph = backend.graph(vectors, self.edges, np.asarray(entries), compression)
-        self._index = backend.prepare(vectors, compression.space.metric)
+        self.graph = make_graph(backend, vectors, self.edges, np.asarray(entries), compression)
+        self._index = prepare_index(backend, vectors, compression.space.metric)
 
     def search(self, Q, k, beam, hidden=None):
         backend = self.backend
@@ -204,7 +207,7 @@ class Searcher:
     def exact(self, Q, hidden=None):
         """Each query's answer with every row that is not hidden."""
         backend = self.backend
-        answer = backend.knn(self._index, backend.asarray(Q, Q.dtype), len(self.X), "exact")
+        answer = knn(backend, self._index, backend.asarray(Q, Q.dtype), len(self.X), "exact")
         distances, indices = map(backend.to_numpy, answer)
         keep = indices != np.reshape(-1 if hidden is None else hidden, (-1, 1))
         return distances[keep].reshape(len(Q), -1), indices[keep].reshape(len(Q), -1)

@@ -9,7 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from gpuknn._backends.protocol import Codes, Metric, Quantiser, Space
+from gpuknn._core.base.types import Metric
+from gpuknn._engines.codes.ops import make_coder
+from gpuknn._engines.codes.types import Codes, Quantiser, Space
+from gpuknn._engines.filters.ops import make_subset
+from gpuknn._engines.ivf.ops import arrange_lists
 from oracle import check_neighbors, distance_dtype
 
 # Of a product whose operands were rounded to fp16, relative to the product of their lengths.
@@ -128,17 +132,17 @@ class Index:
     def __init__(self, backend, case, vectors="device"):
         self.backend, self.quantiser, self.X = backend, case.quantiser, case.X
         self.metric = case.quantiser.space.metric.name
-        coder, rows = backend.coder(case.quantiser), backend.asarray(case.X, case.X.dtype)
+        coder, rows = make_coder(backend, case.quantiser), backend.asarray(case.X, case.X.dtype)
         codes = coder.encode(rows, case.labels)
         if vectors == "host":
             rows = backend.host_empty(case.X.shape, case.X.dtype)
             rows[...] = case.X
-        self.lists = coder.arrange([codes], rows if vectors else None)
+        self.lists = arrange_lists(backend, coder, [codes], rows if vectors else None)
         self.codes = to_host(backend, case.quantiser, codes)
         self._residuals = decoded(case.quantiser, case.X, self.codes) / case.quantiser.gain
 
     def search(self, Q, k, n_probes, n_candidates, mask=None, min_allowed=0):
-        filtering = () if mask is None else (self.backend.subset(mask), min_allowed)
+        filtering = () if mask is None else (make_subset(self.backend, mask), min_allowed)
         queries = self.backend.asarray(Q, Q.dtype)
         result = self.lists.search(queries, k, n_probes, n_candidates, *filtering)
         return tuple(map(self.backend.to_numpy, result))

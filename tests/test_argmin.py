@@ -15,7 +15,7 @@ from gpuknn import (
     pairwise_distances_argmin,
     pairwise_distances_argmin_min,
 )
-from gpuknn._backends import plan
+from gpuknn._core.device.card import override
 from oracle import ALL_METRICS, assert_same_bits, check_neighbors
 
 COUNTS = [1, 2, 31, 33, 255, 257, 1000]
@@ -36,7 +36,7 @@ def check_every_route(device, X, centres, metric="euclidean"):
     model = KMeans(len(centres), metric=metric)
     model.cluster_centers_ = centres
     for name, forced in nearest_routes(device).items():
-        with plan.override(**forced):
+        with override(**forced):
             numbers, distances = pairwise_distances_argmin_min(X, centres, metric=metric)
             assert_same_bits((distances, numbers), expected, name)
             if metric in ("euclidean", "cosine"):

@@ -8,11 +8,11 @@ from sklearn.datasets import make_blobs
 
 from approximate import check_answer, dataset, degrees, make, recall
 from gpuknn import CAGRAIndex
-from gpuknn._algorithms.knn_graph import knn_graph
-from gpuknn._algorithms.reachability import connect
-from gpuknn._algorithms.sampling import RowSampler
-from gpuknn._backends.protocol import Metric
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.select import select_backend
+from gpuknn._core.rows.sampling import RowSampler
+from gpuknn._engines.graph.knn_graph import knn_graph
+from gpuknn._engines.graph.reachability import connect
 
 every_algo = pytest.mark.parametrize("algo", ["brute_force", "ivf_pq", "nn_descent"])
 
@@ -73,7 +73,7 @@ def test_a_small_build(rng, algo):
 
 
 @pytest.mark.parametrize(
-    "algo, rank, least",
+    "algo, rank, minimum",
     [
         ("brute_force", 16, 1),
         ("ivf_pq", 6, 0.88),

@@ -12,8 +12,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.parallel import Parallel, delayed
 
 import gpuknn
-from gpuknn import _devices
-from gpuknn._backends.gpu import runtime
+from gpuknn._core.device import select as _devices
+from gpuknn._core.device.gpu import runtime
 
 DEFAULTS = {"device": "auto", "precision": "exact", "memory_limit": None, "progress": True}
 

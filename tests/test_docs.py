@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gpuknn
-from gpuknn import _interchange
+from gpuknn._core.rows import interchange as _interchange
 from manual_answers import CHECKS, GPU_CHECKS
 
 ROOT = Path(__file__).parents[1]

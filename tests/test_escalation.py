@@ -6,9 +6,10 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from approximate import dataset, degrees, effort, make
-from gpuknn._algorithms import escalation
-from gpuknn._backends.protocol import DECLINED, DOUBTFUL, SURE, Attempt, Metric
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.select import select_backend
+from gpuknn._engines.index import escalation
+from gpuknn._engines.index.margins import DECLINED, DOUBTFUL, SURE, Attempt
 from gpuknn.neighbors import _cagra
 from oracle import assert_same_bits
 

@@ -12,8 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gpuknn
 from approximate import dataset, degrees
 from gpuknn import planning
-from gpuknn._backends.protocol import Beam, Margin, Metric
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.select import select_backend
+from gpuknn._engines.filters.ops import make_subset
+from gpuknn._engines.graph.ops import Beam, descend
+from gpuknn._engines.index.margins import Margin
 
 pytestmark = pytest.mark.gpu
 
@@ -172,8 +175,8 @@ def test_graph_descent_and_repair(rng):
     backend = select_backend("cuda")
     edges = index.graph_.astype(np.int32)
     on_gpu = map(pytest.importorskip("cupy").asarray, (X, edges))
-    ours = backend.descend(next(on_gpu), Metric("euclidean"), next(on_gpu))
-    assert_array_equal(ours.get(), select_backend("cpu").descend(X, Metric("euclidean"), edges))
+    ours = descend(backend, next(on_gpu), Metric("euclidean"), next(on_gpu))
+    assert_array_equal(ours.get(), descend(select_backend("cpu"), X, Metric("euclidean"), edges))
 
 
 def test_graph_insertion(rng):
@@ -230,7 +233,7 @@ def test_lists_within_a_margin(rng, forced):
     (backend, lists), allowed = index._fitted.placed(None), np.arange(len(X)) % 3 > 0
     queries, margin = backend.asarray(Q, Q.dtype), Margin(0.4, 5, 1, counts=True)
     with planning.override(lists=forced):
-        found = lists.attempt(queries, 5, 1, 13, margin, 0.4, backend.subset(allowed))
+        found = lists.attempt(queries, 5, 1, 13, margin, 0.4, make_subset(backend, allowed))
     is_answered = found.efforts <= 5
     assert is_answered.any() and allowed[found.indices.get()[is_answered]].all()
 
@@ -241,7 +244,7 @@ def test_walk_within_a_margin(rng, algo):
     X, Q = dataset(rng, 100, 21, 3)
     index = gpuknn.CAGRAIndex(itopk_size=9, device="cuda", **degrees(9)).fit(X.repeat(4, axis=0))
     (backend, graph), allowed = index._fitted.placed(None), np.arange(400) % 2 > 0
-    for subset in None, backend.subset(allowed):
+    for subset in None, make_subset(backend, allowed):
         beam, margin = Beam(5, 5, algo=algo), Margin(3.0, 120, 20, counts=True)
         found = graph.attempt(backend.asarray(Q, Q.dtype), 5, beam, margin, None, subset)
         assert found.efforts.min() > 5
@@ -256,7 +259,7 @@ def test_filtered_walk(rng):
     _, graph = index._fitted.placed(None)
     for minimum in 5, 60:
         beam, queries = Beam(60, 20, min_allowed=minimum), backend.asarray(Q, Q.dtype)
-        found = graph.search(queries, 5, beam, allowed=backend.subset(allowed))[1]
+        found = graph.search(queries, 5, beam, allowed=make_subset(backend, allowed))[1]
         assert_array_equal(found.get(), exact)
 
 

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 
 from conftest import EMULATED, EMULATOR_ROUTES, GPU_ROUTES
 from gpuknn import NearestNeighbors
-from gpuknn._backends import plan
+from gpuknn._core.device.card import override
 from oracle import METRICS, assert_same_bits, check_neighbors
 
 N_QUERIES = 36
@@ -205,7 +205,7 @@ def search(device, Q, X, metric, *counts):
     routes = {"cpu": {}} if device == "cpu" else EMULATOR_ROUTES if EMULATED else GPU_ROUTES
     first = None
     for name, forced in routes.items():
-        with plan.override(**forced):
+        with override(**forced):
             model = NearestNeighbors(metric=metric).fit(X)
             answers = [model.kneighbors(Q, k) for k in counts]
         first = first or answers

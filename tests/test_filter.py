@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from approximate import dataset, degrees
 from changing import Model, all_four, codes_only, every_kind, force_route, index_of
 from changing import quick_calibration as quick_calibration
-from gpuknn._algorithms.filtering import Effort, exact_is_cheaper
+from gpuknn._engines.updates.search import Effort, exact_is_cheaper
 from oracle import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -8,8 +8,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import test_exactness as cases
-from gpuknn._backends.cpu import CpuBackend, parallel, scans
-from gpuknn._backends.protocol import BadValueError
+from gpuknn._core.base.types import BadValueError
+from gpuknn._core.device.cpu import parallel
+from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._engines.exact.cpu import scans
+from gpuknn._engines.exact.ops import drop_own_rows, knn, knn_among, merge_found, prepare_index
+from gpuknn._engines.filters.ops import make_subset
 from ops_helpers import (
     backend_of,
     device_layouts,
@@ -45,17 +49,17 @@ def any_backend(device):
 def check_filtered(backend, Q, X, k, mask, metric="euclidean"):
     """Both searches must give the answer for the allowed rows alone, which the oracle judges."""
     measure, numbers = metric_named(metric), np.flatnonzero(mask)
-    queries, rows, allowed = upload(backend, Q), upload(backend, X), backend.subset(mask)
-    alone = backend.prepare(upload(backend, X[mask]), measure)
-    distances, places = download(backend, backend.knn(alone, queries, k, "exact"))
+    queries, rows, allowed = upload(backend, Q), upload(backend, X), make_subset(backend, mask)
+    alone = prepare_index(backend, upload(backend, X[mask]), measure)
+    distances, places = download(backend, knn(backend, alone, queries, k, "exact"))
     check_neighbors((distances, places), Q, X[mask], k, metric, **options(metric))
 
     on_host = backend.host_empty(X.shape, X.dtype)
     on_host[...] = X
     answers = {
-        "knn": backend.knn(backend.prepare(rows, measure), queries, k, "exact", allowed),
-        "knn_among": backend.knn_among(rows, measure, queries, k, allowed),
-        "knn_among, on the host": backend.knn_among(on_host, measure, queries, k, allowed),
+        "knn": knn(backend, prepare_index(backend, rows, measure), queries, k, "exact", allowed),
+        "knn_among": knn_among(backend, rows, measure, queries, k, allowed),
+        "knn_among, on the host": knn_among(backend, on_host, measure, queries, k, allowed),
     }
     for name, answer in answers.items():
         assert_same_bits(download(backend, answer), (distances, numbers[places]), name)
@@ -70,7 +74,7 @@ def check_members(backend, subset, mask):
     assert subset.count == mask.sum()
     if subset.count:
         line = upload(backend, np.arange(len(mask), dtype="f4")[:, None])
-        answer = backend.knn_among(line, metric_named("euclidean"), line[:1], subset.count, subset)
+        answer = knn_among(backend, line, metric_named("euclidean"), line[:1], subset.count, subset)
         assert_array_equal(backend.to_numpy(answer[1])[0], np.flatnonzero(mask))
 
 
@@ -78,26 +82,26 @@ def check_members(backend, subset, mask):
 def test_subset_sizes(any_backend, rng, n):
     for count in {0, 1, min(n // 2, 300), min(n, 2000)}:
         mask = mask_of(rng, n, count)
-        check_members(any_backend, any_backend.subset(mask), mask)
-    assert any_backend.subset(np.ones(n, bool)).count == n
+        check_members(any_backend, make_subset(any_backend, mask), mask)
+    assert make_subset(any_backend, np.ones(n, bool)).count == n
 
 
 @small
 def test_subset_of_any_layout_keeps_no_reference(any_backend, rng):
     mask = mask_of(rng, 333, 40)
     for given in layouts(mask.copy()):
-        subset = any_backend.subset(given)
+        subset = make_subset(any_backend, given)
         given[:] = True
         check_members(any_backend, subset, mask)
-    assert any_backend.subset(np.broadcast_to(True, 77)).count == 77
+    assert make_subset(any_backend, np.broadcast_to(True, 77)).count == 77
 
 
 @pytest.mark.gpu
 def test_subset_of_a_device_mask(any_backend, rng):
     mask, numbers = mask_of(rng, 5003, 400), rng.integers(5003, size=900)
     for given in device_layouts(mask):
-        check_members(any_backend, any_backend.subset(given), mask)
-        subset = any_backend.subset(given, upload(any_backend, numbers))
+        check_members(any_backend, make_subset(any_backend, given), mask)
+        subset = make_subset(any_backend, given, upload(any_backend, numbers))
         check_members(any_backend, subset, mask[numbers])
 
 
@@ -106,12 +110,12 @@ def test_subset_of_a_device_mask(any_backend, rng):
 def test_subset_by_numbers_and_among_another(any_backend, rng, n_rows):
     """The numbers repeat, and there are fewer or more of them than the mask has places."""
     backend, mask, alive = any_backend, mask_of(rng, 300, 100), rng.random(n_rows) < 0.7
-    numbers, among = rng.integers(len(mask), size=n_rows), backend.subset(alive)
+    numbers, among = rng.integers(len(mask), size=n_rows), make_subset(backend, alive)
     places = upload(backend, numbers)
-    check_members(backend, backend.subset(layouts(mask)[2], places), mask[numbers])
-    check_members(backend, backend.subset(mask, places, among), mask[numbers] & alive)
-    check_members(backend, backend.subset(mask[numbers], among=among), mask[numbers] & alive)
-    assert backend.subset(~alive, among=among).count == 0
+    check_members(backend, make_subset(backend, layouts(mask)[2], places), mask[numbers])
+    check_members(backend, make_subset(backend, mask, places, among), mask[numbers] & alive)
+    check_members(backend, make_subset(backend, mask[numbers], among=among), mask[numbers] & alive)
+    assert make_subset(backend, ~alive, among=among).count == 0
     check_members(backend, among, alive)
 
 
@@ -208,21 +212,21 @@ def test_bad_queries(backend, rng, width):
     Q, X = normal(rng, 5, 300, width)
     Q[3, -1] = np.nan
     queries, rows, metric = upload(backend, Q), upload(backend, X), metric_named("euclidean")
-    allowed = backend.subset(mask_of(rng, len(X), 100))
+    allowed = make_subset(backend, mask_of(rng, len(X), 100))
     with pytest.raises(BadValueError, match="nan"):
-        backend.knn(backend.prepare(rows, metric), queries, 3, "exact", allowed)
+        knn(backend, prepare_index(backend, rows, metric), queries, 3, "exact", allowed)
     with pytest.raises(BadValueError, match="nan"):
-        backend.knn_among(rows, metric, queries, 3, allowed)
+        knn_among(backend, rows, metric, queries, 3, allowed)
 
 
 @small
 @narrow_and_wide
 def test_filter_leaves_the_index_as_it_was(backend, rng, width):
     Q, X = normal(rng, 5, 600, width)
-    index, mask = backend.prepare(upload(backend, X), metric_named("euclidean")), X[:, 0] > 0
-    subsets = backend.subset(mask), backend.subset(~mask), None
+    index, mask = prepare_index(backend, upload(backend, X), metric_named("euclidean")), X[:, 0] > 0
+    subsets = make_subset(backend, mask), make_subset(backend, ~mask), None
     first, second = (
-        [download(backend, backend.knn(index, upload(backend, Q), 4, "exact", s)) for s in subsets]
+        [download(backend, knn(backend, index, upload(backend, Q), 4, "exact", s)) for s in subsets]
         for _ in range(2)
     )
     assert mask[first[0][1]].all() and not mask[first[1][1]].any()
@@ -246,10 +250,13 @@ def test_cpu_tiles_and_shards(monkeypatch, rng, n_queries, case, metric):
 @pytest.mark.parametrize("n_queries", [1, 40])
 def test_cpu_filter_copies_only_a_tile(rng, n_queries):
     backend, X = CpuBackend(1), rng.random((150_000, 64), np.float32)
-    index, allowed = backend.prepare(X, metric_named("euclidean")), backend.subset(X[:, 0] < 0.9)
+    index, allowed = (
+        prepare_index(backend, X, metric_named("euclidean")),
+        make_subset(backend, X[:, 0] < 0.9),
+    )
     tracemalloc.start()
     try:
-        backend.knn(index, X[:n_queries], 5, "exact", allowed)
+        knn(backend, index, X[:n_queries], 5, "exact", allowed)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -282,7 +289,7 @@ def test_merge(any_backend, rng, n_first, n_second, k, offset, dtype):
         for j, entry in enumerate(sorted(entries)[:k]):
             expected[0][i, j], expected[1][i, j] = entry
     sides = [tuple(upload(backend, array) for array in side) for side in (first, second)]
-    assert_same_bits(download(backend, backend.merge(*sides, offset, k)), expected)
+    assert_same_bits(download(backend, merge_found(backend, *sides, offset, k)), expected)
     assert_same_bits(download(backend, sides[1]), second)
 
 
@@ -299,7 +306,7 @@ def test_drop_self(any_backend, rng, k, dtype):
             crowded_out = row >= 0 and len(set(distances[i])) == 1
             line = indices[i].tolist()
             keep[i, line.index(row) if row in line else 0 if crowded_out else -1] = False
-        answer = backend.drop_self(upload(backend, distances), upload(backend, indices), own)
+        answer = drop_own_rows(backend, upload(backend, distances), upload(backend, indices), own)
         expected = distances[keep].reshape(n, -1), indices[keep].reshape(n, -1)
         assert_same_bits(download(backend, answer), expected)
 
@@ -309,8 +316,8 @@ def test_drop_self_from_padded_answers(any_backend):
     backend = any_backend
     distances = np.array([[1, np.inf, np.inf], [0, 2, np.inf]], "f4")
     indices = np.array([[4, -1, -1], [6, 3, -1]])
-    answer = backend.drop_self(
-        upload(backend, distances), upload(backend, indices), np.array([-1, 6])
+    answer = drop_own_rows(
+        backend, upload(backend, distances), upload(backend, indices), np.array([-1, 6])
     )
     assert [a.tolist() for a in download(backend, answer)] == [
         [[1, np.inf], [2, np.inf]],

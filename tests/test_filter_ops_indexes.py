@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuknn._backends.protocol import BadValueError, Beam
+from gpuknn._core.base.types import BadValueError
+from gpuknn._engines.codes.ops import make_coder
+from gpuknn._engines.filters.ops import make_subset
+from gpuknn._engines.graph.ops import Beam
+from gpuknn._engines.ivf.ops import arrange_lists
 from graph_model import (
     ALGOS,
     distance_table,
@@ -130,7 +134,7 @@ def test_encoded_rows_can_be_arranged_again(device, rng, bits, width, parts):
     case = make_case(rng, [1, 0, 257, 90], width, parts, bits)
     Q, n = case.queries(rng, 5), len(case.X)
     with backend_of(device) as backend:
-        index, coder = Index(backend, case), backend.coder(case.quantiser)
+        index, coder = Index(backend, case), make_coder(backend, case.quantiser)
         for rows in None, np.flatnonzero(mask_of(rng, n, 100)), np.array([n - 1]):
             kept = np.arange(n) if rows is None else rows
             codes = index.lists.encoded(rows)
@@ -142,7 +146,9 @@ def test_encoded_rows_can_be_arranged_again(device, rng, bits, width, parts):
             vectors, k = upload(backend, case.X[kept]), min(5, len(kept))
             afresh = coder.encode(vectors, case.labels[kept])
             answers = (
-                coder.arrange([batch], vectors).search(upload(backend, Q), k, 2, None)
+                arrange_lists(backend, coder, [batch], vectors).search(
+                    upload(backend, Q), k, 2, None
+                )
                 for batch in (codes, afresh)
             )
             assert_same_bits(*(download(backend, answer) for answer in answers))
@@ -151,7 +157,7 @@ def test_encoded_rows_can_be_arranged_again(device, rng, bits, width, parts):
 def search(searcher, Q, k, beam, mask, hidden=None):
     backend = searcher.backend
     hidden = None if hidden is None else upload(backend, np.asarray(hidden, np.int32))
-    answer = searcher.graph.search(upload(backend, Q), k, beam, hidden, backend.subset(mask))
+    answer = searcher.graph.search(upload(backend, Q), k, beam, hidden, make_subset(backend, mask))
     return download(backend, answer)
 
 

@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 import gpuknn
 from approximate import check_answer, dataset, degrees, make
 from gpuknn import planning
-from gpuknn._algorithms import graph
-from gpuknn._backends.gpu import lists
+from gpuknn._engines.graph import build as graph
+from gpuknn._engines.ivf import gpu as lists
 
 
 @pytest.fixture

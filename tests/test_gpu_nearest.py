@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from gpuknn import planning
-from gpuknn._backends.gpu import runtime
+from gpuknn._core.device.gpu import runtime
 
 pytestmark = pytest.mark.small
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuknn
-from gpuknn._backends.gpu import GpuBackend
+from gpuknn._core.device.gpu.backend import GpuBackend
 
 pytestmark = pytest.mark.gpu
 

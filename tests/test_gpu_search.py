@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuknn
-from gpuknn._backends import plan
-from gpuknn._backends.gpu import search
+from gpuknn._core.device.card import override
+from gpuknn._engines.exact.gpu import search
 
 METRICS = ["euclidean", "sqeuclidean", "cosine", "inner_product"]
 
@@ -30,7 +30,7 @@ def steps(gpu_device, monkeypatch):
 
 
 def find(X, Q, k, metric="euclidean", **forced):
-    with plan.override(**forced):
+    with override(**forced):
         return gpuknn.NearestNeighbors(k, metric=metric).fit(X).kneighbors(Q)
 
 

@@ -5,11 +5,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from approximate import dataset, recall
-from gpuknn._algorithms import insertion
-from gpuknn._algorithms.graph import Recipe, build_graph
-from gpuknn._algorithms.sampling import RowSampler
-from gpuknn._backends.protocol import Metric
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.select import select_backend
+from gpuknn._core.rows.sampling import RowSampler
+from gpuknn._engines.graph import insertion
+from gpuknn._engines.graph.build import Recipe, build_graph
 from graph_model import every_kind, strict_beam
 from test_cagra_build import check_edges
 

@@ -6,8 +6,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
-from gpuknn._backends.protocol import Metric
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.select import select_backend
+from gpuknn._engines.graph.ops import (
+    descend,
+    extend_graph,
+    keep_neighbors,
+    prune_graph,
+    splice,
+    unreachable,
+)
 from graph_model import (
     descent_candidates,
     distance_table,
@@ -44,7 +52,7 @@ def with_hubs(rng, n, width, n_hubs):
 
 def check_prune(backend, neighbors, degree):
     given = backend.asarray(neighbors, np.int32, copy=True)
-    edges = backend.to_numpy(backend.prune_graph(given, degree))
+    edges = backend.to_numpy(prune_graph(backend, given, degree))
     assert_array_equal(edges, pruned(neighbors, degree), strict=True)
     assert_array_equal(backend.to_numpy(given), neighbors)
 
@@ -98,7 +106,7 @@ def check_extend(backend, X, n_old, width, degree, lines=None, metric="euclidean
     neighbors = (knn_graph(X, width) if lines is None else lines)[n_old:]
     given = backend.asarray(edges, np.int32, copy=True), backend.asarray(neighbors, np.int64)
     result = backend.to_numpy(
-        backend.extend_graph(backend.asarray(X, X.dtype), Metric(metric), *given)
+        extend_graph(backend, backend.asarray(X, X.dtype), Metric(metric), *given)
     )
     assert_array_equal(
         result, extended(distance_table(X, X, metric), edges, neighbors), strict=True
@@ -150,9 +158,9 @@ def test_extend_by_the_metric(backend, rng, metric, dtype):
     check_extend(backend, X.astype(dtype), 40, 8, 5, metric=metric)
 
 
-def descend(backend, X, metric, neighbors):
+def descended(backend, X, metric, neighbors):
     given = backend.asarray(neighbors, np.int32, copy=True)
-    lines = backend.to_numpy(backend.descend(backend.asarray(X, X.dtype), Metric(metric), given))
+    lines = backend.to_numpy(descend(backend, backend.asarray(X, X.dtype), Metric(metric), given))
     assert (lines.shape, lines.dtype) == (neighbors.shape, np.int32)
     assert_array_equal(backend.to_numpy(given), neighbors)
     return lines
@@ -161,7 +169,7 @@ def descend(backend, X, metric, neighbors):
 def check_descend(backend, X, metric, neighbors, table=None):
     """Rows may swap places only if rounding could make them tie."""
     table = distance_table(X, X, metric) if table is None else table
-    lines = descend(backend, X, metric, neighbors)
+    lines = descended(backend, X, metric, neighbors)
     for line, candidates, distances in zip(
         lines, descent_candidates(neighbors), table, strict=True
     ):
@@ -207,7 +215,7 @@ def test_descend_breaks_ties_by_row(backend, rng, n, width, metric):
         candidates[np.argsort(distances[candidates], kind="stable")[:width]]
         for candidates, distances in zip(descent_candidates(neighbors), table, strict=True)
     ]
-    assert_array_equal(descend(backend, X, metric, neighbors), expected)
+    assert_array_equal(descended(backend, X, metric, neighbors), expected)
 
 
 @pytest.mark.parametrize("dtype, power", [("f4", -50), ("f4", 50), ("f8", -400), ("f8", 400)])
@@ -230,7 +238,7 @@ def test_keep_neighbors(backend, rng, width):
     for i, row in enumerate(rows):
         place, other = i % (width + 2), np.setdiff1d(rows, [row, *expected[row]])[0]
         found.append(np.insert(expected[row], min(place, width), other if place > width else row))
-    backend.keep_neighbors(neighbors, rows, backend.asarray(np.array(found), np.int64))
+    keep_neighbors(backend, neighbors, rows, backend.asarray(np.array(found), np.int64))
     assert_array_equal(backend.to_numpy(neighbors), expected, strict=True)
 
 
@@ -242,7 +250,7 @@ def test_splice(backend, rng, width, n_kept):
     for row, line in zip(members, members[lines], strict=True):
         expected[row] = list(dict.fromkeys([*before[row, :n_kept], *line]))[:width]
     neighbors = backend.asarray(before, np.int32, copy=True)
-    backend.splice(neighbors, members, backend.asarray(lines, np.int32), n_kept)
+    splice(backend, neighbors, members, backend.asarray(lines, np.int32), n_kept)
     assert_array_equal(backend.to_numpy(neighbors), expected, strict=True)
 
 
@@ -270,8 +278,8 @@ def test_put_and_take(backend, rng, width, count):
     assert_array_equal(backend.to_numpy(backend.take(array, rows)), expected[rows], strict=True)
 
 
-def unreachable(backend, edges, entries):
-    rows = backend.unreachable(backend.asarray(edges, np.int32), np.array(entries))
+def unreached(backend, edges, entries):
+    rows = unreachable(backend, backend.asarray(edges, np.int32), np.array(entries))
     assert type(rows) is np.ndarray and rows.dtype.kind == "i"
     return rows.tolist()
 
@@ -281,20 +289,20 @@ def test_unreachable_along_a_chain(backend, rng, n):
     """The rows come in any order, and the last leads back by one."""
     chain, edges = rng.permutation(n), np.empty((n, 1), np.int32)
     edges[chain, 0] = [*chain[1:], chain[-2]]
-    assert unreachable(backend, edges, chain[:1]) == []
-    assert unreachable(backend, edges, chain[[40, 25]]) == sorted(chain[:25])
-    assert unreachable(backend, edges, chain[-1:]) == sorted(chain[:-2])
+    assert unreached(backend, edges, chain[:1]) == []
+    assert unreached(backend, edges, chain[[40, 25]]) == sorted(chain[:25])
+    assert unreached(backend, edges, chain[-1:]) == sorted(chain[:-2])
 
 
 @small
 def test_unreachable_cycles(backend):
     edges = np.vstack([ring(5, 2), 5 + ring(40, 2), 45 + ring(3, 2)])
-    assert unreachable(backend, edges, [20]) == [*range(5), 45, 46, 47]
-    assert unreachable(backend, edges, [47, 0]) == [*range(5, 45)]
-    assert unreachable(backend, edges, [47, 0, 44]) == []
+    assert unreached(backend, edges, [20]) == [*range(5), 45, 46, 47]
+    assert unreached(backend, edges, [47, 0]) == [*range(5, 45)]
+    assert unreached(backend, edges, [47, 0, 44]) == []
     edges[46, 1] = 3
-    assert unreachable(backend, edges, [45]) == [*range(5, 45)]
-    assert unreachable(backend, edges, [3]) == [*range(5, 48)]
+    assert unreached(backend, edges, [45]) == [*range(5, 45)]
+    assert unreached(backend, edges, [3]) == [*range(5, 48)]
 
 
 @pytest.mark.parametrize(
@@ -306,12 +314,12 @@ def test_unreachable_in_clusters(backend, rng, n, degree):
     matrix = csr_array((np.ones(edges.size), edges.ravel(), degree * np.arange(n + 1)), (n, n))
     expected = np.flatnonzero(np.isinf(dijkstra(matrix, indices=entries, min_only=True)))
     assert 0 < len(expected) < n - 3
-    assert unreachable(backend, edges, entries) == expected.tolist()
+    assert unreached(backend, edges, entries) == expected.tolist()
 
 
 @small
 def test_single_row_is_reachable(backend):
-    assert unreachable(backend, ring(1, 0), [0]) == []
+    assert unreached(backend, ring(1, 0), [0]) == []
 
 
 @small

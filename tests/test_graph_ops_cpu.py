@@ -4,8 +4,18 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuknn._backends.cpu import CpuBackend, parallel
-from gpuknn._backends.protocol import Beam, Compression, Metric, Space
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.cpu import parallel
+from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._engines.codes.types import Space
+from gpuknn._engines.graph.ops import (
+    Beam,
+    Compression,
+    descend,
+    make_graph,
+    prune_graph,
+    unreachable,
+)
 from graph_model import Searcher, make_rows, ring, rows_and_queries, strict_beam
 from oracle import assert_same_bits, check_neighbors
 
@@ -14,7 +24,7 @@ backend = CpuBackend()
 
 def plain_graph(X, edges, entries=(0,), metric="euclidean"):
     space = Space(Metric(metric), np.zeros(X.shape[1]), 1.0, None, 1)
-    return backend.graph(X, edges, np.array(entries), Compression(None, space))
+    return make_graph(backend, X, edges, np.array(entries), Compression(None, space))
 
 
 @pytest.mark.parametrize("bad", [-2, 30, 2**31 - 1, -(2**31)])
@@ -26,11 +36,11 @@ def test_row_out_of_range_is_refused(rng, bad):
     with pytest.raises(IndexError):
         plain_graph(X, edges).search(X[:1], 1, strict_beam(5))
     with pytest.raises(IndexError):
-        backend.prune_graph(edges, 2)
+        prune_graph(backend, edges, 2)
     with pytest.raises((IndexError, ValueError)):  # NumPy is the first to meet it.
-        backend.descend(X, Metric("euclidean"), edges)
+        descend(backend, X, Metric("euclidean"), edges)
     with pytest.raises(IndexError):
-        backend.unreachable(edges, np.array([0]))
+        unreachable(backend, edges, np.array([0]))
 
 
 @pytest.mark.parametrize("bad", [-1, 30, 2**32 + 1])
@@ -38,7 +48,7 @@ def test_entry_out_of_range_is_refused(rng, bad):
     with pytest.raises(IndexError):
         plain_graph(make_rows(rng, 30, 4), ring(30), [bad])
     with pytest.raises(IndexError):
-        backend.unreachable(ring(30), np.array([bad]))
+        unreachable(backend, ring(30), np.array([bad]))
 
 
 def test_sizes_that_disagree_are_refused(rng):
@@ -55,7 +65,7 @@ def test_sizes_that_disagree_are_refused(rng):
     with pytest.raises(IndexError):
         plain_graph(X, ring(30)[:20]).search(X, 1, beam)
     with pytest.raises(ValueError, match="degree 3"):
-        backend.prune_graph(ring(30, 2), 3)
+        prune_graph(backend, ring(30, 2), 3)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
@@ -84,8 +94,8 @@ def test_threads_change_nothing(rng, monkeypatch):
     X, Q = rows_and_queries(rng, 7000, n_queries=2000)
     results = []
     for threaded in CpuBackend(1), CpuBackend(3):
-        neighbors = threaded.descend(X, Metric("euclidean"), ring(len(X), 12))
-        edges = threaded.prune_graph(neighbors, 8)
+        neighbors = descend(threaded, X, Metric("euclidean"), ring(len(X), 12))
+        edges = prune_graph(threaded, neighbors, 8)
         searcher = Searcher(threaded, rng, X, edges=edges, entries=[0])
         results.append((edges, searcher.search(Q, 5, strict_beam(40))))
     (edges, answer), (other_edges, other_answer) = results

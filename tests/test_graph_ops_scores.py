@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuknn._backends.protocol import BadValueError
+from gpuknn._core.base.types import BadValueError
 from graph_model import (
     ALGOS,
     connected_edges,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuknn._backends.protocol import Beam
+from gpuknn._engines.graph.ops import Beam
 from graph_model import (
     ALGOS,
     distance_table,
@@ -69,7 +69,7 @@ def test_edge_at_any_place_is_followed(build, rng, place, algo):
 @small
 @every_algo
 @pytest.mark.parametrize(
-    "k, n_candidates, itopk_size, least",
+    "k, n_candidates, itopk_size, minimum",
     [
         (1, 1, 1, 0.5),
         (10, 10, 10, 0.8),

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuknn
-from gpuknn._interchange import _exportable
+from gpuknn._core.rows.interchange import _exportable
 from test_interop_kinds import check_call, every_call, from_cupy, from_numpy
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

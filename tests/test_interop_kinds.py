@@ -8,8 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
-from gpuknn import _devices, _interchange
-from gpuknn._backends.gpu import runtime
+from gpuknn._core.device import select as _devices
+from gpuknn._core.device.gpu import runtime
+from gpuknn._core.rows import interchange as _interchange
 from test_interop import OnlyArrayInterface, OnlyDLPack
 from test_interop_predictions import Torch
 

@@ -15,7 +15,7 @@ from gpuknn import (
     NearestNeighbors,
     RaggedArray,
 )
-from gpuknn._backends.gpu.runtime import Runtime
+from gpuknn._core.device.gpu.runtime import Runtime
 from test_interop import STALL_CYCLES
 from test_radius import check_within
 

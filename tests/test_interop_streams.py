@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuknn
-from gpuknn._backends.gpu import votes
+from gpuknn._core.device.gpu.backend import GpuBackend
+from gpuknn._engines.votes.ops import average_targets
 from test_gpu_runtime import own_pool, run_python
 from test_interop import OnlyArrayInterface, OnlyDLPack
 from test_interop_kinds import check_call, every_call, from_cupy, from_numpy
@@ -126,8 +127,11 @@ def test_a_model_may_be_freed_after_a_call_on_another_stream(cupy, rng, monkeypa
         return average(*arguments)
 
     X, y = cupy.asarray(rng.random((500, 8))), rng.random(500)
-    average, builder = votes.average, cupy.cuda.Stream(non_blocking=True)
-    monkeypatch.setattr(votes, "average", late_average)
+    average, builder = (
+        average_targets.implementations[GpuBackend],
+        cupy.cuda.Stream(non_blocking=True),
+    )
+    monkeypatch.setitem(average_targets.implementations, GpuBackend, late_average)
     with own_pool(cupy), CuPy().side_stream():
         for _ in range(2):  # The first time, loading kernels waits for the card.
             with builder:

@@ -8,8 +8,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gpuknn import _streams
-from gpuknn._backends.gpu import runtime, staging
+from gpuknn._core.device import streams as _streams
+from gpuknn._core.device.gpu import runtime, staging
 from test_stream_caches import in_new_thread
 
 PER_THREAD = 2

@@ -14,10 +14,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
-from gpuknn import _progress
-from gpuknn._algorithms import pacing, space
-from gpuknn._backends.cpu import CpuBackend, backend, parallel
-from gpuknn._backends.protocol import Metric
+from gpuknn._core.base import progress as _progress
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.cpu import backend, parallel
+from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._core.rows import pacing
+from gpuknn._engines.codes import space
 
 GPU, L2 = SimpleNamespace(name="cuda:0"), Metric("euclidean")
 

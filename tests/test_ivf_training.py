@@ -5,13 +5,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuknn import IVFPQIndex, NearestNeighbors, config_context
-from gpuknn._algorithms import quantiser
-from gpuknn._algorithms.calibration import Tunable, calibrate, setting_at
-from gpuknn._algorithms.recall import Truth, find_truths
-from gpuknn._algorithms.sampling import RowSampler
-from gpuknn._algorithms.space import choose_space, is_worth_rotating
-from gpuknn._backends.cpu import CpuBackend
-from gpuknn._backends.protocol import Metric
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._core.rows.sampling import RowSampler
+from gpuknn._engines.codes import training as quantiser
+from gpuknn._engines.codes.space import choose_space, is_worth_rotating
+from gpuknn._engines.index.calibration import Tunable, calibrate, setting_at
+from gpuknn._engines.index.recall import Truth, find_truths
 
 EUCLIDEAN = Metric("euclidean")
 

@@ -14,7 +14,7 @@ import gpuknn
 import test_exactness as hostile
 from conftest import nearest_routes
 from gpuknn import KMeans, NearestNeighbors
-from gpuknn._backends import plan
+from gpuknn._core.device.card import override
 
 DTYPES = ["float32", "float64"]
 
@@ -195,7 +195,7 @@ def test_centres_are_means_to_working_precision(device, rng, change, dtype):
 def check_fit_on_every_route(device, X, n_clusters, max_iter, metric="euclidean"):
     first = None
     for name, forced in nearest_routes(device).items():
-        with plan.override(**forced):
+        with override(**forced):
             model = KMeans(n_clusters, init=X[-n_clusters:], max_iter=max_iter, metric=metric)
             model.set_params(tol=0).fit(X)
         first = first or model

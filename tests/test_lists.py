@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuknn._backends.protocol import BadValueError
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import BadValueError
+from gpuknn._core.device.select import select_backend
+from gpuknn._engines.exact.ops import knn, prepare_index
 from list_model import Index, make_case
 from oracle import METRICS, assert_same_bits
 
@@ -190,8 +191,8 @@ def test_ranking_every_row_is_an_exact_search(
 ):
     case = make_case(rng, [50, 20, 60], 13, 4, bits, metric, dtype)
     Q = case.queries(rng, 6).astype(query_dtype)
-    exact = backend.prepare(backend.asarray(case.X, dtype), case.quantiser.space.metric)
-    expected = backend.knn(exact, backend.asarray(Q, query_dtype), 7, "exact")
+    exact = prepare_index(backend, backend.asarray(case.X, dtype), case.quantiser.space.metric)
+    expected = knn(backend, exact, backend.asarray(Q, query_dtype), 7, "exact")
     result = Index(backend, case, vectors).check(Q, 7, 3, len(case.X))
     assert_same_bits(result, [backend.to_numpy(part) for part in expected])
 

@@ -6,8 +6,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 import list_model as model
-from gpuknn._backends.protocol import BadValueError, Codes, Metric
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import BadValueError, Metric
+from gpuknn._core.device.select import select_backend
+from gpuknn._engines.codes.ops import make_coder, project_rows, split_residuals
+from gpuknn._engines.codes.types import Codes
+from gpuknn._engines.exact.ops import knn, prepare_index
+from gpuknn._engines.ivf.ops import arrange_lists
+from gpuknn._engines.kmeans.ops import make_partition, nearest_centres
 from list_model import FLOAT32_ERROR, FP16_ERROR, Index, make_case, to_host
 from oracle import METRICS, assert_same_bits, check_neighbors
 from test_lists import AWKWARD_SIZES, LAYOUTS, flat_and_coded
@@ -27,7 +32,7 @@ def upload(backend, X):
 
 
 def check_points(backend, space, X):
-    result = backend.to_numpy(backend.project(space, upload(backend, X)))
+    result = backend.to_numpy(project_rows(backend, space, upload(backend, X)))
     expected = model.points(space, X)
     assert (result.shape, result.dtype) == (expected.shape, np.float32)
     assert not np.delete(result, space.places(), axis=1).any(), "padding is not 0"
@@ -45,7 +50,9 @@ def check_nearest(vectors, centres, labels, scale=0):
 
 def check_codes(backend, quantiser, X, labels=None):
     space, centres, gain, codebooks = quantiser
-    codes = to_host(backend, quantiser, backend.coder(quantiser).encode(upload(backend, X), labels))
+    codes = to_host(
+        backend, quantiser, make_coder(backend, quantiser).encode(upload(backend, X), labels)
+    )
     assert (codes.labels.dtype, codes.norms.dtype) == (np.int32, np.float32)
     points = model.points(space, X)
     lengths = np.linalg.norm(points, axis=1)
@@ -89,7 +96,7 @@ class TestProject:
         X[3] = 0
         check_points(backend, space, X)
         for factor in (extreme, 1 / extreme):
-            result = backend.to_numpy(backend.project(space, upload(backend, X * factor)))
+            result = backend.to_numpy(project_rows(backend, space, upload(backend, X * factor)))
             assert_allclose(result, model.points(space, X), atol=2e-6 * space.scale)
 
     @pytest.mark.parametrize(
@@ -113,7 +120,7 @@ class TestProject:
     def test_outliers_are_kept_in_range(self, backend, rng, dtype, rotate):
         case = make_case(rng, [10], dtype=dtype, spread=1e-3, rotate=rotate)
         case.X[4] = np.finfo(dtype).max * rng.choice([-1, 1], 16)
-        points = backend.project(case.quantiser.space, upload(backend, case.X))
+        points = project_rows(backend, case.quantiser.space, upload(backend, case.X))
         sizes = np.abs(backend.to_numpy(points)).max(axis=1)
         assert 2**30 < sizes[4] <= 2**40 and np.delete(sizes, 4).max() < 10
 
@@ -123,10 +130,10 @@ class TestProject:
         quantiser, X, labels = make_case(rng, [20, 21], metric=metric)
         X[-1, -1] = value
         with pytest.raises(BadValueError, match=kind):
-            backend.project(quantiser.space, upload(backend, X))
+            project_rows(backend, quantiser.space, upload(backend, X))
         for given in (None, labels):
             with pytest.raises(BadValueError, match=kind):
-                backend.coder(quantiser).encode(upload(backend, X), given)
+                make_coder(backend, quantiser).encode(upload(backend, X), given)
 
 
 @small
@@ -134,11 +141,11 @@ class TestProject:
 def test_residual_parts(backend, rng, width, parts):
     quantiser, X, _ = make_case(rng, [40, 31, 60], width, parts)
     X[5] *= 1e6
-    points = backend.project(quantiser.space, upload(backend, X))
-    partition = backend.partition(points, None, Metric("euclidean"), "exact")
+    points = project_rows(backend, quantiser.space, upload(backend, X))
+    partition = make_partition(backend, points, None, Metric("euclidean"), "exact")
     partition.place(quantiser.centres)
     labels = partition.labels()
-    result = backend.residual_parts(quantiser._replace(codebooks=None), points, labels)
+    result = split_residuals(backend, quantiser._replace(codebooks=None), points, labels)
 
     part_width = quantiser.space.part_width
     residuals = model.residuals(quantiser, X, backend.to_numpy(labels))
@@ -163,7 +170,9 @@ class TestGroupedPartition:
     @staticmethod
     def start(backend, runs, centres):
         rows = upload(backend, runs.reshape(-1, runs.shape[2]))
-        partition = backend.partition(rows, None, Metric("euclidean"), "exact", groups=len(runs))
+        partition = make_partition(
+            backend, rows, None, Metric("euclidean"), "exact", groups=len(runs)
+        )
         partition.place(centres.reshape(-1, runs.shape[2]))
         return partition
 
@@ -239,32 +248,34 @@ class TestArrange:
     @pytest.mark.parametrize("parts, bits", [(1, 0), (3, 5), (7, 4), (5, 8)])
     def test_codes_come_back_from_batches(self, backend, rng, parts, bits):
         quantiser, X, labels = make_case(rng, AWKWARD_SIZES, 7, parts, bits)
-        coder = backend.coder(quantiser)
+        coder = make_coder(backend, quantiser)
         batches = [slice(0, 1), slice(1, 530), slice(530, None)]
         batches = [coder.encode(upload(backend, X[rows]), labels[rows]) for rows in batches]
         expected = zip(*(to_host(backend, quantiser, batch) for batch in batches), strict=True)
         expected = Codes(*map(np.concatenate, expected))
-        lists = coder.arrange(batches, None if bits else upload(backend, X))
+        lists = arrange_lists(backend, coder, batches, None if bits else upload(backend, X))
         assert_array_equal(lists.sizes, AWKWARD_SIZES)
         assert_same_codes(lists.codes(), expected)
         if bits:
             batches[1] = to_host(backend, quantiser, batches[1])
-            assert_same_codes(coder.arrange(batches, None).codes(), expected)
+            assert_same_codes(arrange_lists(backend, coder, batches, None).codes(), expected)
 
     @pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
     def test_lists_from_host_codes_answer_alike(self, backend, rng, metric):
         case = make_case(rng, bits=6, metric=metric)
         index, Q = Index(backend, case), case.queries(rng, 5)
         expected = index.search(Q, 5, 2, None)
-        index.lists = backend.coder(case.quantiser).arrange([index.lists.codes()], None)
+        index.lists = arrange_lists(
+            backend, make_coder(backend, case.quantiser), [index.lists.codes()], None
+        )
         assert_same_bits(index.search(Q, 5, 2, None), expected)
 
     def test_flat_lists_from_batches_can_be_searched(self, backend, rng):
         case = make_case(rng, bits=0)
-        index, coder = Index(backend, case), backend.coder(case.quantiser)
+        index, coder = Index(backend, case), make_coder(backend, case.quantiser)
         batches = [slice(0, 33), slice(33, None)]
         batches = [coder.encode(upload(backend, case.X[i]), case.labels[i]) for i in batches]
-        index.lists = coder.arrange(batches, upload(backend, case.X))
+        index.lists = arrange_lists(backend, coder, batches, upload(backend, case.X))
         index.check(case.queries(rng, 5), 20, 2, None)
 
 
@@ -282,8 +293,8 @@ def test_nearest_centre_on_a_line(backend, rng, metric, dtype):
     centres = rng.normal(size=(200, 1)).round(2).astype(dtype)
     X = (rng.normal(size=(600, 1)).round(3) * 10.0 ** rng.integers(0, 25, (600, 1))).astype(dtype)
     rows, targets = upload(backend, X), upload(backend, centres)
-    result = backend.nearest(rows, targets, Metric(metric), "exact")
+    result = nearest_centres(backend, rows, targets, Metric(metric), "exact")
     result = [backend.to_numpy(part)[:, None] for part in result]
     check_neighbors(result, X, centres, 1, metric)
-    expected = backend.knn(backend.prepare(targets, Metric(metric)), rows, 1, "exact")
+    expected = knn(backend, prepare_index(backend, targets, Metric(metric)), rows, 1, "exact")
     assert_same_bits(result, [backend.to_numpy(part) for part in expected])

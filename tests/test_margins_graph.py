@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuknn._backends.protocol import DOUBTFUL, SURE, Margin
+from gpuknn._engines.filters.ops import make_subset
+from gpuknn._engines.index.margins import DOUBTFUL, SURE, Margin
 from graph_model import (
     distance_table,
     each_with_each_kind,
@@ -21,7 +22,7 @@ small = pytest.mark.small
 
 def attempt(searcher, Q, k, beam, margin, hidden=None, mask=None):
     backend = searcher.backend
-    allowed = None if mask is None else backend.subset(mask)
+    allowed = None if mask is None else make_subset(backend, mask)
     if hidden is not None:
         hidden = backend.asarray(np.reshape(hidden, (-1, 1)), np.int32).reshape(-1)
     distances, indices, verdicts, efforts = searcher.graph.attempt(

@@ -5,15 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.spatial.distance import cdist
 
-from gpuknn._backends.protocol import (
-    DECLINED,
-    DOUBTFUL,
-    FAIR_SHARE,
-    SURE,
-    BadValueError,
-    Margin,
-    min_anchor_size,
-)
+from gpuknn._core.base.types import BadValueError
+from gpuknn._engines.filters.ops import make_subset
+from gpuknn._engines.index.margins import DECLINED, DOUBTFUL, SURE, Margin
+from gpuknn._engines.ivf.ops import FAIR_SHARE, min_anchor_size
 from list_model import Index, make_case
 from oracle import METRICS, assert_same_bits
 from test_lists import backend as backend
@@ -25,7 +20,7 @@ SIZES = [60, 0, 3, 45, 270, 50, 0, 70, 40, 55, 2, 65]
 
 def attempt(index, Q, k, n_probes, n_candidates, margin, blur=0.0, mask=None):
     backend = index.backend
-    allowed = None if mask is None else backend.subset(mask)
+    allowed = None if mask is None else make_subset(backend, mask)
     distances, indices, verdicts, efforts = index.lists.attempt(
         backend.asarray(Q, Q.dtype), k, n_probes, n_candidates, margin, blur, allowed
     )

@@ -13,7 +13,7 @@ import gpuknn
 from approximate import dataset, degrees
 from changing import index_of, uncalibrated
 from conftest import EMULATED
-from gpuknn._devices import select_backend
+from gpuknn._core.device.select import select_backend
 from oracle import assert_same_bits
 from test_streaming import MIB, limited, peak_memory
 

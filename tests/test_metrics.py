@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import test_exactness as cases
 from gpuknn import NearestNeighbors, config_context, pairwise_distances
-from gpuknn._metrics import METRIC_NAMES
+from gpuknn._core.base.metrics import METRIC_NAMES
 from oracle import (
     ALL_METRICS,
     DIRECT_METRICS,

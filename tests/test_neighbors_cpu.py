@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 
 from gpuknn import NearestNeighbors
-from gpuknn._backends.cpu import CpuBackend, labels, parallel, scans, search, sums
-from gpuknn._backends.cpu.distances import paired_distances
-from gpuknn._backends.cpu.seeding import CpuSeeding
-from gpuknn._backends.protocol import Metric
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.cpu import parallel
+from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._engines.distances.cpu.paired import paired_distances
+from gpuknn._engines.exact.cpu import block as search
+from gpuknn._engines.exact.cpu import scans
+from gpuknn._engines.kmeans.cpu import labels, sums
+from gpuknn._engines.kmeans.cpu.seeding import CpuSeeding
+from gpuknn._engines.kmeans.ops import make_partition
 from oracle import ALL_METRICS, PRODUCT_METRICS, assert_same_bits, check_neighbors
 from test_exactness import CASES, DTYPES, N_QUERIES, make_data
 from test_metrics import options, sample
@@ -90,7 +95,7 @@ def test_workspace_is_bounded_when_every_row_ties(rng, metric):
 def cluster(X, weights, metric, n_threads, n_clusters=6):
     """Seed and take a few steps, and return all that can be seen of it."""
     rng = np.random.default_rng(0)
-    partition = CpuBackend(n_threads).partition(X, weights, Metric(metric), "exact")
+    partition = make_partition(CpuBackend(n_threads), X, weights, Metric(metric), "exact")
     seeding, chosen = partition.seeding(0), [0]
     while len(chosen) < n_clusters:
         rows, _ = seeding.draw(rng.random(4))
@@ -166,7 +171,7 @@ def test_workers_report_an_error_from_another_thread():
 def test_threads_end_with_the_partition(rng):
     before = set(threading.enumerate())
     X = rng.random((100_000, 8), np.float32)
-    partition = CpuBackend(2).partition(X, None, EUCLIDEAN, "exact")
+    partition = make_partition(CpuBackend(2), X, None, EUCLIDEAN, "exact")
     partition.place(X[:20])
     partition.step()
     (thread,) = set(threading.enumerate()) - before

@@ -13,8 +13,8 @@ from scipy import sparse
 import gpuknn
 from approximate import dataset
 from changing import KINDS, uncalibrated
-from gpuknn import _ownership
-from gpuknn._backends.protocol import HostRows
+from gpuknn._core.base.types import HostRows
+from gpuknn._core.rows import ownership as _ownership
 from oracle import assert_same_bits
 from test_streaming import limited, mapped
 

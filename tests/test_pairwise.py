@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuknn import config_context, pairwise_distances
-from gpuknn._backends.plan import override
-from gpuknn._metrics import METRIC_NAMES
+from gpuknn._core.base.metrics import METRIC_NAMES
+from gpuknn._core.device.card import override
 from oracle import PRODUCT_METRICS, check_matrix
 from test_exactness import CASES, make_data, outlying_queries, tight_distant_clusters
 from test_neighbors import normal, small

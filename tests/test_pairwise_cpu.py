@@ -9,7 +9,8 @@ from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_info
 
 from gpuknn import pairwise_distances
-from gpuknn._backends.cpu import CpuBackend, parallel
+from gpuknn._core.device.cpu import parallel
+from gpuknn._core.device.cpu.backend import CpuBackend
 from oracle import ALL_METRICS, PRODUCT_METRICS, check_matrix
 from test_metrics import options, sample
 

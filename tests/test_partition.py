@@ -9,8 +9,10 @@ from scipy.spatial.distance import cdist
 from sklearn.preprocessing import normalize
 
 import test_exactness as hostile
-from gpuknn._backends.protocol import BadValueError, Metric
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import BadValueError, Metric
+from gpuknn._core.device.select import select_backend
+from gpuknn._engines.exact.ops import knn, prepare_index
+from gpuknn._engines.kmeans.ops import make_partition, nearest_centres
 from oracle import TOLERANCE, assert_same_bits, check_neighbors
 from test_exactness import DTYPES
 
@@ -36,7 +38,7 @@ def backend(device):
 
 
 def partition_of(backend, X, weights=None, metric="euclidean"):
-    return backend.partition(backend.asarray(X, X.dtype), weights, Metric(metric), "exact")
+    return make_partition(backend, backend.asarray(X, X.dtype), weights, Metric(metric), "exact")
 
 
 def labels_of(backend, partition):
@@ -68,8 +70,8 @@ def check_labels(backend, partition, X, metric):
     """Assert that the labels are those of a search, and that they and the distances are exact."""
     centres, labels = partition.centres(), labels_of(backend, partition)
     assert (centres.dtype, labels.dtype) == (X.dtype, np.int32)
-    index = backend.prepare(backend.asarray(centres, X.dtype), Metric(metric))
-    _, expected = backend.knn(index, backend.asarray(X, X.dtype), 1, "exact")
+    index = prepare_index(backend, backend.asarray(centres, X.dtype), Metric(metric))
+    _, expected = knn(backend, index, backend.asarray(X, X.dtype), 1, "exact")
     assert_array_equal(labels, backend.to_numpy(expected)[:, 0])
     distances = backend.to_numpy(partition.distances())
     check_neighbors((distances[:, None], labels[:, None].astype(np.int64)), X, centres, 1, metric)
@@ -90,9 +92,11 @@ def check_sums(backend, partition, X, weights, metric):
 
 def check_nearest(backend, X, Y, metric):
     on_device = backend.asarray(X, X.dtype), backend.asarray(Y, Y.dtype)
-    result = [backend.to_numpy(a) for a in backend.nearest(*on_device, Metric(metric), "exact")]
-    index = backend.prepare(on_device[1], Metric(metric))
-    expected = [backend.to_numpy(a) for a in backend.knn(index, on_device[0], 1, "exact")]
+    result = [
+        backend.to_numpy(a) for a in nearest_centres(backend, *on_device, Metric(metric), "exact")
+    ]
+    index = prepare_index(backend, on_device[1], Metric(metric))
+    expected = [backend.to_numpy(a) for a in knn(backend, index, on_device[0], 1, "exact")]
     assert_same_bits(result, [column[:, 0] for column in expected], f"{metric}, {X.dtype}")
     check_neighbors(expected, X, Y, 1, metric)
 

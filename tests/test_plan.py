@@ -5,12 +5,20 @@ import itertools
 import pytest
 
 from gpuknn import planning
-from gpuknn._backends import plan
-from gpuknn._backends.gpu import runtime
-from gpuknn._backends.gpu.views import Matrix
-from gpuknn._backends.plan import Card, Overrides, Search, plan_search, plan_tiles
-from gpuknn._backends.plan.tiles import screen_steps
-from gpuknn._backends.protocol import Metric
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.card import Card, Overrides, current_overrides, override
+from gpuknn._core.device.gpu import runtime
+from gpuknn._core.device.gpu.views import Matrix
+from gpuknn._core.tile import plan_tiles, screen_steps
+from gpuknn._engines.exact.plan.search import (
+    DirectPlan,
+    ScreenPlan,
+    Search,
+    TreePlan,
+    plan_search,
+    plan_structure,
+)
+from gpuknn._engines.kmeans.plan import plan_sums
 
 KIB = 1024
 CARDS = {
@@ -30,7 +38,7 @@ WORKSPACE = 400 << 20
 
 def plan_for(n_queries=10_000, n_rows=10**6, width=128, k=10, attempt=0, **forced):
     overrides = Overrides(**forced)
-    structure = plan.plan_structure(width, Metric("euclidean"), overrides)
+    structure = plan_structure(width, Metric("euclidean"), overrides)
     search = Search(n_queries, n_rows, width, k, 4, structure, attempt)
     return plan_search(search, H100, overrides, WORKSPACE)
 
@@ -64,7 +72,7 @@ def test_workspace_stays_within_its_budget(card):
         search = Search(n_queries, n_rows, width, k, itemsize, "screen", attempt)
         chosen = plan_search(search, card, Overrides(), WORKSPACE)
         batch = Matrix(0, width, itemsize == 8, 0, min(n_queries, chosen.batch))
-        screened = isinstance(chosen, plan.ScreenPlan)
+        screened = isinstance(chosen, ScreenPlan)
         size = native.screened_search_bytes if screened else native.direct_search_bytes
         assert size(batch, chosen) <= WORKSPACE, chosen
         select = chosen.finish if screened else chosen.select
@@ -73,39 +81,39 @@ def test_workspace_stays_within_its_budget(card):
 
 
 def test_routes():
-    assert isinstance(plan_for(), plan.ScreenPlan)
-    assert isinstance(plan_for(n_queries=1), plan.ScreenPlan)
-    assert isinstance(plan_for(width=3), plan.TreePlan)
-    assert isinstance(plan_for(width=3, k=100_000), plan.DirectPlan)
-    assert isinstance(plan_for(k=500_000), plan.DirectPlan)
-    assert isinstance(plan_for(n_queries=10, n_rows=1000), plan.DirectPlan)
+    assert isinstance(plan_for(), ScreenPlan)
+    assert isinstance(plan_for(n_queries=1), ScreenPlan)
+    assert isinstance(plan_for(width=3), TreePlan)
+    assert isinstance(plan_for(width=3, k=100_000), DirectPlan)
+    assert isinstance(plan_for(k=500_000), DirectPlan)
+    assert isinstance(plan_for(n_queries=10, n_rows=1000), DirectPlan)
 
 
 def test_later_attempts_leave_less_to_chance():
     first, second, third = (plan_for(k=100, attempt=attempt) for attempt in range(3))
     assert first.rank < second.rank == 100
     assert first.list_capacity < second.list_capacity
-    assert isinstance(third, plan.DirectPlan)
+    assert isinstance(third, DirectPlan)
 
 
 def test_overrides_reach_the_plan():
     assert plan_for().scan.wgmma
     assert not plan_for(tile_loop="mma").scan.wgmma
     assert plan_for(tile_loop="mma", shared_memory=64 * KIB).scan.shared_bytes(9) <= 64 * KIB
-    assert isinstance(plan_for(search="direct"), plan.DirectPlan)
-    assert isinstance(plan_for(width=3, search="screen"), plan.ScreenPlan)
+    assert isinstance(plan_for(search="direct"), DirectPlan)
+    assert isinstance(plan_for(width=3, search="screen"), ScreenPlan)
 
 
 def test_override_nests_and_restores():
-    before = plan.current_overrides()
-    with plan.override(tile_loop="mma"), plan.override(search="direct"):
-        assert plan.current_overrides() == Overrides(search="direct", tile_loop="mma")
-    assert plan.current_overrides() == before
+    before = current_overrides()
+    with override(tile_loop="mma"), override(search="direct"):
+        assert current_overrides() == Overrides(search="direct", tile_loop="mma")
+    assert current_overrides() == before
 
 
 @pytest.mark.parametrize("choice", [{"search": "fast"}, {"tile_loop": 1}, {"shared_memory": 1}])
 def test_impossible_overrides_are_refused(choice):
-    with pytest.raises(ValueError, match=next(iter(choice))), plan.override(**choice):
+    with pytest.raises(ValueError, match=next(iter(choice))), override(**choice):
         pass
 
 
@@ -122,7 +130,7 @@ def test_nearest_centre_plans_fit_the_card(card):
             assert n <= 65_536 and chosen.tiles.span * 256 >= n
             assert chosen.tiles.wgmma == card.wgmma
             assert chosen.tiles.shared_bytes(screen_steps(width)) <= card.shared_memory
-        points = plan.plan_sums(card, m, n)
+        points = plan_sums(card, m, n)
         assert 8 * points + 5 * KIB <= card.shared_memory
         assert (points - 1).bit_length() + n.bit_length() <= 31
 

@@ -4,19 +4,12 @@ import itertools
 
 import pytest
 
-from gpuknn._backends.gpu import runtime
-from gpuknn._backends.plan import (
-    BeamSearch,
-    GraphShape,
-    ListScan,
-    ListShape,
-    NearestCentre,
-    Overrides,
-    plan_beam_search,
-    plan_lists,
-    plan_nearest,
-)
-from gpuknn._backends.protocol import Beam
+from gpuknn._core.device.card import Overrides
+from gpuknn._core.device.gpu import runtime
+from gpuknn._engines.graph.ops import Beam
+from gpuknn._engines.graph.plan import BeamSearch, GraphShape, plan_beam_search
+from gpuknn._engines.ivf.plan import ListScan, ListShape, plan_lists
+from gpuknn._engines.kmeans.plan import NearestCentre, plan_nearest
 from test_plan import CARDS, H100, WORKSPACE
 
 every_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)

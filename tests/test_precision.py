@@ -6,9 +6,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 from gpuknn import NearestNeighbors, config_context, pairwise_distances
-from gpuknn._backends import plan
-from gpuknn._backends.cpu import CpuBackend
-from gpuknn._config import resolve_precision
+from gpuknn._core.base.config import resolve_precision
+from gpuknn._core.device.card import override
+from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._engines.distances.ops import pairwise
+from gpuknn._engines.exact.ops import knn
 from oracle import PRODUCT_METRICS, assert_same_bits, check_matrix, check_neighbors
 from test_exactness import make_data, tight_distant_clusters
 from test_neighbors import normal
@@ -34,8 +36,8 @@ def received(monkeypatch):
 
         return spy
 
-    for name in ("knn", "pairwise"):
-        monkeypatch.setattr(CpuBackend, name, spy_on(getattr(CpuBackend, name)))
+    for each in knn.implementations, pairwise.implementations:
+        monkeypatch.setitem(each, CpuBackend, spy_on(each[CpuBackend]))
     return precisions
 
 
@@ -100,7 +102,7 @@ def recall(found, exact):
 class TestTensorCores:
     @pytest.fixture(autouse=True)
     def forced(self, gpu_device):
-        with plan.override(search="screen"):
+        with override(search="screen"):
             yield
 
     @pytest.mark.parametrize("metric", PRODUCT_METRICS)

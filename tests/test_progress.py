@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import gpuknn
-from gpuknn import _progress
-from gpuknn._algorithms import pacing
-from gpuknn._progress import Stage, track
+from gpuknn._core.base import progress as _progress
+from gpuknn._core.base.progress import Stage, track
+from gpuknn._core.rows import pacing
 
 termios = pytest.importorskip("termios")
 
@@ -204,8 +204,8 @@ def test_each_thread_has_its_own_stages_and_setting():
 def test_short_work_does_not_import_tqdm():
     code = (
         "import sys, numpy, gpuknn\n"
-        "gpuknn._progress._clock = float\n"
-        "gpuknn._progress._is_watched = lambda: True\n"
+        "gpuknn._core.base.progress._clock = float\n"
+        "gpuknn._core.base.progress._is_watched = lambda: True\n"
         "gpuknn.IVFFlatIndex(device='cpu').fit(numpy.eye(40)).kneighbors()\n"
         "sys.exit('tqdm.auto' in sys.modules)\n"
     )

@@ -9,9 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import neighbors
 
 import gpuknn
-from gpuknn import NearestNeighbors, RaggedArray, _host_memory
-from gpuknn._algorithms import radius as algorithm
-from gpuknn._devices import select_backend
+from gpuknn import NearestNeighbors, RaggedArray
+from gpuknn._core.base import host_memory as _host_memory
+from gpuknn._core.device.select import select_backend
+from gpuknn._engines.exact import radius as algorithm
+from gpuknn._engines.exact.ops import rows_within
 from oracle import ALL_METRICS
 
 
@@ -40,13 +42,13 @@ def check_within(result, model, Q, radius, by_row=True):
 def batches(monkeypatch, device):
     """The number of queries in each search that the backend makes."""
     kind, sizes = type(select_backend(device)), []
-    within = kind.within
+    within = rows_within.implementations[kind]
 
     def counted(backend, index, queries, *args):
         sizes.append(len(queries))
         return within(backend, index, queries, *args)
 
-    monkeypatch.setattr(kind, "within", counted)
+    monkeypatch.setitem(rows_within.implementations, kind, counted)
     return sizes
 
 
@@ -183,14 +185,14 @@ def test_results_are_ordinary_views_that_keep_their_memory(X, Q):
 
 def test_a_batch_that_does_not_fit_is_halved(device, monkeypatch, X):
     kind = type(select_backend(device))
-    within = kind.within
+    within = rows_within.implementations[kind]
 
     def cramped(backend, index, queries, *args):
         if len(queries) > 100:
             raise MemoryError
         return within(backend, index, queries, *args)
 
-    monkeypatch.setattr(kind, "within", cramped)
+    monkeypatch.setitem(rows_within.implementations, kind, cramped)
     model = NearestNeighbors().fit(X)
     check_within(model.radius_neighbors(), model, None, 1.0)
 

@@ -12,8 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 import test_exactness as cases
-from gpuknn._backends.cpu import CpuBackend, parallel, radius, scans
-from gpuknn._backends.protocol import BadValueError, Metric
+from gpuknn._core.base.types import BadValueError, Metric
+from gpuknn._core.device.cpu import parallel
+from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._engines.exact.cpu import radius, scans
+from gpuknn._engines.exact.ops import count_within, knn, prepare_index, rows_within
 from ops_helpers import backend_of, download, metric_named, some_small, upload
 from oracle import ALL_METRICS, METRICS, PRODUCT_METRICS, assert_same_bits, check_neighbors
 from test_exactness import CASES, DTYPES, make_data
@@ -36,14 +39,16 @@ class Rows:
 
     def __init__(self, backend, X, metric="euclidean"):
         self.backend, self.X, self.metric = backend, X, metric
-        self.index = backend.prepare(upload(backend, X), metric_named(metric))
+        self.index = prepare_index(backend, upload(backend, X), metric_named(metric))
 
     def knn(self, Q, k):
-        answer = self.backend.knn(self.index, upload(self.backend, Q), k, "exact")
+        answer = knn(self.backend, self.index, upload(self.backend, Q), k, "exact")
         return download(self.backend, answer)
 
     def within(self, Q, radius, first=None):
-        starts, *found = self.backend.within(self.index, upload(self.backend, Q), radius, first)
+        starts, *found = rows_within(
+            self.backend, self.index, upload(self.backend, Q), radius, first
+        )
         distances, indices = download(self.backend, found)
         assert type(starts) is np.ndarray
         assert (starts.shape, starts.dtype, starts[0]) == ((len(Q) + 1,), np.int64, 0)
@@ -52,7 +57,7 @@ class Rows:
         return np.diff(starts), distances, indices
 
     def count(self, Q, radius):
-        counts = self.backend.count_within(self.index, upload(self.backend, Q), radius)
+        counts = count_within(self.backend, self.index, upload(self.backend, Q), radius)
         assert type(counts) is np.ndarray
         return counts
 
@@ -338,9 +343,9 @@ def test_by_row_has_the_same_pairs(route, rng, dtype, radius):
     X = rng.random((1500, 5)).astype(dtype)
     with backend_of(route) as backend:
         rows = backend.asarray(X, dtype)
-        index = backend.prepare(rows, Metric("euclidean"))
+        index = prepare_index(backend, rows, Metric("euclidean"))
         nearest_first, by_row = (
-            backend.within(index, rows[:3], radius, 0, order) for order in (False, True)
+            rows_within(backend, index, rows[:3], radius, 0, order) for order in (False, True)
         )
         assert_array_equal(by_row.starts, nearest_first.starts)
         queries = np.repeat(np.arange(3), np.diff(by_row.starts))

@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 import gpuknn
 from approximate import dataset, degrees, effort, every_index, make, recall
 from changing import quick_calibration as quick_calibration
-from gpuknn._algorithms import escalation
+from gpuknn._engines.index import escalation
 from oracle import assert_same_bits
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("error::UserWarning")]

@@ -157,7 +157,7 @@ def test_errors_name_the_callers_path(model, tmp_path):
 
 def test_a_large_file_is_synced_as_it_grows(tmp_path, monkeypatch):
     sizes, model = [], gpuknn.NearestNeighbors(device="cpu").fit(np.ones((1 << 16, 8)))
-    monkeypatch.setattr("gpuknn._persistence.atomic._MAX_UNSYNCED_BYTES", 1 << 20)
+    monkeypatch.setattr("gpuknn._core.files.atomic._MAX_UNSYNCED_BYTES", 1 << 20)
     monkeypatch.setattr(os, "fsync", lambda descriptor: sizes.append(os.fstat(descriptor).st_size))
     model.save(tmp_path / "model")
     assert np.diff([0, *sizes[:-1]]).max() < 2 << 20

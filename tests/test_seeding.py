@@ -9,10 +9,10 @@ from sklearn import cluster
 from sklearn.preprocessing import normalize
 
 from gpuknn import kmeans_plusplus
-from gpuknn._algorithms.dataset import Dataset
-from gpuknn._algorithms.seeding import plusplus_rows
-from gpuknn._backends.cpu import CpuBackend
-from gpuknn._backends.protocol import Metric
+from gpuknn._core.base.types import Metric
+from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._engines.kmeans.dataset import Dataset
+from gpuknn._engines.kmeans.seeding import plusplus_rows
 
 
 def cost(X, centres):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpuknn._backends.gpu.caches import StreamCaches
+from gpuknn._core.device.gpu.caches import StreamCaches
 
 MIB = 1 << 20
 

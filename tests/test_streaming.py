@@ -14,10 +14,10 @@ from sklearn.base import clone
 import gpuknn
 from approximate import check_answer, dataset, make
 from gpuknn import KMeans, NearestNeighbors
-from gpuknn._backends.gpu import runtime, staging
-from gpuknn._backends.plan import plan_stream
-from gpuknn._backends.protocol import HostRows
-from gpuknn._devices import select_backend
+from gpuknn._core.base.types import HostRows
+from gpuknn._core.device.gpu import runtime, staging
+from gpuknn._core.device.select import select_backend
+from gpuknn._engines.exact.plan.stream import plan_stream
 from oracle import assert_same_bits
 
 MIB = 2**20

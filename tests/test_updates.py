@@ -14,8 +14,8 @@ import gpuknn
 from approximate import dataset, degrees
 from changing import KINDS, Model, all_four, codes_only, every_kind, index_of, uncalibrated
 from changing import quick_calibration as quick_calibration
-from gpuknn._algorithms.changes import Tail
-from gpuknn._algorithms.joined import JoinedRows
+from gpuknn._core.rows.joined import JoinedRows
+from gpuknn._engines.updates.changes import Tail
 from oracle import assert_same_bits
 from test_interop import from_cupy, from_torch
 

@@ -3,7 +3,7 @@
 import pytest
 import sklearn
 
-from gpuknn._devices import select_backend
+from gpuknn._core.device.select import select_backend
 from upstream_suite import judge
 
 KNOWN_SELECTIONS = {"1.9.1": 753}

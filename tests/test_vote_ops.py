@@ -7,8 +7,18 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpuknn._backends.cpu import CpuBackend, parallel, votes
-from gpuknn._backends.protocol import Voters
+from gpuknn._core.device.cpu import parallel
+from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._engines.exact.ops import look_up
+from gpuknn._engines.votes import cpu as votes
+from gpuknn._engines.votes.ops import (
+    Voters,
+    any_weightless,
+    average_targets,
+    class_shares,
+    distinct_labels,
+    vote,
+)
 from ops_helpers import backend_of, device_layouts, layouts, some_small, upload
 
 small = pytest.mark.small
@@ -81,7 +91,7 @@ def on_backend(backend, voters):
 def check_vote(backend, voters, labels, classes):
     labels = [np.asarray(column, np.int32) for column in labels]
     tables = ([upload(backend, array) for array in arrays] for arrays in (labels, classes))
-    result = backend.to_numpy(backend.vote(on_backend(backend, voters), *tables))
+    result = backend.to_numpy(vote(backend, on_backend(backend, voters), *tables))
     expected = [
         table[[heaviest(sums, len(table)) for sums, _ in tallies(voters, column)]]
         for column, table in zip(labels, classes, strict=True)
@@ -92,7 +102,7 @@ def check_vote(backend, voters, labels, classes):
 
 def check_shares(backend, voters, labels, n_classes):
     labels = np.asarray(labels, np.int32)
-    result = backend.shares(on_backend(backend, voters), upload(backend, labels), n_classes)
+    result = class_shares(backend, on_backend(backend, voters), upload(backend, labels), n_classes)
     result, expected = backend.to_numpy(result), np.zeros((len(voters.indices), n_classes))
     for line, (sums, total) in zip(expected, tallies(voters, labels), strict=True):
         line[list(sums)] = np.array(list(sums.values())) / (total or 1)
@@ -101,7 +111,7 @@ def check_shares(backend, voters, labels, n_classes):
 
 
 def check_average(backend, voters, targets):
-    result = backend.average(on_backend(backend, voters), upload(backend, targets))
+    result = average_targets(backend, on_backend(backend, voters), upload(backend, targets))
     result, weights = backend.to_numpy(result), weights_of(voters)
     terms = targets[voters.indices] * (weights / weights.sum(axis=1, keepdims=True))[:, :, None]
     expected = terms.sum(axis=1)
@@ -252,11 +262,11 @@ def test_any_weightless(backend, rng, shape, dtype):
     if shape[1] > 1:
         weights[0] = 0
         weights[0, [0, -1]] = 1, -1
-    assert backend.any_weightless(upload(backend, weights)) is False
+    assert any_weightless(backend, upload(backend, weights)) is False
     for line, zero in (0, 0.0), (-1, -0.0):
         changed = weights.copy()
         changed[line] = zero
-        assert backend.any_weightless(upload(backend, changed)) is True
+        assert any_weightless(backend, upload(backend, changed)) is True
 
 
 @small
@@ -266,12 +276,12 @@ def test_look_up(backend, rng, dtype):
     for shape in (1,), (700,), (37, 5):
         places = rng.integers(len(table), size=shape)
         places.flat[-1] = len(table) - 1
-        result = backend.look_up(upload(backend, table), upload(backend, places))
+        result = look_up(backend, upload(backend, table), upload(backend, places))
         assert_array_equal(backend.to_numpy(result), table[places], strict=True)
 
 
 def check_distinct(backend, column, given=None):
-    values, places = backend.distinct(column if given is None else given)
+    values, places = distinct_labels(backend, column if given is None else given)
     expected, inverse = np.unique(column, return_inverse=True)
     assert type(values) is np.ndarray
     assert_array_equal(values, expected, strict=True)
@@ -332,7 +342,7 @@ def test_cpu_vote_has_a_bounded_workspace(rng):
     labels, classes = np.arange(N_ROWS, dtype="i4"), np.arange(N_ROWS)
     tracemalloc.start()
     try:
-        CpuBackend(1).vote(voters, [labels], [classes])
+        vote(CpuBackend(1), voters, [labels], [classes])
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

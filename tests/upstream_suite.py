@@ -56,8 +56,6 @@ PUBLIC_METHODS = {
     *("kneighbors", "kneighbors_graph", "radius_neighbors", "radius_neighbors_graph"),
     "get_feature_names_out",
 }
-# The backends' operations that search or cluster. On a GPU, none returns without running a kernel.
-OPERATIONS = ("knn", "within", "nearest", "pairwise", "partition")
 TIMEOUT_SECONDS = 900
 
 # What the running test has used: watched attributes when selecting, and backends when judging.
@@ -107,8 +105,9 @@ def watched(cls):
 def own_classes():
     """Return gpuknn's classes, and make its backends note each operation that they complete."""
     import gpuknn
-    from gpuknn._backends.cpu import CpuBackend
-    from gpuknn._backends.gpu import GpuBackend
+    from gpuknn._engines.distances.ops import pairwise
+    from gpuknn._engines.exact.ops import knn, rows_within
+    from gpuknn._engines.kmeans.ops import make_partition, nearest_centres
 
     def noted(operation):
         @functools.wraps(operation)
@@ -119,9 +118,10 @@ def own_classes():
 
         return run
 
-    for backend in (CpuBackend, GpuBackend):
-        for name in OPERATIONS:
-            setattr(backend, name, noted(getattr(backend, name)))
+    # Those that search or cluster. On a GPU, none returns without running a kernel.
+    for operation in knn, rows_within, nearest_centres, pairwise, make_partition:
+        for kind, function in operation.implementations.items():
+            operation.implementations[kind] = noted(function)
     classes = {name: getattr(gpuknn, name) for name in SWAPPED}
     for (
         cls

@@ -18,7 +18,7 @@ struct Space {
 // What turns a query's cost among the points back into its metric's terms.
 struct QueryScale {
   double unit, shift;
-  float step;  // under inner product: see Space.steps in gpuknn/_backends/protocol/lists.py
+  float step;  // under inner product: see Space.steps in gpuknn/_engines/codes/types.py
 };
 
 // With `scales`, the rows are queries. A rotation needs a float of `scratch` for each value.

@@ -7,7 +7,7 @@ namespace gpuknn {
 
 // ---- Searches that suit their effort to the query -----------------------------------------------
 
-// The first three are those of gpuknn/_backends/protocol/margins.py. A deferred query has no answer
+// The first three are those of gpuknn/_engines/index/margins.py. A deferred query has no answer
 // because its batch had no room left for it.
 enum class Verdict : int { sure, doubtful, declined, deferred };
 

@@ -18,20 +18,16 @@ from sklearn.base import (
 )
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .. import _parameters as rules
-from .. import _sparse_euclidean as sparse_euclidean
-from .._algorithms.assignment import inertia_of, labels_of
-from .._algorithms.dataset import Dataset
-from .._algorithms.pairwise import distance_matrix
-from .._algorithms.seeding import Seeder, plusplus_centres, random_centres
-from .._backends.protocol import Backend, BadValueError, Metric, Precision
-from .._config import resolve_precision
-from .._devices import select_backend
-from .._integers import find_rounded, refuse_rounded
-from .._interchange import Origin, on_host, origin_of
-from .._persistence import SaveMixin
-from .._progress import Stage
-from .._validation import (
+from .._core.base import parameters as rules
+from .._core.base.config import resolve_precision
+from .._core.base.progress import Stage
+from .._core.base.types import BadValueError, Metric, Precision
+from .._core.device.backend import Backend
+from .._core.device.select import select_backend
+from .._core.files import SaveMixin
+from .._core.rows.integers import find_rounded, refuse_rounded
+from .._core.rows.interchange import Origin, on_host, origin_of
+from .._core.rows.validation import (
     check_matrix,
     check_rows,
     check_sparse,
@@ -41,6 +37,15 @@ from .._validation import (
     reworded,
     unchanged_on_failure,
     working_dtype,
+)
+from .._engines.distances import distance_matrix, sparse_euclidean
+from .._engines.kmeans import (
+    Dataset,
+    Seeder,
+    inertia_of,
+    labels_of,
+    plusplus_centres,
+    random_centres,
 )
 from . import _sparse
 from ._inputs import (

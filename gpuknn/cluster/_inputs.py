@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from .. import _parameters as rules
-from .._algorithms.assignment import labels_of
-from .._algorithms.batches import row_batches, stream_batches
-from .._algorithms.dataset import Dataset
-from .._algorithms.lloyd import Clusterable
-from .._algorithms.residence import admit
-from .._algorithms.sampling import gather
-from .._backends.protocol import Array, Backend, BadValueError, Metric
-from .._config import resolve_precision
-from .._host_memory import available_bytes
-from .._interchange import Origin, on_host
-from .._validation import reworded, working_dtype
+from .._core.base import parameters as rules
+from .._core.base.config import resolve_precision
+from .._core.base.host_memory import available_bytes
+from .._core.base.types import Array, BadValueError, Metric
+from .._core.device.backend import Backend
+from .._core.rows.batches import row_batches, stream_batches
+from .._core.rows.interchange import Origin, on_host
+from .._core.rows.residence import admit
+from .._core.rows.sampling import gather
+from .._core.rows.validation import reworded, working_dtype
+from .._engines.kmeans import Clusterable, Dataset, labels_of
 from ._weights import Weighing
 
 METRIC = rules.one_of(["euclidean", "cosine"])

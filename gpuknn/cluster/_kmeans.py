@@ -11,10 +11,15 @@ from sklearn import cluster
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from .. import _parameters as rules
-from .._algorithms.balanced import balanced_kmeans
-from .._algorithms.lloyd import absolute_tolerance, best_of, count_occupied, lloyd
-from .._interchange import on_host
+from .._core.base import parameters as rules
+from .._core.rows.interchange import on_host
+from .._engines.kmeans import (
+    absolute_tolerance,
+    balanced_kmeans,
+    best_of,
+    count_occupied,
+    run_lloyd,
+)
 from ._base import BaseKMeans
 
 
@@ -170,7 +175,7 @@ class KMeans(BaseKMeans, cluster.KMeans):
                         verbose=verbose,
                     )
                 start = seeder(data, count, random_state)
-                return lloyd(data, start, self.max_iter, tolerance, verbose)
+                return run_lloyd(data, start, self.max_iter, tolerance, verbose)
 
             best = best_of(data, self._count_runs(if_random=10), run)
             self.cluster_centers_ = origin.deliver(best.centres)

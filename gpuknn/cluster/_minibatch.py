@@ -11,18 +11,18 @@ from scipy.sparse import issparse
 from sklearn import cluster
 from sklearn.utils import check_random_state
 
-from .. import _parameters as rules
-from .._algorithms.lloyd import absolute_tolerance
-from .._algorithms.minibatch import (
+from .._core.base import parameters as rules
+from .._core.rows.interchange import Origin
+from .._core.rows.validation import check_sparse, forget, unchanged_on_failure
+from .._engines.kmeans import (
     Learner,
     RunningMeans,
+    absolute_tolerance,
     best_start,
     learn_from_batches,
     seed_from_sample,
     unrounded,
 )
-from .._interchange import Origin
-from .._validation import check_sparse, forget, unchanged_on_failure
 from . import _sparse
 from ._base import BaseKMeans
 from ._inputs import Loaded, check_start, load_dataset

@@ -8,14 +8,14 @@ from scipy.sparse import issparse
 from sklearn import cluster
 from sklearn.utils import check_random_state
 
-from .. import _parameters as rules
-from .._algorithms.seeding import plusplus_rows
-from .._backends.protocol import Metric
-from .._devices import select_backend
-from .._integers import find_rounded, refuse_rounded
-from .._interchange import origin_of
-from .._sparse_euclidean import far_offset, shifted
-from .._validation import check_matrix, check_sparse, for_scikit_learn, working_dtype
+from .._core.base import parameters as rules
+from .._core.base.types import Metric
+from .._core.device.select import select_backend
+from .._core.rows.integers import find_rounded, refuse_rounded
+from .._core.rows.interchange import origin_of
+from .._core.rows.validation import check_matrix, check_sparse, for_scikit_learn, working_dtype
+from .._engines.distances import far_offset, shifted
+from .._engines.kmeans import plusplus_rows
 from ._inputs import METRIC, check_enough_rows, deliver, load_dataset
 from ._sparse import allow_sparse
 from ._weights import Weighing, check_weights

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import validate_data
 
-from .. import _parameters as rules
-from .. import _sparse_euclidean as sparse_euclidean
-from .._algorithms.minibatch import unrounded
-from .._devices import allow_delegation
-from .._interchange import on_host
-from .._validation import for_scikit_learn, forget, working_dtype
+from .._core.base import parameters as rules
+from .._core.device.select import allow_delegation
+from .._core.rows.interchange import on_host
+from .._core.rows.validation import for_scikit_learn, forget, working_dtype
+from .._engines.distances import sparse_euclidean
+from .._engines.kmeans import unrounded
 from ._inputs import check_centres
 from ._weights import Weighing, check_weights, exponent_for, scaled
 

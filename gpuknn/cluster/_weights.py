@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from .._interchange import on_host
+from .._core.rows.interchange import on_host
 
 _PLAIN_EXPONENTS = range(-32, 33)
 """Weights of such a size are used as they are: their sums are safe even in float32."""

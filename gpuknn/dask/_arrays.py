@@ -13,9 +13,9 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from .._algorithms.batches import row_batches
-from .._interchange import on_host, origin_of
-from .._validation import check_columns, check_matrix
+from .._core.rows.batches import row_batches
+from .._core.rows.interchange import on_host, origin_of
+from .._core.rows.validation import check_columns, check_matrix
 from ..cluster._weights import check_weights
 from ._cluster import current_client, explaining_losses
 

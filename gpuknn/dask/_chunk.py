@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._algorithms.dataset import Dataset, Outliers
-from .._algorithms.lloyd import absolute_tolerance, lloyd
-from .._algorithms.seeding import plusplus_centres
-from .._backends.protocol import Array, Backend, BadValueError, HostRows, Metric, Precision
-from .._devices import select_backend
-from .._integers import find_rounded, refuse_rounded
-from .._interchange import on_host, origin_of
-from .._validation import reworded
+from .._core.base.types import Array, BadValueError, HostRows, Metric, Precision
+from .._core.device.backend import Backend
+from .._core.device.select import select_backend
+from .._core.rows.integers import find_rounded, refuse_rounded
+from .._core.rows.interchange import on_host, origin_of
+from .._core.rows.validation import reworded
+from .._engines.kmeans import (
+    Dataset,
+    Outliers,
+    absolute_tolerance,
+    make_partition,
+    plusplus_centres,
+    run_lloyd,
+)
 from ..cluster._inputs import admit_weighted
 from ..cluster._weights import Weighing, check_weights
 from ._arrays import check_block, checksum
@@ -71,7 +77,7 @@ class Chunk:
             try:
                 if (kept := admit_weighted(backend, rows, weighing, problem.dtype)) is not None:
                     # This waits for the rows, as it must before other threads read them.
-                    backend.partition(kept, None, problem.metric, problem.precision)
+                    make_partition(backend, kept, None, problem.metric, problem.precision)
                     self._placed, self._weights = (backend, kept), weighing.weights
             except BadValueError as error:
                 raise reworded(error, "KMeans", problem.dtype, problem.metric) from None
@@ -176,7 +182,7 @@ class Chunk:
             rows = backend.asarray(points, problem.dtype)
             data = Dataset(backend, rows, weights, problem.metric, problem.precision)
             start = plusplus_centres(data, count, np.random.RandomState(seed))
-            lloyd(data, start, max_iter=30, tolerance=absolute_tolerance(data, 1e-4))
+            run_lloyd(data, start, max_iter=30, tolerance=absolute_tolerance(data, 1e-4))
             return data.partition.centres()
 
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import distributed
 
-from .._config import config_context, get_config
+from .._core.base.config import config_context, get_config
 
 _MAX_ATTEMPTS = 4
 """A call that kills its worker, as by exhausting its memory, must not be repeated for ever."""

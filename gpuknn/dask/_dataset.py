@@ -10,8 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .._algorithms.dataset import Outliers, unit_vectors
-from .._backends.protocol import Step
+from .._engines.kmeans import Outliers, Step, unit_vectors
 from ._arrays import check_unchanged
 from ._chunk import Chunk, Problem, Summary
 from ._cluster import Residents

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import locket  # type: ignore[import-untyped]
 
 from .. import __version__
-from .._persistence import load
-from .._persistence.atomic import replacing
+from .._core.files import load
+from .._core.files.atomic import replacing
 from ._arrays import check_unchanged
 from ._cluster import Residents
 from ._shard import Shard

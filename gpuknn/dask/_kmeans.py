@@ -12,14 +12,14 @@ from dask.array.utils import meta_from_array
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from .. import _parameters as rules
 from .. import cluster
-from .._algorithms.lloyd import absolute_tolerance, best_of, count_occupied, lloyd
-from .._backends.protocol import Metric
-from .._config import get_setting, resolve_precision
-from .._persistence import StrPath
-from .._progress import Stage
-from .._validation import forget, unchanged_on_failure, working_dtype
+from .._core.base import parameters as rules
+from .._core.base.config import get_setting, resolve_precision
+from .._core.base.progress import Stage
+from .._core.base.types import Metric
+from .._core.files import StrPath
+from .._core.rows.validation import forget, unchanged_on_failure, working_dtype
+from .._engines.kmeans import absolute_tolerance, best_of, count_occupied, run_lloyd
 from ..cluster._inputs import check_centres, check_enough_rows, check_start
 from ..cluster._weights import exponent_for, scaled
 from ._arrays import heaviest, is_lazy, row_blocks, weighted_blocks
@@ -122,7 +122,7 @@ class KMeans(cluster.KMeans):
                 start = _SEEDERS[self.init](data, count, random_state)
             else:
                 start = check_start(self.init, data, count)
-            return lloyd(data, start, self.max_iter, tolerance, bool(self.verbose))
+            return run_lloyd(data, start, self.max_iter, tolerance, bool(self.verbose))
 
         is_parallel = isinstance(self.init, str) and _SEEDERS[self.init] is parallel_centres
         best = best_of(data, self._count_runs(if_random=1 if is_parallel else 10), run)

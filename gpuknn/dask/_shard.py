@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import clone
 
-from .._algorithms.joined import JoinedRows
-from .._backends.protocol import Found
-from .._integers import decode
-from .._interchange import on_host
+from .._core.base.types import Found
+from .._core.rows.integers import decode
+from .._core.rows.interchange import on_host
+from .._core.rows.joined import JoinedRows
 from ._arrays import check_block, check_unchanged, checksum
 
 

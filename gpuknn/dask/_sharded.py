@@ -14,13 +14,15 @@ from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from .. import _parameters as rules
-from .._atomic import AtomicMixin
-from .._backends.protocol import Backend, Found
-from .._devices import select_backend
-from .._interchange import HOST, on_host, origin_of
-from .._persistence import StrPath
-from .._validation import check_columns, unchanged_on_failure
+from .._core.base import parameters as rules
+from .._core.base.threads import AtomicMixin
+from .._core.base.types import Found
+from .._core.device.backend import Backend
+from .._core.device.select import select_backend
+from .._core.files import StrPath
+from .._core.rows.interchange import HOST, on_host, origin_of
+from .._core.rows.validation import check_columns, unchanged_on_failure
+from .._engines.exact import drop_own_rows, merge_found
 from ..neighbors import CAGRAIndex, IVFFlatIndex, IVFPQIndex, NearestNeighbors
 from ..neighbors._base import KNeighborsMixin
 from ..neighbors._delegate import why_delegated
@@ -252,7 +254,7 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
             with backend.scope(None):
                 found = _merge(backend, parts, self.shard_sizes_, wanted)
                 if own is not None:
-                    found = backend.drop_self(*found, own[n_done : n_done + len(queries)])
+                    found = drop_own_rows(backend, *found, own[n_done : n_done + len(queries)])
             answers.append(found)
             n_done += len(queries)
         if not answers:
@@ -323,6 +325,8 @@ def _merge(backend: Backend, parts: list[Found], sizes: tuple[int, ...], k: int)
     nothing = found = parts[0][0][:, :0], parts[0][1][:, :0]
     offset = 0
     for part, size in zip(parts, sizes, strict=True):
-        found = backend.merge(found, part, offset, min(k, found[1].shape[1] + part[1].shape[1]))
+        found = merge_found(
+            backend, found, part, offset, min(k, found[1].shape[1] + part[1].shape[1])
+        )
         offset += size
-    return found if found[1].shape[1] == k else backend.merge(found, nothing, 0, k)
+    return found if found[1].shape[1] == k else merge_found(backend, found, nothing, 0, k)

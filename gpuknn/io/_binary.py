@@ -9,7 +9,7 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 
-from .._npy import read_npy_header
+from .._core.files.npy import read_npy_header
 from ._common import BadFileError, check_matrix
 
 _WIDTH = struct.Struct("<i")

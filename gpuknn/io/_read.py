@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from .. import _parameters as rules
+from .._core.base import parameters as rules
 from ._binary import read_bin, read_npy, read_vecs
 from ._common import BadFileError
 from ._hdf5 import read_hdf5

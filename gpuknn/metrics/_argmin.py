@@ -6,14 +6,14 @@ from typing import Any
 
 from sklearn import metrics
 
-from .. import _parameters as rules
-from .. import _sparse_euclidean as sparse_euclidean
-from .._algorithms.assignment import nearest_rows
-from .._backends.protocol import BadValueError
-from .._config import resolve_precision
-from .._devices import select_backend
-from .._interchange import on_host, origin_of
-from .._validation import for_scikit_learn, reworded, working_dtype
+from .._core.base import parameters as rules
+from .._core.base.config import resolve_precision
+from .._core.base.types import BadValueError
+from .._core.device.select import select_backend
+from .._core.rows.interchange import on_host, origin_of
+from .._core.rows.validation import for_scikit_learn, reworded, working_dtype
+from .._engines.distances import sparse_euclidean
+from .._engines.kmeans import nearest_rows
 from ._operands import check_pair, resolve_arguments
 
 _AXIS = rules.Rule("0 or 1", lambda v: rules.INT.accepts(v) and v in (0, 1))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from .. import _parameters as rules
-from .._backends.protocol import Metric
-from .._devices import allow_delegation
-from .._integers import NO_CODES, encode, find_rounded, refuse_rounded
-from .._interchange import Origin
-from .._metrics import METRIC_RULES, check_width, resolve_metric, why_no_kernel
-from .._validation import check_matrix
+from .._core.base import parameters as rules
+from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric, why_no_kernel
+from .._core.base.types import Metric
+from .._core.device.select import allow_delegation
+from .._core.rows.integers import NO_CODES, encode, find_rounded, refuse_rounded
+from .._core.rows.interchange import Origin
+from .._core.rows.validation import check_matrix
 
 _RULES = {
     "metric": METRIC_RULES,

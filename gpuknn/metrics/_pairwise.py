@@ -6,13 +6,12 @@ from typing import Any
 
 from sklearn import metrics
 
-from .. import _sparse_euclidean as sparse_euclidean
-from .._algorithms.pairwise import distance_matrix
-from .._backends.protocol import BadValueError
-from .._config import resolve_precision
-from .._devices import select_backend
-from .._interchange import on_host, origin_of
-from .._validation import for_scikit_learn, reworded, working_dtype
+from .._core.base.config import resolve_precision
+from .._core.base.types import BadValueError
+from .._core.device.select import select_backend
+from .._core.rows.interchange import on_host, origin_of
+from .._core.rows.validation import for_scikit_learn, reworded, working_dtype
+from .._engines.distances import distance_matrix, sparse_euclidean
 from ._operands import check_pair, resolve_arguments
 
 

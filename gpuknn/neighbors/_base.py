@@ -11,9 +11,9 @@ import scipy.sparse
 import sklearn
 from sklearn.utils.validation import check_is_fitted
 
-from .._algorithms.changes import Changes
-from .._backends.protocol import Backend
-from .._parameters import INTEGERS
+from .._core.base.parameters import INTEGERS
+from .._core.device.backend import Backend
+from .._engines.updates import Changes
 
 
 def check_mode(mode: str) -> None:

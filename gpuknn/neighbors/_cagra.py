@@ -8,40 +8,46 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from .. import _parameters as rules
-from .._algorithms.calibration import (
+from .._core.base import parameters as rules
+from .._core.base.types import Array, Metric
+from .._core.device.backend import Backend
+from .._core.rows.interchange import Origin
+from .._core.rows.joined import JoinedRows
+from .._core.rows.residence import fits, resident_room
+from .._core.rows.sampling import RowSampler
+from .._core.rows.validation import storage_dtype, working_dtype
+from .._engines.filters import Subset
+from .._engines.graph import (
+    MAX_DEGREE,
+    Beam,
+    BuildAlgo,
+    Graph,
+    Recipe,
+    build_graph,
+    candidates_for,
+    choose_build_algo,
+    first_room,
+    graph_tier,
+    insert_rows,
+    max_beam_width,
+    row_bytes_to_build,
+    widened_beam,
+)
+from .._engines.index import (
     MARGIN,
     MARGIN_UNIT,
+    SURE,
     USUAL,
+    Answered,
+    Margin,
     Setting,
+    Tier,
     Tunable,
     setting_at,
     tunable_margin,
 )
-from .._algorithms.compression import candidates_for
-from .._algorithms.escalation import Tier, first_room, graph_tier, max_beam_width
-from .._algorithms.exam import Answered
-from .._algorithms.filtering import Effort, Search, exact_is_cheaper, widened_beam
-from .._algorithms.graph import Recipe, build_graph, row_bytes_to_build
-from .._algorithms.insertion import insert_rows
-from .._algorithms.ivf import Store
-from .._algorithms.joined import JoinedRows
-from .._algorithms.knn_graph import BuildAlgo, choose_build_algo
-from .._algorithms.residence import fits, resident_room
-from .._algorithms.sampling import RowSampler
-from .._backends.protocol import (
-    MAX_DEGREE,
-    SURE,
-    Array,
-    Backend,
-    Beam,
-    Graph,
-    Margin,
-    Metric,
-    Subset,
-)
-from .._interchange import Origin
-from .._validation import storage_dtype, working_dtype
+from .._engines.ivf import Store
+from .._engines.updates import Effort, Search, exact_is_cheaper
 from ._fitted_graph import FittedGraph
 from ._growing import GrowingIndex
 from ._index import BaseIndex, Rules

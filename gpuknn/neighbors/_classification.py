@@ -12,9 +12,11 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from .._backends.protocol import Array, Backend, Voters
-from .._interchange import Origin, on_host
-from .._validation import working_dtype
+from .._core.base.types import Array
+from .._core.device.backend import Backend
+from .._core.rows.interchange import Origin, on_host
+from .._core.rows.validation import working_dtype
+from .._engines.votes import Voters, any_weightless, class_shares, distinct_labels, vote
 from ._supervised import BaseSupervised
 
 
@@ -137,7 +139,7 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
         def decide(backend: Backend, voters: Voters) -> list[Array]:
             _check_weights(backend, voters)
             outputs = zip(*self._labels_and_tables(), strict=True)
-            return [backend.shares(voters, labels, len(table)) for labels, table in outputs]
+            return [class_shares(backend, voters, labels, len(table)) for labels, table in outputs]
 
         shares = self._predict(X, decide, 8 * sum(map(len, self._classes())))
         return shares if self.outputs_2d_ else shares[0]
@@ -165,7 +167,7 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
     def _vote(self, X: Any | None, *, as_numpy: bool) -> Any:
         def decide(backend: Backend, voters: Voters) -> list[Array]:
             _check_weights(backend, voters)
-            return [backend.vote(voters, *self._labels_and_tables())]
+            return [vote(backend, voters, *self._labels_and_tables())]
 
         classes = self._classes()
         by_place = not _are_numbers(classes[0])
@@ -205,7 +207,7 @@ def _encode(backend: Backend, column: Any) -> tuple[np.ndarray, Array]:
         check_classification_targets(column)
         classes, places = np.unique(column, return_inverse=True)
         return classes, backend.asarray(places[None], np.int32)
-    classes, labels = backend.distinct(column)
+    classes, labels = distinct_labels(backend, column)
     # This refuses fractions, and warns of too many classes. It takes as long as a small fit.
     if 2 * len(classes) > len(column) or (classes.dtype.kind == "f" and (classes % 1).any()):
         check_classification_targets(classes)
@@ -213,7 +215,7 @@ def _encode(backend: Backend, column: Any) -> tuple[np.ndarray, Array]:
 
 
 def _check_weights(backend: Backend, voters: Voters) -> None:
-    if voters.weighting == "given" and backend.any_weightless(voters.values):
+    if voters.weighting == "given" and any_weightless(backend, voters.values):
         raise ValueError(
             "All neighbors of some sample is getting zero weights. Please modify 'weights' to "
             "avoid this case if you are using a user-defined function."

@@ -9,17 +9,14 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state
 
-from .._algorithms.calibration import MARGIN, highest_target, tunable_margin
-from .._algorithms.changes import Changes, Slots
-from .._algorithms.code_errors import CodeErrors, code_errors
-from .._algorithms.exam import Exam
-from .._algorithms.joined import JoinedRows
-from .._algorithms.quantiser import Layout
-from .._algorithms.sampling import RowSampler, gather
-from .._algorithms.stand_ins import stand_ins
-from .._algorithms.upkeep import History
-from .._backends.protocol import Backend
-from .._validation import unchanged_on_failure
+from .._core.device.backend import Backend
+from .._core.rows.joined import JoinedRows
+from .._core.rows.sampling import RowSampler, gather
+from .._core.rows.validation import unchanged_on_failure
+from .._engines.codes import Layout
+from .._engines.index import MARGIN, Exam, History, highest_target, make_stand_ins, tunable_margin
+from .._engines.ivf import CodeErrors, measure_code_errors
+from .._engines.updates import Changes, Slots
 from ._ivf import BaseIVF
 from ._tuning import warn
 
@@ -104,7 +101,7 @@ class CodesOnlyMixin(BaseIVF):
     ) -> CodeErrors:
         fitted = self._fitted
         sample = backend.to_numpy(gather(backend, X, slots[:_JUDGED_ROWS], fitted.dtype))
-        return code_errors(backend, fitted.quantiser, fitted.lists, sample, new)
+        return measure_code_errors(backend, fitted.quantiser, fitted.lists, sample, new)
 
     def _calibrate(self, X: Any, history: History, slots: np.ndarray | None = None) -> None:
         """Without rows, calibrate on the decoded ones, which shows what the probes alone lose."""
@@ -193,8 +190,8 @@ class CodesOnlyMixin(BaseIVF):
         fitted = self._fitted
         if (usual := history.code_errors) is None:  # Format 1 lacks them.
             rows = backend.to_numpy(gather(backend, fitted.source(), self._held_out, fitted.dtype))
-            sample = stand_ins(backend, rows, fitted.metric, _JUDGED_ROWS)[0]
-            usual = code_errors(backend, fitted.quantiser, fitted.lists, sample).means()
+            sample = make_stand_ins(backend, rows, fitted.metric, _JUDGED_ROWS)[0]
+            usual = measure_code_errors(backend, fitted.quantiser, fitted.lists, sample).means()
         usual = usual[0], usual[1] * max(growth, 1) ** _CROWDING_POWER
         counts = {len(new), min(history.n_refused, len(new)) or len(new)}
         samples = (

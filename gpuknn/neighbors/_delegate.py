@@ -13,13 +13,13 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from .. import _sparse_euclidean as sparse_euclidean
-from .._backends.protocol import Within
-from .._devices import allow_delegation
-from .._interchange import HOST, Origin, origin_of
-from .._metrics import why_no_kernel
-from .._ownership import MappedFile, own
-from .._validation import canonical, for_scikit_learn
+from .._core.base.metrics import why_no_kernel
+from .._core.device.select import allow_delegation
+from .._core.rows.interchange import HOST, Origin, origin_of
+from .._core.rows.ownership import MappedFile, own
+from .._core.rows.validation import canonical, for_scikit_learn
+from .._engines.distances import sparse_euclidean
+from .._engines.exact import Within
 
 _SHARED = ("n_neighbors", "algorithm", "leaf_size", "metric", "p", "metric_params", "n_jobs")
 

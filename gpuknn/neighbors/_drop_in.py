@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._integers import decode
-from .._interchange import on_host
-from .._validation import forget
+from .._core.rows.integers import decode
+from .._core.rows.interchange import on_host
+from .._core.rows.validation import forget
 from ._exact import BaseExact, _rows_of
 
 

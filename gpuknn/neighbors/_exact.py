@@ -12,28 +12,20 @@ from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, MultiOutputMixin
 from sklearn.neighbors import VALID_METRICS, BallTree, KDTree
 
-from .. import _parameters as rules
-from .._algorithms import exact
-from .._algorithms.filtering import Effort, Search
-from .._algorithms.pacing import max_queries_of
-from .._algorithms.residence import admit
-from .._backends.protocol import (
-    Array,
-    Backend,
-    BadValueError,
-    ExactIndex,
-    HostRows,
-    Metric,
-    Precision,
-    Subset,
-)
-from .._config import resolve_precision
-from .._devices import select_backend
-from .._interchange import Origin, origin_of
-from .._memory_limit import holding
-from .._metrics import METRIC_RULES, check_width, resolve_metric
-from .._persistence import SaveMixin
-from .._validation import check_rows, dense_batches, forget, reworded, working_dtype
+from .._core.base import parameters as rules
+from .._core.base.config import resolve_precision
+from .._core.base.memory_limit import holding
+from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric
+from .._core.base.types import Array, BadValueError, HostRows, Metric, Precision
+from .._core.device.backend import Backend
+from .._core.device.select import select_backend
+from .._core.files import SaveMixin
+from .._core.rows.interchange import Origin, origin_of
+from .._core.rows.residence import admit
+from .._core.rows.validation import check_rows, dense_batches, forget, reworded, working_dtype
+from .._engines.exact import ExactIndex, kneighbors, knn, max_queries_of, prepare_index
+from .._engines.filters import Subset
+from .._engines.updates import Effort, Search
 from ._base import KNeighborsMixin
 from ._delegate import Delegate, why_delegated
 from ._filtered import search_filtered
@@ -80,7 +72,7 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
             check_width(metric, X.shape[1])
             dtype = working_dtype(X)
             try:
-                index = backend.prepare(admit(backend, X, dtype, copy=True), metric)
+                index = prepare_index(backend, admit(backend, X, dtype, copy=True), metric)
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, metric) from None
         self._fitted = FittedRows(backend, index, origin)
@@ -165,9 +157,7 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
             to_host = as_numpy or origin.gpu is None
             try:
                 if filter is None and fitted.changes is None:
-                    found = exact.kneighbors(
-                        backend, index, X, dtype, k, precision, to_host=to_host
-                    )
+                    found = kneighbors(backend, index, X, dtype, k, precision, to_host=to_host)
                 else:
                     plan = partial(_plan, backend, index, precision)
                     maximum = partial(max_queries_of, backend, index)
@@ -190,7 +180,7 @@ def _plan(
     backend: Backend, index: ExactIndex, precision: Precision, k: int, allowed: Subset | None
 ) -> tuple[Search, Effort | None]:
     effort = None if isinstance(index.rows, HostRows) else Effort("rows", len(index.rows))
-    return lambda queries: backend.knn(index, queries, k, precision, allowed), effort
+    return lambda queries: knn(backend, index, queries, k, precision, allowed), effort
 
 
 def _rows_of(X: Any) -> Any:

@@ -7,12 +7,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._algorithms.batches import batch_size, query_bytes, search_in_batches
-from .._algorithms.filtering import Effort, Search, exact_is_cheaper, search_allowed
-from .._algorithms.joined import JoinedRows
-from .._algorithms.pacing import FEW_QUERIES, max_exact_queries, max_index_queries
-from .._backends.protocol import Backend, Found, Subset
-from .._interchange import on_host
+from .._core.base.types import Found
+from .._core.device.backend import Backend
+from .._core.rows.batches import batch_size, query_bytes
+from .._core.rows.interchange import on_host
+from .._core.rows.joined import JoinedRows
+from .._core.rows.pacing import FEW_QUERIES, max_exact_queries, max_index_queries
+from .._engines.exact import knn_among, search_in_batches
+from .._engines.filters import Subset
+from .._engines.updates import Effort, Search, exact_is_cheaper, search_allowed
 from ._fitted import Fitted
 from ._selections import check_filter
 
@@ -62,7 +65,7 @@ def search_filtered(
         if vectors is not None and exact_is_cheaper(
             effort, vectors.shape, allowed.count, size, **where
         ):
-            return lambda queries: backend.knn_among(vectors, metric, queries, k, allowed)
+            return lambda queries: knn_among(backend, vectors, metric, queries, k, allowed)
         if size > FEW_QUERIES and effort.kind != "rows":
             size = min(size, max_index_queries(backend, effort.kind, effort.n_scored, width))
         return search

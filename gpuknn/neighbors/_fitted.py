@@ -9,15 +9,18 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from .._algorithms.changes import Changes
-from .._algorithms.ivf import Store
-from .._algorithms.joined import Piece
-from .._algorithms.narrowing import check_range, holds_exactly
-from .._algorithms.residence import admit
-from .._algorithms.upkeep import History
-from .._backends.protocol import Backend, ExactIndex, HostRows, Metric, Quantiser, Space
-from .._interchange import HOST, Origin
-from .._ownership import MappedFile
+from .._core.base.types import HostRows, Metric
+from .._core.device.backend import Backend
+from .._core.rows.interchange import HOST, Origin
+from .._core.rows.joined import Piece
+from .._core.rows.narrowing import check_range, holds_exactly
+from .._core.rows.ownership import MappedFile
+from .._core.rows.residence import admit
+from .._engines.codes import Quantiser, Space
+from .._engines.exact import ExactIndex, prepare_index
+from .._engines.index import History
+from .._engines.ivf import Store
+from .._engines.updates import Changes
 
 Structure = TypeVar("Structure")
 
@@ -222,7 +225,9 @@ class FittedRows(Fitted[ExactIndex]):
             return self._on_host(self.vectors)
 
     def _place(self, backend: Backend) -> ExactIndex:
-        index = backend.prepare(admit(backend, self.vectors, self.vectors.dtype), self.metric)
+        index = prepare_index(
+            backend, admit(backend, self.vectors, self.vectors.dtype), self.metric
+        )
         self._hold(index.rows)
         return index
 

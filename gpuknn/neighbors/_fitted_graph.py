@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .._algorithms.entries import GraphParts
-from .._backends.protocol import Backend, Compression, Graph, Quantiser, Space
-from .._interchange import Origin
+from .._core.device.backend import Backend
+from .._core.rows.interchange import Origin
+from .._engines.codes import Quantiser, Space
+from .._engines.graph import Compression, Graph, GraphParts, make_graph
 from ._fitted import Fitted, fields_after_first
 
 
@@ -48,7 +49,7 @@ class FittedGraph(Fitted[Graph]):
             edges = backend.asarray(self.edges, np.int32)
         else:
             edges = backend.empty(self.edges.shape, np.int32)
-        graph = backend.graph(vectors, edges, self.entries, self.compression)
+        graph = make_graph(backend, vectors, edges, self.entries, self.compression)
         self.vectors, self.edges = vectors, edges
         return graph
 

@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .._algorithms.ivf import DecodedRows, Store, restore_lists
-from .._backends.protocol import Array, Backend, Codes, Lists, Quantiser, Space, Subset
-from .._devices import select_backend
-from .._interchange import Origin
+from .._core.base.types import Array
+from .._core.device.backend import Backend
+from .._core.device.select import select_backend
+from .._core.rows.interchange import Origin
+from .._engines.codes import Codes, Quantiser, Space, make_coder
+from .._engines.filters import Subset, make_subset
+from .._engines.ivf import DecodedRows, Lists, Store, restore_lists
 from ._fitted import Fitted, fields_after_first
 
 
@@ -51,7 +54,7 @@ class FittedLists(Fitted[Lists]):
                 sizes = self._count(self._labels()[main.live_mask()])
             if tail is None:
                 return sizes
-            coder = select_backend("cpu").coder(self.quantiser._replace(codebooks=None))
+            coder = make_coder(select_backend("cpu"), self.quantiser._replace(codebooks=None))
             return sizes + self._count(
                 coder.encode(self._on_host(tail.rows)).labels[recent.live_mask()]
             )
@@ -66,7 +69,7 @@ class FittedLists(Fitted[Lists]):
         """Return all the slots as a subset, once placed."""
         assert self._placed is not None
         if self._every_slot is None:
-            self._every_slot = self._placed[0].subset(np.ones(self.n_slots, bool))
+            self._every_slot = make_subset(self._placed[0], np.ones(self.n_slots, bool))
         return self._every_slot
 
     def source(self) -> Any:

@@ -8,13 +8,20 @@ from typing import ClassVar
 import numpy as np
 from sklearn.utils import check_random_state
 
-from .._algorithms.calibration import MARGIN, Setting, setting_at
-from .._algorithms.exam import Exam, Questions, ask
-from .._algorithms.joined import JoinedRows
-from .._algorithms.recall import find_truths
-from .._algorithms.sampling import RowSampler, gather
-from .._algorithms.upkeep import History, falls_short
-from .._backends.protocol import Backend
+from .._core.device.backend import Backend
+from .._core.rows.joined import JoinedRows
+from .._core.rows.sampling import RowSampler, gather
+from .._engines.index import (
+    MARGIN,
+    Exam,
+    History,
+    Questions,
+    Setting,
+    ask,
+    falls_short,
+    find_truths,
+    setting_at,
+)
 from ._index import BaseIndex
 from ._tuning import warn
 

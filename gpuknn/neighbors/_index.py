@@ -11,23 +11,24 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from .. import _parameters as rules
-from .._algorithms.batches import batch_size, needs_no_copy, query_bytes, search_in_batches
-from .._algorithms.calibration import Setting, setting_at
-from .._algorithms.escalation import Exact, Tier, escalating
-from .._algorithms.filtering import Effort, Search
-from .._algorithms.ivf import Store
-from .._algorithms.pacing import FEW_QUERIES, max_index_queries
-from .._algorithms.recall import without_own
-from .._algorithms.sampling import RowSampler
-from .._backends.protocol import Backend, BadValueError, Metric, Subset
-from .._devices import select_backend
-from .._interchange import Origin, origin_of
-from .._memory_limit import holding
-from .._metrics import resolve_metric
-from .._persistence import SaveMixin
-from .._progress import Stage
-from .._validation import check_rows, reworded, unchanged_on_failure, working_dtype
+from .._core.base import parameters as rules
+from .._core.base.memory_limit import holding
+from .._core.base.metrics import resolve_metric
+from .._core.base.progress import Stage
+from .._core.base.types import BadValueError, Metric
+from .._core.device.backend import Backend
+from .._core.device.select import select_backend
+from .._core.files import SaveMixin
+from .._core.rows.batches import batch_size, needs_no_copy, query_bytes
+from .._core.rows.interchange import Origin, origin_of
+from .._core.rows.pacing import FEW_QUERIES, max_index_queries
+from .._core.rows.sampling import RowSampler
+from .._core.rows.validation import check_rows, reworded, unchanged_on_failure, working_dtype
+from .._engines.exact import search_in_batches
+from .._engines.filters import Subset
+from .._engines.index import Exact, Setting, Tier, escalating, setting_at, without_own
+from .._engines.ivf import Store
+from .._engines.updates import Effort, Search
 from ._filtered import search_filtered
 from ._fitted import Fitted
 from ._tuning import TuningMixin

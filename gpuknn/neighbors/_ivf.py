@@ -9,26 +9,41 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .. import _parameters as rules
-from .._algorithms.calibration import (
+from .._core.base import parameters as rules
+from .._core.base.types import Array, Metric
+from .._core.device.backend import Backend
+from .._core.rows.interchange import Origin
+from .._core.rows.joined import JoinedRows
+from .._core.rows.sampling import RowSampler
+from .._core.rows.validation import storage_dtype, working_dtype
+from .._engines.codes import Layout, train_quantiser, usual_lists
+from .._engines.filters import Subset
+from .._engines.index import (
+    DECLINED,
+    DOUBTFUL,
     MARGIN,
     MARGIN_UNIT,
     USUAL,
+    Answered,
+    Margin,
     Setting,
+    Tier,
     Tunable,
     setting_at,
     tunable_margin,
 )
-from .._algorithms.escalation import BLUR, Tier, list_tier, max_probes
-from .._algorithms.exam import Answered
-from .._algorithms.filtering import Effort, Search, widened_scan
-from .._algorithms.ivf import Store, choose_store, extend_lists, fill_lists
-from .._algorithms.joined import JoinedRows
-from .._algorithms.quantiser import Layout, train_quantiser, usual_lists
-from .._algorithms.sampling import RowSampler
-from .._backends.protocol import DECLINED, DOUBTFUL, Array, Backend, Lists, Margin, Metric, Subset
-from .._interchange import Origin
-from .._validation import storage_dtype, working_dtype
+from .._engines.ivf import (
+    BLUR,
+    Lists,
+    Store,
+    choose_store,
+    extend_lists,
+    fill_lists,
+    list_tier,
+    max_probes,
+    widened_scan,
+)
+from .._engines.updates import Effort, Search
 from ._fitted_lists import FittedLists
 from ._growing import GrowingIndex
 from ._index import BaseIndex, Rules

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._algorithms.calibration import Setting
-from .._algorithms.ivf import min_candidates
-from .._algorithms.quantiser import Layout
+from .._engines.codes import Layout
+from .._engines.index import Setting
+from .._engines.ivf import min_candidates
 from ._ivf import BaseIVF
 
 

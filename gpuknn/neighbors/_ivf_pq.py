@@ -8,11 +8,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from .. import _parameters as rules
-from .._algorithms.calibration import Setting, Tunable, setting_at
-from .._algorithms.escalation import BLUR
-from .._algorithms.ivf import Store, min_candidates
-from .._algorithms.quantiser import Layout, usual_parts
+from .._core.base import parameters as rules
+from .._engines.codes import Layout, usual_parts
+from .._engines.index import Setting, Tunable, setting_at
+from .._engines.ivf import BLUR, Store, min_candidates
 from ._codes_only import CodesOnlyMixin
 from ._index import Rules
 from ._ivf import BaseIVF

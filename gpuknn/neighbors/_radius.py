@@ -10,10 +10,10 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils.validation import check_is_fitted
 
-from .._algorithms.radius import join, radius_neighbors
-from .._backends.protocol import BadValueError, Within
-from .._interchange import HOST, Origin, on_host
-from .._validation import check_rows, check_sparse, reworded, working_dtype
+from .._core.base.types import BadValueError
+from .._core.rows.interchange import HOST, Origin, on_host
+from .._core.rows.validation import check_rows, check_sparse, reworded, working_dtype
+from .._engines.exact import Within, join, radius_neighbors
 from ._base import check_mode, csr_graph, line_starts
 from ._drop_in import DropIn
 from ._ragged import RaggedArray, object_array

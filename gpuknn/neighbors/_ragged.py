@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backends.cpu.extension import IS_BUILT, native
+from .._core.device.cpu.extension import IS_BUILT, native
 
 
 class RaggedArray(Sequence[Any]):

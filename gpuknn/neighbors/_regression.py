@@ -9,9 +9,11 @@ from sklearn import neighbors
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 
-from .._backends.protocol import Array, Backend, Voters
-from .._interchange import Origin, on_host
-from .._validation import working_dtype
+from .._core.base.types import Array
+from .._core.device.backend import Backend
+from .._core.rows.interchange import Origin, on_host
+from .._core.rows.validation import working_dtype
+from .._engines.votes import Voters, average_targets
 from ._supervised import BaseSupervised
 
 
@@ -115,7 +117,7 @@ class KNeighborsRegressor(BaseSupervised, neighbors.KNeighborsRegressor):
 
     def _average(self, X: Any | None, *, as_numpy: bool) -> Any:
         def decide(backend: Backend, voters: Voters) -> list[Array]:
-            return [backend.average(voters, self._targets[0])]
+            return [average_targets(backend, voters, self._targets[0])]
 
         if not hasattr(self, "_targets"):
             check_is_fitted(self)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._interchange import origin_of, unwrap
+from .._core.rows.interchange import origin_of, unwrap
 
 
 def check_filter(mask: Any, n_numbers: int) -> Any:

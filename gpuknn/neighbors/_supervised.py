@@ -10,12 +10,19 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils import check_array
 
-from .. import _parameters as rules
-from .._algorithms.votes import collect, place_voters, search_voters
-from .._backends.protocol import Array, Backend, BadValueError, Metric, Voters
-from .._devices import select_backend
-from .._interchange import Origin, on_host, origin_of, unwrap
-from .._validation import check_matrix, check_rows, reworded, unchanged_on_failure, working_dtype
+from .._core.base import parameters as rules
+from .._core.base.types import Array, BadValueError, Metric
+from .._core.device.backend import Backend
+from .._core.device.select import select_backend
+from .._core.rows.interchange import Origin, on_host, origin_of, unwrap
+from .._core.rows.validation import (
+    check_matrix,
+    check_rows,
+    reworded,
+    unchanged_on_failure,
+    working_dtype,
+)
+from .._engines.votes import Voters, collect, place_voters, search_voters
 from ._drop_in import DropIn
 
 

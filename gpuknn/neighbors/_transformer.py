@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 from sklearn import neighbors
 from sklearn.utils.validation import check_is_fitted
 
-from .. import _parameters as rules
-from .._validation import unchanged_on_failure
+from .._core.base import parameters as rules
+from .._core.rows.validation import unchanged_on_failure
 from ._drop_in import DropIn
 
 

@@ -12,29 +12,33 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from .. import _parameters as rules
-from .._algorithms.calibration import (
+from .._core.base import parameters as rules
+from .._core.base.memory_limit import holding
+from .._core.base.progress import Stage
+from .._core.base.types import Array, BadValueError
+from .._core.rows.interchange import origin_of
+from .._core.rows.sampling import RowSampler, gather
+from .._core.rows.validation import check_rows, reworded, storage_dtype, working_dtype
+from .._engines.index import (
     MARGIN,
     USUAL,
+    Answered,
+    Exam,
+    History,
+    Questions,
     Schedule,
     Setting,
     Tunable,
     calibrate,
+    distinct_places,
+    make_stand_ins,
+    others_for,
     plan_queries,
 )
-from .._algorithms.exam import Answered, Exam, Questions, others_for
-from .._algorithms.sampling import RowSampler, gather
-from .._algorithms.stand_ins import distinct_places, stand_ins
-from .._algorithms.upkeep import History
-from .._backends.protocol import Array, BadValueError
-from .._interchange import origin_of
-from .._memory_limit import holding
-from .._progress import Stage
-from .._validation import check_rows, reworded, storage_dtype, working_dtype
 from ._updates import IndexMixin
 
 _NEW_ROWS = 2
-"""The kind of query, in an exam, that is the first of the `stand_ins`."""
+"""The kind of query, in an exam, that is the first of the `make_stand_ins`."""
 
 
 def warn(message: str) -> None:
@@ -211,7 +215,7 @@ class TuningMixin(IndexMixin):
         self, X: Any, slots: np.ndarray, counts: dict[int, int], asked: Questions | None = None
     ) -> Exam:
         """Examine the index of ``X``. Kind 0 is the real queries, or else the rows in ``slots`` as
-        if they were new; kind 1 is rows that find themselves; and the others are `stand_ins`.
+        if they were new; kind 1 is rows that find themselves; and the others are `make_stand_ins`.
         """
         fitted = self._fitted
         backend, dtype = fitted.placed(self._backend_after_pickle)[0], fitted.dtype
@@ -226,7 +230,9 @@ class TuningMixin(IndexMixin):
             questions.append(
                 Questions(rows[places], own[places] if n_rows > 1 else None, hides_own)
             )
-        questions += map(Questions, stand_ins(backend, questions[0].queries, fitted.metric, count))
+        questions += map(
+            Questions, make_stand_ins(backend, questions[0].queries, fitted.metric, count)
+        )
         if asked is not None:
             dtype = asked.queries.dtype
             questions = [asked, *questions[1:], questions[0]] if self._is_automatic() else [asked]

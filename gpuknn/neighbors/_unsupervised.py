@@ -7,14 +7,16 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn import neighbors
 
-from .. import _parameters as rules
-from .._algorithms.changes import Changes
-from .._algorithms.joined import JoinedRows
-from .._algorithms.residence import fits_exact
-from .._backends.protocol import Array, Backend, ExactIndex, HostRows
-from .._integers import NO_CODES, find_rounded
-from .._interchange import origin_of
-from .._validation import check_columns, unchanged_on_failure
+from .._core.base import parameters as rules
+from .._core.base.types import Array, HostRows
+from .._core.device.backend import Backend
+from .._core.rows.integers import NO_CODES, find_rounded
+from .._core.rows.interchange import origin_of
+from .._core.rows.joined import JoinedRows
+from .._core.rows.residence import fits_exact
+from .._core.rows.validation import check_columns, unchanged_on_failure
+from .._engines.exact import ExactIndex, prepare_index
+from .._engines.updates import Changes
 from ._fitted import FittedRows
 from ._radius import BaseRadius
 from ._updates import IndexMixin
@@ -149,7 +151,7 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
             copy = rows.copy()
         else:
             copy = HostRows(rows.copy_to_host(np.empty(rows.shape, rows.dtype)), rows.dtype)
-        index = backend.prepare(copy, self._fitted.metric, n_finite=len(rows) - n_new)
+        index = prepare_index(backend, copy, self._fitted.metric, n_finite=len(rows) - n_new)
         self._fitted = FittedRows(backend, index, self._fitted.origin)
 
     def _settled(self) -> tuple[Backend, ExactIndex, Array | None]:

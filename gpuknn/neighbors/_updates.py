@@ -11,16 +11,16 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from .._algorithms.changes import MAX_DEAD, Changes, Tail
-from .._algorithms.filtering import check_values
-from .._algorithms.joined import JoinedRows, Piece
-from .._algorithms.residence import exact_bytes, fits
-from .._backends.protocol import Backend, BadValueError, HostRows
-from .._interchange import origin_of
-from .._memory_limit import holding
-from .._ownership import check_host_room
-from .._progress import Stage
-from .._validation import check_rows, reworded, working_dtype
+from .._core.base.memory_limit import holding
+from .._core.base.progress import Stage
+from .._core.base.types import BadValueError, HostRows
+from .._core.device.backend import Backend
+from .._core.rows.interchange import origin_of
+from .._core.rows.joined import JoinedRows, Piece
+from .._core.rows.ownership import check_host_room
+from .._core.rows.residence import exact_bytes, fits
+from .._core.rows.validation import check_rows, reworded, working_dtype
+from .._engines.updates import MAX_DEAD, Changes, Tail, check_values
 from ._base import KNeighborsMixin
 from ._fitted import Fitted
 from ._selections import check_numbers

@@ -32,7 +32,7 @@ $(OUT)/%.o: $(HERE)/%.cpp $(HERE)/Makefile
 $(OUT)/_native.o: $(OUT)/_native.cpp $(HERE)/Makefile
 	g++ $(FLAGS) -I"$(PYTHON_INCLUDE)" -c $< -o $@
 
-$(OUT)/_native.cpp: gpuknn/_backends/gpu/_native.pyx $(wildcard gpuknn/_backends/gpu/*.px[di])
+$(OUT)/_native.cpp: gpuknn/_core/device/gpu/_native.pyx $(wildcard gpuknn/_core/device/gpu/*.px[di])
 	"$(PYTHON)" -m cython -3 --cplus $< -o $@
 
 .DELETE_ON_ERROR:

@@ -16,8 +16,8 @@ from unittest import mock
 
 import numpy as np
 
-from gpuknn._backends.gpu import staging
-from gpuknn._memory_limit import within_limit
+from gpuknn._core.base.memory_limit import within_limit
+from gpuknn._core.device.gpu import staging
 
 from .toolchain import build
 
@@ -27,7 +27,7 @@ class DeviceArray(np.ndarray):
 
 
 class EmulatedRuntime:
-    """Stands in for `gpuknn._backends.gpu.runtime.Runtime`."""
+    """Stands in for `gpuknn._core.device.gpu.runtime.Runtime`."""
 
     ordinal = 0
 
@@ -101,8 +101,8 @@ def _load_native():
 @contextmanager
 def emulated_gpu():
     """Make ``device="cuda"`` run on the emulator, in every thread. Input stays on the host."""
-    from gpuknn._backends.gpu import runtime
-    from gpuknn._backends.plan import Card
+    from gpuknn._core.device.card import Card
+    from gpuknn._core.device.gpu import runtime
 
     native = _load_native()
     emulated = EmulatedRuntime(native, Card(*native.current_card()))

@@ -1,1 +1,0 @@
-"""Algorithms, each written once against the backend protocol."""

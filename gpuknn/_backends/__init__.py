@@ -1,1 +1,0 @@
-"""The CPU and GPU backends, behind one protocol."""

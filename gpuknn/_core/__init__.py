@@ -1,0 +1,1 @@
+"""What every subject builds on. Nothing here imports an engine or an estimator."""

@@ -1,0 +1,1 @@
+"""Terms, settings, limits and progress, which depend on no device."""

@@ -1,0 +1,77 @@
+"""The terms that all the operations share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A C-contiguous array in a backend's own memory: NumPy on the CPU, CuPy on a GPU."""
+
+Precision: TypeAlias = Literal["exact", "3xtf32", "tf32"]
+
+
+class Metric(NamedTuple):
+    """A metric by its canonical name. Only ``"minkowski"`` reads ``p``."""
+
+    name: str
+    p: float = 2.0
+
+    @property
+    def has_product_form(self) -> bool:
+        """Whether the distance can be written with one dot product."""
+        return self.name in ("euclidean", "sqeuclidean", "cosine", "correlation", "inner_product")
+
+    @property
+    def takes_distributions(self) -> bool:
+        """Whether rows must not be negative, and are divided by their sums."""
+        return self.name in ("hellinger", "jensenshannon")
+
+
+class HostRows:
+    """Rows too large for a GPU's memory, left in a host array of any type and layout.
+
+    `Backend.prepare` and `Backend.partition` accept them in place of an `Array`, and convert them
+    to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays. `Backend.take` and
+    `Backend.asarray` accept them too. If others can change the array, ``check`` raises once they
+    have.
+    """
+
+    MAX_PART_BYTES = 256 << 20
+
+    def __init__(
+        self, array: np.ndarray, dtype: np.dtype, check: Callable[[], None] | None = None
+    ) -> None:
+        self._array, self.dtype, self.shape = array, dtype, (len(array), int(array.shape[1]))
+        self.check = check or (lambda: None)
+
+    @property
+    def array(self) -> np.ndarray:
+        """The host array, once it is checked."""
+        self.check()
+        return self._array
+
+    @property
+    def nbytes(self) -> int:
+        """Of the host array."""
+        return self._array.nbytes
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.array[rows]
+
+
+class BadValueError(ValueError):
+    """A backend met a value that it cannot take. The caller rewords it as scikit-learn would."""
+
+    def __init__(self, kind: Literal["nan", "infinity", "negative"]) -> None:
+        super().__init__(kind)
+        self.kind = kind
+
+
+Found: TypeAlias = tuple[Array, Array]
+"""Distances and int64 row numbers, with a line for each query, sorted by (distance, row)."""

@@ -1,0 +1,1 @@
+"""The CPU and the GPUs: their memory, and how an operation reaches them."""

@@ -1,0 +1,57 @@
+"""The operations that a backend offers to the algorithms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..base.types import Array
+
+
+class Backend(Protocol):
+    """Coarse operations, each about as wide as a fused kernel."""
+
+    @property
+    def name(self) -> str:
+        """What ``device_`` reports: ``"cpu"`` or ``"cuda:N"``."""
+
+    def scope(self, X: object) -> AbstractContextManager[object]:
+        """Make the device, and the stream that the owner of ``X`` works on, current.
+
+        Every other method is called inside such a scope.
+        """
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Allocate an array, or raise MemoryError."""
+
+    def host_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Allocate an array on the host that this backend can read in place."""
+
+    def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> Array:
+        """Bring a 2-D NumPy or CuPy array of any layout into this backend's memory."""
+
+    def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        """Bring a 1-D or 2-D array to the host, into a C-contiguous ``out`` if one is given."""
+
+    def free_bytes(self) -> int | None:
+        """Return the memory that can still be allocated, at most; None on the CPU."""
+
+    def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[Array]:
+        """Yield `asarray` of ``size`` rows at a time. Each part lasts until the next is asked for.
+
+        From the host to a GPU, the next is copied meanwhile, so two are in its memory.
+        """
+
+    def check_finite(self, rows: Array) -> None:
+        """Raise `BadValueError` unless a 2-D array of floats is finite. Either way, any stream may
+        read the array afterwards."""
+
+    def take(self, array: Array, rows: np.ndarray) -> Array:
+        """Gather rows of a 2-D array of floats or of int32, by their numbers on the host."""
+
+    def put(self, array: Array, rows: np.ndarray, values: Any) -> None:
+        """Overwrite distinct rows of a 2-D array, with values on the host or in another `Array`."""

@@ -1,0 +1,62 @@
+"""Large copies between pageable host memory and the card: see cuda/kernels/transfer.cu."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...base.types import Array
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+
+SMALL_BYTES = 16 << 20
+"""The driver copies this much as soon as threads could."""
+_PIECE_BYTES = 4 << 20
+_MAX_THREADS = 12
+
+
+def transfer(
+    runtime: Runtime, host: np.ndarray, arrays: Sequence[Array], stream: int, *, to_host: bool
+) -> Generator[Array, None, None]:
+    """Yield the parts of a 2-D host array as they land in one or two equal ``arrays`` on the card.
+
+    Those take turns: one is overwritten once the caller asks for the part after it. The other way,
+    ``to_host``, one array is copied whole. Other threads use ``stream``, so it cannot be a thread's
+    own default stream.
+    """
+    size, dtype = len(arrays[0]), arrays[0].dtype
+    if host.dtype != dtype and not (host.dtype.isnative and dtype in (np.float32, np.float64)):
+        host = host.astype(dtype)
+    row_bytes = host.shape[1] * host.itemsize
+    # Equal pieces keep the threads in step.
+    piece_rows = -(-size // -(-size * row_bytes // _PIECE_BYTES))
+    spare_cores = len(os.sched_getaffinity(0)) - 1
+    threads = max(1, min(_MAX_THREADS, spare_cores, len(host) // piece_rows // 2))
+    pinned = runtime.pinned_buffer(threads * piece_rows * row_bytes)
+
+    places = runtime.pointer(arrays[0]), runtime.pointer(arrays[-1])
+    card = *places, size, 0 if host.dtype == dtype else dtype.itemsize
+    pieces, held = (pinned.ctypes.data, piece_rows, threads), (pinned, arrays)
+    with closing(runtime.native.Transfer(host, to_host, card, pieces, stream, held)) as running:
+        for part, first in enumerate(range(0, len(host), size)):
+            while not running.wait_for_part(part):
+                pass  # Ctrl-C gets its turn here.
+            yield arrays[part % 2][: len(host) - first]
+
+
+def feed(
+    runtime: Runtime, X: np.ndarray, dtype: np.dtype, size: int, stream: int
+) -> Iterator[Array]:
+    """See `Backend.stream`. The copies run on ``stream``, beside the work on the current one."""
+    shape, own = (min(size, len(X)), X.shape[1]), runtime.stream()
+    arrays = [runtime.empty(shape, dtype) for _ in range(1 + (size < len(X)))]
+    runtime.native.wait_for(own)  # The pool's memory may still be in use.
+    with closing(transfer(runtime, X, arrays, stream, to_host=False)) as parts:
+        for part in parts:
+            yield part
+            runtime.native.wait_for(own)

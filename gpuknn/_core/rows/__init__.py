@@ -1,0 +1,1 @@
+"""Users' rows: how they are checked, where they stay, and in what batches they are read."""

@@ -1,0 +1,251 @@
+"""Takes arrays from other libraries without a copy, and hands results back in the same kind."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ..base.memory_limit import hand_over
+from ..device.streams import borrow, receive
+
+_SMALL_BYTES = 1 << 20
+"""So few are uploaded sooner as they are than through pinned memory."""
+_DLPACK_GPUS = (2, 13)  # CUDA memory, and managed CUDA memory
+_ARRAY_TYPES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor", "jax": "Array"}
+_BFLOAT16_TYPESTR = "<V2"  # as torch and ml_dtypes write it; two plain bytes are "|V2"
+_USER_DEFINED = 2  # of ``dtype.isbuiltin``
+
+
+class Origin(NamedTuple):
+    """Where an input lives, and so where the answers to it go."""
+
+    library: Literal["numpy", "cupy", "torch", "other"] = "numpy"
+    """Other libraries' GPU arrays are answered with CuPy's."""
+    gpu: int | None = None
+    """The card on which CuPy sees it. With None, it comes and goes as a NumPy array."""
+    torch_gpu: int | None = None
+    """The card of a tensor, even if only torch can use that."""
+
+    def deliver(self, array: Any) -> Any:
+        """Convert a NumPy array or, for an origin on a GPU, a CuPy array."""
+        hand_over(array)
+        if self.library == "torch":
+            return _as_tensor(array, self.torch_gpu)
+        return array if self.gpu is None else _on_card(array, self.gpu)
+
+
+HOST = Origin()
+
+
+@functools.cache
+def _cupy() -> Any:
+    """CuPy is slow to import, and is needed only for arrays on a GPU."""
+    return importlib.import_module("cupy")
+
+
+@functools.cache
+def _why_no_cupy() -> str | None:
+    """Other libraries may have been built for an older CUDA, and run where CuPy cannot."""
+    try:
+        _cupy().cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def _on_card(array: Any, ordinal: int) -> Any:
+    """Return a CuPy array on this card. If it is a copy, any stream may read it."""
+    cupy, is_on_host = _cupy(), isinstance(array, np.ndarray)
+    if not is_on_host:
+        if array.data.device_id == ordinal:
+            return array
+        cupy.cuda.get_current_stream().synchronize()
+    with cupy.cuda.Device(ordinal):
+        if is_on_host and array.nbytes <= _SMALL_BYTES:
+            copy = cupy.ndarray(array.shape, array.dtype)
+            copy.set(array)
+        else:
+            copy = cupy.asarray(array)
+        cupy.cuda.get_current_stream().synchronize()
+    return copy
+
+
+def _as_tensor(array: Any, ordinal: int | None) -> Any:
+    torch = sys.modules["torch"]
+    if isinstance(array, np.ndarray):
+        tensor = torch.from_numpy(array)
+        return tensor if ordinal is None else tensor.cuda(ordinal)
+    assert ordinal is not None
+    # By DLPack, torch would refuse managed memory.
+    tensor = torch.as_tensor(_on_card(array, ordinal), device=torch.device("cuda", ordinal))
+    cuda, theirs = _cupy().cuda, torch.cuda.current_stream(ordinal)
+    if (ours := cuda.get_current_stream(ordinal)).ptr == theirs.cuda_stream:
+        return tensor
+    # Once it is freed, the pool would hand that memory out while torch's stream still uses it.
+    with cuda.Device(ordinal):
+        ours.synchronize()
+    copy = tensor.clone()
+    theirs.synchronize()
+    return copy
+
+
+@functools.cache
+def _library_of(kind: type) -> str | None:
+    """Which library's array a type is, without importing one that the caller does not use."""
+    for library, name in _ARRAY_TYPES.items():
+        if issubclass(kind, getattr(sys.modules.get(library), name, ())):
+            return library
+    return None
+
+
+_origin = functools.cache(Origin)
+
+
+def origin_of(X: Any) -> Origin:
+    kind: type = type(X)
+    library = _library_of(kind)
+    if library == "numpy":
+        return HOST
+    if library == "cupy":
+        return _origin("cupy", X.data.device_id)
+    if library == "torch":
+        if not X.is_cuda:
+            return _origin("torch")
+        ordinal = X.get_device()
+        return _origin("torch", None if _why_no_cupy() else ordinal, ordinal)
+    if library == "jax":
+        X = X.addressable_data(0)  # Shards are gathered where the first is.
+    if hasattr(X, "__dlpack_device__"):
+        memory, ordinal = X.__dlpack_device__()
+        return _origin("other", ordinal) if memory in _DLPACK_GPUS and not _why_no_cupy() else HOST
+    if not hasattr(X, "__cuda_array_interface__"):
+        return HOST
+    if reason := _why_no_cupy():
+        if hasattr(X, "__array__"):
+            return HOST
+        raise RuntimeError(
+            f"A {kind.__name__} on a GPU can only be read with CuPy, which cannot be used here "
+            f"({reason}). Copy it to the host."
+        )
+    cuda, address = _cupy().cuda, X.__cuda_array_interface__["data"][0]
+    ordinal = cuda.UnownedMemory(address, 0, X).device_id if address else cuda.runtime.getDevice()
+    return _origin("other", ordinal)
+
+
+def unwrap(X: Any, origin: Origin) -> Any:
+    """Return a CuPy view of input on a GPU, and host input as scikit-learn can read it.
+
+    The producer of a GPU array is made to finish before the current stream reads it, and the
+    backend's scope does not end before that is over. Types that NumPy lacks become float32.
+    """
+    if origin.gpu is None:
+        return _host_view(X)
+    if origin.library == "cupy":
+        receive(X)
+        return _from_bfloat16(X) if _is_bfloat16(X.dtype) else X
+    if origin.library == "torch":
+        return _view_of_tensor(_plain_tensor(X), origin.gpu)
+    with _cupy().cuda.Device(origin.gpu):
+        return _foreign_view(X)
+
+
+def on_host(value: Any) -> Any:
+    """Return another library's array as NumPy's, and anything else as it is."""
+    origin = origin_of(value)
+    if origin.gpu is None or origin.library == "torch":
+        return _host_view(value)
+    with _cupy().cuda.Device(origin.gpu):
+        return unwrap(value, origin).get()
+
+
+def _host_view(X: Any) -> Any:
+    kind: type = type(X)
+    library = _library_of(kind)
+    if library == "torch":
+        return _plain_tensor(X).cpu().numpy()
+    if library == "jax":
+        X = np.asarray(X)
+    elif library != "numpy":
+        if hasattr(X, "__array__") or not hasattr(X, "__dlpack__"):
+            return X
+        is_on_gpu = X.__dlpack_device__()[0] in _DLPACK_GPUS
+        return np.from_dlpack(X, device="cpu") if is_on_gpu else np.from_dlpack(X)
+    return X.astype(np.float32) if _is_narrow(X.dtype) else X
+
+
+def _is_narrow(dtype: np.dtype) -> bool:
+    """Whether this is one of the real types of ml_dtypes: bfloat16, or one of 8 bits or fewer."""
+    return dtype.isbuiltin == _USER_DEFINED and np.can_cast(dtype, np.float32)
+
+
+def _is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.isbuiltin == _USER_DEFINED and dtype.name == "bfloat16"
+
+
+def _from_bfloat16(X: Any) -> Any:
+    """Widen a CuPy array of bfloat16, or of its bits, which are the upper half of a float32."""
+    with X.device:
+        bits = X.view(np.uint16).astype(np.uint32)
+        bits <<= 16
+    return bits.view(np.float32)
+
+
+def _plain_tensor(X: Any) -> Any:
+    """Return a tensor whose memory holds its values, in a type that NumPy has."""
+    torch = sys.modules["torch"]
+    if X.layout != torch.strided:
+        raise TypeError(
+            f"Tensors with layout {X.layout} are not supported. Pass tensor.to_dense(), or a SciPy "
+            "sparse matrix."
+        )
+    X = X.detach().resolve_conj().resolve_neg()
+    if X.is_floating_point() and X.dtype.itemsize < 4 and X.dtype != torch.float16:
+        return X.float()
+    return X
+
+
+def _view_of_tensor(X: Any, ordinal: int) -> Any:
+    torch, cupy = sys.modules["torch"], _cupy()
+    # ``X.__dlpack__`` refuses a card that is not torch's current one, and a per-thread stream.
+    view = cupy.from_dlpack(torch.to_dlpack(X))
+    theirs = torch.cuda.current_stream(ordinal)
+    if theirs.cuda_stream != cupy.cuda.get_current_stream(ordinal).ptr:
+        theirs.synchronize()
+        borrow(view)
+    return view
+
+
+def _foreign_view(X: Any) -> Any:
+    """View an array on the current card, from a library whose streams are unknown."""
+    cupy = _cupy()
+    kind: type = type(X)
+    if _library_of(kind) == "jax":
+        X = _exportable(X)
+    if hasattr(X, "__dlpack__"):
+        view = cupy.from_dlpack(X)
+        is_bfloat16 = _is_bfloat16(view.dtype)
+    else:
+        interface = X.__cuda_array_interface__
+        if is_bfloat16 := interface["typestr"] == _BFLOAT16_TYPESTR:
+            interface = {**interface, "typestr": "<u2"}
+        view = cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface, owner=X))
+    borrow(view)
+    if not is_bfloat16:
+        return view
+    widened = _from_bfloat16(view)
+    cupy.cuda.get_current_stream().synchronize()  # There may be no scope to keep the view.
+    return widened
+
+
+def _exportable(X: Any) -> Any:
+    """Return a JAX array on one device, in a type that CuPy takes."""
+    if _is_narrow(X.dtype) and not _is_bfloat16(X.dtype):
+        X = X.astype(np.float32)
+    if len(X.sharding.device_set) == 1:
+        return X
+    return sys.modules["jax"].device_put(X, X.addressable_shards[0].device)

@@ -1,0 +1,161 @@
+"""Checks of input data, by scikit-learn itself wherever that needs no trip through the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.utils import assert_all_finite, check_array
+from sklearn.utils.validation import validate_data
+
+from ..base.types import BadValueError, Metric
+from .batches import row_batches
+from .integers import NO_CODES, encode, find_rounded, refuse_rounded
+from .interchange import Origin, on_host, unwrap
+
+# The first is what anything else becomes. The backends convert the rest as they copy them.
+_DTYPES = [np.dtype(code) for code in "dfe?" + np.typecodes["AllInteger"]]
+_FLOAT64, _FLOAT32 = _DTYPES[:2]
+_DTYPE_SET = frozenset(_DTYPES)  # comparing unequal types is slow
+
+
+def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
+    """Return ``X`` as a non-empty 2-D NumPy or CuPy array of real numbers.
+
+    Its values are left for the backend to check: see `reworded`.
+    """
+    X = unwrap(X, origin)
+    is_array = origin.gpu is not None or type(X) is np.ndarray
+    if is_array and X.ndim == 2 and X.size > 0 and X.dtype in _DTYPE_SET:
+        return X
+    if origin.gpu is not None:
+        _refuse_device_array(X, owner, name)
+    if isinstance(X, np.ndarray) and not X.dtype.isnative:
+        X = X.astype(X.dtype.newbyteorder())
+    return check_array(X, dtype=_DTYPES, ensure_all_finite=False, estimator=owner, input_name=name)
+
+
+def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
+    """As `check_columns`, and see that no integer is rounded to a wrong answer.
+
+    Under the hamming metric, those that float64 does not hold become the estimator's codes.
+    """
+    rows = check_columns(estimator, X, origin, reset=reset)
+    if (rounded := find_rounded(X, rows)) is None:
+        return rows
+    fitted = vars(estimator).get("effective_metric_") or vars(estimator).get("_fitted_metric")
+    metric = estimator.metric if reset else fitted
+    if metric != "hamming":
+        refuse_rounded(rounded, metric)
+        return rows
+    if reset:
+        estimator._integer_codes = rounded.added_to(NO_CODES)
+    return encode(rows, rounded, vars(estimator).get("_integer_codes", NO_CODES))
+
+
+def check_columns(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
+    """As `check_matrix`, and record or check the estimator's width and feature names."""
+    # validate_data takes as long as a small search, so it runs only with something to say.
+    if origin.gpu is None and hasattr(X, "columns"):
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+        return check_matrix(X, origin, estimator)
+    rows = check_matrix(X, origin, estimator)
+    has_names = "feature_names_in_" in vars(estimator)
+    if reset and not has_names:
+        estimator.n_features_in_ = rows.shape[1]
+    elif has_names or rows.shape[1] != estimator.n_features_in_:
+        validate_data(estimator, rows, reset=reset, skip_check_array=True)
+    return rows
+
+
+def dense_batches(X: Any, owner: Any) -> Iterator[np.ndarray]:
+    """Make sparse queries dense a batch at a time, for a model that was fitted on dense rows."""
+    X = check_sparse(X, owner)
+    return (X[batch].toarray() for batch in row_batches(X.shape, _FLOAT64))
+
+
+def check_sparse(X: Any, owner: Any) -> Any:
+    """Return a sparse matrix as `canonical` CSR, once its shape and values are checked."""
+    return check_array(canonical(X), accept_sparse="csr", estimator=owner, input_name="X")
+
+
+def canonical(X: Any, *, is_graph: bool = False) -> Any:
+    """Return a sparse matrix with its entries in order, and each stored once, and else ``X``.
+
+    scikit-learn's loops assume that, and some of its steps and SciPy's bring it about in place.
+    This copies instead. A graph keeps its order, which is by distance, unless an entry is repeated.
+    """
+    if not issparse(X) or not hasattr(X, "sum_duplicates"):
+        return X
+    if X.format != "coo":  # A new header, since the matrix's own note of its order may be stale.
+        X = type(X)((X.data, X.indices, X.indptr), shape=X.shape)
+    if X.has_canonical_format:
+        return X
+    summed = X.copy()
+    summed.sum_duplicates()
+    return X.copy() if is_graph and summed.nnz == X.nnz else summed
+
+
+def for_scikit_learn(X: Any, metric: Any) -> Any:
+    """Return input on the host, in a form that scikit-learn measures rightly."""
+    X = canonical(on_host(X), is_graph=metric == "precomputed")
+    if X is not None and not callable(metric):  # A function gets the values as they are.
+        values = X.tocsr().data if issparse(X) else X
+        refuse_rounded(find_rounded(values, np.asarray(values)), metric)
+    return X
+
+
+def _refuse_device_array(X: Any, owner: Any, name: str) -> None:
+    """Raise the error that scikit-learn has for an array of this shape and type."""
+    if X.dtype.kind in "biufc":
+        check_array(np.broadcast_to(X.dtype.type(0), X.shape), estimator=owner, input_name=name)
+    raise ValueError(f"Arrays of {X.dtype} are not supported on a GPU; convert them to float32.")
+
+
+def working_dtype(*arrays: Any) -> np.dtype:
+    """Return float32 if that holds all the arrays' floats exactly, and otherwise float64."""
+    for array in arrays:
+        if array.dtype.kind != "f" or array.dtype.itemsize > 4:
+            return _FLOAT64
+    return _FLOAT32
+
+
+def storage_dtype(X: Any) -> np.dtype:
+    """As `working_dtype`, but float32 for the small integers too, which it holds exactly."""
+    return _FLOAT32 if X.dtype.itemsize <= 2 else working_dtype(X)
+
+
+def reworded(
+    error: BadValueError, owner: str | None, dtype: np.dtype, metric: Metric, name: str = "X"
+) -> ValueError:
+    """Return scikit-learn's error for the value that a backend refused."""
+    if error.kind == "negative":
+        return ValueError(f"Negative values in data passed to the {metric.name} metric.")
+    try:
+        value = np.array([np.nan if error.kind == "nan" else np.inf], dtype)
+        assert_all_finite(value, estimator_name=owner, input_name=name)
+    except ValueError as worded:
+        return worded.with_traceback(None)
+    # scikit-learn is configured to assume that input is finite.
+    return ValueError(f"Input contains {'NaN' if error.kind == 'nan' else 'infinity'}.")
+
+
+@contextmanager
+def unchanged_on_failure(estimator: object) -> Iterator[None]:
+    """Put the estimator's attributes back if the block raises."""
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        vars(estimator).clear()
+        vars(estimator).update(before)
+        raise
+
+
+def forget(estimator: object, *names: str) -> None:
+    """Delete those of these attributes that an earlier fit left."""
+    for name in vars(estimator).keys() & names:
+        delattr(estimator, name)

@@ -1,0 +1,129 @@
+"""Plans for the tile loops. cuda/common/tile.cuh defines the terms and the sizes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .device.card import Card
+
+QUERY_TILE = 128
+ROW_TILE = 256
+SHORT_TILE = 64
+STEP = 16
+
+_QUERY_STEP_BYTES = QUERY_TILE * STEP * 2
+
+RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest consumer's scratch
+_MMA_STAGES = 3
+_MAX_STAGES = 14
+_MAX_STAGE_STEPS = 4
+_SPAN_BYTES = 4 << 20
+_BAND_BYTES = 6 << 20
+
+
+class TilePlan(NamedTuple):
+    """How one product runs on a tile loop."""
+
+    wgmma: bool
+    row_tile: int
+    blocks: int
+    cluster: int
+    """Blocks that share each load of rows."""
+    span: int
+    """Row tiles in an item of work."""
+    band: int
+    """Clusters' worth of query tiles that pass over all the rows together."""
+    stages: int
+    stage_steps: int
+    query_slots: int
+    """Whole query tiles kept in shared memory; with 0, queries come through the stages."""
+    lead: int
+    """Stages of a tile that one warpgroup issues before the other may start; 0 for no turns."""
+
+    def shared_bytes(self, steps: int) -> int:
+        """The most shared memory that a block asks for."""
+        step_bytes = 2 * STEP * self.row_tile + (0 if self.query_slots else _QUERY_STEP_BYTES)
+        resident = self.query_slots * steps * _QUERY_STEP_BYTES
+        return RESERVED_BYTES + resident + self.stages * self.stage_steps * step_bytes
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def screen_steps(width: int) -> int:
+    """The steps of a row with the six columns of cuda/common/bound.cuh."""
+    return ceil_div(width + 6, STEP)
+
+
+def plan_tiles(
+    card: Card,
+    n_queries: int,
+    row_tiles: int,
+    steps: int,
+    *,
+    whole_rows: bool = False,
+    row_tile: int = ROW_TILE,
+) -> TilePlan:
+    """Plan the product of ``n_queries`` with ``row_tiles`` tiles, both ``steps`` steps wide.
+
+    With ``whole_rows``, one item covers all the rows, for consumers that reduce over them.
+    """
+    query_tiles, row_step = ceil_div(n_queries, QUERY_TILE), 2 * STEP * row_tile
+    room = card.shared_memory - RESERVED_BYTES
+    if card.wgmma:
+        # A cluster saves bandwidth, which matters once long tiles fill the card. It also pads an
+        # odd count of query tiles, which pays only when there are many.
+        full = row_tile == ROW_TILE and query_tiles * row_tiles > card.multiprocessors // 2
+        cluster = 2 if full and (query_tiles % 2 == 0 or query_tiles > 16) else 1
+        stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps, row_tiles, row_step)
+    else:
+        cluster, stages, query_slots, lead = 1, _MMA_STAGES, 0, 0
+        maximum = room // (stages * (_QUERY_STEP_BYTES + row_step))
+        stage_steps = _even_stage(steps, min(maximum, _MAX_STAGE_STEPS))
+
+    groups = ceil_div(query_tiles, cluster)
+    workers = card.multiprocessors // cluster
+    span = row_tiles if whole_rows else _balanced_span(groups, row_tiles, workers, steps)
+    blocks = cluster * min(workers, groups * ceil_div(row_tiles, span))
+    widest = max(1, _BAND_BYTES // (cluster * steps * _QUERY_STEP_BYTES))
+    band = ceil_div(groups, ceil_div(groups, widest))
+    return TilePlan(
+        card.wgmma, row_tile, blocks, cluster, span, band, stages, stage_steps, query_slots, lead
+    )
+
+
+def _even_stage(steps: int, maximum: int) -> int:
+    """The size of the fewest equal stages, of at most ``maximum`` steps, that cover a tile."""
+    return ceil_div(steps, ceil_div(steps, maximum))
+
+
+def _wgmma_ring(room: int, steps: int, row_tiles: int, row_step: int) -> tuple[int, int, int, int]:
+    """Share out Hopper's shared memory: (stages, stage_steps, query_slots, lead)."""
+    query_bytes = steps * _QUERY_STEP_BYTES
+    # A second slot hides the change of queries, which matters more the sooner it comes.
+    query_slots = (
+        2
+        if query_bytes <= room // (5 if row_tiles <= 16 else 8)
+        else 1
+        if query_bytes <= room // 3
+        else 0
+    )
+    room -= query_slots * query_bytes
+    step_bytes = row_step + (0 if query_slots else _QUERY_STEP_BYTES)
+    stage_steps = _even_stage(steps, min(room // (3 * step_bytes), _MAX_STAGE_STEPS))
+    stages = min(room // (stage_steps * step_bytes), _MAX_STAGES)
+    # The stages between the two warpgroups are not free for loads in flight.
+    lead = max(1, min(ceil_div(steps, stage_steps), stages - (2 if query_slots else 3)))
+    return stages, stage_steps, query_slots, lead if steps > 3 else 0
+
+
+def _balanced_span(groups: int, row_tiles: int, workers: int, steps: int) -> int:
+    """The span with which the busiest worker finishes first."""
+    start_cost = 6 / steps  # of an item, in tiles
+
+    def finish(span: int) -> float:
+        return ceil_div(groups * ceil_div(row_tiles, span), workers) * (span + start_cost)
+
+    longest = max(1, min(row_tiles, 128, _SPAN_BYTES // (steps * 2 * STEP * ROW_TILE)))
+    return min(range(1, longest + 1), key=finish)

@@ -1,0 +1,172 @@
+"""`Coder` on the GPU: projects rows, finds their lists, and codes their residuals."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..._core.base.types import Array, Metric
+from ..._core.device.gpu.backend import GpuBackend
+from ..._core.device.gpu.call import Call
+from ..._core.device.gpu.runtime import Runtime
+from ..._core.device.gpu.views import (
+    METRIC_CODES,
+    Answers,
+    CodesView,
+    Matrix,
+    QuantiserView,
+    SpaceView,
+)
+from ..._core.tile import ceil_div
+from ..kmeans.gpu import find_nearest, find_nearest_in_groups
+from . import ops
+from .types import Codes, Quantiser, Space
+
+_EUCLIDEAN = Metric("euclidean")
+
+
+def place_space(call: Call, space: Space) -> SpaceView:
+    """Bring a space into memory that ``call`` holds."""
+    width, places = len(space.mean), space.places()
+    features = rotation = 0
+    if space.rotation is not None:
+        negated = np.zeros((space.columns, width), np.float32)
+        negated[places] = -space.rotation
+        rotation = call.upload(negated, np.float32)
+    elif places[-1] != width - 1:
+        of_column = np.full(space.columns, -1)
+        of_column[places] = np.arange(width)
+        features = call.upload(of_column, np.int32)
+    mean, metric = call.upload(space.mean, np.float64), METRIC_CODES[space.metric.name]
+    return SpaceView(metric, width, space.columns, mean, space.scale, features, rotation)
+
+
+def place_quantiser(call: Call, quantiser: Quantiser) -> QuantiserView:
+    """The same for a quantiser, with its codebooks laid out as cuda/common/codes.cuh says."""
+    space, centres, gain, codebooks = quantiser
+    books = 0
+    if codebooks is not None:
+        parts, size, part_width = codebooks.shape
+        columns = min(part_width, 8)
+        slices = np.swapaxes(codebooks.reshape(parts, size, -1, columns), 1, 2)
+        padded = np.zeros((space.columns // columns, size, columns), np.float16)
+        padded[: parts * part_width // columns] = slices.reshape(-1, size, columns)
+        books = call.upload(padded, np.float16)
+    return QuantiserView(
+        place_space(call, space),
+        call.upload(centres, np.float32),
+        len(centres),
+        gain,
+        space.parts,
+        space.part_width,
+        quantiser.bits,
+        books,
+    )
+
+
+def project(call: Call, space: SpaceView, rows: Matrix) -> Array:
+    """Queue the rows' points. `Call.finish` raises if the rows are not finite."""
+    points = call.runtime.empty((rows.size, space.columns), np.float32)
+    with call.temporaries():
+        scratch = call.allocate(rows.size * rows.width, np.float32) if space.rotation else 0
+        address = call.runtime.pointer(points)
+        call.native.project(space, rows, address, scratch, call.status, call.stream)
+    return points
+
+
+def residual_parts(call: Call, quantiser: QuantiserView, points: Array, labels: int) -> Array:
+    pointer, count = call.runtime.pointer, len(points)
+    parts = call.runtime.empty((quantiser.parts * count, quantiser.part_width), np.float32)
+    call.native.residual_parts(
+        quantiser, pointer(points), labels, count, pointer(parts), call.stream
+    )
+    return parts
+
+
+class GpuCoder:
+    """See `Coder`."""
+
+    def __init__(self, runtime: Runtime, quantiser: Quantiser) -> None:
+        self._runtime, self.metric = runtime, quantiser.space.metric
+        with Call(runtime) as call:
+            self.view, self.held = place_quantiser(call, quantiser), call.held
+        self._codewords = None
+        if (codebooks := quantiser.codebooks) is not None:
+            self._codewords = runtime.upload(codebooks.reshape(-1, codebooks.shape[2]), np.float32)
+
+    def encode(self, rows: Array, labels: np.ndarray | None = None) -> Codes:
+        runtime, view, count = self._runtime, self.view, len(rows)
+        columns = view.space.columns
+        code_bytes = bytes_of_code(view)
+        codes = empty_codes(runtime, count, code_bytes)
+        if labels is not None:
+            codes = codes._replace(labels=runtime.upload(labels[:, None], np.int32).reshape(-1))
+        out = view_codes(runtime, codes)
+        with Call(runtime) as call:
+            matrix = call.view(rows, self.metric)
+            # A row's point, its residual parts and their codewords' numbers.
+            maximum = max(256, call.budget // (8 * columns + 8 * view.parts))
+            size = ceil_div(count, ceil_div(count, maximum))
+            for first in range(0, count, size):
+                part = matrix.part(first, size)
+                place = (
+                    out.labels + 4 * first,
+                    out.codes + code_bytes * first,
+                    out.norms + 4 * first,
+                )
+                with call.temporaries():
+                    self._encode(call, part, CodesView(*place, part.size), labels is not None)
+            call.finish()
+        return codes
+
+    def _encode(self, call: Call, rows: Matrix, out: CodesView, labelled: bool) -> None:
+        view, count = self.view, rows.size
+        points = project(call, view.space, rows)
+        nearest = call.allocate(count * view.parts, np.int64)
+        if not labelled:
+            centres = Matrix(view.centres, view.space.columns, False, 0, view.n_lists)
+            answers = Answers(out.norms, nearest, 1)  # the norms are written later
+            find_nearest(call, call.view(points, _EUCLIDEAN), centres, _EUCLIDEAN, "exact", answers)
+            call.native.narrow(nearest, out.labels, count, call.stream)
+            call.drop_workspace()
+        if self._codewords is not None:
+            parts = residual_parts(call, view, points, out.labels)
+            runs = call.view(parts, _EUCLIDEAN), call.view(self._codewords, _EUCLIDEAN)
+            find_nearest_in_groups(call, *runs, view.parts, nearest)
+        call.native.write_codes(view, rows, call.runtime.pointer(points), nearest, out, call.stream)
+
+
+def bytes_of_code(quantiser: QuantiserView) -> int:
+    """Of one row. A flat list's code is the residual in fp16."""
+    return ceil_div(quantiser.parts * quantiser.bits, 8) or 2 * quantiser.space.columns
+
+
+def empty_codes(runtime: Runtime, count: int, code_bytes: int) -> Codes:
+    codes = runtime.empty((count, code_bytes), np.uint8)
+    return Codes(runtime.empty(count, np.int32), codes, runtime.empty(count, np.float32))
+
+
+def view_codes(runtime: Runtime, codes: Codes) -> CodesView:
+    labels, packed, norms = map(runtime.readable_pointer, codes)
+    return CodesView(labels, packed, norms, len(codes.labels))
+
+
+@ops.project_rows.on_gpu
+def project_rows(backend: GpuBackend, space: Space, rows: Array) -> Array:
+    with Call(backend.runtime) as call:
+        points = project(call, place_space(call, space), call.view(rows, space.metric))
+        call.finish()
+    return points
+
+
+@ops.split_residuals.on_gpu
+def split_residuals(
+    backend: GpuBackend, quantiser: Quantiser, points: Array, labels: Array
+) -> Array:
+    with Call(backend.runtime) as call:
+        placed = place_quantiser(call, quantiser._replace(codebooks=None))
+        return residual_parts(call, placed, points, backend.runtime.pointer(labels))
+
+
+@ops.make_coder.on_gpu
+def make_coder(backend: GpuBackend, quantiser: Quantiser) -> GpuCoder:
+    return GpuCoder(backend.runtime, quantiser)

@@ -1,0 +1,102 @@
+"""The coordinates of an index, and the codes that stand for rows in them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._core.base.types import Array, Metric
+
+
+class Space(NamedTuple):
+    """The float32 coordinates in which an inverted-file index works. Its arrays are on the host.
+
+    A row, made a unit vector under cosine, becomes the point ``rotation @ (row - mean) * scale``.
+    The features are then shared out among ``parts`` runs of columns, each padded with zeros.
+    """
+
+    metric: Metric
+    """Euclidean, sqeuclidean, cosine or inner product."""
+    mean: np.ndarray
+    """float64, of shape (width,)."""
+    scale: float
+    """A power of two."""
+    rotation: np.ndarray | None
+    """float32 and orthogonal, of shape (width, width)."""
+    parts: int
+    """From 1 to the width."""
+
+    @property
+    def part_width(self) -> int:
+        """The columns of a part: 1, 2, 4 or a multiple of 8."""
+        features = -(-len(self.mean) // self.parts)
+        return 1 << (features - 1).bit_length() if features < 8 else -(-features // 8) * 8
+
+    @property
+    def columns(self) -> int:
+        """The width of a point: its parts, and zeros up to a multiple of 8."""
+        return -(-self.parts * self.part_width // 8) * 8
+
+    @np.errstate(all="ignore")
+    def steps(self, queries: np.ndarray) -> np.ndarray:
+        """Return the length, among the points, that each query's margin under inner product is a
+        share of. It grows from 1 as a query turns away from the rows' mean, which makes it harder.
+        """
+        mean, queries = self.mean * self.scale, queries.astype(np.float64)
+        queries /= np.abs(queries).max(axis=1, keepdims=True)
+        along = np.nan_to_num((queries * mean).sum(axis=1) / np.linalg.norm(queries, axis=1))
+        steps: np.ndarray = 1 + 2 * (np.linalg.norm(mean) - along).clip(0, 2.0**40)
+        return steps
+
+    def places(self) -> np.ndarray:
+        """Return the column of each feature."""
+        features = np.arange(len(self.mean))
+        parts = features * self.parts // len(features)
+        return parts * self.part_width + features - parts.searchsorted(parts)
+
+
+class Quantiser(NamedTuple):
+    """What an inverted-file index has learnt. Its arrays are on the host.
+
+    A point belongs to the list of its nearest centre, and its residual is
+    ``gain * (point - centre)``.
+    """
+
+    space: Space
+    centres: np.ndarray
+    """float32, of shape (n_lists, columns)."""
+    gain: float
+    """A power of two that makes a usual residual about 64 long, which suits fp16."""
+    codebooks: np.ndarray | None
+    """float16, of shape (parts, 2**bits, part_width) for 4 to 8 bits. None for flat lists."""
+
+    @property
+    def bits(self) -> int:
+        """The bits of a part's code, or 0 for flat lists."""
+        return 0 if self.codebooks is None else self.codebooks.shape[1].bit_length() - 1
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        """Return the float32 residuals, of shape (n, columns), that product codes stand for."""
+        assert self.codebooks is not None
+        parts, bits = self.space.parts, self.bits
+        if bits < 8:
+            stream = np.unpackbits(codes, axis=1, count=parts * bits, bitorder="little")
+            codes = np.packbits(stream.reshape(-1, parts, bits), axis=2, bitorder="little")[..., 0]
+        residuals = np.zeros((len(codes), self.space.columns), np.float32)
+        used = parts * self.space.part_width
+        residuals[:, :used] = self.codebooks[np.arange(parts), codes].reshape(len(codes), used)
+        return residuals
+
+
+class Codes(NamedTuple):
+    """Encoded rows, in their own order."""
+
+    labels: Array
+    """int32, of shape (n,): each row's list."""
+    codes: Array
+    """uint8, of shape (n, ceil(parts * bits / 8)): each part's nearest codeword, with part j at bit
+    ``j * bits``, lowest bits first. For flat lists, whatever the backend that made them needs."""
+    norms: Array
+    """float32, of shape (n,): the squared length of the decoded residual. A zero row under cosine
+    has ``(gain * scale)**2`` more, which puts it at distance 1. All 0 under inner product."""

@@ -1,0 +1,49 @@
+"""Distances on the CPU."""
+
+from . import matrix
+from .direct import fill_directly
+from .paired import (
+    distances_to_centres,
+    distances_to_row,
+    paired_distances,
+    split_exponents,
+    unit_vectors,
+)
+from .screens import (
+    FLOAT32_MAX_WIDTH,
+    Frame,
+    Screen,
+    choose_frame,
+    fastest_screen,
+    final_error,
+    gamma,
+    median_row,
+    returned_range,
+    sample_rows,
+    squared_norms,
+    tightest_screen,
+    underflow,
+)
+
+__all__ = [
+    "FLOAT32_MAX_WIDTH",
+    "Frame",
+    "Screen",
+    "choose_frame",
+    "distances_to_centres",
+    "distances_to_row",
+    "fastest_screen",
+    "fill_directly",
+    "final_error",
+    "gamma",
+    "matrix",
+    "median_row",
+    "paired_distances",
+    "returned_range",
+    "sample_rows",
+    "split_exponents",
+    "squared_norms",
+    "tightest_screen",
+    "underflow",
+    "unit_vectors",
+]

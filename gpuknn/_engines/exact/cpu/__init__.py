@@ -1,0 +1,7 @@
+"""Exact search on the CPU."""
+
+from . import answers, index
+from .block import search
+from .scans import Scan
+
+__all__ = ["Scan", "answers", "index", "search"]

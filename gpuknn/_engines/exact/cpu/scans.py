@@ -1,0 +1,107 @@
+"""Going through some of an index's rows, tile by tile, for a block of queries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...._core.base.types import Metric
+from ...._core.device.cpu.parallel import checkpoint
+from ...distances.cpu import Screen, fill_directly
+
+# A tile is large enough that its few dozen NumPy calls leave the GIL free most of the time.
+_TILE_SCORES = 2**21
+_TILE_VALUES = 2**19
+_TILE_DISTANCES = 2**18
+
+RANKING_COST = 64
+"""Measuring one pair takes about as long as screening this many in float64."""
+
+
+class Pairs(NamedTuple):
+    """(query, row) pairs with one value each. For one query, equal values are in row order."""
+
+    queries: np.ndarray
+    """uint16, since such keys sort by radix."""
+    rows: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def at(cls, positions: np.ndarray, numbers: np.ndarray, values: np.ndarray) -> Pairs:
+        """Pick flat positions in a table with a column for each of the rows ``numbers``."""
+        queries = positions // len(numbers)
+        rows = numbers.take(positions - queries * len(numbers))
+        return cls(queries.astype(np.uint16), rows, values.take(positions))
+
+    def take(self, positions: np.ndarray) -> Pairs:
+        return Pairs(*(column.take(positions) for column in self))
+
+
+def concatenate(batches: list[Pairs]) -> Pairs:
+    return Pairs(*(np.concatenate(columns) for columns in zip(*batches, strict=True)))
+
+
+class Scan(NamedTuple):
+    """The rows of an index that a search reads. Only a tile's are ever gathered."""
+
+    rows: np.ndarray
+    """All of the index's."""
+    norms: np.ndarray | None
+    """Their `squared_norms`, which save a euclidean search a pass over them."""
+    numbers: range | np.ndarray
+    """Those to read, ascending."""
+
+    def part(self, places: slice) -> Scan:
+        return Scan(self.rows, self.norms, self.numbers[places])
+
+    def tiles(self, step: int) -> Iterator[Scan]:
+        for at in range(0, len(self.numbers), step):
+            checkpoint()
+            yield self.part(slice(at, at + step))
+
+    def screening_step(self, n_queries: int) -> int:
+        """The rows in a tile that is to be scored."""
+        maximum = min(_TILE_SCORES // n_queries, _TILE_VALUES // self.rows.shape[1])
+        return max(1, min(len(self.numbers), maximum))
+
+    def row_numbers(self) -> np.ndarray:
+        numbers = self.numbers
+        return np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+
+    def read(self, array: np.ndarray) -> np.ndarray:
+        """Return these rows' part of an array, in place if they are consecutive."""
+        span = self._span()
+        if span.stop - span.start == len(self.numbers):
+            return array[span]
+        return array.take(self.numbers, axis=0)
+
+    def score(
+        self, screen: Screen, n_queries: int, workspace: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the scores, a line for each query, in ``workspace``, and each query's margin."""
+        span, count = self._span(), len(self.numbers)
+        scores = workspace[: n_queries * count].reshape(n_queries, count)
+        if count < span.stop - span.start <= 2 * count and n_queries < self.rows.shape[1] // 2:
+            # Gathering the scores of so few queries is cheaper than gathering the rows.
+            spanned = np.empty((n_queries, span.stop - span.start), screen.dtype)
+            norms = None if self.norms is None else self.norms[span]
+            margin = screen.score(self.rows[span], norms, spanned)
+            return spanned.take(self.row_numbers() - span.start, 1, scores, "clip"), margin
+        norms = None if self.norms is None else self.read(self.norms)
+        return scores, screen.score(self.read(self.rows), norms, scores)
+
+    def _span(self) -> slice:
+        return slice(self.numbers[0], self.numbers[-1] + 1)
+
+
+def measured_tiles(
+    queries: np.ndarray, scan: Scan, metric: Metric, min_rows: int = 1
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield each tile's row numbers and distances, under a metric that has no screen."""
+    step = min(_TILE_DISTANCES // len(queries), 4 * _TILE_VALUES // queries.shape[1])
+    for tile in scan.tiles(max(min_rows, step)):
+        distances = np.empty((len(queries), len(tile.numbers)), queries.dtype)
+        fill_directly(distances, queries, tile.read(scan.rows), metric)
+        yield tile.row_numbers(), distances

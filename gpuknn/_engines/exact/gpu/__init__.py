@@ -1,0 +1,21 @@
+"""Exact search on the GPU."""
+
+from . import answers, knn, radius
+from .filtered import find_among
+from .index import build, choose_frame
+from .regions import Leftovers
+from .search import find_neighbors, search_directly
+from .streaming import parts_of
+
+__all__ = [
+    "Leftovers",
+    "answers",
+    "build",
+    "choose_frame",
+    "find_among",
+    "find_neighbors",
+    "knn",
+    "parts_of",
+    "radius",
+    "search_directly",
+]

@@ -1,0 +1,243 @@
+"""Plans for exact search: which route a query takes, and in what batches."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from typing import Literal, NamedTuple, TypeAlias
+
+from scipy.special import bdtrc
+
+from ...._core.base.types import Metric
+from ...._core.device.card import Card, Overrides
+from ...._core.tile import QUERY_TILE, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
+
+Structure: TypeAlias = Literal["tree", "screen"] | None
+
+_TREE_WIDTH = 4
+_TREE_BUFFER_BYTES = 32 << 10
+
+_STATIC_SHARED_BYTES = 9 << 10  # the most that a selecting kernel declares itself
+
+_SHORTFALL = 1e-6
+"""The chance that a sampled threshold lets too few rows through, which costs a second attempt."""
+_LISTED_COST = 50
+"""The multiprocessor cycles that one listed row costs, in the scan and afterwards."""
+
+_SMALL_PROBLEM = 1 << 27
+"""Multiply-adds that take less time than the launches of a screened search."""
+
+
+class Search(NamedTuple):
+    """The shape of a search."""
+
+    n_queries: int
+    n_rows: int
+    width: int
+    k: int
+    itemsize: int
+    """Of the queries, and so of the distances."""
+    structure: Structure
+    """What ``fit`` built."""
+    attempt: int = 0
+    """How many plans have left these queries unanswered."""
+    trusting: bool = False
+    """Whether one fp16 product may decide the neighbours."""
+
+
+class SelectPlan(NamedTuple):
+    """How a block keeps its best k: see cuda/common/select.cuh."""
+
+    threads: int
+    capacity: int
+    in_shared: bool
+
+    def spilled_bytes(self, itemsize: int) -> int:
+        return 0 if self.in_shared else 2 * itemsize * self.capacity
+
+
+class ScreenPlan(NamedTuple):
+    """Discard rows by fp16 products, then decide directly: see cuda/kernels/screen.cu."""
+
+    batch: int
+    sample_tiles: int
+    sample_group: int
+    rank: int
+    folds: int
+    list_capacity: int
+    caution: float
+    trusting: bool
+    sample: TilePlan
+    scan: TilePlan
+    threshold: SelectPlan
+    finish: SelectPlan
+
+
+class DirectPlan(NamedTuple):
+    """Compute every distance: see cuda/kernels/direct.cu."""
+
+    batch: int
+    chunk: int
+    select: SelectPlan
+
+
+class TreePlan(NamedTuple):
+    """Walk a tree of boxes: see cuda/kernels/tree_search.cu."""
+
+    batch: int
+    select: SelectPlan
+
+
+SearchPlan: TypeAlias = ScreenPlan | DirectPlan | TreePlan
+
+
+class _Sample(NamedTuple):
+    tiles: int
+    group: int
+    rank: int
+    listed: float
+    """How many rows are expected to pass the threshold."""
+
+    @property
+    def minima(self) -> int:
+        return self.tiles * ROW_TILE // self.group
+
+
+def plan_structure(width: int, metric: Metric, overrides: Overrides) -> Structure:
+    """Choose what ``fit`` builds beside the rows."""
+    if not metric.has_product_form:
+        return None
+    if overrides.search is not None:
+        return "screen" if overrides.search == "screen" else None
+    return (
+        "tree" if width <= _TREE_WIDTH and metric.name in ("euclidean", "sqeuclidean") else "screen"
+    )
+
+
+def plan_search(search: Search, card: Card, overrides: Overrides, workspace: int) -> SearchPlan:
+    """Plan a search within ``workspace`` bytes, or for one query at a time if that is too few.
+
+    A `ScreenPlan` may leave queries unanswered. Those are planned again with the next ``attempt``:
+    first with a threshold that cannot fall short and longer lists, and then directly.
+    """
+    card = overrides.restrict(card)
+    structure = None if overrides.search == "direct" else search.structure
+    if structure == "tree":
+        select = plan_select(search.k, 32, search.itemsize, card)
+        if 2 * search.itemsize * select.capacity <= _TREE_BUFFER_BYTES:
+            return TreePlan(search.n_queries, select)
+    if (
+        structure == "screen"
+        and search.attempt < 2
+        and (overrides.search or worth_screening(search))
+    ):
+        return _plan_screen(search, card, workspace)
+    return _plan_direct(search, card, workspace)
+
+
+def worth_screening(search: Search) -> bool:
+    """Whether the products save more than their launches cost."""
+    work = max(search.n_queries, 64) * search.n_rows * (search.width + 16)
+    # A trusting search always screens, so that its answers do not depend on the batch.
+    return (search.trusting or work > _SMALL_PROBLEM) and 16 * search.k <= search.n_rows
+
+
+def plan_select(k: int, threads: int, itemsize: int, card: Card, room: int = 0) -> SelectPlan:
+    """A buffer for k, some room to collect in, and one more entry from every thread."""
+    capacity = 1 << (k + k // 2 + threads - 1).bit_length()
+    capacity = min(max(capacity, min(room, 2048) + threads), 2**31 - 1)
+    in_shared = 2 * itemsize * capacity <= card.shared_memory - _STATIC_SHARED_BYTES
+    return SelectPlan(threads, capacity, in_shared)
+
+
+def select_threads(k: int, batch: int, card: Card) -> int:
+    if k > 2048 or batch <= card.multiprocessors:
+        return 512
+    return 256 if k > 256 else 128
+
+
+def even_batch(n_queries: int, maximum: int, multiple: int) -> int:
+    """The size of the fewest equal batches of at most ``maximum``, in whole tiles if possible."""
+    if n_queries <= maximum or maximum < multiple:
+        return max(1, min(n_queries, maximum))
+    batches = ceil_div(n_queries, maximum // multiple * multiple)
+    return ceil_div(n_queries, batches * multiple) * multiple
+
+
+def _plan_direct(search: Search, card: Card, workspace: int) -> DirectPlan:
+    select = plan_select(search.k, 512 if search.n_rows > 8192 else 128, search.itemsize, card)
+    spilled = select.spilled_bytes(search.itemsize)
+    # Enough queries to fill the card with selections; the rest of the room goes to longer chunks.
+    wanted = min(search.n_queries, 8 * card.multiprocessors)
+    chunk = min(search.n_rows, max(workspace // (2 * wanted * search.itemsize), 2 * search.k, 128))
+    maximum = (workspace - 512) // ((chunk + 3) * search.itemsize + spilled)
+    return DirectPlan(even_batch(search.n_queries, maximum, 64), chunk, select)
+
+
+def _sample(search: Search, tiles: int) -> _Sample:
+    """The threshold to take from the first ``tiles`` tiles, which are an even share of the rows."""
+    k, share = search.k, min(1.0, tiles * ROW_TILE / search.n_rows)
+    # It falls short if `rank` of the k - 1 nearest rows happen to be in the sample.
+    rank = 1 + bisect_left(range(k - 1), True, key=lambda j: bdtrc(j, k - 1, share) <= _SHORTFALL)
+    group = 64 if tiles * ROW_TILE >= 4 * 64 * rank else 8
+    groups = share * search.n_rows / group
+    if rank >= groups:
+        return _Sample(tiles, group, rank, search.n_rows)
+    return _Sample(tiles, group, rank, -groups * math.log1p(-rank / groups) / share)
+
+
+def _cheapest_sample(search: Search, row_tiles: int, steps: int) -> _Sample:
+    # Below a few hundred queries, reading a tile takes longer than multiplying it.
+    tile_cost = (2 * steps + 4) * max(1.0, 256 / search.n_queries)
+    samples = (_sample(search, ceil_div(row_tiles, 1 << shift)) for shift in range(7))
+    return min(samples, key=lambda s: s.tiles * tile_cost + s.minima + s.listed * _LISTED_COST)
+
+
+def list_capacity(search: Search, workspace: int) -> int:
+    """The rows that a screen has room to list for a query, whatever it expects."""
+    if (
+        search.attempt
+    ):  # Past a sixteenth of the rows, measuring a list costs more than all of them.
+        return min(max(search.n_rows // 16, 1 << 14), 1 << 17)
+    # Wide rows have more near-ties, and their scan costs too much to repeat.
+    usual = 8192 if screen_steps(search.width) >= 16 else 4096
+    # In a small workspace, many small batches cost more than a few second attempts.
+    return min(usual, max(workspace // (8 * min(search.n_queries, 6000)), 512))
+
+
+def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
+    careful = search.attempt > 0
+    row_tiles = ceil_div(search.n_rows, ROW_TILE)
+    steps = screen_steps(search.width)
+    sample = _sample(search, row_tiles) if careful else _cheapest_sample(search, row_tiles, steps)
+    capacity = min(
+        search.n_rows, max(list_capacity(search, workspace), math.ceil(3 * sample.listed))
+    )
+
+    threads = select_threads(search.k, search.n_queries, card)
+    # Few of the lowest minima share a fold, so folding barely loosens the threshold.
+    folds = min(sample.minima, max(64, 1 << (5 * sample.rank).bit_length()))
+    threshold = plan_select(sample.rank, 64 if folds <= 64 else 128, 4, card, room=folds)
+    # The real error of a wide product is a small part of its bound, and a thin sample's threshold
+    # has room to spare. Allowing for all of the bound would only lengthen the lists.
+    caution = 1 / 8 if steps >= 16 and 4 * sample.tiles <= row_tiles else 1.0
+    finish = plan_select(search.k, threads, search.itemsize, card)
+    packed = 2 * steps * STEP
+    spilled = max(threshold.spilled_bytes(4), finish.spilled_bytes(search.itemsize))
+    each = packed + 48 + max(8 * capacity, 4 * sample.minima) + spilled
+    maximum = (workspace - 2 * QUERY_TILE * packed - 2048) // each
+    batch = even_batch(search.n_queries, maximum, 2 * QUERY_TILE)
+    return ScreenPlan(
+        batch=batch,
+        sample_tiles=sample.tiles,
+        sample_group=sample.group,
+        rank=sample.rank,
+        folds=folds,
+        list_capacity=capacity,
+        caution=2**-10 if search.trusting else caution,
+        trusting=search.trusting,
+        sample=plan_tiles(card, batch, sample.tiles, steps),
+        scan=plan_tiles(card, batch, row_tiles, steps),
+        threshold=threshold,
+        finish=finish,
+    )

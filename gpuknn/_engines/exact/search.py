@@ -1,0 +1,97 @@
+"""Exact k-nearest-neighbour search for any number of queries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..._core.base.memory_limit import BATCH_SHARE, share_of_limit
+from ..._core.base.progress import track_rows
+from ..._core.base.types import Array, HostRows, Precision
+from ..._core.device.backend import Backend
+from ..._core.rows.batches import query_bytes
+from ..._core.rows.pacing import FEW_QUERIES, is_one_step, max_exact_queries
+from .ops import ExactIndex, drop_own_rows, knn
+
+_BATCH_BYTES = 96 << 20
+"""The most that a batch's converted queries and its answers take in the backend's memory."""
+
+
+def kneighbors(
+    backend: Backend,
+    index: ExactIndex,
+    queries: Any | None,
+    dtype: np.dtype,
+    k: int,
+    precision: Precision,
+    *,
+    to_host: bool,
+) -> tuple[Array, Array]:
+    """Return the distances and numbers of each query's ``k`` nearest rows.
+
+    Without ``queries``, each row is one, and is not its own neighbour. The result is in NumPy
+    arrays if ``to_host``, and otherwise in the backend's.
+    """
+    source = index.rows if queries is None else queries
+    answers = 3 if isinstance(index.rows, HostRows) else 1  # so far, in one part, and in both
+    room = share_of_limit(BATCH_SHARE, _BATCH_BYTES)
+    size = max(1, room // query_bytes(source.shape[1], dtype, answers * k))
+    if source.shape[0] > FEW_QUERIES:
+        size = min(size, max_queries_of(backend, index))
+    if size > 256:
+        size -= size % 256  # whole tiles
+    drop_self = queries is None
+
+    def search(part: Array) -> tuple[Array, Array]:
+        return knn(backend, index, part, k + drop_self, precision)
+
+    return search_in_batches(
+        backend, search, source, dtype, k, size, drop_self=drop_self, to_host=to_host
+    )
+
+
+def search_in_batches(
+    backend: Backend,
+    search: Callable[[Array], tuple[Array, Array]],
+    queries: Any,
+    dtype: np.dtype,
+    k: int,
+    size: int,
+    *,
+    drop_self: bool,
+    to_host: bool,
+    own: np.ndarray | None = None,
+) -> tuple[Array, Array]:
+    """Return the distances and numbers of the ``k`` rows that ``search`` finds for each query.
+
+    With ``drop_self``, the queries are the rows themselves, which need only be sliceable, and
+    ``search`` finds one row more. Their numbers are ``own``, as for `Backend.drop_self`, or else
+    their places. The result is in NumPy arrays if ``to_host``, and otherwise in the backend's.
+    """
+
+    def answer(part: Any, first: int) -> tuple[Array, Array]:
+        found = search(backend.asarray(part, dtype))
+        if drop_self:
+            found = drop_own_rows(
+                backend, *found, first if own is None else own[first : first + size]
+            )
+        return (backend.to_numpy(found[0]), backend.to_numpy(found[1])) if to_host else found
+
+    count = queries.shape[0]
+    if is_one_step(backend, count, size):
+        return answer(queries[:] if drop_self else queries, 0)
+    empty = np.empty if to_host else backend.empty
+    distances, indices = empty((count, k), dtype), empty((count, k), np.int64)
+    for batch in track_rows(count, size, "searching"):
+        distances[batch], indices[batch] = answer(queries[batch], batch.start)
+    return distances, indices
+
+
+def max_queries_of(backend: Backend, index: ExactIndex) -> int:
+    """Likewise for prepared rows. A pass over `HostRows` can be stopped after any part."""
+    n_rows, width = index.rows.shape
+    if isinstance(index.rows, HostRows):
+        n_rows = min(n_rows, HostRows.MAX_PART_BYTES // (width * index.rows.dtype.itemsize) + 1)
+    return max_exact_queries(backend, (n_rows, width), index.metric)

@@ -1,0 +1,6 @@
+"""The rows that a search may return."""
+
+from . import cpu, gpu
+from .ops import Subset, make_subset
+
+__all__ = ["Subset", "cpu", "gpu", "make_subset"]

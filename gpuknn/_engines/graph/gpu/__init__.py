@@ -1,0 +1,5 @@
+"""Graphs on the GPU."""
+
+from . import edges, search
+
+__all__ = ["edges", "search"]

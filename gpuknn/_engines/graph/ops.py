@@ -1,0 +1,186 @@
+"""The operations that build a graph index, and search it."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from ..._core.base.types import Array, Found, Metric
+from ..._core.device.backend import Backend
+from ..._core.device.operation import operation
+from ..codes import Quantiser, Space
+from ..filters import Subset
+from ..index import Attempt, Margin
+
+MAX_DEGREE = 1024
+"""Of any graph that a backend is given."""
+
+
+class Compression(NamedTuple):
+    """The copy of the rows that a search walks. The CPU backend walks the rows themselves."""
+
+    kind: Literal["fp16", "int8", "pq"] | None
+    """None stands for the rows themselves."""
+    space: Space
+    """Holds the metric. Only under ``"pq"``, where it is the quantiser's, has it several parts."""
+    gain: float = 1.0
+    """``"fp16"`` and ``"int8"`` round ``gain * point``, kept within 65,504 or 127. A query is not
+    rounded for ``"fp16"``, and for ``"int8"`` to a step of 1/127 of its largest coordinate."""
+    quantiser: Quantiser | None = None
+    """For ``"pq"``."""
+
+
+class Beam(NamedTuple):
+    """The settings of a graph search."""
+
+    itopk_size: int
+    """The rows that it keeps in hand: from k to the row count."""
+    n_candidates: int
+    """The first of those, from k to ``itopk_size``, that are measured exactly at the end."""
+    search_width: int | None = None
+    """The rows whose edges it follows at once. None leaves that to the backend."""
+    algo: Literal["auto", "single_cta", "multi_cta"] = "auto"
+    """On a GPU, whether one block or several take a query."""
+    falls_back: bool = True
+    """Whether an exact search answers the queries that a walk cannot. If not, they raise
+    RuntimeError, which lets a test be sure of what ran."""
+    min_allowed: int = 0
+    """With a subset, a walk cannot answer if it ends with ``itopk_size`` rows in hand, of which
+    fewer than this are allowed. The allowed rows are then too far off for it to rank them."""
+
+
+class Graph(Protocol):
+    """Rows and their edges, ready to search. Threads can share it."""
+
+    @property
+    def nbytes(self) -> int:
+        """The backend's memory that this holds, besides the vectors and the edges."""
+
+    def with_entries(self, entries: np.ndarray) -> Graph:
+        """Return the same graph, sharing its memory, with other entries."""
+
+    def search(
+        self,
+        queries: Array,
+        k: int,
+        beam: Beam,
+        hidden: Array | None = None,
+        allowed: Subset | None = None,
+    ) -> Found:
+        """Return the distances and int64 row numbers of ``k`` distinct rows for each query.
+
+        A walk starts from the nearest entry and some of the next nearest. It keeps the best rows
+        that it has seen, and ends when it has followed the edges of them all. It cannot answer if
+        it reaches fewer than ``k`` rows, or if ``itopk_size`` is in the thousands and so beyond a
+        GPU's shared memory.
+
+        ``hidden`` has an int32 row, or -1, for each query, which is never visited or returned. Rows
+        that are not ``allowed`` are walked like any other, but are no candidates, and do not count
+        towards ``k``. At least ``k`` must be allowed, besides a hidden one.
+
+        Distances are those of `Backend.knn`, and each answer is sorted by (distance, row). Raises
+        `BadValueError` if a query is not finite.
+        """
+
+    def attempt(
+        self,
+        queries: Array,
+        k: int,
+        beam: Beam,
+        margin: Margin,
+        hidden: Array | None = None,
+        allowed: Subset | None = None,
+    ) -> Attempt:
+        """As `search`, and keep in hand every other row within a margin, up to ``margin.maximum``.
+
+        That is at least twice ``itopk_size``, or else the row count. Of the allowed rows so far,
+        let b be the squared distance to the k-th, and a that to the anchor, which has k // 4 before
+        it or, where k allows, at least 2. The margin reaches the rows within (a + b + share b) / 2.
+        So it holds few where the nearest stand out, and many where they do not. Under inner product
+        a and b are the distances themselves, and ``share`` is of the query's length times its step
+        in the `Space`.
+
+        A walk whose margin holds ``margin.maximum`` rows may end early, and its answer is doubtful.
+        """
+
+
+@operation
+def keep_neighbors(backend: Backend, neighbors: Array, rows: np.ndarray, found: Array) -> None:
+    """Write the int64 answers for some rows into their lines of an int32 k-NN graph.
+
+    ``found`` has one column more. Each answer loses its own row or, without that, its last.
+    """
+
+
+@operation
+def splice(
+    backend: Backend, neighbors: Array, members: np.ndarray, lines: Array, n_kept: int
+) -> None:
+    """Refill the lines of some distinct rows of a k-NN graph, past their first ``n_kept``.
+
+    ``lines`` is a graph of the same width over places in ``members``. Its edges are taken in
+    order, without those that a line has kept.
+    """
+
+
+@operation
+def descend(backend: Backend, vectors: Array, metric: Metric, neighbors: Array) -> Array:
+    """Return a k-NN graph after one round of NN-descent.
+
+    A row's new line is the nearest, by (distance, row), of the other rows among: its line, its
+    first 16 reverse edges (see `prune_graph`), and the first 16 in the line of each of the
+    first 8 of either. Edges are reversed only from the first 16 places of a line.
+    """
+
+
+@operation
+def prune_graph(backend: Backend, neighbors: Array, degree: int) -> Array:
+    """Return the int32 edges, ``degree`` for each row, that a k-NN graph is pruned to.
+
+    A line of ``neighbors`` has distinct other rows, nearest first, and at least ``degree``.
+
+    1. An edge from A to B has a detour for each row that comes before B in A's line, and has B
+       anywhere in its own. A keeps its first ``degree`` edges by (detours, place).
+    2. B's reverse edges go to the rows A that kept an edge to it, in order of (that edge's
+       place, ``(0x9E3779B1 * A + 0x85EBCA77 * B) % 2**32 >> 22``, A). The hash shares out
+       the copies of one row among their neighbours.
+    3. A row's edges are the first ``degree`` distinct rows among: the first
+       ``ceil(degree / 2)`` that it kept, its first ``degree // 2`` reverse edges, and the rest
+       that it kept.
+    """
+
+
+@operation
+def extend_graph(
+    backend: Backend, vectors: Array, metric: Metric, edges: Array, neighbors: Array
+) -> Array:
+    """Return a graph with more rows, and leave ``edges`` as it is.
+
+    ``neighbors`` has the new rows' lines, as for `prune_graph` but in int64, over the old rows
+    and the new. The degree is that of ``edges``, and at least 1.
+
+    1. A new row keeps edges as there. The line of an old row is its edges.
+    2. The reverse edges are as there, of what the new rows kept.
+    3. A new row's edges are as there. An old row B with no reverse edge keeps its line.
+    4. Otherwise B's edges and its first ``degree`` reverse edges are sorted by (distance, row).
+       The first ``ceil(degree / 2)`` begin its line. The rest of the line is the first of the
+       others by (B's place among that row's first ``ceil(degree / 2)`` edges, distance, row).
+       Those are its edges as given, or as kept if it is new, and without B count as last.
+    """
+
+
+@operation
+def unreachable(backend: Backend, edges: Array, entries: np.ndarray) -> np.ndarray:
+    """Return, ascending and on the host, the rows that no path from an entry leads to."""
+
+
+@operation
+def make_graph(
+    backend: Backend, vectors: Array, edges: Array, entries: np.ndarray, compression: Compression
+) -> Graph:
+    """Prepare finite rows for search, from distinct entries whose numbers are on the host.
+
+    It keeps references to ``vectors`` and to ``edges``, and sees what `put` does to those. A
+    single row has edges of shape (1, 0).
+    """

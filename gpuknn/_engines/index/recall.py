@@ -1,0 +1,100 @@
+"""Measures the recall of an approximate search against the exact one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core.base.types import Array, Metric
+from ..._core.device.backend import Backend
+from ..._core.rows.batches import stream_batches
+from ..exact import kneighbors, prepare_index
+
+_TIE = 4
+"""Distances this many rounding errors apart are equal."""
+
+
+class Truth(NamedTuple):
+    """Some queries' nearest rows, on the host: ``k``, and more that may tie with the last."""
+
+    k: int
+    distances: np.ndarray
+    indices: np.ndarray
+
+    def at(self, places: np.ndarray) -> Truth:
+        """Return that of some of the queries."""
+        return Truth(self.k, self.distances[places], self.indices[places])
+
+    def recalls(self, distances: np.ndarray | None, indices: np.ndarray) -> np.ndarray:
+        """Return the share of each answer that is no farther than the query's k-th neighbour.
+
+        Without true ``distances``, the rows are looked up among the nearest.
+        """
+        last = self.distances[:, self.k - 1 : self.k]
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            limits = np.fmax(last, last + _TIE * np.finfo(last.dtype).eps * np.abs(last))
+        if distances is not None:
+            return (distances <= limits).mean(axis=1)
+        wanted = np.where(self.distances <= limits, self.indices, -1)
+        both = np.sort(np.hstack([wanted, indices]), axis=1)
+        return ((both[:, 1:] == both[:, :-1]) & (both[:, 1:] >= 0)).sum(axis=1) / self.k
+
+    def misses(self, distances: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """Count the nearest rows that each answer lacks, though they beat its last entry.
+
+        The answers may be from more rows than these were found among.
+        """
+        is_nearer = self.distances[:, : self.k] < distances[:, -1:]
+        is_found = (self.indices[:, : self.k, None] == indices[:, None, :]).any(axis=2)
+        return (is_nearer & ~is_found).sum(axis=1)
+
+
+def find_truths(
+    backend: Backend,
+    X: Any,
+    dtype: np.dtype,
+    metric: Metric,
+    queries: Array,
+    own: np.ndarray | None,
+    counts: Mapping[int, int],
+) -> dict[int, Truth]:
+    """Search ``X`` as ``dtype``, in one pass: for each k, with the first ``counts[k]`` queries.
+
+    ``own`` has the number of each query that is a row of ``X``, and -1 for any other. Such a query
+    does not find itself.
+    """
+    nearest: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    for batch, rows in stream_batches(backend, X, dtype, "finding true neighbours"):
+        index = prepare_index(backend, rows, metric)
+        for k, count in counts.items():
+            kept = k + k // 4 + 8
+            found = min(kept, len(index.rows))
+            distances, indices = kneighbors(
+                backend, index, queries[:count], queries.dtype, found, "exact", to_host=True
+            )
+            answer = distances, indices + batch.start
+            nearest[k] = _merge(nearest[k], answer, kept) if k in nearest else answer
+        del index  # before the next batch is allocated
+    if own is not None:
+        nearest = {k: without_own(*nearest[k], own[:count]) for k, count in counts.items()}
+    return {k: Truth(k, *answer) for k, answer in nearest.items()}
+
+
+def without_own(
+    distances: np.ndarray, indices: np.ndarray, own: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take each query's own number out of its answer or, if that is absent, the last entry."""
+    keep = indices != own[:, None]
+    keep[keep.all(axis=1), -1] = False
+    shape = len(indices), indices.shape[1] - 1
+    return distances[keep].reshape(shape), indices[keep].reshape(shape)
+
+
+def _merge(
+    earlier: tuple[np.ndarray, np.ndarray], later: tuple[np.ndarray, np.ndarray], k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    distances, indices = (np.hstack(pair) for pair in zip(earlier, later, strict=True))
+    order = np.argsort(distances, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)

@@ -1,0 +1,36 @@
+"""Inverted-file indexes."""
+
+from . import cpu, gpu
+from .code_errors import CodeErrors, measure_code_errors
+from .filling import (
+    DecodedRows,
+    Store,
+    choose_store,
+    extend_lists,
+    fill_lists,
+    lists_over,
+    min_candidates,
+    restore_lists,
+)
+from .ops import Lists
+from .tiers import BLUR, list_tier, max_probes, widened_scan
+
+__all__ = [
+    "BLUR",
+    "CodeErrors",
+    "DecodedRows",
+    "Lists",
+    "Store",
+    "choose_store",
+    "cpu",
+    "extend_lists",
+    "fill_lists",
+    "gpu",
+    "list_tier",
+    "lists_over",
+    "max_probes",
+    "measure_code_errors",
+    "min_candidates",
+    "restore_lists",
+    "widened_scan",
+]

@@ -1,0 +1,5 @@
+"""Inverted files on the CPU."""
+
+from . import lists
+
+__all__ = ["lists"]

@@ -1,0 +1,181 @@
+"""Fills the lists of an inverted-file index, and reads its rows back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ..._core.base.types import Array
+from ..._core.device.backend import Backend
+from ..._core.rows.batches import row_batches, stream_batches
+from ..._core.rows.joined import JoinedRows
+from ..._core.rows.residence import check_limit, fits
+from ..codes import Codes, Quantiser, make_coder, rows_of
+from .ops import Lists, arrange_lists
+
+Store: TypeAlias = Literal["device", "host"] | None
+"""Where an index keeps the rows themselves."""
+
+
+def min_candidates(k: int) -> int:
+    """Return enough candidates to make up for a ranking in fp16, which swaps a few rows."""
+    return k + max(8, k // 4)
+
+
+def listed_bytes(quantiser: Quantiser) -> int:
+    """Return what a row takes in the lists. A flat list's code is the residual in fp16."""
+    space = quantiser.space
+    return -(-(space.parts * quantiser.bits or 16 * space.columns) // 32) * 4 + 8
+
+
+def _check_limit(
+    backend: Backend,
+    quantiser: Quantiser,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    store: Store,
+    n_copies: int = 1,
+) -> None:
+    """Raise MemoryError if ``memory_limit`` has no room for the vectors and the listed codes."""
+    count, width = shape
+    each = n_copies * listed_bytes(quantiser) + (store == "device") * width * dtype.itemsize
+    if not quantiser.bits:
+        what, remedy = "vectors and lists", "fit an IVFPQIndex, whose vectors can stay on the host"
+    elif store == "device":
+        what, remedy = "vectors and codes", "fit with store_vectors='host'"
+    else:
+        what, remedy = "codes", "fit with a lower pq_dim or pq_bits"
+    check_limit(backend, count * each, f"The {what} of {count:,} rows", remedy)
+
+
+def choose_store(
+    backend: Backend, quantiser: Quantiser, X: Any, dtype: np.dtype, store: Store
+) -> Store:
+    """Return ``"host"`` for rows that come from there and do not fit beside their product codes."""
+    if store != "device" or not quantiser.bits or not isinstance(X, np.ndarray):
+        return store
+    size = len(X) * (X.shape[1] * dtype.itemsize + 2 * listed_bytes(quantiser))
+    return store if fits(backend, size) else "host"
+
+
+def fill_lists(
+    backend: Backend,
+    quantiser: Quantiser,
+    X: Any,
+    dtype: np.dtype,
+    store: Store,
+    labels: np.ndarray | None = None,
+) -> tuple[Lists, Array | None]:
+    """Encode ``X``, into these lists if any are given, and return the lists and the vectors.
+
+    Only a batch of ``X`` is in the backend's memory at a time, unless it is stored there. Raises
+    `BadValueError` if it is not finite.
+    """
+    _check_limit(backend, quantiser, X.shape, dtype, store)
+    coder = make_coder(backend, quantiser)
+    vectors = None if store is None else _allocate(backend, X.shape, dtype, store)
+    # Arranging holds the codes twice, unless one copy waits on the host.
+    encoded, spills = [], not fits(backend, 3 * len(X) * listed_bytes(quantiser))
+    for batch, rows in stream_batches(backend, X, dtype, "encoding"):
+        if vectors is not None:
+            _keep(backend, rows, vectors, batch, store)
+        codes = coder.encode(rows, None if labels is None else labels[batch])
+        encoded.append(Codes(*map(backend.to_numpy, codes)) if spills else codes)
+    del rows, codes
+    return arrange_lists(backend, coder, encoded, vectors), vectors
+
+
+def extend_lists(
+    backend: Backend,
+    quantiser: Quantiser,
+    lists: Lists,
+    rows: JoinedRows,
+    kept: np.ndarray | None,
+    n_new: int,
+    store: Store,
+) -> tuple[Lists, Array | None]:
+    """As `fill_lists`, for the ``kept`` rows of other lists, or all, and then ``n_new`` more.
+
+    Only the new rows are encoded.
+    """
+    _check_limit(backend, quantiser, rows.shape, rows.dtype, store, n_copies=2)
+    vectors = None
+    if store == "device":
+        vectors = rows.copy()
+    elif store == "host":
+        vectors = rows.copy_to_host(backend.host_empty(rows.shape, rows.dtype))
+    coder, n_kept = make_coder(backend, quantiser), len(rows) - n_new
+    encoded = [lists.encoded(kept)] if n_kept else []
+    if n_new:
+        new = rows.last(n_new) if vectors is None else vectors[n_kept:]
+        for batch in row_batches(new.shape, rows.dtype, "encoding"):
+            encoded.append(coder.encode(backend.asarray(new[batch], rows.dtype)))
+    return arrange_lists(backend, coder, encoded, vectors), vectors
+
+
+def lists_over(backend: Backend, quantiser: Quantiser, vectors: Array) -> Lists:
+    """As `fill_lists`, for rows that are in the backend's memory already and are not copied."""
+    coder, batches = (
+        make_coder(backend, quantiser),
+        row_batches(vectors.shape, vectors.dtype, "encoding"),
+    )
+    return arrange_lists(
+        backend, coder, [coder.encode(vectors[batch]) for batch in batches], vectors
+    )
+
+
+def restore_lists(
+    backend: Backend, quantiser: Quantiser, codes: Codes, rows: np.ndarray | None, store: Store
+) -> tuple[Lists, Array | None]:
+    """As `fill_lists`, from the codes and vectors that an index has left on the host."""
+    shape = len(codes.labels), len(quantiser.space.mean)
+    _check_limit(backend, quantiser, shape, np.dtype("f4") if rows is None else rows.dtype, store)
+    if rows is None:
+        return arrange_lists(backend, make_coder(backend, quantiser), [codes], None), None
+    if quantiser.codebooks is None:
+        return fill_lists(backend, quantiser, rows, rows.dtype, store, codes.labels)
+    if store == "device":
+        vectors = backend.asarray(rows, rows.dtype)
+    else:
+        vectors = backend.host_empty(rows.shape, rows.dtype)
+        vectors[...] = rows
+    return arrange_lists(backend, make_coder(backend, quantiser), [codes], vectors), vectors
+
+
+def _allocate(backend: Backend, shape: tuple[int, int], dtype: np.dtype, store: Store) -> Array:
+    return backend.empty(shape, dtype) if store == "device" else backend.host_empty(shape, dtype)
+
+
+def _keep(backend: Backend, rows: Array, vectors: Array, batch: slice, store: Store) -> None:
+    if store == "device":
+        vectors[batch] = rows
+    else:
+        backend.to_numpy(rows, out=vectors[batch])
+
+
+class DecodedRows:
+    """The rows that product codes stand for, decoded on the host as they are indexed."""
+
+    def __init__(
+        self, quantiser: Quantiser, fetch: Callable[[], Codes], n_rows: int, dtype: np.dtype
+    ) -> None:
+        self._quantiser, self._fetch, self.dtype = quantiser, functools.cache(fetch), dtype
+        self.shape = n_rows, len(quantiser.space.mean)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @np.errstate(over="ignore", under="ignore")
+    def __getitem__(self, batch: slice | np.ndarray) -> np.ndarray:
+        space, centres, gain, _ = self._quantiser
+        labels, codes, norms = (array[batch] for array in self._fetch())
+        residuals = self._quantiser.decode(codes)
+        rows = rows_of(space, centres[labels] + residuals / np.float32(gain))
+        if space.metric.name == "cosine":  # The error in a zero row would give it a direction.
+            excess = norms - np.einsum("ij,ij->i", residuals, residuals)
+            rows[excess > (gain * space.scale) ** 2 / 2] = 0
+        largest = np.finfo(self.dtype).max
+        return rows.clip(-largest, largest, out=rows).astype(self.dtype, copy=False)

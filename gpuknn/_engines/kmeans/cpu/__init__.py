@@ -1,0 +1,6 @@
+"""k-means on the CPU."""
+
+from . import nearest, partition
+from .labels import frame_runs, label_runs
+
+__all__ = ["frame_runs", "label_runs", "nearest", "partition"]

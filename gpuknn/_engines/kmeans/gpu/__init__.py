@@ -1,0 +1,6 @@
+"""k-means on the GPU."""
+
+from . import streamed_partition
+from .nearest import find_nearest, find_nearest_in_groups
+
+__all__ = ["find_nearest", "find_nearest_in_groups", "streamed_partition"]

@@ -1,0 +1,225 @@
+"""`Partition` on the GPU.
+
+A step waits only for its means. The labelling that follows is still running while the host decides
+whether to go on and queues the next step, so the card is never idle.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...._core.base.types import Array
+from ...._core.device.gpu.call import Call
+from ...._core.device.gpu.views import NORMALISING_CODES, Answers, Clusters, Matrix, Nearest
+from ..ops import Step
+from ..plan import NearestPlan, plan_sums
+from .nearest import find_nearest_in_groups, search_centres, settle_nearest
+from .points import Points, total_cost
+from .seeding import GpuSeeding
+
+
+class _Centres:
+    """Centres, with what their plan needs, and their clusters' sums once a step has asked."""
+
+    def __init__(self, points: Points, count: int, plan: NearestPlan) -> None:
+        runtime, (n_points, width) = points.call.runtime, points.rows.shape
+        self.count, self.plan = count, plan
+        # Asked for first, so that the card packs the points while the host sets up the rest.
+        self.screen = points.screen_for(plan)
+        self.current: Array = None
+        self.spare = runtime.empty((count, width), points.rows.dtype)
+        self.normalisers = runtime.empty(16 * count) if points.matrix.normalisers else None
+        size = runtime.native.nearest_tensor_bytes(n_points, count, width)
+        self.workspace = runtime.empty(size) if self.screen else None
+        self.clusters: Clusters | None = None
+        self.held: list[Array] = []
+
+
+class GpuPartition:
+    """See `Partition`."""
+
+    _centres: _Centres
+
+    def __init__(self, points: Points) -> None:
+        self.variance = points.variance
+        self._points, self._call = points, points.call
+        self._runtime, self._native = points.call.runtime, points.call.native
+        self._nearest = points.call.allocate(points.matrix.size, np.int64)
+        self._settled = False  # whether every point is known to have a centre in _nearest
+        self._trusted = False  # whether _nearest comes from one product, with no proof
+        self._needs_checks = False  # whether a fused kernel has ever left a point without one
+
+    def seeding(self, first: int) -> GpuSeeding:
+        return GpuSeeding(self._points, first)
+
+    def place(self, centres: np.ndarray) -> None:
+        if not hasattr(self, "_centres") or self._centres.count != len(centres):
+            self._centres = _Centres(self._points, len(centres), self._plan(len(centres)))
+        self._centres.current = self._runtime.upload(centres, self._points.rows.dtype)
+        self._label()
+
+    def step(self) -> Step:
+        call, centres, pointer = self._call, self._centres, self._runtime.pointer
+        if self._needs_checks:
+            self._settle(exactly=False)
+        clusters = self._updated_clusters()
+        unit = centres.normalisers is not None
+        move = pointer(centres.current), pointer(centres.spare)
+        self._native.move_centres(clusters, unit, *move, call.status, call.stream)
+        with call.before():
+            if centres.plan.fused:
+                self._swap_centres()
+        changed, shift, n_empty, left_out = call.report()
+
+        stands = not (n_empty or left_out)
+        if stands != centres.plan.fused:  # label by the new centres only now, or take them back
+            self._swap_centres()
+        if left_out:
+            self._needs_checks = True
+            return self.step()
+        return Step(int(changed), shift if stands else 0.0, int(n_empty))
+
+    def centres(self) -> np.ndarray:
+        return self._runtime.download(self._centres.current)
+
+    def weights(self) -> np.ndarray:
+        return self._read_sums(self._points.matrix.width)[:, 0]
+
+    def sums(self) -> np.ndarray:
+        return self._read_sums(0)[:, :-1]
+
+    def labels(self) -> Array:
+        self._settle()
+        labels = self._runtime.empty(self._points.matrix.size, np.int32)
+        self._native.narrow(
+            self._nearest, self._runtime.pointer(labels), len(labels), self._call.stream
+        )
+        return labels
+
+    def distances(self) -> Array:
+        self._settle()
+        distances = self._points.new_distances()
+        self._native.nearest_distances(
+            self._job(), self._runtime.pointer(distances), self._call.stream
+        )
+        return distances
+
+    def inertia(self) -> float:
+        distances = self.distances()
+        return total_cost(self._call, self._points.costs(distances))
+
+    def _plan(self, n_centres: int) -> NearestPlan:
+        return self._points.plan(n_centres)
+
+    def _swap_centres(self) -> None:
+        centres = self._centres
+        centres.current, centres.spare = centres.spare, centres.current
+        self._label(self._points.trusting)
+
+    def _job(self) -> Nearest:
+        """With no status, since the kernels may outlive the call that queued them."""
+        points, centres, pointer = self._points, self._centres, self._runtime.pointer
+        normalisers = 0 if centres.normalisers is None else pointer(centres.normalisers)
+        _, width, is_double, *_ = points.matrix
+        matrix = Matrix(
+            pointer(centres.current), width, is_double, 0, centres.count, 0, normalisers
+        )
+        return Nearest(points.matrix, matrix, points.code, self._nearest, 0)
+
+    def _label(self, trusting: bool = False) -> None:
+        """Queue the search for each point's nearest centre."""
+        points, plan, job, stream = self._points, self._centres.plan, self._job(), self._call.stream
+        if job.centres.normalisers:
+            raw, kind = job.centres._replace(normalisers=0), NORMALISING_CODES[points.metric.name]
+            self._native.find_normalisers(raw, kind, job.centres.normalisers, 0, stream)
+        self._settled, self._trusted = not plan.fused, trusting and plan.kernel == "tensor"
+        if plan.kernel == "direct":
+            self._native.nearest_direct(job, 0, stream)
+        elif screen := self._centres.screen:
+            _, _, frame, packed = screen[:4]
+            workspace = self._runtime.pointer(self._centres.workspace)
+            self._native.nearest_tensor(job, frame, packed, plan.tiles, trusting, workspace, stream)
+        else:
+            distances = points.new_distances()
+            answers = Answers(self._runtime.pointer(distances), self._nearest, 1)
+            search_centres(self._call, plan, *job[:2], points.metric, "exact", answers)
+
+    def _settle(self, exactly: bool = True) -> None:
+        """Find the centres that a fused kernel left open. Only steps may use unproven ones."""
+        if exactly and self._trusted:
+            self._label()
+        if not self._settled:
+            points, scratch = self._points, self._points.new_distances()
+            frame = screen.frame if (screen := self._centres.screen) else None
+            address = self._runtime.pointer(scratch)
+            settle_nearest(self._call, self._job(), frame, points.metric, address)
+            self._settled = True
+
+    def _updated_clusters(self) -> Clusters:
+        """Queue the moves of points between the sums."""
+        points, centres, stream = self._points, self._centres, self._call.stream
+        if centres.clusters is None:
+            table_bytes = self._native.cluster_table_bytes(points.matrix, centres.count)
+            centres.held = [
+                self._runtime.empty(size) for size in (4 * points.matrix.size, table_bytes)
+            ]
+            labels, table = map(self._runtime.pointer, centres.held)
+            scaling = points.weights, points.weight_shrink, points.shrinks
+            centres.clusters = Clusters(
+                points.matrix,
+                centres.count,
+                *scaling,
+                self._nearest,
+                labels,
+                table,
+                plan_sums(self._runtime.card, points.matrix.size, centres.count),
+            )
+            self._native.clear_sums(centres.clusters, stream)
+        self._native.update_sums(centres.clusters, stream)
+        return centres.clusters
+
+    def _read_sums(self, first_feature: int) -> np.ndarray:
+        """The sums show whether any point lacks a centre, which saves a wait of its own."""
+        if self._needs_checks or self._trusted:
+            self._settle()
+        sums = read_sums(self._call, self._updated_clusters(), first_feature)
+        if self._call.finish(wait=False):
+            self._needs_checks = True
+            return self._read_sums(first_feature)
+        self._settled = True
+        return sums
+
+
+def read_sums(call: Call, clusters: Clusters, first_feature: int) -> np.ndarray:
+    """Return a line for each cluster: its sums from ``first_feature`` on, and then its weight."""
+    shape = clusters.size, clusters.points.width + 1 - first_feature
+    sums = call.runtime.empty(shape, np.float64)
+    out = call.runtime.pointer(sums)
+    call.native.read_sums(clusters, first_feature, out, call.status, call.stream)
+    return call.runtime.download(sums)
+
+
+class GroupedPartition(GpuPartition):
+    """A `Partition` of several groups. Their sums share one table."""
+
+    def __init__(self, points: Points, groups: int) -> None:
+        super().__init__(points)
+        self._groups = groups
+
+    def step(self) -> Step:
+        call, centres, pointer = self._call, self._centres, self._runtime.pointer
+        move = pointer(centres.current), pointer(centres.spare)
+        self._native.move_centres(self._updated_clusters(), False, *move, call.status, call.stream)
+        self._native.wait_for(call.stream)
+        changed, shift, n_empty, _ = call.report()
+        self._swap_centres()
+        return Step(int(changed), shift, int(n_empty))
+
+    def _plan(self, n_centres: int) -> NearestPlan:
+        """One that keeps nothing between steps: each labelling makes its own plan."""
+        return NearestPlan("unfused", self._points.matrix.size)
+
+    def _label(self, trusting: bool = False) -> None:
+        points, centres, *_ = self._job()
+        find_nearest_in_groups(self._call, points, centres, self._groups, self._nearest)
+        self._settled = True

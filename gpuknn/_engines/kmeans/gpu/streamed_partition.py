@@ -1,0 +1,225 @@
+"""`Partition` and `Seeding` for `HostRows`.
+
+What there is one of for each row stays in pinned host memory, which the kernels read and write in
+place. All parts share one table of fixed-point sums, so the centres have the bits that they would
+have if the rows were on the card.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...._core.base.types import Array, HostRows, Metric, Precision
+from ...._core.device.gpu.backend import GpuBackend
+from ...._core.device.gpu.call import Call, check_count
+from ...._core.device.gpu.views import METRIC_CODES, Answers, Clusters, Costs, Matrix
+from ...exact.gpu import parts_of
+from .. import ops
+from ..ops import Step
+from ..plan import plan_sums
+from .nearest import find_nearest
+from .partition import GpuPartition, GroupedPartition, read_sums
+from .points import Points, describing, shrink_of, total_cost, variance_of
+from .seeding import draw_candidates, max_candidates
+
+
+class StreamedPoints:
+    """Weighted rows on the host. Describing them takes one pass."""
+
+    def __init__(
+        self, call: Call, rows: HostRows, weights: np.ndarray | None, metric: Metric
+    ) -> None:
+        self.call, self.rows, self.metric = call, rows, metric
+        count, width = rows.shape
+        check_count(count)
+        self.matrix = Matrix(0, width, rows.dtype.itemsize == 8, 0, count)
+        self._weights, self.weight_shrink = None, 1.0
+        if weights is not None:
+            self._weights, self.weight_shrink = self.per_row(np.float64), shrink_of(weights)
+            self._weights[:] = weights
+
+        shrinks, on_card = np.full(width, np.inf), call.runtime.empty(width, np.float64)
+        means, squares = np.zeros(width), np.zeros(width)
+        for first, part in self.parts():
+            with describing(call, part, call.runtime.pointer(on_card)) as moments:
+                own_variances, own_means = moments
+            variance_of(call, part, own_variances)
+            is_zero = (own_variances == 0) & (own_means == 0)  # which suits any scale
+            np.minimum(shrinks, call.runtime.download(on_card), out=shrinks, where=~is_zero)
+            with np.errstate(over="ignore", invalid="ignore", under="ignore"):
+                gaps, share = own_means - means, part.size / (first + part.size)
+                squares += part.size * own_variances + first * share * gaps * gaps
+                means += share * gaps
+        self.shrinks = call.upload(np.where(np.isinf(shrinks), 1, shrinks), np.float64)
+        with np.errstate(over="ignore"):
+            self.variance = float(
+                np.nan_to_num(squares.mean() / count, nan=math.inf, posinf=math.inf)
+            )
+
+    def parts(self) -> Iterator[tuple[int, Matrix]]:
+        return parts_of(self.call, self.rows, self.metric)
+
+    def per_row(self, dtype: np.dtype | type) -> np.ndarray:
+        return self.call.runtime.host_empty((len(self.rows),), dtype)
+
+    def weights_from(self, first: int) -> int:
+        return 0 if self._weights is None else self._weights[first:].ctypes.data
+
+    def costs(self, distances: np.ndarray, first: int = 0, size: int | None = None) -> Costs:
+        """Describe some rows' distances."""
+        squared, size = self.metric.name == "euclidean", size or len(distances)
+        address = distances[first:].ctypes.data
+        return Costs(address, self.matrix.is_double, squared, size, self.weights_from(first))
+
+
+class StreamedPartition:
+    """See `Partition`. The rows are labelled, exactly, by one pass when that is first needed."""
+
+    _centres: Array
+    _clusters: Clusters
+
+    def __init__(self, points: StreamedPoints) -> None:
+        self.variance = points.variance
+        self._points, self._call, self._runtime = points, points.call, points.call.runtime
+        self._labels, self._distances = points.per_row(np.int32), points.per_row(points.rows.dtype)
+        self._table: Array | None = None
+        self._is_labelled = False
+
+    def seeding(self, first: int) -> StreamedSeeding:
+        return StreamedSeeding(self._points, first)
+
+    def place(self, centres: np.ndarray) -> None:
+        points, call, count = self._points, self._call, len(centres)
+        if self._table is None or len(self._centres) != count:
+            self._table = self._runtime.empty(call.native.cluster_table_bytes(points.matrix, count))
+            table, scaling = (
+                self._runtime.pointer(self._table),
+                (points.weight_shrink, points.shrinks),
+            )
+            self._clusters = Clusters(
+                points.matrix, count, 0, *scaling, 0, 0, table, 0, len(points.rows)
+            )
+            call.native.fill_bytes(table, 0, self._table.nbytes, call.stream)
+            self._labels[:] = -1
+        self._centres, self._is_labelled = self._runtime.upload(centres, points.rows.dtype), False
+
+    def step(self) -> Step:
+        call, pointer = self._call, self._runtime.pointer
+        self._label()
+        moved = self._runtime.empty(self._centres.shape, self._centres.dtype)
+        move = self._points.metric.name == "cosine", pointer(self._centres), pointer(moved)
+        call.native.move_centres(self._clusters, *move, call.status, call.stream)
+        call.native.wait_for(call.stream)
+        changed, shift, n_empty, _ = call.report()
+        if not n_empty:
+            self._centres, self._is_labelled = moved, False
+        return Step(int(changed), 0.0 if n_empty else shift, int(n_empty))
+
+    def centres(self) -> np.ndarray:
+        return self._runtime.download(self._centres)
+
+    def weights(self) -> np.ndarray:
+        self._label()
+        return read_sums(self._call, self._clusters, self._points.matrix.width)[:, 0]
+
+    def sums(self) -> np.ndarray:
+        self._label()
+        return read_sums(self._call, self._clusters, 0)[:, :-1]
+
+    def labels(self) -> np.ndarray:
+        self._label()
+        return self._labels.copy()
+
+    def distances(self) -> np.ndarray:
+        self._label()
+        return self._distances.copy()
+
+    def inertia(self) -> float:
+        self._label()
+        return total_cost(self._call, self._points.costs(self._distances))
+
+    def _label(self) -> None:
+        if self._is_labelled:
+            return
+        call, points, dtype = self._call, self._points, self._distances.dtype
+        with call.temporaries():
+            centres = call.view(self._centres, points.metric)
+            for first, part in points.parts():
+                found = Answers(
+                    call.allocate(part.size, dtype), call.allocate(part.size, np.int64), 1
+                )
+                find_nearest(call, part, centres, points.metric, "exact", found)
+                own = self._clusters._replace(
+                    points=part,
+                    weights=points.weights_from(first),
+                    nearest=found.indices,
+                    labels=self._labels[first:].ctypes.data,
+                    block_points=plan_sums(self._runtime.card, part.size, centres.size),
+                )
+                call.native.update_sums(own, call.stream)
+                kept = self._distances[first : first + part.size]
+                call.native.copy_bytes(found.distances, kept.ctypes.data, kept.nbytes, call.stream)
+        self._is_labelled = True
+
+
+class StreamedSeeding:
+    """See `Seeding`. A choice takes a pass, which keeps every trial's outcome on the host."""
+
+    def __init__(self, points: StreamedPoints, first: int) -> None:
+        self._points, self._call = points, points.call
+        self.max_candidates = max_candidates(points.matrix)
+        self._closest = points.per_row(points.rows.dtype)
+        self._closest[:] = np.inf
+        self._outcomes: np.ndarray = np.empty((0, 0))
+        self._candidates = np.array([first])
+        self.choose(np.array([0]))
+
+    def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        call, points = self._call, self._points
+        with call.temporaries():
+            numbers = call.allocate(len(fractions), np.int32)
+            job = points.matrix, 0, points.costs(self._closest), numbers
+            self._candidates, costs = draw_candidates(call, job, fractions)
+        return self._candidates, costs
+
+    def choose(self, slots: np.ndarray) -> int:
+        call, points, native, count = self._call, self._points, self._call.native, len(slots)
+        rows, metric, n_rows = points.rows, METRIC_CODES[points.metric.name], len(points.rows)
+        if len(self._outcomes) < count:
+            self._outcomes = call.runtime.host_empty((count, n_rows), rows.dtype)
+        totals = np.zeros(count)
+        with call.temporaries():
+            trials = call.runtime.upload(rows.array[self._candidates[slots]], rows.dtype)
+            queries = call.view(trials, points.metric)
+            for first, part in points.parts():
+                distances = call.allocate(count * part.size, rows.dtype)
+                native.direct_distances(queries, part, metric, 2, distances, part.size, call.stream)
+                sums = call.runtime.empty((count, native.cost_sums_count(part.size)), np.float64)
+                costs = points.costs(self._closest, first, part.size)
+                out = self._outcomes[0, first:].ctypes.data, n_rows, call.runtime.pointer(sums)
+                native.try_costs(costs, distances, count, *out, call.stream)
+                with np.errstate(over="ignore"):
+                    totals += call.runtime.download(sums).sum(axis=1)
+        best = int(totals.argmin())
+        self._closest[:] = self._outcomes[best]
+        return int(slots[best])
+
+
+@ops.make_partition.on_gpu
+def make_partition(
+    backend: GpuBackend,
+    rows: Array,
+    weights: np.ndarray | None,
+    metric: Metric,
+    precision: Precision,
+    groups: int = 1,
+    n_centres: int | None = None,
+) -> GpuPartition | StreamedPartition:
+    with Call(backend.runtime) as call:
+        if isinstance(rows, HostRows):
+            return StreamedPartition(StreamedPoints(call, rows, weights, metric))
+        points = Points(call, rows, weights, metric, precision, n_centres)
+        return GpuPartition(points) if groups == 1 else GroupedPartition(points, groups)

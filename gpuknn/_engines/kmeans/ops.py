@@ -1,0 +1,113 @@
+"""The operations of k-means, and of finding the nearest centre."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..._core.base.types import Array, Metric, Precision
+from ..._core.device.backend import Backend
+from ..._core.device.operation import operation
+
+
+class Step(NamedTuple):
+    """What `Partition.step` found."""
+
+    changed: int
+    """Rows whose label differs from the one that the step before saw; all rows, at first."""
+    shift: float
+    """The sum of the squared distances that the centres moved."""
+    n_empty: int
+    """Clusters with no weight. If there are any, the step has moved nothing."""
+
+
+class Seeding(Protocol):
+    """The cost of each row to the nearest of the rows chosen so far, for k-means++."""
+
+    @property
+    def max_candidates(self) -> int:
+        """How many candidates are worth drawing at once, or 0 to draw for one choice at a time."""
+
+    def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Replace the candidates, and return their row numbers and their unweighted costs.
+
+        Each is the first row at which the running sum of weight times cost reaches that fraction of
+        the total.
+        """
+
+    def choose(self, slots: np.ndarray) -> int:
+        """Choose the first of these candidates that lowers the total most, and return its slot."""
+
+
+class Partition(Protocol):
+    """Weighted rows, divided among centres. Every row always belongs to its nearest centre.
+
+    The metric is euclidean, whose cost is the squared distance, or cosine, whose cost is the
+    distance. Under cosine, sums are of the rows as unit vectors, and `step` makes unit centres.
+    Ties go to the lowest centre. All but `labels` and `distances` return host values.
+
+    Several ``groups`` are as many euclidean problems side by side: rows and centres are each cut
+    into that many equal runs, and a row sees only its own run's centres. Then only `place`, `step`,
+    `centres`, `weights` and `labels` are used, and an empty cluster keeps its centre while the
+    others move. Their rows lie about the origin, and near-ties may go either way.
+    """
+
+    @property
+    def variance(self) -> float:
+        """The unweighted variance of a feature (of unit rows, under cosine), averaged."""
+
+    def seeding(self, first: int) -> Seeding:
+        """Begin k-means++ with row ``first`` chosen. This needs no centres."""
+
+    def place(self, centres: np.ndarray) -> None:
+        """Replace the centres with any number of finite ones, and label the rows again."""
+
+    def step(self) -> Step:
+        """Move each centre to the weighted mean of its rows, and label the rows again."""
+
+    def centres(self) -> np.ndarray:
+        """The centres, of the rows' type."""
+
+    def weights(self) -> np.ndarray:
+        """Each cluster's total weight, in float64."""
+
+    def sums(self) -> np.ndarray:
+        """Each cluster's weighted sum of rows, in float64."""
+
+    def labels(self) -> Array:
+        """A new int32 array of each row's centre."""
+
+    def distances(self) -> Array:
+        """A new array of each row's distance to its centre, by direct subtraction."""
+
+    def inertia(self) -> float:
+        """The sum of weight times cost, by direct subtraction."""
+
+
+@operation
+def nearest_centres(
+    backend: Backend, X: Array, Y: Array, metric: Metric, precision: Precision
+) -> tuple[Array, Array]:
+    """Return the distance from each row of ``X`` to the nearest row of ``Y``, and its number.
+
+    Both results are 1-D, and equal those of `knn` with ``k=1``. Raises `BadValueError` if the
+    metric cannot take a value.
+    """
+
+
+@operation
+def make_partition(
+    backend: Backend,
+    rows: Array,
+    weights: np.ndarray | None,
+    metric: Metric,
+    precision: Precision,
+    groups: int = 1,
+    n_centres: int | None = None,
+) -> Partition:
+    """Prepare rows for k-means. It keeps a reference to them, and has no centres yet.
+
+    ``weights`` are finite float64 values on the host. Raises `BadValueError` if the rows are
+    not finite. If ``n_centres`` are sure to be placed, a GPU starts on what they will need.
+    """

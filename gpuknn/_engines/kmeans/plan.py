@@ -1,0 +1,157 @@
+"""Plans for the nearest centre. Lloyd, k-means++, predict and argmin all take theirs from here."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, TypeAlias, cast
+
+from ..._core.base.types import Metric
+from ..._core.device.card import Card, Overrides
+from ..._core.tile import ROW_TILE, SHORT_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
+
+Kernel: TypeAlias = Literal["direct", "tensor", "unfused", "search", "grouped"]
+
+_FUSED = ("direct", "tensor", "grouped")
+_MAX_DIRECT_BYTES = 64
+_MAX_TENSOR_CENTRES = 1 << 16
+_MAX_GROUPED_CENTRES = 256
+
+
+class NearestCentre(NamedTuple):
+    """The shape of a nearest-centre problem."""
+
+    n_points: int
+    n_centres: int
+    width: int
+    itemsize: int = 4
+    metric: Metric = Metric("euclidean")
+    trusting: bool = False
+    """Whether one fp16 product may decide the labels."""
+    groups: int = 1
+    """Problems of this shape side by side. Only ``"grouped"`` runs them in one launch."""
+
+
+class NearestPlan(NamedTuple):
+    """Which kernel finds each point's nearest centre. The first four give the same labels."""
+
+    kernel: Kernel
+    """
+    - ``"direct"`` subtracts, with the points in registers: Euclidean rows of up to 64 bytes.
+    - ``"tensor"`` runs the tile loop, and measures close calls: Euclidean and cosine.
+    - ``"unfused"`` stores tiles of distances, then reduces them: any metric.
+    - ``"search"`` indexes the centres and searches them, as `NearestNeighbors` does.
+    - ``"grouped"`` takes all the parts of product quantisation at once: up to 16 floats each.
+    """
+    batch: int
+    """Points at a time."""
+    tiles: TilePlan | None = None
+    """How ``"tensor"`` runs the tile loop."""
+
+    @property
+    def fused(self) -> bool:
+        """Whether one kernel both measures and reduces."""
+        return self.kernel in _FUSED
+
+
+class _Rates(NamedTuple):
+    """What one multiprocessor does in a cycle."""
+
+    floats: int
+    doubles: int
+    products: int
+    """fp16 multiply-adds, as far as the tile loop can feed them."""
+    memory: int
+    """Its share of the bytes from device memory."""
+
+
+# By exact capability: 10.0 and 12.0 have little in common. Only 9.0 was measured.
+_CONSUMER = _Rates(128, 2, 256, 4)
+_RATES = {
+    (7, 5): _Rates(64, 2, 256, 5),
+    (8, 0): _Rates(64, 32, 650, 11),
+    (9, 0): _Rates(128, 64, 650, 12),
+    (10, 0): _Rates(128, 64, 650, 24),
+    (10, 3): _Rates(128, 2, 650, 24),
+}
+_WGMMA_PRODUCTS = 1700
+_LAUNCH = 7000  # cycles
+
+
+def plan_nearest(
+    shape: NearestCentre, card: Card, overrides: Overrides, workspace: int
+) -> NearestPlan:
+    """Choose the kernel with the lowest estimate, or the forced one if it can run."""
+    card = overrides.restrict(card)
+    # Unproven labels depend on the kernel, which must then not depend on the batch.
+    cycles = _estimates(shape._replace(n_points=1 << 20) if shape.trusting else shape, card)
+    kernel = cast(Kernel, overrides.nearest)
+    if kernel not in cycles:
+        fused: list[Kernel] = [name for name in cycles if name in _FUSED]
+        choices = fused if fused and _favours_fused(shape, card) else list(cycles)
+        kernel = min(choices, key=cycles.__getitem__)
+    if kernel != "tensor":
+        return NearestPlan(kernel, shape.n_points)
+    steps, row_tiles = screen_steps(shape.width), ceil_div(shape.n_centres, ROW_TILE)
+    packed = 2 * STEP * steps
+    room = workspace - row_tiles * ROW_TILE * (packed + 2) - 2048
+    maximum = max(1, room // (packed + 21) // ROW_TILE) * ROW_TILE
+    batches = ceil_div(shape.n_points, maximum)
+    batch = min(shape.n_points, ceil_div(shape.n_points, batches * ROW_TILE) * ROW_TILE)
+    row_tile = SHORT_TILE if shape.n_centres <= SHORT_TILE else ROW_TILE
+    tiles = plan_tiles(card, batch, row_tiles, steps, whole_rows=True, row_tile=row_tile)
+    return NearestPlan(kernel, batch, tiles)
+
+
+def plan_sums(card: Card, n_points: int, n_centres: int) -> int:
+    """The points of a block in cuda/kernels/cluster_sums.cu: the more, the fewer atomics."""
+    # A move takes 4 bytes for each of its two clusters, which share 31 bits with the point.
+    maximum = min(8192, (card.shared_memory - 6144) // 8, 1 << (31 - n_centres.bit_length()))
+    blocks = card.multiprocessors * ceil_div(n_points, maximum * card.multiprocessors)
+    return min(maximum, max(128, ceil_div(n_points, blocks)))
+
+
+def _favours_fused(shape: NearestCentre, card: Card) -> bool:
+    """Where cuVS measured its fused kernel to win on consumer Blackwell: PQ's widths."""
+    narrow = shape.width <= 8 or (shape.width <= 16 and shape.n_centres >= 512)
+    return narrow and card.capability in ((12, 0), (12, 1))
+
+
+def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
+    """The cycles that each kernel which can run would take, for one group."""
+    m, n, width, itemsize, metric, *_ = shape
+    rates = _RATES.get(card.capability, _CONSUMER)
+    lanes = 0.8 * (rates.floats if itemsize == 4 else rates.doubles)
+    products = _WGMMA_PRODUCTS if card.wgmma else rates.products
+    columns = STEP * screen_steps(width)
+
+    def each(points_per_block: int) -> float:
+        """The points that the busiest multiprocessor gets."""
+        return points_per_block * ceil_div(m, points_per_block * card.multiprocessors)
+
+    matrix = 2 * itemsize / rates.memory
+    pairs = max(m, 64) * ceil_div(n, 128) * 128 / card.multiprocessors
+    cycles: dict[Kernel, float] = {
+        "unfused": 12 * _LAUNCH + pairs * ((2 * width + 40) / lanes + matrix)
+    }
+    if not metric.has_product_form:
+        return cycles
+
+    padded = SHORT_TILE if n <= SHORT_TILE else ceil_div(n, ROW_TILE) * ROW_TILE
+    scan = max(columns / products, 3 / 64)
+    passes = (2 * itemsize * width + 4 * columns + 60) / rates.memory
+    index = n * (3 * itemsize * width + 2 * columns) / rates.memory / card.multiprocessors
+    spread = max(m, 128) / card.multiprocessors
+    cycles["search"] = 25 * _LAUNCH + index + spread * (1.2 * padded * scan + passes + 5000)
+    if metric.name == "inner_product":
+        return cycles
+    if n <= _MAX_TENSOR_CENTRES:
+        # In few dimensions centres lie close together, and many calls are close.
+        close_calls = min(n, n ** (1 + 2 / width) / 15_000)
+        cycles["tensor"] = (
+            14 * _LAUNCH + index + each(128) * (padded * scan + passes + close_calls + 12)
+        )
+    if "euclidean" in metric.name and width * itemsize <= _MAX_DIRECT_BYTES:
+        registers = max(2, 1 << (width - 1).bit_length())
+        cycles["direct"] = 2 * _LAUNCH + each(512) * (n + 48) * (2 * registers + 2) / lanes
+        if shape.groups > 1 and itemsize == 4 and n <= _MAX_GROUPED_CENTRES:
+            cycles["grouped"] = _LAUNCH / shape.groups + spread * (n + 48) * (registers + 1) / lanes
+    return cycles
