@@ -8,8 +8,8 @@ import gpuknn
 from approximate import dataset, degrees, effort, make
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.select import select_backend
-from gpuknn._engines.index import escalation
 from gpuknn._engines.index.margins import DECLINED, DOUBTFUL, SURE, Attempt
+from gpuknn._engines.ivf import tiers
 from gpuknn.neighbors import _cagra
 from oracle import assert_same_bits
 
@@ -31,7 +31,7 @@ def exact(X, Q, mask=None):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_declined_queries_are_searched_exactly(rng, monkeypatch, dtype):
-    monkeypatch.setattr(escalation, "_MIN_DECLINED_LISTS", 1)
+    monkeypatch.setattr(tiers, "_MIN_DECLINED_LISTS", 1)
     X, Q = dataset(rng, 300, 8, 10, rank=3, dtype=dtype)
     Q[::2] += 50 * np.linalg.svd(X - X.mean(axis=0))[2][3:]
     index = with_margin("IVFFlatIndex", X, 10, n_lists=9)

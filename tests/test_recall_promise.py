@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 import gpuknn
 from approximate import dataset, degrees, effort, every_index, make, recall
 from changing import quick_calibration as quick_calibration
-from gpuknn._engines.index import escalation
+from gpuknn._engines.ivf import tiers
 from oracle import assert_same_bits
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("error::UserWarning")]
@@ -128,7 +128,7 @@ def test_queries_where_the_rows_were_removed(name, share, shape):
 
 @pytest.mark.parametrize("name", ["IVFFlatIndex", "CAGRAIndex"])
 def test_hopeless_queries_get_exact_answers_and_change_no_others(rng, name, monkeypatch):
-    monkeypatch.setattr(escalation, "_MIN_DECLINED_LISTS", 1)
+    monkeypatch.setattr(tiers, "_MIN_DECLINED_LISTS", 1)
     X, usual = topics(N_ROWS, 1), topics(40, 2)
     far = 1e3 * np.linalg.svd(X - X.mean(axis=0), full_matrices=False)[2][-8:]
     index, both = index_for(name).fit(X), np.vstack([usual, far])
