@@ -8,6 +8,7 @@ import gpuknn
 from approximate import dataset, degrees, effort, make
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.select import select_backend
+from gpuknn._engines.index import escalation
 from gpuknn._engines.index.margins import DECLINED, DOUBTFUL, SURE, Attempt
 from gpuknn._engines.ivf import tiers
 from gpuknn.neighbors import _cagra
