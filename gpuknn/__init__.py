@@ -3,6 +3,7 @@
 from . import io, planning
 from ._core.base.config import config_context, get_config, set_config
 from ._core.files import load
+from ._core.files.format1 import answer_to_old_names
 from ._show_versions import show_versions
 from ._version import __version__
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
@@ -42,3 +43,5 @@ __all__ = [
     "set_config",
     "show_versions",
 ]
+
+answer_to_old_names()
