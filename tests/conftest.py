@@ -18,59 +18,18 @@ from threadpoolctl import threadpool_limits
 import gpuknn
 from gpuknn._core.device.card import override
 from gpuknn._core.device.select import select_backend
+from tests.helpers.routes import (
+    EMULATED,
+    EMULATOR_LIST_ROUTES,
+    EMULATOR_NEAREST_ROUTES,
+    EMULATOR_ROUTES,
+    GPU_LIST_ROUTES,
+    GPU_NEAREST_ROUTES,
+    GPU_ROUTES,
+)
 
-pytest.register_assert_rewrite("dask_cluster", "oracle")
-
-EMULATED = os.environ.get("GPUKNN_EMULATOR") == "1"
-
-# Small data would not reach every kernel by itself, so these force the plan's choice.
-GPU_ROUTES = {
-    "cuda": {},
-    "cuda-screen": {"search": "screen"},
-    "cuda-mma": {"search": "screen", "tile_loop": "mma"},
-    "cuda-mma-64k": {"search": "screen", "tile_loop": "mma", "shared_memory": 65536},
-    "cuda-direct": {"search": "direct"},
-}
-EMULATOR_ROUTES = {
-    "emulator": {},
-    "emulator-screen": {"search": "screen"},
-    "emulator-direct": {"search": "direct"},
-}
-# The same for the kernels that find each row's nearest centre.
-GPU_NEAREST_ROUTES = {
-    "cuda": {},
-    "cuda-nearest-direct": {"nearest": "direct"},
-    "cuda-nearest-tensor": {"nearest": "tensor"},
-    "cuda-nearest-mma-64k": {"nearest": "tensor", "tile_loop": "mma", "shared_memory": 65536},
-    "cuda-nearest-unfused": {"nearest": "unfused"},
-    "cuda-nearest-search": {"nearest": "search"},
-}
-EMULATOR_NEAREST_ROUTES = {
-    "emulator": {},
-    "emulator-nearest-direct": {"nearest": "direct"},
-    "emulator-nearest-tensor": {"nearest": "tensor"},
-    "emulator-nearest-unfused": {"nearest": "unfused"},
-}
-# The same for the kernels that scan the lists of an inverted-file index.
-GPU_LIST_ROUTES = {
-    "cuda-tables": {"lists": "tables"},
-    "cuda-tiles": {"lists": "tiles", "keeps_sample": False},
-    "cuda-tiles-kept": {"lists": "tiles", "keeps_sample": True},
-    "cuda-tiles-mma-64k": {"lists": "tiles", "tile_loop": "mma", "shared_memory": 65536},
-}
-EMULATOR_LIST_ROUTES = {
-    "emulator-tables": {"lists": "tables"},
-    "emulator-tiles": {"lists": "tiles", "keeps_sample": False},
-    "emulator-tiles-kept": {"lists": "tiles", "keeps_sample": True},
-}
 _FORCED = GPU_ROUTES | EMULATOR_ROUTES | GPU_NEAREST_ROUTES | EMULATOR_NEAREST_ROUTES
 _FORCED |= GPU_LIST_ROUTES | EMULATOR_LIST_ROUTES
-
-
-def nearest_routes(device):
-    """A device's routes to the nearest centre, for a test that compares them on one input."""
-    routes = EMULATOR_NEAREST_ROUTES if EMULATED else GPU_NEAREST_ROUTES
-    return {"cpu": {}} if device == "cpu" else routes
 
 
 def pytest_configure(config):
@@ -124,7 +83,7 @@ def _running_on(route):
     device = "cpu" if route == "cpu" else "cuda"
     with ExitStack() as stack:
         if route.startswith("emulator"):
-            from emulator import emulated_gpu
+            from tests.emulator import emulated_gpu
 
             stack.enter_context(emulated_gpu())
         if forced := _FORCED.get(route):
@@ -187,7 +146,7 @@ def rng():
 @pytest.fixture
 def build(device, rng):
     """Makes a `graph_model.Searcher` on each backend in turn."""
-    from graph_model import Searcher
+    from tests.helpers.graph_model import Searcher
 
     backend = select_backend(device)
     with backend.scope(None):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from emulator.toolchain import ORDERS, ROOT, build, environment, why_unavailable
+from tests.emulator.toolchain import ORDERS, ROOT, build, environment, why_unavailable
 
 if reason := why_unavailable():
     pytest.skip(reason, allow_module_level=True)

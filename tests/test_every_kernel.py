@@ -10,13 +10,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
-from approximate import dataset, degrees
 from gpuknn import planning
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.select import select_backend
 from gpuknn._engines.filters.ops import make_subset
 from gpuknn._engines.graph.ops import Beam, descend
 from gpuknn._engines.index.margins import Margin
+from tests.helpers.approximate import dataset, degrees
 
 pytestmark = pytest.mark.gpu
 

@@ -14,7 +14,7 @@ from .toolchain import ROOT, build, environment, why_unavailable
 
 def run(arguments):
     """Run a script or module as Python would, inside `emulated_gpu`."""
-    from emulator import emulated_gpu
+    from . import emulated_gpu
 
     # The tests' fixtures choose the emulator themselves, and leave out tests that need a real GPU.
     with nullcontext() if arguments[:2] == ["-m", "pytest"] else emulated_gpu():
@@ -40,8 +40,8 @@ def main(arguments):
     build("_native.so", sanitize=sanitize)
     env = environment("reverse" if "--reverse" in options else "forward", sanitize=sanitize)
     start = (
-        f"import sys; sys.path[:0] = {[str(ROOT), str(ROOT / 'tests')]}; "
-        "from emulator.__main__ import run; run(sys.argv[1:])"
+        f"import sys; sys.path.insert(0, {str(ROOT)!r}); "
+        "from tests.emulator.__main__ import run; run(sys.argv[1:])"
     )
     os.execve(sys.executable, [sys.executable, "-c", start, *arguments], env)
 

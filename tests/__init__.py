@@ -1,0 +1,1 @@
+"""One suite for every backend, in the same subjects as the source."""

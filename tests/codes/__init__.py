@@ -1,0 +1,1 @@
+"""Training quantisers, and indexes that keep only codes."""

@@ -1,0 +1,1 @@
+"""Devices, memory, streaming, threads and plans: what every subject relies on."""

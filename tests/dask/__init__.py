@@ -1,0 +1,1 @@
+"""k-means and sharded search on a Dask cluster."""

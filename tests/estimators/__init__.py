@@ -1,0 +1,1 @@
+"""The estimators as scikit-learn's users meet them."""

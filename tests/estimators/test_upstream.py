@@ -1,0 +1,21 @@
+"""scikit-learn's own KMeans and neighbours tests pass on gpuknn. `-rP` shows the counts."""
+
+import pytest
+import sklearn
+
+from gpuknn._core.device.select import select_backend
+from tests.estimators.upstream_suite import judge
+
+KNOWN_SELECTIONS = {"1.9.1": 753}
+
+
+@pytest.mark.long
+def test_every_selected_test_passes(pytestconfig):
+    cache = getattr(pytestconfig, "cache", None)
+    verdict = judge(cache and cache.mkdir("upstream") / "selection.json")
+    print(verdict)
+    assert verdict.failures == {}
+    assert len(verdict.selected) >= KNOWN_SELECTIONS.get(sklearn.__version__, 1)
+    # Delegating everything would pass too.
+    backend = select_backend("auto").name.partition(":")[0]
+    assert verdict.reached[backend] > len(verdict.selected) / 2

@@ -1,0 +1,1 @@
+"""Exact search: the k nearest rows and those within a radius."""

@@ -1,0 +1,1 @@
+"""Searches among some of the rows."""

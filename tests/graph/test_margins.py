@@ -1,0 +1,114 @@
+"""Walking hand-made graphs within a margin, through the backend protocol, against a model."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gpuknn._engines.filters.ops import make_subset
+from gpuknn._engines.index.margins import DOUBTFUL, SURE, Margin
+from tests.helpers.graph_model import (
+    distance_table,
+    each_with_each_kind,
+    every_algo,
+    make_compression,
+    random_lines,
+    rows_and_queries,
+    strict_beam,
+)
+from tests.helpers.oracle import METRICS
+
+small = pytest.mark.small
+
+
+def attempt(searcher, Q, k, beam, margin, hidden=None, mask=None):
+    backend = searcher.backend
+    allowed = None if mask is None else make_subset(backend, mask)
+    if hidden is not None:
+        hidden = backend.asarray(np.reshape(hidden, (-1, 1)), np.int32).reshape(-1)
+    distances, indices, verdicts, efforts = searcher.graph.attempt(
+        backend.asarray(Q, Q.dtype), k, beam, margin._replace(counts=True), hidden, allowed
+    )
+    return backend.to_numpy(distances), backend.to_numpy(indices), verdicts, efforts
+
+
+def in_hand(scores, seen, k, minimum, share, allowed, unit=None):
+    """The rows that `Graph.attempt` keeps of those that it has seen, best first."""
+    seen = sorted(seen, key=lambda row: (scores[row], row))
+    places = [place for place, row in enumerate(seen) if allowed[row]]
+    if len(places) < k:
+        return seen
+    first, kth = scores[seen[places[min(max(k // 4, 2), k - 1)]]], scores[seen[places[k - 1]]]
+    limit = (first + kth + share * (kth if unit is None else unit)) / 2
+    return seen[: max(minimum, places[k - 1] + 1, (scores[seen] < limit).sum())]
+
+
+def units_of(rng, X, Q, metric):
+    """What each query's margin is a share of, under inner product."""
+    space = make_compression(rng, X, None, metric).space
+    units = np.linalg.norm(Q, axis=1) * space.steps(Q) / space.scale
+    return units if metric == "inner_product" else [None] * len(Q)
+
+
+def walked(scores, edges, entry, *rule):
+    held, followed = [entry], set()
+    while waiting := [row for row in held if row not in followed]:
+        followed.add(waiting[0])
+        held = in_hand(scores, {*held, *edges[waiting[0]].tolist()}, *rule)
+    return held
+
+
+@small
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("share_allowed", [1, 0.3])
+def test_walk_takes_the_plain_course(build, rng, metric, share_allowed):
+    """Random edges lead a walk astray, so where it ends depends on every step."""
+    (X, Q), edges = rows_and_queries(rng, 300, 9, metric, n_queries=6), random_lines(rng, 300, 4)
+    mask, share = rng.random(len(X)) < share_allowed, 1.0 if metric == "inner_product" else 2.5
+    searcher = build(X, metric=metric, edges=edges, entries=[7])
+    beam, margin = strict_beam(6, search_width=1), Margin(share, 300, 10)
+    _, indices, verdicts, efforts = attempt(
+        searcher, Q, 4, beam, margin, mask=None if mask.all() else mask
+    )
+    for unit, scores, rows, effort in zip(
+        units_of(rng, X, Q, metric), distance_table(Q, X, metric), indices, efforts, strict=True
+    ):
+        held = np.array(walked(scores, edges, 7, 4, 6, share, mask, unit))
+        assert effort == len(held)
+        assert_array_equal(rows, held[mask[held]][:4])
+    assert efforts.max() > 6 and (verdicts == SURE).all()
+
+
+@pytest.mark.parametrize("metric, kind", each_with_each_kind(METRICS))
+def test_every_copy_has_about_the_same_margin(build, rng, metric, kind):
+    X, Q = rows_and_queries(rng, metric=metric, n_queries=8)
+    share, everything = 0.8 if metric == "inner_product" else 2.0, np.ones(len(X), bool)
+    searcher, units = build(X, kind, metric), units_of(rng, X, Q, metric)
+    efforts = attempt(searcher, Q, 5, strict_beam(5), Margin(share, 400, 10))[3]
+    expected = [
+        len(in_hand(scores, range(len(X)), 5, 5, share, everything, unit))
+        for scores, unit in zip(distance_table(Q, X, metric), units, strict=True)
+    ]
+    assert np.mean(expected) > 8
+    assert efforts.mean() == pytest.approx(np.mean(expected), rel=0.25 if kind == "pq" else 0.1)
+
+
+@small
+@every_algo
+def test_a_margin_that_outgrows_its_room_is_doubtful(build, rng, algo):
+    X, Q = rows_and_queries(rng, n_queries=3)
+    searcher, beam = build(X, "int8"), strict_beam(5, algo=algo)
+    Q = np.vstack([X[:3], 50 * Q])
+    _, indices, verdicts, _ = attempt(searcher, Q, 5, beam, Margin(0.5, 40, 10))
+    assert_array_equal(verdicts, [SURE] * 3 + [DOUBTFUL] * 3)
+    assert (np.diff(np.sort(indices), axis=1) > 0).all() and indices.min() >= 0
+    _, indices, verdicts, _ = attempt(searcher, Q, 5, beam, Margin(0.5, len(X), 10))
+    assert_array_equal(verdicts, SURE)
+    assert_array_equal(indices[3:], searcher.exact(Q)[1][3:, :5])
+
+
+@small
+def test_only_some_queries_hide_a_row(build, rng):
+    X, _ = rows_and_queries(rng)
+    hidden = np.array([0, -1, 2, -1])
+    indices = attempt(build(X), X[:4], 3, strict_beam(20), Margin(0.5, 80, 20), hidden)[1]
+    assert_array_equal((indices == np.arange(4)[:, None]).any(axis=1), hidden < 0)

@@ -1,0 +1,18 @@
+"""Cards that need not be present."""
+
+from gpuknn._core.device.card import Card
+
+KIB = 1024
+CARDS = {
+    "sm_75": Card("T4", (7, 5), 40, 64 * KIB, False),
+    "sm_80": Card("A100", (8, 0), 108, 163 * KIB, False),
+    "sm_86": Card("RTX 3090", (8, 6), 82, 99 * KIB, False),
+    "sm_89": Card("L40S", (8, 9), 142, 99 * KIB, False),
+    "sm_90": Card("H100", (9, 0), 132, 227 * KIB, True),
+    "sm_90 from PTX": Card("H100", (9, 0), 132, 227 * KIB, False),
+    "sm_100": Card("B200", (10, 0), 148, 227 * KIB, False),
+    "sm_120": Card("RTX 5090", (12, 0), 170, 99 * KIB, False),
+    "sm_121": Card("GB10", (12, 1), 48, 99 * KIB, False),
+}
+H100 = CARDS["sm_90"]
+WORKSPACE = 400 << 20

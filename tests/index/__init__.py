@@ -1,0 +1,1 @@
+"""What the approximate indexes share: recall, calibration and memory."""

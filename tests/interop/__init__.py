@@ -1,0 +1,1 @@
+"""Arrays and streams of CuPy, torch and JAX."""

@@ -1,0 +1,1 @@
+"""k-means, its seeding, and the nearest centre."""

@@ -1,0 +1,1 @@
+"""The manual's snippets, and the examples."""
