@@ -15,6 +15,7 @@ import sklearn.base
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
+from tests.helpers import pickle_cases
 from tests.helpers.approximate import recall
 from tests.helpers.model_files import MODELS, recorded_answers, rows
 from tests.helpers.pickle_cases import CASES, report
@@ -62,6 +63,11 @@ RELEASED = {
     "neighbors._unsupervised": "NearestNeighbors",
     "planning": "current_card nearest_centre",
 }
+
+
+@pytest.fixture(autouse=True)
+def module_of_the_pickled_subclass(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pickle_cases", pickle_cases)
 
 
 def expected_of(path):
