@@ -13,7 +13,7 @@ STEP = 16
 
 _QUERY_STEP_BYTES = QUERY_TILE * STEP * 2
 
-RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest consumer's scratch
+RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest epilogue's scratch
 _MMA_STAGES = 3
 _MAX_STAGES = 14
 _MAX_STAGE_STEPS = 4
@@ -67,7 +67,7 @@ def plan_tiles(
 ) -> TilePlan:
     """Plan the product of ``n_queries`` with ``row_tiles`` tiles, both ``steps`` steps wide.
 
-    With ``whole_rows``, one item covers all the rows, for consumers that reduce over them.
+    With ``whole_rows``, one item covers all the rows, for epilogues that reduce over them.
     """
     query_tiles, row_step = ceil_div(n_queries, QUERY_TILE), 2 * STEP * row_tile
     room = card.shared_memory - RESERVED_BYTES

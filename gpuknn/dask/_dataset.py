@@ -10,7 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from .._engines.kmeans import Outliers, Step, unit_vectors
+from .._engines.distances.cpu import unit_vectors
+from .._engines.kmeans import Outliers, Step
 from ._arrays import check_unchanged
 from ._chunk import Chunk, Problem, Summary
 from ._cluster import Residents

@@ -33,14 +33,14 @@ def topics(count, seed):
     return (latent @ lift + 0.05 * rng.normal(size=(count, WIDTH))).astype(np.float32)
 
 
-def unlike_queries(rng, X):
+def unlike_queries(rng, X, count=N_QUERIES):
     """Name queries that differ from a sample of the rows in several ways."""
-    Q, noise = topics(N_QUERIES, 2), rng.normal(size=(N_QUERIES, WIDTH))
+    Q, noise = topics(count, 2), rng.normal(size=(count, WIDTH))
     kinds = {
         "new rows": Q,
-        "rows": X[rng.integers(len(X), size=N_QUERIES)],
-        "means of 3": topics(3 * N_QUERIES, 3).reshape(-1, 3, WIDTH).mean(axis=1),
-        "means of 3 rows": X[rng.integers(len(X), size=(N_QUERIES, 3))].mean(axis=1),
+        "rows": X[rng.integers(len(X), size=count)],
+        "means of 3": topics(3 * count, 3).reshape(-1, 3, WIDTH).mean(axis=1),
+        "means of 3 rows": X[rng.integers(len(X), size=(count, 3))].mean(axis=1),
         "shifted": Q + rng.normal(size=WIDTH) + noise,
         "shrunk": Q / 2,
         "far": 10 * Q,
@@ -68,8 +68,8 @@ def frames(rng):
     return (topics(N_ROWS // 40, 1)[:, None] + steps.cumsum(axis=1)).reshape(-1, WIDTH)
 
 
-def check_every_kind(index, rng, X, metric="euclidean"):
-    for kind, Q in unlike_queries(rng, X).items():
+def check_every_kind(index, rng, X, metric="euclidean", count=N_QUERIES):
+    for kind, Q in unlike_queries(rng, X, count).items():
         assert recall(index.kneighbors(Q)[1], Q, X, metric) >= LEAST, kind
 
 
@@ -87,7 +87,8 @@ def test_queries_unlike_the_rows(rng, name, metric):
 def test_rows_with_relatives(rng, name, rows):
     X = rows(rng).astype(np.float32)
     index, Q = index_for(name).fit(X), topics(N_QUERIES, 2)
-    check_every_kind(index, rng, X)
+    # Among ten copies a query finds all or nothing, so the mean of a few is unsure.
+    check_every_kind(index, rng, X, count=3 * N_QUERIES if rows is copies else N_QUERIES)
     singly = np.vstack([index.kneighbors(query[None])[1] for query in Q[:200]])
     assert recall(singly, Q[:200], X) >= LEAST
     assert index.recall_ <= recall(index.kneighbors(Q)[1], Q, X) + 0.03

@@ -80,7 +80,7 @@ def _as_query(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _on_copy(method: Callable[[Any], Any]) -> Callable[..., Any]:
-    """For a method that walks the attributes, to which a query may add."""
+    """For a method that iterates over the attributes, to which a query may add."""
     return _as_query(lambda self: method(_view(self, self.__dict__.copy())))
 
 

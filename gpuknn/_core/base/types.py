@@ -33,7 +33,7 @@ class Metric(NamedTuple):
 class HostRows:
     """Rows too large for a GPU's memory, left in a host array of any type and layout.
 
-    `Backend.prepare` and `Backend.partition` accept them in place of an `Array`, and convert them
+    `prepare_index` and `make_partition` accept them in place of an `Array`, and convert them
     to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays. `Backend.take` and
     `Backend.asarray` accept them too. If others can change the array, ``check`` raises once they
     have.
@@ -74,4 +74,4 @@ class BadValueError(ValueError):
 
 
 Found: TypeAlias = tuple[Array, Array]
-"""Distances and int64 row numbers, with a line for each query, sorted by (distance, row)."""
+"""Distances and int64 row numbers, with a row for each query, sorted by (distance, row)."""

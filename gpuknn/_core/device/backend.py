@@ -1,4 +1,4 @@
-"""The operations that a backend offers to the algorithms."""
+"""A device's memory. What runs on the device is an `Operation` of some engine."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from ..base.types import Array
 
 
 class Backend(Protocol):
-    """Coarse operations, each about as wide as a fused kernel."""
+    """The CPU or one GPU. Algorithms do no arithmetic on its arrays, for which CuPy would compile
+    kernels."""
 
     @property
     def name(self) -> str:
@@ -22,7 +23,7 @@ class Backend(Protocol):
     def scope(self, X: object) -> AbstractContextManager[object]:
         """Make the device, and the stream that the owner of ``X`` works on, current.
 
-        Every other method is called inside such a scope.
+        Every other method, and every operation, is called inside such a scope.
         """
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:

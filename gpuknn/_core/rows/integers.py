@@ -15,7 +15,7 @@ import numpy as np
 from .interchange import on_host, origin_of
 
 NO_CODES = np.empty((2, 0), np.uint64)
-"""Codes are two lines: magnitudes in ascending order, and the number of each, from 2 on."""
+"""Codes are two rows: magnitudes in ascending order, and the number of each, from 2 on."""
 _UNKNOWN = 1
 """The number of any magnitude that is not among them."""
 _UNIT = 2.0**-960

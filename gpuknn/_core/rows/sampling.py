@@ -20,7 +20,7 @@ _HOLD_OUT_FROM = 1024
 class RowSampler:
     """Rows to train on, and others to measure recall with, which training would flatter.
 
-    They are the two ends of a walk over all the rows in steps of the golden ratio. Any stretch of
+    They are the two ends of a sequence of all the rows in steps of the golden ratio. Any stretch of
     that is an even sample even of sorted rows, and needs no permutation of them all.
     """
 
@@ -42,7 +42,7 @@ class RowSampler:
         return self.draw(count, -count)
 
     def draw(self, count: int, first: int = 0) -> np.ndarray:
-        """Return the row numbers at ``count`` steps of the walk, from step ``first``."""
+        """Return the row numbers at ``count`` steps of the sequence, from step ``first``."""
         n_rows, start = self._n_rows, self._start + first * self._stride
         # Remainders and temporaries are what cost time, so only one block's steps take them.
         kind: Any = np.int32 if n_rows < 2**31 else np.int64

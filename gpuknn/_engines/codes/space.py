@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ..._core.base.types import BadValueError, Metric
-from ..kmeans import unit_vectors
+from ..distances.cpu import unit_vectors
 from .types import Space
 
 _ROWS_FOR_MEDIAN = 33

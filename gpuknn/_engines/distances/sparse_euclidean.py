@@ -52,8 +52,8 @@ def distance_batches(X: Any, Y: Any) -> Iterator[np.ndarray]:
 
 def distance_matrix(X: Any, Y: Any) -> np.ndarray:
     X, Y = check_pairwise_arrays(X, Y)
-    line = np.dtype((working_dtype(X, Y), (Y.shape[0],)))
-    return np.fromiter(chain.from_iterable(distance_batches(X, Y)), line, X.shape[0])
+    row = np.dtype((working_dtype(X, Y), (Y.shape[0],)))
+    return np.fromiter(chain.from_iterable(distance_batches(X, Y)), row, X.shape[0])
 
 
 def nearest(X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -45,7 +45,7 @@ class Within(NamedTuple):
 
 
 def check_max_entries(count: int, maximum: int | None) -> None:
-    """Raise MemoryError if a radius holds more rows than `Backend.within` was to allow."""
+    """Raise MemoryError if a radius holds more rows than `rows_within` was to allow."""
     if maximum is not None and count > maximum:
         raise MemoryError(f"The radius holds more than {maximum:,} neighbours.")
 
@@ -107,7 +107,7 @@ def rows_within(
 
 @operation
 def count_within(backend: Backend, index: Any, queries: Array, radius: float) -> np.ndarray:
-    """Return, on the host, how many rows `within` finds for each query, keeping none."""
+    """Return, on the host, how many rows `rows_within` finds for each query, keeping none."""
 
 
 @operation

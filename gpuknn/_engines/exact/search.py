@@ -67,7 +67,7 @@ def search_in_batches(
     """Return the distances and numbers of the ``k`` rows that ``search`` finds for each query.
 
     With ``drop_self``, the queries are the rows themselves, which need only be sliceable, and
-    ``search`` finds one row more. Their numbers are ``own``, as for `Backend.drop_self`, or else
+    ``search`` finds one row more. Their numbers are ``own``, as for `drop_own_rows`, or else
     their places. The result is in NumPy arrays if ``to_host``, and otherwise in the backend's.
     """
 
@@ -90,7 +90,7 @@ def search_in_batches(
 
 
 def max_queries_of(backend: Backend, index: ExactIndex) -> int:
-    """Likewise for prepared rows. A pass over `HostRows` can be stopped after any part."""
+    """As `max_exact_queries`. A pass over `HostRows` can be stopped after any part."""
     n_rows, width = index.rows.shape
     if isinstance(index.rows, HostRows):
         n_rows = min(n_rows, HostRows.MAX_PART_BYTES // (width * index.rows.dtype.itemsize) + 1)

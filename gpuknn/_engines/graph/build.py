@@ -34,8 +34,8 @@ def row_bytes_to_build(width: int, dtype: np.dtype, recipe: Recipe) -> int:
 
 def _row_bytes_by_stage(width: int, recipe: Recipe) -> tuple[int, int, int]:
     """While the rows are put into lists, while those are searched, and while edges are reversed."""
-    halves, line = 2 * width + 32, 4 * recipe.intermediate_degree
-    return 2 * halves, halves + line, line + 12 * recipe.degree + 16
+    halves, neighbors = 2 * width + 32, 4 * recipe.intermediate_degree
+    return 2 * halves, halves + neighbors, neighbors + 12 * recipe.degree + 16
 
 
 def _spare_bytes(shape: tuple[int, int], recipe: Recipe) -> int:

@@ -1,4 +1,4 @@
-"""Chooses the copy of the rows that a graph search walks, from a few of them on the host."""
+"""Chooses the copy of the rows that a graph search traverses, from a few of them on the host."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _MAX_CLIPPING = 2.0
 _JUDGED_ROWS = 64
 _JUDGED_NEIGHBORS = 16
 _JUDGED_PLACES = 64
-"""The judged neighbours are spread over this much of a line, to see past a row's copies."""
+"""The judged neighbours are spread over this many of a row's edges, to see past a row's copies."""
 _MIN_JUDGED_NEIGHBORS = 4
 _MAX_ERROR = 0.4
 """In the distances to a row's neighbours, against their spread. Re-ranking makes up for less."""
@@ -54,7 +54,7 @@ _FAR_FROM_CENTRES = 2.0
 
 
 def candidates_for(kind: str | None, k: int, itopk_size: int) -> int:
-    """Return how many of a walk's rows to measure exactly, to make up for their rounding."""
+    """Return how many of a beam's rows to measure exactly, to make up for their rounding."""
     if kind == "pq":
         return itopk_size
     return min(itopk_size, 2 * k + 8 if kind == "int8" else k + max(8, k // 2))
@@ -171,10 +171,10 @@ def _neighborhoods(
     backend: Backend, vectors: Array, neighbors: Array, space: Space, numbers: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return some rows as queries and their neighbours as points, each (rows, 1 or n, width)."""
-    lines = backend.to_numpy(backend.take(neighbors, numbers))[:, :_JUDGED_PLACES]
-    lines = np.column_stack([numbers, lines[:, :: -(-lines.shape[1] // _JUDGED_NEIGHBORS)]])
-    rows = backend.to_numpy(backend.take(vectors, lines.ravel()))
-    points = features_of(space, rows).reshape(*lines.shape, -1)
+    near = backend.to_numpy(backend.take(neighbors, numbers))[:, :_JUDGED_PLACES]
+    near = np.column_stack([numbers, near[:, :: -(-near.shape[1] // _JUDGED_NEIGHBORS)]])
+    rows = backend.to_numpy(backend.take(vectors, near.ravel()))
+    points = features_of(space, rows).reshape(*near.shape, -1)
     queries = points[:, :1]
     if space.metric.name == "inner_product":  # Moving a query would change its ranking.
         queries = queries + space.mean * space.scale
@@ -201,7 +201,7 @@ def _blurred_share(compression: Compression, queries: np.ndarray, near: np.ndarr
 
 
 def _scores(metric: Metric, queries: np.ndarray, near: np.ndarray) -> np.ndarray:
-    """Return what a walk ranks by, less each query's first score, so that ties are exactly 0."""
+    """Return what a search ranks by, less each query's first score, so that ties are exactly 0."""
     if metric.name == "inner_product":
         scores = -(queries * near).sum(axis=2)
     else:

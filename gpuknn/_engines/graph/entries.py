@@ -21,12 +21,12 @@ _MAX_ADDED_ENTRIES = 4096
 _ANSWER_SIZE = 4
 _QUICK_ITOPK = 16
 _PATIENT_ITOPK = 64
-"""A row that this walk finds is merely hard to get to, which is for ``itopk_size`` to settle."""
+"""A row that this beam finds is merely hard to get to, which is for ``itopk_size`` to settle."""
 _MAX_ROUNDS = 4
 
 
 class GraphParts(NamedTuple):
-    """The arguments of `Backend.graph`, which are all that an index needs to keep."""
+    """The arguments of `make_graph`, which are all that an index needs to keep."""
 
     vectors: Array
     edges: Array
@@ -59,7 +59,7 @@ def enter_lost_clusters(
     # Fewer edges lead into a cluster of added rows, so those are sampled more closely.
     lost = first + sampler.draw(-(-n_tried // max(degree // (8 if first else 2), 1)))
     lost = _lost_among(backend, graph, parts, lost, _QUICK_ITOPK)
-    if first and len(lost):  # For the same reason, a few get an entry without a patient walk.
+    if first and len(lost):  # For the same reason, a few get an entry without a wide beam.
         apart = _one_in_each_cluster(backend, parts.edges, lost)
         entries = np.union1d(
             entries, apart[: min(_even_share(n_rows, first), maximum - len(entries))]
@@ -107,12 +107,12 @@ def _lost_among(
 
 
 def _with_edges(backend: Backend, edges: Array, numbers: np.ndarray) -> np.ndarray:
-    """Return a line for each of these rows: itself, and then its edges."""
+    """Return each of these rows, followed by its edges."""
     return np.column_stack([numbers, backend.to_numpy(backend.take(edges, numbers))])
 
 
 def _one_in_each_cluster(backend: Backend, edges: Array, numbers: np.ndarray) -> np.ndarray:
-    """Return the rows whose lines have no row in common with an earlier one's."""
-    lines = _with_edges(backend, edges, numbers)
-    firsts = np.unique(lines, return_index=True)[1] // lines.shape[1]
-    return numbers[np.bincount(firsts, minlength=len(lines)) == lines.shape[1]]
+    """Return the rows that, with their edges, have no row in common with an earlier one."""
+    groups = _with_edges(backend, edges, numbers)
+    firsts = np.unique(groups, return_index=True)[1] // groups.shape[1]
+    return numbers[np.bincount(firsts, minlength=len(groups)) == groups.shape[1]]

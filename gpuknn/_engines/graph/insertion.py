@@ -55,8 +55,10 @@ def _insert_stage(
     n_rows, n_old = len(vectors), len(parts.vectors)
     sampler = RowSampler(n_rows - n_old, random_state)
     if parts.edges.shape[1]:
-        lines = _new_lines(backend, graph, parts, vectors)
-        edges = extend_graph(backend, vectors, parts.compression.space.metric, parts.edges, lines)
+        neighbors = _new_neighbors(backend, graph, parts, vectors)
+        edges = extend_graph(
+            backend, vectors, parts.compression.space.metric, parts.edges, neighbors
+        )
         entries = even_entries(n_rows, sampler, n_old)
     else:  # With no edges, a row can only be found as an entry.
         edges, entries = backend.empty((n_rows, 0), np.int32), np.arange(n_old, n_rows)
@@ -67,8 +69,8 @@ def _insert_stage(
     return make_searchable(backend, grown, sampler, n_old)
 
 
-def _new_lines(backend: Backend, graph: Graph, parts: GraphParts, vectors: Array) -> Array:
-    """Return the new rows' nearest other rows: old ones from a walk, and new ones exactly."""
+def _new_neighbors(backend: Backend, graph: Graph, parts: GraphParts, vectors: Array) -> Array:
+    """Return the new rows' nearest other rows: old ones by beam search, and new ones exactly."""
     n_old, degree = parts.edges.shape
     new = vectors[n_old:]
     width = min(_NEIGHBORS_PER_EDGE * degree, MAX_DEGREE, len(vectors) - 1)

@@ -38,7 +38,7 @@ _MAX_SCANNED = 45_000
 """Rows for each row, so that the time grows hardly faster than their number."""
 _PROBE_STEP = 1.25
 _SCANNED_PER_NEIGHBOR = 4
-"""The fewest rows that are scanned, so that the end of a line is near its row too."""
+"""The fewest rows that are scanned, so that a row's last neighbours are near it too."""
 _PQ_REFINE_RATIO = 2
 
 _DESCENT_BELOW = 0.8
@@ -133,8 +133,8 @@ class _Sample:
         """Measure a k-NN graph of all the rows."""
         return self._recall(self._backend.to_numpy(self._backend.take(neighbors, self._numbers)))
 
-    def _recall(self, lines: np.ndarray) -> float:
-        return float(self._truth.recalls(None, lines[:, : self._truth.k]).mean())
+    def _recall(self, neighbors: np.ndarray) -> float:
+        return float(self._truth.recalls(None, neighbors[:, : self._truth.k]).mean())
 
 
 def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: int) -> Array:

@@ -25,7 +25,7 @@ _GAP = 2.0
 """Rows are related if the next nearest is this many times farther away."""
 _LAYER_RANGE = 3, 32
 _KEPT_SHARE = 1 / 8
-"""Of a line, the most that is kept for the very nearest rows."""
+"""Of a row's edges, the most that is kept for the very nearest rows."""
 
 
 def group_size(backend: Backend, vectors: Array, metric: Metric, sampler: RowSampler) -> int:
@@ -65,5 +65,5 @@ def spread_over_layers(
     layers = np.array_split(random_state.permutation(n_rows), n_layers)
     for members in track(layers, "spreading edges"):
         rows, within = backend.take(vectors, members), RowSampler(len(members), random_state)
-        lines = knn_graph(backend, rows, metric, degree, algo, within, random_state)
-        splice(backend, neighbors, members, lines, n_kept)
+        adjacency = knn_graph(backend, rows, metric, degree, algo, within, random_state)
+        splice(backend, neighbors, members, adjacency, n_kept)

@@ -18,7 +18,7 @@ MAX_DEGREE = 1024
 
 
 class Compression(NamedTuple):
-    """The copy of the rows that a search walks. The CPU backend walks the rows themselves."""
+    """The copy of the rows that a search traverses. The CPU reads the rows themselves."""
 
     kind: Literal["fp16", "int8", "pq"] | None
     """None stands for the rows themselves."""
@@ -35,7 +35,7 @@ class Beam(NamedTuple):
     """The settings of a graph search."""
 
     itopk_size: int
-    """The rows that it keeps in hand: from k to the row count."""
+    """The rows that the beam holds: from k to the row count."""
     n_candidates: int
     """The first of those, from k to ``itopk_size``, that are measured exactly at the end."""
     search_width: int | None = None
@@ -43,10 +43,10 @@ class Beam(NamedTuple):
     algo: Literal["auto", "single_cta", "multi_cta"] = "auto"
     """On a GPU, whether one block or several take a query."""
     falls_back: bool = True
-    """Whether an exact search answers the queries that a walk cannot. If not, they raise
+    """Whether an exact search answers the queries that a beam cannot. If not, they raise
     RuntimeError, which lets a test be sure of what ran."""
     min_allowed: int = 0
-    """With a subset, a walk cannot answer if it ends with ``itopk_size`` rows in hand, of which
+    """With a subset, a beam cannot answer if it ends with ``itopk_size`` rows, of which
     fewer than this are allowed. The allowed rows are then too far off for it to rank them."""
 
 
@@ -70,16 +70,16 @@ class Graph(Protocol):
     ) -> Found:
         """Return the distances and int64 row numbers of ``k`` distinct rows for each query.
 
-        A walk starts from the nearest entry and some of the next nearest. It keeps the best rows
+        A search starts from the nearest entry and some of the next nearest. It keeps the best rows
         that it has seen, and ends when it has followed the edges of them all. It cannot answer if
         it reaches fewer than ``k`` rows, or if ``itopk_size`` is in the thousands and so beyond a
         GPU's shared memory.
 
         ``hidden`` has an int32 row, or -1, for each query, which is never visited or returned. Rows
-        that are not ``allowed`` are walked like any other, but are no candidates, and do not count
+        that are not ``allowed`` are visited like any other, but are no candidates, and do not count
         towards ``k``. At least ``k`` must be allowed, besides a hidden one.
 
-        Distances are those of `Backend.knn`, and each answer is sorted by (distance, row). Raises
+        Distances are those of `knn`, and each answer is sorted by (distance, row). Raises
         `BadValueError` if a query is not finite.
         """
 
@@ -92,7 +92,7 @@ class Graph(Protocol):
         hidden: Array | None = None,
         allowed: Subset | None = None,
     ) -> Attempt:
-        """As `search`, and keep in hand every other row within a margin, up to ``margin.maximum``.
+        """As `search`, and keep every other row within a margin too, up to ``margin.maximum``.
 
         That is at least twice ``itopk_size``, or else the row count. Of the allowed rows so far,
         let b be the squared distance to the k-th, and a that to the anchor, which has k // 4 before
@@ -101,13 +101,13 @@ class Graph(Protocol):
         a and b are the distances themselves, and ``share`` is of the query's length times its step
         in the `Space`.
 
-        A walk whose margin holds ``margin.maximum`` rows may end early, and its answer is doubtful.
+        A beam that holds ``margin.maximum`` rows may end early, and its answer is doubtful.
         """
 
 
 @operation
 def keep_neighbors(backend: Backend, neighbors: Array, rows: np.ndarray, found: Array) -> None:
-    """Write the int64 answers for some rows into their lines of an int32 k-NN graph.
+    """Write the int64 answers for some rows as their edges in an int32 k-NN graph.
 
     ``found`` has one column more. Each answer loses its own row or, without that, its last.
     """
@@ -115,12 +115,12 @@ def keep_neighbors(backend: Backend, neighbors: Array, rows: np.ndarray, found: 
 
 @operation
 def splice(
-    backend: Backend, neighbors: Array, members: np.ndarray, lines: Array, n_kept: int
+    backend: Backend, neighbors: Array, members: np.ndarray, adjacency: Array, n_kept: int
 ) -> None:
-    """Refill the lines of some distinct rows of a k-NN graph, past their first ``n_kept``.
+    """Refill the edges of some distinct rows of a k-NN graph, past their first ``n_kept``.
 
-    ``lines`` is a graph of the same width over places in ``members``. Its edges are taken in
-    order, without those that a line has kept.
+    ``adjacency`` is a graph of the same width over places in ``members``. Its edges are taken in
+    order, without those that a row has kept.
     """
 
 
@@ -128,9 +128,9 @@ def splice(
 def descend(backend: Backend, vectors: Array, metric: Metric, neighbors: Array) -> Array:
     """Return a k-NN graph after one round of NN-descent.
 
-    A row's new line is the nearest, by (distance, row), of the other rows among: its line, its
-    first 16 reverse edges (see `prune_graph`), and the first 16 in the line of each of the
-    first 8 of either. Edges are reversed only from the first 16 places of a line.
+    A row's new edges are the nearest, by (distance, row), of the other rows among: its edges, its
+    first 16 reverse edges (see `prune_graph`), and the first 16 edges of each of the
+    first 8 of either. Edges are reversed only from the first 16 places of a row.
     """
 
 
@@ -138,9 +138,9 @@ def descend(backend: Backend, vectors: Array, metric: Metric, neighbors: Array) 
 def prune_graph(backend: Backend, neighbors: Array, degree: int) -> Array:
     """Return the int32 edges, ``degree`` for each row, that a k-NN graph is pruned to.
 
-    A line of ``neighbors`` has distinct other rows, nearest first, and at least ``degree``.
+    A row of ``neighbors`` has distinct other rows, nearest first, and at least ``degree``.
 
-    1. An edge from A to B has a detour for each row that comes before B in A's line, and has B
+    1. An edge from A to B has a detour for each row that comes before B in A's list, and has B
        anywhere in its own. A keeps its first ``degree`` edges by (detours, place).
     2. B's reverse edges go to the rows A that kept an edge to it, in order of (that edge's
        place, ``(0x9E3779B1 * A + 0x85EBCA77 * B) % 2**32 >> 22``, A). The hash shares out
@@ -157,14 +157,14 @@ def extend_graph(
 ) -> Array:
     """Return a graph with more rows, and leave ``edges`` as it is.
 
-    ``neighbors`` has the new rows' lines, as for `prune_graph` but in int64, over the old rows
+    ``neighbors`` has the new rows' lists, as for `prune_graph` but in int64, over the old rows
     and the new. The degree is that of ``edges``, and at least 1.
 
-    1. A new row keeps edges as there. The line of an old row is its edges.
+    1. A new row keeps edges as there. The list of an old row is its edges.
     2. The reverse edges are as there, of what the new rows kept.
-    3. A new row's edges are as there. An old row B with no reverse edge keeps its line.
+    3. A new row's edges are as there. An old row B with no reverse edge keeps its edges.
     4. Otherwise B's edges and its first ``degree`` reverse edges are sorted by (distance, row).
-       The first ``ceil(degree / 2)`` begin its line. The rest of the line is the first of the
+       The first ``ceil(degree / 2)`` begin its list. The rest of the list is the first of the
        others by (B's place among that row's first ``ceil(degree / 2)`` edges, distance, row).
        Those are its edges as given, or as kept if it is new, and without B count as last.
     """

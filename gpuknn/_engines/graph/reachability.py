@@ -16,10 +16,10 @@ class _Stranded(NamedTuple):
     """The rows that no path from an entry leads to."""
 
     rows: np.ndarray
-    lines: np.ndarray
+    adjacency: np.ndarray
     """Their edges."""
     exits: np.ndarray
-    """The first reachable row in each line, or -1."""
+    """The first reachable row among each one's edges, or -1."""
     links: Any
     """The edges of those with no exit, as a sparse matrix over their places in ``rows``."""
 
@@ -31,7 +31,7 @@ def connect(backend: Backend, edges: Array, entries: np.ndarray) -> np.ndarray:
         entries = np.union1d(entries, closed)
         stranded = _find_stranded(backend, edges, entries)
     if stranded is not None:
-        _chain_in(backend, edges, stranded.rows, stranded.lines, _nearest_exits(stranded))
+        _chain_in(backend, edges, stranded.rows, stranded.adjacency, _nearest_exits(stranded))
     return entries
 
 
@@ -39,15 +39,15 @@ def _find_stranded(backend: Backend, edges: Array, entries: np.ndarray) -> _Stra
     rows = unreachable(backend, edges, entries)
     if not len(rows):
         return None
-    lines = backend.to_numpy(backend.take(edges, rows))
+    adjacency = backend.to_numpy(backend.take(edges, rows))
     is_stranded = np.zeros(len(edges), bool)
     is_stranded[rows] = True
-    firsts = lines[np.arange(len(rows)), is_stranded[lines].argmin(axis=1)]
+    firsts = adjacency[np.arange(len(rows)), is_stranded[adjacency].argmin(axis=1)]
     is_inner = is_stranded[firsts]
-    targets = rows.searchsorted(lines[is_inner].ravel())
-    starts = np.concatenate([[0], is_inner.cumsum() * lines.shape[1]])
+    targets = rows.searchsorted(adjacency[is_inner].ravel())
+    starts = np.concatenate([[0], is_inner.cumsum() * adjacency.shape[1]])
     links = csr_matrix((np.ones(len(targets)), targets, starts), shape=(len(rows), len(rows)))
-    return _Stranded(rows, lines, np.where(is_inner, -1, firsts), links)
+    return _Stranded(rows, adjacency, np.where(is_inner, -1, firsts), links)
 
 
 def _one_of_each_closed_group(stranded: _Stranded) -> np.ndarray:
@@ -72,20 +72,20 @@ def _nearest_exits(stranded: _Stranded) -> np.ndarray:
 
 
 def _chain_in(
-    backend: Backend, edges: Array, rows: np.ndarray, lines: np.ndarray, anchors: np.ndarray
+    backend: Backend, edges: Array, rows: np.ndarray, adjacency: np.ndarray, anchors: np.ndarray
 ) -> None:
     """Turn each anchor's last edge into a path through its rows, by way of their last edges.
 
     The path ends where the edge did, so no row that was reachable is cut off.
     """
     order = np.argsort(anchors, kind="stable")
-    rows, lines = rows[order], lines[order]
+    rows, adjacency = rows[order], adjacency[order]
     anchors, firsts = np.unique(anchors[order], return_index=True)
-    anchor_lines = backend.to_numpy(backend.take(edges, anchors))
+    anchor_edges = backend.to_numpy(backend.take(edges, anchors))
 
     targets = np.roll(rows, -1)
-    targets[np.roll(firsts, -1) - 1] = anchor_lines[:, -1]
-    anchor_lines[:, -1] = rows[firsts]
-    lacking = ~(lines == targets[:, None]).any(axis=1)
-    lines[lacking, -1] = targets[lacking]
-    backend.put(edges, np.concatenate([anchors, rows]), np.concatenate([anchor_lines, lines]))
+    targets[np.roll(firsts, -1) - 1] = anchor_edges[:, -1]
+    anchor_edges[:, -1] = rows[firsts]
+    lacking = ~(adjacency == targets[:, None]).any(axis=1)
+    adjacency[lacking, -1] = targets[lacking]
+    backend.put(edges, np.concatenate([anchors, rows]), np.concatenate([anchor_edges, adjacency]))

@@ -11,21 +11,21 @@ from ..updates import Effort
 from .ops import Beam, Graph
 
 _SCORES_PER_EDGE = 80
-"""The rows that an exact search scores in the time that a walk takes to follow an edge."""
+"""The rows that an exact search scores in the time that a beam search takes to follow an edge."""
 _MIN_FIRST_ROOM = 128
 _BEYOND_CALIBRATION = 1.25
-"""Calibration counts a walk that outgrows `max_beam_width` as exact, so a longer one errs wide."""
+"""Calibration counts a beam that outgrows `max_beam_width` as exact, so a wider one errs wide."""
 
 
 def max_beam_width(shape: tuple[int, int], k: int, itopk_size: int) -> int:
-    """Return the rows in hand with which a walk of these edges takes as long as an exact search."""
+    """Return the width at which a beam search of these edges takes as long as an exact search."""
     n_rows, degree = shape
     even = n_rows // (_SCORES_PER_EDGE * max(degree, 1))
     return min(max(even, 4 * k + 96, 2 * itopk_size), n_rows)
 
 
 def first_room(longest: int, usual: int) -> int:
-    """Return the rows that a first walk has room for. More would slow the usual query on a GPU."""
+    """Return the rows that a first beam has room for. More would slow the usual query on a GPU."""
     return min(max(GROWTH * usual, _MIN_FIRST_ROOM), longest)
 
 
@@ -57,7 +57,7 @@ def graph_tier(
 
 
 def widened_beam(itopk_size: int, n_rows: int, n_allowed: int) -> tuple[int, int]:
-    """Return the rows to keep in hand for as many allowed ones as usual, and the fewest to accept.
+    """Return the beam width for as many allowed ones as usual, and the fewest to accept.
 
     The margin is for chance, since a query that falls short is searched exactly.
     """

@@ -16,17 +16,17 @@ import numpy as np
 from ..._core.base.progress import track
 
 Setting: TypeAlias = dict[str, int]
-"""A value for each knob, by its name."""
+"""A value for each parameter, by its name."""
 Schedule: TypeAlias = dict[int, Setting]
 """The settings that were found for a few values of k, which ascend. It is pickled as it is."""
 Measure: TypeAlias = Callable[[int, Setting, np.ndarray], np.ndarray]
 """Gives the recalls, for some k and at some setting, of the queries at some places."""
 
 MARGIN = "margin"
-"""The knob of a `Margin`'s share, in units of `MARGIN_UNIT`."""
+"""The parameter of a `Margin`'s share, in units of `MARGIN_UNIT`."""
 MARGIN_UNIT = 1e-3
 USUAL = "usual"
-"""Beside the knobs, a setting with a margin has the effort that queries of kind 0 took with it."""
+"""A setting with a margin also has the effort that queries of kind 0 took with it."""
 
 _SHORTFALL, _STANDARD_ERRORS = 0.01, 3.0
 """How far below the target the recall of further queries of kind 0 may be, and how surely."""
@@ -44,19 +44,19 @@ class Tunable(NamedTuple):
     minimum: int
     maximum: int
     cost: float
-    """The time that one more takes, in any unit that the knobs share."""
+    """The time that one more takes, in any unit that the parameters share."""
     generous: bool = False
-    """Whether to go twice as far above ``minimum`` as the target needs, and save on other knobs."""
+    """Whether to go twice as far above ``minimum`` as the target needs, and save on the others."""
     resolution: float = 1.05
     """The factor within which its value is found."""
     for_kinds: tuple[int, ...] = ()
-    """If any, it stays least until the other knobs have been set for all the other kinds."""
+    """If any, it stays at its minimum until the others have been set for all other kinds."""
     guess: int = 0
     """Where the search for its value begins, if that is above ``minimum``."""
 
 
 def tunable_margin(cost: float) -> Tunable:
-    """Return the knob `MARGIN`. At its end, any query is searched exhaustively."""
+    """Return the parameter `MARGIN`. At its end, any query is searched exhaustively."""
     return Tunable(20, 20 << 16, cost, resolution=1.02, guess=160)
 
 
@@ -113,14 +113,14 @@ def highest_target(recalls: np.ndarray, kinds: np.ndarray) -> float:
 
 
 def widened(name: str, value: int, factor: float) -> float:
-    """Return the value of a knob that takes this many times the effort."""
+    """Return the value of a parameter that takes this many times the effort."""
     return float(value * (factor**_MARGIN_POWER if name == MARGIN else factor))
 
 
 def setting_at(schedule: Schedule, k: int) -> Setting:
-    """Return the setting for any k. Its values may be past their knobs' ends.
+    """Return the setting for any k. Its values may be past their parameters' ends.
 
-    On logarithmic axes a knob's curve bends upwards towards the slope at which effort grows as k,
+    On logarithmic axes each curve bends upwards towards the slope at which effort grows as k,
     so a chord lies above it, and so does that slope beyond the last point.
     """
     if k in schedule or not schedule:
@@ -197,7 +197,7 @@ class _Trials:
         return self._settled(setting, late, goals)
 
     def _settled(self, start: Setting, names: list[str], goals: np.ndarray) -> Setting:
-        """Turn some knobs up until the goals are met, and then each down as far as they hold."""
+        """Raise some parameters until the goals are met, then lower each as far as they hold."""
         path = [start]
         while not self._meets(path[-1], goals) and (wider := self._widened(path[-1], names)):
             path.append(wider)
@@ -219,7 +219,7 @@ class _Trials:
         return bool((self.recall(setting).assured >= goals).all())
 
     def _widened(self, setting: Setting, names: list[str]) -> Setting | None:
-        """Double the knob that gains the most recall for its cost, or all if none gains any."""
+        """Double the parameter that gains the most recall for its cost, or all if none gains."""
         doubled = {
             name: min(2 * setting[name], self._tunables[name].maximum)
             for name in names
@@ -237,7 +237,7 @@ class _Trials:
         return setting | ({name: doubled[name]} if gain(name) > 0 else doubled)
 
     def _trimmed(self, setting: Setting, name: str, goals: np.ndarray) -> Setting:
-        """Halve a knob while the goals hold, and then bisect."""
+        """Halve a parameter while the goals hold, and then bisect."""
         tunable = self._tunables[name]
         short, enough = tunable.minimum - 1, setting[name]
         while enough > max(short + 1, short * tunable.resolution):

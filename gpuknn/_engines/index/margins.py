@@ -12,13 +12,13 @@ SURE = 0
 DOUBTFUL = 1
 """The query has an answer, but more effort is likely to find a better one."""
 DECLINED = 2
-"""The query would take more effort than was allowed, and its line of the answer is undefined."""
+"""The query would take more effort than was allowed, and its row of the answer is undefined."""
 
 
 class Margin(NamedTuple):
     """How far beyond the nearest lists or rows a search goes.
 
-    Effort is counted in the lists that a query probes, or in the rows that its walk has in hand.
+    Effort is counted in the lists that a query probes, or in the rows that its beam holds.
     """
 
     share: float

@@ -11,8 +11,8 @@ import scipy.sparse
 
 from ..._core.base.types import Metric
 from ..._core.device.backend import Backend
+from ..distances.cpu import unit_vectors
 from ..exact import knn, prepare_index
-from ..kmeans import unit_vectors
 
 _REGION_ROWS = 12
 _MEAN_SIZES = 2, 4, 12, 32

@@ -44,8 +44,8 @@ class History(NamedTuple):
         return _factor(self.n_calibrated, n_rows) >= _RECALIBRATE_AT
 
     def raised(self, schedule: Schedule, n_rows: int) -> Schedule:
-        """Raise settings to the floor, and that by the root of the change in size, which few knobs
-        outrun."""
+        """Raise settings to the floor, and that by the root of the change in size, which few
+        parameters outrun."""
         if not self.floor:
             return schedule
         factor = math.sqrt(_factor(self.n_floor, n_rows))

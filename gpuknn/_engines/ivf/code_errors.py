@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._core.device.backend import Backend
 from ..codes import Codes, Quantiser, make_coder
+from ..distances.cpu import unit_vectors
 from ..index import find_truths
-from ..kmeans import unit_vectors
 from .filling import DecodedRows
 from .ops import Lists
 

@@ -118,13 +118,10 @@ def extend_lists(
 
 def lists_over(backend: Backend, quantiser: Quantiser, vectors: Array) -> Lists:
     """As `fill_lists`, for rows that are in the backend's memory already and are not copied."""
-    coder, batches = (
-        make_coder(backend, quantiser),
-        row_batches(vectors.shape, vectors.dtype, "encoding"),
-    )
-    return arrange_lists(
-        backend, coder, [coder.encode(vectors[batch]) for batch in batches], vectors
-    )
+    coder = make_coder(backend, quantiser)
+    batches = row_batches(vectors.shape, vectors.dtype, "encoding")
+    encoded = [coder.encode(vectors[batch]) for batch in batches]
+    return arrange_lists(backend, coder, encoded, vectors)
 
 
 def restore_lists(

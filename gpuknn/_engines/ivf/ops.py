@@ -60,7 +60,7 @@ class Lists(Protocol):
         product. While those are not all the lists, and hold fewer allowed rows than ``k`` or than
         ``min_allowed``, it probes twice as many. Of those rows, the ``n_candidates`` (from ``k``
         to the row count) that are first by (estimate, row) are measured against the vectors, as
-        `Backend.knn` measures. With None, the estimates are the answer: they are the distances to
+        `knn` measures. With None, the estimates are the answer: they are the distances to
         the decoded rows, kept within the metric's range.
 
         Distances have the type of ``queries``, which are at least as precise as any vectors, and

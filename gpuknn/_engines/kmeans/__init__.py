@@ -3,7 +3,7 @@
 from . import cpu, gpu
 from .assignment import inertia_of, labels_of, nearest_rows
 from .balanced import balanced_kmeans
-from .dataset import Dataset, Outliers, unit_vectors
+from .dataset import Dataset, Outliers
 from .lloyd import Clusterable, absolute_tolerance, best_of, count_occupied, run_lloyd
 from .minibatch import (
     Learner,
@@ -42,6 +42,5 @@ __all__ = [
     "random_centres",
     "run_lloyd",
     "seed_from_sample",
-    "unit_vectors",
     "unrounded",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 from ..._core.base.types import Array, HostRows, Metric, Precision
 from ..._core.device.backend import Backend
 from ..._core.rows.residence import admit
+from ..distances.cpu import unit_vectors
 from .assignment import nearest_rows
 from .ops import make_partition
 
@@ -29,7 +30,7 @@ class Dataset:
     """Weighted rows, as an `Array` or `HostRows`, with their `Partition`.
 
     ``weights`` are on the host, not negative and not all zero. None stands for ones. Raises
-    `BadValueError` if the rows are not finite. ``n_centres`` is as for `Backend.partition`.
+    `BadValueError` if the rows are not finite. ``n_centres`` is as for `make_partition`.
     """
 
     def __init__(
@@ -158,10 +159,3 @@ class Dataset:
         assert self.weights is not None
         sums = self.weights.cumsum()
         return sums / sums[-1]
-
-
-def unit_vectors(points: np.ndarray) -> np.ndarray:
-    """Scale each row to length 1 in float64, whatever its size. Zero rows stay zero."""
-    largest = np.abs(points).max(axis=1, keepdims=True).astype(np.float64)
-    points = points / np.where(largest == 0, 1, largest)
-    return points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1)

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..._core.base.progress import Stage, track
 from ..._core.base.types import Array
-from .dataset import Outliers, unit_vectors
+from ..distances.cpu import unit_vectors
+from .dataset import Outliers
 from .ops import Step
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.base.progress import track
-from .dataset import Dataset, unit_vectors
+from ..distances.cpu import unit_vectors
+from .dataset import Dataset
 from .seeding import Seeder
 
 _ROWS_PER_REASSIGNMENT = 10

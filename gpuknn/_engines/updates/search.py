@@ -67,7 +67,7 @@ class Effort(NamedTuple):
     n_scored: int
     """The rows that it scores."""
     n_steps: int = 0
-    """The lists that it probes, or the steps of its walk."""
+    """The lists that it probes, or the steps of its beam search."""
 
 
 class _Rates(NamedTuple):
@@ -115,7 +115,7 @@ def exact_is_cheaper(
     on_gpu: bool,
     from_host: bool,
 ) -> bool:
-    """Whether `Backend.knn_among` beats a search of the structure over rows of this shape."""
+    """Whether `knn_among` beats a search of the structure over rows of this shape."""
     rates, (n_rows, width) = _GPU if on_gpu else _CPU, shape
     width, scored = max(width, _MIN_WIDTH), n_queries * effort.n_scored
     gather = rates.gather_from_host if from_host else rates.gather

@@ -92,7 +92,7 @@ def _weights(voters: Voters, tile: slice) -> np.ndarray:
 
 
 def _heaviest(labels: np.ndarray, weights: np.ndarray, n_classes: int) -> np.ndarray:
-    """Return the class whose weights in each line sum to the most, or the lowest of several."""
+    """Return the class whose weights in each row sum to the most, or the lowest of several."""
     n_queries, k = labels.shape
     order = np.argsort(labels, axis=1, kind="stable") + k * np.arange(n_queries)[:, None]
     labels = labels.take(order)

@@ -56,7 +56,7 @@ def class_shares(backend: Backend, voters: Voters, labels: Array, n_classes: int
 
 @operation
 def any_weightless(backend: Backend, weights: Array) -> bool:
-    """Return whether any line of a 2-D array of floats is all zeros."""
+    """Return whether any row of a 2-D array of floats is all zeros."""
 
 
 @operation

@@ -16,7 +16,7 @@ from ..exact import ExactIndex, drop_own_rows, knn, max_queries_of
 from .ops import Voters
 
 Decide: TypeAlias = Callable[[Voters], list[Array]]
-"""Returns some 2-D arrays, with a line for each query."""
+"""Returns some 2-D arrays, with a row for each query."""
 
 
 def search_voters(

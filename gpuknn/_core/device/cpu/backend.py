@@ -1,4 +1,4 @@
-"""The operations of the backend protocol, on NumPy arrays."""
+"""`Backend` on NumPy arrays."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TAKEN_VALUES = 2**22
 
 
 class CpuBackend:
-    """Exact distances on up to ``n_threads`` threads, or on every usable core for None."""
+    """Runs on up to ``n_threads`` threads, or on every usable core for None."""
 
     def __init__(self, n_threads: int | None = None) -> None:
         self.n_threads = n_threads

@@ -20,6 +20,9 @@ _LARGEST_RESIDUAL = 2.0**15
 # Keeps a rotation from adding infinities of both signs.
 _LARGEST_OPERAND = 2.0**500
 
+# Values that are projected in one step: the float64 temporaries stay in the cache.
+_PROJECTED_VALUES = 2**17
+
 
 def project(space: Space, rows: np.ndarray) -> np.ndarray:
     """Return finite rows as float32 points."""
@@ -80,7 +83,3 @@ def split_residuals(
 ) -> np.ndarray:
     parts = split_parts(quantiser.space, residuals(quantiser, points, labels))
     return np.ascontiguousarray(parts).reshape(-1, quantiser.space.part_width)
-
-
-# Values that are projected in one step: the float64 temporaries stay in the cache.
-_PROJECTED_VALUES = 2**17

@@ -84,6 +84,7 @@ def split_exponents(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.ldexp(X, -exponents[:, None]), exponents
 
 
+@np.errstate(all="ignore")
 def unit_vectors(X: np.ndarray) -> np.ndarray:
     """Scale each row to length 1, in float64. Zero vectors stay zero."""
     X = X.astype(np.float64, copy=False)

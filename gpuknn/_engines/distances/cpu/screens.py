@@ -72,7 +72,7 @@ class Screen(Protocol):
     """From this size on, in the units of the score, a distance may be returned as infinite."""
 
     def score(self, rows: np.ndarray, norms: np.ndarray | None, out: np.ndarray) -> np.ndarray:
-        """Write the scores to ``out``, one line per query, and return each query's margin.
+        """Write the scores to ``out``, one row per query, and return each query's margin.
 
         ``norms`` are the `squared_norms` of the rows as given, if those are known.
         """

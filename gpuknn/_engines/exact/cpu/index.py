@@ -61,9 +61,7 @@ def knn(
     scan = index.scan(None if allowed is None else as_subset(allowed).numbers)
     if k > len(scan.numbers):
         raise ValueError(f"Cannot find k={k} rows among {len(scan.numbers)}.")
-    with _map_blocks(
-        search_shard, len(queries), scan, k, index.metric, backend.n_threads
-    ) as blocks:
+    with _map_blocks(backend, search_shard, len(queries), scan, k, index.metric) as blocks:
         for block, answers in blocks:
             distances[block], indices[block] = merge_answers(answers)
     return distances, indices
@@ -90,9 +88,7 @@ def rows_within(
     starts = np.zeros(len(queries) + 1, np.int64)
     distances, indices = [np.empty(0, queries.dtype)], [np.empty(0, np.int64)]
     scan = index.scan()
-    with _map_blocks(
-        search_shard, len(queries), scan, 1, index.metric, backend.n_threads
-    ) as blocks:
+    with _map_blocks(backend, search_shard, len(queries), scan, 1, index.metric) as blocks:
         for block, answers in blocks:
             pairs = answers[0] if len(answers) == 1 else in_order(answers)
             starts[1:][block] = _counts(pairs, block)
@@ -102,9 +98,8 @@ def rows_within(
     check_max_entries(len(found.indices), maximum)
     if not by_row:
         return found
-    order = np.argsort(
-        (np.arange(len(queries)) * len(index.rows)).repeat(starts[1:]) + found.indices
-    )
+    owners = np.arange(len(queries)).repeat(starts[1:])
+    order = np.argsort(owners * len(index.rows) + found.indices)
     return Within(found.starts, found.distances[order], found.indices[order])
 
 
@@ -117,9 +112,7 @@ def count_within(backend: CpuBackend, index: Any, queries: np.ndarray, radius: f
         return sum(_counts(pairs, block) for pairs in batches)
 
     counts, scan = np.empty(len(queries), np.int64), index.scan()
-    with _map_blocks(
-        count_in_shard, len(queries), scan, 1, index.metric, backend.n_threads
-    ) as blocks:
+    with _map_blocks(backend, count_in_shard, len(queries), scan, 1, index.metric) as blocks:
         for block, parts in blocks:
             counts[block] = sum(parts)
     return counts
@@ -127,16 +120,16 @@ def count_within(backend: CpuBackend, index: Any, queries: np.ndarray, radius: f
 
 @contextmanager
 def _map_blocks(
+    backend: CpuBackend,
     function: Callable[[slice, Scan], Result],
     n_queries: int,
     scan: Scan,
     k: int,
     metric: Metric,
-    n_threads: int | None,
 ) -> Iterator[Iterator[tuple[slice, list[Result]]]]:
     """Give each block of queries in turn, with its results from shards of at least ``k`` rows."""
     blocks, shards, n_workers = split_search(
-        n_queries, len(scan.numbers), scan.rows.shape[1], k, metric, n_threads
+        n_queries, len(scan.numbers), scan.rows.shape[1], k, metric, backend.n_threads
     )
 
     def run(task: tuple[slice, Scan]) -> Result:

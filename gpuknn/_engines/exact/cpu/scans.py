@@ -80,7 +80,7 @@ class Scan(NamedTuple):
     def score(
         self, screen: Screen, n_queries: int, workspace: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the scores, a line for each query, in ``workspace``, and each query's margin."""
+        """Return the scores, a row for each query, in ``workspace``, and each query's margin."""
         span, count = self._span(), len(self.numbers)
         scores = workspace[: n_queries * count].reshape(n_queries, count)
         if count < span.stop - span.start <= 2 * count and n_queries < self.rows.shape[1] // 2:

@@ -1,7 +1,7 @@
 """Improving a k-NN graph, pruning it to the edges of a graph index, and adding rows to those.
 
-`Backend.descend`, `Backend.prune_graph` and `Backend.extend_graph` define the results. A line that
-is short of rows is padded with its own row, which no result may hold.
+`descend`, `prune_graph` and `extend_graph` define the results. An adjacency
+list that is short of rows is padded with its own row, which no result may hold.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ from ...._core.base.types import Metric
 from ...._core.device.cpu.backend import CpuBackend
 from ...._core.device.cpu.extension import native
 from ...._core.device.cpu.parallel import Workers, checkpoint, gather_work, pass_work, slices
+from ...index import without_own
 from .. import ops
 
-# NN-descent reads this much of the lines of this many neighbours, and of as many reverse ones.
+# NN-descent reads this much of the edges of this many neighbours, and of as many reverse ones.
 _DESCENT_PLACES = 16
 _DESCENT_SOURCES = 8
 
@@ -65,7 +66,7 @@ def extend_graph(
 ) -> np.ndarray:
     workers = Workers(backend.n_threads)
     n_old, degree = edges.shape
-    kept = _direct_edges(_all_lines(edges, neighbors), n_old, degree, workers)
+    kept = _direct_edges(_all_neighbors(edges, neighbors), n_old, degree, workers)
     reverse = _reverse_edges(kept, degree, n_old)
     _add_reverse_edges(kept, reverse[n_old:, : degree // 2], n_old, workers)
     result, half = np.vstack([edges, kept]), degree - degree // 2
@@ -103,13 +104,6 @@ def as_row_numbers(rows: np.ndarray, n_rows: int) -> np.ndarray:
     return rows.astype(np.int32)
 
 
-def without_own(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Mark all of each answer but its entry of ``rows`` or, if that is absent, but its last."""
-    keep = found != rows[:, None]
-    keep[keep.all(axis=1), -1] = False
-    return keep
-
-
 def _tiles(n_rows: int, work: int) -> list[slice]:
     return slices(n_rows, max(1, min(_TILE_ROWS, _MAX_TILE_WORK * n_rows // max(work, 1))))
 
@@ -118,26 +112,26 @@ def _own_rows(graph: np.ndarray) -> np.ndarray:
     return np.arange(len(graph), dtype=np.int32)
 
 
-def _all_lines(edges: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
-    """Return the old rows' lines and then the new. Only those that a new row lists are filled."""
+def _all_neighbors(edges: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
+    """Return the old rows' edges and then the new. Only those that a new row lists are filled."""
     (n_old, degree), width = edges.shape, neighbors.shape[1]
-    lines = np.empty((n_old + len(neighbors), max(width, degree)), np.int32)
+    adjacency = np.empty((n_old + len(neighbors), max(width, degree)), np.int32)
     listed = np.flatnonzero(np.bincount(neighbors.ravel())[:n_old])
-    lines[listed, :degree], lines[listed, degree:] = edges[listed], listed[:, None]
-    lines[n_old:] = neighbors
-    return lines
+    adjacency[listed, :degree], adjacency[listed, degree:] = edges[listed], listed[:, None]
+    adjacency[n_old:] = neighbors
+    return adjacency
 
 
-def _direct_edges(lines: np.ndarray, first: int, degree: int, workers: Workers) -> np.ndarray:
+def _direct_edges(adjacency: np.ndarray, first: int, degree: int, workers: Workers) -> np.ndarray:
     """Return the edges with the fewest detours, for the rows from ``first`` on."""
-    neighbors, width = lines[first:], lines.shape[1]
+    neighbors, width = adjacency[first:], adjacency.shape[1]
     if degree > width:
-        raise ValueError(f"Lines of {width} rows cannot be pruned to degree {degree}.")
+        raise ValueError(f"Lists of {width} neighbours cannot be pruned to degree {degree}.")
     edges = np.empty((len(neighbors), degree), np.int32)
 
     def keep(tile: slice) -> None:
         detours = np.empty(neighbors[tile].shape, np.uint16)
-        native.count_detours(lines, first + tile.start, detours)
+        native.count_detours(adjacency, first + tile.start, detours)
         places = np.argsort(detours, axis=1, kind="stable")[:, :degree]
         edges[tile] = np.take_along_axis(neighbors[tile], places, axis=1)
 
@@ -150,13 +144,13 @@ def _direct_edges(lines: np.ndarray, first: int, degree: int, workers: Workers) 
 def _add_reverse_edges(
     edges: np.ndarray, reverse: np.ndarray, first: int, workers: Workers
 ) -> None:
-    """Put reverse edges in the second half of the lines of the rows from ``first`` on."""
+    """Put reverse edges in the second half of the edges of the rows from ``first`` on."""
     own, degree = first + _own_rows(edges), edges.shape[1]
 
     def add(tile: slice) -> None:
         best, rest = np.hsplit(edges[tile], [degree - degree // 2])
-        lines = np.hstack([own[tile, None], best, reverse[tile], rest])
-        edges[tile] = _first_distinct(lines, 1 + degree)[:, 1:]
+        adjacency = np.hstack([own[tile, None], best, reverse[tile], rest])
+        edges[tile] = _first_distinct(adjacency, 1 + degree)[:, 1:]
 
     workers.map(add, slices(len(edges), _TILE_ROWS), 16 * pass_work(len(edges), degree))
 
@@ -184,30 +178,34 @@ def _reverse_edges(edges: np.ndarray, count: int, first: int = 0) -> np.ndarray:
     return reverse
 
 
-def _first_distinct(lines: np.ndarray, count: int) -> np.ndarray:
-    """Return the first ``count`` distinct values of each line, which must have that many."""
-    order = np.argsort(lines, axis=1, kind="stable")
-    ordered = np.take_along_axis(lines, order, axis=1)
-    repeated = np.zeros(lines.shape, bool)
+def _first_distinct(adjacency: np.ndarray, count: int) -> np.ndarray:
+    """Return the first ``count`` distinct values of each row, which must have that many."""
+    order = np.argsort(adjacency, axis=1, kind="stable")
+    ordered = np.take_along_axis(adjacency, order, axis=1)
+    repeated = np.zeros(adjacency.shape, bool)
     np.put_along_axis(repeated, order[:, 1:], ordered[:, 1:] == ordered[:, :-1], axis=1)
     places = np.argsort(repeated, axis=1, kind="stable")[:, :count]
-    return np.take_along_axis(lines, places, axis=1)
+    return np.take_along_axis(adjacency, places, axis=1)
 
 
 @ops.keep_neighbors.on_cpu
 def keep_neighbors(
     backend: CpuBackend, neighbors: np.ndarray, rows: np.ndarray, found: np.ndarray
 ) -> None:
-    neighbors[rows] = found[without_own(found, rows)].reshape(len(rows), neighbors.shape[1])
+    neighbors[rows] = without_own(found, found, rows)[1]
 
 
 @ops.splice.on_cpu
 def splice(
-    backend: CpuBackend, neighbors: np.ndarray, members: np.ndarray, lines: np.ndarray, n_kept: int
+    backend: CpuBackend,
+    neighbors: np.ndarray,
+    members: np.ndarray,
+    adjacency: np.ndarray,
+    n_kept: int,
 ) -> None:
     width = neighbors.shape[1]
     for tile in slices(len(members), max(1, _TILE_VALUES // (width * n_kept))):
-        rows, offered = members[tile], members[lines[tile]]
+        rows, offered = members[tile], members[adjacency[tile]]
         is_kept = (offered[:, None] == neighbors[rows, :n_kept, None]).any(axis=1)
         order = is_kept.argsort(axis=1, kind="stable")[:, : width - n_kept]
         neighbors[rows, n_kept:] = np.take_along_axis(offered, order, axis=1)

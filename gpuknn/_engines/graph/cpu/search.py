@@ -1,4 +1,4 @@
-"""Searching a graph: a compiled walk finds candidates, and the metric's definition ranks them."""
+"""A compiled beam search finds candidates, and the metric's definition ranks them."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from ...distances.cpu import paired_distances
 from ...exact import knn_among
 from ...filters import Subset
 from ...filters.cpu import as_subset
-from ...index import DOUBTFUL, Attempt, Margin
+from ...index import DOUBTFUL, Attempt, Margin, without_own
 from .. import ops
 from ..ops import Beam, Compression
-from .edges import as_row_numbers, without_own
+from .edges import as_row_numbers
 
 # A task takes some milliseconds, so threads end together and Ctrl-C is heard.
 _TASK_WORK = 2 * 10**8
@@ -28,7 +28,7 @@ _TASK_WORK = 2 * 10**8
 
 @dataclass(frozen=True, eq=False)
 class CpuGraph:
-    """See `Graph`. A walk starts from all the entries that it has room for."""
+    """See `Graph`. A search starts from all the entries that it has room for."""
 
     backend: Backend
     vectors: np.ndarray
@@ -80,7 +80,7 @@ class CpuGraph:
         hidden: np.ndarray | None,
         allowed: Subset | None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Also returns the rows that each walk ended with, or 0 if an exact search answered."""
+        """Also returns the rows that each beam ended with, or 0 if an exact search answered."""
         if not 1 <= k <= beam.n_candidates <= beam.itopk_size:
             raise ValueError(f"{beam} does not suit k={k}.")
         mask = None if allowed is None else as_subset(allowed).mask
@@ -167,12 +167,11 @@ class CpuGraph:
         distances, indices = knn_among(backend, self.vectors, self.metric, queries, count, allowed)
         if hidden is None or count == k:
             return distances, indices
-        keep = without_own(indices, hidden)
-        return distances[keep].reshape(-1, k), indices[keep].reshape(-1, k)
+        return without_own(distances, indices, hidden)
 
 
 def _allowed_candidates(held: np.ndarray, mask: np.ndarray, beam: Beam) -> np.ndarray:
-    """Return the first allowed rows that each walk has in hand, or none if it has too few."""
+    """Return the first allowed rows that each beam holds, or none if it has too few."""
     wanted = mask[held] & (held >= 0)
     wanted[(held[:, -1] >= 0) & (wanted.sum(axis=1) < beam.min_allowed)] = False
     order = np.argsort(~wanted, axis=1, kind="stable")[:, : beam.n_candidates]
@@ -187,6 +186,6 @@ def make_graph(
     entries: np.ndarray,
     compression: Compression,
 ) -> CpuGraph:
-    """Walk the vectors themselves, whatever the ``compression``."""
+    """Traverse the vectors themselves, whatever the ``compression``."""
     entries = as_row_numbers(entries, len(vectors))
     return CpuGraph(backend, vectors, compression.space, edges, entries, backend.n_threads)

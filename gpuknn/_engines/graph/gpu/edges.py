@@ -25,11 +25,11 @@ def keep_neighbors(backend: GpuBackend, neighbors: Array, rows: np.ndarray, foun
 
 @ops.splice.on_gpu
 def splice(
-    backend: GpuBackend, neighbors: Array, members: np.ndarray, lines: Array, n_kept: int
+    backend: GpuBackend, neighbors: Array, members: np.ndarray, adjacency: Array, n_kept: int
 ) -> None:
     check_numbers(members, len(neighbors))
     call = Call(backend.runtime)
-    source = call.upload(members, np.int32), view_edges(call, lines), n_kept
+    source = call.upload(members, np.int32), view_edges(call, adjacency), n_kept
     call.native.splice_lines(view_edges(call, neighbors), *source, call.stream)
 
 

@@ -24,10 +24,10 @@ class Estimates(Protocol):
     def score(
         self, ids: np.ndarray, label: int, residuals: np.ndarray, norms: np.ndarray
     ) -> np.ndarray:
-        """Score these queries, one a line, against float64 residuals in one list."""
+        """Score these queries, one a row, against float64 residuals in one list."""
 
     def distances(self, scores: np.ndarray) -> np.ndarray:
-        """Turn a line of scores for every query into float64 distances."""
+        """Turn a row of scores for every query into float64 distances."""
 
 
 class GapEstimates:

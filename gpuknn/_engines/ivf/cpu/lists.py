@@ -115,7 +115,7 @@ class CpuLists:
             ids = np.arange(block.start, block.stop)
             probes = self._prober.nearest(queries[block], n_probes)
             members = self._members(probes.lists, allowed)
-            # With every allowed row in hand, more probes would change nothing.
+            # With every allowed row found, more probes would change nothing.
             full = probes.totals(members.sizes) >= max(k, min(min_allowed, n_allowed))
             if (served := ids[full]).size:
                 distances[served], indices[served], _ = self._search_probed(
@@ -234,7 +234,7 @@ class CpuLists:
         """Return each query's ``n_kept`` smallest keys, with `_NO_KEY` for any that it lacks."""
         kept, owners = np.minimum(members.sizes, n_kept), probes.owners
         totals = probes.totals(kept)
-        # Queries with about as many keys share a table, with a line each.
+        # Queries with about as many keys share a table, with a row each.
         grades, firsts, tables, size = np.frexp(totals)[1], np.empty_like(totals), [], 0
         for grade in np.unique(grades):
             ids = np.flatnonzero(grades == grade)
@@ -315,7 +315,7 @@ def _are_blurred(estimates: np.ndarray, distances: np.ndarray, k: int, blur: flo
 
 
 def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
-    """Return the ``count`` smallest keys of each line, in no order. This shuffles ``keys``."""
+    """Return the ``count`` smallest keys of each row, in no order. This shuffles ``keys``."""
     if count >= keys.shape[1]:
         return keys
     keys.partition(count - 1, axis=1)

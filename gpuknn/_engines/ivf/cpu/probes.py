@@ -75,17 +75,17 @@ class Prober:
         parts = []
         for tile in slices(len(points), max(1, _TILE_DISTANCES // len(sizes))):
             gaps = self._gaps(points[tile])
-            lines = np.arange(len(gaps))
+            own = np.arange(len(gaps))
             to_anchors = np.where(self._may_anchor & is_fair, gaps, np.inf)
             anchor = to_anchors.argmin(axis=1)
-            first = to_anchors[lines, anchor]
+            first = to_anchors[own, anchor]
             if self._by_product:
                 unit = np.linalg.norm(points[tile], axis=1)
                 unit *= self._quantiser.space.steps(queries[tile])
             else:
                 unit = first + 2 * self._spreads[anchor]
             is_probed = (gaps <= (first + share * unit)[:, None]) & (sizes > 0)
-            is_probed[lines[:, None], gaps.argpartition(n_probes - 1)[:, :n_probes]] = True
+            is_probed[own[:, None], gaps.argpartition(n_probes - 1)[:, :n_probes]] = True
             counts = is_probed.sum(axis=1)
             parts.append((gaps.argmin(axis=1), counts, is_probed[counts <= maximum].nonzero()[1]))
         nearest, wanted, lists = map(np.concatenate, zip(*parts, strict=True))

@@ -134,7 +134,7 @@ def frame_runs(runs: np.ndarray) -> list[FramedRows]:
 
 
 def label_runs(runs: list[FramedRows], centres: np.ndarray, workers: Workers) -> np.ndarray:
-    """Return, as line ``i``, the labels of ``runs[i]`` among ``centres[i]``."""
+    """Return, as row ``i``, the labels of ``runs[i]`` among ``centres[i]``."""
     work = len(runs) * runs[0].work(centres.shape[1])
     return np.stack(workers.map(lambda i: label_rows(runs[i], centres[i]), range(len(runs)), work))
 
@@ -255,7 +255,7 @@ def _label_on_a_line(framed: FramedRows, centres: np.ndarray, labels: np.ndarray
         around = values.searchsorted(rows[:, 0]) + np.arange(-2, 2)[:, None]
         numbers = firsts.take(around, mode="clip")
         distances = np.array(
-            [distances_to_centres(rows, centres, line, framed.metric) for line in numbers],
+            [distances_to_centres(rows, centres, each, framed.metric) for each in numbers],
             centres.dtype,
         )
         nearest = distances == distances.min(axis=0)
