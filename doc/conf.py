@@ -28,6 +28,10 @@ html_theme = "furo"
 html_title = f"gpuknn {release}"
 html_show_copyright = False
 
+# Autodoc reads a field's docstring from the source of the module that its class names.
+for kind in (gpuknn.planning.Card, gpuknn.planning.NearestPlan):
+    kind.__module__ = kind._module_source
+
 
 def skip_member(app, what, name, member, skip, options):
     """Leave out scikit-learn's metadata routing, and what "Attributes" already describes."""

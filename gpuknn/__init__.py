@@ -2,8 +2,7 @@
 
 from . import io, planning
 from ._core.base.config import config_context, get_config, set_config
-from ._core.files import load
-from ._core.files.format1 import answer_to_old_names
+from ._core.files import answer_to_old_names, load, publish
 from ._show_versions import show_versions
 from ._version import __version__
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
@@ -44,4 +43,6 @@ __all__ = [
     "show_versions",
 ]
 
+publish("gpuknn.cluster", "gpuknn.io", "gpuknn.metrics", "gpuknn.neighbors", "gpuknn.planning")
+publish("gpuknn")
 answer_to_old_names()

@@ -10,10 +10,12 @@ from ._core.base.parameters import check_parameter, int_from, one_of
 from ._core.device.card import Card, current_overrides, override
 from ._core.device.gpu import call, runtime
 from ._core.rows.validation import working_dtype
-from ._core.tile import TilePlan as TilePlan  # Pickles of a NearestPlan find it here.
+from ._core.tile import TilePlan
 from ._engines.kmeans.plan import NearestCentre, NearestPlan, plan_nearest
 
 __all__ = ["Card", "NearestPlan", "current_card", "nearest_centre", "override"]
+
+TilePlan.__module__ = __name__  # The pickle of a NearestPlan names it.
 
 
 def current_card() -> Card:

@@ -25,6 +25,21 @@ from .._core.base.types import BadValueError, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files import SaveMixin
+from .._core.files.schema import (
+    EITHER,
+    NOT_EMPTY,
+    REALS,
+    Array,
+    Choice,
+    Depends,
+    Derived,
+    Field,
+    Instance,
+    Integer,
+    Items,
+    Schema,
+    Scope,
+)
 from .._core.rows.integers import find_rounded, refuse_rounded
 from .._core.rows.interchange import Origin, on_host, origin_of
 from .._core.rows.validation import (
@@ -59,7 +74,6 @@ from ._inputs import (
 )
 from ._weights import Weighing, check_weights
 
-_FORMAT = 2
 _SEEDERS: dict[str, Seeder] = {"k-means++": plusplus_centres, "random": random_centres}
 
 
@@ -72,6 +86,17 @@ class _Query(NamedTuple):
     centres: np.ndarray
     metric: Metric
     precision: Precision
+
+
+def _centres_field(centres: Any, s: Scope) -> Field:
+    """They may have been replaced, or assigned with no fit. Each query checks them too."""
+    if isinstance(centres, list) and centres:
+        return Items(list, [Field(must={"be a row": _is_row})] * len(centres))
+    return Array(REALS, (None, s.n_features_in_), must=NOT_EMPTY)
+
+
+def _is_row(row: Any, _: Scope) -> bool:
+    return isinstance(row, list | tuple | np.ndarray)
 
 
 class BaseKMeans(
@@ -90,6 +115,18 @@ class BaseKMeans(
         "metric": (METRIC,),
         "precision": (rules.PRECISION, rules.NONE),
         "device": (rules.DEVICE,),
+    }
+    _schema: ClassVar[Schema] = SaveMixin._schema | {
+        "n_features_in_": Integer(1, when=EITHER),
+        "fitted_metric": Choice(
+            ["euclidean", "cosine"],
+            attribute="_fitted_metric",
+            when=lambda s: s.n_features_in_ is not None,
+        ),
+        "fitted_sparse": Instance(bool, attribute="_fitted_sparse", when=EITHER),
+        "fitted_device": Derived(None, attribute="_fitted_device"),
+        "cluster_centers_": Depends(_centres_field),
+        **dict.fromkeys(["labels_", "inertia_", "n_iter_", "device_"], Field(when=EITHER)),
     }
 
     n_clusters: int
@@ -334,17 +371,4 @@ class BaseKMeans(
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__(), _format=_FORMAT)
-        state.pop("_fitted_device", None)
-        for name in state.keys() & {"init", "cluster_centers_", "labels_"}:
-            state[name] = on_host(state[name])
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if (version := state.pop("_format")) > _FORMAT:
-            raise ValueError(
-                f"This model was pickled in format {version} by a newer gpuknn; this version "
-                f"reads formats up to {_FORMAT}. Upgrade gpuknn to open it."
-            )
-        super().__setstate__(state)
+        return super().__getstate__() | {"init": on_host(self.init)}

@@ -12,6 +12,7 @@ from sklearn import cluster
 from sklearn.utils import check_random_state
 
 from .._core.base import parameters as rules
+from .._core.files.schema import EITHER, Array, Instance, Integer, Schema, Scope
 from .._core.rows.interchange import Origin
 from .._core.rows.validation import check_sparse, forget, unchanged_on_failure
 from .._engines.kmeans import (
@@ -27,6 +28,10 @@ from . import _sparse
 from ._base import BaseKMeans
 from ._inputs import Loaded, check_start, load_dataset
 from ._weights import Weighing, check_weights
+
+
+def _has_begun(s: Scope) -> bool:
+    return s.n_steps_ is not None
 
 
 class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
@@ -108,6 +113,20 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
         "max_no_improvement": (rules.int_from(0), rules.NONE),
         "init_size": (rules.int_from(1), rules.NONE),
         "reassignment_ratio": (rules.FINITE_NOT_NEGATIVE,),
+    }
+    _schema: ClassVar[Schema] = BaseKMeans._schema | {
+        "n_steps_": Integer(
+            1, when=EITHER, must={"come with n_features_in_": lambda _, s: s.n_features_in_}
+        ),
+        "batch_size": Integer(1, attribute="_batch_size", when=_has_begun),
+        "rows_since_reassignment": Integer(
+            0, attribute="_rows_since_reassignment", when=_has_begun
+        ),
+        "generator": Instance(np.random.RandomState, attribute="_random_state", when=_has_begun),
+        "counts": Array([np.float64], (None,), 0, attribute="_counts", when=_has_begun),
+        "means": Array([np.float64], (None, None), attribute="_means", when=EITHER),
+        "weight_exponent": Integer(-1074, 1024, attribute="_weight_exponent", when=EITHER),
+        "delegate": Instance(cluster.MiniBatchKMeans, attribute="_delegate", when=EITHER),
     }
 
     _delegate: Any

@@ -9,7 +9,10 @@ except ImportError as error:
         "pip install 'gpuknn[dask]'."
     ) from error
 
+from .._core.files import publish
 from ._kmeans import KMeans
 from ._sharded import ShardedIndex
 
 __all__ = ["KMeans", "ShardedIndex"]
+
+publish(__name__)

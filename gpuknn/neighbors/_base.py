@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.sparse
@@ -13,6 +13,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._core.base.parameters import INTEGERS
 from .._core.device.backend import Backend
+from .._core.files import SaveMixin
+from .._core.files.schema import Instance, Integer, Schema
 from .._engines.updates import Changes
 
 
@@ -163,3 +165,24 @@ class KNeighborsMixin(ABC):
                 + (f". That leaves out the {n_removed} removed rows." if n_removed else "")
             )
         return int(k)
+
+
+class BaseNeighbors(KNeighborsMixin, SaveMixin):
+    """An estimator that holds its rows in this process."""
+
+    _schema: ClassVar[Schema] = SaveMixin._schema | {
+        "n_samples_fit_": Integer(1),
+        "effective_metric_": Instance(str),
+        "effective_metric_params_": Instance(dict),
+        "device_": Instance(str),
+    }
+
+    def _check_files(self) -> None:
+        if (fitted := vars(self).get("_fitted")) is not None:
+            fitted.check_files()
+
+    def __copy__(self) -> Self:
+        """Share what has been fitted, on its device. No update changes that in place."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self).copy())
+        return twin

@@ -11,6 +11,7 @@ import numpy as np
 from .._core.base import parameters as rules
 from .._core.base.types import Array, Metric
 from .._core.device.backend import Backend
+from .._core.files.schema import Choice, Integer
 from .._core.rows.interchange import Origin
 from .._core.rows.joined import JoinedRows
 from .._core.rows.residence import fits, resident_room
@@ -50,7 +51,7 @@ from .._engines.ivf import Store
 from .._engines.updates import Effort, Search, exact_is_cheaper
 from ._fitted_graph import FittedGraph
 from ._growing import GrowingIndex
-from ._index import BaseIndex, Rules
+from ._index import BaseIndex, Rules, index_schema
 
 _MIN_USEFUL_DEGREE = 8
 
@@ -164,6 +165,15 @@ class CAGRAIndex(GrowingIndex):
         "search_width": (rules.AUTO, rules.int_from(1)),
         "search_algo": (rules.one_of(["auto", "single_cta", "multi_cta"]),),
     }
+    _schema = index_schema(
+        FittedGraph,
+        ["itopk_size"],
+        {
+            "graph_degree_": Integer(0, MAX_DEGREE),
+            "intermediate_graph_degree_": Integer(lambda s: s.graph_degree_, MAX_DEGREE),
+            "build_algo_": Choice(["brute_force", "ivf_pq", "nn_descent"]),
+        },
+    )
     _falls_back: ClassVar[bool] = True
     """See `Beam.falls_back`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn import neighbors
@@ -14,10 +14,34 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._core.base.types import Array
 from .._core.device.backend import Backend
+from .._core.files import schema
 from .._core.rows.interchange import Origin, on_host
 from .._core.rows.validation import working_dtype
 from .._engines.votes import Voters, any_weightless, class_shares, distinct_labels, vote
 from ._supervised import BaseSupervised
+
+
+def _classes_field(classes: Any, s: schema.Scope) -> schema.Field:
+    """An array or, for several outputs, a list of arrays of one type."""
+    listed = classes if isinstance(classes, list) and classes else [classes]
+    each = schema.Array([getattr(listed[0], "dtype", object)], (None,))
+    return schema.Items(list, [each] * max(len(listed), 2)) if s.outputs_2d_ else each
+
+
+def _target_fields(s: schema.Scope) -> list[schema.Field]:
+    """Two single rows for each output: every fitted row's place among the classes, and the table
+    that a vote answers from."""
+
+    def pair(classes: np.ndarray) -> list[schema.Field]:
+        table = _table(classes)[None]
+        agrees = {"agree with classes_": lambda stored, _: (stored == table).all()}
+        return [
+            schema.Array([np.int32], (1, s.n_samples_fit_), 0, len(classes) - 1),
+            schema.Array([table.dtype], table.shape, must=agrees),
+        ]
+
+    outputs = s.classes_ if s.outputs_2d_ else [s.classes_]
+    return [field for classes in outputs for field in pair(classes)]
 
 
 class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
@@ -80,8 +104,13 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
     array([[0.33, 0.67]])
     """
 
-    # ``_targets`` has two single lines for each output: every row's place among the classes, and
-    # the classes or, if they are not numbers, their places.
+    _schema: ClassVar[schema.Schema] = BaseSupervised._schema | {
+        "outputs_2d_": schema.Instance(bool),
+        "classes_": schema.Depends(_classes_field),
+        "targets": schema.Items(
+            list, _target_fields, attribute="_targets", get=BaseSupervised._host_targets
+        ),
+    }
 
     def _fit_targets(self, backend: Backend, y: Any, origin: Origin) -> list[Array]:
         if y.ndim == 2 and y.shape[1] == 1:
@@ -97,7 +126,7 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
         classes, targets = [], []
         for output in range(y.shape[1]):
             distinct, labels = _encode(backend, y[:, output])
-            table = distinct if _are_numbers(distinct) else np.arange(len(distinct))
+            table = _table(distinct)
             classes.append(origin.deliver(distinct))
             targets += [labels.reshape(1, -1), backend.asarray(table[None], table.dtype)]
         self.outputs_2d_ = len(classes) > 1
@@ -183,15 +212,8 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
         return list(self.classes_) if self.outputs_2d_ else [self.classes_]
 
     def _labels_and_tables(self) -> tuple[list[Array], list[Array]]:
-        lines = [line.reshape(-1) for line in self._targets]
-        return lines[::2], lines[1::2]
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        if "classes_" in state:
-            classes = [on_host(labels) for labels in self._classes()]
-            state["classes_"] = classes if self.outputs_2d_ else classes[0]
-        return state
+        rows = [row.reshape(-1) for row in self._targets]
+        return rows[::2], rows[1::2]
 
 
 def _are_numbers(labels: Any) -> bool:
@@ -199,6 +221,11 @@ def _are_numbers(labels: Any) -> bool:
     return not isinstance(labels, np.ndarray) or (
         labels.dtype.kind in "biuf" and labels.itemsize <= 8
     )
+
+
+def _table(classes: np.ndarray) -> np.ndarray:
+    """Return the classes or, if they are not numbers, their places."""
+    return classes if _are_numbers(classes) else np.arange(len(classes))
 
 
 def _encode(backend: Backend, column: Any) -> tuple[np.ndarray, Array]:

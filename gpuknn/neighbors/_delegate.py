@@ -5,7 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from operator import attrgetter
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import issparse
@@ -15,6 +16,8 @@ from sklearn.utils.validation import validate_data
 
 from .._core.base.metrics import why_no_kernel
 from .._core.device.select import allow_delegation
+from .._core.files.errors import CorruptedError
+from .._core.files.schema import EITHER, REALS, Array, Depends, Field, Instance, Record, Scope
 from .._core.rows.interchange import HOST, Origin, origin_of
 from .._core.rows.ownership import MappedFile, own
 from .._core.rows.validation import canonical, for_scikit_learn
@@ -109,21 +112,46 @@ class Delegate:
                 numbers = np.delete(np.arange(len(line)), query if queries is None else [])
                 yield query, line[numbers], numbers
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Hold none of scikit-learn's estimators, which change with its version."""
-        self._check_file()
-        parameters = {name: getattr(self.model, name) for name in _SHARED}
-        # They have no public way to their rows.
-        return {"reason": self.reason, "parameters": parameters, "rows": self.model._fit_X}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.reason, self.origin = state["reason"], HOST
-        self.model = NearestNeighbors(**state["parameters"])
-        rows = canonical(state["rows"], is_graph=self.model.metric == "precomputed")
+    @classmethod
+    def restored(cls, reason: str, parameters: dict[str, Any], rows: Any) -> Self:
+        """Fit scikit-learn's estimator again."""
+        delegate = object.__new__(cls)
+        delegate.reason, delegate.origin = reason, HOST
+        delegate.model = model = NearestNeighbors(**parameters)
+        try:
+            rows = canonical(rows, is_graph=model.metric == "precomputed")
+            with warnings.catch_warnings(action="ignore"):  # The first fit gave them.
+                model.fit(rows)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise CorruptedError(f"scikit-learn cannot fit its rows ({error})") from None
         values = rows.data if issparse(rows) else rows
-        self._file = MappedFile.behind(values) if isinstance(values, np.ndarray) else None
-        with warnings.catch_warnings(action="ignore"):  # The first fit gave them.
-            self.model.fit(rows)
+        delegate._file = MappedFile.behind(values) if isinstance(values, np.ndarray) else None
+        return delegate
+
+    def _rows(self) -> Any:
+        self._check_file()
+        return self.model._fit_X  # It has no public way to them.
+
+
+def _rows_field(rows: Any, s: Scope) -> Field:
+    shape = s.n_samples_fit_, s.n_features_in_
+    if issparse(rows):
+        return Field(must={f"have shape {shape}": lambda rows, _: rows.shape == shape})
+    return Array(REALS, shape, finite=False)
+
+
+DELEGATE = Record(
+    Delegate.restored,
+    {
+        "reason": Instance(str),
+        "parameters": Record(dict, dict.fromkeys(_SHARED, Field()), get=attrgetter("model")),
+        "rows": Depends(_rows_field, get=Delegate._rows),
+    },
+    attribute="_delegate",
+    when=EITHER,
+)
+"""It holds none of scikit-learn's estimators, which change with its version. Those check the
+values, as they fit them."""
 
 
 def _checked(owner: Any, X: Any | None, *, reset: bool = False) -> Any:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from .._core.files.schema import EITHER, Array, Schema, Scope
 from .._core.rows.integers import decode
 from .._core.rows.interchange import on_host
 from .._core.rows.validation import forget
 from ._exact import BaseExact, _rows_of
+
+
+def _numbers_integers(codes: np.ndarray, _: Scope) -> bool:
+    magnitudes, numbers = codes
+    is_ascending = (magnitudes[1:] > magnitudes[:-1]).all()
+    return bool(is_ascending and (np.sort(numbers) == np.arange(len(numbers)) + 2).all())
 
 
 class DropIn(BaseExact):
@@ -19,6 +26,16 @@ class DropIn(BaseExact):
     scikit-learn reads the three attributes here from an instance that it is given in place of
     rows, as in ``NearestNeighbors().fit(estimator)``.
     """
+
+    _schema: ClassVar[Schema] = BaseExact._schema | {
+        "integer_codes": Array(
+            [np.uint64],
+            (2, None),
+            attribute="_integer_codes",
+            when=lambda s: EITHER if s.delegate is None else False,
+            must={"number distinct integers, in order": _numbers_integers},
+        )
+    }
 
     _tree = None
     _fit_method = "brute"

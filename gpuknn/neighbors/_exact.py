@@ -19,20 +19,20 @@ from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric
 from .._core.base.types import Array, BadValueError, HostRows, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
-from .._core.files import SaveMixin
+from .._core.files.schema import Derived, Schema
 from .._core.rows.interchange import Origin, origin_of
 from .._core.rows.residence import admit
 from .._core.rows.validation import check_rows, dense_batches, forget, reworded, working_dtype
 from .._engines.exact import ExactIndex, kneighbors, knn, max_queries_of, prepare_index
 from .._engines.filters import Subset
 from .._engines.updates import Effort, Search
-from ._base import KNeighborsMixin
-from ._delegate import Delegate, why_delegated
+from ._base import BaseNeighbors
+from ._delegate import DELEGATE, Delegate, why_delegated
 from ._filtered import search_filtered
-from ._fitted import FittedRows
+from ._fitted import FittedField, FittedRows
 
 
-class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
+class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
     """Once fitted, it has either ``_fitted`` or, if there is no kernel for it, a ``_delegate``."""
 
     _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {
@@ -45,6 +45,11 @@ class BaseExact(KNeighborsMixin, MultiOutputMixin, SaveMixin, BaseEstimator):
         "n_jobs": (rules.INT, rules.NONE),
         "precision": (rules.PRECISION, rules.NONE),
         "device": (rules.DEVICE,),
+    }
+    _schema: ClassVar[Schema] = BaseNeighbors._schema | {
+        "can_change": Derived(False),
+        "delegate": DELEGATE,
+        "structure": FittedField(FittedRows, when=lambda s: s.delegate is None),
     }
 
     algorithm: str

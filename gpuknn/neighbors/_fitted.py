@@ -2,34 +2,107 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from operator import attrgetter
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
+from .._core.base.metrics import METRIC_NAMES, resolve_metric
 from .._core.base.types import HostRows, Metric
 from .._core.device.backend import Backend
+from .._core.files.schema import (
+    ASCENDING,
+    EITHER,
+    FLOATS,
+    NOT_EMPTY,
+    Array,
+    Choice,
+    Derived,
+    Integer,
+    Lazy,
+    Real,
+    Record,
+    Schema,
+    Scope,
+    ToHost,
+    held_bytes,
+)
 from .._core.rows.interchange import HOST, Origin
 from .._core.rows.joined import Piece
 from .._core.rows.narrowing import check_range, holds_exactly
 from .._core.rows.ownership import MappedFile
 from .._core.rows.residence import admit
-from .._engines.codes import Quantiser, Space
 from .._engines.exact import ExactIndex, prepare_index
 from .._engines.index import History
 from .._engines.ivf import Store
 from .._engines.updates import Changes
 
-Structure = TypeVar("Structure")
 
-_FORMAT = 2
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
 
-def fields_after_first(record: Space | Quantiser) -> dict[str, Any]:
-    """Return a space without its metric, or a quantiser without its space, for a pickle."""
-    return dict(zip(record._fields[1:], record[1:], strict=True))
+Structure = TypeVar("Structure", bound=_Sized)
+
+
+def _min_value(s: Scope) -> float:
+    return 0 if s.metric.takes_distributions else -math.inf
+
+
+def _changes(n_slots: int, **state: Any) -> Changes:
+    return Changes.restore(n_slots, state)
+
+
+_METRIC = Record(
+    Metric,
+    {"name": Choice(METRIC_NAMES), "p": Real(math.ulp(0))},
+    must={
+        "be the effective_metric_": lambda metric, s: metric.name == s.effective_metric_,
+        "be in its canonical form": lambda metric, _: resolve_metric(*metric) == metric,
+        "suit the width": lambda metric, s: metric.name != "haversine" or s.n_features_in_ == 2,
+    },
+)
+_CHANGES = Record(
+    _changes,
+    {
+        "n_numbers": Integer(lambda s: s.n_samples_fit_, lambda s: s.n_samples_fit_),
+        "tail": Array(
+            FLOATS,
+            lambda s: (None, s.n_features_in_),
+            _min_value,
+            get=lambda changes: changes.tail and changes.tail.rows,
+            when=EITHER,
+            must=NOT_EMPTY,
+        ),
+        "n_tail": Derived(lambda s: 0 if s.tail is None else len(s.tail)),
+        "tail_alive": Array(
+            [np.bool_], lambda s: (s.n_tail,), get=attrgetter("recent.alive"), when=EITHER
+        ),
+        "numbers": Array(
+            [np.int64],
+            (None,),
+            0,
+            lambda s: s.n_numbers - s.n_tail - 1,
+            get=attrgetter("main.numbers"),
+            when=EITHER,
+            must=ASCENDING,
+        ),
+        "n_slots": Derived(
+            lambda s: s.n_numbers - s.n_tail if s.numbers is None else len(s.numbers),
+            attribute="n_slots",
+        ),
+        "alive": Array(
+            [np.bool_], lambda s: (s.n_slots,), get=attrgetter("main.alive"), when=EITHER
+        ),
+    },
+    when=lambda s: EITHER if s.can_change else False,
+    must={"leave the structure at least one row": lambda changes, _: changes.main.count > 0},
+)
 
 
 class Fitted(ABC, Generic[Structure]):
@@ -39,6 +112,15 @@ class Fitted(ABC, Generic[Structure]):
     after that makes the structure from them. An update makes a new `Fitted`, and leaves this one
     to the queries that are using it.
     """
+
+    schema: ClassVar[Schema] = {
+        "metric": _METRIC,
+        "changes": _CHANGES,
+        "n_slots": Derived(
+            lambda s: s.changes.main.count if s.changes else s.n_samples_fit_, attribute="n_slots"
+        ),
+    }
+    """Its owner's scope says whether it ``can_change``."""
 
     vectors: Any | None
     """The row in each slot, if those are kept."""
@@ -61,20 +143,16 @@ class Fitted(ABC, Generic[Structure]):
         self._lock = threading.Lock()
 
     @abstractmethod
-    def _structure_bytes(self, structure: Structure) -> int:
-        """Return the bytes that are held besides the vectors."""
-
-    @abstractmethod
     def _place(self, backend: Backend) -> Structure:
-        """Make the structure from what `_restore` kept."""
+        """Make the structure from the attributes that the schema has restored."""
 
-    @abstractmethod
-    def _state(self) -> dict[str, Any]:
-        """Return what a pickle holds, in built-in types and NumPy arrays."""
-
-    @abstractmethod
-    def _restore(self, state: dict[str, Any]) -> None:
-        """Take back what `_state` gave."""
+    @classmethod
+    def restored(cls, **attributes: Any) -> Self:
+        """Return one with these attributes, which has yet to be placed."""
+        fitted = object.__new__(cls)
+        Fitted.__init__(fitted, attributes["metric"], HOST, None)
+        vars(fitted).update(attributes)
+        return fitted
 
     def placed(self, choose_backend: Callable[[], Backend]) -> tuple[Backend, Structure]:
         """Return the backend and its structure, making them first if a pickle lost them."""
@@ -122,8 +200,7 @@ class Fitted(ABC, Generic[Structure]):
     def nbytes(self) -> int:
         """All the memory that is held, once placed."""
         assert self._placed is not None
-        held = (part.nbytes for part in (self.vectors, self.changes) if part is not None)
-        return int(sum(held)) + self._structure_bytes(self._placed[1])
+        return held_bytes(self.schema, self) + self._placed[1].nbytes
 
     def device_bytes(self) -> int:
         """Return those of them that are in the backend's own memory."""
@@ -158,28 +235,28 @@ class Fitted(ABC, Generic[Structure]):
         with backend.scope(None):
             return backend.to_numpy(array)
 
-    def __getstate__(self) -> dict[str, Any]:
-        self.check_files()
-        with self._lock:
-            state = {"format": _FORMAT, "metric": tuple(self.metric), **self._state()}
-            if self.changes is not None:
-                state["changes"] = self.changes.state(self._on_host)
-        if self.history != History():
-            state["history"] = self.history._asdict()
-        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] > _FORMAT:
-            raise ValueError(
-                f"This model was pickled in format {state['format']} by a newer gpuknn; this "
-                f"version reads formats up to {_FORMAT}. Upgrade gpuknn to open it."
-            )
-        Fitted.__init__(self, Metric(*state["metric"]), HOST, None)
-        self._restore(state)
-        if "changes" in state:
-            self.changes = Changes.restore(self.n_slots, state["changes"])
-        self.history = History(**state.get("history", {}))
-        self.file = _file_behind(state)
+class FittedField(Record):
+    """An estimator's ``_fitted``."""
+
+    def __init__(self, kind: type[Fitted[Any]], when: Lazy[bool] = True) -> None:
+        must = {"have a tail of the type that its vectors have": _has_one_dtype}
+        super().__init__(kind.restored, kind.schema, attribute="_fitted", when=when, must=must)
+
+    def dump(self, value: Any, to_host: ToHost) -> Any:
+        value.check_files()
+        with value._lock:
+            return super().dump(value, value._on_host)
+
+    def restore(self, value: Any, scope: Scope, where: str) -> Any:
+        fitted = super().restore(value, scope, where)
+        fitted.file = _file_behind(value)
+        return fitted
+
+
+def _has_one_dtype(fitted: Fitted[Any], _: Scope) -> bool:
+    tail = fitted.all_changes().tail
+    return tail is None or tail.rows.dtype == fitted.stored_dtype
 
 
 def _file_behind(state: dict[str, Any]) -> MappedFile | None:
@@ -194,6 +271,11 @@ def _file_behind(state: dict[str, Any]) -> MappedFile | None:
 
 class FittedRows(Fitted[ExactIndex]):
     """The rows of an exact estimator. A pickle holds them alone."""
+
+    schema: ClassVar[Schema] = Fitted.schema | {
+        "vectors": Array(FLOATS, lambda s: (s.n_slots, s.n_features_in_), _min_value),
+        "dtype": Derived(lambda s: s.vectors.dtype, attribute="dtype"),
+    }
 
     vectors: Any
 
@@ -216,9 +298,6 @@ class FittedRows(Fitted[ExactIndex]):
     def source(self) -> Any:
         return self.vectors.array if self.store == "host" else self.vectors
 
-    def _structure_bytes(self, structure: ExactIndex) -> int:
-        return structure.nbytes
-
     def to_numpy(self) -> np.ndarray:
         """Return the rows on the host."""
         with self._lock:
@@ -230,9 +309,3 @@ class FittedRows(Fitted[ExactIndex]):
         )
         self._hold(index.rows)
         return index
-
-    def _state(self) -> dict[str, Any]:
-        return {"rows": self._on_host(self.vectors)}
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        self._hold(state["rows"])

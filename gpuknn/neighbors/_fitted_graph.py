@@ -2,19 +2,66 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import numpy as np
 
 from .._core.device.backend import Backend
+from .._core.files.schema import (
+    ASCENDING,
+    NOT_EMPTY,
+    Array,
+    Choice,
+    Derived,
+    DType,
+    Real,
+    Record,
+    Schema,
+)
 from .._core.rows.interchange import Origin
-from .._engines.codes import Quantiser, Space
+from .._engines.codes import Quantiser
 from .._engines.graph import Compression, Graph, GraphParts, make_graph
-from ._fitted import Fitted, fields_after_first
+from ._fitted import Fitted
+from ._schemas import HISTORY, SPACE, quantiser_schema
+
+_COMPRESSION: Schema = {
+    "kind": Choice(["fp16", "int8", "pq", None]),
+    "has_codes": Derived(lambda s: s.kind == "pq"),
+    "space": SPACE,
+    "gain": Real(math.ulp(0)),
+    "quantiser": Record(
+        Quantiser,
+        {"space": Derived(lambda s: s.space, attribute="space")}
+        | quantiser_schema(lambda _: None, bits=[8]),
+        when=lambda s: s.has_codes,
+    ),
+}
 
 
 class FittedGraph(Fitted[Graph]):
     """The rows, their edges and entries, and how to compress them. A pickle holds no codes."""
+
+    schema: ClassVar[Schema] = Fitted.schema | {
+        "history": HISTORY,
+        "dtype": DType(["float32", "float64"]),
+        "vectors": Array(lambda s: [np.float32, s.dtype], lambda s: (s.n_slots, s.n_features_in_)),
+        "edges": Array(
+            [np.int32],
+            lambda s: (s.n_slots, s.graph_degree_),
+            0,
+            lambda s: s.n_slots - 1,
+            must={
+                "lead from each row to some others": lambda _, s: (
+                    min(1, s.n_slots - 1) <= s.graph_degree_ < s.n_slots
+                )
+            },
+        ),
+        "entries": Array(
+            [np.int64], (None,), 0, lambda s: s.n_slots - 1, must=NOT_EMPTY | ASCENDING
+        ),
+        "compression": Record(Compression, _COMPRESSION),
+    }
 
     vectors: Any
 
@@ -40,9 +87,6 @@ class FittedGraph(Fitted[Graph]):
         lines[numbers] = numbers[edges]
         return lines
 
-    def _structure_bytes(self, structure: Graph) -> int:
-        return structure.nbytes + int(self.edges.nbytes)
-
     def _place(self, backend: Backend) -> Graph:
         vectors = backend.asarray(self.vectors, self.vectors.dtype)
         if self.edges.size:
@@ -52,22 +96,3 @@ class FittedGraph(Fitted[Graph]):
         graph = make_graph(backend, vectors, edges, self.entries, self.compression)
         self.vectors, self.edges = vectors, edges
         return graph
-
-    def _state(self) -> dict[str, Any]:
-        kind, space, gain, quantiser = self.compression
-        return {
-            "vectors": self._on_host(self.vectors),
-            "edges": self._on_host(self.edges),
-            "entries": self.entries,
-            "compression": {"kind": kind, "gain": gain},
-            "space": fields_after_first(space),
-            "quantiser": None if quantiser is None else fields_after_first(quantiser),
-            "dtype": self.dtype.name,
-        }
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        self.vectors, self.edges, self.entries = state["vectors"], state["edges"], state["entries"]
-        space = Space(self.metric, **state["space"])
-        quantiser = state["quantiser"] and Quantiser(space, **state["quantiser"])
-        self.compression = Compression(space=space, quantiser=quantiser, **state["compression"])
-        self.n_slots, self.dtype = len(self.vectors), np.dtype(state["dtype"])

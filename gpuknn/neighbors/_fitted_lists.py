@@ -2,22 +2,47 @@
 
 from __future__ import annotations
 
-from typing import Any
+from operator import methodcaller
+from typing import Any, ClassVar
 
 import numpy as np
 
-from .._core.base.types import Array
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
+from .._core.files.schema import Array, Choice, DType, Record, Schema
 from .._core.rows.interchange import Origin
-from .._engines.codes import Codes, Quantiser, Space, make_coder
+from .._engines.codes import Codes, Quantiser, make_coder
 from .._engines.filters import Subset, make_subset
 from .._engines.ivf import DecodedRows, Lists, Store, restore_lists
-from ._fitted import Fitted, fields_after_first
+from ._fitted import Fitted
+from ._schemas import HISTORY, SPACE, quantiser_schema
+
+_CODES: Schema = {
+    "labels": Array([np.int32], lambda s: (s.n_slots,), 0, lambda s: s.n_lists_ - 1),
+    "codes": Array(
+        [np.uint8], lambda s: (s.n_slots, -(-s.quantiser.space.parts * s.quantiser.bits // 8))
+    ),
+    "norms": Array([np.float32], lambda s: (s.n_slots,), 0),
+}
 
 
 class FittedLists(Fitted[Lists]):
     """A quantiser, the rows that it has encoded, and their vectors if those are kept."""
+
+    schema: ClassVar[Schema] = Fitted.schema | {
+        "history": HISTORY,
+        "quantiser": Record(
+            Quantiser, {"space": SPACE} | quantiser_schema(lambda s: s.n_lists_, bits=range(4, 9))
+        ),
+        "codes": Record(Codes, _CODES, attribute="_pickled_codes", get=methodcaller("_codes")),
+        "dtype": DType(["float32", "float64"]),
+        "store": Choice(lambda s: ["device", "host", None] if s.has_codes else ["device"]),
+        "vectors": Array(
+            lambda s: [np.float32, s.dtype],
+            lambda s: (s.n_slots, s.n_features_in_),
+            when=lambda s: s.store is not None,
+        ),
+    }
 
     _every_slot: Subset | None = None
 
@@ -26,7 +51,7 @@ class FittedLists(Fitted[Lists]):
         backend: Backend,
         quantiser: Quantiser,
         lists: Lists,
-        vectors: Array | None,
+        vectors: Any | None,
         store: Store,
         dtype: np.dtype,
         origin: Origin,
@@ -95,11 +120,6 @@ class FittedLists(Fitted[Lists]):
         """Arranging all the lists again takes a seventh of a build, or a fifth if flat."""
         return max(super().tail_share, 1 / 64 if self.quantiser.bits else 1 / 32)
 
-    def _structure_bytes(self, structure: Lists) -> int:
-        space, centres, _, codebooks = self.quantiser
-        learnt = (array for array in (space.rotation, centres, codebooks) if array is not None)
-        return structure.nbytes + sum(array.nbytes for array in learnt)
-
     def _codes(self) -> Codes:
         if self._placed is None:
             assert self._pickled_codes is not None
@@ -113,21 +133,3 @@ class FittedLists(Fitted[Lists]):
         lists, vectors = restore_lists(backend, self.quantiser, codes, self.vectors, self.store)
         self.vectors, self._pickled_codes = vectors, None
         return lists
-
-    def _state(self) -> dict[str, Any]:
-        return {
-            "space": fields_after_first(self.quantiser.space),
-            "quantiser": fields_after_first(self.quantiser),
-            "codes": self._codes()._asdict(),
-            "vectors": None if self.vectors is None else self._on_host(self.vectors),
-            "store": self.store,
-            "dtype": self.dtype.name,
-        }
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        self.quantiser = Quantiser(Space(self.metric, **state["space"]), **state["quantiser"])
-        self.vectors = state["vectors"]
-        self.store = state["store"]
-        self.dtype = np.dtype(state["dtype"])
-        self._pickled_codes = Codes(**state["codes"])
-        self.n_slots = len(self._pickled_codes.labels)

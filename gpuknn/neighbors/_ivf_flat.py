@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from .._core.files.schema import Derived, Integer
 from .._engines.codes import Layout
 from .._engines.index import Setting
 from .._engines.ivf import min_candidates
+from ._fitted_lists import FittedLists
+from ._index import index_schema
 from ._ivf import BaseIVF
 
 
@@ -72,6 +75,10 @@ class IVFFlatIndex(BaseIVF):
     >>> index.kneighbors([[3, 0]])
     (array([[3., 4.]]), array([[0, 1]]))
     """
+
+    _schema = index_schema(
+        FittedLists, ["n_probes"], {"n_lists_": Integer(1), "has_codes": Derived(False)}
+    )
 
     def __init__(
         self,

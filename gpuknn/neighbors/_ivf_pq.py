@@ -9,11 +9,13 @@ from typing import ClassVar
 import numpy as np
 
 from .._core.base import parameters as rules
+from .._core.files.schema import Derived, Integer
 from .._engines.codes import Layout, usual_parts
 from .._engines.index import Setting, Tunable, setting_at
 from .._engines.ivf import BLUR, Store, min_candidates
 from ._codes_only import CodesOnlyMixin
-from ._index import Rules
+from ._fitted_lists import FittedLists
+from ._index import Rules, index_schema
 from ._ivf import BaseIVF
 
 _USUAL_RATIO = 4
@@ -118,6 +120,11 @@ class IVFPQIndex(CodesOnlyMixin):
     _search_rules: ClassVar[Rules] = BaseIVF._search_rules | {
         "refine_ratio": (rules.AUTO, rules.NONE, rules.float_from(1.0))
     }
+    _schema = index_schema(
+        FittedLists,
+        ["n_probes", "n_candidates"],
+        {"n_lists_": Integer(1), "has_codes": Derived(True)},
+    )
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn import neighbors
@@ -11,10 +11,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._core.base.types import Array
 from .._core.device.backend import Backend
+from .._core.files import schema
 from .._core.rows.interchange import Origin, on_host
 from .._core.rows.validation import working_dtype
 from .._engines.votes import Voters, average_targets
 from ._supervised import BaseSupervised
+
+
+def _target_fields(s: schema.Scope) -> list[schema.Field]:
+    shape = s.n_samples_fit_, None if s.outputs_2d else 1
+    return [schema.Array(schema.FLOATS, shape, must=schema.NOT_EMPTY)]
 
 
 class KNeighborsRegressor(BaseSupervised, neighbors.KNeighborsRegressor):
@@ -69,6 +75,13 @@ class KNeighborsRegressor(BaseSupervised, neighbors.KNeighborsRegressor):
     >>> KNeighborsRegressor(2).fit([[0], [1], [2], [3]], [0, 0, 1, 1]).predict([[1.5]])
     array([0.5])
     """
+
+    _schema: ClassVar[schema.Schema] = BaseSupervised._schema | {
+        "outputs_2d": schema.Instance(bool, attribute="_outputs_2d"),
+        "targets": schema.Items(
+            list, _target_fields, attribute="_targets", get=BaseSupervised._host_targets
+        ),
+    }
 
     def _fit_targets(self, backend: Backend, y: Any, origin: Origin) -> list[Array]:
         self._outputs_2d = y.ndim == 2

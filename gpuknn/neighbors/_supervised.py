@@ -14,6 +14,7 @@ from .._core.base import parameters as rules
 from .._core.base.types import Array, BadValueError, Metric
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
+from .._core.files.schema import Derived, Schema
 from .._core.rows.interchange import Origin, on_host, origin_of, unwrap
 from .._core.rows.validation import (
     check_matrix,
@@ -33,6 +34,7 @@ class BaseSupervised(DropIn):
         **DropIn._rules,
         "weights": (rules.one_of(["uniform", "distance"]), rules.CALLABLE, rules.NONE),
     }
+    _schema: ClassVar[Schema] = DropIn._schema | {"backend": Derived(None, attribute="_targets_on")}
 
     _targets: list[Array]
     """What the subclass makes of ``y``, as 2-D arrays: in ``_targets_on``, or on the host."""
@@ -191,12 +193,11 @@ class BaseSupervised(DropIn):
         values = check_matrix(values, origin_of(values), self, "weights")
         return Voters(indices, "given", values), working_dtype(values)
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        if (backend := state.pop("_targets_on", None)) is not None:
-            with backend.scope(None):
-                state["_targets"] = [backend.to_numpy(part) for part in self._targets]
-        return state
+    def _host_targets(self) -> list[Array]:
+        if (backend := self._targets_on) is None:
+            return self._targets
+        with backend.scope(None):
+            return [backend.to_numpy(part) for part in self._targets]
 
 
 def _negative_distances(cause: str) -> ValueError:

@@ -121,7 +121,6 @@ class KNeighborsTransformer(DropIn, neighbors.KNeighborsTransformer):
             )
         with unchanged_on_failure(self):
             self._fit_rows(X)
-            self._n_features_out = self.n_samples_fit_
         return self
 
     def transform(self, X: Any) -> Any:
@@ -149,3 +148,7 @@ class KNeighborsTransformer(DropIn, neighbors.KNeighborsTransformer):
         """
         with unchanged_on_failure(self):
             return self.fit(X).transform(X)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_samples_fit_

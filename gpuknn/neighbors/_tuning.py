@@ -65,9 +65,9 @@ class TuningMixin(IndexMixin):
 
     _held_out: np.ndarray
     _schedule: Schedule
-    _tuned_for: tuple[Any, ...] | None
+    _tuned_for: tuple[Any, ...] | None = None
     """The `_recall_parameters` that the schedule was found for."""
-    _recall: tuple[int, float] | None
+    _recall: tuple[int, float] | None = None
     """The ``n_neighbors`` that it was measured for, and the recall."""
 
     @abstractmethod
@@ -152,17 +152,6 @@ class TuningMixin(IndexMixin):
             )
             self._adopt(schedule, recall, history)
         return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Format 1 had no margins. If an index keeps its vectors, its first query finds them."""
-        super().__setstate__(state)  # type: ignore[misc]
-        if "recall_" in vars(self):
-            recall = vars(self).pop("recall_")
-            holds = self._schedule and (self._fitted.vectors is None or not self._is_automatic())
-            self._tuned_for = self._recall_parameters(self) if holds else None
-            self._recall = None if recall is None else (self.n_neighbors, recall)
-            if recall is not None and self._fitted.vectors is None:
-                self._fitted.history = self._fitted.history._replace(code_recall=recall)
 
     def _is_automatic(self) -> bool:
         return bool(getattr(self, self._effort_parameter) == "auto")

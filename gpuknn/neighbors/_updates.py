@@ -151,7 +151,7 @@ class IndexMixin(KNeighborsMixin):
         fitted = self._fitted
         main, recent, tail = changes = fitted.all_changes()
         stored = fitted.dtype_to_store(backend, X)
-        self._count_numbers(changes.n_numbers + len(X))
+        self.n_samples_fit_ = changes.n_numbers + len(X)
         is_wider = stored != fitted.stored_dtype
         is_full = recent.count + len(X) > max(fitted.tail_share * main.count, _MIN_TAIL)
         if is_wider or is_full or not fits(backend, _tail_bytes(tail, X.shape, stored)):
@@ -196,10 +196,6 @@ class IndexMixin(KNeighborsMixin):
         fitted.check_files()  # One may have changed while it was copied.
         self._fitted.changes = changes.reclaimed() if reclaim else changes.absorbed()
         self._fitted.file = fitted.file  # What was learnt from the rows may still be mapped.
-
-    def _count_numbers(self, count: int) -> None:
-        """Record how many row numbers have been handed out."""
-        self.n_samples_fit_ = count
 
 
 def _tail_bytes(tail: Tail | None, shape: tuple[int, int], dtype: np.dtype) -> int:

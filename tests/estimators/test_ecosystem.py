@@ -181,7 +181,7 @@ def test_scikit_learns_paths_hold_the_same_names(path):
     at_home = {
         name
         for name in gpuknn.__all__
-        if getattr(getattr(gpuknn, name), "__module__", "").startswith(f"gpuknn.{path}.")
+        if getattr(getattr(gpuknn, name), "__module__", "") == f"gpuknn.{path}"
     }
     assert set(package.__all__) == at_home
     assert all(getattr(package, name) is getattr(gpuknn, name) for name in at_home)

@@ -185,7 +185,7 @@ def test_pickle_opens_in_a_process_with_no_gpu(device, X):
 
 def test_pickle_from_a_newer_version_is_refused(model):
     with pytest.raises(ValueError, match="Upgrade gpuknn"):
-        model.__setstate__(model.__getstate__() | {"_format": 3})
+        model.__setstate__(model.__getstate__() | {"__gpuknn__": {"format": 3}})
 
 
 def check_library(model, X, convert, back):

@@ -15,7 +15,6 @@ import sklearn.base
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
-from tests.helpers import pickle_cases
 from tests.helpers.approximate import recall
 from tests.helpers.model_files import MODELS, recorded_answers, rows
 from tests.helpers.pickle_cases import CASES, report
@@ -63,11 +62,6 @@ RELEASED = {
     "neighbors._unsupervised": "NearestNeighbors",
     "planning": "current_card nearest_centre",
 }
-
-
-@pytest.fixture(autouse=True)
-def module_of_the_pickled_subclass(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pickle_cases", pickle_cases)
 
 
 def expected_of(path):
@@ -182,3 +176,20 @@ def test_old_codes_keep_their_settings_and_their_recall_as_rows_drift(device):
     assert index.recall_ == pytest.approx(before, abs=0.03)
     found = index.add(new).kneighbors(5 * Q + 8)[1]
     assert recall(found, 5 * Q + 8, np.vstack([X, new])) >= before
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        path
+        for path in ALL_PATHS
+        if path.suffix == ".gpuknn" and path.with_suffix(".pickle").exists()
+    ],
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
+)
+def test_an_old_file_and_its_pickle_are_saved_again_alike(path, tmp_path):
+    if path.stem.startswith("dask"):
+        pytest.importorskip("distributed")
+    gpuknn.load(path).save(tmp_path / "loaded")
+    OPENERS[".pickle"](path.with_suffix(".pickle")).save(tmp_path / "unpickled")
+    assert (tmp_path / "loaded").read_bytes() == (tmp_path / "unpickled").read_bytes()

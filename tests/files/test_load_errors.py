@@ -9,6 +9,7 @@ import re
 import struct
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ import gpuknn
 from tests.helpers.model_files import MODELS, Parts, answers, fitted, npy_bytes, rows
 
 QUERIES = rows(3, seed=1)
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+OLD_FILES = ["format-1/cagra-pq", "format-1/sparse", "format-1-updates/ivf-pq-updated"]
 
 
 @pytest.fixture(scope="module")
@@ -76,15 +79,12 @@ def test_a_newer_file(files, path):
     parts = Parts(files / "cagra")
     parts.header = {"format": 3}
     assert_refused(parts.write(path), "format 3 by a newer gpuknn.*Upgrade")
-    for name, place in [("cagra", "_fitted.format"), ("kmeans", "_format")]:
-        Parts(files / name).change(place, lambda _: 99).write(path)
-        assert_refused(path, "format 99 from a newer gpuknn.*Upgrade")
 
 
 def test_what_a_later_version_adds_is_not_ignored(files, path):
     parts = Parts(files / "cagra")
     parts.header["version"] = "99.0"
-    parts.header["state"]["_fitted"]["state"]["novelty"] = 1
+    parts.header["state"]["structure"]["novelty"] = 1
     assert_refused(parts.write(path), r"something newer.*99\.0.*novelty is unknown")
 
 
@@ -165,10 +165,12 @@ def test_sizes_are_checked_before_memory_is_taken(files, path):
         (None, "class", "KMeans", "is unknown"),
         ("parameters", "n_neighbors", 0, "'n_neighbors' parameter"),
         ("parameters", "metric", {"$": "function", "name": "print"}, "must be 'array' or"),
-        ("state", "kneighbors", 3, "would hide a method"),
-        ("state", "device", "cuda", "would hide a method or a parameter"),
-        ("state", "_rules", {}, "_rules is unknown"),
-        ("state", "_fitted", {"$": "record", "name": "dict", "state": {}}, "must be a FittedGraph"),
+        ("attributes", "kneighbors", 3, "would hide a method"),
+        ("attributes", "device", "cuda", "would hide a method, a parameter"),
+        ("attributes", "graph_degree_", 9, "would hide a method, a parameter or a field"),
+        ("attributes", "_rules", {}, "_rules is unknown"),
+        ("state", "tunables", [], "tunables is unknown"),
+        ("state", "structure", {"$": "record", "name": "dict", "state": {}}, "must be 'array' or"),
     ],
 )
 def test_a_file_names_nothing_but_what_is_listed(files, path, section, key, value, message):
@@ -192,59 +194,87 @@ def schedule(*items):
 @pytest.mark.parametrize(
     ("name", "place", "change", "message"),
     [
-        ("nearest", "_fitted.rows", holding(np.nan), "rows holds NaN"),
-        ("nearest", "_fitted.rows", lambda a: a.astype(">f4"), "not a little-endian"),
-        ("nearest", "_fitted.rows", np.asfortranarray, "in C order"),
-        ("nearest", "_fitted.rows", lambda a: a.astype(object), "holds object"),
-        ("nearest", "_fitted.rows", lambda a: a.astype(np.float16), "must hold float32 or"),
-        ("nearest", "n_features_in_", lambda _: 7, r"rows must have shape \(48, 7\)"),
+        ("nearest", "structure.vectors", holding(np.nan), "vectors holds NaN"),
+        ("nearest", "structure.vectors", lambda a: a.astype(">f4"), "not a little-endian"),
+        ("nearest", "structure.vectors", np.asfortranarray, "in C order"),
+        ("nearest", "structure.vectors", lambda a: a.astype(object), "holds object"),
+        ("nearest", "structure.vectors", lambda a: a.astype(np.float16), "must hold float32 or"),
+        ("nearest", "n_features_in_", lambda _: 7, r"vectors must have shape \(48, 7\)"),
         ("nearest", "n_samples_fit_", lambda _: 49, "must have shape"),
         ("kmeans", "cluster_centers_", holding(np.inf), "NaN or infinity"),
         ("kmeans", "n_features_in_", lambda _: 7, r"centers_ must have shape \(any, 7\)"),
-        ("minibatch", "_counts", holding(-1), "_counts must be within"),
-        ("minibatch", "_random_state.pos", lambda _: 625, "pos must be an int"),
-        ("minibatch", "_random_state.key", np.zeros_like, "all zeros"),
-        ("classifier", "_targets.0", holding(3), r"_targets.0 must be within \[0, 2\]"),
-        ("classifier", "_targets.1", holding(7), "classes_ disagrees"),
-        ("classifier", "classes_", lambda a: (a.view("u4") << 20).view(a.dtype), "no value of"),
-        ("regressor", "_targets.0", lambda a: a[1:], "_targets.0 must have shape"),
-        ("sparse", "_delegate.rows.indices", holding(6), "indices must be within"),
-        ("sparse", "_delegate.rows.indptr", holding(0), "indptr must rise"),
-        ("sparse", "_delegate.rows.data", holding(np.nan), "scikit-learn cannot fit"),
-        ("ivf-flat", "_fitted.codes.labels", holding(3), r"labels must be within \[0, 2\]"),
-        ("ivf-flat", "_fitted.codes.labels", holding(-1), "labels must be within"),
-        ("ivf-flat", "_fitted.store", lambda _: None, "store must be 'device'"),
+        ("minibatch", "counts", holding(-1), "counts must be within"),
+        ("minibatch", "generator.pos", lambda _: 625, "pos must be an int"),
+        ("minibatch", "generator.key", np.zeros_like, "all zeros"),
+        ("classifier", "targets.0", holding(3), r"targets.0 must be within \[0, 2\]"),
+        ("classifier", "targets.1", holding(7), "must agree with classes_"),
+        (
+            "classifier",
+            "classes_",
+            lambda a: (a.view("u4") << 20).view(a.dtype),
+            "valid booleans or characters",
+        ),
+        ("regressor", "targets.0", lambda a: a[1:], "targets.0 must have shape"),
+        ("sparse", "delegate.rows.indices", holding(6), "indices must be within"),
+        ("sparse", "delegate.rows.indptr", holding(0), "indptr must rise"),
+        ("sparse", "delegate.rows.data", holding(np.nan), "scikit-learn cannot fit"),
+        ("ivf-flat", "structure.codes.labels", holding(3), r"labels must be within \[0, 2\]"),
+        ("ivf-flat", "structure.codes.labels", holding(-1), "labels must be within"),
+        ("ivf-flat", "structure.store", lambda _: None, "store must be 'device'"),
         ("ivf-flat", "n_lists_", lambda _: 4, "centres must have shape"),
-        ("ivf-flat", "_held_out", holding(48), "_held_out must be within"),
-        ("ivf-flat", "_schedule", schedule([1, {"n_probes": 0}]), "n_probes must be an int"),
-        ("ivf-flat", "_schedule", schedule([1, {"n_probes": 1}], [5, {}]), "n_probes is missing"),
-        ("ivf-flat", "_schedule", schedule([5, {"n_probes": 1}]), "must ascend from k=1"),
-        ("ivf-pq", "_fitted.codes.codes", lambda a: a[:, :1].copy(), "codes must have shape"),
-        ("ivf-pq", "_fitted.codes.norms", holding(-1), "norms must be within"),
-        ("ivf-pq", "_fitted.quantiser.codebooks", lambda a: a[:, :15].copy(), "codewords, not 15"),
-        ("ivf-pq", "_fitted.quantiser.centres", holding(1e30), "centres must be within"),
-        ("ivf-pq", "_fitted.space.parts", lambda _: 2, "codebooks must have shape"),
-        ("ivf-pq", "_fitted.space.scale", lambda _: 0.0, "scale must be a float"),
-        ("ivf-pq", "_fitted.vectors", lambda a: a.astype(float), "vectors must hold float32,"),
-        ("cagra", "_fitted.edges", holding(48), "edges must be within"),
-        ("cagra", "_fitted.edges", holding(-1), "edges must be within"),
-        ("cagra", "_fitted.entries", holding(48), "entries must be within"),
-        ("cagra", "_fitted.entries", lambda a: a[:0], "entries must be one or more"),
-        ("cagra", "_fitted.compression.kind", lambda _: "pq", "quantiser must be a dict"),
-        ("cagra", "_fitted.space.mean", lambda a: a[:5], "mean must have shape"),
-        ("cagra-pq", "_fitted.quantiser.codebooks", lambda a: a[:, :16].copy(), "not 16"),
-        ("nearest-updated", "_fitted.changes.n_numbers", lambda _: 49, "n_numbers must be 48"),
-        ("nearest-updated", "_fitted.changes.numbers", holding(42), "numbers must be within"),
-        ("nearest-updated", "_fitted.changes.numbers", holding(0), "numbers must ascend"),
-        ("nearest-updated", "_fitted.changes.numbers", lambda a: a[1:], "rows must have shape"),
-        ("nearest-updated", "_fitted.changes.numbers", lambda a: a[:0], "at least one row"),
-        ("nearest-updated", "_fitted.changes.alive", lambda a: a[1:], "alive must have shape"),
-        ("nearest-updated", "_fitted.changes.tail", holding(np.inf), "tail holds NaN or"),
-        ("nearest-updated", "_fitted.changes.tail", lambda a: a[1:], "tail_alive must have shape"),
-        ("ivf-pq-updated", "_fitted.changes.tail", lambda a: a.astype(float), "must hold float32,"),
-        ("ivf-pq-updated", "_fitted.history.n_floor", lambda _: 0, "n_floor must be an int"),
-        ("cagra-updated", "_held_out", holding(28), "_held_out must be within"),
-        ("cagra-updated", "_fitted.edges", holding(28), "edges must be within"),
+        ("ivf-flat", "held_out", holding(48), "held_out must be within"),
+        ("ivf-flat", "schedule", schedule([1, {"n_probes": 0}]), "n_probes must be an int"),
+        ("ivf-flat", "schedule", schedule([1, {"n_probes": 1}], [5, {}]), "n_probes is missing"),
+        ("ivf-flat", "schedule", schedule([5, {"n_probes": 1}]), "must ascend from k=1"),
+        ("ivf-pq", "structure.codes.codes", lambda a: a[:, :1].copy(), "codes must have shape"),
+        ("ivf-pq", "structure.codes.norms", holding(-1), "norms must be within"),
+        (
+            "ivf-pq",
+            "structure.quantiser.codebooks",
+            lambda a: a[:, :15].copy(),
+            r"but has \(3, 15, 2",
+        ),
+        ("ivf-pq", "structure.quantiser.centres", holding(1e30), "centres must be within"),
+        ("ivf-pq", "structure.quantiser.space.parts", lambda _: 2, "codebooks must have shape"),
+        ("ivf-pq", "structure.quantiser.space.scale", lambda _: 0.0, "scale must be a float"),
+        ("ivf-pq", "structure.vectors", lambda a: a.astype(float), "vectors must hold float32,"),
+        ("cagra", "structure.edges", holding(48), "edges must be within"),
+        ("cagra", "structure.edges", holding(-1), "edges must be within"),
+        ("cagra", "structure.entries", holding(48), "entries must be within"),
+        ("cagra", "structure.entries", lambda a: a[:0], "entries must not be empty"),
+        ("cagra", "structure.compression.kind", lambda _: "pq", "quantiser must be a dict"),
+        ("cagra", "structure.compression.space.mean", lambda a: a[:5], "mean must have shape"),
+        (
+            "cagra-pq",
+            "structure.compression.quantiser.codebooks",
+            lambda a: a[:, :16].copy(),
+            r"\[256\].*but has",
+        ),
+        ("nearest-updated", "structure.changes.n_numbers", lambda _: 49, "n_numbers must be 48"),
+        ("nearest-updated", "structure.changes.numbers", holding(42), "numbers must be within"),
+        ("nearest-updated", "structure.changes.numbers", holding(0), "numbers must ascend"),
+        (
+            "nearest-updated",
+            "structure.changes.numbers",
+            lambda a: a[1:],
+            r"shape \(27,",
+        ),
+        ("nearest-updated", "structure.changes.numbers", lambda a: a[:0], r"shape \(0,"),
+        ("nearest-updated", "structure.changes.alive", lambda a: a[1:], "alive must have shape"),
+        ("nearest-updated", "structure.changes.tail", holding(np.inf), "tail holds NaN or"),
+        (
+            "nearest-updated",
+            "structure.changes.tail",
+            lambda a: a[1:],
+            "tail_alive must have shape",
+        ),
+        ("ivf-pq-updated", "structure.changes.tail", lambda a: a.astype(float), "tail of the type"),
+        ("ivf-pq-updated", "structure.history.n_floor", lambda _: 0, "n_floor must be an int"),
+        ("cagra", "schedule", schedule([1, {"margin": 20}]), "settings that searches need"),
+        ("cagra", "structure.metric.name", lambda _: "cosine", "must be the effective_metric_"),
+        ("nearest", "structure.metric.p", lambda _: 2.0, "must be in its canonical form"),
+        ("cagra-updated", "held_out", holding(28), "held_out must be within"),
+        ("cagra-updated", "structure.edges", holding(28), "edges must be within"),
     ],
 )
 def test_contents_are_checked_though_the_checksums_are_right(
@@ -252,6 +282,12 @@ def test_contents_are_checked_though_the_checksums_are_right(
 ):
     Parts(files / name).change(place, change).write(path)
     assert_refused(path, f"is corrupted.*{message}")
+
+
+def test_a_structure_is_never_empty(path):
+    fitted("nearest", device="cpu").add(rows(9)).save(path)
+    Parts(path).change("structure.changes.tail", lambda _: rows(57)).write(path)
+    assert_refused(path, "is corrupted.*at least one row")
 
 
 VALUES = [
@@ -311,9 +347,10 @@ def mutate(parts, draw):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *OLD_FILES])
 def test_any_mutation_gives_an_error_or_a_model_that_works(device, files, path, name):
-    original, draw, n_working = Parts(files / name), random.Random(name), 0
+    source = FIXTURES / f"{name}.gpuknn" if name in OLD_FILES else files / name
+    original, draw, n_working = Parts(source), random.Random(name), 0
     for _ in range(100):
         mutate(parts := copy.deepcopy(original), draw)
         try:

@@ -188,9 +188,10 @@ def test_a_generator_keeps_its_spare_normal(reloaded):
     assert_array_equal(drawn, model.random_state.standard_normal(3))
 
 
-def test_assigned_centres_and_a_users_attributes_are_kept(device, reloaded):
+@pytest.mark.parametrize("convert", [np.asarray, np.ndarray.tolist, list])
+def test_assigned_centres_and_a_users_attributes_are_kept(device, convert, reloaded):
     model = gpuknn.KMeans(3)
-    model.cluster_centers_ = rows(3)
+    model.cluster_centers_ = convert(rows(3))
     model.notes = {"$": ("é\ud800", None), 3: [float("-inf"), np.datetime64("2020-01-01")]}
     loaded = reloaded(model)
     assert loaded.notes == model.notes

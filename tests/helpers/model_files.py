@@ -109,7 +109,6 @@ class Parts:
         node = self.header["state"]
         for step in outer:
             node = node[step]
-            node = node["state"] if "name" in node else node
         if isinstance(node[key], dict) and node[key].get("$") == "array":
             name = node[key]["file"]
             self.arrays[name] = change(self.arrays[name])

@@ -82,6 +82,7 @@ CASES = {
     "delegated-transformer": lambda: clone(MODELS["transformer"]).fit(SPARSE),
     "nearest-emptied": lambda: fitted("nearest").remove(np.arange(48)).add(rows(9, seed=2)),
     "nearest-widened": lambda: fitted("nearest").add(rows(9, seed=2).astype(np.float64) / 3),
+    "nearest-integers": lambda: fitted("nearest", np.eye(6, dtype=int) + 2**60, metric="hamming"),
     "ivf-flat-updated": lambda: updated(gpuknn.IVFFlatIndex(n_lists=3, random_state=0), rows()),
     "ivf-flat-explicit": lambda: fitted("ivf-flat", rows().astype(np.float64), n_probes=2),
     "ivf-pq-host": lambda: fitted("ivf-pq", store_vectors="host", refine_ratio=4.0),

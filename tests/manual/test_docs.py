@@ -127,16 +127,13 @@ def test_no_snippet_escapes_without_a_reason():
         assert snippet.note in (None, NEEDS_GPU) or re.fullmatch(r"not run: .+", snippet.note)
 
 
-def modules_with_examples() -> list[str]:
-    paths = [path for path in sorted(PACKAGE.rglob("*.py")) if b">>> " in path.read_bytes()]
-    dotted = (".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in paths)
-    return [name.removesuffix(".__init__") for name in dotted]
-
-
-@pytest.mark.parametrize("module", modules_with_examples())
-def test_docstring_examples(device, module):
-    failed, attempted = doctest.testmod(importlib.import_module(module), verbose=False)
-    assert attempted and not failed
+def test_docstring_examples(device):
+    """They are in the docstrings of public names, which belong to the modules that export them."""
+    modules = gpuknn, gpuknn.cluster, gpuknn.io, gpuknn.metrics, gpuknn.neighbors, gpuknn.planning
+    results = [doctest.testmod(module, verbose=False) for module in modules]
+    n_examples = sum(path.read_bytes().count(b">>> ") for path in PACKAGE.rglob("*.py"))
+    assert sum(result.attempted for result in results) == n_examples
+    assert not any(result.failed for result in results)
 
 
 def test_the_reference_lists_every_public_name():

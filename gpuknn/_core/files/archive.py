@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from ... import __version__
+from ..._version import __version__
 from ..base.progress import Stage
 from .errors import CorruptedError, UnreadableError
 from .npy import read_npy_header
@@ -49,13 +49,13 @@ _FOREIGN = {
 def write_archive(
     file: BinaryIO, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> None:
-    """Write C-ordered arrays under these names, and the header with its versions and checksums."""
+    """Write C-ordered arrays under these names, and the header with the version and checksums."""
     size = sum(array.nbytes for array in arrays.values())
     with Stage("saving MiB", size // _CHUNK) as stage, zipfile.ZipFile(file, "w") as archive:
         checksums = {
             name: _write_array(archive, name, array, stage) for name, array in arrays.items()
         }
-        whole = {"format": FORMAT, "version": __version__, **header, "crc32": checksums}
+        whole = {**header, "version": __version__, "crc32": checksums}
         text = json.dumps(whole, allow_nan=False, separators=(",", ":")).encode()
         archive.writestr(_new_member(_HEADER), text)
         archive.writestr(_new_member(_DIGEST), _digest(text))

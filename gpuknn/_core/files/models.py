@@ -1,90 +1,200 @@
-"""Saves and loads the estimators: the only classes that a file can name are listed here."""
+"""Saves, loads and pickles an estimator by its schema."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from ... import __version__
-from ...cluster import KMeans, MiniBatchKMeans
-from ...neighbors import (
-    CAGRAIndex,
-    IVFFlatIndex,
-    IVFPQIndex,
-    KNeighborsClassifier,
-    KNeighborsRegressor,
-    KNeighborsTransformer,
-    NearestNeighbors,
-)
-from ...neighbors._delegate import Delegate
-from ...neighbors._fitted import FittedRows
-from ...neighbors._fitted_graph import FittedGraph
-from ...neighbors._fitted_lists import FittedLists
+from ..._version import __version__
 from ..base import parameters as rules
-from . import check_estimators as checks
-from . import delegated
-from .archive import read_archive, write_archive
+from ..base.threads import AtomicMixin
+from ..rows.interchange import on_host
+from . import format1
+from .archive import FORMAT, read_archive, write_archive
 from .atomic import replacing
 from .errors import CorruptedError, UnreadableError
-from .fields import Fields
-from .tree import Decoder, Encoder, NeedsCodeError, Record
+from .schema import (
+    CHECKED,
+    EITHER,
+    TRUSTED,
+    Array,
+    Choice,
+    Derived,
+    Instance,
+    Integer,
+    Record,
+    Schema,
+    Scope,
+)
+from .tree import Decoder, Encoder, NeedsCodeError
 
-_ESTIMATORS: dict[type, Callable[[Fields], None]] = {
-    CAGRAIndex: checks.check_cagra,
-    IVFFlatIndex: checks.check_ivf_flat,
-    IVFPQIndex: checks.check_ivf_pq,
-    KMeans: checks.check_kmeans,
-    KNeighborsClassifier: checks.check_classifier,
-    KNeighborsRegressor: checks.check_regressor,
-    KNeighborsTransformer: checks.check_transformer,
-    MiniBatchKMeans: checks.check_minibatch,
-    NearestNeighbors: checks.check_nearest_neighbors,
-}
-_FITTED = {kind.__name__: kind for kind in (FittedGraph, FittedLists, FittedRows)}
-"""The classes that keep a state of their own inside an estimator's. Files hold these names."""
-_STATES: dict[type, Callable[[Any], Any]] = {
-    kind: kind.__getstate__ for kind in (*_FITTED.values(), Delegate)
-}
+StrPath: TypeAlias = str | os.PathLike[str]
 
-
-def save(estimator: Any, path: str) -> None:
-    """See `SaveMixin.save`."""
-    check_is_fitted(estimator)
-    name, encoder = type(estimator).__name__, Encoder(_STATES)
-    try:
-        if type(estimator) not in _ESTIMATORS:
-            raise NeedsCodeError("it is not one of gpuknn's own classes, but a subclass")
-        parameters = estimator.get_params(deep=False)
-        header: dict[str, Any] = {"class": name, "parameters": {}, "state": {}}
-        for key, value in estimator.__getstate__().items():
-            header["parameters" if key in parameters else "state"][key] = encoder.encode(value, key)
-        _checked(header, encoder.arrays)  # A good file is never replaced by one that will not load.
-    except NeedsCodeError as error:
-        raise ValueError(
-            f"This {name} cannot be saved, because {error}, and the file holds data but no code. "
-            "Use pickle or joblib.dump instead."
-        ) from None
-    except CorruptedError as error:
-        raise ValueError(f"This {name} cannot be saved, because {error}.") from None
-    with replacing(path) as file:
-        write_archive(file, header, encoder.arrays)
-        if hasattr(estimator, "_fitted"):
-            estimator._fitted.check_files()  # One may have changed while it was copied.
+_STORED = "__gpuknn__"
+"""The key, among a pickle's attributes, of the format and the schema's fields."""
+_ESTIMATORS: dict[str, type] = {}
+"""The only classes that a file can name."""
 
 
-def load(path: str, device: str | None) -> Any:
-    """See `gpuknn.load`."""
+def publish(*modules: str) -> None:
+    """Have pickles know each module's exports by its name, and let files name its estimators."""
+    for module in modules:
+        for name in sys.modules[module].__all__:
+            export = getattr(sys.modules[module], name)
+            if callable(export) and "._" in export.__module__:
+                export._module_source, export.__module__ = export.__module__, module
+            if isinstance(export, type) and issubclass(export, SaveMixin):
+                _ESTIMATORS.setdefault(name, export)  # Dask's KMeans is saved as the local one.
+
+
+class SaveMixin(AtomicMixin):
+    """Gives an estimator `save` and pickles, which see it whole while other threads update it."""
+
+    _schema: ClassVar[Schema] = {
+        "n_features_in_": Integer(1),
+        "feature_names_in_": Array(
+            [object],
+            lambda s: (s.n_features_in_,),
+            when=EITHER,
+            must={"hold strings": lambda names, _: all(isinstance(n, str) for n in names)},
+        ),
+        "output": Instance(
+            dict,
+            attribute="_sklearn_output_config",  # where set_output keeps its setting
+            when=EITHER,
+            must={
+                "name the output of transform": lambda config, _: all(
+                    key == "transform" and isinstance(value, str) for key, value in config.items()
+                )
+            },
+        ),
+    }
+    """What `fit` sets. An attribute that is None is not restored, so the class must have it."""
+
+    def save(self, path: StrPath) -> None:
+        """Write the fitted estimator to one file, which `gpuknn.load` opens on any machine.
+
+        The file holds the parameters, the fitted state and checksums, and no code. It takes the
+        place of an older file only once it is complete, so a failure leaves that one whole.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file's name, which is used as it is. Its folder must exist.
+
+        Raises
+        ------
+        ValueError
+            If the estimator is not fitted, or needs code to be restored: it is of a subclass, or a
+            parameter is a function. Those can be pickled.
+        OSError
+            If the file cannot be written.
+        """
+        check_is_fitted(self)
+        name, encoder = type(self).__name__, Encoder()
+        try:
+            if _ESTIMATORS.get(name) is not type(self):
+                raise NeedsCodeError("it is not one of gpuknn's own classes, but a subclass")
+            others, names = self.__getstate__(), inspect.signature(type(self)).parameters
+            sections = {
+                "parameters": {key: others.pop(key) for key in names},
+                "state": others.pop(_STORED)["state"],
+                "attributes": others,
+            }
+            header: dict[str, Any] = {"format": FORMAT, "class": name}
+            for section, values in sections.items():
+                header[section] = {key: encoder.encode(item, key) for key, item in values.items()}
+            _read(header, encoder.arrays)  # No good file is replaced by one that will not load.
+        except NeedsCodeError as error:
+            raise ValueError(
+                f"This {name} cannot be saved, because {error}, and the file holds data but no "
+                "code. Use pickle or joblib.dump instead."
+            ) from None
+        except CorruptedError as error:
+            raise ValueError(f"This {name} cannot be saved, because {error}.") from None
+        with replacing(os.fsdecode(path)) as file:
+            write_archive(file, header, encoder.arrays)
+            self._check_files()  # One may have changed while it was copied.
+
+    def _check_files(self) -> None:
+        """Raise RuntimeError if a file that the model maps has changed."""
+
+    def _restored(self, state: object, scope: Scope) -> dict[str, Any]:
+        attributes = Record(dict, self._schema).load(state, scope, "state")
+        return {name: value for name, value in attributes.items() if value is not None}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The parameters, and attributes that the schema does not know, stay as they are."""
+        others, state = dict(super().__getstate__()), {}  # type: ignore[call-overload]
+        for name, field in self._schema.items():
+            value = others.pop(field.attribute_for(name), None)
+            if value is not None and not isinstance(field, Derived):
+                state[name] = field.dump(field.get(self) if field.get else value, on_host)
+        return others | {_STORED: {"format": FORMAT, "state": state}}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        others = dict(pickled)
+        if (stored := others.pop(_STORED, None)) is None:
+            state, others = format1.upgrade(others, others, self._schema)
+        elif stored["format"] > FORMAT:
+            raise ValueError(
+                f"This model was pickled in format {stored['format']} by a newer gpuknn; this "
+                f"version reads formats up to {FORMAT}. Upgrade gpuknn to open it."
+            )
+        else:
+            state = stored["state"]
+        super().__setstate__(others | self._restored(state, TRUSTED))  # type: ignore[misc]
+
+
+def load(path: StrPath, *, device: str | None = None) -> Any:
+    """Open a file that an estimator's ``save`` wrote.
+
+    Nothing is rebuilt, no code from the file runs, and no GPU is touched: the model goes to its
+    device at the first query. Its fitted arrays are NumPy's.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The file.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default=None
+        Replaces the estimator's ``device`` parameter. One that was made with ``"cuda"`` goes on
+        insisting on a GPU, so give ``"auto"`` or ``"cpu"`` to use it on a machine without one.
+
+    Returns
+    -------
+    estimator : object
+        Fitted, and of the class that was saved.
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated, corrupted, from a newer gpuknn, or not gpuknn's at all. The
+        message says which.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import gpuknn
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "model.gpuknn")
+    ...     gpuknn.NearestNeighbors(n_neighbors=1).fit([[0, 0], [3, 4]]).save(path)
+    ...     model = gpuknn.load(path)
+    >>> model.kneighbors([[3, 3]])
+    (array([[1.]]), array([[1]]))
+    """
+    path = os.fsdecode(path)
     rules.check_parameter("load", "device", device, rules.DEVICE, rules.NONE)
     header: dict[str, Any] = {}
     try:
         with open(path, "rb") as file:
             header, arrays = read_archive(file)
-        estimator, state = _checked(header, arrays)
-        estimator.__setstate__(_revived(state))
+        estimator = _read(header, arrays)
     except UnreadableError as error:
         raise ValueError(f"{path!r} {error}.") from None
     except CorruptedError as error:
@@ -95,48 +205,48 @@ def load(path: str, device: str | None) -> Any:
     return estimator if device is None else estimator.set_params(device=device)
 
 
-def _checked(
-    header: dict[str, Any], arrays: Mapping[str, np.ndarray]
-) -> tuple[Any, dict[str, Any]]:
-    """Return an unfitted estimator and its state, once all that the header describes is checked."""
-    fields, decoder = Fields(header), Decoder(arrays)
-    classes = {kind.__name__: kind for kind in _ESTIMATORS}
-    kind = classes[fields.choice("class", classes)]
-    estimator = _construct(kind, decoder.decode(fields.unchecked("parameters"), "parameters"))
-    state = decoder.decode(fields.unchecked("state"), "state")
-    with Fields(state, "state") as attributes:
-        _ESTIMATORS[kind](attributes)
-        # No search reads the other public attributes, such as labels_ or a user's own notes.
-        for key in attributes.unread():
-            if not key.startswith("_"):
-                if hasattr(kind, key) or hasattr(estimator, key):
-                    raise attributes.error(key, "would hide a method or a parameter")
-                if isinstance(attributes.unchecked(key), Record):
-                    raise attributes.error(key, "is no place for a fitted structure")
-    return estimator, state
+def _read(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Any:
+    """Return the estimator that a header describes, once all of that is checked."""
+    is_old = header["format"] == 1
+    decoder = Decoder(arrays, format1.KINDS if is_old else {})
+
+    def section(name: str) -> dict[str, Any]:
+        values: dict[str, Any] = decoder.decode(header.get(name), name)
+        if problem := Record(dict, {}).problem(values, CHECKED):
+            raise CorruptedError(f"{name} {problem}")
+        return values
+
+    kind = _ESTIMATORS[Choice(sorted(_ESTIMATORS)).load(header.get("class"), CHECKED, "class")]
+    estimator, state = _construct(kind, section("parameters")), section("state")
+    if is_old:
+        try:
+            state, others = format1.upgrade(state, vars(estimator), estimator._schema)
+        except (LookupError, TypeError, ValueError) as error:
+            raise CorruptedError(f"its state is not one of format 1 ({error!r})") from None
+    else:
+        others = section("attributes")
+    fitted = estimator._restored(state, CHECKED)
+    for name in others:  # These are a user's own notes, which no search reads.
+        if name.startswith("_"):
+            raise CorruptedError(f"attributes.{name} is unknown to this version of gpuknn")
+        if hasattr(kind, name) or hasattr(estimator, name) or _is_field(name, estimator._schema):
+            raise CorruptedError(f"attributes.{name} would hide a method, a parameter or a field")
+    vars(estimator).update(others | fitted)
+    return estimator
 
 
-def _construct(kind: type, parameters: object) -> Any:
+def _is_field(attribute: str, schema: Schema) -> bool:
+    return any(field.attribute_for(name) == attribute for name, field in schema.items())
+
+
+def _construct(kind: type, parameters: dict[str, Any]) -> Any:
     """Parameters that a file is too old to have take their defaults."""
-    with Fields(parameters, "parameters") as given:
-        names = [name for name in inspect.signature(kind).parameters if name in given]
-        estimator = kind(**{name: given.unchecked(name) for name in names})
+    if unknown := parameters.keys() - inspect.signature(kind).parameters.keys():
+        raise CorruptedError(f"parameters.{min(unknown)} is unknown to this version of gpuknn")
+    estimator = kind(**parameters)
     try:
         # An index has rules for its searches too.
         rules.check_parameters(estimator, estimator._rules | getattr(kind, "_search_rules", {}))
     except (rules.InvalidParameterError, OverflowError) as error:
         raise CorruptedError(f"a parameter is invalid: {str(error).rstrip('.')}") from None
     return estimator
-
-
-def _revived(state: dict[str, Any]) -> dict[str, Any]:
-    """Turn each `Record` in a checked state into its object, as unpickling would."""
-
-    def revive(record: Record) -> Any:
-        if record.name == Delegate.__name__:
-            return delegated.refit(record.state)
-        fitted: Any = object.__new__(_FITTED[record.name])
-        fitted.__setstate__(_revived(record.state))
-        return fitted
-
-    return {key: revive(item) if isinstance(item, Record) else item for key, item in state.items()}

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ import scipy.sparse
 from ..rows.interchange import HOST, on_host, origin_of
 from .archive import ARRAY_KINDS
 from .errors import CorruptedError
-from .fields import REALS, Fields
+from .schema import CHECKED, EITHER, REALS, Array, Choice, Instance, Integer, Real, Record, Schema
 
 _KIND = "$"
 _MAX_DEPTH = 32
@@ -29,20 +28,11 @@ class NeedsCodeError(ValueError):
     """A value has no form in a file. The message is a clause that says which."""
 
 
-@dataclass(frozen=True)
-class Record:
-    """The state of one of the library's own objects, not yet checked and so not yet an object."""
-
-    name: str
-    state: Any
-
-
 class Encoder:
-    """Encodes values, and gathers their arrays. ``records`` give the states of some classes."""
+    """Encodes values, and gathers their arrays."""
 
-    def __init__(self, records: Mapping[type, Callable[[Any], Any]]) -> None:
+    def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
-        self._records = records
         self._generators: dict[int, dict[str, Any]] = {}
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
@@ -66,9 +56,6 @@ class Encoder:
             if all(type(key) is str and key != _KIND for key in value):
                 return {key: inner(item, f"{where}[{key!r}]") for key, item in value.items()}
             return {_KIND: "dict", "items": [inner(list(pair)) for pair in value.items()]}
-        if kind in self._records:
-            state = inner(self._records[kind](value))
-            return {_KIND: "record", "name": kind.__name__, "state": state}
         if kind is np.random.RandomState:
             return self._random_state(value, where)
         if scipy.sparse.issparse(value):
@@ -105,21 +92,28 @@ class Encoder:
 
 
 class Decoder:
-    """Undoes `Encoder`, but leaves each of the library's objects as a `Record`."""
+    """Undoes `Encoder`. An older format may have ``other_kinds``."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: Mapping[str, np.ndarray], other_kinds: Schema) -> None:
         self._generators: dict[int, np.random.RandomState] = {}
-        self._kinds: dict[str, Callable[[Fields], Any]] = {
-            "array": self._array,
-            "csr": _csr,
-            "dict": _dict,
-            "float": lambda node: float(node.choice("value", ["inf", "-inf", "nan"])),
-            "objects": _objects,
-            "random_state": self._random_state,
-            "record": lambda node: Record(node.instance("name", str), node.instance("state", dict)),
-            "scalar": self._scalar,
-            "tuple": lambda node: tuple(node.instance("items", list)),
+        file = Choice(
+            arrays.keys(),
+            must={"hold valid booleans or characters": lambda name, _: _is_valid(arrays[name])},
+        )
+        self._kinds: Schema = {
+            "array": Record(lambda file: arrays[file], {"file": file}),
+            "csr": Record(_csr, _CSR),
+            "dict": Record(lambda items: dict(items), {"items": Instance(list)}),
+            "float": Record(lambda value: float(value), {"value": Choice(["inf", "-inf", "nan"])}),
+            "objects": Record(_objects, _OBJECTS),
+            "random_state": Record(self._random_state, _RANDOM_STATE),
+            "scalar": Record(
+                lambda file: arrays[file][()],
+                {"file": file},
+                must={"be a single value": lambda value, _: isinstance(value, np.generic)},
+            ),
+            "tuple": Record(lambda items: tuple(items), {"items": Instance(list)}),
+            **other_kinds,
         }
 
     def decode(self, node: Any, where: str, depth: int = 0) -> Any:
@@ -133,63 +127,69 @@ class Decoder:
         values = {key: self.decode(item, f"{where}.{key}", depth + 1) for key, item in node.items()}
         if _KIND not in values:
             return values
-        with Fields(values, where) as fields:
-            return self._kinds[fields.choice(_KIND, self._kinds)](fields)
-
-    def _array(self, node: Fields) -> np.ndarray:
-        if (array := self._arrays.get(node.instance("file", str))) is None:
-            raise node.error("file", "is not among the arrays")
-        if array.dtype.kind in "bU" and array.size:  # Not all bytes are booleans or characters.
-            unit, maximum = (
-                (np.uint8, 1) if array.dtype.kind == "b" else (np.uint32, sys.maxunicode)
-            )
-            if array.reshape(-1).view(unit).max() > maximum:
-                raise node.error("file", f"holds bytes that are no value of {array.dtype}")
-        return array
-
-    def _scalar(self, node: Fields) -> Any:
-        if (array := self._array(node)).ndim:
-            raise node.error("file", "must hold a single value")
-        return array[()]
-
-    def _random_state(self, node: Fields) -> np.random.RandomState:
-        # NumPy trusts the position, and draws only zeros from a key of zeros.
-        key = node.array("key", [np.uint32], (_MT19937_WORDS,))
-        position = node.integer("pos", 0, _MT19937_WORDS)
-        if not key[1:].any():
-            raise node.error("key", "must not be all zeros")
-        gauss = None if node.is_none("gauss") else node.real("gauss")
-        if (number := node.integer("id", 0)) not in self._generators:
-            self._generators[number] = generator = np.random.RandomState(0)
-            generator.set_state(("MT19937", key, position, int(gauss is not None), gauss or 0.0))
-        return self._generators[number]
-
-
-def _dict(node: Fields) -> dict[Any, Any]:
-    pairs = node.instance("items", list)
-    try:
-        return dict(pairs)
-    except (TypeError, ValueError):
-        raise node.error("items", "must be pairs of a key and a value") from None
-
-
-def _objects(node: Fields) -> np.ndarray:
-    items, shape = node.instance("items", list), node.instance("shape", list)
-    if all(type(size) is int and size >= 0 for size in shape):
+        kind = Choice(self._kinds.keys()).load(values.pop(_KIND), CHECKED, f"{where}.{_KIND}")
         try:
-            return np.fromiter(items, object, len(items)).reshape(shape)
-        except ValueError:
-            pass
-    raise node.error("shape", f"does not suit {len(items)} items")
+            return self._kinds[kind].load(values, CHECKED, where)
+        except CorruptedError:
+            raise
+        except (TypeError, ValueError, OverflowError) as error:
+            raise CorruptedError(f"{where} is no valid {kind} ({error})") from None
+
+    def _random_state(
+        self, id: int, key: np.ndarray, pos: int, gauss: float | None
+    ) -> np.random.RandomState:
+        if id not in self._generators:
+            self._generators[id] = generator = np.random.RandomState(0)
+            generator.set_state(("MT19937", key, pos, int(gauss is not None), gauss or 0.0))
+        return self._generators[id]
 
 
-def _csr(node: Fields) -> Any:
-    width, integers = node.integer("width", 1), [np.int32, np.int64]
-    indices = node.numbers("indices", integers, (None,), width)
-    starts = node.numbers("indptr", integers, (None,), len(indices) + 1)
-    if len(starts) < 2 or starts[0] or starts[-1] != len(indices) or (np.diff(starts) < 0).any():
-        raise node.error("indptr", "must rise from 0 to the number of values")
-    types = [dtype for dtype in REALS if dtype != np.float16]
-    data = node.array("data", types, indices.shape, finite=False)
-    kind = scipy.sparse.csr_array if node.instance("is_array", bool) else scipy.sparse.csr_matrix
-    return kind((data, indices, starts), shape=(len(starts) - 1, width))
+def _is_valid(array: np.ndarray) -> bool:
+    """Not all bytes are booleans or characters."""
+    if array.dtype.kind not in "bU" or not array.size:
+        return True
+    unit, maximum = (np.uint8, 1) if array.dtype.kind == "b" else (np.uint32, sys.maxunicode)
+    return bool(array.reshape(-1).view(unit).max() <= maximum)
+
+
+def _objects(items: list[Any], shape: list[int]) -> np.ndarray:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def _csr(width: int, indices: Any, indptr: Any, data: Any, is_array: bool) -> Any:
+    kind = scipy.sparse.csr_array if is_array else scipy.sparse.csr_matrix
+    return kind((data, indices, indptr), shape=(len(indptr) - 1, width))
+
+
+def _rises(starts: np.ndarray, count: int) -> bool:
+    return len(starts) > 1 and (starts[0], starts[-1]) == (0, count) and np.diff(starts).min() >= 0
+
+
+_OBJECTS: Schema = {
+    "items": Instance(list),
+    "shape": Instance(
+        list, must={"list sizes": lambda shape, _: all(type(n) is int and n >= 0 for n in shape)}
+    ),
+}
+# NumPy trusts the position, and draws only zeros from a key of zeros.
+_RANDOM_STATE: Schema = {
+    "id": Integer(0),
+    "key": Array(
+        [np.uint32], (_MT19937_WORDS,), must={"not be all zeros": lambda key, _: key[1:].any()}
+    ),
+    "pos": Integer(0, _MT19937_WORDS),
+    "gauss": Real(when=EITHER),
+}
+_CSR: Schema = {
+    "width": Integer(1),
+    "indices": Array([np.int32, np.int64], (None,), 0, lambda s: s.width - 1),
+    "indptr": Array(
+        [np.int32, np.int64],
+        (None,),
+        0,
+        lambda s: len(s.indices),
+        must={"rise from 0 to the number of values": lambda v, s: _rises(v, len(s.indices))},
+    ),
+    "data": Array([t for t in REALS if t != np.float16], lambda s: s.indices.shape, finite=False),
+    "is_array": Instance(bool),
+}
