@@ -19,6 +19,7 @@ from setuptools.errors import CompileError
 sys.path.insert(0, str(Path(__file__).parent))  # Build front ends leave it off the path.
 
 from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc
+from build_wrapper import Wrapper
 
 CUDA_SOURCES = Path("cuda")
 CPU_BACKEND = Path("gpuknn", "_core", "device", "cpu")
@@ -41,13 +42,13 @@ CPU_NATIVE = Extension(
 GPU_NATIVE = Extension(
     "gpuknn._core.device.gpu._native",
     sources=[str(WRAPPER / "_native.pyx")],
-    depends=[*map(str, [*CUDA_SOURCES.glob("*/api.h"), *WRAPPER.glob("*.px[di]")])],
+    depends=[*map(str, CUDA_SOURCES.glob("*/api.h"))],
     language="c++",
     include_dirs=[str(CUDA_SOURCES)],
     define_macros=[LIMITED_API],
     py_limited_api=True,
-    # Cython generates struct converters that nothing calls.
-    extra_compile_args=["-std=c++17", "-g0", "-fvisibility=hidden", "-Wno-unused-function"],
+    # The headers need not use every type that the wrapper can convert.
+    extra_compile_args=["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-Wno-unused-function"],
     libraries=["cudart_static", "dl", "pthread", "rt"],
     # Keeps our copy of the CUDA runtime apart from those of CuPy and torch.
     extra_link_args=["-Wl,--exclude-libs,ALL"],
@@ -55,17 +56,33 @@ GPU_NATIVE = Extension(
 
 
 class BuildExtensions(build_ext):
-    """Runs Cython and nvcc, then leaves compiling the C++ and linking to setuptools."""
+    """Generates the wrapper and runs Cython and nvcc. setuptools compiles the C++, and links."""
 
     def build_extension(self, ext: Extension) -> None:
         from Cython.Build import cythonize
 
-        (module,) = cythonize(ext, build_dir=self.build_temp, force=self.force, language_level=3)
+        if ext.name == GPU_NATIVE.name:
+            self._generate_wrapper()
+        (module,) = cythonize(
+            ext,
+            build_dir=self.build_temp,
+            include_path=[self.build_temp],
+            force=self.force,
+            language_level=3,
+        )
         ext = copy.copy(ext)  # The original lists the files that belong in the sdist.
         ext.sources = module.sources
         if ext.name == GPU_NATIVE.name:
             self._add_kernels(ext)
         super().build_extension(ext)
+
+    def _generate_wrapper(self) -> None:
+        try:
+            wrapper = Wrapper(CUDA_SOURCES)
+        except BuildError as error:
+            raise CompileError(str(error)) from None
+        wrapper.write(Path(self.build_temp, "api.pxi"))
+        wrapper.write(WRAPPER / "_native.pyi")
 
     def _add_kernels(self, ext: Extension) -> None:
         try:

@@ -1,5 +1,8 @@
 // The native interface. Callers own all memory: functions take device pointers, sizes and a stream,
 // queue their work, and throw std::runtime_error or std::bad_alloc if CUDA refuses it.
+//
+// build_wrapper.py makes the Python module from every api.h. There a field with an initialiser may
+// be left out, and arguments go by their names here.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +18,7 @@ struct Card {
   char name[256];
   int major, minor;
   int multiprocessors;
-  int shared_memory;  // the most bytes that one block can have
+  int shared_memory;  // the maximum for one block, in bytes
   bool wgmma;         // whether the code that this card loads has Hopper's tensor-core loop
 };
 
@@ -38,8 +41,8 @@ struct Matrix {
   int width;
   bool is_double;
   int first, count;
-  const int* ids;
-  const Normaliser* normalisers;  // if any, one for each row of the array
+  const int* ids = nullptr;
+  const Normaliser* normalisers = nullptr;  // if any, one for each row of the array
 };
 
 // A two-dimensional array of any layout. kind and item_size are those of its NumPy dtype.
@@ -81,7 +84,6 @@ void scatter_order(Matrix rows, int stride, int* order, Stream stream);
 
 // ---- Metrics ------------------------------------------------------------------------------------
 
-// Correlation is cosine, with rows normalised about their means.
 enum class Metric : int {
   euclidean,
   sqeuclidean,
@@ -97,6 +99,7 @@ enum class Metric : int {
   hellinger,
   jensenshannon,
   haversine,
+  correlation = cosine,  // with rows normalised about their means
 };
 
 struct Formula {
@@ -131,7 +134,7 @@ struct Screen {
   Metric metric;
   Frame frame;
   void* packed;
-  const void* mask;  // if any, the rows that may be found: see mask_tiles
+  const void* mask = nullptr;  // if any, the rows that may be found: see mask_tiles
 };
 
 // doc/planner.md describes this and the other plans.
@@ -146,13 +149,13 @@ struct TilePlan {
 
 // ---- Results ------------------------------------------------------------------------------------
 
-// Line i, of the queries' type, gets query i's distances.
+// Row i, of the queries' type, gets query i's distances.
 struct Output {
   void* data;
   int64_t stride;
 };
 
-// A line of k for each row of the query array. Distances have the queries' type.
+// A row of k for each row of the query array. Distances have the queries' type.
 struct Answers {
   void* distances;
   int64_t* indices;

@@ -9,7 +9,7 @@ namespace gpuknn {
 void direct_distances(Matrix queries, Matrix rows, Formula formula, Output out, Stream stream);
 
 struct ProductPlan {
-  int batch, chunk;  // the most queries and rows in a part
+  int batch, chunk;  // a part has at most this many queries and rows
   bool split, repair, reports;
   TilePlan tiles;
 };

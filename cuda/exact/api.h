@@ -8,6 +8,7 @@ namespace gpuknn {
 // ---- The k nearest ------------------------------------------------------------------------------
 
 struct ScreenPlan {
+  int batch;  // a call takes at most this many queries
   int sample_tiles;
   int sample_group;  // the sample pass keeps the best score of every 8 or 64 rows
   int rank;          // which of the folds becomes the threshold
@@ -38,15 +39,16 @@ void tree_search(Matrix rows, void* tree, Metric metric, Matrix queries, Answers
 // Writes a copy of the tree in which a search finds only the chosen rows.
 void mask_tree(Matrix rows, const void* tree, const bool* chosen, void* copy, Stream stream);
 
-// The row that line i loses: hidden[i], or else own[i], or else first + i. A line without it loses
-// its last entry, or its first if all are equally far and the row is neither hidden nor negative.
+// The row that answer i loses: hidden[i], or else own[i], or else first + i. An answer without it
+// loses its last entry, or its first if all are equally far and the row is neither hidden nor
+// negative.
 struct Dropped {
-  const int* hidden;
-  const int64_t* own;
-  int64_t first;
+  const int* hidden = nullptr;
+  const int64_t* own = nullptr;
+  int64_t first = 0;
 };
 
-// answers.cu. These write the lines of the queries in the view.
+// answers.cu. These write the answers of the queries in the view.
 void drop_self(Answers from, Answers to, Matrix queries, Dropped dropped, Stream stream);
 void merge_answers(Answers first, Answers second, int64_t offset, Answers to, Matrix queries,
                    Stream stream);
@@ -59,10 +61,10 @@ void merge_answers(Answers first, Answers second, int64_t offset, Answers to, Ma
 struct RadiusSearch {
   Matrix queries;
   double radius;
-  int self;     // row q of the queries' array is row self + q, unless this is kNoSelf
-  int offset;   // is added to the rows' numbers
-  int* counts;  // for each query of the view; negative if it has to be searched another way
-  void* const* runs;
+  int self = kNoSelf;  // row q of the queries' array is row self + q, unless this is kNoSelf
+  int offset = 0;      // is added to the rows' numbers
+  int* counts;         // for each query of the view; negative if it has to be searched another way
+  void* const* runs = nullptr;
 };
 
 // `splits` blocks take each query. The workspace is screened_search's.
@@ -77,7 +79,8 @@ void tree_within(RadiusSearch job, Matrix rows, void* tree, Metric metric, Strea
 struct Runs {
   void* const* entries;
   const int64_t* starts;
-  const int* chosen;  // `count` queries; if null, all those whose pairs fit the plan's capacity
+  const int* chosen =
+      nullptr;  // `count` queries; if null, all those whose pairs fit the plan's capacity
   int count;
 };
 

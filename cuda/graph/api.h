@@ -6,7 +6,7 @@
 
 namespace gpuknn {
 
-// A line of `degree` row numbers for each of `count` rows.
+// The `degree` neighbours of each of `count` rows.
 struct Edges {
   int* data;
   int count, degree;
@@ -15,7 +15,7 @@ struct Edges {
 // ---- Building (graph_edges.cu, graph_prune.cu) --------------------------------------------------
 
 void put_lines(Edges to, const int* rows, Edges values, Stream stream);
-// `found` has a line of degree + 1 for each of the rows.
+// `found` has degree + 1 neighbours for each of the rows.
 void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, Stream stream);
 void splice_lines(Edges to, const int* members, Edges lines, int n_kept, Stream stream);
 // `queue` has room for one more than the rows, and begins with the entries. This leaves `reached`
@@ -30,7 +30,8 @@ void prune_graph(Edges from, Edges to, void* workspace, Stream stream);
 void extend_graph(Matrix vectors, Metric metric, Edges old, Edges from, Edges to, void* workspace,
                   Stream stream);
 
-// ---- The copy that a search walks (graph_copy.cu) -----------------------------------------------
+// ---- The copy that a search traverses (graph_copy.cu)
+// -----------------------------------------------
 
 enum class CopyKind : int { rows, fp16, int8, pq };
 
@@ -47,9 +48,10 @@ void write_copy(WalkedCopy copy, Matrix rows, const float* points, Codes codes, 
 // ---- Search (graph_search.cu) -------------------------------------------------------------------
 
 struct BeamPlan {
+  int batch;  // a call takes at most this many queries
   int itopk_size, n_candidates, search_width;
-  int capacity;             // of a list; above itopk_size only with a margin
-  int max_width, widening;  // a step follows one more row for every `widening` in a grown list
+  int capacity;             // of a beam; above itopk_size only with a margin
+  int max_width, widening;  // a step follows one more row for every `widening` in a grown beam
   int min_allowed;
   int blocks, threads;  // for each query
   int visited_bits;
@@ -62,11 +64,11 @@ struct GraphSearch {
   Edges edges;
   const int* entries;
   Matrix entry_points;
-  Matrix vectors, queries;
-  const int* hidden;    // if any, one for each row of the queries' array
-  const bool* allowed;  // if any, one for each vector
-  Answers answers;
-  Margin margin;
+  Matrix vectors, queries = {};
+  const int* hidden = nullptr;    // if any, one for each row of the queries' array
+  const bool* allowed = nullptr;  // if any, one for each vector
+  Answers answers = {};
+  Margin margin = {};
 };
 
 // A query that reaches too few allowed rows gets kUnanswered.

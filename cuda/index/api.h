@@ -12,18 +12,18 @@ namespace gpuknn {
 enum class Verdict : int { sure, doubtful, declined, deferred };
 
 struct Margin {
-  float share;  // with 0, the effort is the same for all queries, and nothing is noted
-  bool notes_all;
+  float share = 0;  // with 0, the effort is the same for all queries, and nothing is noted
+  bool notes_all = false;
   // Zeros in pinned host memory, one for each row of the queries' array. A query that is not sure,
   // or any with notes_all, gets 4 * effort + verdict.
-  int* notes;
+  int* notes = nullptr;
 };
 
 // ---- Centres (coarse.cu) ------------------------------------------------------------------------
 
 struct CoarsePlan {
-  bool by_product;  // then it takes at most product.batch points at a time
-  ProductPlan product;
+  bool by_product = false;  // then it takes at most product.batch points at a time
+  ProductPlan product = {};
 };
 
 // Squared distances, unless the metric is the inner product. An entry may be NaN.

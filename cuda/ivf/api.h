@@ -31,9 +31,9 @@ void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int
                 Stream stream);
 
 // The square of each list's mean residual, among the points. It is kEmptyList for a list with no
-// rows, and infinite for one with under `fewest`, which says little of where neighbours are.
+// rows, and infinite for one with under `min_rows`, which says little of where neighbours are.
 constexpr float kEmptyList = -1;
-void measure_spreads(Quantiser quantiser, InvertedLists lists, int fewest, float* spreads,
+void measure_spreads(Quantiser quantiser, InvertedLists lists, int min_rows, float* spreads,
                      Stream stream);
 // A copy of them, marked likewise where a mask allows none of a list's rows, or under a `share`.
 void mask_spreads(InvertedLists lists, int n_lists, const void* mask, double share,
@@ -48,39 +48,39 @@ struct FoldedSelect {
 };
 
 struct ListPlan {
+  int batch;                   // a call takes at most this many queries
   int min_probes, max_probes;  // of a query; they differ only with a margin
   int n_probes;                // that there are blocks or room for, on average
   int n_candidates;
   int capacity;  // of a query's list of the rows within its threshold
   FoldedSelect probe, threshold, finish;
-  CoarsePlan coarse;
+  CoarsePlan coarse = {};
   bool by_tiles;
 
   // By tables:
-  int block_tiles, pieces;  // the tiles that a block takes, and the most blocks for a list
-  int max_tiles;            // that one query probes
+  int block_tiles = 0, pieces = 0;  // the tiles that a block takes, and a list's maximum of blocks
+  int max_tiles = 0;                // that one query probes
 
   // By tiles:
-
-  int sample_tiles;   // of each list
-  bool keeps_sample;  // its scores, in place of computing them again
-  int max_items;
-  int code_stages;
-  bool books_resident;
-  TilePlan tiles;
+  int sample_tiles = 0;       // of each list
+  bool keeps_sample = false;  // its scores, in place of computing them again
+  int max_items = 0;
+  int code_stages = 0;
+  bool books_resident = false;
+  TilePlan tiles = {};
 };
 
 struct ListSearch {
   Quantiser quantiser;
   InvertedLists lists;
-  Matrix vectors;  // with no data, the estimates are the answer
-  Matrix queries;
-  Answers answers;
-  const void* mask;  // if any, the rows that may be found: see mask_tiles
-  int min_allowed;
-  Margin margin;
-  const float* spreads;  // with a margin
-  float blur;            // see Lists.attempt; with 0, no answer is doubtful
+  Matrix vectors = {};  // with no data, the estimates are the answer
+  Matrix queries = {};
+  Answers answers = {};
+  const void* mask = nullptr;  // if any, the rows that may be found: see mask_tiles
+  int min_allowed = 0;
+  Margin margin = {};
+  const float* spreads = nullptr;  // with a margin
+  float blur = 0;                  // see Lists.attempt; with 0, no answer is doubtful
 };
 
 // A query gets kUnanswered if too many rows pass its threshold, and this if its lists hold too few.

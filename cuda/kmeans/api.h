@@ -11,8 +11,8 @@ namespace gpuknn {
 struct Nearest {
   Matrix points, centres;
   Metric metric;
-  int64_t* out;    // for each row of the points' array: its centre, or kUnanswered
-  Status* status;  // may be null
+  int64_t* out;  // for each row of the points' array: its centre, or kUnanswered
+  Status* status = nullptr;
 };
 
 // nearest_direct.cu, for Euclidean rows of up to 64 bytes. `distances` may be null.
@@ -48,8 +48,8 @@ struct Clusters {
   const int64_t* nearest;
   int* labels;  // the cluster that each point is counted in
   void* table;
-  int block_points;  // how many one block of update_sums takes
-  int all_points;    // that share the table, if `points` is only a part of them
+  int block_points;    // how many one block of update_sums takes
+  int all_points = 0;  // that share the table, if `points` is only a part of them
 };
 
 // cluster_sums.cu
@@ -60,7 +60,7 @@ void update_sums(Clusters job, Stream stream);
 // update_sums had to leave unanswered points out.
 void move_centres(Clusters job, bool unit, const void* from, void* to, Status* status,
                   Stream stream);
-// A line for each cluster: its sums from `first_feature` on, then its weight.
+// A row for each cluster: its sums from `first_feature` on, then its weight.
 // It raises has_unanswered if an update has left points out.
 void read_sums(Clusters job, int first_feature, double* out, Status* status, Stream stream);
 
@@ -82,7 +82,7 @@ struct Seeding {
 // seeding.cu. `fractions` and `slots` are on the host.
 int cost_sums_count(int points);
 void sum_costs(Costs costs, double* sums, Stream stream);
-// Line t of `out` gets the lower of `closest` and line t of `trials`, and line t of `sums` what
+// Row t of `out` gets the lower of `closest` and row t of `trials`, and row t of `sums` what
 // sum_costs gives for that.
 void try_costs(Costs closest, const void* trials, int count, Output out, double* sums,
                Stream stream);

@@ -1,4 +1,4 @@
-"""Plans for the tile loops. cuda/common/tile.cuh defines the terms and the sizes."""
+"""Plans for the tile loops. cuda/core/tile.cuh defines the terms and the sizes."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class TilePlan(NamedTuple):
     """Stages of a tile that one warpgroup issues before the other may start; 0 for no turns."""
 
     def shared_bytes(self, steps: int) -> int:
-        """The most shared memory that a block asks for."""
+        """A block asks for at most this much shared memory."""
         step_bytes = 2 * STEP * self.row_tile + (0 if self.query_slots else _QUERY_STEP_BYTES)
         resident = self.query_slots * steps * _QUERY_STEP_BYTES
         return RESERVED_BYTES + resident + self.stages * self.stage_steps * step_bytes
@@ -52,7 +52,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def screen_steps(width: int) -> int:
-    """The steps of a row with the six columns of cuda/common/bound.cuh."""
+    """The steps of a row with the six columns of cuda/core/bound.cuh."""
     return ceil_div(width + 6, STEP)
 
 

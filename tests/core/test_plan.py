@@ -7,9 +7,8 @@ import pytest
 from gpuknn import planning
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.card import Overrides, current_overrides, override
-from gpuknn._core.device.gpu import runtime
-from gpuknn._core.device.gpu.views import Matrix
 from gpuknn._core.tile import plan_tiles, screen_steps
+from gpuknn._engines.exact.gpu import search as exact_gpu
 from gpuknn._engines.exact.plan.search import (
     DirectPlan,
     ScreenPlan,
@@ -19,7 +18,7 @@ from gpuknn._engines.exact.plan.search import (
     plan_structure,
 )
 from gpuknn._engines.kmeans.plan import plan_sums
-from tests.helpers.cards import CARDS, H100, KIB, WORKSPACE
+from tests.helpers.cards import CARDS, H100, KIB, WORKSPACE, sized_plan
 
 
 def plan_for(n_queries=10_000, n_rows=10**6, width=128, k=10, attempt=0, **forced):
@@ -48,20 +47,13 @@ def test_tile_plans_fit_the_card(card, limit):
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 def test_workspace_stays_within_its_budget(card):
-    try:
-        native = runtime.import_native()
-    except runtime.UnusableGpuError as error:
-        pytest.skip(str(error))
     for n_queries, n_rows, width, k, itemsize, attempt in itertools.product(
         [1, 10**4, 10**7], [10**5, 10**8], [5, 4097], [1, 100, 50_000], [4, 8], [0, 1, 2]
     ):
         search = Search(n_queries, n_rows, width, k, itemsize, "screen", attempt)
-        chosen = plan_search(search, card, Overrides(), WORKSPACE)
-        batch = Matrix(0, width, itemsize == 8, 0, min(n_queries, chosen.batch))
-        screened = isinstance(chosen, ScreenPlan)
-        size = native.screened_search_bytes if screened else native.direct_search_bytes
-        assert size(batch, chosen) <= WORKSPACE, chosen
-        select = chosen.finish if screened else chosen.select
+        chosen, size = sized_plan(exact_gpu, search, card, Overrides(), WORKSPACE)
+        assert size <= WORKSPACE, chosen
+        select = chosen.finish if isinstance(chosen, ScreenPlan) else chosen.select
         assert select.capacity >= k + select.threads
         assert not select.in_shared or 2 * itemsize * select.capacity < card.shared_memory
 

@@ -32,8 +32,12 @@ $(OUT)/%.o: $(HERE)/%.cpp $(HERE)/Makefile
 $(OUT)/_native.o: $(OUT)/_native.cpp $(HERE)/Makefile
 	g++ $(FLAGS) -I"$(PYTHON_INCLUDE)" -c $< -o $@
 
-$(OUT)/_native.cpp: gpuknn/_core/device/gpu/_native.pyx $(wildcard gpuknn/_core/device/gpu/*.px[di])
-	"$(PYTHON)" -m cython -3 --cplus $< -o $@
+$(OUT)/_native.cpp: gpuknn/_core/device/gpu/_native.pyx $(OUT)/api.pxi
+	"$(PYTHON)" -m cython --module-name emulator._native -I $(OUT) --cplus $< -o $@
+
+# It is rewritten only if it changes.
+$(OUT)/api.pxi: build_wrapper.py $(wildcard cuda/*/api.h)
+	"$(PYTHON)" $< $@
 
 .DELETE_ON_ERROR:
 -include $(wildcard $(OUT)/*.d $(KERNELS:.o=.d) $(OUT)/$(HERE)/*.d)

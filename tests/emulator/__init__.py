@@ -43,7 +43,8 @@ class EmulatedRuntime:
         return 0
 
     def status(self):
-        flags = vars(self._of_thread).setdefault("flags", np.ones(5).view(np.uint8))
+        garbage = np.ones(self.native.Status._nbytes, np.uint8)
+        flags = vars(self._of_thread).setdefault("flags", garbage)
         return self.pointer(flags), flags.data
 
     def empty(self, shape, dtype=np.uint8):
@@ -101,11 +102,10 @@ def _load_native():
 @contextmanager
 def emulated_gpu():
     """Make ``device="cuda"`` run on the emulator, in every thread. Input stays on the host."""
-    from gpuknn._core.device.card import Card
     from gpuknn._core.device.gpu import runtime
 
     native = _load_native()
-    emulated = EmulatedRuntime(native, Card(*native.current_card()))
+    emulated = EmulatedRuntime(native, runtime.current_card(native))
 
     def open_runtime(ordinal):
         if ordinal:

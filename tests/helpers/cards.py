@@ -1,6 +1,11 @@
 """Cards that need not be present."""
 
+from types import SimpleNamespace
+
+import pytest
+
 from gpuknn._core.device.card import Card
+from gpuknn._core.device.gpu import runtime
 
 KIB = 1024
 CARDS = {
@@ -16,3 +21,12 @@ CARDS = {
 }
 H100 = CARDS["sm_90"]
 WORKSPACE = 400 << 20
+
+
+def sized_plan(module, shape, card, overrides, budget):
+    """The plan that a subject's GPU code follows, and the bytes that the extension asks for."""
+    try:
+        stand_in = SimpleNamespace(native=runtime.import_native(), card=card)
+    except runtime.UnusableGpuError as error:
+        pytest.skip(str(error))
+    return module._sized_plan.__wrapped__(stand_in, shape, overrides, budget)

@@ -5,22 +5,15 @@ import itertools
 import pytest
 
 from gpuknn._core.device.card import Overrides
-from gpuknn._core.device.gpu import runtime
+from gpuknn._engines.graph.gpu import search as graph_gpu
 from gpuknn._engines.graph.ops import Beam
 from gpuknn._engines.graph.plan import BeamSearch, GraphShape, plan_beam_search
+from gpuknn._engines.ivf import gpu as ivf_gpu
 from gpuknn._engines.ivf.plan import ListScan, ListShape, plan_lists
 from gpuknn._engines.kmeans.plan import NearestCentre, plan_nearest
-from tests.helpers.cards import CARDS, H100, WORKSPACE
+from tests.helpers.cards import CARDS, H100, WORKSPACE, sized_plan
 
 every_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
-
-
-@pytest.fixture
-def native():
-    try:
-        return runtime.import_native()
-    except runtime.UnusableGpuError as error:
-        pytest.skip(str(error))
 
 
 def lists(n_lists=1000, size=1000, columns=128, part_width=2, bits=8, skew=2):
@@ -36,7 +29,7 @@ def scan(shape, n_queries, n_probes=10, n_candidates=20, **others):
 
 @pytest.mark.parametrize("card", [CARDS["sm_75"], H100], ids=["sm_75", "sm_90"])
 @pytest.mark.parametrize("budget", [16 << 20, 1000 << 20])
-def test_list_workspace_stays_within_its_budget(native, card, budget):
+def test_list_workspace_stays_within_its_budget(card, budget):
     shapes = [lists(), lists(64, 20, 8, 1, 4), lists(50_000, 2000, 96), lists(columns=4096, bits=0)]
     for shape, n_queries, n_probes, k, route, again in itertools.product(
         shapes, [1, 300, 10**6], [1, 50], [10, 1000], ["tables", "tiles"], [False, True]
@@ -44,11 +37,7 @@ def test_list_workspace_stays_within_its_budget(native, card, budget):
         search = scan(
             shape, n_queries, n_probes, k, by_tiles=route == "tiles" if again else None, roomy=again
         )
-        plan = plan_lists(search, card, Overrides(lists=route), budget)
-        space = 0, shape.width, shape.columns, 0, 1.0, 0, 0
-        quantiser = space, 0, shape.n_lists, 1.0, shape.parts, shape.part_width, shape.bits, 0
-        batch = 0, shape.width, False, 0, plan.batch, 0, 0
-        size = native.CompiledListPlan(plan).workspace_bytes(quantiser, batch)
+        plan, size = sized_plan(ivf_gpu, search, card, Overrides(lists=route), budget)
         assert size <= budget or plan.batch == 1, (search, plan)
         assert plan.by_tiles == (route == "tiles") and 1 <= plan.batch <= n_queries
         if again:  # or a query could be left unanswered for ever
@@ -98,7 +87,7 @@ def graph(degree=64, width=128, n_entries=2000, itemsize=1):
 
 
 @every_card
-def test_walks_fit_the_card_and_their_budget(native, card):
+def test_walks_fit_the_card_and_their_budget(card):
     shapes = [graph(), graph(0, 1, 1), graph(1024, 3000, 8000, 2)]
     for shape, n_queries, size, width, algo in itertools.product(
         shapes, [1, 40, 10**6], [1, 64, 1500], [None, 500], ["auto", "single_cta", "multi_cta"]
@@ -112,9 +101,7 @@ def test_walks_fit_the_card_and_their_budget(native, card):
         edges = max(plan.search_width * shape.degree, 32)
         beam = shape.query_bytes + 16 * plan.itopk_size + 12 * edges + (4 << plan.visited_bits)
         assert max(beam, 16 * plan.blocks * size) + 512 <= card.shared_memory
-        space = 0, shape.width, shape.columns, 0, 1.0, 0, 0
-        compiled = native.CompiledBeamPlan(plan)
-        assert compiled.workspace_bytes(space, shape.n_entries, plan.batch) <= WORKSPACE
+        assert sized_plan(graph_gpu, search, card, Overrides(), WORKSPACE)[1] <= WORKSPACE
 
 
 def test_only_small_batches_get_several_blocks():

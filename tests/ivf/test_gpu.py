@@ -67,7 +67,7 @@ def test_a_graph_is_built_in_the_memory_that_pruning_takes_later(rng, monkeypatc
         seen = []
 
         def watched(*arguments):
-            (plan, _), size = result = sized_plan(*arguments)
+            plan, size = result = sized_plan(*arguments)
             seen.append((plan.batch, size))
             return result
 

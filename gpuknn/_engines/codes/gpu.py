@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ..._core.base.types import Array, Metric
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call
 from ..._core.device.gpu.runtime import Runtime
-from ..._core.device.gpu.views import (
-    METRIC_CODES,
-    Answers,
-    CodesView,
-    Matrix,
-    QuantiserView,
-    SpaceView,
-)
+from ..._core.device.gpu.views import matrix_at, part_of
 from ..._core.tile import ceil_div
 from ..kmeans.gpu import find_nearest, find_nearest_in_groups
 from . import ops
 from .types import Codes, Quantiser, Space
 
+if TYPE_CHECKING:
+    from ..._core.device.gpu import _native
+    from ..._core.device.gpu._native import Matrix
+
 _EUCLIDEAN = Metric("euclidean")
 
 
-def place_space(call: Call, space: Space) -> SpaceView:
+def place_space(call: Call, space: Space) -> _native.Space:
     """Bring a space into memory that ``call`` holds."""
     width, places = len(space.mean), space.places()
     features = rotation = 0
@@ -36,12 +35,19 @@ def place_space(call: Call, space: Space) -> SpaceView:
         of_column = np.full(space.columns, -1)
         of_column[places] = np.arange(width)
         features = call.upload(of_column, np.int32)
-    mean, metric = call.upload(space.mean, np.float64), METRIC_CODES[space.metric.name]
-    return SpaceView(metric, width, space.columns, mean, space.scale, features, rotation)
+    return call.native.Space(
+        metric=space.metric.name,
+        width=width,
+        columns=space.columns,
+        mean=call.upload(space.mean, np.float64),
+        scale=space.scale,
+        features=features,
+        rotation=rotation,
+    )
 
 
-def place_quantiser(call: Call, quantiser: Quantiser) -> QuantiserView:
-    """The same for a quantiser, with its codebooks laid out as cuda/common/codes.cuh says."""
+def place_quantiser(call: Call, quantiser: Quantiser) -> _native.Quantiser:
+    """The same for a quantiser, with its codebooks laid out as cuda/codes/codes.cuh says."""
     space, centres, gain, codebooks = quantiser
     books = 0
     if codebooks is not None:
@@ -51,33 +57,50 @@ def place_quantiser(call: Call, quantiser: Quantiser) -> QuantiserView:
         padded = np.zeros((space.columns // columns, size, columns), np.float16)
         padded[: parts * part_width // columns] = slices.reshape(-1, size, columns)
         books = call.upload(padded, np.float16)
-    return QuantiserView(
-        place_space(call, space),
-        call.upload(centres, np.float32),
-        len(centres),
-        gain,
-        space.parts,
-        space.part_width,
-        quantiser.bits,
-        books,
+    return call.native.Quantiser(
+        space=place_space(call, space),
+        centres=call.upload(centres, np.float32),
+        n_lists=len(centres),
+        gain=gain,
+        parts=space.parts,
+        part_width=space.part_width,
+        bits=quantiser.bits,
+        books=books,
     )
 
 
-def project(call: Call, space: SpaceView, rows: Matrix) -> Array:
+def blank_space(runtime: Runtime, width: int, columns: int, rotated: bool) -> _native.Space:
+    """As much of a space as the size of a workspace depends on."""
+    return runtime.native.Space._zeros(width=width, columns=columns, rotation=int(rotated))
+
+
+def project(call: Call, space: _native.Space, rows: Matrix) -> Array:
     """Queue the rows' points. `Call.finish` raises if the rows are not finite."""
-    points = call.runtime.empty((rows.size, space.columns), np.float32)
+    points = call.runtime.empty((rows.count, space.columns), np.float32)
     with call.temporaries():
-        scratch = call.allocate(rows.size * rows.width, np.float32) if space.rotation else 0
-        address = call.runtime.pointer(points)
-        call.native.project(space, rows, address, scratch, call.status, call.stream)
+        scratch = call.allocate(rows.count * rows.width, np.float32) if space.rotation else 0
+        call.native.project(
+            space,
+            rows,
+            points=call.runtime.pointer(points),
+            scratch=scratch,
+            scales=0,
+            status=call.status,
+            stream=call.stream,
+        )
     return points
 
 
-def residual_parts(call: Call, quantiser: QuantiserView, points: Array, labels: int) -> Array:
+def residual_parts(call: Call, quantiser: _native.Quantiser, points: Array, labels: int) -> Array:
     pointer, count = call.runtime.pointer, len(points)
     parts = call.runtime.empty((quantiser.parts * count, quantiser.part_width), np.float32)
     call.native.residual_parts(
-        quantiser, pointer(points), labels, count, pointer(parts), call.stream
+        quantiser,
+        points=pointer(points),
+        labels=labels,
+        count=count,
+        parts=pointer(parts),
+        stream=call.stream,
     )
     return parts
 
@@ -107,35 +130,40 @@ class GpuCoder:
             maximum = max(256, call.budget // (8 * columns + 8 * view.parts))
             size = ceil_div(count, ceil_div(count, maximum))
             for first in range(0, count, size):
-                part = matrix.part(first, size)
-                place = (
-                    out.labels + 4 * first,
-                    out.codes + code_bytes * first,
-                    out.norms + 4 * first,
+                part = part_of(matrix, first, size)
+                place = call.native.Codes(
+                    labels=out.labels + 4 * first,
+                    codes=out.codes + code_bytes * first,
+                    norms=out.norms + 4 * first,
+                    count=part.count,
                 )
                 with call.temporaries():
-                    self._encode(call, part, CodesView(*place, part.size), labels is not None)
+                    self._encode(call, part, place, labels is not None)
             call.finish()
         return codes
 
-    def _encode(self, call: Call, rows: Matrix, out: CodesView, labelled: bool) -> None:
-        view, count = self.view, rows.size
+    def _encode(self, call: Call, rows: Matrix, out: _native.Codes, labelled: bool) -> None:
+        view, count = self.view, rows.count
         points = project(call, view.space, rows)
         nearest = call.allocate(count * view.parts, np.int64)
         if not labelled:
-            centres = Matrix(view.centres, view.space.columns, False, 0, view.n_lists)
-            answers = Answers(out.norms, nearest, 1)  # the norms are written later
+            centres = matrix_at(call.runtime, view.centres, view.n_lists, view.space.columns, 4)
+            # The norms are written later.
+            answers = call.native.Answers(distances=out.norms, indices=nearest, k=1)
             find_nearest(call, call.view(points, _EUCLIDEAN), centres, _EUCLIDEAN, "exact", answers)
-            call.native.narrow(nearest, out.labels, count, call.stream)
+            call.native.narrow(from_=nearest, to=out.labels, count=count, stream=call.stream)
             call.drop_workspace()
         if self._codewords is not None:
             parts = residual_parts(call, view, points, out.labels)
             runs = call.view(parts, _EUCLIDEAN), call.view(self._codewords, _EUCLIDEAN)
             find_nearest_in_groups(call, *runs, view.parts, nearest)
-        call.native.write_codes(view, rows, call.runtime.pointer(points), nearest, out, call.stream)
+        address = call.runtime.pointer(points)
+        call.native.write_codes(
+            view, rows, points=address, nearest=nearest, out=out, stream=call.stream
+        )
 
 
-def bytes_of_code(quantiser: QuantiserView) -> int:
+def bytes_of_code(quantiser: _native.Quantiser) -> int:
     """Of one row. A flat list's code is the residual in fp16."""
     return ceil_div(quantiser.parts * quantiser.bits, 8) or 2 * quantiser.space.columns
 
@@ -145,9 +173,9 @@ def empty_codes(runtime: Runtime, count: int, code_bytes: int) -> Codes:
     return Codes(runtime.empty(count, np.int32), codes, runtime.empty(count, np.float32))
 
 
-def view_codes(runtime: Runtime, codes: Codes) -> CodesView:
+def view_codes(runtime: Runtime, codes: Codes) -> _native.Codes:
     labels, packed, norms = map(runtime.readable_pointer, codes)
-    return CodesView(labels, packed, norms, len(codes.labels))
+    return runtime.native.Codes(labels=labels, codes=packed, norms=norms, count=len(codes.labels))
 
 
 @ops.project_rows.on_gpu

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+from typing import TYPE_CHECKING
 
 from ..._core.base.types import Array, Metric, Precision
 from ..._core.device.card import Overrides
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call
 from ..._core.device.gpu.runtime import Runtime
-from ..._core.device.gpu.views import METRIC_CODES
+from ..._core.device.gpu.views import part_of
 from . import ops
 from .plan import Pairwise, ProductPlan, plan_pairwise
+
+if TYPE_CHECKING:
+    from ..._core.device.gpu._native import Formula, Matrix
 
 
 def max_workspace(X: Array, Y: Array) -> int:
@@ -25,7 +29,22 @@ def _sized_plan(
     runtime: Runtime, shape: Pairwise, overrides: Overrides, budget: int
 ) -> tuple[ProductPlan | None, int]:
     plan = plan_pairwise(shape, runtime.card, overrides, budget)
-    return plan, runtime.native.product_distances_bytes(shape.width, plan) if plan else 0
+    return plan, runtime.native.product_distances_bytes(width=shape.width, plan=plan) if plan else 0
+
+
+def queue_direct(call: Call, queries: Matrix, rows: Matrix, metric: Metric, out: int) -> None:
+    """Queue every distance by subtraction, into a C-contiguous array."""
+    call.native.direct_distances(
+        queries=queries,
+        rows=rows,
+        formula=formula_of(call, metric),
+        out=call.native.Output(data=out, stride=rows.count),
+        stream=call.stream,
+    )
+
+
+def formula_of(call: Call, metric: Metric) -> Formula:
+    return call.native.Formula(metric=metric.name, p=metric.p)
 
 
 def fill_distances(
@@ -37,32 +56,40 @@ def fill_distances(
     first: int | None,
     out: int,
 ) -> None:
-    """Queue the work that fills the array at ``out``, as `Backend.pairwise` describes."""
-    native, code = call.native, METRIC_CODES[metric.name]
+    """Queue the work that fills the array at ``out``, as `ops.pairwise` describes."""
+    native = call.native
     rows = call.view(Y, metric)
     queries = rows if X is Y else call.view(X, metric)
-    shape = Pairwise(queries.size, rows.size, rows.width, X.itemsize, metric, precision)
+    shape = Pairwise(queries.count, rows.count, rows.width, X.itemsize, metric, precision)
     plan, workspace = call.workspace(_sized_plan, shape)
     if plan is None:
         call.check_finite(queries, rows)
         with call.before():
-            native.direct_distances(queries, rows, code, metric.p, out, rows.size, call.stream)
+            queue_direct(call, queries, rows, metric, out)
         call.finish(wait=False)
         return
 
     checked = False
-    for i in range(0, queries.size, plan.batch):
-        for j in range(0, rows.size, plan.chunk):
-            corner, own = out + 4 * (i * rows.size + j), None if first is None else first + i - j
-            part = queries.part(i, plan.batch), rows.part(j, plan.chunk), rows, code, corner, own
-            native.product_distances(part, plan, workspace, call.status, call.stream)
+    for i in range(0, queries.count, plan.batch):
+        for j in range(0, rows.count, plan.chunk):
+            part = native.Pairwise(
+                queries=part_of(queries, i, plan.batch),
+                rows=part_of(rows, j, plan.chunk),
+                all_rows=rows,
+                metric=metric.name,
+                out=native.Output(data=out + 4 * (i * rows.count + j), stride=rows.count),
+                self=native.kNoSelf if first is None else first + i - j,
+            )
+            native.product_distances(
+                part, plan, workspace=workspace, status=call.status, stream=call.stream
+            )
             marked = call.finish(wait=plan.reports)
             if marked and not checked:  # NaN and infinity leave marks, so only now can there be any
                 call.check_finite(queries, rows)
                 call.finish()
                 checked = True
-            if marked or own is not None or (plan.repair and not plan.reports):
-                native.repair_distances(part, plan, workspace, call.stream)
+            if marked or first is not None or (plan.repair and not plan.reports):
+                native.repair_distances(part, plan, workspace=workspace, stream=call.stream)
 
 
 @ops.pairwise.on_gpu

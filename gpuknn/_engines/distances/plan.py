@@ -27,7 +27,7 @@ class Pairwise(NamedTuple):
 
 
 class ProductPlan(NamedTuple):
-    """The expanded form on the tile loop, a part at a time: see cuda/kernels/pairwise.cu."""
+    """The expanded form on the tile loop, a part at a time: see cuda/distances/pairwise.cu."""
 
     batch: int
     chunk: int

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..._core.base.types import Array
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call, check_count
-from ..._core.device.gpu.views import Matrix, TiledRows, Tree
+from ..._core.device.gpu.views import Tree, subset_of
 from ..._core.tile import ROW_TILE
 from . import ops
+
+if TYPE_CHECKING:
+    from ..._core.device.gpu._native import Matrix, TiledRows
 
 
 class GpuSubset:
@@ -25,15 +28,20 @@ class GpuSubset:
         check_count(size)
         self._held = call.runtime.empty(size, np.bool_), call.runtime.empty(size + 1, np.int32)
         self.chosen, self._ids = map(pointer, self._held)
-        choice = 0 if numbers is None else pointer(numbers), among.chosen if among else 0, size
+        choice = call.native.Choice(
+            mask=call.column(mask),
+            numbers=0 if numbers is None else pointer(numbers),
+            among=among.chosen if among else 0,
+            count=size,
+        )
         self.count: int = call.native.choose_rows(
-            call.column(mask), *choice, self.chosen, self._ids, call.stream
+            choice, chosen=self.chosen, list=self._ids, stream=call.stream
         )
         self._derived: tuple[object, Array] | None = None
 
     def of(self, rows: Matrix) -> Matrix:
         """Return these rows of an array, in no fixed order."""
-        return rows.subset(self._ids, self.count)
+        return subset_of(rows, self._ids, self.count)
 
     def part(self, call: Call, first: int, size: int) -> GpuSubset:
         """Return those among ``size`` rows from ``first``, numbered from there."""
@@ -45,7 +53,9 @@ class GpuSubset:
             call,
             owner,
             rows.n_tiles * ROW_TILE // 8,
-            lambda mask: call.native.mask_tiles(rows, self.chosen, mask, call.stream),
+            lambda mask: call.native.mask_tiles(
+                rows, chosen=self.chosen, mask=mask, stream=call.stream
+            ),
         )
 
     def masked_tree(self, call: Call, owner: object, tree: Tree) -> Tree:
@@ -54,7 +64,9 @@ class GpuSubset:
             call,
             owner,
             call.native.tree_bytes(tree.rows),
-            lambda copy: call.native.mask_tree(*tree, self.chosen, copy, call.stream),
+            lambda copy: call.native.mask_tree(
+                tree.rows, tree=tree.nodes, chosen=self.chosen, copy=copy, stream=call.stream
+            ),
         )
         return tree._replace(nodes=nodes)
 

@@ -1,4 +1,4 @@
-"""Plans for searching a graph: see cuda/kernels/graph_search.cu."""
+"""Plans for searching a graph: see cuda/graph/graph_search.cu."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MAX_BEAM_WIDTH = 4096
 _FEW_QUERIES = 32
 _WIDENING = 32
 _MAX_WIDENED = 3
-"""A walk that a margin makes long follows more rows at once, or the batch would wait for it."""
+"""A search that a margin makes long follows more rows at once, or the batch would wait for it."""
 _STATIC_SHARED_BYTES = 1024
 
 
@@ -36,7 +36,7 @@ class GraphShape(NamedTuple):
     rotated: bool
     columns: int
     row_bytes: int
-    """In the copy that is walked."""
+    """In the compressed copy."""
     query_bytes: int
     """In shared memory."""
 
@@ -52,7 +52,7 @@ class BeamSearch(NamedTuple):
 
 
 class BeamPlan(NamedTuple):
-    """How a batch of queries walks a graph."""
+    """How a batch of queries traverses a graph."""
 
     batch: int
     itopk_size: int
@@ -68,10 +68,10 @@ class BeamPlan(NamedTuple):
     """For the distances to the entries. A few queries subtract."""
     min_allowed: int
     capacity: int
-    """Of a block's list."""
+    """Of a block's beam."""
     max_width: int
     widening: int
-    """A step follows one more row for every so many that a list has beyond ``itopk_size``."""
+    """A step follows one more row for every so many that a beam has beyond ``itopk_size``."""
 
     @property
     def margin_factor(self) -> float:
@@ -82,18 +82,18 @@ class BeamPlan(NamedTuple):
 def plan_beam_search(
     search: BeamSearch, card: Card, overrides: Overrides, workspace: int
 ) -> BeamPlan | None:
-    """Plan a search within ``workspace`` bytes, or return None if its list is too long to walk."""
+    """Plan a search within ``workspace`` bytes, or return None if its beam is too wide."""
     card = overrides.restrict(card)
     graph, n_queries, beam, itemsize, margin = search
     room = card.shared_memory - _STATIC_SHARED_BYTES
     blocks = _blocks(search, card, room)
-    # Each of several blocks sees fewer rows, and needs a longer list for the same recall.
+    # Each of several blocks sees fewer rows, and needs a wider beam for the same recall.
     size = beam.itopk_size if blocks == 1 else beam.itopk_size * 3 // 2
     usual = size if margin is None else max(size, margin.usual)
     capacity = size if margin is None else max(size + 1, margin.maximum)
     n_written = beam.n_candidates if margin is None else capacity
-    # With few blocks, more threads and more parents shorten each walk. With many, they only wait
-    # for each other and measure rows that a narrower walk would not.
+    # With few blocks, more threads and more parents shorten each search. With many, they only wait
+    # for each other and measure rows that a narrower search would not.
     per_multiprocessor = ceil_div(n_queries * blocks, card.multiprocessors)
     min_threads = 2 * _WARP if graph.row_bytes <= 256 else 4 * _WARP
     threads = min(_MAX_THREADS, max(min_threads, _power_of_two_within(1024 // per_multiprocessor)))
@@ -107,8 +107,8 @@ def plan_beam_search(
         max_width = min(width + _MAX_WIDENED, widest)
 
     fixed = graph.query_bytes + 16 * capacity + 12 * max(max_width * graph.degree, _WARP) + 64
-    too_long = fixed + 1024 > room or 2 * itemsize * blocks * n_written > room
-    if too_long or (beam.itopk_size > _MAX_BEAM_WIDTH and beam.falls_back):
+    too_wide = fixed + 1024 > room or 2 * itemsize * blocks * n_written > room
+    if too_wide or (beam.itopk_size > _MAX_BEAM_WIDTH and beam.falls_back):
         return None
     # A larger visited set would save fewer measurements than it costs in blocks.
     edges = (usual // blocks + 12) * max(graph.degree, 4)
@@ -143,7 +143,7 @@ def _blocks(search: BeamSearch, card: Card, room: int) -> int:
     usual = beam.itopk_size if margin is None else max(beam.itopk_size, margin.usual)
     n_written = beam.n_candidates if margin is None else max(margin.maximum, 2 * beam.itopk_size)
     idle = card.multiprocessors // search.n_queries
-    # A block's share of the edges must still lead to the whole list, in a step or two.
+    # A block's share of the edges must still lead to the whole beam, in a step or two.
     spare = min(idle, degree // 4) if usual <= degree**2 // 8 else 1
     maximum = {"single_cta": 1, "multi_cta": max(spare, 2), "auto": spare}[beam.algo]
     fitting = room // (2 * search.itemsize * n_written)  # their candidates are merged

@@ -1,22 +1,33 @@
-"""Reads what the kernels of a search with a margin note of each query: see cuda/api_lists.h."""
+"""What the searches of every index share on the GPU: see cuda/index/api.h."""
 
 from __future__ import annotations
 
 import threading
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..._core.base.types import Array
 from ..._core.device.gpu.call import Call
-from ..._core.device.gpu.views import Matrix
+from ..._core.device.gpu.runtime import Runtime
+from ..._core.device.gpu.views import subset_of
+from ..distances.plan import ProductPlan
 from .margins import Attempt, Margin
 
-NO_MARGIN = 0.0, False, 0
+if TYPE_CHECKING:
+    from ..._core.device.gpu import _native
+    from ..._core.device.gpu._native import Matrix
 
-_DEFERRED = 3
 _KEPT_NOTES = 16384
 """Each thread keeps this many, since borrowing pinned memory would show in a single query."""
 _of_thread = threading.local()
+
+
+def coarse_plan(runtime: Runtime, product: ProductPlan | None) -> _native.CoarsePlan:
+    """How distances to centres or entries are measured: by a product, or else by subtraction."""
+    if product is None:
+        return runtime.native.CoarsePlan()
+    return runtime.native.CoarsePlan(by_product=True, product=product)
 
 
 class Notes:
@@ -29,19 +40,22 @@ class Notes:
             buffer = notes, notes.ctypes.data
             if count <= _KEPT_NOTES:
                 _of_thread.buffer = buffer
-        self._notes, self._counts = buffer[0][:count], margin.counts
+        self._notes, self._address, self._counts = buffer[0][:count], buffer[1], margin.counts
         self._notes.fill(0)
-        self.view = margin.share, margin.counts, buffer[1]
+
+    def view(self, call: Call, share: float) -> _native.Margin:
+        """Describe a margin that is noted here."""
+        return call.native.Margin(share=share, notes_all=self._counts, notes=self._address)
 
     def take_deferred(self, call: Call, queries: Matrix) -> tuple[Matrix, int] | None:
         """Return those of all the queries that were deferred, and their mean effort, if any."""
         if not np.count_nonzero(self._notes):
             return None
-        if not len(places := np.flatnonzero(self._notes & 3 == _DEFERRED)):
+        if not len(places := np.flatnonzero(self._notes & 3 == call.native.Verdict["deferred"])):
             return None
         effort = int((self._notes[places] >> 2).mean()) + 1
         self._notes[places] = 0
-        return queries.subset(call.upload(places, np.int32), len(places)), effort
+        return subset_of(queries, call.upload(places, np.int32), len(places)), effort
 
     def attempt(self, distances: Array, indices: Array) -> Attempt:
         """Return the answers with these notes."""

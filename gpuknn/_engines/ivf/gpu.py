@@ -1,10 +1,10 @@
-"""`Lists` on the GPU. cuda/common/codes.cuh describes their layout."""
+"""`Lists` on the GPU. cuda/codes/codes.cuh describes their layout."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,53 +13,48 @@ from ..._core.device.card import Overrides, current_overrides
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call, check_count, check_numbers, workspace_budget
 from ..._core.device.gpu.runtime import Runtime
-from ..._core.device.gpu.views import (
-    TOO_FEW_ROWS,
-    Answers,
-    ListsView,
-    Matrix,
-    QuantiserView,
-    TiledRows,
-)
+from ..._core.device.gpu.views import matrix_at, part_of
 from ..._core.tile import ROW_TILE, ceil_div
 from ..codes import Codes
-from ..codes.gpu import GpuCoder, bytes_of_code, empty_codes, view_codes
+from ..codes.gpu import GpuCoder, blank_space, bytes_of_code, empty_codes, view_codes
 from ..exact.gpu import Leftovers
 from ..filters.gpu import GpuSubset
 from ..index import Attempt, Margin
-from ..index.gpu import NO_MARGIN, Notes
+from ..index.gpu import Notes, coarse_plan
 from . import ops
 from .ops import FAIR_SHARE, min_anchor_size
-from .plan import ListPlan, ListScan, ListShape, plan_lists
+from .plan import ListPlan, ListScan, ListShape, TileScan, plan_lists
+
+if TYPE_CHECKING:
+    from ..._core.device.gpu import _native
+    from ..._core.device.gpu._native import InvertedLists, Matrix
 
 # Each batch of queries decodes every list that it probes, so batches must be large to cost the same
 # for each query.
 _MAX_WORKSPACE = 1000 << 20
 
 
-class _Job(NamedTuple):
-    """What all the batches of a search share, as `ListSearcher.search` takes it."""
-
-    answers: Answers
-    mask: int
-    min_allowed: int
-    margin: tuple[float, bool, int] = NO_MARGIN
-    spreads: int = 0
-    blur: float = 0.0
-
-
 @functools.lru_cache(maxsize=256)
 def _sized_plan(
     runtime: Runtime, scan: ListScan, overrides: Overrides, budget: int
-) -> tuple[tuple[ListPlan, Any], int]:
-    """The plan, also as the extension takes it, and the bytes of its workspace."""
-    plan = plan_lists(scan, runtime.card, overrides, budget)
-    shape = scan.lists
-    space = 0, shape.width, shape.columns, 0, 1.0, 0, shape.rotated
-    quantiser = space, 0, shape.n_lists, 1.0, shape.parts, shape.part_width, shape.bits, 0
-    batch = Matrix(0, shape.width, scan.itemsize == 8, 0, plan.batch)
-    compiled = runtime.native.CompiledListPlan(plan)
-    return (plan, compiled), compiled.workspace_bytes(quantiser, batch)
+) -> tuple[_native.ListPlan, int]:
+    """The plan as the kernels take it, with its route's fields among its own, and its bytes."""
+    fields, shape = plan_lists(scan, runtime.card, overrides, budget)._asdict(), scan.lists
+    route = fields.pop("scan")
+    fields |= route._asdict()
+    if by_tiles := isinstance(route, TileScan):
+        fields["sample_tiles"], fields["keeps_sample"] = fields.pop("sample")
+        fields["coarse"] = coarse_plan(runtime, route.coarse)
+    plan = runtime.native.ListPlan(by_tiles=by_tiles, **fields)
+    quantiser = runtime.native.Quantiser._zeros(
+        space=blank_space(runtime, shape.width, shape.columns, shape.rotated),
+        n_lists=shape.n_lists,
+        parts=shape.parts,
+        part_width=shape.part_width,
+        bits=shape.bits,
+    )
+    batch = matrix_at(runtime, 0, plan.batch, shape.width, scan.itemsize)
+    return plan, runtime.native.search_lists_bytes(quantiser, batch, plan)
 
 
 class GpuLists:
@@ -68,7 +63,7 @@ class GpuLists:
     def __init__(
         self,
         call: Call,
-        quantiser: QuantiserView,
+        quantiser: _native.Quantiser,
         metric: Metric,
         batches: Sequence[Codes],
         vectors: Array | None,
@@ -77,12 +72,19 @@ class GpuLists:
         borrowed = len(call.held)
         self.sizes, self._ids, self._view = _arrange(call, quantiser, batches)
         self._spreads = call.allocate(quantiser.n_lists, np.float32)
-        minimum = min_anchor_size(self.sizes)
-        call.native.measure_spreads(quantiser, self._view, minimum, self._spreads, call.stream)
+        call.native.measure_spreads(
+            quantiser,
+            self._view,
+            min_rows=min_anchor_size(self.sizes),
+            spreads=self._spreads,
+            stream=call.stream,
+        )
         self.nbytes = sum(array.nbytes for array in (self._ids, *call.held[borrowed:]))
-        searcher = functools.partial(call.native.ListSearcher, quantiser, self._view)
-        self._estimating = searcher(None)
-        self._measuring = searcher(None if vectors is None else call.view(vectors, metric))
+        # The parts of a search that stay the same.
+        self._estimating = job = call.native.ListSearch(quantiser=quantiser, lists=self._view)
+        self._measuring = (
+            job if vectors is None else job._replace(vectors=call.view(vectors, metric))
+        )
         self._held = *call.held, vectors
         call.finish()  # any stream may use the lists from here on
 
@@ -117,7 +119,9 @@ class GpuLists:
                 part = empty_codes(runtime, min(size, count - first), code_bytes)
                 out = view_codes(runtime, part)
                 out = out if code_bytes else out._replace(codes=0)
-                call.native.read_lists(self._quantiser, self._view, 0, first, out, call.stream)
+                call.native.read_lists(
+                    self._quantiser, self._view, places=0, first=first, out=out, stream=call.stream
+                )
                 for array, whole in zip(part, result, strict=True):
                     if array.size:
                         runtime.download(array, whole[first : first + size])
@@ -133,7 +137,9 @@ class GpuLists:
                 places = call.upload(of_row, np.int32)
             codes = empty_codes(runtime, count, bytes_of_code(self._quantiser))
             out = view_codes(runtime, codes)
-            call.native.read_lists(self._quantiser, self._view, places, 0, out, call.stream)
+            call.native.read_lists(
+                self._quantiser, self._view, places=places, first=0, out=out, stream=call.stream
+            )
         return codes
 
     def search(
@@ -148,7 +154,9 @@ class GpuLists:
     ) -> Found:
         with Call(self._runtime, max(_MAX_WORKSPACE, spare_bytes)) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
-            job = _Job(answers, 0 if allowed is None else self._mask(call, allowed), min_allowed)
+            mask = 0 if allowed is None else self._mask(call, allowed)
+            job = self._estimating if n_candidates is None else self._measuring
+            job = job._replace(answers=answers, mask=mask, min_allowed=min_allowed)
             self._answer(call, call.view(queries, self._metric), job, n_probes, n_candidates)
         return distances, indices
 
@@ -170,9 +178,17 @@ class GpuLists:
                 share = FAIR_SHARE * allowed.count / self._shape.n_rows
                 spreads = call.allocate(n_lists, np.float32)
                 call.native.mask_spreads(
-                    self._view, n_lists, mask, share, self._spreads, spreads, call.stream
+                    self._view,
+                    n_lists=n_lists,
+                    mask=mask,
+                    share=share,
+                    spreads=self._spreads,
+                    out=spreads,
+                    stream=call.stream,
                 )
-            job = _Job(answers, mask, 0, notes.view, spreads, blur)
+            job = self._estimating if n_candidates is None else self._measuring
+            noted = notes.view(call, margin.share)
+            job = job._replace(answers=answers, mask=mask, margin=noted, spreads=spreads, blur=blur)
             matrix = call.view(queries, self._metric)
             by_tiles = self._answer(call, matrix, job, n_probes, n_candidates, margin)
             while deferred := notes.take_deferred(call, matrix):
@@ -184,26 +200,25 @@ class GpuLists:
         self,
         call: Call,
         left: Matrix,
-        job: _Job,
+        job: _native.ListSearch,
         n_probes: int,
         n_candidates: int | None,
         margin: Margin | None = None,
         by_tiles: bool | None = None,
     ) -> bool:
         """Search until no query is marked as unanswered, and return whether that was by tiles."""
-        searcher = self._estimating if n_candidates is None else self._measuring
         n_lists, answers, itemsize = self._shape.n_lists, job.answers, 8 if left.is_double else 4
         n_probes, n_candidates = min(n_probes, n_lists), n_candidates or answers.k
         while True:
-            scan = self._scan(left.size, n_probes, n_candidates, itemsize, by_tiles, margin)
-            by_tiles = _run_plan(call, searcher, left, job, scan).by_tiles
+            scan = self._scan(left.count, n_probes, n_candidates, itemsize, by_tiles, margin)
+            by_tiles = _run_plan(call, left, job, scan)
             if not call.finish():
                 return by_tiles
-            if (crowded := Leftovers(call, left, answers).queries).size:
-                scan = scan._replace(n_queries=crowded.size, by_tiles=by_tiles, roomy=True)
-                _run_plan(call, searcher, crowded, job, scan)
+            if (crowded := Leftovers(call, left, answers).queries).count:
+                scan = scan._replace(n_queries=crowded.count, by_tiles=by_tiles, roomy=True)
+                _run_plan(call, crowded, job, scan)
                 call.finish()
-            if not (left := Leftovers(call, left, answers, TOO_FEW_ROWS).queries).size:
+            if not (left := Leftovers(call, left, answers, call.native.kTooFewRows).queries).count:
                 return by_tiles
             if n_probes == n_lists:
                 raise ValueError(f"The lists hold fewer than {answers.k} rows.")
@@ -235,21 +250,29 @@ class GpuLists:
 
     def _mask(self, call: Call, allowed: GpuSubset) -> int:
         view = self._view
-        rows = TiledRows(view.ids, len(self._ids), view.tile_starts, view.n_tiles)
+        rows = call.native.TiledRows(
+            ids=view.ids,
+            n_positions=len(self._ids),
+            tile_starts=view.tile_starts,
+            n_tiles=view.n_tiles,
+        )
         return allowed.tile_mask(call, self._ids, rows)
 
 
-def _run_plan(call: Call, searcher: Any, queries: Matrix, job: _Job, scan: ListScan) -> ListPlan:
-    (plan, compiled), workspace = call.workspace(_sized_plan, scan)
-    for first in range(0, queries.size, plan.batch):
-        batch = queries.part(first, plan.batch)
-        searcher.search(batch, *job, compiled, workspace, call.status, call.stream)
-    return plan
+def _run_plan(call: Call, queries: Matrix, job: _native.ListSearch, scan: ListScan) -> bool:
+    """Queue a search, and return whether it is by tiles."""
+    plan, workspace = call.workspace(_sized_plan, scan)
+    for first in range(0, queries.count, plan.batch):
+        batch = job._replace(queries=part_of(queries, first, plan.batch))
+        call.native.search_lists(
+            batch, plan, workspace=workspace, status=call.status, stream=call.stream
+        )
+    return plan.by_tiles
 
 
 def _arrange(
-    call: Call, quantiser: QuantiserView, batches: Sequence[Codes]
-) -> tuple[np.ndarray, Array, ListsView]:
+    call: Call, quantiser: _native.Quantiser, batches: Sequence[Codes]
+) -> tuple[np.ndarray, Array, InvertedLists]:
     """Return the lists' sizes, the row at each position, and a layout that ``call`` holds."""
     runtime, native, stream, n_lists = call.runtime, call.native, call.stream, quantiser.n_lists
 
@@ -268,9 +291,9 @@ def _arrange(
     views = [view_codes(runtime, batch) for batch in batches]
     counters = runtime.empty((2, n_lists), np.int32)
     counts = runtime.pointer(counters)
-    native.fill_bytes(counts, 0, counters.nbytes, stream)
+    native.fill_bytes(memory=counts, value=0, bytes=counters.nbytes, stream=stream)
     for view in views:
-        native.count_labels(view, counts, stream)
+        native.count_labels(view, sizes=counts, stream=stream)
     sizes = runtime.download(counters)[0].astype(np.int64)
 
     padded, tiles = -(-sizes // 4) * 4, -(-sizes // ROW_TILE)
@@ -280,22 +303,22 @@ def _arrange(
     tile_starts = np.repeat(starts[:-1] - ROW_TILE * first_tiles[:-1], tiles)
     tile_starts += ROW_TILE * np.arange(n_tiles)
     ids = runtime.empty(n_positions, np.int32)
-    lists = ListsView(
-        call.upload(first_tiles, np.int32),
-        call.upload(np.append(tile_starts, n_positions), np.int32),
-        n_tiles,
-        runtime.pointer(ids),
-        call.allocate(n_positions * native.words_per_row(quantiser), np.uint32),
+    lists = native.InvertedLists(
+        first_tiles=call.upload(first_tiles, np.int32),
+        tile_starts=call.upload(np.append(tile_starts, n_positions), np.int32),
+        n_tiles=n_tiles,
+        ids=runtime.pointer(ids),
+        words=call.allocate(n_positions * native.words_per_row(quantiser), np.uint32),
     )
-    native.fill_bytes(lists.ids, 0xFF, 4 * n_positions, stream)
-    first, table = 0, []
+    native.fill_bytes(memory=lists.ids, value=0xFF, bytes=4 * n_positions, stream=stream)
+    first, table, cursors = 0, b"", counts + 4 * n_lists
     for view in views:
-        native.place_rows(lists, view, first, counts, counts + 4 * n_lists, stream)
-        table.append(view._replace(size=first))
-        first += view.size
+        native.place_rows(lists, view, first=first, sizes=counts, cursors=cursors, stream=stream)
+        table += bytes(view._replace(count=first))
+        first += view.count
     with call.temporaries():
-        address = call.upload(np.array(table, np.uint64), np.uint64)
-        native.fill_lists(quantiser, lists, address, len(table), stream)
+        address = call.upload(np.frombuffer(table, np.uint64), np.uint64)
+        native.fill_lists(quantiser, lists, batches=address, n_batches=len(views), stream=stream)
     if is_large:
         native.wait_for(stream)  # Pinned memory is freed at once.
     return sizes, ids, lists

@@ -1,4 +1,4 @@
-"""Plans for searching inverted lists: see cuda/kernels/list_search.cu."""
+"""Plans for searching inverted lists: see cuda/ivf/list_search.cu."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class ListScan(NamedTuple):
     roomy: bool = False
     """Whether a query must have room to list every row that it probes."""
     probe_range: tuple[int, int] | None = None
-    """With a margin, the fewest and the most lists that a query probes."""
+    """With a margin, the minimum and the maximum of a query's probes."""
 
     @property
     def min_probes(self) -> int:
@@ -90,7 +90,7 @@ class FoldedSelect(NamedTuple):
 
 
 class TableScan(NamedTuple):
-    """By lookup tables: see cuda/kernels/list_tables.cu."""
+    """By lookup tables: see cuda/ivf/list_tables.cu."""
 
     block_tiles: int
     pieces: int
@@ -106,7 +106,7 @@ class Sample(NamedTuple):
 
 
 class TileScan(NamedTuple):
-    """On the tile loop: see cuda/kernels/list_tiles.cu."""
+    """On the tile loop: see cuda/ivf/list_tiles.cu."""
 
     coarse: ProductPlan
     sample: Sample
@@ -126,7 +126,7 @@ class ListPlan(NamedTuple):
     """That a query has blocks or room for, on average. One that finds no room is deferred."""
     n_candidates: int
     capacity: int
-    """The most rows within a query's threshold. If there are more, it is searched again."""
+    """For the rows within a query's threshold. If there are more, it is searched again."""
     probe: FoldedSelect
     threshold: FoldedSelect
     finish: FoldedSelect

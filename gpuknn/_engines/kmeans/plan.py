@@ -102,7 +102,7 @@ def plan_nearest(
 
 
 def plan_sums(card: Card, n_points: int, n_centres: int) -> int:
-    """The points of a block in cuda/kernels/cluster_sums.cu: the more, the fewer atomics."""
+    """The points of a block in cuda/kmeans/cluster_sums.cu: the more, the fewer atomics."""
     # A move takes 4 bytes for each of its two clusters, which share 31 bits with the point.
     maximum = min(8192, (card.shared_memory - 6144) // 8, 1 << (31 - n_centres.bit_length()))
     blocks = card.multiprocessors * ceil_div(n_points, maximum * card.multiprocessors)

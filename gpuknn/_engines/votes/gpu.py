@@ -1,29 +1,36 @@
-"""Labels, and predictions from those of the neighbours. `Backend` describes the operations."""
+"""Labels, and predictions from those of the neighbours. ops.py describes the operations."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..._core.base.types import Array
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call, check_count
-from ..._core.device.gpu.views import VotersView
 from . import ops
 from .ops import Voters
 
-_WEIGHTING_CODES = {"uniform": 0, "distance": 1, "given": 2}
+if TYPE_CHECKING:
+    from ..._core.device.gpu import _native
+
 _FEW_LABELS = 10_000
 """NumPy sorts so many sooner than the card can be asked."""
 
 
-def _view(call: Call, voters: Voters) -> VotersView:
+def _view(call: Call, voters: Voters) -> _native.Voters:
     indices, weighting, values = voters
     pointer, (count, k) = call.runtime.pointer, indices.shape
-    given = (0, False) if values is None else (pointer(values), values.itemsize == 8)
-    return VotersView(pointer(indices), count, k, _WEIGHTING_CODES[weighting], *given)
+    return call.native.Voters(
+        indices=pointer(indices),
+        count=count,
+        k=k,
+        weighting=weighting,
+        values=0 if values is None else pointer(values),
+        is_double=values is not None and values.itemsize == 8,
+    )
 
 
 @ops.vote.on_gpu
@@ -32,10 +39,14 @@ def vote(
 ) -> Array:
     call = Call(backend.runtime)
     pointer, view = call.runtime.pointer, _view(call, voters)
-    winners = call.runtime.empty((view.size, len(labels)), classes[0].dtype)
+    winners = call.runtime.empty((view.count, len(labels)), classes[0].dtype)
     for output, (own, table) in enumerate(zip(labels, classes, strict=True)):
-        column = pointer(winners) + output * winners.itemsize, len(labels)
-        call.native.vote(view, pointer(own), call.items(table), *column, call.stream)
+        out = call.native.Output(
+            data=pointer(winners) + output * winners.itemsize, stride=len(labels)
+        )
+        call.native.vote(
+            view, labels=pointer(own), classes=call.items(table), out=out, stream=call.stream
+        )
     return winners
 
 
@@ -43,8 +54,10 @@ def vote(
 def class_shares(backend: GpuBackend, voters: Voters, labels: Array, n_classes: int) -> Array:
     call = Call(backend.runtime)
     pointer, view = call.runtime.pointer, _view(call, voters)
-    result = call.runtime.empty((view.size, n_classes), np.float64)
-    call.native.share_votes(view, pointer(labels), n_classes, pointer(result), call.stream)
+    result = call.runtime.empty((view.count, n_classes), np.float64)
+    call.native.share_votes(
+        view, labels=pointer(labels), n_classes=n_classes, out=pointer(result), stream=call.stream
+    )
     return result
 
 
@@ -52,15 +65,17 @@ def class_shares(backend: GpuBackend, voters: Voters, labels: Array, n_classes: 
 def average_targets(backend: GpuBackend, voters: Voters, targets: Array) -> Array:
     call = Call(backend.runtime)
     view = _view(call, voters)
-    means = call.runtime.empty((view.size, targets.shape[1]), targets.dtype)
-    call.native.average(view, call.view(targets), call.runtime.pointer(means), call.stream)
+    means = call.runtime.empty((view.count, targets.shape[1]), targets.dtype)
+    call.native.average(
+        view, call.view(targets), out=call.runtime.pointer(means), stream=call.stream
+    )
     return means
 
 
 @ops.any_weightless.on_gpu
 def any_weightless(backend: GpuBackend, weights: Array) -> bool:
     with Call(backend.runtime) as call:
-        call.native.check_weights(call.view(weights), call.status, call.stream)
+        call.native.check_weights(call.view(weights), status=call.status, stream=call.stream)
         return call.finish()
 
 
@@ -78,12 +93,14 @@ def distinct_labels(backend: GpuBackend, column: Any) -> tuple[np.ndarray, Array
         return values, runtime.upload(places[:, None], np.int32).reshape(-1)
     check_count(count)
     patterns, codes = runtime.empty(count, np.uint64), runtime.empty(count, np.int32)
-    listed = runtime.pointer(patterns), call.allocate(count, np.int64)
+    listed, slots = runtime.pointer(patterns), call.allocate(count, np.int64)
     workspace = call.allocate(native.list_distinct_bytes(count))
-    found = native.list_distinct(call.column(column), *listed, workspace, call.stream)
+    found = native.list_distinct(
+        call.column(column), values=listed, places=slots, workspace=workspace, stream=call.stream
+    )
     unsorted = runtime.download(patterns[:found]).astype(f"u{column.itemsize}").view(column.dtype)
     values, ranks = np.unique(unsorted, return_inverse=True)
-    table = runtime.upload(ranks[:, None], np.int32)
-    native.look_up(call.items(table), listed[1], count, runtime.pointer(codes), call.stream)
+    table, out = runtime.upload(ranks[:, None], np.int32), runtime.pointer(codes)
+    native.look_up(call.items(table), places=slots, count=count, out=out, stream=call.stream)
     call.finish()
     return values, codes

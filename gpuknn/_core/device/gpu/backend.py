@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from ...base.types import Array, HostRows
 from . import runtime
 from .call import Call, check_numbers
-from .views import EdgesView, Matrix
+from .views import matrix_at, strided_at
 
 
 class GpuBackend:
@@ -45,8 +45,8 @@ class GpuBackend:
         ):
             return X
         array = card.empty(X.shape, dtype)
-        source = card.pointer(X), X.shape, X.strides, X.dtype
-        card.native.convert(*source, card.pointer(array), array.itemsize == 8, card.stream())
+        source, to = strided_at(card, card.pointer(X), X), card.pointer(array)
+        card.native.convert(source, to=to, to_double=array.itemsize == 8, stream=card.stream())
         return array
 
     def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
@@ -72,14 +72,11 @@ class GpuBackend:
         check_numbers(rows, count)
         if isinstance(array, HostRows):
             return card.upload(array.array[rows], array.dtype)
-        ids, taken = (
-            card.upload(rows[:, None], np.int32),
-            card.empty((len(rows), width), array.dtype),
-        )
-        source = Matrix(
-            card.pointer(array), width, array.itemsize == 8, 0, len(rows), card.pointer(ids)
-        )
-        card.native.gather(source, card.pointer(taken), card.stream())
+        ids = card.upload(rows[:, None], np.int32)
+        taken = card.empty((len(rows), width), array.dtype)
+        source = matrix_at(card, card.pointer(array), len(rows), width, array.itemsize)
+        source = source._replace(ids=card.pointer(ids))
+        card.native.gather(source, out=card.pointer(taken), stream=card.stream())
         return taken
 
     def put(self, array: Array, rows: np.ndarray, values: Any) -> None:
@@ -88,5 +85,9 @@ class GpuBackend:
             values = self.runtime.upload(values, array.dtype)
         call, pointer = Call(self.runtime), self.runtime.pointer
         words = array.shape[1] * array.itemsize // 4  # Items of 8 bytes are copied as two of 4.
-        target, source = (EdgesView(pointer(each), len(each), words) for each in (array, values))
-        call.native.put_lines(target, call.upload(rows, np.int32), source, call.stream)
+        target, source = (
+            call.native.Edges(data=pointer(each), count=len(each), degree=words)
+            for each in (array, values)
+        )
+        ids = call.upload(rows, np.int32)
+        call.native.put_lines(to=target, rows=ids, values=source, stream=call.stream)

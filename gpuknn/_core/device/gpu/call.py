@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +14,10 @@ from ...base.memory_limit import WORKSPACE_SHARE, share_of_limit
 from ...base.types import Array, BadValueError, Metric
 from ..card import Overrides, current_overrides
 from .runtime import Runtime
-from .views import NORMALISING_CODES, STATUS, Answers, Matrix
+from .views import NORMALISING, matrix_at, strided_at
+
+if TYPE_CHECKING:
+    from ._native import Answers, Items, Matrix, Strided
 
 Plan = TypeVar("Plan")
 Shape = TypeVar("Shape")
@@ -23,7 +26,6 @@ Shape = TypeVar("Shape")
 _MAX_WORKSPACE = 400 << 20
 _MIN_WORKSPACE = 32 << 10
 _MAX_ROWS = 2**31 - 2**16  # row numbers are 32-bit inside the kernels, which round counts up
-_CLEAR = bytes(STATUS.size)
 _INT64 = np.dtype(np.int64)
 _PLAIN = Metric("euclidean")
 
@@ -60,7 +62,7 @@ class Call:
         self.budget = workspace_budget(budget)
         self._workspace: Any = None
         self.status, self._flags = runtime.status()
-        self._flags[:] = _CLEAR
+        self._flags[:] = self._clear = bytes(len(self._flags))
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +80,10 @@ class Call:
         """Allocate distances and row numbers that outlive the call, and describe them."""
         card = self.runtime
         distances, indices = card.empty((count, k), dtype), card.empty((count, k), _INT64)
-        return distances, indices, Answers(card.pointer(distances), card.pointer(indices), k)
+        answers = self.native.Answers(
+            distances=card.pointer(distances), indices=card.pointer(indices), k=k
+        )
+        return distances, indices, answers
 
     def upload(self, values: np.ndarray, dtype: DTypeLike) -> int:
         """Return the address of a copy of a host array, which lives as long as `held`."""
@@ -97,16 +102,17 @@ class Call:
             del self.held[count:]
             self.budget = budget
 
-    def column(self, array: Any) -> tuple[int, int, int, int]:
+    def column(self, array: Any) -> Strided:
         """Describe a 1-D NumPy or CuPy array of any layout, bringing it to the card if need be."""
         if not self.runtime.is_resident(array):
             array = self.runtime.upload(array[:, None], array.dtype)
             self.held.append(array)
-        return self.runtime.pointer(array), len(array), array.strides[0], array.itemsize
+        return strided_at(self.runtime, self.runtime.pointer(array), array)
 
-    def items(self, array: Array) -> tuple[int, int, int]:
+    def items(self, array: Array) -> Items:
         """Describe an array as a run of items."""
-        return self.runtime.pointer(array), array.size, array.itemsize
+        data = self.runtime.pointer(array)
+        return self.native.Items(data=data, count=array.size, item_size=array.itemsize)
 
     def view(
         self, array: Array, metric: Metric = _PLAIN, only: Callable[[Matrix], Matrix] | None = None
@@ -114,20 +120,23 @@ class Call:
         """Describe an array to the kernels, or ``only`` some of its rows."""
         count, width = array.shape
         check_count(count)
-        matrix = Matrix(self.runtime.readable_pointer(array), width, array.itemsize == 8, 0, count)
+        data = self.runtime.readable_pointer(array)
+        matrix = matrix_at(self.runtime, data, count, width, array.itemsize)
         if only is not None:
             matrix = only(matrix)
-        if (kind := NORMALISING_CODES.get(metric.name)) is None:
+        if (kind := NORMALISING.get(metric.name)) is None:
             return matrix
         normalisers = self.allocate(2 * count, np.float64)
         self.budget -= 16 * count
-        self.native.find_normalisers(matrix, kind, normalisers, self.status, self.stream)
+        self.native.find_normalisers(
+            matrix, kind=kind, out=normalisers, status=self.status, stream=self.stream
+        )
         return matrix._replace(normalisers=normalisers)
 
     def check_finite(self, *matrices: Matrix) -> None:
         """Have `finish` raise `BadValueError` if a matrix holds NaN or infinity."""
         for matrix in matrices:
-            self.native.check_finite(matrix, self.status, self.stream)
+            self.native.check_finite(matrix, status=self.status, stream=self.stream)
 
     def workspace(
         self, sized_plan: Callable[[Runtime, Shape, Overrides, int], tuple[Plan, int]], shape: Shape
@@ -167,16 +176,17 @@ class Call:
         """Wait for the kernels, and return whether they left anything unanswered."""
         if wait:
             self.native.wait_for(self.stream)
-        if self._flags == _CLEAR:
+        if self._flags == self._clear:
             return False
-        has_nan, has_infinity, has_negative = self._flags[:3]
-        if has_nan or has_infinity or has_negative:
+        status = self.native.Status._frombytes(self._flags)
+        has_nan, has_infinity = status.has_nan, status.has_infinity
+        if has_nan or has_infinity or status.has_negative:
             raise BadValueError("nan" if has_nan else "infinity" if has_infinity else "negative")
-        self._flags[:] = _CLEAR
+        self._flags[:] = self._clear
         return True
 
     def report(self) -> tuple[float, ...]:
         """Take what a kernel has reported, once it is known to have finished."""
-        numbers = STATUS.unpack(self._flags)[4:]
-        self._flags[:] = _CLEAR
+        numbers = self.native.Status._frombytes(self._flags).report
+        self._flags[:] = self._clear
         return numbers

@@ -17,7 +17,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -29,7 +29,9 @@ from ..card import Card
 from ..streams import Turn
 from . import staging
 from .caches import StreamCaches
-from .views import STATUS
+
+if TYPE_CHECKING:
+    from ._native import Module
 
 _BYTE = np.dtype(np.uint8)
 _PER_THREAD = 2
@@ -52,7 +54,7 @@ class UnusableGpuError(RuntimeError):
 class Runtime:
     """One card, as CuPy sees it."""
 
-    def __init__(self, native: Any, cupy: Any, ordinal: int) -> None:
+    def __init__(self, native: Module, cupy: Any, ordinal: int) -> None:
         self.native = native
         self.ordinal = ordinal
         self._cupy = cupy
@@ -62,7 +64,7 @@ class Runtime:
         is_default = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0"))
         self._per_thread = (0, _PER_THREAD) if is_default else (_PER_THREAD,)
         with cupy.cuda.Device(ordinal):
-            self.card = Card(*native.current_card())
+            self.card = current_card(native)
 
     def scope(self, X: object, used: set[Hashable]) -> AbstractContextManager[object]:
         """Make this card current and, if ``X`` is a torch tensor on it, torch's stream.
@@ -121,8 +123,9 @@ class Runtime:
         try:
             status: tuple[int, memoryview] = self._of_thread.status
         except AttributeError:
-            memory = self._cupy.cuda.alloc_pinned_memory(STATUS.size)
-            flags = np.frombuffer(memory, np.uint8, STATUS.size)
+            size = self.native.Status._nbytes
+            memory = self._cupy.cuda.alloc_pinned_memory(size)
+            flags = np.frombuffer(memory, np.uint8, size)
             status = self._of_thread.status = memory.ptr, flags.data
         return status
 
@@ -244,6 +247,13 @@ class _Handle:
         return 0, self._handle
 
 
+def current_card(native: Module) -> Card:
+    """Describe the current card to the planner."""
+    card = native.current_card()
+    capability = card.major, card.minor
+    return Card(card.name, capability, card.multiprocessors, card.shared_memory, card.wgmma)
+
+
 def open_runtime(ordinal: int | None) -> Runtime:
     """Return the runtime of a card (by default the current one), or raise `UnusableGpuError`."""
     global _started
@@ -267,17 +277,17 @@ def open_runtime(ordinal: int | None) -> Runtime:
 _runtime = functools.cache(Runtime)
 
 
-def import_native() -> Any:
+def import_native() -> Module:
     """Return the extension, or raise `UnusableGpuError`. This makes no CUDA call."""
     try:
-        return importlib.import_module("._native", __package__)
+        return cast("Module", importlib.import_module("._native", __package__))
     except ImportError as error:
         reason = f"gpuknn was built without its CUDA extension ({error})"
         raise UnusableGpuError(reason, present=os.path.exists("/dev/nvidiactl")) from None
 
 
 @functools.cache
-def _libraries() -> tuple[Any, Any, int]:
+def _libraries() -> tuple[Module, Any, int]:
     """The extension, CuPy and the number of cards. CuPy is slow to import, so it comes last."""
     native = import_native()
     driver = native.driver_version()

@@ -1,4 +1,4 @@
-"""Large copies between pageable host memory and the card: see cuda/kernels/transfer.cu."""
+"""Large copies between pageable host memory and the card: see cuda/core/transfer.cu."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...base.types import Array
+from .views import strided_at
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -39,14 +40,29 @@ def transfer(
     threads = max(1, min(_MAX_THREADS, spare_cores, len(host) // piece_rows // 2))
     pinned = runtime.pinned_buffer(threads * piece_rows * row_bytes)
 
-    places = runtime.pointer(arrays[0]), runtime.pointer(arrays[-1])
-    card = *places, size, 0 if host.dtype == dtype else dtype.itemsize
-    pieces, held = (pinned.ctypes.data, piece_rows, threads), (pinned, arrays)
-    with closing(runtime.native.Transfer(host, to_host, card, pieces, stream, held)) as running:
+    job = runtime.native.TransferJob(
+        host=strided_at(runtime, host.ctypes.data, host),
+        to_host=to_host,
+        on_card=(runtime.pointer(arrays[0]), runtime.pointer(arrays[-1])),
+        part_rows=size,
+        converted_size=0 if host.dtype == dtype else dtype.itemsize,
+        pinned=pinned.ctypes.data,
+        piece_rows=piece_rows,
+        threads=threads,
+        stream=stream,
+    )
+    started: list[int] = []
+    try:
+        # Ctrl-C can come between a call and an assignment, but not within this line. The threads
+        # must be stopped before this frame lets go of their memory.
+        started.extend(map(runtime.native.start_transfer, [job]))
         for part, first in enumerate(range(0, len(host), size)):
-            while not running.wait_for_part(part):
+            while not runtime.native.wait_for_part(transfer=started[0], part=part):
                 pass  # Ctrl-C gets its turn here.
             yield arrays[part % 2][: len(host) - first]
+    finally:
+        if started:
+            runtime.native.end_transfer(started[0])
 
 
 def feed(

@@ -1,60 +1,20 @@
-"""The structs of cuda/api*.h as tuples. They hold addresses, and keep no memory alive."""
+"""Describes arrays, and some of their rows, to the kernels. A view keeps no memory alive."""
 
 from __future__ import annotations
 
-import struct
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-STATUS = struct.Struct("4?4d")
-UNANSWERED, TOO_FEW_ROWS = -2, -3
+if TYPE_CHECKING:
+    from ._native import Matrix, Strided
+    from .runtime import Runtime
 
-_METRICS = (
-    *("euclidean", "sqeuclidean", "cosine", "inner_product", "manhattan", "chebyshev", "minkowski"),
-    *("canberra", "braycurtis", "hamming", "jaccard", "hellinger", "jensenshannon", "haversine"),
-)
-METRIC_CODES = {name: code for code, name in enumerate(_METRICS)}
-METRIC_CODES["correlation"] = METRIC_CODES["cosine"]
-COPY_CODES = {None: 0, "fp16": 1, "int8": 2, "pq": 3}
-NORMALISING_CODES = {"cosine": 0, "correlation": 1, "hellinger": 2, "jensenshannon": 2}
-
-
-class Matrix(NamedTuple):
-    data: int
-    width: int
-    is_double: bool
-    first: int
-    size: int
-    ids: int = 0
-    normalisers: int = 0
-
-    def part(self, start: int, maximum: int) -> Matrix:
-        """Up to ``maximum`` rows of this view, from ``start``."""
-        if start == 0 and maximum >= self.size:
-            return self
-        return self._replace(first=self.first + start, size=min(maximum, self.size - start))
-
-    def subset(self, ids: int, size: int) -> Matrix:
-        """The rows of the array that a list of row numbers names."""
-        return self._replace(first=0, size=size, ids=ids)
-
-
-class Answers(NamedTuple):
-    distances: int
-    indices: int
-    k: int
-
-
-class Frame(NamedTuple):
-    centre: int
-    scale: int
-
-
-class Screen(NamedTuple):
-    rows: Matrix
-    metric: int
-    frame: Frame
-    packed: int
-    mask: int = 0
+NORMALISING = {
+    "cosine": "unit",
+    "correlation": "centred_unit",
+    "hellinger": "unit_sum",
+    "jensenshannon": "unit_sum",
+}
+"""What these metrics do to a row before they read it."""
 
 
 class Tree(NamedTuple):
@@ -62,116 +22,33 @@ class Tree(NamedTuple):
     nodes: int
 
 
-class Nearest(NamedTuple):
-    points: Matrix
-    centres: Matrix
-    metric: int
-    out: int
-    status: int
+def matrix_at(runtime: Runtime, data: int, count: int, width: int, itemsize: int) -> Matrix:
+    """All the rows of a C-contiguous array. With no ``data``, it is only a shape."""
+    return runtime.native.Matrix(
+        data=data, width=width, is_double=itemsize == 8, first=0, count=count
+    )
 
 
-class Clusters(NamedTuple):
-    points: Matrix
-    size: int
-    weights: int
-    weight_shrink: float
-    shrinks: int
-    nearest: int
-    labels: int
-    table: int
-    block_points: int
-    all_points: int = 0
+def part_of(rows: Matrix, start: int, max_count: int) -> Matrix:
+    """Up to ``max_count`` rows of a view, from ``start``."""
+    if start == 0 and max_count >= rows.count:
+        return rows
+    return rows._replace(first=rows.first + start, count=min(max_count, rows.count - start))
 
 
-class Costs(NamedTuple):
-    distances: int
-    is_double: bool
-    squared: bool
-    size: int
-    weights: int
+def subset_of(rows: Matrix, ids: int, count: int) -> Matrix:
+    """The rows of the array that a list of row numbers names."""
+    return rows._replace(first=0, count=count, ids=ids)
 
 
-class SpaceView(NamedTuple):
-    metric: int
-    width: int
-    columns: int
-    mean: int
-    scale: float
-    features: int
-    rotation: int
-
-
-class QuantiserView(NamedTuple):
-    space: SpaceView
-    centres: int
-    n_lists: int
-    gain: float
-    parts: int
-    part_width: int
-    bits: int
-    books: int
-
-
-class CodesView(NamedTuple):
-    labels: int
-    codes: int
-    norms: int
-    size: int
-
-
-class ListsView(NamedTuple):
-    first_tiles: int
-    tile_starts: int
-    n_tiles: int
-    ids: int
-    words: int
-
-
-class EdgesView(NamedTuple):
-    data: int
-    size: int
-    degree: int
-
-
-class CopyView(NamedTuple):
-    kind: int
-    quantiser: QuantiserView
-    data: int
-
-
-class Dropped(NamedTuple):
-    hidden: int = 0
-    own: int = 0
-    first: int = 0
-
-
-class TiledRows(NamedTuple):
-    ids: int
-    n_positions: int
-    tile_starts: int
-    n_tiles: int
-
-
-class RadiusSearch(NamedTuple):
-    queries: Matrix
-    radius: float
-    own: int | None
-    offset: int
-    counts: int
-    runs: int = 0
-
-
-class Runs(NamedTuple):
-    entries: int
-    starts: int
-    chosen: int
-    size: int
-
-
-class VotersView(NamedTuple):
-    indices: int
-    size: int
-    k: int
-    weighting: int
-    values: int
-    is_double: bool
+def strided_at(runtime: Runtime, data: int, array: Any) -> Strided:
+    """A NumPy or CuPy array of any layout. One of one dimension is a column."""
+    return runtime.native.Strided(
+        data=data,
+        rows=len(array),
+        width=(*array.shape, 1)[1],
+        row_stride=array.strides[0],
+        column_stride=array.strides[-1],
+        kind=array.dtype.kind,
+        item_size=array.itemsize,
+    )

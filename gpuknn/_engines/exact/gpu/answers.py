@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ...._core.base.types import Array, Found
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call
-from ...._core.device.gpu.views import Answers, Dropped, Matrix
+from ...._core.device.gpu.views import matrix_at
 from .. import ops
 
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Answers, Matrix
 
-def _lines_of(distances: Array) -> Matrix:
+
+def _queries_of(call: Call, distances: Array) -> Matrix:
     """Stand in for the queries that some answers belong to."""
-    return Matrix(0, 0, distances.itemsize == 8, 0, len(distances))
+    return matrix_at(call.runtime, 0, len(distances), 0, distances.itemsize)
 
 
 @ops.drop_own_rows.on_gpu
@@ -23,20 +28,28 @@ def drop_own_rows(
     call, (count, k) = Call(backend.runtime), indices.shape
     *result, target = call.new_answers(count, k - 1, distances.dtype)
     if isinstance(own, np.ndarray):
-        dropped = Dropped(own=call.upload(own, np.int64))
+        dropped = call.native.Dropped(own=call.upload(own, np.int64))
     else:
-        dropped = Dropped(first=own)
-    source = _answers(backend, (distances, indices))
-    call.native.drop_self(source, target, _lines_of(distances), dropped, call.stream)
+        dropped = call.native.Dropped(first=own)
+    source, queries = _answers(call, (distances, indices)), _queries_of(call, distances)
+    call.native.drop_self(
+        from_=source, to=target, queries=queries, dropped=dropped, stream=call.stream
+    )
     return result[0], result[1]
 
 
 @ops.merge_found.on_gpu
 def merge_found(backend: GpuBackend, first: Found, second: Found, offset: int, k: int) -> Found:
-    call, lines = Call(backend.runtime), _lines_of(first[0])
-    distances, indices, target = call.new_answers(lines.size, k, first[0].dtype)
-    sources = _answers(backend, first), _answers(backend, second)
-    call.native.merge_answers(*sources, offset, target, lines, call.stream)
+    call = Call(backend.runtime)
+    distances, indices, target = call.new_answers(len(first[0]), k, first[0].dtype)
+    call.native.merge_answers(
+        first=_answers(call, first),
+        second=_answers(call, second),
+        offset=offset,
+        to=target,
+        queries=_queries_of(call, first[0]),
+        stream=call.stream,
+    )
     return distances, indices
 
 
@@ -45,11 +58,15 @@ def look_up(backend: GpuBackend, table: Array, places: Array) -> Array:
     call, pointer = Call(backend.runtime), backend.runtime.pointer
     found = backend.runtime.empty(places.shape, table.dtype)
     call.native.look_up(
-        call.items(table), pointer(places), places.size, pointer(found), call.stream
+        call.items(table),
+        places=pointer(places),
+        count=places.size,
+        out=pointer(found),
+        stream=call.stream,
     )
     return found
 
 
-def _answers(backend: GpuBackend, found: Found) -> Answers:
-    pointer = backend.runtime.pointer
-    return Answers(pointer(found[0]), pointer(found[1]), found[1].shape[1])
+def _answers(call: Call, found: Found) -> Answers:
+    distances, indices = map(call.runtime.pointer, found)
+    return call.native.Answers(distances=distances, indices=indices, k=found[1].shape[1])

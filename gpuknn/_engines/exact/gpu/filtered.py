@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...._core.base.types import Metric
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.call import Call, workspace_budget
-from ...._core.device.gpu.views import Answers, Matrix, TiledRows
+from ...._core.device.gpu.views import part_of
 from ...._core.tile import ROW_TILE, ceil_div
 from ...filters.gpu import GpuSubset
 from ..plan.filtered import Filtered, plan_masks, plan_packs, plan_part
 from .index import GpuIndex, build
 from .search import find_neighbors
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Answers, Matrix
 
 _MAX_WORKSPACE = 800 << 20
 """Up to half of it holds the copy."""
@@ -28,29 +33,30 @@ def find_allowed(
     if index.tree is not None:
         index = index._replace(matrix=rows, tree=allowed.masked_tree(call, index.held, index.tree))
     elif index.screen is not None and plan_masks(
-        _shape(rows, queries, answers), index.matrix.size, current_overrides()
+        _shape(rows, queries, answers), index.matrix.count, current_overrides()
     ):
-        count = index.matrix.size
-        tiled = TiledRows(index.screen.rows.ids, count, 0, ceil_div(count, ROW_TILE))
+        count = index.matrix.count
+        ids, n_tiles = index.screen.rows.ids, ceil_div(count, ROW_TILE)
+        tiled = call.native.TiledRows(ids=ids, n_positions=count, tile_starts=0, n_tiles=n_tiles)
         screen = index.screen._replace(mask=allowed.tile_mask(call, index.held, tiled))
         index = index._replace(matrix=rows, screen=screen)
     else:
-        return find_among(call, rows, index.metric, queries, queries.size, answers)
+        return find_among(call, rows, index.metric, queries, queries.count, answers)
     return find_neighbors(call, index, queries, answers, "exact")
 
 
 def find_among(
-    call: Call, rows: Matrix, metric: Metric, queries: Matrix, n_lines: int, answers: Answers
+    call: Call, rows: Matrix, metric: Metric, queries: Matrix, n_answers: int, answers: Answers
 ) -> None:
-    """The same for finite rows with no index. ``answers`` has ``n_lines``."""
+    """The same for finite rows with no index. ``answers`` has ``n_answers`` rows."""
     call.drop_workspace()
     call.budget = workspace_budget(_MAX_WORKSPACE)
     size = plan_part(_shape(rows, queries, answers), metric, current_overrides(), call.budget // 2)
-    if size >= rows.size:
+    if size >= rows.count:
         _search_once(call, rows, metric, queries, answers)
     else:
-        parts = ((0, rows.part(first, size)) for first in range(0, rows.size, size))
-        find_in_parts(call, parts, metric, queries, n_lines, answers)
+        parts = ((0, part_of(rows, first, size)) for first in range(0, rows.count, size))
+        find_in_parts(call, parts, metric, queries, n_answers, answers)
 
 
 def find_in_parts(
@@ -58,32 +64,35 @@ def find_in_parts(
     parts: Iterable[tuple[int, Matrix]],
     metric: Metric,
     queries: Matrix,
-    n_lines: int,
+    n_answers: int,
     answers: Answers,
 ) -> None:
     """The same for rows that come in parts, each with what to add to its row numbers."""
-    dtype, merge = np.float64 if queries.is_double else np.float32, call.native.merge_answers
-    buffers = [call.new_answers(n_lines, answers.k, dtype) for _ in range(2)]
+    dtype = np.float64 if queries.is_double else np.float32
+    merge = functools.partial(call.native.merge_answers, queries=queries, stream=call.stream)
+    buffers = [call.new_answers(n_answers, answers.k, dtype) for _ in range(2)]
     so_far, spare = buffers[0][2]._replace(k=0), buffers[1][2]
     for offset, part in parts:
-        found = answers._replace(k=min(answers.k, part.size))
-        if found.k < answers.k:  # Other queries' lines of `answers` must stay as they are.
-            *kept, found = call.new_answers(n_lines, found.k, dtype)
+        found = answers._replace(k=min(answers.k, part.count))
+        if found.k < answers.k:  # Other queries' rows of `answers` must stay as they are.
+            *kept, found = call.new_answers(n_answers, found.k, dtype)
             call.held += kept
         _search_once(call, part, metric, queries, found)
         spare = spare._replace(k=min(answers.k, so_far.k + found.k))
-        merge(so_far, found, offset, spare, queries, call.stream)
+        merge(first=so_far, second=found, offset=offset, to=spare)
         so_far, spare = spare, so_far
-    merge(so_far, Answers(0, 0, 0), 0, answers, queries, call.stream)
+    merge(first=so_far, second=call.native.Answers._zeros(), offset=0, to=answers)
     call.finish()
 
 
 def build_for_once(call: Call, rows: Matrix, metric: Metric, n_queries: int, k: int) -> GpuIndex:
     """Index finite rows as far as one search repays, at the cost of the call's budget."""
     screened = plan_packs(
-        Filtered(n_queries, rows.size, rows.width, k), metric, current_overrides()
+        Filtered(n_queries, rows.count, rows.width, k), metric, current_overrides()
     )
-    call.budget -= call.native.packed_rows_bytes(rows.size, rows.width) if screened else 0
+    call.budget -= (
+        call.native.packed_rows_bytes(count=rows.count, width=rows.width) if screened else 0
+    )
     return build(call, rows, metric, "screen" if screened else None)
 
 
@@ -91,10 +100,10 @@ def _search_once(
     call: Call, rows: Matrix, metric: Metric, queries: Matrix, answers: Answers
 ) -> None:
     with call.temporaries():
-        index = build_for_once(call, rows, metric, queries.size, answers.k)
+        index = build_for_once(call, rows, metric, queries.count, answers.k)
         find_neighbors(call, index, queries, answers, "exact")
         call.drop_workspace()
 
 
 def _shape(rows: Matrix, queries: Matrix, answers: Answers) -> Filtered:
-    return Filtered(queries.size, rows.size, rows.width, answers.k)
+    return Filtered(queries.count, rows.count, rows.width, answers.k)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ...._core.base.types import Array, Metric
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.call import Call
-from ...._core.device.gpu.views import METRIC_CODES, Frame, Matrix, Screen, Tree
+from ...._core.device.gpu.views import Tree, part_of, subset_of
 from ..plan.search import Structure, plan_structure
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Frame, Matrix, Screen
 
 
 class GpuIndex(NamedTuple):
@@ -35,7 +38,7 @@ class GpuIndex(NamedTuple):
 
 def prepare(call: Call, rows: Array, metric: Metric, n_finite: int) -> GpuIndex:
     matrix = call.view(rows, metric)
-    call.check_finite(matrix.part(n_finite, matrix.size))
+    call.check_finite(part_of(matrix, n_finite, matrix.count))
     structure = plan_structure(matrix.width, metric, current_overrides())
     if structure == "tree":
         call.finish()  # its building kernels sort, and must not meet NaN
@@ -53,33 +56,34 @@ def build(call: Call, matrix: Matrix, metric: Metric, structure: Structure) -> G
 
 def scattered(call: Call, rows: Matrix) -> Matrix:
     """Reorder rows in steps of the golden ratio, so that every prefix is an even sample."""
-    stride = max(1, round(rows.size * (math.sqrt(5) - 1) / 2))
-    while math.gcd(stride, rows.size) != 1:
+    stride = max(1, round(rows.count * (math.sqrt(5) - 1) / 2))
+    while math.gcd(stride, rows.count) != 1:
         stride += 1
-    order = call.allocate(rows.size, np.int32)
-    call.native.scatter_order(rows, stride, order, call.stream)
-    return rows.subset(order, rows.size)
+    order = call.allocate(rows.count, np.int32)
+    call.native.scatter_order(rows, stride=stride, order=order, stream=call.stream)
+    return subset_of(rows, order, rows.count)
 
 
 def choose_frame(call: Call, rows: Matrix) -> Frame:
     """Find a centre and a scale in which these rows round well to fp16."""
     scale = call.allocate(2 + rows.width, np.float64)
-    frame = Frame(scale + 16, scale)
-    call.native.choose_frame(rows, frame, call.stream)
+    frame = call.native.Frame(centre=scale + 16, scale=scale)
+    call.native.choose_frame(rows, frame, stream=call.stream)
     return frame
 
 
 def build_screen(call: Call, rows: Matrix, metric: Metric) -> Screen:
     """Round rows to fp16, in a frame of their own."""
     frame = choose_frame(call, rows)
-    packed = call.allocate(call.native.packed_rows_bytes(rows.size, rows.width))
-    screen = Screen(rows, METRIC_CODES[metric.name], frame, packed)
-    call.native.pack_rows(screen, call.stream)
-    return screen
+    packed = call.allocate(call.native.packed_rows_bytes(count=rows.count, width=rows.width))
+    call.native.pack_rows(rows, metric=metric.name, frame=frame, packed=packed, stream=call.stream)
+    return call.native.Screen(rows=rows, metric=metric.name, frame=frame, packed=packed)
 
 
 def _build_tree(call: Call, rows: Matrix) -> Tree:
     tree = call.allocate(call.native.tree_bytes(rows))
     workspace = call.runtime.empty(call.native.build_tree_bytes(rows))
-    call.native.build_tree(rows, tree, call.runtime.pointer(workspace), call.stream)
+    call.native.build_tree(
+        rows, tree=tree, workspace=call.runtime.pointer(workspace), stream=call.stream
+    )
     return Tree(rows, tree)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from ...._core.device.card import Overrides, current_overrides
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import METRIC_CODES, Answers, Matrix, RadiusSearch, Runs
+from ...._core.device.gpu.views import matrix_at, part_of, subset_of
+from ...distances.gpu import formula_of
 from .. import ops
 from ..ops import Within, check_max_entries
 from ..plan.radius import RadiusPlan, plan_radius, plan_sorts
@@ -21,6 +22,9 @@ from ..plan.search import Search
 from .filtered import build_for_once
 from .index import GpuIndex
 from .streaming import StreamedIndex, parts_of
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Answers, RadiusSearch, Runs
 
 Numbers: TypeAlias = np.ndarray | slice
 Batch: TypeAlias = tuple[Numbers, np.ndarray, Callable[[int], None]]
@@ -50,7 +54,7 @@ def find_within(
     maximum: int | None,
 ) -> Within:
     # The host's work between the two passes takes as long as a small search, so it is kept to a
-    # few operations on whole lines.
+    # few operations on whole arrays.
     count, entry_bytes = len(queries), 2 * queries.itemsize
     table = np.zeros(2 * count + 1, np.int64)
     places, starts, totals = table[:count], table[count:], np.zeros(count, np.int64)
@@ -82,8 +86,9 @@ def find_within(
     indices = call.runtime.empty(n_entries, np.int64)
     if n_entries:
         address = call.upload(table, np.int64)
-        result = Answers(call.runtime.pointer(distances), call.runtime.pointer(indices), 0)
-        runs = Runs(address, address + places.nbytes, 0, count)
+        pointer = call.runtime.pointer
+        result = call.native.Answers(distances=pointer(distances), indices=pointer(indices), k=0)
+        runs = call.native.Runs(entries=address, starts=address + places.nbytes, count=count)
         _sort(call, runs, totals, queries.itemsize, by_row, result)
     call.finish()
     return Within(starts, distances, indices)
@@ -97,11 +102,18 @@ def _sort(
     if longest > short.capacity:
         chosen = np.flatnonzero(counts > short.capacity)
         jobs.insert(
-            0, (runs._replace(chosen=call.upload(chosen, np.int32), size=len(chosen)), long)
+            0, (runs._replace(chosen=call.upload(chosen, np.int32), count=len(chosen)), long)
         )
     for some, plan in jobs:
         fitting = plan._replace(capacity=min(plan.capacity, longest))
-        call.native.sort_runs(some, itemsize == 8, by_row, result, fitting, call.stream)
+        call.native.sort_runs(
+            some,
+            is_double=itemsize == 8,
+            by_row=by_row,
+            result=result,
+            plan=fitting,
+            stream=call.stream,
+        )
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,7 +122,7 @@ def _sized_plan(
 ) -> tuple[RadiusPlan, int]:
     plan = plan_radius(shape, runtime.card, overrides, budget)
     if plan.screen is not None:
-        batch = Matrix(0, shape.width, shape.itemsize == 8, 0, plan.batch)
+        batch = matrix_at(runtime, 0, plan.batch, shape.width, shape.itemsize)
         return plan, runtime.native.screened_search_bytes(batch, plan.screen)
     return plan, plan.batch * shape.n_rows * shape.itemsize if plan.route == "direct" else 0
 
@@ -121,29 +133,30 @@ def _all_batches(
     """A batch can be written until the next turn. A query may come again, and its counts add up."""
     matrix, counts = call.view(queries, index.metric), call.runtime.empty(len(queries), np.int32)
     call.check_finite(matrix)
-    job = RadiusSearch(matrix, radius, first, 0, call.runtime.pointer(counts))
+    own, address = call.native.kNoSelf if first is None else first, call.runtime.pointer(counts)
+    job = call.native.RadiusSearch(queries=matrix, radius=radius, self=own, counts=address)
     if isinstance(index, GpuIndex):
         yield from _batches(call, index, job, counts)
         return
     for offset, part in parts_of(call, index.rows, index.metric):
-        built = build_for_once(call, part, index.metric, matrix.size, 1)
+        built = build_for_once(call, part, index.metric, matrix.count, 1)
         yield from _batches(call, built, job._replace(offset=offset), counts)
 
 
 def _batches(call: Call, index: GpuIndex, job: RadiusSearch, counts: Array) -> Iterator[Batch]:
     matrix, rows, numbers = job.queries, index.matrix, None
     itemsize = 8 if matrix.is_double else 4
-    shape = Search(matrix.size, rows.size, rows.width, 1, itemsize, index.structure)
+    shape = Search(matrix.count, rows.count, rows.width, 1, itemsize, index.structure)
     while True:
         plan, workspace = call.workspace(_sized_plan, shape)
         left = []
-        for start in range(0, matrix.size, plan.batch):
-            batch, own = matrix.part(start, plan.batch), slice(start, start + plan.batch)
+        for start in range(0, matrix.count, plan.batch):
+            batch, own = part_of(matrix, start, plan.batch), slice(start, start + plan.batch)
             run = functools.partial(
                 _run_pass, call, index, plan, workspace, job._replace(queries=batch)
             )
             run(0)
-            found = call.runtime.download(counts[: batch.size]).astype(np.int64)
+            found = call.runtime.download(counts[: batch.count]).astype(np.int64)
             call.finish(wait=False)
             if found.min() < 0:
                 left.append(start + np.flatnonzero(found < 0))
@@ -152,7 +165,7 @@ def _batches(call: Call, index: GpuIndex, job: RadiusSearch, counts: Array) -> I
         if not left:
             return
         numbers = np.concatenate(left) if numbers is None else numbers[np.concatenate(left)]
-        matrix = matrix.subset(call.upload(numbers, np.int32), len(numbers))
+        matrix = subset_of(matrix, call.upload(numbers, np.int32), len(numbers))
         shape = shape._replace(n_queries=len(numbers), attempt=shape.attempt + 1)
 
 
@@ -164,16 +177,21 @@ def _run_pass(
     job: RadiusSearch,
     runs: int,
 ) -> None:
-    native, metric = call.native, METRIC_CODES[index.metric.name]
-    job = job._replace(runs=runs)
+    native, stream, job = call.native, call.stream, job._replace(runs=runs)
     if plan.route == "tree":
         assert index.tree is not None
-        native.tree_within(job, *index.tree, metric, call.stream)
+        rows, nodes = index.tree
+        native.tree_within(job, rows, tree=nodes, metric=index.metric.name, stream=stream)
     elif plan.route == "screen":
-        native.screened_within(job, index.screen, plan.screen, plan.splits, workspace, call.stream)
+        assert index.screen is not None and plan.screen is not None
+        native.screened_within(
+            job, index.screen, plan.screen, splits=plan.splits, workspace=workspace, stream=stream
+        )
     else:
-        formula = metric, index.metric.p
-        native.direct_within(job, index.matrix, *formula, plan.splits, workspace, call.stream)
+        formula = formula_of(call, index.metric)
+        native.direct_within(
+            job, index.matrix, formula, splits=plan.splits, workspace=workspace, stream=stream
+        )
 
 
 @ops.rows_within.on_gpu

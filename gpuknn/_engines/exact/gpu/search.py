@@ -7,15 +7,20 @@ data, then with longer lists, and last against every row directly. See doc/exact
 from __future__ import annotations
 
 import functools
+from typing import TYPE_CHECKING
 
 from ...._core.base.types import Metric, Precision
 from ...._core.device.card import Overrides
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import METRIC_CODES, Answers, Matrix
+from ...._core.device.gpu.views import matrix_at, part_of
+from ...distances.gpu import formula_of
 from ..plan.search import DirectPlan, ScreenPlan, Search, SearchPlan, plan_search
 from .index import GpuIndex, build, build_screen, scattered
 from .regions import Leftovers
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Answers, Matrix
 
 _REGION = 1 / 5
 """A region's radius, as a share of its distance from the centre. Wider clusters screen well."""
@@ -44,11 +49,11 @@ def _sized_plan(
     runtime: Runtime, shape: Search, overrides: Overrides, budget: int
 ) -> tuple[SearchPlan, int]:
     plan = plan_search(shape, runtime.card, overrides, budget)
-    batch = Matrix(0, shape.width, shape.itemsize == 8, 0, plan.batch)
+    batch = matrix_at(runtime, 0, plan.batch, shape.width, shape.itemsize)
     if isinstance(plan, ScreenPlan):
         return plan, runtime.native.screened_search_bytes(batch, plan)
     if isinstance(plan, DirectPlan):
-        return plan, runtime.native.direct_search_bytes(batch, plan)
+        return plan, runtime.native.direct_search_bytes(batch, chunk=plan.chunk, plan=plan.select)
     return plan, 0
 
 
@@ -60,26 +65,48 @@ def _run_plan(
     attempt: int,
     trusting: bool = False,
 ) -> SearchPlan:
-    native, rows, total = call.native, index.matrix, queries.size
-    itemsize, metric = 8 if queries.is_double else 4, METRIC_CODES[index.metric.name]
-    n_rows = rows.size if index.screen is None else index.screen.rows.size
+    native, rows, total = call.native, index.matrix, queries.count
+    itemsize = 8 if queries.is_double else 4
+    n_rows = rows.count if index.screen is None else index.screen.rows.count
     shape = Search(
         total, n_rows, rows.width, answers.k, itemsize, index.structure, attempt, trusting
     )
     plan, workspace = call.workspace(_sized_plan, shape)
     for first in range(0, total, plan.batch):
-        batch = queries.part(first, plan.batch)
+        batch = part_of(queries, first, plan.batch)
         if isinstance(plan, ScreenPlan):
+            assert index.screen is not None
             native.screened_search(
-                index.screen, batch, answers, plan, workspace, call.status, call.stream
+                index.screen,
+                batch,
+                answers,
+                plan,
+                workspace=workspace,
+                status=call.status,
+                stream=call.stream,
             )
         elif isinstance(plan, DirectPlan):
             native.direct_search(
-                rows, metric, index.metric.p, batch, answers, plan, workspace, call.stream
+                rows=rows,
+                formula=formula_of(call, index.metric),
+                queries=batch,
+                answers=answers,
+                chunk=plan.chunk,
+                plan=plan.select,
+                workspace=workspace,
+                stream=call.stream,
             )
         else:
             assert index.tree is not None
-            native.tree_search(*index.tree, metric, batch, answers, plan, call.stream)
+            native.tree_search(
+                rows=index.tree.rows,
+                tree=index.tree.nodes,
+                metric=index.metric.name,
+                queries=batch,
+                answers=answers,
+                plan=plan.select,
+                stream=call.stream,
+            )
     return plan
 
 
@@ -94,7 +121,7 @@ def _settle(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, nest
     """Answer those of the queries that a first plan has left unanswered."""
 
     def search_region(near: Matrix, rows: Matrix) -> None:
-        size = call.native.packed_rows_bytes(rows.size, rows.width)
+        size = call.native.packed_rows_bytes(count=rows.count, width=rows.width)
         if 4 * size > 3 * call.budget:
             return
         call.budget -= size
@@ -105,11 +132,11 @@ def _settle(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, nest
 
     left = Leftovers(call, queries, answers)
     if nesting > 0 and index.screen is not None:
-        rows, _, frame, _, mask = index.screen
-        rows = scattered(call, index.matrix) if mask else rows
-        left.try_regions(rows, frame, index.metric, _REGION, _MIN_IN_REGION, search_region)
+        screen = index.screen
+        rows = scattered(call, index.matrix) if screen.mask else screen.rows
+        left.try_regions(rows, screen.frame, index.metric, _REGION, _MIN_IN_REGION, search_region)
     attempt = 1
-    while left.queries.size:
+    while left.queries.count:
         _run_plan(call, index, left.queries, answers, attempt)
         if not call.finish():
             return

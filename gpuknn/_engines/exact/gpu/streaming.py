@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...._core.base.memory_limit import room_for
 from ...._core.base.pulse import pulse
 from ...._core.base.types import Array, HostRows, Metric
 from ...._core.device.gpu.call import Call, check_count, workspace_budget
-from ...._core.device.gpu.views import Answers, Matrix
 from ...filters.gpu import GpuSubset
 from ..plan.stream import plan_stream
 from .filtered import find_in_parts
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Answers, Matrix
 
 
 class StreamedIndex(NamedTuple):
@@ -56,8 +58,8 @@ def find_streamed(
 
     def allowed_parts() -> Iterator[tuple[int, Matrix]]:
         for first, part in parts_of(call, index.rows, index.metric):
-            some = None if allowed is None else allowed.part(call, first, part.size)
+            some = None if allowed is None else allowed.part(call, first, part.count)
             if some is None or some.count:
                 yield first, part if some is None else some.of(part)
 
-    find_in_parts(call, allowed_parts(), index.metric, queries, queries.size, answers)
+    find_in_parts(call, allowed_parts(), index.metric, queries, queries.count, answers)

@@ -1,4 +1,4 @@
-"""Plans for radius search: see cuda/kernels/radius.cu."""
+"""Plans for radius search: see cuda/exact/radius.cu."""
 
 from __future__ import annotations
 

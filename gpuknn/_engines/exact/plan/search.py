@@ -17,7 +17,7 @@ Structure: TypeAlias = Literal["tree", "screen"] | None
 _TREE_WIDTH = 4
 _TREE_BUFFER_BYTES = 32 << 10
 
-_STATIC_SHARED_BYTES = 9 << 10  # the most that a selecting kernel declares itself
+_STATIC_SHARED_BYTES = 9 << 10  # a selecting kernel declares at most this much itself
 
 _SHORTFALL = 1e-6
 """The chance that a sampled threshold lets too few rows through, which costs a second attempt."""
@@ -46,7 +46,7 @@ class Search(NamedTuple):
 
 
 class SelectPlan(NamedTuple):
-    """How a block keeps its best k: see cuda/common/select.cuh."""
+    """How a block keeps its best k: see cuda/core/select.cuh."""
 
     threads: int
     capacity: int
@@ -57,7 +57,7 @@ class SelectPlan(NamedTuple):
 
 
 class ScreenPlan(NamedTuple):
-    """Discard rows by fp16 products, then decide directly: see cuda/kernels/screen.cu."""
+    """Discard rows by fp16 products, then decide directly: see cuda/exact/screen.cu."""
 
     batch: int
     sample_tiles: int
@@ -74,7 +74,7 @@ class ScreenPlan(NamedTuple):
 
 
 class DirectPlan(NamedTuple):
-    """Compute every distance: see cuda/kernels/direct.cu."""
+    """Compute every distance: see cuda/exact/direct.cu."""
 
     batch: int
     chunk: int
@@ -82,7 +82,7 @@ class DirectPlan(NamedTuple):
 
 
 class TreePlan(NamedTuple):
-    """Walk a tree of boxes: see cuda/kernels/tree_search.cu."""
+    """Traverse a tree of boxes: see cuda/exact/tree_search.cu."""
 
     batch: int
     select: SelectPlan

@@ -1,26 +1,36 @@
-"""The operations that build a graph on the GPU. `Backend` describes them."""
+"""The operations that build a graph on the GPU. ops.py describes them."""
 
 from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...._core.base.types import Array, Metric
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call, check_count, check_numbers
-from ...._core.device.gpu.views import METRIC_CODES, EdgesView
 from .. import ops
 
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Edges
 
-def view_edges(call: Call, edges: Array) -> EdgesView:
-    return EdgesView(call.runtime.pointer(edges), *edges.shape)
+
+def view_edges(call: Call, edges: Array) -> Edges:
+    count, degree = edges.shape
+    return call.native.Edges(data=call.runtime.pointer(edges), count=count, degree=degree)
 
 
 @ops.keep_neighbors.on_gpu
 def keep_neighbors(backend: GpuBackend, neighbors: Array, rows: np.ndarray, found: Array) -> None:
     check_numbers(rows, len(neighbors))
     call = Call(backend.runtime)
-    lines = call.upload(rows, np.int32), call.runtime.pointer(found), len(rows)
-    call.native.keep_neighbors(view_edges(call, neighbors), *lines, call.stream)
+    call.native.keep_neighbors(
+        view_edges(call, neighbors),
+        rows=call.upload(rows, np.int32),
+        found=call.runtime.pointer(found),
+        count=len(rows),
+        stream=call.stream,
+    )
 
 
 @ops.splice.on_gpu
@@ -29,8 +39,13 @@ def splice(
 ) -> None:
     check_numbers(members, len(neighbors))
     call = Call(backend.runtime)
-    source = call.upload(members, np.int32), view_edges(call, adjacency), n_kept
-    call.native.splice_lines(view_edges(call, neighbors), *source, call.stream)
+    call.native.splice_lines(
+        to=view_edges(call, neighbors),
+        members=call.upload(members, np.int32),
+        lines=view_edges(call, adjacency),
+        n_kept=n_kept,
+        stream=call.stream,
+    )
 
 
 @ops.descend.on_gpu
@@ -38,9 +53,11 @@ def descend(backend: GpuBackend, vectors: Array, metric: Metric, neighbors: Arra
     call = Call(backend.runtime)
     result = call.runtime.empty(neighbors.shape, np.int32)
     source, target = view_edges(call, neighbors), view_edges(call, result)
-    rows = call.view(vectors, metric), METRIC_CODES[metric.name]
+    rows = call.view(vectors, metric)
     workspace = call.allocate(call.native.descend_bytes(source))
-    call.native.descend(*rows, source, target, workspace, call.stream)
+    call.native.descend(
+        rows, metric=metric.name, from_=source, to=target, workspace=workspace, stream=call.stream
+    )
     return result
 
 
@@ -49,8 +66,8 @@ def prune_graph(backend: GpuBackend, neighbors: Array, degree: int) -> Array:
     call = Call(backend.runtime)
     edges = call.runtime.empty((len(neighbors), degree), np.int32)
     source, target = view_edges(call, neighbors), view_edges(call, edges)
-    workspace = call.allocate(call.native.prune_graph_bytes(target, 0))
-    call.native.prune_graph(source, target, workspace, call.stream)
+    workspace = call.allocate(call.native.prune_graph_bytes(target, n_old=0))
+    call.native.prune_graph(from_=source, to=target, workspace=workspace, stream=call.stream)
     return edges
 
 
@@ -60,13 +77,22 @@ def extend_graph(
 ) -> Array:
     call = Call(backend.runtime)
     check_count(neighbors.size)
-    lines = EdgesView(call.allocate(neighbors.size, np.int32), *neighbors.shape)
-    call.native.narrow(call.runtime.pointer(neighbors), lines.data, neighbors.size, call.stream)
+    wide = view_edges(call, neighbors)
+    new = wide._replace(data=call.allocate(neighbors.size, np.int32))
+    call.native.narrow(from_=wide.data, to=new.data, count=neighbors.size, stream=call.stream)
     result = call.runtime.empty((len(vectors), edges.shape[1]), np.int32)
     old, target = view_edges(call, edges), view_edges(call, result)
-    rows = call.view(vectors, metric), METRIC_CODES[metric.name]
-    workspace = call.allocate(call.native.prune_graph_bytes(target, old.size))
-    call.native.extend_graph(*rows, old, lines, target, workspace, call.stream)
+    rows = call.view(vectors, metric)
+    workspace = call.allocate(call.native.prune_graph_bytes(target, n_old=old.count))
+    call.native.extend_graph(
+        rows,
+        metric=metric.name,
+        old=old,
+        from_=new,
+        to=target,
+        workspace=workspace,
+        stream=call.stream,
+    )
     return result
 
 
@@ -77,6 +103,11 @@ def unreachable(backend: GpuBackend, edges: Array, entries: np.ndarray) -> np.nd
     runtime, count, entries = call.runtime, len(edges), np.unique(entries)
     queue, reached = runtime.empty((count + 1, 1), np.int32), runtime.empty(count, np.int32)
     queue[: len(entries)] = runtime.upload(entries[:, None], np.int32)
-    arrays = runtime.pointer(queue), runtime.pointer(reached)
-    found = call.native.mark_reachable(view_edges(call, edges), len(entries), *arrays, call.stream)
+    found = call.native.mark_reachable(
+        view_edges(call, edges),
+        n_entries=len(entries),
+        queue=runtime.pointer(queue),
+        reached=runtime.pointer(reached),
+        stream=call.stream,
+    )
     return np.flatnonzero(runtime.download(reached) == 0 if found < count else [])

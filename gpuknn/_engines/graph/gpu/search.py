@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,27 +12,22 @@ from ...._core.device.card import Overrides
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call, check_numbers
 from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import (
-    COPY_CODES,
-    Answers,
-    CodesView,
-    CopyView,
-    Dropped,
-    EdgesView,
-    Matrix,
-    QuantiserView,
-)
-from ...codes.gpu import GpuCoder, place_quantiser, place_space, project, view_codes
+from ...._core.device.gpu.views import matrix_at, part_of, subset_of
+from ...codes.gpu import GpuCoder, blank_space, place_quantiser, place_space, project, view_codes
 from ...exact.gpu import Leftovers, find_among
 from ...index import Attempt, Margin
-from ...index.gpu import NO_MARGIN, Notes
+from ...index.gpu import Notes, coarse_plan
 from .. import ops
 from ..ops import Beam, Compression
 from ..plan import BeamPlan, BeamSearch, GraphShape, plan_beam_search
 from .edges import view_edges
 
-_MAX_ROWS = 2**30  # a walk's list keeps a flag beside each row number
-_NO_CODES = CodesView(0, 0, 0, 0)
+if TYPE_CHECKING:
+    from ...._core.device.gpu import _native
+    from ...._core.device.gpu._native import Answers, Edges, Matrix, WalkedCopy
+
+_MAX_ROWS = 2**30  # a beam keeps a flag beside each row number
+_QUERY_ITEMSIZE = {"rows": 0, "fp16": 4, "int8": 1, "pq": 4}  # in shared memory
 
 
 class Compressed(NamedTuple):
@@ -40,8 +35,8 @@ class Compressed(NamedTuple):
 
     metric: Metric
     vectors: Matrix
-    edges: EdgesView
-    copy: CopyView
+    edges: Edges
+    copy: WalkedCopy
     row_bytes: int
     nbytes: int
     held: tuple[Array, ...]
@@ -49,30 +44,33 @@ class Compressed(NamedTuple):
 
 
 def compress(call: Call, vectors: Array, edges: Array, compression: Compression) -> Compressed:
-    """Queue the making of the copy that searches walk."""
+    """Queue the making of the copy that searches traverse."""
     (kind, space, gain, quantiser), count = compression, len(vectors)
     if count >= _MAX_ROWS:
         raise ValueError(f"A graph on the GPU has fewer than {_MAX_ROWS:,} rows; got {count:,}.")
     rows = call.view(vectors, space.metric)
     if quantiser is None:
-        placed = QuantiserView(place_space(call, space), 0, 0, gain, 1, space.part_width, 0, 0)
+        placed = call.native.Quantiser._zeros(
+            space=place_space(call, space), gain=gain, parts=1, part_width=space.part_width
+        )
     else:
         placed = place_quantiser(call, quantiser)
-    copy, row_bytes = CopyView(COPY_CODES[kind], placed, 0), vectors[:1].nbytes
+    copy = call.native.WalkedCopy(kind=kind or "rows", quantiser=placed, data=0)
+    row_bytes = vectors[:1].nbytes
     if kind is not None:
         row_bytes = call.native.copy_row_bytes(copy)
         copy = copy._replace(data=call.allocate(count * row_bytes))
         coder = None if quantiser is None else GpuCoder(call.runtime, quantiser)
         size = max(1, call.budget // (8 * space.columns))
         for first in range(0, count, size):
-            part = rows.part(first, size)
+            part = part_of(rows, first, size)
             if coder is None:
                 points = project(call, placed.space, part)
-                source = call.runtime.pointer(points), _NO_CODES
+                address, coded = call.runtime.pointer(points), call.native.Codes._zeros()
             else:
                 codes = coder.encode(vectors[first : first + size])
-                source = 0, view_codes(call.runtime, codes)
-            call.native.write_copy(copy, part, *source, call.stream)
+                address, coded = 0, view_codes(call.runtime, codes)
+            call.native.write_copy(copy, part, points=address, codes=coded, stream=call.stream)
     nbytes, held = sum(array.nbytes for array in call.held), (*call.held, vectors, edges)
     return Compressed(space.metric, rows, view_edges(call, edges), copy, row_bytes, nbytes, held)
 
@@ -80,29 +78,39 @@ def compress(call: Call, vectors: Array, edges: Array, compression: Compression)
 @functools.lru_cache(maxsize=256)
 def _sized_plan(
     runtime: Runtime, search: BeamSearch, overrides: Overrides, budget: int
-) -> tuple[tuple[BeamPlan, Any] | None, int]:
+) -> tuple[tuple[BeamPlan, _native.BeamPlan] | None, int]:
     """The plan, also as the extension takes it, and the bytes of its workspace."""
     if (plan := plan_beam_search(search, runtime.card, overrides, budget)) is None:
         return None, 0
-    shape, compiled = search.graph, runtime.native.CompiledBeamPlan(plan)
-    space = 0, shape.width, shape.columns, 0, 1.0, 0, shape.rotated
-    return (plan, compiled), compiled.workspace_bytes(space, shape.n_entries, plan.batch)
+    native, shape = runtime.native, search.graph
+    fields: dict[str, Any] = plan._asdict() | {"coarse": coarse_plan(runtime, plan.coarse)}
+    converted = native.BeamPlan(**fields)
+    space = blank_space(runtime, shape.width, shape.columns, shape.rotated)
+    job = native.GraphSearch._zeros(
+        copy=native.WalkedCopy._zeros(quantiser=native.Quantiser._zeros(space=space)),
+        entry_points=matrix_at(runtime, 0, shape.n_entries, shape.columns, 4),
+        queries=matrix_at(runtime, 0, plan.batch, shape.width, search.itemsize),
+    )
+    return (plan, converted), native.search_graph_bytes(job, converted)
 
 
 class GpuGraph:
     """See `Graph`."""
 
     def __init__(self, call: Call, shared: Compressed, entries: np.ndarray) -> None:
-        check_numbers(entries, shared.vectors.size)
+        check_numbers(entries, shared.vectors.count)
         runtime, space, count = call.runtime, shared.copy.quantiser.space, len(entries)
         numbers = call.upload(entries, np.int32)
-        points = project(call, space, shared.vectors.subset(numbers, count))
+        points = project(call, space, subset_of(shared.vectors, numbers, count))
         call.finish()  # any stream may use the graph from here on
         self._runtime, self._shared, self._held = runtime, shared, (call.held[-1], points)
         self.nbytes = shared.nbytes + sum(array.nbytes for array in self._held)
-        starts = numbers, Matrix(runtime.pointer(points), space.columns, False, 0, count)
-        self._searcher = call.native.GraphSearcher(
-            shared.copy, shared.edges, *starts, shared.vectors
+        self._job = call.native.GraphSearch(  # the part that stays the same
+            copy=shared.copy,
+            edges=shared.edges,
+            entries=numbers,
+            entry_points=matrix_at(runtime, runtime.pointer(points), count, space.columns, 4),
+            vectors=shared.vectors,
         )
         self._shape = GraphShape(
             degree=shared.edges.degree,
@@ -111,7 +119,7 @@ class GpuGraph:
             rotated=bool(space.rotation),
             columns=space.columns,
             row_bytes=shared.row_bytes,
-            query_bytes=(0, 4, 1, 4)[shared.copy.kind] * space.columns,
+            query_bytes=_QUERY_ITEMSIZE[shared.copy.kind] * space.columns,
         )
 
     def with_entries(self, entries: np.ndarray) -> GpuGraph:
@@ -138,7 +146,7 @@ class GpuGraph:
         with Call(self._runtime) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             notes = Notes(call, margin, len(queries))
-            self._answer(call, queries, answers, beam, hidden, allowed, margin, notes.view)
+            self._answer(call, queries, answers, beam, hidden, allowed, margin, notes)
         return notes.attempt(distances, indices)
 
     def _answer(
@@ -150,23 +158,27 @@ class GpuGraph:
         hidden: Array | None,
         allowed: Any,
         margin: Margin | None = None,
-        notes: tuple[float, bool, int] = NO_MARGIN,
+        notes: Notes | None = None,
     ) -> None:
         left = matrix = call.view(queries, self._shared.metric)
-        search = BeamSearch(self._shape, matrix.size, beam, queries.itemsize, margin)
+        search = BeamSearch(self._shape, matrix.count, beam, queries.itemsize, margin)
         planned, workspace = call.workspace(_sized_plan, search)
         if planned is None:
             call.check_finite(matrix)
             call.finish()
         else:
-            plan, compiled = planned
-            if margin is not None:
-                notes = margin.share * plan.margin_factor, *notes[1:]
-            own = 0 if hidden is None else self._runtime.pointer(hidden)
-            job = own, 0 if allowed is None else allowed.chosen, answers, notes, compiled
-            for first in range(0, matrix.size, plan.batch):
-                batch = matrix.part(first, plan.batch)
-                self._searcher.search(batch, *job, workspace, call.status, call.stream)
+            (plan, converted), job = planned, self._job
+            if margin is not None and notes is not None:
+                job = job._replace(margin=notes.view(call, margin.share * plan.margin_factor))
+            if hidden is not None:
+                job = job._replace(hidden=self._runtime.pointer(hidden))
+            if allowed is not None:
+                job = job._replace(allowed=allowed.chosen)
+            for first in range(0, matrix.count, plan.batch):
+                batch = job._replace(queries=part_of(matrix, first, plan.batch), answers=answers)
+                call.native.search_graph(
+                    batch, converted, workspace=workspace, status=call.status, stream=call.stream
+                )
             if not call.finish():
                 return
             left = Leftovers(call, matrix, answers).queries
@@ -180,20 +192,21 @@ class GpuGraph:
         call: Call,
         rows: Matrix,
         queries: Matrix,
-        n_lines: int,
+        n_answers: int,
         answers: Answers,
         hidden: Array | None,
     ) -> None:
         metric = self._shared.metric
-        if hidden is None or rows.size == answers.k:  # Then no hidden row is among them.
-            find_among(call, rows, metric, queries, n_lines, answers)
+        if hidden is None or rows.count == answers.k:  # Then no hidden row is among them.
+            find_among(call, rows, metric, queries, n_answers, answers)
         else:
             dtype = np.float64 if queries.is_double else np.float32
-            *arrays, longer = call.new_answers(n_lines, answers.k + 1, dtype)
+            *arrays, longer = call.new_answers(n_answers, answers.k + 1, dtype)
             call.held += arrays
-            find_among(call, rows, metric, queries, n_lines, longer)
+            find_among(call, rows, metric, queries, n_answers, longer)
+            dropped = call.native.Dropped(hidden=call.runtime.pointer(hidden))
             call.native.drop_self(
-                longer, answers, queries, Dropped(call.runtime.pointer(hidden)), call.stream
+                from_=longer, to=answers, queries=queries, dropped=dropped, stream=call.stream
             )
         call.finish()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from ...._core.device.card import Overrides, current_overrides, override
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import METRIC_CODES, Answers, Frame, Matrix, Nearest, Screen
+from ...._core.device.gpu.views import part_of
 from ...exact.gpu import Leftovers, build, choose_frame, find_neighbors, search_directly
 from ...exact.plan import plan_structure
 from .. import ops
 from ..plan import NearestCentre, NearestPlan, plan_nearest
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Answers, Frame, Matrix, Nearest
 
 _REGION = 1 / 3
 """A region's radius, as a share of its distance from the centre. Centres crowd more than rows."""
@@ -30,8 +34,10 @@ def sized_plan(
     plan = plan_nearest(shape, runtime.card, overrides, budget)
     if plan.kernel != "tensor":
         return plan, 0
-    packed = runtime.native.packed_rows_bytes(plan.batch, shape.width)
-    return plan, packed + runtime.native.nearest_tensor_bytes(plan.batch, *shape[1:3])
+    packed = runtime.native.packed_rows_bytes(count=plan.batch, width=shape.width)
+    return plan, packed + runtime.native.nearest_tensor_bytes(
+        points=plan.batch, centres=shape.n_centres, width=shape.width
+    )
 
 
 def find_nearest(
@@ -43,10 +49,10 @@ def find_nearest(
     answers: Answers,
 ) -> None:
     """Fill in ``answers`` for points that are used only once, and wait for them."""
-    native, code, stream = call.native, METRIC_CODES[metric.name], call.stream
+    native, distances, stream = call.native, answers.distances, call.stream
     itemsize = 8 if points.is_double else 4
     trusting = precision == "tf32" and itemsize == 4
-    shape = NearestCentre(points.size, centres.size, points.width, itemsize, metric, trusting)
+    shape = NearestCentre(points.count, centres.count, points.width, itemsize, metric, trusting)
     plan, memory = call.workspace(sized_plan, shape)
     if not plan.fused:
         call.check_finite(centres)
@@ -54,55 +60,66 @@ def find_nearest(
         search_centres(call, plan, points, centres, metric, precision, answers)
         return
 
-    job = Nearest(points, centres, code, answers.indices, call.status)
+    job = native.Nearest(
+        points=points, centres=centres, metric=metric.name, out=answers.indices, status=call.status
+    )
     frame = None
     if plan.kernel == "direct":
-        native.nearest_direct(job, answers.distances, stream)
+        native.nearest_direct(job, distances=distances, stream=stream)
     else:
         frame = _run_tensor_plan(call, job, plan, memory, trusting)
-        native.nearest_distances(job, answers.distances, stream)
+        native.nearest_distances(job, distances=distances, stream=stream)
     call.check_finite(centres)
     if call.finish():  # points that are not finite show up here, so they need no pass of their own
         call.check_finite(points)
         call.finish()
-        if settle_nearest(call, job, frame, metric, answers.distances):
-            native.nearest_distances(job._replace(status=0), answers.distances, stream)
+        if settle_nearest(call, job, frame, metric, distances):
+            native.nearest_distances(job._replace(status=0), distances=distances, stream=stream)
 
 
 def find_nearest_in_groups(
     call: Call, points: Matrix, centres: Matrix, groups: int, out: int
 ) -> None:
     """Queue the labelling of finite points, each run of them by its own run of centres."""
-    n_points, n_centres = points.size // groups, centres.size // groups
+    n_points, n_centres = points.count // groups, centres.count // groups
     itemsize = 8 if points.is_double else 4
     shape = NearestCentre(n_points, n_centres, points.width, itemsize, groups=groups)
-    job = Nearest(points, centres, METRIC_CODES[shape.metric.name], out, 0)
+    job = call.native.Nearest(points=points, centres=centres, metric=shape.metric.name, out=out)
     if sized_plan(call.runtime, shape, current_overrides(), call.budget)[0].kernel == "grouped":
-        call.native.nearest_grouped(job, groups, call.stream)
+        call.native.nearest_grouped(job, groups=groups, stream=call.stream)
         return
 
     def run_of(rows: Matrix, size: int, group: int) -> Matrix:
-        return rows._replace(data=rows.data + group * size * rows.width * itemsize, size=size)
+        return rows._replace(data=rows.data + group * size * rows.width * itemsize, count=size)
 
     for group in range(groups):
         with call.temporaries():
-            answers = Answers(call.allocate(n_points * itemsize), out + 8 * group * n_points, 1)
+            distances, indices = call.allocate(n_points * itemsize), out + 8 * group * n_points
+            answers = call.native.Answers(distances=distances, indices=indices, k=1)
             runs = run_of(points, n_points, group), run_of(centres, n_centres, group)
             find_nearest(call, *runs, shape.metric, "exact", answers)
-    call.native.number_through_groups(job, groups, call.stream)
+    call.native.number_through_groups(job, groups=groups, stream=call.stream)
 
 
 def _run_tensor_plan(
     call: Call, job: Nearest, plan: NearestPlan, memory: int, trusting: bool = False
 ) -> Frame:
     """Pack and label the points a batch at a time, in the frame of the centres."""
+    assert plan.tiles is not None
     native, points, frame = call.native, job.points, choose_frame(call, job.centres)
-    workspace = memory + native.packed_rows_bytes(plan.batch, points.width)
-    for first in range(0, points.size, plan.batch):
-        batch = points.part(first, plan.batch)
-        native.pack_points(Screen(batch, job.metric, frame, memory), call.stream)
-        part = batch, *job[1:]
-        native.nearest_tensor(part, frame, memory, plan.tiles, trusting, workspace, call.stream)
+    workspace = memory + native.packed_rows_bytes(count=plan.batch, width=points.width)
+    for first in range(0, points.count, plan.batch):
+        batch = part_of(points, first, plan.batch)
+        native.pack_points(batch, metric=job.metric, frame=frame, packed=memory, stream=call.stream)
+        native.nearest_tensor(
+            job._replace(points=batch),
+            frame,
+            packed_points=memory,
+            plan=plan.tiles,
+            trusting=trusting,
+            workspace=workspace,
+            stream=call.stream,
+        )
     return frame
 
 
@@ -113,25 +130,28 @@ def settle_nearest(
 
     Returns whether any of them still lack their entry in ``distances``.
     """
-    points, centres, answers = job.points, job.centres, Answers(distances, job.out, 1)
+    points, centres = job.points, job.centres
+    answers = call.native.Answers(distances=distances, indices=job.out, k=1)
 
     def label_region(near: Matrix, rows: Matrix) -> None:
-        shape = NearestCentre(near.size, rows.size, near.width, 8 if near.is_double else 4, metric)
+        shape = NearestCentre(
+            near.count, rows.count, near.width, 8 if near.is_double else 4, metric
+        )
         with override(nearest="tensor"):
             plan, memory = call.workspace(sized_plan, shape)
-        _run_tensor_plan(call, Nearest(near, rows, job.metric, job.out, 0), plan, memory)
+        _run_tensor_plan(call, job._replace(points=near, centres=rows, status=0), plan, memory)
 
     with call.temporaries():
         left = Leftovers(call, points, answers)
-        before = left.queries.size
+        before = left.queries.count
         if frame is not None:
             # A region costs a pass over the points, as do twenty direct distances for each.
-            minimum = max(_MIN_IN_REGION, 20 * before // centres.size)
+            minimum = max(_MIN_IN_REGION, 20 * before // centres.count)
             left.try_regions(centres, frame, metric, _REGION, minimum, label_region)
-        if left.queries.size:
+        if left.queries.count:
             search_directly(call, left.queries, centres, metric, answers)
         call.drop_workspace()
-    return left.queries.size < before
+    return left.queries.count < before
 
 
 def search_centres(
@@ -156,7 +176,9 @@ def nearest_centres(
 ) -> tuple[Array, Array]:
     card = backend.runtime
     distances, indices = card.empty(len(X), X.dtype), card.empty(len(X), np.int64)
-    answers = Answers(card.pointer(distances), card.pointer(indices), 1)
+    answers = card.native.Answers(
+        distances=card.pointer(distances), indices=card.pointer(indices), k=1
+    )
     with Call(card) as call:
         find_nearest(call, call.view(X, metric), call.view(Y, metric), metric, precision, answers)
     return distances, indices

@@ -6,16 +6,21 @@ whether to go on and queues the next step, so the card is never idle.
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ...._core.base.types import Array
 from ...._core.device.gpu.call import Call
-from ...._core.device.gpu.views import NORMALISING_CODES, Answers, Clusters, Matrix, Nearest
+from ...._core.device.gpu.views import NORMALISING
 from ..ops import Step
 from ..plan import NearestPlan, plan_sums
 from .nearest import find_nearest_in_groups, search_centres, settle_nearest
 from .points import Points, total_cost
 from .seeding import GpuSeeding
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Clusters, Nearest
 
 
 class _Centres:
@@ -29,7 +34,7 @@ class _Centres:
         self.current: Array = None
         self.spare = runtime.empty((count, width), points.rows.dtype)
         self.normalisers = runtime.empty(16 * count) if points.matrix.normalisers else None
-        size = runtime.native.nearest_tensor_bytes(n_points, count, width)
+        size = runtime.native.nearest_tensor_bytes(points=n_points, centres=count, width=width)
         self.workspace = runtime.empty(size) if self.screen else None
         self.clusters: Clusters | None = None
         self.held: list[Array] = []
@@ -44,7 +49,7 @@ class GpuPartition:
         self.variance = points.variance
         self._points, self._call = points, points.call
         self._runtime, self._native = points.call.runtime, points.call.native
-        self._nearest = points.call.allocate(points.matrix.size, np.int64)
+        self._nearest = points.call.allocate(points.matrix.count, np.int64)
         self._settled = False  # whether every point is known to have a centre in _nearest
         self._trusted = False  # whether _nearest comes from one product, with no proof
         self._needs_checks = False  # whether a fused kernel has ever left a point without one
@@ -59,13 +64,11 @@ class GpuPartition:
         self._label()
 
     def step(self) -> Step:
-        call, centres, pointer = self._call, self._centres, self._runtime.pointer
+        call, centres = self._call, self._centres
         if self._needs_checks:
             self._settle(exactly=False)
-        clusters = self._updated_clusters()
         unit = centres.normalisers is not None
-        move = pointer(centres.current), pointer(centres.spare)
-        self._native.move_centres(clusters, unit, *move, call.status, call.stream)
+        move_centres(call, self._updated_clusters(), unit, centres.current, centres.spare)
         with call.before():
             if centres.plan.fused:
                 self._swap_centres()
@@ -90,17 +93,16 @@ class GpuPartition:
 
     def labels(self) -> Array:
         self._settle()
-        labels = self._runtime.empty(self._points.matrix.size, np.int32)
-        self._native.narrow(
-            self._nearest, self._runtime.pointer(labels), len(labels), self._call.stream
-        )
+        labels = self._runtime.empty(self._points.matrix.count, np.int32)
+        to, stream = self._runtime.pointer(labels), self._call.stream
+        self._native.narrow(from_=self._nearest, to=to, count=len(labels), stream=stream)
         return labels
 
     def distances(self) -> Array:
         self._settle()
         distances = self._points.new_distances()
         self._native.nearest_distances(
-            self._job(), self._runtime.pointer(distances), self._call.stream
+            self._job(), distances=self._runtime.pointer(distances), stream=self._call.stream
         )
         return distances
 
@@ -120,29 +122,40 @@ class GpuPartition:
         """With no status, since the kernels may outlive the call that queued them."""
         points, centres, pointer = self._points, self._centres, self._runtime.pointer
         normalisers = 0 if centres.normalisers is None else pointer(centres.normalisers)
-        _, width, is_double, *_ = points.matrix
-        matrix = Matrix(
-            pointer(centres.current), width, is_double, 0, centres.count, 0, normalisers
+        matrix = points.matrix._replace(
+            data=pointer(centres.current), count=centres.count, normalisers=normalisers
         )
-        return Nearest(points.matrix, matrix, points.code, self._nearest, 0)
+        return self._native.Nearest(
+            points=points.matrix, centres=matrix, metric=points.metric.name, out=self._nearest
+        )
 
     def _label(self, trusting: bool = False) -> None:
         """Queue the search for each point's nearest centre."""
         points, plan, job, stream = self._points, self._centres.plan, self._job(), self._call.stream
-        if job.centres.normalisers:
-            raw, kind = job.centres._replace(normalisers=0), NORMALISING_CODES[points.metric.name]
-            self._native.find_normalisers(raw, kind, job.centres.normalisers, 0, stream)
+        if out := job.centres.normalisers:
+            raw, kind = job.centres._replace(normalisers=0), NORMALISING[points.metric.name]
+            self._native.find_normalisers(raw, kind=kind, out=out, status=0, stream=stream)
         self._settled, self._trusted = not plan.fused, trusting and plan.kernel == "tensor"
         if plan.kernel == "direct":
-            self._native.nearest_direct(job, 0, stream)
+            self._native.nearest_direct(job, distances=0, stream=stream)
         elif screen := self._centres.screen:
-            _, _, frame, packed = screen[:4]
-            workspace = self._runtime.pointer(self._centres.workspace)
-            self._native.nearest_tensor(job, frame, packed, plan.tiles, trusting, workspace, stream)
+            assert plan.tiles is not None
+            self._native.nearest_tensor(
+                job,
+                screen.frame,
+                packed_points=screen.packed,
+                plan=plan.tiles,
+                trusting=trusting,
+                workspace=self._runtime.pointer(self._centres.workspace),
+                stream=stream,
+            )
         else:
             distances = points.new_distances()
-            answers = Answers(self._runtime.pointer(distances), self._nearest, 1)
-            search_centres(self._call, plan, *job[:2], points.metric, "exact", answers)
+            address = self._runtime.pointer(distances)
+            answers = self._native.Answers(distances=address, indices=self._nearest, k=1)
+            search_centres(
+                self._call, plan, job.points, job.centres, points.metric, "exact", answers
+            )
 
     def _settle(self, exactly: bool = True) -> None:
         """Find the centres that a fused kernel left open. Only steps may use unproven ones."""
@@ -159,23 +172,24 @@ class GpuPartition:
         """Queue the moves of points between the sums."""
         points, centres, stream = self._points, self._centres, self._call.stream
         if centres.clusters is None:
-            table_bytes = self._native.cluster_table_bytes(points.matrix, centres.count)
+            table_bytes = self._native.cluster_table_bytes(points.matrix, clusters=centres.count)
             centres.held = [
-                self._runtime.empty(size) for size in (4 * points.matrix.size, table_bytes)
+                self._runtime.empty(size) for size in (4 * points.matrix.count, table_bytes)
             ]
             labels, table = map(self._runtime.pointer, centres.held)
-            scaling = points.weights, points.weight_shrink, points.shrinks
-            centres.clusters = Clusters(
-                points.matrix,
-                centres.count,
-                *scaling,
-                self._nearest,
-                labels,
-                table,
-                plan_sums(self._runtime.card, points.matrix.size, centres.count),
+            centres.clusters = self._native.Clusters(
+                points=points.matrix,
+                count=centres.count,
+                weights=points.weights,
+                weight_shrink=points.weight_shrink,
+                shrinks=points.shrinks,
+                nearest=self._nearest,
+                labels=labels,
+                table=table,
+                block_points=plan_sums(self._runtime.card, points.matrix.count, centres.count),
             )
-            self._native.clear_sums(centres.clusters, stream)
-        self._native.update_sums(centres.clusters, stream)
+            self._native.clear_sums(centres.clusters, stream=stream)
+        self._native.update_sums(centres.clusters, stream=stream)
         return centres.clusters
 
     def _read_sums(self, first_feature: int) -> np.ndarray:
@@ -190,12 +204,22 @@ class GpuPartition:
         return sums
 
 
+def move_centres(call: Call, clusters: Clusters, unit: bool, old: Array, new: Array) -> None:
+    """Queue the clusters' means, and a report of how far they are from the old centres."""
+    source, to = call.runtime.pointer(old), call.runtime.pointer(new)
+    call.native.move_centres(
+        clusters, unit=unit, from_=source, to=to, status=call.status, stream=call.stream
+    )
+
+
 def read_sums(call: Call, clusters: Clusters, first_feature: int) -> np.ndarray:
-    """Return a line for each cluster: its sums from ``first_feature`` on, and then its weight."""
-    shape = clusters.size, clusters.points.width + 1 - first_feature
+    """Return a row for each cluster: its sums from ``first_feature`` on, and then its weight."""
+    shape = clusters.count, clusters.points.width + 1 - first_feature
     sums = call.runtime.empty(shape, np.float64)
     out = call.runtime.pointer(sums)
-    call.native.read_sums(clusters, first_feature, out, call.status, call.stream)
+    call.native.read_sums(
+        clusters, first_feature=first_feature, out=out, status=call.status, stream=call.stream
+    )
     return call.runtime.download(sums)
 
 
@@ -207,9 +231,8 @@ class GroupedPartition(GpuPartition):
         self._groups = groups
 
     def step(self) -> Step:
-        call, centres, pointer = self._call, self._centres, self._runtime.pointer
-        move = pointer(centres.current), pointer(centres.spare)
-        self._native.move_centres(self._updated_clusters(), False, *move, call.status, call.stream)
+        call, centres = self._call, self._centres
+        move_centres(call, self._updated_clusters(), False, centres.current, centres.spare)
         self._native.wait_for(call.stream)
         changed, shift, n_empty, _ = call.report()
         self._swap_centres()
@@ -217,9 +240,9 @@ class GroupedPartition(GpuPartition):
 
     def _plan(self, n_centres: int) -> NearestPlan:
         """One that keeps nothing between steps: each labelling makes its own plan."""
-        return NearestPlan("unfused", self._points.matrix.size)
+        return NearestPlan("unfused", self._points.matrix.count)
 
     def _label(self, trusting: bool = False) -> None:
-        points, centres, *_ = self._job()
-        find_nearest_in_groups(self._call, points, centres, self._groups, self._nearest)
+        job = self._job()
+        find_nearest_in_groups(self._call, job.points, job.centres, self._groups, self._nearest)
         self._settled = True

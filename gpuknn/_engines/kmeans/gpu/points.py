@@ -7,16 +7,19 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...._core.base.types import Array, Metric, Precision
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.call import Call
-from ...._core.device.gpu.views import METRIC_CODES, Costs, Matrix, Screen
 from ...exact.gpu import choose_frame
 from ..plan import NearestCentre, NearestPlan
 from .nearest import sized_plan
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Costs, Matrix, Screen
 
 
 class Points:
@@ -33,7 +36,6 @@ class Points:
     ) -> None:
         self.call, self.rows, self.metric = call, rows, metric
         self.trusting = precision == "tf32" and rows.itemsize == 4
-        self.code = METRIC_CODES[metric.name]
         self.matrix = matrix = call.view(rows, metric)
 
         self.shrinks = call.allocate(matrix.width, np.float64)
@@ -57,33 +59,46 @@ class Points:
     @functools.cached_property
     def screen(self) -> Screen:
         """The 16-bit copy, made when a plan first needs it."""
-        call, matrix = self.call, self.matrix
+        call, matrix, metric = self.call, self.matrix, self.metric.name
         frame = choose_frame(call, matrix)
-        packed = call.allocate(call.native.packed_rows_bytes(matrix.size, matrix.width))
-        screen = Screen(matrix, self.code, frame, packed)
-        call.native.pack_points(screen, call.stream)
-        return screen
+        packed = call.allocate(
+            call.native.packed_rows_bytes(count=matrix.count, width=matrix.width)
+        )
+        call.native.pack_points(
+            matrix, metric=metric, frame=frame, packed=packed, stream=call.stream
+        )
+        return call.native.Screen(rows=matrix, metric=metric, frame=frame, packed=packed)
 
     def new_distances(self) -> Array:
-        return self.call.runtime.empty(self.matrix.size, self.rows.dtype)
+        return self.call.runtime.empty(self.matrix.count, self.rows.dtype)
 
     def costs(self, distances: Array) -> Costs:
         """Describe a distance for each point."""
-        squared, address = self.metric.name == "euclidean", self.call.runtime.pointer(distances)
-        return Costs(address, self.matrix.is_double, squared, self.matrix.size, self.weights)
+        return self.call.native.Costs(
+            distances=self.call.runtime.pointer(distances),
+            is_double=self.matrix.is_double,
+            squared=self.metric.name == "euclidean",
+            count=self.matrix.count,
+            weights=self.weights,
+        )
 
 
 @contextmanager
 def describing(call: Call, rows: Matrix, shrinks: int) -> Iterator[np.ndarray]:
-    """Write each feature's shrink, and give a line of their variances and one of their means.
+    """Write each feature's shrink, and give a row of their variances and one of their means.
 
     Those are filled in once the block ends, which does not wait for what the block has queued.
     """
     runtime = call.runtime
     moments = runtime.pinned_buffer(16 * rows.width).view(np.float64).reshape(2, -1)
     workspace = runtime.empty(call.native.describe_columns_bytes(rows))
-    arrays = moments.ctypes.data, shrinks, runtime.pointer(workspace)
-    call.native.describe_columns(rows, *arrays, call.stream)
+    call.native.describe_columns(
+        rows,
+        moments=moments.ctypes.data,
+        shrinks=shrinks,
+        workspace=runtime.pointer(workspace),
+        stream=call.stream,
+    )
     del workspace
     with call.before():
         yield moments
@@ -107,7 +122,7 @@ def shrink_of(weights: np.ndarray) -> float:
 
 
 def total_cost(call: Call, costs: Costs) -> float:
-    sums = call.runtime.empty(call.native.cost_sums_count(costs.size), np.float64)
-    call.native.sum_costs(costs, call.runtime.pointer(sums), call.stream)
+    sums = call.runtime.empty(call.native.cost_sums_count(costs.count), np.float64)
+    call.native.sum_costs(costs, sums=call.runtime.pointer(sums), stream=call.stream)
     with np.errstate(over="ignore"):
         return float(call.runtime.download(sums).sum())

@@ -1,37 +1,44 @@
-"""`Seeding` on the GPU: see cuda/kernels/seeding.cu."""
+"""`Seeding` on the GPU: see cuda/kmeans/seeding.cu."""
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...._core.base.types import Array
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.call import Call
-from ...._core.device.gpu.views import Costs, Matrix, Nearest
 from ...._core.tile import ROW_TILE
 from .points import Points
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu import _native
+    from ...._core.device.gpu._native import Matrix
 
 _POOLED_VALUES = 1 << 24
 """Below this many values, a draw is cheap enough to make for each choice, as scikit-learn does."""
 
 
-Job: TypeAlias = tuple[Matrix, int, Costs, int]
-"""The struct ``Seeding``."""
-
-
 def max_candidates(points: Matrix) -> int:
-    return ROW_TILE if points.size * points.width >= _POOLED_VALUES else 0
+    return ROW_TILE if points.count * points.width >= _POOLED_VALUES else 0
 
 
-def draw_candidates(call: Call, job: Job, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def draw_candidates(
+    call: Call, job: _native.Seeding, fractions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """See `Seeding.draw`."""
-    runtime = call.runtime
-    sums = runtime.empty(call.native.cost_sums_count(job[0].size), np.float64)
+    runtime, fractions = call.runtime, np.ascontiguousarray(fractions, np.float64)
+    sums = runtime.empty(call.native.cost_sums_count(job.points.count), np.float64)
     drawn = runtime.empty((len(fractions), 2), np.float64)
-    arrays = runtime.pointer(sums), runtime.pointer(drawn)
-    call.native.draw_candidates(job, fractions.tolist(), *arrays, call.stream)
+    call.native.draw_candidates(
+        job,
+        fractions=fractions.ctypes.data,
+        count=len(fractions),
+        sums=runtime.pointer(sums),
+        drawn=runtime.pointer(drawn),
+        stream=call.stream,
+    )
     rows, costs = runtime.download(drawn).T
     return rows.astype(np.int64), costs
 
@@ -48,14 +55,15 @@ class GpuSeeding:
         self._workspace: Array = runtime.empty(0)
 
         # The chosen row is the only centre, and every point's label is 0.
-        zeros = runtime.empty(matrix.size, np.int64)
-        native.fill_bytes(runtime.pointer(zeros), 0, zeros.nbytes, points.call.stream)
+        zeros = runtime.empty(matrix.count, np.int64)
+        labels, stream = runtime.pointer(zeros), points.call.stream
+        native.fill_bytes(memory=labels, value=0, bytes=zeros.nbytes, stream=stream)
         normalisers = matrix.normalisers and matrix.normalisers + 16 * first
         centre = matrix._replace(
             data=matrix.data + first * matrix.width * points.rows.itemsize, normalisers=normalisers
         )
-        job = Nearest(matrix, centre, points.code, runtime.pointer(zeros), 0)
-        native.nearest_distances(job, self._costs.distances, points.call.stream)
+        job = native.Nearest(points=matrix, centres=centre, metric=points.metric.name, out=labels)
+        native.nearest_distances(job, distances=self._costs.distances, stream=stream)
         del zeros
 
         self._plan = points.plan(ROW_TILE)
@@ -74,23 +82,40 @@ class GpuSeeding:
         drawn = draw_candidates(self._call, job, fractions)
         self._marked = self._marks is not None and count <= ROW_TILE
         if self._marked:
-            _, _, frame, packed = self._points.screen[:4]
-            marks = runtime.pointer(self._marks)
-            native.mark_candidates(job, count, frame, packed, self._plan.tiles, marks, stream)
+            assert self._plan.tiles is not None
+            native.mark_candidates(
+                job,
+                count=count,
+                frame=self._points.screen.frame,
+                packed_points=self._points.screen.packed,
+                plan=self._plan.tiles,
+                marks=runtime.pointer(self._marks),
+                stream=stream,
+            )
         return drawn
 
     def choose(self, slots: np.ndarray) -> int:
         call, pointer = self._call, self._call.runtime.pointer
-        size = call.native.choose_candidate_bytes(self._costs.size, len(slots))
+        size = call.native.choose_candidate_bytes(points=self._costs.count, trials=len(slots))
         if size > len(self._workspace):
             self._workspace = call.runtime.empty(size)
-        marks, workspace = pointer(self._marks) if self._marked else 0, pointer(self._workspace)
+        slots = np.ascontiguousarray(slots, np.int32)
         call.native.choose_candidate(
-            self._job(), slots.tolist(), marks, workspace, call.status, call.stream
+            self._job(),
+            slots=slots.ctypes.data,
+            count=len(slots),
+            marks=pointer(self._marks) if self._marked else 0,
+            workspace=pointer(self._workspace),
+            status=call.status,
+            stream=call.stream,
         )
         return int(call.report()[0])
 
-    def _job(self) -> Job:
-
-        candidates = self._call.runtime.pointer(self._candidates)
-        return self._points.matrix, self._points.code, self._costs, candidates
+    def _job(self) -> _native.Seeding:
+        points, candidates = self._points, self._call.runtime.pointer(self._candidates)
+        return self._call.native.Seeding(
+            points=points.matrix,
+            metric=points.metric.name,
+            costs=self._costs,
+            candidates=candidates,
+        )

@@ -9,21 +9,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...._core.base.types import Array, HostRows, Metric, Precision
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call, check_count
-from ...._core.device.gpu.views import METRIC_CODES, Answers, Clusters, Costs, Matrix
+from ...._core.device.gpu.views import matrix_at
+from ...distances.gpu import queue_direct
 from ...exact.gpu import parts_of
 from .. import ops
 from ..ops import Step
 from ..plan import plan_sums
 from .nearest import find_nearest
-from .partition import GpuPartition, GroupedPartition, read_sums
+from .partition import GpuPartition, GroupedPartition, move_centres, read_sums
 from .points import Points, describing, shrink_of, total_cost, variance_of
 from .seeding import draw_candidates, max_candidates
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Clusters, Costs, Matrix
 
 
 class StreamedPoints:
@@ -35,7 +40,7 @@ class StreamedPoints:
         self.call, self.rows, self.metric = call, rows, metric
         count, width = rows.shape
         check_count(count)
-        self.matrix = Matrix(0, width, rows.dtype.itemsize == 8, 0, count)
+        self.matrix = matrix_at(call.runtime, 0, count, width, rows.dtype.itemsize)
         self._weights, self.weight_shrink = None, 1.0
         if weights is not None:
             self._weights, self.weight_shrink = self.per_row(np.float64), shrink_of(weights)
@@ -50,8 +55,8 @@ class StreamedPoints:
             is_zero = (own_variances == 0) & (own_means == 0)  # which suits any scale
             np.minimum(shrinks, call.runtime.download(on_card), out=shrinks, where=~is_zero)
             with np.errstate(over="ignore", invalid="ignore", under="ignore"):
-                gaps, share = own_means - means, part.size / (first + part.size)
-                squares += part.size * own_variances + first * share * gaps * gaps
+                gaps, share = own_means - means, part.count / (first + part.count)
+                squares += part.count * own_variances + first * share * gaps * gaps
                 means += share * gaps
         self.shrinks = call.upload(np.where(np.isinf(shrinks), 1, shrinks), np.float64)
         with np.errstate(over="ignore"):
@@ -70,9 +75,13 @@ class StreamedPoints:
 
     def costs(self, distances: np.ndarray, first: int = 0, size: int | None = None) -> Costs:
         """Describe some rows' distances."""
-        squared, size = self.metric.name == "euclidean", size or len(distances)
-        address = distances[first:].ctypes.data
-        return Costs(address, self.matrix.is_double, squared, size, self.weights_from(first))
+        return self.call.native.Costs(
+            distances=distances[first:].ctypes.data,
+            is_double=self.matrix.is_double,
+            squared=self.metric.name == "euclidean",
+            count=size or len(distances),
+            weights=self.weights_from(first),
+        )
 
 
 class StreamedPartition:
@@ -94,24 +103,26 @@ class StreamedPartition:
     def place(self, centres: np.ndarray) -> None:
         points, call, count = self._points, self._call, len(centres)
         if self._table is None or len(self._centres) != count:
-            self._table = self._runtime.empty(call.native.cluster_table_bytes(points.matrix, count))
-            table, scaling = (
-                self._runtime.pointer(self._table),
-                (points.weight_shrink, points.shrinks),
+            size = call.native.cluster_table_bytes(points.matrix, clusters=count)
+            self._table = self._runtime.empty(size)
+            table = self._runtime.pointer(self._table)
+            self._clusters = call.native.Clusters._zeros(  # Each part fills in the rest.
+                points=points.matrix,
+                count=count,
+                weight_shrink=points.weight_shrink,
+                shrinks=points.shrinks,
+                table=table,
+                all_points=len(points.rows),
             )
-            self._clusters = Clusters(
-                points.matrix, count, 0, *scaling, 0, 0, table, 0, len(points.rows)
-            )
-            call.native.fill_bytes(table, 0, self._table.nbytes, call.stream)
+            call.native.fill_bytes(memory=table, value=0, bytes=size, stream=call.stream)
             self._labels[:] = -1
         self._centres, self._is_labelled = self._runtime.upload(centres, points.rows.dtype), False
 
     def step(self) -> Step:
-        call, pointer = self._call, self._runtime.pointer
+        call, unit = self._call, self._points.metric.name == "cosine"
         self._label()
         moved = self._runtime.empty(self._centres.shape, self._centres.dtype)
-        move = self._points.metric.name == "cosine", pointer(self._centres), pointer(moved)
-        call.native.move_centres(self._clusters, *move, call.status, call.stream)
+        move_centres(call, self._clusters, unit, self._centres, moved)
         call.native.wait_for(call.stream)
         changed, shift, n_empty, _ = call.report()
         if not n_empty:
@@ -148,8 +159,10 @@ class StreamedPartition:
         with call.temporaries():
             centres = call.view(self._centres, points.metric)
             for first, part in points.parts():
-                found = Answers(
-                    call.allocate(part.size, dtype), call.allocate(part.size, np.int64), 1
+                found = call.native.Answers(
+                    distances=call.allocate(part.count, dtype),
+                    indices=call.allocate(part.count, np.int64),
+                    k=1,
                 )
                 find_nearest(call, part, centres, points.metric, "exact", found)
                 own = self._clusters._replace(
@@ -157,11 +170,16 @@ class StreamedPartition:
                     weights=points.weights_from(first),
                     nearest=found.indices,
                     labels=self._labels[first:].ctypes.data,
-                    block_points=plan_sums(self._runtime.card, part.size, centres.size),
+                    block_points=plan_sums(self._runtime.card, part.count, centres.count),
                 )
-                call.native.update_sums(own, call.stream)
-                kept = self._distances[first : first + part.size]
-                call.native.copy_bytes(found.distances, kept.ctypes.data, kept.nbytes, call.stream)
+                call.native.update_sums(own, stream=call.stream)
+                kept = self._distances[first : first + part.count]
+                call.native.copy_bytes(
+                    from_=found.distances,
+                    to=kept.ctypes.data,
+                    bytes=kept.nbytes,
+                    stream=call.stream,
+                )
         self._is_labelled = True
 
 
@@ -180,14 +198,18 @@ class StreamedSeeding:
     def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         call, points = self._call, self._points
         with call.temporaries():
-            numbers = call.allocate(len(fractions), np.int32)
-            job = points.matrix, 0, points.costs(self._closest), numbers
+            job = call.native.Seeding(
+                points=points.matrix,
+                metric=points.metric.name,
+                costs=points.costs(self._closest),
+                candidates=call.allocate(len(fractions), np.int32),
+            )
             self._candidates, costs = draw_candidates(call, job, fractions)
         return self._candidates, costs
 
     def choose(self, slots: np.ndarray) -> int:
         call, points, native, count = self._call, self._points, self._call.native, len(slots)
-        rows, metric, n_rows = points.rows, METRIC_CODES[points.metric.name], len(points.rows)
+        rows, n_rows = points.rows, len(points.rows)
         if len(self._outcomes) < count:
             self._outcomes = call.runtime.host_empty((count, n_rows), rows.dtype)
         totals = np.zeros(count)
@@ -195,12 +217,17 @@ class StreamedSeeding:
             trials = call.runtime.upload(rows.array[self._candidates[slots]], rows.dtype)
             queries = call.view(trials, points.metric)
             for first, part in points.parts():
-                distances = call.allocate(count * part.size, rows.dtype)
-                native.direct_distances(queries, part, metric, 2, distances, part.size, call.stream)
-                sums = call.runtime.empty((count, native.cost_sums_count(part.size)), np.float64)
-                costs = points.costs(self._closest, first, part.size)
-                out = self._outcomes[0, first:].ctypes.data, n_rows, call.runtime.pointer(sums)
-                native.try_costs(costs, distances, count, *out, call.stream)
+                distances = call.allocate(count * part.count, rows.dtype)
+                queue_direct(call, queries, part, points.metric, distances)
+                sums = call.runtime.empty((count, native.cost_sums_count(part.count)), np.float64)
+                native.try_costs(
+                    points.costs(self._closest, first, part.count),
+                    trials=distances,
+                    count=count,
+                    out=native.Output(data=self._outcomes[0, first:].ctypes.data, stride=n_rows),
+                    sums=call.runtime.pointer(sums),
+                    stream=call.stream,
+                )
                 with np.errstate(over="ignore"):
                     totals += call.runtime.download(sums).sum(axis=1)
         best = int(totals.argmin())
