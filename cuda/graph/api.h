@@ -14,10 +14,10 @@ struct Edges {
 
 // ---- Building (graph_edges.cu, graph_prune.cu) --------------------------------------------------
 
-void put_lines(Edges to, const int* rows, Edges values, Stream stream);
+void put_rows(Edges to, const int* rows, Edges values, Stream stream);
 // `found` has degree + 1 neighbours for each of the rows.
 void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, Stream stream);
-void splice_lines(Edges to, const int* members, Edges lines, int n_kept, Stream stream);
+void splice_edges(Edges to, const int* members, Edges subgraph, int n_kept, Stream stream);
 // `queue` has room for one more than the rows, and begins with the entries. This leaves `reached`
 // at 1 for the rows that they lead to, waits, and returns how many those are.
 int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream stream);
@@ -30,20 +30,21 @@ void prune_graph(Edges from, Edges to, void* workspace, Stream stream);
 void extend_graph(Matrix vectors, Metric metric, Edges old, Edges from, Edges to, void* workspace,
                   Stream stream);
 
-// ---- The copy that a search traverses (graph_copy.cu)
+// ---- The copy that a search traverses (compress.cu)
 // -----------------------------------------------
 
-enum class CopyKind : int { rows, fp16, int8, pq };
+enum class Compression : int { rows, fp16, int8, pq };
 
-struct WalkedCopy {
-  CopyKind kind;
+struct CompressedRows {
+  Compression kind;
   Quantiser quantiser;  // all of it for pq; otherwise its space and gain
   char* data;
 };
 
-int copy_row_bytes(WalkedCopy copy);
+int compressed_row_bytes(CompressedRows copy);
 // Fills in the copy of some rows of the array: from their codes for pq, and else from their points.
-void write_copy(WalkedCopy copy, Matrix rows, const float* points, Codes codes, Stream stream);
+void compress_rows(CompressedRows copy, Matrix rows, const float* points, Codes codes,
+                   Stream stream);
 
 // ---- Search (graph_search.cu) -------------------------------------------------------------------
 
@@ -60,7 +61,7 @@ struct BeamPlan {
 };
 
 struct GraphSearch {
-  WalkedCopy copy;
+  CompressedRows copy;
   Edges edges;
   const int* entries;
   Matrix entry_points;

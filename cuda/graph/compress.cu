@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ __launch_bounds__(kThreads) void copy_kernel(WalkedCopy copy, Coding coding, int words,
-                                                        Matrix rows, const float* points,
+__global__ __launch_bounds__(kThreads) void copy_kernel(CompressedRows copy, Coding coding,
+                                                        int words, Matrix rows, const float* points,
                                                         Codes codes) {
   const int64_t row = global_thread() / words;
   if (row >= rows.count) return;
@@ -21,11 +21,11 @@ __global__ __launch_bounds__(kThreads) void copy_kernel(WalkedCopy copy, Coding 
                        max_value);
   };
   uint32_t bits = 0;
-  if (copy.kind == CopyKind::fp16) {
+  if (copy.kind == Compression::fp16) {
     bits = chunk_of(__float2half_rn(value(2 * word, 65504)),
                     __float2half_rn(value(2 * word + 1, 65504)))
                .x;
-  } else if (copy.kind == CopyKind::int8) {
+  } else if (copy.kind == Compression::int8) {
     for (int i = 0; i < 4; ++i)
       bits |= (static_cast<int>(rintf(value(4 * word + i, 127))) & 255u) << 8 * i;
   } else if (word < words - 1) {
@@ -38,13 +38,14 @@ __global__ __launch_bounds__(kThreads) void copy_kernel(WalkedCopy copy, Coding 
 
 }  // namespace
 
-int copy_row_bytes(WalkedCopy copy) {
-  if (copy.kind == CopyKind::pq) return 4 * Coding(copy.quantiser).words;
+int compressed_row_bytes(CompressedRows copy) {
+  if (copy.kind == Compression::pq) return 4 * Coding(copy.quantiser).words;
   return 16 * vectors_in(copy.kind, copy.quantiser.space.columns);
 }
 
-void write_copy(WalkedCopy copy, Matrix rows, const float* points, Codes codes, Stream stream) {
-  const int words = copy_row_bytes(copy) / 4;
+void compress_rows(CompressedRows copy, Matrix rows, const float* points, Codes codes,
+                   Stream stream) {
+  const int words = compressed_row_bytes(copy) / 4;
   launch<copy_kernel>({ceil_div(int64_t{rows.count} * words, kThreads), kThreads}, stream, copy,
                       Coding(copy.quantiser), words, rows, points, codes);
 }

@@ -14,8 +14,8 @@
 
 namespace gpuknn {
 
-__host__ __device__ constexpr int vectors_in(CopyKind kind, int columns) {
-  return ceil_div(columns, kind == CopyKind::int8 ? 16 : 8);
+__host__ __device__ constexpr int vectors_in(Compression kind, int columns) {
+  return ceil_div(columns, kind == Compression::int8 ? 16 : 8);
 }
 
 // The rows that a team has in flight. It has at least as many lanes.
@@ -65,7 +65,7 @@ __device__ inline float squared_length(const BeamQuery& query) {
 }
 
 // The loop that the compressed copies share. `term` is one vector's part of a row's cost.
-template <CopyKind Kind>
+template <Compression Kind>
 class TeamMeasure {
  public:
   __device__ explicit TeamMeasure(const BeamQuery& query)
@@ -80,7 +80,7 @@ class TeamMeasure {
         vectors_(vectors_in(Kind, columns_)),
         lanes_(team_for(vectors_)),
 
-        row_bytes_(Kind == CopyKind::pq ? 4 * query.coding.words : 16 * vectors_) {
+        row_bytes_(Kind == Compression::pq ? 4 * query.coding.words : 16 * vectors_) {
   }
 
   __device__ void prefetch(int row) const {
@@ -167,7 +167,7 @@ class TeamMeasure {
   unsigned row_bytes_;
 };
 
-class MeasureFp16 : public TeamMeasure<CopyKind::fp16> {
+class MeasureFp16 : public TeamMeasure<Compression::fp16> {
  public:
   __device__ explicit MeasureFp16(const BeamQuery& query)
       : TeamMeasure(query), query_(stage_query(query)) {}
@@ -188,7 +188,7 @@ class MeasureFp16 : public TeamMeasure<CopyKind::fp16> {
 };
 
 // The query is rounded to bytes too, with a step of its own. The cost is |x|^2 / 2 - q.x.
-class MeasureInt8 : public TeamMeasure<CopyKind::int8> {
+class MeasureInt8 : public TeamMeasure<Compression::int8> {
  public:
   __device__ explicit MeasureInt8(const BeamQuery& query)
       : TeamMeasure(query), query_(reinterpret_cast<const int4*>(query.shared)) {
@@ -232,7 +232,7 @@ class MeasureInt8 : public TeamMeasure<CopyKind::int8> {
   float step_;
 };
 
-class MeasureCodes : public TeamMeasure<CopyKind::pq> {
+class MeasureCodes : public TeamMeasure<Compression::pq> {
  public:
   __device__ explicit MeasureCodes(const BeamQuery& query)
       : TeamMeasure(query),

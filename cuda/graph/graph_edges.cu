@@ -67,7 +67,7 @@ __global__ void spread_kernel(Edges edges, int* queue, int first, int end, int* 
 
 }  // namespace
 
-void put_lines(Edges to, const int* rows, Edges values, Stream stream) {
+void put_rows(Edges to, const int* rows, Edges values, Stream stream) {
   launch<put_kernel>(warp_grid(values.count), stream, to, rows, values);
 }
 
@@ -75,7 +75,7 @@ void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, 
   launch<keep_kernel>(warp_grid(count), stream, to, rows, found, count);
 }
 
-void splice_lines(Edges to, const int* members, Edges subgraph, int n_kept, Stream stream) {
+void splice_edges(Edges to, const int* members, Edges subgraph, int n_kept, Stream stream) {
   launch<splice_kernel>(warp_grid(subgraph.count), stream, to, members, subgraph, n_kept);
 }
 

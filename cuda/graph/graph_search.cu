@@ -71,9 +71,9 @@ struct Layout {
   Layout(const GraphSearch& job, const BeamPlan& plan) {
     const int columns = job.copy.quantiser.space.columns;
     const int max_fresh = round_up(std::max(plan.max_width * job.edges.degree, kWarp), 4);
-    lists = job.copy.kind == CopyKind::rows
+    lists = job.copy.kind == Compression::rows
                 ? 0
-                : round_up(job.copy.kind == CopyKind::int8 ? columns : 4 * columns, 16);
+                : round_up(job.copy.kind == Compression::int8 ? columns : 4 * columns, 16);
     passing = lists + 2 * sizeof(Entry<float>) * plan.capacity;
     fresh = passing + sizeof(Entry<float>) * max_fresh;
     visited = fresh + sizeof(int) * max_fresh;
@@ -452,16 +452,16 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
   with_real(job.queries.is_double, [&](auto real) {
     using Real = decltype(real);
     switch (job.copy.kind) {
-      case CopyKind::rows:
+      case Compression::rows:
         traverse(static_cast<MeasureRows<Real>*>(nullptr));
         break;
-      case CopyKind::fp16:
+      case Compression::fp16:
         traverse(static_cast<MeasureFp16*>(nullptr));
         break;
-      case CopyKind::int8:
+      case Compression::int8:
         traverse(static_cast<MeasureInt8*>(nullptr));
         break;
-      case CopyKind::pq:
+      case Compression::pq:
         traverse(static_cast<MeasureCodes*>(nullptr));
         break;
     }

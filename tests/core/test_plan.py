@@ -53,7 +53,7 @@ def test_workspace_stays_within_its_budget(card):
         search = Search(n_queries, n_rows, width, k, itemsize, "screen", attempt)
         chosen, size = sized_plan(exact_gpu, search, card, Overrides(), WORKSPACE)
         assert size <= WORKSPACE, chosen
-        select = chosen.finish if isinstance(chosen, ScreenPlan) else chosen.select
+        select = chosen.select if isinstance(chosen, DirectPlan) else chosen.finish
         assert select.capacity >= k + select.threads
         assert not select.in_shared or 2 * itemsize * select.capacity < card.shared_memory
 

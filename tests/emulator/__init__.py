@@ -45,7 +45,7 @@ class EmulatedRuntime:
     def status(self):
         garbage = np.ones(self.native.Status._nbytes, np.uint8)
         flags = vars(self._of_thread).setdefault("flags", garbage)
-        return self.pointer(flags), flags.data
+        return self.pointer(flags), flags.data, bytes(len(flags))
 
     def empty(self, shape, dtype=np.uint8):
         array = within_limit(DeviceArray, shape, dtype)

@@ -90,4 +90,4 @@ class GpuBackend:
             for each in (array, values)
         )
         ids = call.upload(rows, np.int32)
-        call.native.put_lines(to=target, rows=ids, values=source, stream=call.stream)
+        call.native.put_rows(to=target, rows=ids, values=source, stream=call.stream)

@@ -61,8 +61,8 @@ class Call:
         self.held: list[Array] = []
         self.budget = workspace_budget(budget)
         self._workspace: Any = None
-        self.status, self._flags = runtime.status()
-        self._flags[:] = self._clear = bytes(len(self._flags))
+        self.status, self._flags, self._clear = runtime.status()
+        self._flags[:] = self._clear
 
     def __enter__(self) -> Self:
         return self
@@ -146,7 +146,7 @@ class Call:
         ``sized_plan`` takes a budget in bytes, and gives a plan with the bytes that it needs. The
         workspace lasts until the next one is asked for.
         """
-        self.drop_workspace()
+        self._workspace = None
         budget = max(self.budget, _MIN_WORKSPACE)
         while True:
             plan, size = sized_plan(self.runtime, shape, current_overrides(), budget)

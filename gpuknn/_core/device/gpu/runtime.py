@@ -118,15 +118,15 @@ class Runtime:
         handle: int = self._cupy.cuda.get_current_stream(self.ordinal).ptr
         return handle
 
-    def status(self) -> tuple[int, memoryview]:
-        """The address and the bytes of this thread's ``Status``, in pinned host memory."""
+    def status(self) -> tuple[int, memoryview, bytes]:
+        """The address and the bytes of this thread's ``Status``, pinned, and as many zeros."""
         try:
-            status: tuple[int, memoryview] = self._of_thread.status
+            status: tuple[int, memoryview, bytes] = self._of_thread.status
         except AttributeError:
             size = self.native.Status._nbytes
             memory = self._cupy.cuda.alloc_pinned_memory(size)
             flags = np.frombuffer(memory, np.uint8, size)
-            status = self._of_thread.status = memory.ptr, flags.data
+            status = self._of_thread.status = memory.ptr, flags.data, bytes(size)
         return status
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = _BYTE) -> Array:

@@ -15,11 +15,12 @@ from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
 from ...._core.device.gpu.views import matrix_at, part_of
 from ...distances.gpu import formula_of
-from ..plan.search import DirectPlan, ScreenPlan, Search, SearchPlan, plan_search
+from ..plan.search import DirectPlan, ScreenPlan, Search, TreePlan, plan_search
 from .index import GpuIndex, build, build_screen, scattered
 from .regions import Leftovers
 
 if TYPE_CHECKING:
+    from ...._core.device.gpu import _native
     from ...._core.device.gpu._native import Answers, Matrix
 
 _REGION = 1 / 5
@@ -35,7 +36,7 @@ def find_neighbors(
 ) -> None:
     """Fill in ``answers``, and wait for them."""
     trusting = precision == "tf32" and not queries.is_double
-    if not isinstance(_run_plan(call, index, queries, answers, 0, trusting), ScreenPlan):
+    if not _run_plan(call, index, queries, answers, 0, trusting):
         call.check_finite(queries)
     if call.finish():
         # A screen leaves such queries unanswered, so it checks no sooner.
@@ -47,11 +48,12 @@ def find_neighbors(
 @functools.lru_cache(maxsize=256)
 def _sized_plan(
     runtime: Runtime, shape: Search, overrides: Overrides, budget: int
-) -> tuple[SearchPlan, int]:
+) -> tuple[_native.ScreenPlan | DirectPlan | TreePlan, int]:
     plan = plan_search(shape, runtime.card, overrides, budget)
     batch = matrix_at(runtime, 0, plan.batch, shape.width, shape.itemsize)
     if isinstance(plan, ScreenPlan):
-        return plan, runtime.native.screened_search_bytes(batch, plan)
+        converted = runtime.native.ScreenPlan(**plan._asdict())
+        return converted, runtime.native.screened_search_bytes(batch, converted)
     if isinstance(plan, DirectPlan):
         return plan, runtime.native.direct_search_bytes(batch, chunk=plan.chunk, plan=plan.select)
     return plan, 0
@@ -64,7 +66,8 @@ def _run_plan(
     answers: Answers,
     attempt: int,
     trusting: bool = False,
-) -> SearchPlan:
+) -> bool:
+    """Queue a search, and return whether it is by a screen."""
     native, rows, total = call.native, index.matrix, queries.count
     itemsize = 8 if queries.is_double else 4
     n_rows = rows.count if index.screen is None else index.screen.rows.count
@@ -74,7 +77,7 @@ def _run_plan(
     plan, workspace = call.workspace(_sized_plan, shape)
     for first in range(0, total, plan.batch):
         batch = part_of(queries, first, plan.batch)
-        if isinstance(plan, ScreenPlan):
+        if isinstance(plan, native.ScreenPlan):
             assert index.screen is not None
             native.screened_search(
                 index.screen,
@@ -107,7 +110,7 @@ def _run_plan(
                 plan=plan.select,
                 stream=call.stream,
             )
-    return plan
+    return isinstance(plan, native.ScreenPlan)
 
 
 def search_directly(

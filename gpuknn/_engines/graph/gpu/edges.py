@@ -39,10 +39,10 @@ def splice(
 ) -> None:
     check_numbers(members, len(neighbors))
     call = Call(backend.runtime)
-    call.native.splice_lines(
+    call.native.splice_edges(
         to=view_edges(call, neighbors),
         members=call.upload(members, np.int32),
-        lines=view_edges(call, adjacency),
+        subgraph=view_edges(call, adjacency),
         n_kept=n_kept,
         stream=call.stream,
     )

@@ -24,7 +24,7 @@ from .edges import view_edges
 
 if TYPE_CHECKING:
     from ...._core.device.gpu import _native
-    from ...._core.device.gpu._native import Answers, Edges, Matrix, WalkedCopy
+    from ...._core.device.gpu._native import Answers, CompressedRows, Edges, Matrix
 
 _MAX_ROWS = 2**30  # a beam keeps a flag beside each row number
 _QUERY_ITEMSIZE = {"rows": 0, "fp16": 4, "int8": 1, "pq": 4}  # in shared memory
@@ -36,7 +36,7 @@ class Compressed(NamedTuple):
     metric: Metric
     vectors: Matrix
     edges: Edges
-    copy: WalkedCopy
+    copy: CompressedRows
     row_bytes: int
     nbytes: int
     held: tuple[Array, ...]
@@ -55,10 +55,10 @@ def compress(call: Call, vectors: Array, edges: Array, compression: Compression)
         )
     else:
         placed = place_quantiser(call, quantiser)
-    copy = call.native.WalkedCopy(kind=kind or "rows", quantiser=placed, data=0)
+    copy = call.native.CompressedRows(kind=kind or "rows", quantiser=placed, data=0)
     row_bytes = vectors[:1].nbytes
     if kind is not None:
-        row_bytes = call.native.copy_row_bytes(copy)
+        row_bytes = call.native.compressed_row_bytes(copy)
         copy = copy._replace(data=call.allocate(count * row_bytes))
         coder = None if quantiser is None else GpuCoder(call.runtime, quantiser)
         size = max(1, call.budget // (8 * space.columns))
@@ -70,7 +70,7 @@ def compress(call: Call, vectors: Array, edges: Array, compression: Compression)
             else:
                 codes = coder.encode(vectors[first : first + size])
                 address, coded = 0, view_codes(call.runtime, codes)
-            call.native.write_copy(copy, part, points=address, codes=coded, stream=call.stream)
+            call.native.compress_rows(copy, part, points=address, codes=coded, stream=call.stream)
     nbytes, held = sum(array.nbytes for array in call.held), (*call.held, vectors, edges)
     return Compressed(space.metric, rows, view_edges(call, edges), copy, row_bytes, nbytes, held)
 
@@ -87,7 +87,7 @@ def _sized_plan(
     converted = native.BeamPlan(**fields)
     space = blank_space(runtime, shape.width, shape.columns, shape.rotated)
     job = native.GraphSearch._zeros(
-        copy=native.WalkedCopy._zeros(quantiser=native.Quantiser._zeros(space=space)),
+        copy=native.CompressedRows._zeros(quantiser=native.Quantiser._zeros(space=space)),
         entry_points=matrix_at(runtime, 0, shape.n_entries, shape.columns, 4),
         queries=matrix_at(runtime, 0, plan.batch, shape.width, search.itemsize),
     )
