@@ -57,7 +57,7 @@ class AtomicMixin:
 
 
 def _is_ours(definition: Any) -> bool:
-    return bool(definition.__module__.partition(".")[0] == __package__)
+    return bool(definition.__module__.partition(".")[0] == "gpuknn")
 
 
 def _view(estimator: Any, state: dict[str, Any]) -> Any:
