@@ -6,16 +6,16 @@ import sklearn
 from gpuknn._core.device.select import select_backend
 from tests.estimators.upstream_suite import judge
 
-KNOWN_SELECTIONS = {"1.9.1": 753}
+KNOWN_SELECTIONS = {"1.6.0": 744, "1.9.1": 753}
+MIN_SELECTION = 700
 
 
 @pytest.mark.long
-def test_every_selected_test_passes(pytestconfig):
-    cache = getattr(pytestconfig, "cache", None)
-    verdict = judge(cache and cache.mkdir("upstream") / "selection.json")
+def test_every_selected_test_passes():
+    verdict = judge()
     print(verdict)
     assert verdict.failures == {}
-    assert len(verdict.selected) >= KNOWN_SELECTIONS.get(sklearn.__version__, 1)
+    assert len(verdict.selected) >= KNOWN_SELECTIONS.get(sklearn.__version__, MIN_SELECTION)
     # Delegating everything would pass too.
     backend = select_backend("auto").name.partition(":")[0]
     assert verdict.reached[backend] > len(verdict.selected) / 2

@@ -1,40 +1,32 @@
 """Runs the installed scikit-learn's own KMeans and neighbours tests on gpuknn.
 
-    python -m tests.estimators.upstream_suite [--jobs N] [--selection FILE]
+    python -m tests.estimators.upstream_suite
 
-Nothing is copied: the test files are read from the installed wheel. There are two passes, each
-shared out among some child processes.
+Nothing is copied: the test files are read from the installed wheel, and run in a child process on
+gpuknn's classes, with the default ``device="auto"``. A test counts if it uses a public method of a
+swapped class and touches none of its private attributes.
 
-1. Select. The tests run on watched subclasses of scikit-learn's own classes. A test counts if it
-   passes, uses a public method of a swapped class and touches none of its private attributes.
-   gpuknn plays no part here, so it cannot shrink its own denominator.
-2. Judge. The selected tests run on gpuknn's classes, with the default ``device="auto"``. A failure,
-   an error, a skip, a crash or a timeout all count as not passed.
+The few that fail or skip run again on scikit-learn's own classes, and only that run can excuse
+them: so gpuknn cannot shrink its own denominator. A crash or a timeout fails the whole suite.
 
 Names are swapped inside the test modules only. scikit-learn itself is left as it is, so Isomap,
 TSNE and the like stay an independent reference, and gpuknn can still delegate to the real classes.
 """
 
-import argparse
 import collections
 import functools
-import hashlib
 import importlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
 import types
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import joblib
 import numpy as np
 import pytest
-import scipy
 import sklearn
 from threadpoolctl import threadpool_limits
 
@@ -58,7 +50,7 @@ PUBLIC_METHODS = {
 }
 TIMEOUT_SECONDS = 900
 
-# What the running test has used: watched attributes when selecting, and backends when judging.
+# What the running test has used: the classes' attributes, and gpuknn's backends.
 _used = {"public": set(), "private": set(), "backends": set()}
 
 
@@ -87,8 +79,9 @@ def upstream_classes():
     return {name: getattr(importlib.import_module(path), name) for name, path in SWAPPED.items()}
 
 
-def watched(cls):
-    """Subclass ``cls`` so that it notes how a test uses it."""
+def watching(cls):
+    """Return a ``__getattribute__`` for ``cls`` that notes how a test uses it."""
+    original = cls.__getattribute__
 
     def __getattribute__(self, name):
         if name in PUBLIC_METHODS:
@@ -97,9 +90,17 @@ def watched(cls):
             caller = sys._getframe(1).f_code.co_filename
             if caller.replace(os.sep, "/").endswith(TEST_FILES):
                 _used["private"].add(name)
-        return cls.__getattribute__(self, name)
+        return original(self, name)
 
-    return type(cls.__name__, (cls,), {"__getattribute__": __getattribute__})
+    return __getattribute__
+
+
+def reference_classes():
+    """Watched subclasses, so that Isomap's use of the real ones is not taken for a test's."""
+    return {
+        name: type(name, (cls,), {"__getattribute__": watching(cls)})
+        for name, cls in upstream_classes().items()
+    }
 
 
 def own_classes():
@@ -123,19 +124,19 @@ def own_classes():
         for kind, function in operation.implementations.items():
             operation.implementations[kind] = noted(function)
     classes = {name: getattr(gpuknn, name) for name in SWAPPED}
-    for (
-        cls
-    ) in classes.values():  # They subclass scikit-learn's, whose methods must not do the work.
+    for cls in classes.values():
+        cls.__getattribute__ = watching(cls)
+        # They subclass scikit-learn's, whose methods must not do the work.
         for name in PUBLIC_METHODS.intersection(dir(cls)) - {"get_feature_names_out"}:
             assert getattr(cls, name).__module__.startswith("gpuknn."), (cls, name)
     return classes
 
 
 class SwapPlugin:
-    """A pytest plugin that swaps the classes, and logs a line of JSON for each test of a shard."""
+    """A pytest plugin that swaps the classes, and logs a line of JSON for each test."""
 
-    def __init__(self, classes, selected, shard, log):
-        self.classes, self.selected, self.shard, self.log = classes, selected, shard, log
+    def __init__(self, classes, selected, log):
+        self.classes, self.selected, self.log = classes, selected, log
         self.upstream = upstream_classes()
 
     def swap(self, value):
@@ -160,9 +161,6 @@ class SwapPlugin:
         threadpool_limits(1)
         if self.selected is not None:
             items[:] = [item for item in items if item.nodeid in self.selected]
-        # Some tests are made from sets, whose order differs between processes.
-        mine = set(sorted(item.nodeid for item in items)[self.shard])
-        items[:] = [item for item in items if item.nodeid in mine]
         for module in {item.module for item in items}:
             names = vars(module)
             names.update({key: self.swap(value) for key, value in names.items()})
@@ -194,56 +192,37 @@ class SwapPlugin:
 
 
 def child(folder):
-    """Run one shard of a pass, as the job in ``folder`` says."""
-    job = json.loads((folder / "job.json").read_text())
-    if job["selected"] is None:
-        classes, selected = {name: watched(cls) for name, cls in upstream_classes().items()}, None
-    else:
-        classes, selected = own_classes(), set(job["selected"])
+    """Run the tests that ``folder`` names on scikit-learn's classes, or else all on gpuknn's."""
+    selected = json.loads((folder / "selected.json").read_text())
+    classes = own_classes() if selected is None else reference_classes()
     root = Path(sklearn.__file__).parent
     (folder / "pytest.ini").write_text("[pytest]\n")  # shuts out the project's settings
     options = ["-q", "--tb=line", "--disable-warnings", "-p", "no:cacheprovider"]
     options += ["-c", str(folder / "pytest.ini"), f"--rootdir={root}", f"--confcutdir={root}"]
     with open(folder / "log.jsonl", "w") as log:
-        plugin = SwapPlugin(classes, selected, slice(job["shard"], None, job["jobs"]), log)
+        plugin = SwapPlugin(classes, selected, log)
         return int(pytest.main(options + [str(root / file) for file in TEST_FILES], [plugin]))
 
 
-def child_environment():
-    paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
+def run_child(selected=None):
+    """Return each test's record. Raises if the child ends early."""
     # Upstream skips its float32 cases unless asked, and float32 is what a GPU runs.
-    env = {"SKLEARN_RUN_FLOAT32_TESTS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    return env | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
-
-
-def run_pass(selected, jobs):
-    """Return each test's record. Without ``selected``, all run on scikit-learn's classes.
-
-    Raises if a child ends early.
-    """
-
-    def run_shard(shard):
-        with tempfile.TemporaryDirectory() as folder:
-            job = {"selected": selected, "shard": shard, "jobs": jobs}
-            Path(folder, "job.json").write_text(json.dumps(job))
-            # A file, since a pipe stays open for as long as the tests' worker processes live.
-            with open(Path(folder, "output.txt"), "w") as sink:
-                status = subprocess.run(
-                    [sys.executable, "-m", __spec__.name, "--child", folder],
-                    env=child_environment(),
-                    stdout=sink,
-                    stderr=sink,
-                    timeout=TIMEOUT_SECONDS,
-                ).returncode
-            log = Path(folder, "log.jsonl")
-            lines = log.read_text().splitlines() if log.exists() else []
-            if status not in (0, 1) or not lines:
-                output = Path(folder, "output.txt").read_text(errors="replace")
-                raise RuntimeError(f"pytest ended with status {status}:\n{output[-2000:]}")
-            return [json.loads(line) for line in lines]
-
-    with ThreadPoolExecutor(jobs) as pool:
-        return {r["id"]: r for records in pool.map(run_shard, range(jobs)) for r in records}
+    env = {"SKLEARN_RUN_FLOAT32_TESTS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    with tempfile.TemporaryDirectory() as folder:
+        log, output = Path(folder, "log.jsonl"), Path(folder, "output.txt")
+        Path(folder, "selected.json").write_text(json.dumps(selected))
+        # A file, since a pipe stays open for as long as the tests' worker processes live.
+        with open(output, "w") as sink:
+            command = [sys.executable, "-m", __spec__.name, folder]
+            status = subprocess.call(
+                command, env=env, stdout=sink, stderr=sink, timeout=TIMEOUT_SECONDS
+            )
+        records = list(map(json.loads, log.read_text().splitlines())) if log.exists() else []
+        if status not in (0, 1) or not records:
+            ending = output.read_text(errors="replace")[-2000:]
+            raise RuntimeError(f"pytest ended with status {status}:\n{ending}")
+    return {record["id"]: record for record in records}
 
 
 def why_left_out(record):
@@ -256,47 +235,25 @@ def why_left_out(record):
     return None
 
 
-def select(cache, jobs):
-    """Return the records of the select pass, from the file ``cache`` if that is still valid."""
-    key = [sklearn.__version__, scipy.__version__, np.__version__]
-    key.append(hashlib.sha256(Path(__file__).read_bytes()).hexdigest())
-    key += sorted(f"{k}={v}" for k, v in child_environment().items() if k.startswith("SKLEARN_"))
-    if cache and cache.exists() and (stored := json.loads(cache.read_text()))["key"] == key:
-        return stored["records"]
-    records = run_pass(None, jobs)
-    if cache:
-        cache.write_text(json.dumps({"key": key, "records": records}))
-    return records
-
-
-def judge(cache=None, jobs=None):
-    """Run both passes. Each process spends seconds on imports, so small machines use only one."""
-    jobs = jobs or min(8, max(1, joblib.cpu_count() // 2))
-    reasons = {test: why_left_out(record) for test, record in select(cache, jobs).items()}
-    selected = sorted(test for test, reason in reasons.items() if reason is None)
-    if not selected:
-        raise RuntimeError("No upstream test was selected.")
-    records = run_pass(selected, jobs)
-    failures = {test: "not run" for test in selected if test not in records}
-    failures |= {test: r["reason"] for test, r in records.items() if r["outcome"] != "passed"}
-    reached = collections.Counter(name for r in records.values() for name in r["backends"])
-    left_out = collections.Counter(filter(None, reasons.values()))
-    return Verdict(left_out, selected, failures, reached)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
-    parser.add_argument("--jobs", type=int, help="processes for each pass")
-    parser.add_argument("--selection", type=Path, help="keep and reuse the select pass here")
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.child:
-        return child(args.child)
-    started = time.monotonic()
-    verdict = judge(args.selection, args.jobs)
-    print(f"{verdict}\nin {time.monotonic() - started:.0f} s")
-    return int(bool(verdict.failures))
+def judge():
+    records = run_child()
+    unpassed = [test for test, record in records.items() if record["outcome"] != "passed"]
+    references = run_child(unpassed) if unpassed else {}
+    reasons = {
+        test: why_left_out(references[test] if test in unpassed else record)
+        for test, record in records.items()
+    }
+    selected = [test for test, reason in reasons.items() if reason is None]
+    return Verdict(
+        left_out=collections.Counter(filter(None, reasons.values())),
+        selected=selected,
+        failures={test: records[test]["reason"] for test in unpassed if reasons[test] is None},
+        reached=collections.Counter(name for t in selected for name in records[t]["backends"]),
+    )
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    if len(sys.argv) > 1:
+        sys.exit(child(Path(sys.argv[1])))
+    print(verdict := judge())
+    sys.exit(bool(verdict.failures))
