@@ -1,13 +1,16 @@
 """Fixtures that run one suite on every available backend.
 
-``GPUKNN_REQUIRE_GPU=1`` turns a missing GPU from a skip into a failure. ``GPUKNN_EMULATOR=1`` runs
-the GPU backend on the kernel emulator, in place of every other backend; select ``-m small`` then.
+With no GPU, a test has only its CPU cases, or is skipped if it has none. ``GPUKNN_REQUIRE_GPU=1``
+makes all the GPU's cases fail instead. ``GPUKNN_EMULATOR=1`` runs the GPU backend on the kernel
+emulator, in place of every other backend; select ``-m small`` then.
 ``GPUKNN_EMULATOR_SHARE=1`` keeps only those cases of each test that fall to this thread order.
 """
 
 import functools
+import gc
 import itertools
 import os
+import sys
 import zlib
 from contextlib import ExitStack, contextmanager
 
@@ -18,6 +21,8 @@ from threadpoolctl import threadpool_limits
 import gpuknn
 from gpuknn._core.device.card import override
 from gpuknn._core.device.select import select_backend
+from gpuknn._engines.index import calibration
+from gpuknn.neighbors import _tuning
 from tests.helpers.routes import (
     EMULATED,
     EMULATOR_LIST_ROUTES,
@@ -28,6 +33,7 @@ from tests.helpers.routes import (
     GPU_ROUTES,
 )
 
+_REQUIRES_GPU = os.environ.get("GPUKNN_REQUIRE_GPU") == "1"
 _FORCED = GPU_ROUTES | EMULATOR_ROUTES | GPU_NEAREST_ROUTES | EMULATOR_NEAREST_ROUTES
 _FORCED |= GPU_LIST_ROUTES | EMULATOR_LIST_ROUTES
 
@@ -36,9 +42,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a usable GPU")
     config.addinivalue_line("markers", "small: cheap enough for the emulator and the sanitizers")
     config.addinivalue_line("markers", "long: takes minutes, and so starts first")
+    # Child processes import the gpuknn under test, which need not be installed.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    # Each of the CPU backend's threads has a workspace, so memory would vary with the machine.
+    os.environ["LOKY_MAX_CPU_COUNT"] = "2"
     if hasattr(config, "workerinput"):  # Idle threads spin, on cores that other workers need.
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
         threadpool_limits(1)
+
+
+def pytest_report_header():
+    return "GPU: emulated" if EMULATED else f"GPU: {_why_no_gpu() or 'usable'}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection of garbage would visit every test.
 
 
 @pytest.hookimpl(trylast=True)  # after ``-m`` has selected
@@ -58,7 +76,7 @@ def _share_of(items, is_second):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
-        if os.environ.get("GPUKNN_REQUIRE_GPU") == "1":
+        if _REQUIRES_GPU:
             pytest.fail(f"GPUKNN_REQUIRE_GPU is set, but {reason}", pytrace=False)
         pytest.skip(reason)
 
@@ -77,6 +95,12 @@ def _on_gpu(names):
     return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
 
 
+def _everywhere(gpu_routes, emulator_routes):
+    if EMULATED:
+        return list(emulator_routes)
+    return ["cpu", *_on_gpu(gpu_routes)] if _REQUIRES_GPU or not _why_no_gpu() else ["cpu"]
+
+
 @contextmanager
 def _running_on(route):
     """Make ``route`` this thread's default, and give the name of its device."""
@@ -92,7 +116,7 @@ def _running_on(route):
         yield device
 
 
-@pytest.fixture(params=["emulator"] if EMULATED else ["cpu", *_on_gpu(["cuda"])])
+@pytest.fixture(params=_everywhere(["cuda"], ["emulator"]))
 def device(request):
     """Each backend in turn, as the default device. The value is ``"cpu"`` or ``"cuda"``."""
     with _running_on(request.param) as name:
@@ -106,7 +130,7 @@ def gpu_device(request):
         yield name
 
 
-@pytest.fixture(params=list(EMULATOR_ROUTES) if EMULATED else ["cpu", *_on_gpu(GPU_ROUTES)])
+@pytest.fixture(params=_everywhere(GPU_ROUTES, EMULATOR_ROUTES))
 def route(request):
     """Like `device`, but once for each way in which the GPU backend can search."""
     with _running_on(request.param) as name:
@@ -120,22 +144,35 @@ def gpu_route(request):
         yield name
 
 
-@pytest.fixture(
-    params=list(EMULATOR_NEAREST_ROUTES) if EMULATED else ["cpu", *_on_gpu(GPU_NEAREST_ROUTES)]
-)
+@pytest.fixture(params=_everywhere(GPU_NEAREST_ROUTES, EMULATOR_NEAREST_ROUTES))
 def nearest_route(request):
     """Like `device`, but once for each way in which the GPU backend finds the nearest centre."""
     with _running_on(request.param) as name:
         yield name
 
 
-@pytest.fixture(
-    params=list(EMULATOR_LIST_ROUTES) if EMULATED else ["cpu", *_on_gpu(GPU_LIST_ROUTES)]
-)
+@pytest.fixture(params=_everywhere(GPU_LIST_ROUTES, EMULATOR_LIST_ROUTES))
 def list_route(request):
     """Like `device`, but once for each way in which the GPU backend scans an index's lists."""
     with _running_on(request.param) as name:
         yield name
+
+
+@pytest.fixture
+def calibrates_small_k(monkeypatch):
+    """Calibration leaves out k = 100 and k = 1,000, which take much of its time."""
+    monkeypatch.setattr(calibration, "_MAX_EXTRA_K", 10)
+
+
+@pytest.fixture
+def calibrates_briefly(calibrates_small_k, request, monkeypatch):
+    """It also asks few queries, unless a GPU answers them. For tests that are not about recall."""
+
+    def plan_few_queries(k, max_k):
+        return dict.fromkeys(calibration.plan_queries(k, max_k), 60)
+
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(_tuning, "plan_queries", plan_few_queries)
 
 
 @pytest.fixture

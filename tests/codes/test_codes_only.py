@@ -9,10 +9,12 @@ from numpy.testing import assert_array_equal
 import gpuknn
 from tests.helpers.approximate import dataset, make
 from tests.helpers.changing import Model, codes_only
-from tests.helpers.changing import quick_calibration as quick_calibration
 from tests.helpers.oracle import assert_same_bits
 
-pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.usefixtures("device", "calibrates_small_k"),
+    pytest.mark.filterwarnings("error::UserWarning"),
+]
 
 
 @pytest.fixture

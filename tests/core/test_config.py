@@ -15,6 +15,8 @@ import gpuknn
 from gpuknn._core.device import select as _devices
 from gpuknn._core.device.gpu import runtime
 
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
+
 DEFAULTS = {"device": "auto", "precision": "exact", "memory_limit": None, "progress": True}
 
 

@@ -1,7 +1,6 @@
 """Ctrl-C stops long work and changes nothing. benchmarks/interrupts.py measures how soon."""
 
 import itertools
-import os
 import pickle
 import signal
 import subprocess
@@ -14,12 +13,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
-from gpuknn._core.base import progress as _progress
+from gpuknn._core.base import progress
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.cpu import backend, parallel
 from gpuknn._core.device.cpu.backend import CpuBackend
 from gpuknn._core.rows import pacing
 from gpuknn._engines.codes import space
+
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
 
 GPU, L2 = SimpleNamespace(name="cuda:0"), Metric("euclidean")
 
@@ -27,7 +28,7 @@ CHILD = """
 import pickle, signal, sys, time
 import numpy as np
 import gpuknn
-from gpuknn import _progress
+from gpuknn._core.base import progress
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may have had it ignored.
 gpuknn.set_config(device=sys.argv[1])
@@ -35,13 +36,13 @@ X = np.random.default_rng(0).standard_normal((100_000, 64), np.float32)
 
 def interrupted(model, call, stage, lingers=False):
     def clock():
-        if [stage] == [each.name for each in _progress._thread.call.stages[-1:]]:
-            _progress._clock = time.monotonic
+        if [stage] == [each.name for each in progress._thread.call.stages[-1:]]:
+            progress._clock = time.monotonic
             print("busy", flush=True)
             time.sleep(100 * lingers)
         return time.monotonic()
 
-    before, _progress._clock = (pickle.dumps(model), model.predict(X[:3]).tolist()), clock
+    before, progress._clock = (pickle.dumps(model), model.predict(X[:3]).tolist()), clock
     try:
         call()
     except KeyboardInterrupt:
@@ -63,8 +64,7 @@ interrupted(nearest, lambda: nearest.kneighbors(queries), "searching")
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_sigint_stops_a_fit_an_add_and_a_query(device):
     command = [sys.executable, "-c", CHILD, device]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
         watchdog = threading.Timer(120, child.kill)
         watchdog.start()
         try:
@@ -98,7 +98,7 @@ def test_an_interrupt_at_any_step_changes_nothing(device, rng, model, method, mo
             return 0.0
 
         readings = itertools.count()
-        monkeypatch.setattr(_progress, "_clock", clock)
+        monkeypatch.setattr(progress, "_clock", clock)
         return readings
 
     old, new = rng.standard_normal((2, 300, 6), np.float32)
@@ -118,7 +118,7 @@ def test_an_interrupt_at_any_step_changes_nothing(device, rng, model, method, mo
             stopped += 1
             assert vars(twin).keys() == state.keys()
             assert all(vars(twin)[name] is value for name, value in state.items())
-            assert not _progress._thread.call.stages
+            assert not progress._thread.call.stages
         interrupt_at(None)
     assert stopped >= 6
 

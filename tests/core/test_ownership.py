@@ -18,6 +18,8 @@ from tests.helpers.changing import KINDS, uncalibrated
 from tests.helpers.memory import limited, mapped
 from tests.helpers.oracle import assert_same_bits
 
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
+
 small = pytest.mark.small
 
 MODELS = {kind: lambda kind=kind: uncalibrated(kind) for kind in KINDS} | {

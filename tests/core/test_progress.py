@@ -19,6 +19,8 @@ from gpuknn._core.base import progress as _progress
 from gpuknn._core.base.progress import Stage, track
 from gpuknn._core.rows import pacing
 
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
+
 termios = pytest.importorskip("termios")
 
 
@@ -209,5 +211,4 @@ def test_short_work_does_not_import_tqdm():
         "gpuknn.IVFFlatIndex(device='cpu').fit(numpy.eye(40)).kneighbors()\n"
         "sys.exit('tqdm.auto' in sys.modules)\n"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

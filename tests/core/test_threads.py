@@ -13,7 +13,8 @@ from sklearn.base import clone
 import gpuknn
 from tests.helpers.approximate import dataset
 from tests.helpers.changing import index_of, uncalibrated
-from tests.helpers.changing import quick_calibration as quick_calibration
+
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
 
 
 @pytest.fixture

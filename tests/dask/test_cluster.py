@@ -1,7 +1,6 @@
 """How gpuknn.dask lives on a cluster: settings, memory, spills and dead workers."""
 
 import gc
-import os
 import subprocess
 import sys
 import time
@@ -34,9 +33,8 @@ def test_dask_is_optional():
         "sys.modules['distributed'] = None\n"
         "import gpuknn.dask\n"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     child = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=120
     )
     assert "pip install 'gpuknn[dask]'" in child.stderr.splitlines()[-1]
 

@@ -1,10 +1,5 @@
 """The estimators work in scikit-learn's pipelines and searches, and in SMOTE."""
 
-import os
-import pickle
-import subprocess
-import sys
-
 import joblib
 import numpy as np
 import pandas as pd
@@ -32,6 +27,9 @@ from gpuknn import (
     MiniBatchKMeans,
     NearestNeighbors,
 )
+from tests.helpers.processes import in_new_process
+
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
 
 K = 16
 X, Y = make_blobs(120, 6, centers=3, cluster_std=2.0, center_box=(-4, 4), random_state=0)
@@ -112,23 +110,10 @@ def test_parallel_grid_search(device, backend):
 
 
 def test_pickles_open_in_a_process_with_no_gpu(device):
-    code = (
-        "import pickle, sys\n"
-        "models, X = pickle.load(sys.stdin.buffer)\n"
-        "assert 'cupy' not in sys.modules\n"
-        "pickle.dump([model.predict(X) for model in models], sys.stdout.buffer)\n"
-    )
     chain = make_pipeline(KNeighborsTransformer(), KNeighborsRegressor(device="cpu", **PRECOMPUTED))
     models = [m.fit(X, Y) for m in (KNeighborsClassifier(), KNeighborsRegressor(), chain)]
-    child = subprocess.run(
-        [sys.executable, "-c", code],
-        input=pickle.dumps((models, X)),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
-        stdout=subprocess.PIPE,
-        check=True,
-        timeout=120,
-    )
-    for model, predicted in zip(models, pickle.loads(child.stdout), strict=True):
+    found = in_new_process("[m.predict(X) for m in models]", hides_gpu=True, models=models, X=X)
+    for model, predicted in zip(models, found, strict=True):
         assert_allclose(predicted, model.predict(X))
 
 

@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from tests.helpers.approximate import dataset, effort, every_index, make
 
-pytestmark = [pytest.mark.usefixtures("device"), every_index]
+pytestmark = [pytest.mark.usefixtures("device", "calibrates_briefly"), every_index]
 
 
 def exhaustive(name, k, **params):

@@ -1,10 +1,7 @@
 """The approximate indexes behave as scikit-learn estimators: parameters, errors and copies."""
 
 import copy
-import os
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -24,8 +21,10 @@ from tests.helpers.approximate import (
     every_index,
     make,
 )
-from tests.helpers.changing import quick_calibration as quick_calibration
 from tests.helpers.oracle import assert_same_bits
+from tests.helpers.processes import in_new_process
+
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
 
 every_storage = pytest.mark.parametrize(
     "name, params",
@@ -234,21 +233,12 @@ def test_pickles_open_in_a_process_with_no_gpu(device, data):
         make("IVFPQIndex", n_probes=12, store_vectors=None),
         make("CAGRAIndex", itopk_size=32),
     ]
-    code = (
-        "import pickle, sys\n"
-        "indexes, Q = pickle.load(sys.stdin.buffer)\n"
-        "pickle.dump([index.kneighbors(Q) for index in indexes], sys.stdout.buffer)\n"
-    )
-    child = subprocess.run(
-        [sys.executable, "-c", code],
-        input=pickle.dumps(([index.fit(X) for index in indexes], Q)),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
-        stdout=subprocess.PIPE,
-        check=True,
-        timeout=120,
+    indexes = [index.fit(X) for index in indexes]
+    found = in_new_process(
+        "[i.kneighbors(Q) for i in indexes]", hides_gpu=True, indexes=indexes, Q=Q
     )
     checks = [check_answer, check_answer, check_estimates, check_answer]
-    for index, result, check in zip(indexes, pickle.loads(child.stdout), checks, strict=True):
+    for index, result, check in zip(indexes, found, checks, strict=True):
         check(result, Q, X, 10)
         assert (result[1] == index.kneighbors(Q)[1]).mean() > 0.95
 

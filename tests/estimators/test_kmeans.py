@@ -2,10 +2,6 @@
 
 import copy
 import gc
-import os
-import pickle
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +16,7 @@ from sklearn.exceptions import NotFittedError
 from gpuknn import KMeans, MiniBatchKMeans, kmeans_plusplus, pairwise_distances_argmin_min
 from tests.helpers.clusters import assert_same_fit, blobs
 from tests.helpers.libraries import STALL_CYCLES
+from tests.helpers.processes import in_new_process
 
 
 @pytest.fixture(params=[KMeans, MiniBatchKMeans])
@@ -159,21 +156,9 @@ def test_concurrent_queries(device, model, X):
 
 
 def check_pickles_without_a_gpu(models, X, expected):
-    code = (
-        "import pickle, sys\n"
-        "models, X = pickle.load(sys.stdin.buffer)\n"
-        "assert not {'cupy', 'torch'} & set(sys.modules)\n"
-        "pickle.dump([(m.predict(X), m.labels_, m.device_) for m in models], sys.stdout.buffer)\n"
-    )
-    child = subprocess.run(
-        [sys.executable, "-c", code],
-        input=pickle.dumps((models, X)),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
-        stdout=subprocess.PIPE,
-        check=True,
-        timeout=120,
-    )
-    for (*results, device), labels in zip(pickle.loads(child.stdout), expected, strict=True):
+    asked = "[(m.predict(X), m.labels_, m.device_) for m in models]"
+    found = in_new_process(asked, hides_gpu=True, models=models, X=X)
+    for (*results, device), labels in zip(found, expected, strict=True):
         assert_array_equal(results, [labels, labels])
         assert device == "cpu"
 

@@ -1,10 +1,7 @@
 """`NearestNeighbors` behaves as a scikit-learn estimator: parameters, copies and threads."""
 
 import copy
-import os
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,6 +15,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpuknn import NearestNeighbors
 from tests.helpers.oracle import METRICS, assert_same_bits, check_neighbors
+from tests.helpers.processes import in_new_process
 
 
 @pytest.fixture
@@ -105,20 +103,9 @@ def test_pickle_and_deepcopy_give_the_same_bits(device, X, Q, metric):
 
 
 def test_pickle_opens_in_a_process_with_no_gpu(device, X, Q):
-    code = (
-        "import pickle, sys\n"
-        "model, Q = pickle.load(sys.stdin.buffer)\n"
-        "pickle.dump(model.kneighbors(Q), sys.stdout.buffer)\n"
-    )
-    child = subprocess.run(
-        [sys.executable, "-c", code],
-        input=pickle.dumps((NearestNeighbors().fit(X), Q)),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
-        stdout=subprocess.PIPE,
-        check=True,
-        timeout=120,
-    )
-    check_neighbors(pickle.loads(child.stdout), Q, X, 5)
+    model = NearestNeighbors().fit(X)
+    found = in_new_process("model.kneighbors(Q)", hides_gpu=True, model=model, Q=Q)
+    check_neighbors(found, Q, X, 5)
 
 
 @pytest.mark.parametrize("unpickled", [False, True])

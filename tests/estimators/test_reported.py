@@ -1,10 +1,6 @@
 """Faults that users have reported against other neighbour and k-means libraries."""
 
 import gc
-import os
-import pickle
-import subprocess
-import sys
 import weakref
 
 import numpy as np
@@ -13,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
 from tests.helpers.oracle import oracle
+from tests.helpers.processes import in_new_process
 
 INDEXES = ["NearestNeighbors", "IVFFlatIndex", "IVFPQIndex", "CAGRAIndex"]
 MIN_RECALL = 0.9
@@ -79,6 +76,7 @@ def test_sizes_around_powers_of_two():
 
 
 @pytest.mark.parametrize("name", INDEXES)
+@pytest.mark.usefixtures("calibrates_small_k")
 def test_row_is_not_its_own_neighbour_among_copies(name):
     """Duplicates: dropping the first column removes a copy and keeps the row itself."""
     rng = np.random.default_rng(103)
@@ -106,6 +104,7 @@ def test_thousands_of_neighbours(name):
 
 
 @pytest.mark.parametrize("name", INDEXES)
+@pytest.mark.usefixtures("calibrates_small_k")
 def test_zero_vectors_under_cosine(name):
     """Zero vectors: cosine gives NaN or a perfect match instead of distance 1."""
     rng = np.random.default_rng(105)
@@ -121,6 +120,7 @@ def test_zero_vectors_under_cosine(name):
 
 
 @pytest.mark.parametrize("name", INDEXES)
+@pytest.mark.usefixtures("calibrates_briefly")
 def test_strided_views_of_odd_width(name):
     """Memory layout: strides are ignored, so a view is read as if it were packed."""
     rng = np.random.default_rng(106)
@@ -133,6 +133,7 @@ def test_strided_views_of_odd_width(name):
 
 
 @pytest.mark.parametrize("name", INDEXES)
+@pytest.mark.usefixtures("calibrates_small_k")
 def test_filter_that_allows_few_rows(name):
     """Filters: a strict mask returns too few rows, padded with arbitrary indices."""
     rng = np.random.default_rng(107)
@@ -153,6 +154,7 @@ def test_filter_that_allows_few_rows(name):
 
 
 @pytest.mark.parametrize("name", INDEXES[1:])
+@pytest.mark.usefixtures("calibrates_small_k")
 def test_many_separate_clusters(name):
     """Disconnected clusters: a search that starts in the wrong one never leaves it."""
     rng = np.random.default_rng(108)
@@ -167,6 +169,7 @@ def test_many_separate_clusters(name):
 
 
 @pytest.mark.parametrize("name", INDEXES)
+@pytest.mark.usefixtures("calibrates_small_k")
 def test_row_numbers_survive_remove_then_add(name):
     """Updates: after a removal, row numbers shift or are handed out a second time."""
     rng = np.random.default_rng(109)
@@ -183,24 +186,16 @@ def test_row_numbers_survive_remove_then_add(name):
         check(name, model.kneighbors(Q), oracle(Q, X, allowed=alive), 6)
 
 
-def test_pickle_opens_in_a_new_process(tmp_path):
+@pytest.mark.usefixtures("calibrates_briefly")
+def test_pickle_opens_in_a_new_process(device):
     """Pickling: a raw handle is stored, and the next process crashes on using it."""
     rng = np.random.default_rng(110)
     rows = embeddings(rng, 650, 16)
     X, Q = rows[:600], rows[600:]
-    models = [make(name, 5).fit(X) for name in INDEXES]
+    # The child does not inherit the default device, and another may find other rows.
+    models = [make(name, 5, device=device).fit(X) for name in INDEXES]
     before = [model.kneighbors(Q) for model in models]
-    (tmp_path / "in.pkl").write_bytes(pickle.dumps((models, Q)))
-    code = (
-        "import pathlib, pickle, sys\n"
-        "folder = pathlib.Path(sys.argv[1])\n"
-        "models, Q = pickle.loads((folder / 'in.pkl').read_bytes())\n"
-        "results = [model.kneighbors(Q) for model in models]\n"
-        "(folder / 'out.pkl').write_bytes(pickle.dumps(results))\n"
-    )
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", code, tmp_path], env=env, check=True, timeout=120)
-    after = pickle.loads((tmp_path / "out.pkl").read_bytes())
+    after = in_new_process("[model.kneighbors(Q) for model in models]", models=models, Q=Q)
     for name, old, new in zip(INDEXES, before, after, strict=True):
         check(name, new, oracle(Q, X), 5)
         assert_array_equal(new[1], old[1])
@@ -255,6 +250,7 @@ def test_kmeans_refuses_one_bad_value():
 
 
 @pytest.mark.parametrize("name", INDEXES)
+@pytest.mark.usefixtures("calibrates_briefly")
 def test_one_bad_value_is_refused(name):
     """Silent garbage: one NaN or infinity poisons the result instead of raising."""
     rng = np.random.default_rng(113)
@@ -271,6 +267,7 @@ def test_one_bad_value_is_refused(name):
 
 
 @pytest.mark.parametrize("name", INDEXES)
+@pytest.mark.usefixtures("calibrates_briefly")
 def test_dropped_model_is_freed_at_once(name):
     """Memory growth: a reference cycle keeps each discarded model and its data alive."""
     rng = np.random.default_rng(114)

@@ -7,10 +7,9 @@ from numpy.testing import assert_array_equal
 from gpuknn._engines.updates.search import Effort, exact_is_cheaper
 from tests.helpers.approximate import dataset, degrees
 from tests.helpers.changing import Model, all_four, codes_only, every_kind, force_route, index_of
-from tests.helpers.changing import quick_calibration as quick_calibration
 from tests.helpers.oracle import assert_same_bits
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "calibrates_small_k")
 both_routes = pytest.mark.parametrize("exact", [False, True], ids=["structure", "exact"])
 
 

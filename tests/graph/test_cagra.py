@@ -17,6 +17,8 @@ from tests.helpers.approximate import (
 )
 from tests.helpers.oracle import METRICS, assert_same_bits, check_neighbors
 
+pytestmark = pytest.mark.usefixtures("calibrates_small_k")
+
 small = pytest.mark.small
 
 COMPRESSIONS = [None, "fp16", "int8", "pq"]

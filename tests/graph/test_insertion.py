@@ -12,6 +12,8 @@ from gpuknn._engines.graph.build import Recipe, build_graph
 from tests.helpers.approximate import dataset, recall
 from tests.helpers.graph_model import check_edges, every_kind, strict_beam
 
+pytestmark = pytest.mark.usefixtures("calibrates_small_k")
+
 
 @pytest.fixture
 def backend(device):

@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuknn
-from gpuknn._engines.index import calibration
 from gpuknn.neighbors import _filtered
 from tests.helpers.approximate import degrees, effort, make
 from tests.helpers.oracle import oracle
@@ -20,12 +19,6 @@ KINDS = {
 every_kind = pytest.mark.parametrize("kind", KINDS)
 all_four = pytest.mark.parametrize("kind", ["exact", "flat", "pq", "graph"])
 approximate_kinds = pytest.mark.parametrize("kind", ["flat", "pq", "graph"])
-
-
-@pytest.fixture(autouse=True)
-def quick_calibration(monkeypatch):
-    """Updates calibrate often, and nearly all that time would go on k = 100 and k = 1,000."""
-    monkeypatch.setattr(calibration, "_MAX_EXTRA_K", 10)
 
 
 def index_of(kind, n_neighbors=10, **params):

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 import time
 from contextlib import contextmanager
 
@@ -15,7 +16,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 SIZES = (250, 0, 3, 347)
 
 CONFIG = {
-    "distributed.worker.multiprocessing-method": "spawn",
+    "distributed.worker.multiprocessing-method": "forkserver"
+    if sys.platform == "linux"
+    else "spawn",
     "distributed.worker.profile.enabled": False,
     # A scheduler that is slow to give up on a dead worker's connection would only delay the tests.
     "distributed.comm.timeouts.connect": "5s",
@@ -26,6 +29,8 @@ CONFIG = {
 
 @contextmanager
 def two_workers(folder):
+    with dask.config.set(CONFIG):  # Importing takes seconds, which each worker would spend again.
+        distributed.utils.get_mp_context().set_forkserver_preload(["distributed", "gpuknn.dask"])
     with (
         dask.config.set(CONFIG),
         distributed.LocalCluster(

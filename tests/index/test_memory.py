@@ -12,9 +12,10 @@ from sklearn.base import clone
 
 import gpuknn
 from tests.helpers.approximate import check_answer, dataset, degrees, effort, every_index, make
-from tests.helpers.changing import quick_calibration as quick_calibration
 from tests.helpers.libraries import OnlyArrayInterface, OnlyDLPack, from_cupy, from_torch
 from tests.helpers.oracle import assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("calibrates_small_k")
 
 MIB = 2**20
 
@@ -46,6 +47,7 @@ def test_codes_alone_take_their_size_and_16_bytes_a_row(device, rng, pq_dim, bit
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("calibrates_briefly")
 def test_streaming_under_a_memory_limit_changes_no_answer(
     device, rng, tmp_path, name, width, params
 ):

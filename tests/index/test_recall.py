@@ -15,11 +15,13 @@ from tests.helpers.approximate import (
     every_index,
     recall,
 )
-from tests.helpers.changing import quick_calibration as quick_calibration
 from tests.helpers.oracle import assert_same_bits
 
 # Reaching a target is silent.
-pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.usefixtures("device", "calibrates_small_k"),
+    pytest.mark.filterwarnings("error::UserWarning"),
+]
 
 
 def make(name, *args, **params):

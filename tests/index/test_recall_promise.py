@@ -10,10 +10,12 @@ from sklearn.datasets import load_digits
 import gpuknn
 from gpuknn._engines.ivf import tiers
 from tests.helpers.approximate import dataset, degrees, effort, every_index, make, recall
-from tests.helpers.changing import quick_calibration as quick_calibration
 from tests.helpers.oracle import assert_same_bits
 
-pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.usefixtures("device", "calibrates_small_k"),
+    pytest.mark.filterwarnings("error::UserWarning"),
+]
 
 N_ROWS, N_QUERIES, WIDTH = 3000, 400, 24
 LEAST = 0.93

@@ -20,6 +20,8 @@ from tests.helpers.calls import (
 )
 from tests.helpers.libraries import OnlyArrayInterface, OnlyDLPack, Torch
 
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
+
 
 @pytest.fixture
 def torch():

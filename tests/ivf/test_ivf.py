@@ -14,12 +14,11 @@ from tests.helpers.approximate import (
     every_type_offset_and_scale,
     make,
 )
-from tests.helpers.changing import quick_calibration as quick_calibration
 from tests.helpers.oracle import METRICS, assert_same_bits, check_neighbors
 
 small = pytest.mark.small
 
-pytestmark = pytest.mark.usefixtures("list_route")
+pytestmark = pytest.mark.usefixtures("list_route", "calibrates_small_k")
 
 
 @both_indexes

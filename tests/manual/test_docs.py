@@ -138,7 +138,7 @@ def test_docstring_examples(device):
 
 def test_the_reference_lists_every_public_name():
     pytest.importorskip("distributed")
-    public = set(gpuknn.__all__) - {"io", "planning"}
+    public = set(gpuknn.__all__) - {"__version__", "io", "planning"}
     for module in "dask", "io", "planning":
         names = importlib.import_module(f"gpuknn.{module}").__all__
         public |= {f"{module}.{name}" for name in names}

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,12 +12,12 @@ import numpy as np
 import pytest
 from sklearn.feature_extraction.text import HashingVectorizer
 
-import gpuknn
+pytestmark = pytest.mark.usefixtures("calibrates_small_k")
 
 FOLDER = Path(__file__).parents[2] / "examples"
 EXAMPLES = sorted(FOLDER.glob("*.py"))
 NEEDS = {"scale_out.py": "distributed", "semantic_search.py": "sentence_transformers"}
-SIZES = {"tsne_from_graph.py": 300}
+SIZES = {"scale_out.py": 1000, "tsne_from_graph.py": 300}
 
 
 def skip_without_model(name):
@@ -31,22 +29,15 @@ def skip_without_model(name):
 
 
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.name)
-def test_example_runs(script: Path, tmp_path: Path) -> None:
+def test_example_runs(script, tmp_path, monkeypatch, capsys):
     if script.name in NEEDS and not importlib.util.find_spec(NEEDS[script.name]):
         pytest.skip(f"needs {NEEDS[script.name]}")
     if script.name == "semantic_search.py":
         skip_without_model(runpy.run_path(str(script))["MODEL"])
-    # The example must import the gpuknn under test, which need not be installed.
-    search_path = [str(Path(gpuknn.__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    done = subprocess.run(
-        [sys.executable, script, "--size", str(SIZES.get(script.name, 2000))],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [str(script), "--size", str(SIZES.get(script.name, 2000))])
+    runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out
 
 
 def test_semantic_search_with_a_stand_in_for_its_model(device, capsys):

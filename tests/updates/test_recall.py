@@ -5,9 +5,8 @@ import pytest
 
 from tests.helpers.approximate import dataset, degrees, effort
 from tests.helpers.changing import KINDS, Model, approximate_kinds, force_route, index_of
-from tests.helpers.changing import quick_calibration as quick_calibration
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "calibrates_small_k")
 
 
 @pytest.fixture(autouse=True)

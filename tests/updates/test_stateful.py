@@ -7,8 +7,9 @@ import pytest
 
 import gpuknn
 from tests.helpers.changing import Model, every_kind, force_route, index_of
-from tests.helpers.changing import quick_calibration as quick_calibration
 from tests.helpers.oracle import assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
 
 WIDTH = 5
 RULES = {"fit": 1, "add": 9, "remove": 7, "refuse": 2, "save": 2, "pickle": 1, "tune": 1}

@@ -23,11 +23,10 @@ from tests.helpers.changing import (
     index_of,
     uncalibrated,
 )
-from tests.helpers.changing import quick_calibration as quick_calibration
 from tests.helpers.libraries import from_cupy, from_torch
 from tests.helpers.oracle import assert_same_bits
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "calibrates_briefly")
 
 
 @pytest.fixture
