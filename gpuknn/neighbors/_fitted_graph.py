@@ -20,10 +20,9 @@ from .._core.files.schema import (
     Schema,
 )
 from .._core.rows.interchange import Origin
-from .._engines.codes import Quantiser
 from .._engines.graph import Compression, Graph, GraphParts, make_graph
 from ._fitted import Fitted
-from ._schemas import HISTORY, SPACE, quantiser_schema
+from ._schemas import HISTORY, SPACE, build_quantiser, quantiser_schema
 
 _COMPRESSION: Schema = {
     "kind": Choice(["fp16", "int8", "pq", None]),
@@ -31,7 +30,7 @@ _COMPRESSION: Schema = {
     "space": SPACE,
     "gain": Real(math.ulp(0)),
     "quantiser": Record(
-        Quantiser,
+        build_quantiser,
         {"space": Derived(lambda s: s.space, attribute="space")}
         | quantiser_schema(lambda _: None, bits=[8]),
         when=lambda s: s.has_codes,

@@ -15,7 +15,7 @@ from .._engines.codes import Codes, Quantiser, make_coder
 from .._engines.filters import Subset, make_subset
 from .._engines.ivf import DecodedRows, Lists, Store, restore_lists
 from ._fitted import Fitted
-from ._schemas import HISTORY, SPACE, quantiser_schema
+from ._schemas import HISTORY, SPACE, build_quantiser, quantiser_schema
 
 _CODES: Schema = {
     "labels": Array([np.int32], lambda s: (s.n_slots,), 0, lambda s: s.n_lists_ - 1),
@@ -32,7 +32,8 @@ class FittedLists(Fitted[Lists]):
     schema: ClassVar[Schema] = Fitted.schema | {
         "history": HISTORY,
         "quantiser": Record(
-            Quantiser, {"space": SPACE} | quantiser_schema(lambda s: s.n_lists_, bits=range(4, 9))
+            build_quantiser,
+            {"space": SPACE} | quantiser_schema(lambda s: s.n_lists_, bits=range(4, 9)),
         ),
         "codes": Record(Codes, _CODES, attribute="_pickled_codes", get=methodcaller("_codes")),
         "dtype": DType(["float32", "float64"]),
@@ -79,7 +80,7 @@ class FittedLists(Fitted[Lists]):
                 sizes = self._count(self._labels()[main.live_mask()])
             if tail is None:
                 return sizes
-            coder = make_coder(select_backend("cpu"), self.quantiser._replace(codebooks=None))
+            coder = make_coder(select_backend("cpu"), self.quantiser._replace(codec=None))
             return sizes + self._count(
                 coder.encode(self._on_host(tail.rows)).labels[recent.live_mask()]
             )

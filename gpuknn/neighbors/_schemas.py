@@ -23,7 +23,7 @@ from .._core.files.schema import (
     Scope,
     is_integer,
 )
-from .._engines.codes import Space
+from .._engines.codes import ProductCodec, Quantiser, Space
 from .._engines.index import History
 
 _MAX_COUNT = 2**31 - 1
@@ -97,6 +97,11 @@ SPACE = Record(
     },
 )
 """It follows ``has_codes``: whether its points are given product codes."""
+
+
+def build_quantiser(codebooks: np.ndarray | None, **others: Any) -> Quantiser:
+    """Make a `Quantiser` from its ``space`` and the fields of `quantiser_schema`."""
+    return Quantiser(codec=None if codebooks is None else ProductCodec(codebooks), **others)
 
 
 def quantiser_schema(n_lists: Callable[[Scope], int | None], bits: Iterable[int]) -> Schema:

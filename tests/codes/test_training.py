@@ -9,6 +9,7 @@ from gpuknn._core.base.types import Metric
 from gpuknn._core.device.cpu.backend import CpuBackend
 from gpuknn._core.rows.sampling import RowSampler
 from gpuknn._engines.codes import training as quantiser
+from gpuknn._engines.codes.product import seed_codewords
 from gpuknn._engines.codes.space import choose_space, is_worth_rotating
 from gpuknn._engines.index.calibration import Tunable, calibrate, setting_at
 from gpuknn._engines.index.recall import Truth, find_truths
@@ -69,7 +70,7 @@ def test_rotation_raises_the_recall_of_decaying_features(device, rng, monkeypatc
 @pytest.mark.parametrize("count", [65, 256])
 def test_codeword_seeds_are_distinct_and_beat_random_ones(rng, count):
     rows = rng.laplace(size=(3, 4000, 2)).astype(np.float32)
-    seeds = quantiser.seed_codewords(rows[:, :count], 64).reshape(3, 64, 2)
+    seeds = seed_codewords(rows[:, :count], 64).reshape(3, 64, 2)
 
     def error(codewords):
         return np.square(rows[:, :, None] - codewords[:, None]).sum(axis=3).min(axis=2).mean()

@@ -9,6 +9,7 @@ from scipy.sparse import csgraph, csr_matrix
 from scipy.spatial.distance import cdist
 
 from gpuknn._core.base.types import Metric
+from gpuknn._engines.codes import ProductCodec
 from gpuknn._engines.codes.types import Quantiser, Space
 from gpuknn._engines.exact.ops import knn, prepare_index
 from gpuknn._engines.graph.ops import Beam, Compression, make_graph
@@ -166,7 +167,9 @@ def make_compression(rng, X, kind, metric, rotate=False, parts=None, bits=8):
     words = gain * residuals[np.resize(rng.permutation(len(X)), 2**bits)]
     words = words[:, : parts * space.part_width].reshape(2**bits, parts, -1).swapaxes(0, 1)
     codebooks = np.ascontiguousarray(words, np.float16)
-    return Compression(kind, space, quantiser=Quantiser(space, centres, gain, codebooks))
+    return Compression(
+        kind, space, quantiser=Quantiser(space, centres, gain, ProductCodec(codebooks))
+    )
 
 
 def strict_beam(itopk_size, n_candidates=None, search_width=None, algo="single_cta"):

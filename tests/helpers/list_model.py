@@ -12,6 +12,7 @@ from scipy.spatial.distance import cdist
 
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.select import select_backend
+from gpuknn._engines.codes import ProductCodec
 from gpuknn._engines.codes.ops import make_coder
 from gpuknn._engines.codes.types import Codes, Quantiser, Space
 from gpuknn._engines.filters.ops import make_subset
@@ -66,12 +67,12 @@ def make_case(
     )
     centres = points(space, anchors).astype(np.float32)
     usual = np.linalg.norm(points(space, X) - centres[labels], axis=1).mean()
-    codebooks = None
+    codec = None
     if bits:
         used = np.isin(np.arange(parts * space.part_width), space.places()).reshape(parts, 1, -1)
         codebooks = rng.normal(size=(parts, 2**bits, space.part_width)) * used * 64 / width**0.5
-        codebooks = codebooks.astype(np.float16)
-    return Case(Quantiser(space, centres, power_of_two(64 / usual), codebooks), X, labels)
+        codec = ProductCodec(codebooks.astype(np.float16))
+    return Case(Quantiser(space, centres, power_of_two(64 / usual), codec), X, labels)
 
 
 def power_of_two(value):
@@ -112,7 +113,7 @@ def unpack(codes, parts, bits):
 
 def decoded(quantiser, X, codes):
     """The residuals that host ``codes`` stand for. Flat lists stand for the rows themselves."""
-    space, _, _, codebooks = quantiser
+    space, codebooks = quantiser.space, quantiser.codebooks
     if codebooks is None:
         return residuals(quantiser, X, codes.labels)
     words = codebooks[np.arange(space.parts), unpack(codes.codes, space.parts, quantiser.bits)]
@@ -208,7 +209,7 @@ class Index:
 
     def _estimates(self, query):
         """Bound the estimate for each row. Under both euclidean metrics it is squared."""
-        space, centres, _, codebooks = self.quantiser
+        space, centres, _, codec = self.quantiser
         point, centres = self._point(query), centres[self.codes.labels].astype(np.float64)
         fp16_error = 0 if self.backend.name == "cpu" else FP16_ERROR
         q, c, r = (np.linalg.norm(A, axis=-1) for A in (point, centres, self._residuals))
@@ -222,7 +223,7 @@ class Index:
             return np.ones((2, len(centres)))
         a = np.linalg.norm(point - centres, axis=1)
         values = np.square(point - centres - self._residuals).sum(axis=1)
-        slack = fp16_error * r * (a + (r / 2 if codebooks is None else 0))
+        slack = fp16_error * r * (a + (r / 2 if codec is None else 0))
         slack += FLOAT32_ERROR * (a + r) * (a + r + (q + c) / 8)
         unit = space.scale**2
         if self.metric == "cosine":

@@ -57,7 +57,7 @@ def check_nearest(vectors, centres, labels, scale=0):
 
 
 def check_codes(backend, quantiser, X, labels=None):
-    space, centres, gain, codebooks = quantiser
+    (space, centres, gain, _), codebooks = quantiser, quantiser.codebooks
     codes = to_host(
         backend, quantiser, make_coder(backend, quantiser).encode(upload(backend, X), labels)
     )
@@ -153,7 +153,7 @@ def test_residual_parts(backend, rng, width, parts):
     partition = make_partition(backend, points, None, Metric("euclidean"), "exact")
     partition.place(quantiser.centres)
     labels = partition.labels()
-    result = split_residuals(backend, quantiser._replace(codebooks=None), points, labels)
+    result = split_residuals(backend, quantiser._replace(codec=None), points, labels)
 
     part_width = quantiser.space.part_width
     residuals = model.residuals(quantiser, X, backend.to_numpy(labels))
@@ -228,7 +228,8 @@ class TestEncode:
     def test_every_code_layout(self, backend, rng, bits, part_width):
         quantiser, X, _ = make_case(rng, [30, 45], *LAYOUTS[part_width], bits)
         codes = check_codes(backend, quantiser, X)
-        assert_array_equal(quantiser.decode(codes.codes), model.decoded(quantiser, X, codes))
+        decoded = quantiser.codec.decode(quantiser.space, codes.codes)
+        assert_array_equal(decoded, model.decoded(quantiser, X, codes))
 
     @small
     @pytest.mark.parametrize("metric", METRICS)

@@ -2,6 +2,7 @@
 
 from . import cpu, gpu
 from .ops import make_coder, project_rows
+from .product import ProductCodec
 from .space import choose_space, features_of, rows_of
 from .training import Layout, train_quantiser, usual_lists, usual_parts
 from .types import Codes, Quantiser, Space
@@ -9,6 +10,7 @@ from .types import Codes, Quantiser, Space
 __all__ = [
     "Codes",
     "Layout",
+    "ProductCodec",
     "Quantiser",
     "Space",
     "choose_space",

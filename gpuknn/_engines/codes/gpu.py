@@ -47,16 +47,9 @@ def place_space(call: Call, space: Space) -> _native.Space:
 
 
 def place_quantiser(call: Call, quantiser: Quantiser) -> _native.Quantiser:
-    """The same for a quantiser, with its codebooks laid out as cuda/codes/codes.cuh says."""
-    space, centres, gain, codebooks = quantiser
-    books = 0
-    if codebooks is not None:
-        parts, size, part_width = codebooks.shape
-        columns = min(part_width, 8)
-        slices = np.swapaxes(codebooks.reshape(parts, size, -1, columns), 1, 2)
-        padded = np.zeros((space.columns // columns, size, columns), np.float16)
-        padded[: parts * part_width // columns] = slices.reshape(-1, size, columns)
-        books = call.upload(padded, np.float16)
+    """The same for a quantiser."""
+    space, centres, gain, codec = quantiser
+    books = 0 if codec is None else call.upload(codec.kernel_tables(space), np.float16)
     return call.native.Quantiser(
         space=place_space(call, space),
         centres=call.upload(centres, np.float32),
@@ -191,7 +184,7 @@ def split_residuals(
     backend: GpuBackend, quantiser: Quantiser, points: Array, labels: Array
 ) -> Array:
     with Call(backend.runtime) as call:
-        placed = place_quantiser(call, quantiser._replace(codebooks=None))
+        placed = place_quantiser(call, quantiser._replace(codec=None))
         return residual_parts(call, placed, points, backend.runtime.pointer(labels))
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..._core.base.types import Array, Metric
+from ..._core.device.cpu.parallel import Workers
 
 
 class Space(NamedTuple):
@@ -55,6 +56,30 @@ class Space(NamedTuple):
         parts = features * self.parts // len(features)
         return parts * self.part_width + features - parts.searchsorted(parts)
 
+    def split(self, vectors: np.ndarray) -> np.ndarray:
+        """View points or residuals with the shape (parts, n, part_width)."""
+        used = vectors[:, : self.parts * self.part_width]
+        return used.reshape(len(vectors), self.parts, self.part_width).swapaxes(0, 1)
+
+
+class Codec(Protocol):
+    """How a residual is stored in few bytes. Lists and graphs know their codes only by this."""
+
+    bits: int
+    """Of each part's code."""
+    codebooks: Any
+    """float16, of shape (parts, 2**bits, part_width), if a code is the nearest of some codewords.
+    Otherwise None."""
+
+    def encode(self, space: Space, residuals: np.ndarray, workers: Workers) -> np.ndarray:
+        """Return the packed codes of float32 residuals, on the CPU."""
+
+    def decode(self, space: Space, codes: np.ndarray) -> np.ndarray:
+        """Return the float64 residuals, of shape (n, columns), that codes on the host stand for."""
+
+    def kernel_tables(self, space: Space) -> np.ndarray:
+        """Return what kernels decode with, in float16 and laid out as cuda/codes says."""
+
 
 class Quantiser(NamedTuple):
     """What an inverted-file index has learnt. Its arrays are on the host.
@@ -68,25 +93,18 @@ class Quantiser(NamedTuple):
     """float32, of shape (n_lists, columns)."""
     gain: float
     """A power of two that makes a usual residual about 64 long, which suits fp16."""
-    codebooks: np.ndarray | None
-    """float16, of shape (parts, 2**bits, part_width) for 4 to 8 bits. None for flat lists."""
+    codec: Codec | None
+    """None for flat lists, which keep the residual itself."""
 
     @property
     def bits(self) -> int:
         """The bits of a part's code, or 0 for flat lists."""
-        return 0 if self.codebooks is None else self.codebooks.shape[1].bit_length() - 1
+        return 0 if self.codec is None else self.codec.bits
 
-    def decode(self, codes: np.ndarray) -> np.ndarray:
-        """Return the float32 residuals, of shape (n, columns), that product codes stand for."""
-        assert self.codebooks is not None
-        parts, bits = self.space.parts, self.bits
-        if bits < 8:
-            stream = np.unpackbits(codes, axis=1, count=parts * bits, bitorder="little")
-            codes = np.packbits(stream.reshape(-1, parts, bits), axis=2, bitorder="little")[..., 0]
-        residuals = np.zeros((len(codes), self.space.columns), np.float32)
-        used = parts * self.space.part_width
-        residuals[:, :used] = self.codebooks[np.arange(parts), codes].reshape(len(codes), used)
-        return residuals
+    @property
+    def codebooks(self) -> np.ndarray | None:
+        """See `Codec.codebooks`."""
+        return None if self.codec is None else self.codec.codebooks
 
 
 class Codes(NamedTuple):
@@ -95,8 +113,8 @@ class Codes(NamedTuple):
     labels: Array
     """int32, of shape (n,): each row's list."""
     codes: Array
-    """uint8, of shape (n, ceil(parts * bits / 8)): each part's nearest codeword, with part j at bit
-    ``j * bits``, lowest bits first. For flat lists, whatever the backend that made them needs."""
+    """uint8, of shape (n, ceil(parts * bits / 8)): as `Codec.encode` gives them. For flat lists,
+    whatever the backend that made them needs."""
     norms: Array
     """float32, of shape (n,): the squared length of the decoded residual. A zero row under cosine
     has ``(gain * scale)**2`` more, which puts it at distance 1. All 0 under inner product."""

@@ -132,7 +132,7 @@ def restore_lists(
     _check_limit(backend, quantiser, shape, np.dtype("f4") if rows is None else rows.dtype, store)
     if rows is None:
         return arrange_lists(backend, make_coder(backend, quantiser), [codes], None), None
-    if quantiser.codebooks is None:
+    if quantiser.codec is None:
         return fill_lists(backend, quantiser, rows, rows.dtype, store, codes.labels)
     if store == "device":
         vectors = backend.asarray(rows, rows.dtype)
@@ -154,7 +154,7 @@ def _keep(backend: Backend, rows: Array, vectors: Array, batch: slice, store: St
 
 
 class DecodedRows:
-    """The rows that product codes stand for, decoded on the host as they are indexed."""
+    """The rows that codes stand for, decoded on the host as they are indexed."""
 
     def __init__(
         self, quantiser: Quantiser, fetch: Callable[[], Codes], n_rows: int, dtype: np.dtype
@@ -167,9 +167,10 @@ class DecodedRows:
 
     @np.errstate(over="ignore", under="ignore")
     def __getitem__(self, batch: slice | np.ndarray) -> np.ndarray:
-        space, centres, gain, _ = self._quantiser
+        space, centres, gain, codec = self._quantiser
+        assert codec is not None
         labels, codes, norms = (array[batch] for array in self._fetch())
-        residuals = self._quantiser.decode(codes)
+        residuals = codec.decode(space, codes).astype(np.float32)
         rows = rows_of(space, centres[labels] + residuals / np.float32(gain))
         if space.metric.name == "cosine":  # The error in a zero row would give it a direction.
             excess = norms - np.einsum("ij,ij->i", residuals, residuals)

@@ -18,7 +18,6 @@ from threadpoolctl import ThreadpoolController
 
 from ...base.pulse import pulse
 from ...base.types import Metric
-from ...tile import ceil_div
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -66,10 +65,10 @@ def split_search(
     lanes = max(1, n_workers)
 
     max_shards = max(1, n_rows // (_MIN_SHARD_ROWS_PER_NEIGHBOR * k))
-    n_shards = min(max_shards, max(1, lanes // ceil_div(n_queries, _MIN_BLOCK)))
+    n_shards = min(max_shards, max(1, lanes // math.ceil(n_queries / _MIN_BLOCK)))
     lanes //= n_shards
     largest_block = max(1, min(_MAX_BLOCK, _MAX_BLOCK_NEIGHBORS // k))
-    n_blocks = min(n_queries, lanes * ceil_div(n_queries, lanes * largest_block))
+    n_blocks = min(n_queries, lanes * math.ceil(n_queries / (lanes * largest_block)))
     return Tasks(_even_slices(n_queries, n_blocks), _even_slices(n_rows, n_shards), n_workers)
 
 
@@ -82,7 +81,7 @@ def map_row_ranges(
     n_workers = min(n_rows, count_workers(work, n_threads))
     if n_workers <= 1 and n_rows * width <= _MAX_RANGE_VALUES:
         return [function(slice(None))]
-    n_ranges = min(n_rows, n_workers * ceil_div(n_rows * width, n_workers * _MAX_RANGE_VALUES))
+    n_ranges = min(n_rows, n_workers * math.ceil(n_rows * width / (n_workers * _MAX_RANGE_VALUES)))
     return Workers(n_workers).map(function, _even_slices(n_rows, n_ranges), work)
 
 
@@ -257,7 +256,7 @@ def _usable_cores() -> int:
 
 def balanced_slices(length: int, longest: int) -> list[slice]:
     """The fewest slices that are no longer than ``longest``, all of about one length."""
-    return _even_slices(length, ceil_div(length, longest)) if length else []
+    return _even_slices(length, math.ceil(length / longest)) if length else []
 
 
 def slices(length: int, step: int) -> list[slice]:

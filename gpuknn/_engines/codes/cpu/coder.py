@@ -14,8 +14,7 @@ from ...kmeans import nearest_centres
 from .. import ops
 from ..ops import project_rows
 from ..types import Codes, Quantiser
-from .codewords import Codewords
-from .points import residuals, split_parts
+from .points import residuals
 
 # Rows are encoded in batches of this many values, which bounds the temporaries.
 _BATCH_VALUES = 2**22
@@ -26,8 +25,6 @@ class CpuCoder:
 
     def __init__(self, backend: Backend, quantiser: Quantiser, n_threads: int | None) -> None:
         self._backend, self.quantiser, self._n_threads = backend, quantiser, n_threads
-        space, _, _, codebooks = quantiser
-        self.codewords = None if codebooks is None else Codewords(codebooks, space.columns)
 
     def encode(self, rows: np.ndarray, labels: np.ndarray | None = None) -> Codes:
         step = max(1, _BATCH_VALUES // self.quantiser.space.columns)
@@ -39,7 +36,7 @@ class CpuCoder:
 
     @np.errstate(all="ignore")
     def _encode(self, rows: np.ndarray, labels: np.ndarray | None) -> Codes:
-        space, centres, gain, _ = self.quantiser
+        space, centres, gain, codec = self.quantiser
         points = project_rows(self._backend, space, rows)
         if labels is None:
             _, labels = nearest_centres(
@@ -47,9 +44,9 @@ class CpuCoder:
             )
         decoded = residuals(self.quantiser, points, labels)
         codes = np.empty((len(rows), 0), np.uint8)
-        if self.codewords is not None:
-            codes = self.codewords.encode(split_parts(space, decoded), Workers(self._n_threads))
-            decoded = self.codewords.decode(codes)
+        if codec is not None:
+            codes = codec.encode(space, decoded, Workers(self._n_threads))
+            decoded = codec.decode(space, codes)
         norms = np.zeros(len(rows))
         if space.metric.name != "inner_product":
             norms += np.square(decoded, dtype=np.float64).sum(axis=1)

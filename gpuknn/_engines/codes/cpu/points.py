@@ -55,12 +55,6 @@ def residuals(quantiser: Quantiser, points: np.ndarray, labels: np.ndarray | int
     return np.clip(gaps, -_LARGEST_RESIDUAL, _LARGEST_RESIDUAL, out=gaps)
 
 
-def split_parts(space: Space, vectors: np.ndarray) -> np.ndarray:
-    """View points or residuals with the shape (parts, n, part_width)."""
-    used = vectors[:, : space.parts * space.part_width]
-    return used.reshape(len(vectors), space.parts, space.part_width).swapaxes(0, 1)
-
-
 @ops.project_rows.on_cpu
 def project_rows(backend: CpuBackend, space: Space, rows: np.ndarray) -> np.ndarray:
     check_finite(rows, backend.n_threads)
@@ -81,5 +75,5 @@ def project_rows(backend: CpuBackend, space: Space, rows: np.ndarray) -> np.ndar
 def split_residuals(
     backend: CpuBackend, quantiser: Quantiser, points: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
-    parts = split_parts(quantiser.space, residuals(quantiser, points, labels))
+    parts = quantiser.space.split(residuals(quantiser, points, labels))
     return np.ascontiguousarray(parts).reshape(-1, quantiser.space.part_width)

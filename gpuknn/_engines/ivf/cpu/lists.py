@@ -17,7 +17,7 @@ from ...._core.device.backend import Backend
 from ...._core.device.cpu.backend import CpuBackend
 from ...._core.device.cpu.parallel import Workers, balanced_slices, pair_work, pass_work, slices
 from ...codes import Codes, Quantiser
-from ...codes.cpu import Codewords, CpuCoder, joined_codes, project, residuals
+from ...codes.cpu import CpuCoder, joined_codes, project, residuals
 from ...distances.cpu import paired_distances
 from ...filters import Subset
 from ...filters.cpu import as_subset
@@ -62,13 +62,12 @@ class CpuLists:
         self,
         backend: Backend,
         quantiser: Quantiser,
-        codewords: Codewords | None,
         codes: Codes,
         vectors: np.ndarray | None,
         n_threads: int | None,
     ) -> None:
         self._backend, self._quantiser, self._n_threads = backend, quantiser, n_threads
-        self._codewords, self._vectors, self._metric = codewords, vectors, quantiser.space.metric
+        self._vectors, self._metric = vectors, quantiser.space.metric
         self.sizes = np.bincount(codes.labels, minlength=len(quantiser.centres))
         self._starts = np.cumsum(self.sizes) - self.sizes
         labels = codes.labels.astype(np.min_scalar_type(len(self.sizes)))  # sorts by radix
@@ -279,10 +278,11 @@ class CpuLists:
 
     def _decode(self, piece: slice | np.ndarray, label: int) -> np.ndarray:
         """Return the float64 residuals of the rows at these positions."""
-        if self._codewords is not None:
-            return self._codewords.decode(self._codes[piece])
+        space, _, _, codec = self._quantiser
+        if codec is not None:
+            return codec.decode(space, self._codes[piece])
         assert self._vectors is not None
-        points = project(self._quantiser.space, self._vectors.take(self._rows[piece], axis=0))
+        points = project(space, self._vectors.take(self._rows[piece], axis=0))
         return residuals(self._quantiser, points, label).astype(np.float64)
 
     def _measure(
@@ -344,4 +344,4 @@ def arrange_lists(
     backend: CpuBackend, coder: CpuCoder, batches: Sequence[Codes], vectors: np.ndarray | None
 ) -> CpuLists:
     codes = joined_codes(batches)
-    return CpuLists(backend, coder.quantiser, coder.codewords, codes, vectors, backend.n_threads)
+    return CpuLists(backend, coder.quantiser, codes, vectors, backend.n_threads)
