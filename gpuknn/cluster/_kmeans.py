@@ -41,7 +41,7 @@ class KMeans(BaseKMeans, cluster.KMeans):
         How many runs to make; the lowest inertia wins. ``"auto"`` is 10 for a random or callable
         ``init``, and otherwise 1.
     max_iter : int, default=300
-        The most steps in a run.
+        The maximum number of steps in a run.
     tol : float, default=1e-4
         A run ends when no label changes, or when the squared moves of the centres sum to at most
         ``tol`` times the mean variance of a feature: the weighted one, if that is under half.

@@ -23,16 +23,16 @@ from .._core.files import StrPath
 from .._core.rows.interchange import HOST, on_host, origin_of
 from .._core.rows.validation import check_columns, unchanged_on_failure
 from .._engines.exact import drop_own_rows, merge_found
-from ..neighbors import CAGRAIndex, IVFFlatIndex, IVFPQIndex, NearestNeighbors
+from ..neighbors import NearestNeighbors
 from ..neighbors._base import KNeighborsMixin
 from ..neighbors._delegate import why_delegated
 from ..neighbors._selections import check_filter
+from ..neighbors._updates import IndexMixin
 from ._arrays import as_array, blocks_of, cut_like, is_lazy, row_blocks, with_sizes
 from ._cluster import Residents, Task, explaining_losses
 from ._folder import load_shard, read_manifest, save_shards
 from ._shard import Shard, Summary, fit_shard, pack
 
-_KINDS = (NearestNeighbors, IVFFlatIndex, IVFPQIndex, CAGRAIndex)
 _QUERY_BYTES = 8 << 20
 """Of a batch of queries, which passes through the scheduler. Dask warns of 10 MB."""
 _ANSWER_BYTES = 1 << 30
@@ -108,11 +108,10 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
 
     def _template(self) -> Any:
         """Return a checked clone of the estimator, which fits a lost shard as it did before."""
-        if not isinstance(self.estimator, _KINDS):
-            names = ", ".join(kind.__name__ for kind in _KINDS)
+        if not isinstance(self.estimator, IndexMixin):
             raise rules.InvalidParameterError(
-                f"The 'estimator' parameter of ShardedIndex must be one of gpuknn's {names}. Got "
-                f"{self.estimator!r} instead."
+                "The 'estimator' parameter of ShardedIndex must be one of gpuknn's NearestNeighbors "
+                f"and its approximate indexes. Got {self.estimator!r} instead."
             )
         estimator = clone(self.estimator)
         rules.check_parameters(estimator, estimator._rules | _search_rules(estimator))

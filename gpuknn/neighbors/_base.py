@@ -33,8 +33,8 @@ def csr_graph(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, n_row
     return kind((values, indices, starts), shape=(len(starts) - 1, n_rows))
 
 
-def line_starts(starts: np.ndarray, changes: Changes | None) -> np.ndarray:
-    """Spread a line for each live row over one for each row number, leaving the others empty."""
+def spread_starts(starts: np.ndarray, changes: Changes | None) -> np.ndarray:
+    """Turn CSR offsets for the live rows into ones for all row numbers, with the others empty."""
     if changes is None:
         return starts
     return starts[changes.live_numbers().searchsorted(np.arange(changes.n_numbers + 1))]
@@ -137,7 +137,7 @@ class KNeighborsMixin(ABC):
         starts = np.concatenate([[0], is_edge.sum(axis=1).cumsum()])
         values = distances[is_edge] if mode == "distance" else np.ones(starts[-1])
         return csr_graph(
-            values, indices[is_edge], line_starts(starts, changes), self.n_samples_fit_
+            values, indices[is_edge], spread_starts(starts, changes), self.n_samples_fit_
         )
 
     def _graph(self, distances: np.ndarray, indices: np.ndarray, mode: str) -> Any:

@@ -1,4 +1,4 @@
-"""Approximate neighbours from a walk over a graph of fixed degree."""
+"""Approximate neighbours from a beam search over a graph of fixed degree."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class CAGRAIndex(GrowingIndex):
         overlapping partitions, followed by rounds that try the neighbours' neighbours. ``"auto"``
         is the first for few rows, and otherwise the last.
     itopk_size : int or "auto", default="auto"
-        How many rows a query keeps in hand, and follows the edges of; below k, it means k.
+        The width of the beam: the rows that a query keeps and expands. Below k, it means k.
         ``"auto"`` gives each query as many as ``target_recall`` needs, or an exact search.
         Changing it needs no refit.
     search_width : int or "auto", default="auto"
@@ -87,7 +87,7 @@ class CAGRAIndex(GrowingIndex):
         Whether one block of a GPU's threads takes a query, which suits large batches, or several
         do. Changing it needs no refit.
     compression : {"auto", "fp16", "int8", "pq"} or None, default="auto"
-        The copy of the rows that a GPU walks. None is the rows themselves, and ``"pq"`` a coarse
+        The copy of the rows that a GPU traverses. None is the rows themselves; ``"pq"`` a coarse
         quantiser with product codes of the residuals. ``"auto"`` is the smallest of ``"int8"``,
         ``"fp16"`` and None that keeps a sample's neighbours in order. Distances are true with any.
     target_recall : float, default=0.95
@@ -117,9 +117,9 @@ class CAGRAIndex(GrowingIndex):
     build_algo_ : str
         How those were found.
     compression_ : str or None
-        The copy of the rows that a GPU walks.
+        The copy of the rows that a GPU traverses.
     itopk_size_ : int
-        The rows that a usual query for ``n_neighbors`` keeps in hand.
+        The width of the beam in a usual query for ``n_neighbors``.
     recall_ : float or None
         The recall that was measured for the present rows and parameters, if any.
     device_ : str
@@ -225,7 +225,7 @@ class CAGRAIndex(GrowingIndex):
 
     @property
     def compression_(self) -> str | None:
-        """The copy of the rows that a GPU walks."""
+        """The copy of the rows that a GPU traverses."""
         return self._fitted.compression.kind
 
     @property
@@ -293,7 +293,7 @@ class CAGRAIndex(GrowingIndex):
         return slots if is_entry.all() else slots[~is_entry]
 
     def _tunables(self, k: int) -> dict[str, Tunable]:
-        """A query that is a row has an empty margin, and needs the least ``itopk_size``."""
+        """A query that is a row has an empty margin, and needs the minimum ``itopk_size``."""
         if not self._is_automatic():
             return {}
         minimum = Tunable(k, self._fitted.n_slots, 1.0, for_kinds=(1,))
@@ -347,7 +347,7 @@ class CAGRAIndex(GrowingIndex):
         if MARGIN in tuned:
             maximum = max_beam_width(fitted.edges.shape, k, beam.itopk_size)
             margin = Margin(tuned[MARGIN] * MARGIN_UNIT, maximum, min(4 * k, maximum), counts=True)
-            # However few queries a trial has, they stand for a large batch, which finds the least.
+            # However few queries a trial has, they stand for a large batch, of the lowest recall.
             beam = beam._replace(algo="single_cta")
             distances, indices, verdicts, efforts = graph.attempt(queries, k, beam, margin, own)
             passed_on = None if verdicts is None else verdicts > SURE

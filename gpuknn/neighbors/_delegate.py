@@ -75,10 +75,10 @@ class Delegate:
         """As an estimator's ``_search``."""
         self._check_file()
         distances, indices = self.model.kneighbors(queries := _checked(owner, X), k)
-        for query, line, numbers in self._measured_again(queries, distances[:, -1]):
-            near = np.flatnonzero(line <= np.partition(line, k - 1)[k - 1])
-            nearest = near[line[near].argsort(kind="stable")[:k]]
-            distances[query], indices[query] = line[nearest], numbers[nearest]
+        for query, exact, numbers in self._measured_again(queries, distances[:, -1]):
+            near = np.flatnonzero(exact <= np.partition(exact, k - 1)[k - 1])
+            nearest = near[exact[near].argsort(kind="stable")[:k]]
+            distances[query], indices[query] = exact[nearest], numbers[nearest]
         origin = HOST if as_numpy else self.origin_for(X)
         return origin.deliver(distances), origin.deliver(indices.astype(np.int64, copy=False))
 
@@ -87,10 +87,10 @@ class Delegate:
         self._check_file()
         queries = _checked(owner, X)
         distances, indices = self.model.radius_neighbors(queries, radius, sort_results=sort)
-        for query, line, numbers in self._measured_again(queries, radius):
-            found = np.flatnonzero(line <= radius)
-            found = found[line[found].argsort(kind="stable")] if sort else found
-            distances[query], indices[query] = line[found], numbers[found]
+        for query, exact, numbers in self._measured_again(queries, radius):
+            found = np.flatnonzero(exact <= radius)
+            found = found[exact[found].argsort(kind="stable")] if sort else found
+            distances[query], indices[query] = exact[found], numbers[found]
         starts = np.cumsum([0, *map(len, indices)])
         return Within(starts, np.concatenate(distances), np.concatenate(indices, dtype=np.int64))
 
@@ -107,10 +107,10 @@ class Delegate:
             return
         X = rows if queries is None else queries.tocsr() if issparse(queries) else queries
         if len(doubtful := np.flatnonzero(sparse_euclidean.is_doubtful(reach, X))):
-            lines = chain.from_iterable(sparse_euclidean.distance_batches(X[doubtful], rows))
-            for query, line in zip(doubtful.tolist(), lines, strict=True):
-                numbers = np.delete(np.arange(len(line)), query if queries is None else [])
-                yield query, line[numbers], numbers
+            measured = chain.from_iterable(sparse_euclidean.distance_batches(X[doubtful], rows))
+            for query, exact in zip(doubtful.tolist(), measured, strict=True):
+                numbers = np.delete(np.arange(len(exact)), query if queries is None else [])
+                yield query, exact[numbers], numbers
 
     @classmethod
     def restored(cls, reason: str, parameters: dict[str, Any], rows: Any) -> Self:

@@ -82,9 +82,9 @@ class FittedGraph(Fitted[Graph]):
         if self.changes is None:
             return edges
         numbers = self.changes.main.numbers_at()
-        lines = np.full((self.changes.n_numbers, edges.shape[1]), -1, np.int64)
-        lines[numbers] = numbers[edges]
-        return lines
+        graph = np.full((self.changes.n_numbers, edges.shape[1]), -1, np.int64)
+        graph[numbers] = numbers[edges]
+        return graph
 
     def _place(self, backend: Backend) -> Graph:
         vectors = backend.asarray(self.vectors, self.vectors.dtype)

@@ -157,7 +157,7 @@ class GrowingIndex(BaseIndex):
     def _screen(
         self, backend: Backend, n_new: int, random_state: np.random.RandomState
     ) -> np.ndarray:
-        """Return the most recall that some of the newest rows can have as queries.
+        """Return the highest recall that some of the newest rows can have as queries.
 
         It counts the recent rows that an answer misses, which is quick, and is all that it misses
         if those lie apart from the others. A cluster may arrive in many small parts, so it looks

@@ -105,7 +105,7 @@ def index_schema(structure: type[Fitted[Any]], tunables: list[str], fields: Sche
 class BaseIndex(
     ClassNamePrefixFeaturesOutMixin, TuningMixin, TransformerMixin, BaseNeighbors, BaseEstimator
 ):
-    """An approximate index, over a subclass's structure and the knobs of its search."""
+    """An approximate index, over a subclass's structure and the parameters of its search."""
 
     _search_rules: ClassVar[Rules]
     """The rules of the parameters that need no refit, which every query checks."""
@@ -182,7 +182,7 @@ class BaseIndex(
         rules.check_parameters(self, self._search_rules)
 
     def fit(self, X: Any, y: object = None) -> Self:
-        """Build the index and, if its recall knob is ``"auto"``, calibrate it.
+        """Build the index, and calibrate the search parameters that are ``"auto"``.
 
         Parameters
         ----------

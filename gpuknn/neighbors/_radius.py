@@ -14,7 +14,7 @@ from .._core.base.types import BadValueError
 from .._core.rows.interchange import HOST, Origin, on_host
 from .._core.rows.validation import check_rows, check_sparse, reworded, working_dtype
 from .._engines.exact import Within, join, radius_neighbors
-from ._base import check_mode, csr_graph, line_starts
+from ._base import check_mode, csr_graph, spread_starts
 from ._drop_in import DropIn
 from ._ragged import RaggedArray, object_array
 
@@ -96,7 +96,7 @@ class BaseRadius(DropIn):
         has_distances = mode == "distance"
         found = self._within(X, radius, HOST, sort_results and has_distances, has_distances)
         values = found.distances if has_distances else np.ones(len(found.indices))
-        starts = line_starts(found.starts, self._changes() if X is None else None)
+        starts = spread_starts(found.starts, self._changes() if X is None else None)
         return csr_graph(values, found.indices, starts, self.n_samples_fit_)
 
     def _within(

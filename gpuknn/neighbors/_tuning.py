@@ -50,11 +50,11 @@ def warn(message: str) -> None:
 
 
 class TuningMixin(IndexMixin):
-    """``tune`` and ``recall_``, over the knobs of a subclass's search."""
+    """``tune`` and ``recall_``, over the parameters of a subclass's search."""
 
     _effort_parameter: ClassVar[str]
     """The parameter whose ``"auto"`` gives searches a calibrated margin. In a setting, its name
-    stands for the least effort that a query takes."""
+    stands for the minimum effort that a query takes."""
     _recall_parameters: ClassVar[operator.attrgetter[tuple[Any, ...]]]
     """Gives those of an index that a calibration holds for, ``target_recall`` first."""
     _hides_own_row: ClassVar[bool] = False
@@ -78,7 +78,7 @@ class TuningMixin(IndexMixin):
 
     @abstractmethod
     def _tunables(self, k: int) -> dict[str, Tunable]:
-        """Return the knobs that the parameters leave to calibration."""
+        """Return the search parameters that are left to calibration."""
 
     @abstractmethod
     def _trial(
@@ -163,7 +163,7 @@ class TuningMixin(IndexMixin):
         return MARGIN in tuned and self._is_automatic()
 
     def _usual_effort(self, tuned: Setting) -> int | None:
-        """Return the knob, or what it comes to for an ordinary query, or None if not calibrated."""
+        """Return the effort parameter, as it is for an ordinary query; None if not calibrated."""
         if not self._is_automatic():
             return int(getattr(self, self._effort_parameter))
         return tuned.get(USUAL, tuned.get(self._effort_parameter))

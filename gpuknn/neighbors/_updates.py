@@ -199,7 +199,7 @@ class IndexMixin(KNeighborsMixin):
 
 
 def _tail_bytes(tail: Tail | None, shape: tuple[int, int], dtype: np.dtype) -> int:
-    """Return the most that a tail allocates to take more rows, and then to search them all."""
+    """Return the peak bytes that a tail allocates to take more rows, and to search them all."""
     count, width = shape
     if tail is None:
         return exact_bytes(shape, dtype)
