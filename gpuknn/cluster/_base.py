@@ -25,21 +25,7 @@ from .._core.base.types import BadValueError, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files import SaveMixin
-from .._core.files.schema import (
-    EITHER,
-    NOT_EMPTY,
-    REALS,
-    Array,
-    Choice,
-    Depends,
-    Derived,
-    Field,
-    Instance,
-    Integer,
-    Items,
-    Schema,
-    Scope,
-)
+from .._core.files.schema import REALS, Array, Choice, Depends, Derived, Field, Instance, Integer
 from .._core.rows.integers import find_rounded, refuse_rounded
 from .._core.rows.interchange import Origin, on_host, origin_of
 from .._core.rows.validation import (
@@ -88,15 +74,12 @@ class _Query(NamedTuple):
     precision: Precision
 
 
-def _centres_field(centres: Any, s: Scope) -> Field:
+def _centres_field(centres: Any, _: Any) -> Field:
     """They may have been replaced, or assigned with no fit. Each query checks them too."""
-    if isinstance(centres, list) and centres:
-        return Items(list, [Field(must={"be a row": _is_row})] * len(centres))
-    return Array(REALS, (None, s.n_features_in_), must=NOT_EMPTY)
-
-
-def _is_row(row: Any, _: Scope) -> bool:
-    return isinstance(row, list | tuple | np.ndarray)
+    is_list = isinstance(centres, list) and centres
+    if is_list and all(isinstance(row, list | tuple | np.ndarray) for row in centres):
+        return Field()
+    return Array(REALS, (None, "n_features_in_"), nonempty=True)
 
 
 class BaseKMeans(
@@ -116,17 +99,15 @@ class BaseKMeans(
         "precision": (rules.PRECISION, rules.NONE),
         "device": (rules.DEVICE,),
     }
-    _schema: ClassVar[Schema] = SaveMixin._schema | {
-        "n_features_in_": Integer(1, when=EITHER),
+    _schema = SaveMixin._schema | {
+        "n_features_in_": Integer(1, optional=True),
         "fitted_metric": Choice(
-            ["euclidean", "cosine"],
-            attribute="_fitted_metric",
-            when=lambda s: s.n_features_in_ is not None,
+            ["euclidean", "cosine"], attr="_fitted_metric", when="n_features_in_"
         ),
-        "fitted_sparse": Instance(bool, attribute="_fitted_sparse", when=EITHER),
-        "fitted_device": Derived(None, attribute="_fitted_device"),
+        "fitted_sparse": Instance(bool, attr="_fitted_sparse", optional=True),
+        "fitted_device": Derived(None, attr="_fitted_device"),
         "cluster_centers_": Depends(_centres_field),
-        **dict.fromkeys(["labels_", "inertia_", "n_iter_", "device_"], Field(when=EITHER)),
+        **dict.fromkeys(["labels_", "inertia_", "n_iter_", "device_"], Field(optional=True)),
     }
 
     n_clusters: int

@@ -12,7 +12,7 @@ from sklearn import cluster
 from sklearn.utils import check_random_state
 
 from .._core.base import parameters as rules
-from .._core.files.schema import EITHER, Array, Instance, Integer, Schema, Scope
+from .._core.files.schema import Array, Instance, Integer
 from .._core.rows.interchange import Origin
 from .._core.rows.validation import check_sparse, forget, unchanged_on_failure
 from .._engines.kmeans import (
@@ -28,10 +28,6 @@ from . import _sparse
 from ._base import BaseKMeans
 from ._inputs import Loaded, check_start, load_dataset
 from ._weights import Weighing, check_weights
-
-
-def _has_begun(s: Scope) -> bool:
-    return s.n_steps_ is not None
 
 
 class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
@@ -114,19 +110,15 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
         "init_size": (rules.int_from(1), rules.NONE),
         "reassignment_ratio": (rules.FINITE_NOT_NEGATIVE,),
     }
-    _schema: ClassVar[Schema] = BaseKMeans._schema | {
-        "n_steps_": Integer(
-            1, when=EITHER, must={"come with n_features_in_": lambda _, s: s.n_features_in_}
-        ),
-        "batch_size": Integer(1, attribute="_batch_size", when=_has_begun),
-        "rows_since_reassignment": Integer(
-            0, attribute="_rows_since_reassignment", when=_has_begun
-        ),
-        "generator": Instance(np.random.RandomState, attribute="_random_state", when=_has_begun),
-        "counts": Array([np.float64], (None,), 0, attribute="_counts", when=_has_begun),
-        "means": Array([np.float64], (None, None), attribute="_means", when=EITHER),
-        "weight_exponent": Integer(-1074, 1024, attribute="_weight_exponent", when=EITHER),
-        "delegate": Instance(cluster.MiniBatchKMeans, attribute="_delegate", when=EITHER),
+    _schema = BaseKMeans._schema | {
+        "n_steps_": Integer(1, when="n_features_in_", optional=True),
+        "batch_size": Integer(1, attr="_batch_size", when="n_steps_"),
+        "rows_since_reassignment": Integer(0, attr="_rows_since_reassignment", when="n_steps_"),
+        "generator": Instance(np.random.RandomState, attr="_random_state", when="n_steps_"),
+        "counts": Array([np.float64], (None,), minimum=0, attr="_counts", when="n_steps_"),
+        "means": Array([np.float64], (None, None), attr="_means", optional=True),
+        "weight_exponent": Integer(-1074, 1024, attr="_weight_exponent", optional=True),
+        "delegate": Instance(cluster.MiniBatchKMeans, attr="_delegate", optional=True),
     }
 
     _delegate: Any

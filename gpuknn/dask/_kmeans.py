@@ -18,7 +18,7 @@ from .._core.base.config import get_setting, resolve_precision
 from .._core.base.progress import Stage
 from .._core.base.types import Metric
 from .._core.files import StrPath
-from .._core.files.schema import Derived, Schema
+from .._core.files.schema import Derived
 from .._core.rows.validation import forget, unchanged_on_failure, working_dtype
 from .._engines.kmeans import absolute_tolerance, best_of, count_occupied, run_lloyd
 from ..cluster._inputs import check_centres, check_enough_rows, check_start
@@ -68,9 +68,7 @@ class KMeans(cluster.KMeans):
         "init": (rules.one_of(_SEEDERS), rules.ARRAY_LIKE),
         "balanced": (rules.Rule("False on Dask", lambda v: rules.BOOL.accepts(v) and not v),),
     }
-    _schema: ClassVar[Schema] = cluster.KMeans._schema | {
-        "labels_": Derived(None, attribute="labels_")  # They are lazy, and refer to all the rows.
-    }
+    _schema = cluster.KMeans._schema | {"labels_": Derived(None)}  # They refer to all the rows.
 
     def fit(self, X: Any, y: object = None, sample_weight: Any | None = None) -> Self:
         """Find the centres.

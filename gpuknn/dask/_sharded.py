@@ -110,8 +110,8 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
         """Return a checked clone of the estimator, which fits a lost shard as it did before."""
         if not isinstance(self.estimator, IndexMixin):
             raise rules.InvalidParameterError(
-                "The 'estimator' parameter of ShardedIndex must be one of gpuknn's NearestNeighbors "
-                f"and its approximate indexes. Got {self.estimator!r} instead."
+                "The 'estimator' parameter of ShardedIndex must be one of gpuknn's "
+                f"NearestNeighbors and approximate indexes. Got {self.estimator!r} instead."
             )
         estimator = clone(self.estimator)
         rules.check_parameters(estimator, estimator._rules | _search_rules(estimator))

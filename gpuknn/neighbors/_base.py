@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._core.base.parameters import INTEGERS
 from .._core.device.backend import Backend
 from .._core.files import SaveMixin
-from .._core.files.schema import Instance, Integer, Schema
+from .._core.files.schema import Instance, Integer
 from .._engines.updates import Changes
 
 
@@ -170,7 +170,7 @@ class KNeighborsMixin(ABC):
 class BaseNeighbors(KNeighborsMixin, SaveMixin):
     """An estimator that holds its rows in this process."""
 
-    _schema: ClassVar[Schema] = SaveMixin._schema | {
+    _schema = SaveMixin._schema | {
         "n_samples_fit_": Integer(1),
         "effective_metric_": Instance(str),
         "effective_metric_params_": Instance(dict),

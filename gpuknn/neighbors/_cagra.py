@@ -51,7 +51,8 @@ from .._engines.ivf import Store
 from .._engines.updates import Effort, Search, exact_is_cheaper
 from ._fitted_graph import FittedGraph
 from ._growing import GrowingIndex
-from ._index import BaseIndex, Rules, index_schema
+from ._index import BaseIndex, Rules
+from ._schemas import index_schema
 
 _MIN_USEFUL_DEGREE = 8
 
@@ -168,11 +169,9 @@ class CAGRAIndex(GrowingIndex):
     _schema = index_schema(
         FittedGraph,
         ["itopk_size"],
-        {
-            "graph_degree_": Integer(0, MAX_DEGREE),
-            "intermediate_graph_degree_": Integer(lambda s: s.graph_degree_, MAX_DEGREE),
-            "build_algo_": Choice(["brute_force", "ivf_pq", "nn_descent"]),
-        },
+        graph_degree_=Integer(0, MAX_DEGREE),
+        intermediate_graph_degree_=Integer("graph_degree_", MAX_DEGREE),
+        build_algo_=Choice(["brute_force", "ivf_pq", "nn_descent"]),
     )
     _falls_back: ClassVar[bool] = True
     """See `Beam.falls_back`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from sklearn import neighbors
@@ -15,33 +15,30 @@ from sklearn.utils.validation import check_is_fitted
 from .._core.base.types import Array
 from .._core.device.backend import Backend
 from .._core.files import schema
+from .._core.files.schema import Depends, Field, Instance, Scope
 from .._core.rows.interchange import Origin, on_host
 from .._core.rows.validation import working_dtype
 from .._engines.votes import Voters, any_weightless, class_shares, distinct_labels, vote
 from ._supervised import BaseSupervised
 
 
-def _classes_field(classes: Any, s: schema.Scope) -> schema.Field:
+def _classes_field(classes: Any, s: Scope) -> Field | list[Field]:
     """An array or, for several outputs, a list of arrays of one type."""
     listed = classes if isinstance(classes, list) and classes else [classes]
-    each = schema.Array([getattr(listed[0], "dtype", object)], (None,))
-    return schema.Items(list, [each] * max(len(listed), 2)) if s.outputs_2d_ else each
+    each: Field = schema.Array([getattr(listed[0], "dtype", object)], (None,))
+    return [each] * max(len(listed), 2) if s.outputs_2d_ else each
 
 
-def _target_fields(s: schema.Scope) -> list[schema.Field]:
-    """Two single rows for each output: every fitted row's place among the classes, and the table
-    that a vote answers from."""
+def _target_fields(_: Any, s: Scope) -> list[Field]:
+    """Two single rows for each output: the fitted rows' places among the classes, and `_table`."""
 
-    def pair(classes: np.ndarray) -> list[schema.Field]:
-        table = _table(classes)[None]
+    def pair(table: np.ndarray) -> list[Field]:
         agrees = {"agree with classes_": lambda stored, _: (stored == table).all()}
-        return [
-            schema.Array([np.int32], (1, s.n_samples_fit_), 0, len(classes) - 1),
-            schema.Array([table.dtype], table.shape, must=agrees),
-        ]
+        labels = schema.Array([np.int32], (1, "n_samples_fit_"), below=len(table))
+        return [labels, schema.Array([table.dtype], (1, len(table)), must=agrees)]
 
     outputs = s.classes_ if s.outputs_2d_ else [s.classes_]
-    return [field for classes in outputs for field in pair(classes)]
+    return [field for classes in outputs for field in pair(_table(classes))]
 
 
 class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
@@ -104,12 +101,10 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
     array([[0.33, 0.67]])
     """
 
-    _schema: ClassVar[schema.Schema] = BaseSupervised._schema | {
-        "outputs_2d_": schema.Instance(bool),
-        "classes_": schema.Depends(_classes_field),
-        "targets": schema.Items(
-            list, _target_fields, attribute="_targets", get=BaseSupervised._host_targets
-        ),
+    _schema = BaseSupervised._schema | {
+        "outputs_2d_": Instance(bool),
+        "classes_": Depends(_classes_field),
+        "targets": Depends(_target_fields, attr="_targets", get=BaseSupervised._host_targets),
     }
 
     def _fit_targets(self, backend: Backend, y: Any, origin: Origin) -> list[Array]:

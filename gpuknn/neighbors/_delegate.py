@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from itertools import chain
-from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +16,7 @@ from sklearn.utils.validation import validate_data
 from .._core.base.metrics import why_no_kernel
 from .._core.device.select import allow_delegation
 from .._core.files.errors import CorruptedError
-from .._core.files.schema import EITHER, REALS, Array, Depends, Field, Instance, Record, Scope
+from .._core.files.schema import REALS, Array, Depends, Field, Instance, Record, Schema, Scope
 from .._core.rows.interchange import HOST, Origin, origin_of
 from .._core.rows.ownership import MappedFile, own
 from .._core.rows.validation import canonical, for_scikit_learn
@@ -140,16 +139,12 @@ def _rows_field(rows: Any, s: Scope) -> Field:
     return Array(REALS, shape, finite=False)
 
 
-DELEGATE = Record(
-    Delegate.restored,
-    {
-        "reason": Instance(str),
-        "parameters": Record(dict, dict.fromkeys(_SHARED, Field()), get=attrgetter("model")),
-        "rows": Depends(_rows_field, get=Delegate._rows),
-    },
-    attribute="_delegate",
-    when=EITHER,
-)
+_SCHEMA: Schema = {
+    "reason": Instance(str),
+    "parameters": Record(dict, dict.fromkeys(_SHARED, Field()), get="model"),
+    "rows": Depends(_rows_field, get=Delegate._rows),
+}
+DELEGATE = Record(Delegate.restored, _SCHEMA, attr="_delegate", optional=True)
 """It holds none of scikit-learn's estimators, which change with its version. Those check the
 values, as they fit them."""
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from .._core.files.schema import EITHER, Array, Schema, Scope
+from .._core.files.schema import Array, Scope
 from .._core.rows.integers import decode
 from .._core.rows.interchange import on_host
 from .._core.rows.validation import forget
@@ -27,12 +27,13 @@ class DropIn(BaseExact):
     rows, as in ``NearestNeighbors().fit(estimator)``.
     """
 
-    _schema: ClassVar[Schema] = BaseExact._schema | {
+    _schema = BaseExact._schema | {
         "integer_codes": Array(
             [np.uint64],
             (2, None),
-            attribute="_integer_codes",
-            when=lambda s: EITHER if s.delegate is None else False,
+            attr="_integer_codes",
+            when="structure",
+            optional=True,
             must={"number distinct integers, in order": _numbers_integers},
         )
     }

@@ -19,7 +19,7 @@ from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric
 from .._core.base.types import Array, BadValueError, HostRows, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
-from .._core.files.schema import Derived, Schema
+from .._core.files.schema import Let
 from .._core.rows.interchange import Origin, origin_of
 from .._core.rows.residence import admit
 from .._core.rows.validation import check_rows, dense_batches, forget, reworded, working_dtype
@@ -29,7 +29,8 @@ from .._engines.updates import Effort, Search
 from ._base import BaseNeighbors
 from ._delegate import DELEGATE, Delegate, why_delegated
 from ._filtered import search_filtered
-from ._fitted import FittedField, FittedRows
+from ._fitted import FittedRows
+from ._schemas import FittedField
 
 
 class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
@@ -46,8 +47,8 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
         "precision": (rules.PRECISION, rules.NONE),
         "device": (rules.DEVICE,),
     }
-    _schema: ClassVar[Schema] = BaseNeighbors._schema | {
-        "can_change": Derived(False),
+    _schema = BaseNeighbors._schema | {
+        "can_change": Let(False),
         "delegate": DELEGATE,
         "structure": FittedField(FittedRows, when=lambda s: s.delegate is None),
     }

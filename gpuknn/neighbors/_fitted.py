@@ -2,35 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from operator import attrgetter
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 
-from .._core.base.metrics import METRIC_NAMES, resolve_metric
 from .._core.base.types import HostRows, Metric
 from .._core.device.backend import Backend
-from .._core.files.schema import (
-    ASCENDING,
-    EITHER,
-    FLOATS,
-    NOT_EMPTY,
-    Array,
-    Choice,
-    Derived,
-    Integer,
-    Lazy,
-    Real,
-    Record,
-    Schema,
-    Scope,
-    ToHost,
-    held_bytes,
-)
+from .._core.files.schema import FLOATS, Array, Derived, Schema, held_bytes
 from .._core.rows.interchange import HOST, Origin
 from .._core.rows.joined import Piece
 from .._core.rows.narrowing import check_range, holds_exactly
@@ -40,69 +21,9 @@ from .._engines.exact import ExactIndex, prepare_index
 from .._engines.index import History
 from .._engines.ivf import Store
 from .._engines.updates import Changes
+from ._schemas import STRUCTURE
 
-
-class _Sized(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-Structure = TypeVar("Structure", bound=_Sized)
-
-
-def _min_value(s: Scope) -> float:
-    return 0 if s.metric.takes_distributions else -math.inf
-
-
-def _changes(n_slots: int, **state: Any) -> Changes:
-    return Changes.restore(n_slots, state)
-
-
-_METRIC = Record(
-    Metric,
-    {"name": Choice(METRIC_NAMES), "p": Real(math.ulp(0))},
-    must={
-        "be the effective_metric_": lambda metric, s: metric.name == s.effective_metric_,
-        "be in its canonical form": lambda metric, _: resolve_metric(*metric) == metric,
-        "suit the width": lambda metric, s: metric.name != "haversine" or s.n_features_in_ == 2,
-    },
-)
-_CHANGES = Record(
-    _changes,
-    {
-        "n_numbers": Integer(lambda s: s.n_samples_fit_, lambda s: s.n_samples_fit_),
-        "tail": Array(
-            FLOATS,
-            lambda s: (None, s.n_features_in_),
-            _min_value,
-            get=lambda changes: changes.tail and changes.tail.rows,
-            when=EITHER,
-            must=NOT_EMPTY,
-        ),
-        "n_tail": Derived(lambda s: 0 if s.tail is None else len(s.tail)),
-        "tail_alive": Array(
-            [np.bool_], lambda s: (s.n_tail,), get=attrgetter("recent.alive"), when=EITHER
-        ),
-        "numbers": Array(
-            [np.int64],
-            (None,),
-            0,
-            lambda s: s.n_numbers - s.n_tail - 1,
-            get=attrgetter("main.numbers"),
-            when=EITHER,
-            must=ASCENDING,
-        ),
-        "n_slots": Derived(
-            lambda s: s.n_numbers - s.n_tail if s.numbers is None else len(s.numbers),
-            attribute="n_slots",
-        ),
-        "alive": Array(
-            [np.bool_], lambda s: (s.n_slots,), get=attrgetter("main.alive"), when=EITHER
-        ),
-    },
-    when=lambda s: EITHER if s.can_change else False,
-    must={"leave the structure at least one row": lambda changes, _: changes.main.count > 0},
-)
+Structure = TypeVar("Structure")
 
 
 class Fitted(ABC, Generic[Structure]):
@@ -113,14 +34,7 @@ class Fitted(ABC, Generic[Structure]):
     to the queries that are using it.
     """
 
-    schema: ClassVar[Schema] = {
-        "metric": _METRIC,
-        "changes": _CHANGES,
-        "n_slots": Derived(
-            lambda s: s.changes.main.count if s.changes else s.n_samples_fit_, attribute="n_slots"
-        ),
-    }
-    """Its owner's scope says whether it ``can_change``."""
+    schema: ClassVar[Schema] = STRUCTURE
 
     vectors: Any | None
     """The row in each slot, if those are kept."""
@@ -151,7 +65,7 @@ class Fitted(ABC, Generic[Structure]):
         """Return one with these attributes, which has yet to be placed."""
         fitted = object.__new__(cls)
         Fitted.__init__(fitted, attributes["metric"], HOST, None)
-        vars(fitted).update(attributes)
+        vars(fitted).update(attributes, dtype=np.dtype(attributes["dtype"]))
         return fitted
 
     def placed(self, choose_backend: Callable[[], Backend]) -> tuple[Backend, Structure]:
@@ -200,7 +114,7 @@ class Fitted(ABC, Generic[Structure]):
     def nbytes(self) -> int:
         """All the memory that is held, once placed."""
         assert self._placed is not None
-        return held_bytes(self.schema, self) + self._placed[1].nbytes
+        return held_bytes(self.schema, self) + int(cast(Any, self._placed[1]).nbytes)
 
     def device_bytes(self) -> int:
         """Return those of them that are in the backend's own memory."""
@@ -236,45 +150,12 @@ class Fitted(ABC, Generic[Structure]):
             return backend.to_numpy(array)
 
 
-class FittedField(Record):
-    """An estimator's ``_fitted``."""
-
-    def __init__(self, kind: type[Fitted[Any]], when: Lazy[bool] = True) -> None:
-        must = {"have a tail of the type that its vectors have": _has_one_dtype}
-        super().__init__(kind.restored, kind.schema, attribute="_fitted", when=when, must=must)
-
-    def dump(self, value: Any, to_host: ToHost) -> Any:
-        value.check_files()
-        with value._lock:
-            return super().dump(value, value._on_host)
-
-    def restore(self, value: Any, scope: Scope, where: str) -> Any:
-        fitted = super().restore(value, scope, where)
-        fitted.file = _file_behind(value)
-        return fitted
-
-
-def _has_one_dtype(fitted: Fitted[Any], _: Scope) -> bool:
-    tail = fitted.all_changes().tail
-    return tail is None or tail.rows.dtype == fitted.stored_dtype
-
-
-def _file_behind(state: dict[str, Any]) -> MappedFile | None:
-    """Return the file that the arrays of a state map, which is the same for all."""
-    for value in state.values():
-        if isinstance(value, np.memmap) and (file := MappedFile.behind(value)):
-            return file
-        if isinstance(value, dict) and (file := _file_behind(value)):
-            return file
-    return None
-
-
 class FittedRows(Fitted[ExactIndex]):
     """The rows of an exact estimator. A pickle holds them alone."""
 
-    schema: ClassVar[Schema] = Fitted.schema | {
-        "vectors": Array(FLOATS, lambda s: (s.n_slots, s.n_features_in_), _min_value),
-        "dtype": Derived(lambda s: s.vectors.dtype, attribute="dtype"),
+    schema = STRUCTURE | {
+        "vectors": Array(FLOATS, ("n_slots", "width"), "min_value"),
+        "dtype": Derived("vectors.dtype"),
     }
 
     vectors: Any

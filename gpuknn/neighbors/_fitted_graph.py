@@ -3,62 +3,36 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from .._core.device.backend import Backend
-from .._core.files.schema import (
-    ASCENDING,
-    NOT_EMPTY,
-    Array,
-    Choice,
-    Derived,
-    DType,
-    Real,
-    Record,
-    Schema,
-)
+from .._core.files.schema import Array, Choice, Derived, Let, Real, Record, Schema
 from .._core.rows.interchange import Origin
 from .._engines.graph import Compression, Graph, GraphParts, make_graph
 from ._fitted import Fitted
-from ._schemas import HISTORY, SPACE, build_quantiser, quantiser_schema
+from ._schemas import INDEX_STRUCTURE, SPACE, quantiser_field
 
 _COMPRESSION: Schema = {
     "kind": Choice(["fp16", "int8", "pq", None]),
-    "has_codes": Derived(lambda s: s.kind == "pq"),
+    "has_codes": Let(lambda s: s.kind == "pq"),
     "space": SPACE,
     "gain": Real(math.ulp(0)),
-    "quantiser": Record(
-        build_quantiser,
-        {"space": Derived(lambda s: s.space, attribute="space")}
-        | quantiser_schema(lambda _: None, bits=[8]),
-        when=lambda s: s.has_codes,
-    ),
+    "quantiser": quantiser_field(Derived("space"), None, bits=[8], when="has_codes"),
+}
+_HAS_DEGREE = {
+    "lead to other rows": lambda _, s: min(1, s.n_slots - 1) <= s.graph_degree_ < s.n_slots
 }
 
 
 class FittedGraph(Fitted[Graph]):
     """The rows, their edges and entries, and how to compress them. A pickle holds no codes."""
 
-    schema: ClassVar[Schema] = Fitted.schema | {
-        "history": HISTORY,
-        "dtype": DType(["float32", "float64"]),
-        "vectors": Array(lambda s: [np.float32, s.dtype], lambda s: (s.n_slots, s.n_features_in_)),
-        "edges": Array(
-            [np.int32],
-            lambda s: (s.n_slots, s.graph_degree_),
-            0,
-            lambda s: s.n_slots - 1,
-            must={
-                "lead from each row to some others": lambda _, s: (
-                    min(1, s.n_slots - 1) <= s.graph_degree_ < s.n_slots
-                )
-            },
-        ),
-        "entries": Array(
-            [np.int64], (None,), 0, lambda s: s.n_slots - 1, must=NOT_EMPTY | ASCENDING
-        ),
+    schema = INDEX_STRUCTURE | {
+        "vectors": Array("vector_dtypes", ("n_slots", "width")),
+        "edges": Array([np.int32], ("n_slots", "graph_degree_"), below="n_slots", must=_HAS_DEGREE),
+        "entries": Array([np.int64], (None,), below="n_slots", nonempty=True, ascending=True),
         "compression": Record(Compression, _COMPRESSION),
     }
 

@@ -2,47 +2,36 @@
 
 from __future__ import annotations
 
-from operator import methodcaller
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
-from .._core.files.schema import Array, Choice, DType, Record, Schema
+from .._core.files.schema import Array, Choice, Let, Record, Schema
 from .._core.rows.interchange import Origin
 from .._engines.codes import Codes, Quantiser, make_coder
 from .._engines.filters import Subset, make_subset
 from .._engines.ivf import DecodedRows, Lists, Store, restore_lists
 from ._fitted import Fitted
-from ._schemas import HISTORY, SPACE, build_quantiser, quantiser_schema
+from ._schemas import INDEX_STRUCTURE, SPACE, quantiser_field
 
 _CODES: Schema = {
-    "labels": Array([np.int32], lambda s: (s.n_slots,), 0, lambda s: s.n_lists_ - 1),
-    "codes": Array(
-        [np.uint8], lambda s: (s.n_slots, -(-s.quantiser.space.parts * s.quantiser.bits // 8))
-    ),
-    "norms": Array([np.float32], lambda s: (s.n_slots,), 0),
+    "code_bytes": Let(lambda s: -(-s.quantiser.space.parts * s.quantiser.bits // 8)),
+    "labels": Array([np.int32], ("n_slots",), below="n_lists_"),
+    "codes": Array([np.uint8], ("n_slots", "code_bytes")),
+    "norms": Array([np.float32], ("n_slots",), minimum=0),
 }
 
 
 class FittedLists(Fitted[Lists]):
     """A quantiser, the rows that it has encoded, and their vectors if those are kept."""
 
-    schema: ClassVar[Schema] = Fitted.schema | {
-        "history": HISTORY,
-        "quantiser": Record(
-            build_quantiser,
-            {"space": SPACE} | quantiser_schema(lambda s: s.n_lists_, bits=range(4, 9)),
-        ),
-        "codes": Record(Codes, _CODES, attribute="_pickled_codes", get=methodcaller("_codes")),
-        "dtype": DType(["float32", "float64"]),
+    schema = INDEX_STRUCTURE | {
+        "quantiser": quantiser_field(SPACE, "n_lists_", bits=range(4, 9)),
+        "codes": Record(Codes, _CODES, attr="_pickled_codes", get=lambda fitted: fitted._codes()),
         "store": Choice(lambda s: ["device", "host", None] if s.has_codes else ["device"]),
-        "vectors": Array(
-            lambda s: [np.float32, s.dtype],
-            lambda s: (s.n_slots, s.n_features_in_),
-            when=lambda s: s.store is not None,
-        ),
+        "vectors": Array("vector_dtypes", ("n_slots", "width"), when="store"),
     }
 
     _every_slot: Subset | None = None

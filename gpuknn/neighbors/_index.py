@@ -18,19 +18,6 @@ from .._core.base.progress import Stage
 from .._core.base.types import BadValueError, Metric
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
-from .._core.files.schema import (
-    EITHER,
-    NOT_EMPTY,
-    Array,
-    Choice,
-    Derived,
-    Instance,
-    Integer,
-    Items,
-    Real,
-    Schema,
-    Scope,
-)
 from .._core.rows.batches import batch_size, needs_no_copy, query_bytes
 from .._core.rows.interchange import Origin, origin_of
 from .._core.rows.pacing import FEW_QUERIES, max_index_queries
@@ -39,8 +26,6 @@ from .._core.rows.validation import check_rows, reworded, unchanged_on_failure, 
 from .._engines.exact import search_in_batches
 from .._engines.filters import Subset
 from .._engines.index import (
-    MARGIN,
-    USUAL,
     Exact,
     Setting,
     Tier,
@@ -52,54 +37,11 @@ from .._engines.ivf import Store
 from .._engines.updates import Effort, Search
 from ._base import BaseNeighbors
 from ._filtered import search_filtered
-from ._fitted import Fitted, FittedField
-from ._schemas import ScheduleField
+from ._fitted import Fitted
+from ._schemas import INDEX_METRICS
 from ._tuning import TuningMixin
 
 Rules: TypeAlias = dict[str, tuple[rules.Rule, ...]]
-
-_METRICS = ("cosine", "euclidean", "inner_product", "l2", "sqeuclidean")
-
-
-def index_schema(structure: type[Fitted[Any]], tunables: list[str], fields: Schema) -> Schema:
-    """Return an index's schema, with ``fields`` for its own attributes.
-
-    ``tunables`` are the search parameters that it calibrates, its ``_effort_parameter`` first.
-    """
-
-    def has_settings(tuned_for: tuple[Any, ...], s: Scope) -> bool:
-        first = s.schedule.get(1, {})
-        is_complete = tunables[0] in first and (MARGIN in first) == (USUAL in first)
-        return bool(tuned_for[1] != "auto" or is_complete)
-
-    return BaseNeighbors._schema | {
-        "effective_metric_": Choice([name for name in _METRICS if name != "l2"]),
-        "can_change": Derived(True),
-        "tunables": Derived([*tunables, MARGIN, USUAL]),
-        **fields,
-        "structure": FittedField(structure),
-        "held_out": Array(
-            [np.int32, np.int64],
-            (None,),
-            0,
-            lambda s: s.structure.n_slots - 1,
-            attribute="_held_out",
-            must=NOT_EMPTY,
-        ),
-        "schedule": ScheduleField(attribute="_schedule"),
-        "tuned_for": Instance(
-            tuple,
-            attribute="_tuned_for",
-            when=EITHER,
-            must={
-                "hold the values of parameters": lambda values, _: (
-                    len(values) > 1 and all(each is None or np.isscalar(each) for each in values)
-                ),
-                "come with the settings that searches need": has_settings,
-            },
-        ),
-        "recall": Items(tuple, [Integer(1), Real(0, 1)], attribute="_recall", when=EITHER),
-    }
 
 
 class BaseIndex(
@@ -111,7 +53,7 @@ class BaseIndex(
     """The rules of the parameters that need no refit, which every query checks."""
     _rules: ClassVar[Rules] = {
         "n_neighbors": (rules.int_from(1),),
-        "metric": (rules.one_of(_METRICS),),
+        "metric": (rules.one_of(sorted([*INDEX_METRICS, "l2"])),),
         "target_recall": (rules.SHARE,),
         "mode": (rules.one_of(["distance", "connectivity"]),),
         "random_state": rules.RANDOM_STATE,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._core.files.schema import Derived, Integer
+from .._core.files.schema import Integer, Let
 from .._engines.codes import Layout
 from .._engines.index import Setting
 from .._engines.ivf import min_candidates
 from ._fitted_lists import FittedLists
-from ._index import index_schema
 from ._ivf import BaseIVF
+from ._schemas import index_schema
 
 
 class IVFFlatIndex(BaseIVF):
@@ -76,9 +76,7 @@ class IVFFlatIndex(BaseIVF):
     (array([[3., 4.]]), array([[0, 1]]))
     """
 
-    _schema = index_schema(
-        FittedLists, ["n_probes"], {"n_lists_": Integer(1), "has_codes": Derived(False)}
-    )
+    _schema = index_schema(FittedLists, ["n_probes"], n_lists_=Integer(1), has_codes=Let(False))
 
     def __init__(
         self,

@@ -9,14 +9,15 @@ from typing import ClassVar
 import numpy as np
 
 from .._core.base import parameters as rules
-from .._core.files.schema import Derived, Integer
+from .._core.files.schema import Integer, Let
 from .._engines.codes import Layout, usual_parts
 from .._engines.index import Setting, Tunable, setting_at
 from .._engines.ivf import BLUR, Store, min_candidates
 from ._codes_only import CodesOnlyMixin
 from ._fitted_lists import FittedLists
-from ._index import Rules, index_schema
+from ._index import Rules
 from ._ivf import BaseIVF
+from ._schemas import index_schema
 
 _USUAL_RATIO = 4
 _MIN_USUAL_CANDIDATES = 32
@@ -121,9 +122,7 @@ class IVFPQIndex(CodesOnlyMixin):
         "refine_ratio": (rules.AUTO, rules.NONE, rules.float_from(1.0))
     }
     _schema = index_schema(
-        FittedLists,
-        ["n_probes", "n_candidates"],
-        {"n_lists_": Integer(1), "has_codes": Derived(True)},
+        FittedLists, ["n_probes", "n_candidates"], n_lists_=Integer(1), has_codes=Let(True)
     )
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from sklearn import neighbors
@@ -12,15 +12,15 @@ from sklearn.utils.validation import check_is_fitted
 from .._core.base.types import Array
 from .._core.device.backend import Backend
 from .._core.files import schema
+from .._core.files.schema import FLOATS, Depends, Field, Instance, Scope
 from .._core.rows.interchange import Origin, on_host
 from .._core.rows.validation import working_dtype
 from .._engines.votes import Voters, average_targets
 from ._supervised import BaseSupervised
 
 
-def _target_fields(s: schema.Scope) -> list[schema.Field]:
-    shape = s.n_samples_fit_, None if s.outputs_2d else 1
-    return [schema.Array(schema.FLOATS, shape, must=schema.NOT_EMPTY)]
+def _target_fields(_: Any, s: Scope) -> list[Field]:
+    return [schema.Array(FLOATS, ("n_samples_fit_", None if s.outputs_2d else 1), nonempty=True)]
 
 
 class KNeighborsRegressor(BaseSupervised, neighbors.KNeighborsRegressor):
@@ -76,11 +76,9 @@ class KNeighborsRegressor(BaseSupervised, neighbors.KNeighborsRegressor):
     array([0.5])
     """
 
-    _schema: ClassVar[schema.Schema] = BaseSupervised._schema | {
-        "outputs_2d": schema.Instance(bool, attribute="_outputs_2d"),
-        "targets": schema.Items(
-            list, _target_fields, attribute="_targets", get=BaseSupervised._host_targets
-        ),
+    _schema = BaseSupervised._schema | {
+        "outputs_2d": Instance(bool, attr="_outputs_2d"),
+        "targets": Depends(_target_fields, attr="_targets", get=BaseSupervised._host_targets),
     }
 
     def _fit_targets(self, backend: Backend, y: Any, origin: Origin) -> list[Array]:

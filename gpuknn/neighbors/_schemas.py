@@ -1,4 +1,4 @@
-"""The parts of a schema that several indexes can share."""
+"""The parts of a schema that the neighbour estimators share."""
 
 from __future__ import annotations
 
@@ -8,117 +8,201 @@ from typing import Any
 
 import numpy as np
 
-from .._core.files.schema import (
-    EITHER,
-    NOT_EMPTY,
-    Array,
-    Derived,
-    Field,
-    Instance,
-    Integer,
-    Items,
-    Real,
-    Record,
-    Schema,
-    Scope,
-    is_integer,
-)
+from .._core.base.metrics import METRIC_NAMES, check_width, resolve_metric
+from .._core.base.types import Metric
+from .._core.files import schema
+from .._core.files.schema import Array, Choice, Depends, Derived, Integer, Let, Real, Record, Scope
+from .._core.rows.ownership import MappedFile
 from .._engines.codes import ProductCodec, Quantiser, Space
-from .._engines.index import History
+from .._engines.index import MARGIN, USUAL, History
+from .._engines.updates import Changes
+from ._base import BaseNeighbors
 
+INDEX_METRICS = ("cosine", "euclidean", "inner_product", "sqeuclidean")
 _MAX_COUNT = 2**31 - 1
 _MAX_CENTRE = 2.0**41
 """Points are clipped to half of this, so that no score overflows."""
 _ABOUT_ONE = 1.01
 
 
-class ScheduleField(Field):
+def _suits_width(metric: Metric, s: Scope) -> bool:
+    try:
+        check_width(metric, s.width)
+    except ValueError:
+        return False
+    return True
+
+
+_METRIC_TESTS = {
+    "be the effective_metric_": lambda metric, s: metric.name == s.effective_metric_,
+    "be in its canonical form": lambda metric, _: resolve_metric(*metric) == metric,
+    "suit the width": _suits_width,
+}
+_CHANGES: schema.Schema = {
+    "n_numbers": Integer("n_samples_fit_", "n_samples_fit_"),
+    "tail": Array(
+        schema.FLOATS, (None, "width"), "min_value", nonempty=True, optional=True, get="tail.rows"
+    ),
+    "n_tail": Let(lambda s: 0 if s.tail is None else len(s.tail)),
+    "n_older": Let(lambda s: s.n_numbers - s.n_tail),
+    "tail_alive": Array([bool], ("n_tail",), optional=True, get="recent.alive"),
+    "numbers": Array(
+        [np.int64], (None,), below="n_older", ascending=True, optional=True, get="main.numbers"
+    ),
+    "n_slots": Derived(lambda s: s.n_older if s.numbers is None else len(s.numbers)),
+    "alive": Array([bool], ("n_slots",), optional=True, get="main.alive"),
+}
+STRUCTURE: schema.Schema = {
+    "width": Let("n_features_in_"),
+    "metric": Record(
+        Metric, {"name": Choice(METRIC_NAMES), "p": Real(math.ulp(0))}, must=_METRIC_TESTS
+    ),
+    "min_value": Let(lambda s: 0 if s.metric.takes_distributions else -math.inf),
+    "changes": Record(
+        lambda n_slots, **state: Changes.restore(n_slots, state),
+        _CHANGES,
+        when="can_change",
+        optional=True,
+        must={"leave the structure at least one row": lambda changes, _: changes.main.count > 0},
+    ),
+    "n_slots": Derived(lambda s: s.changes.main.count if s.changes else s.n_samples_fit_),
+}
+"""What every `Fitted` has. Its estimator says whether it ``can_change``."""
+
+
+class ScheduleField(schema.Field):
     """It starts at k=1, and sets the same of the index's ``tunables`` at every level."""
 
-    def problem(self, value: Any, scope: Scope) -> str | None:
-        if problem := Instance(dict).problem(value, scope):
-            return problem
-        if not all(is_integer(k) and 1 <= k <= _MAX_COUNT for k in value):
+    def problem(self, value: Any, s: Scope) -> str | None:
+        if not isinstance(value, dict) or not all(isinstance(at, dict) for at in value.values()):
+            return "must be a dict of dicts"
+        if not all(schema.is_integer(k) and 1 <= k <= _MAX_COUNT for k in value):
             return "must have numbers of neighbours for keys"
-        if value and (1 not in value or list(value) != sorted(value)):
-            return "must ascend from k=1"
-        if not all(isinstance(setting, dict) for setting in value.values()):
-            return "must hold dicts"
-        return None
+        is_ascending = not value or (1 in value and list(value) == sorted(value))
+        return None if is_ascending else "must ascend from k=1"
 
-    def restore(self, value: Any, scope: Scope, where: str) -> Any:
-        names = [name for name in scope.tunables if name in value.get(1, ())]
+    def restore(self, value: Any, s: Scope, where: str) -> Any:
+        names = [name for name in s.tunables if name in value.get(1, ())]
         setting = Record(dict, dict.fromkeys(names, Integer(1, _MAX_COUNT)))
         for k, each in value.items():
-            setting.load(each, scope, f"{where}[{k}]")
+            setting.load(each, s, f"{where}[{k}]")
         return value
 
 
-HISTORY = Record(
-    History,
-    {
-        "n_trained": Integer(0),
-        "n_calibrated": Integer(0),
-        "excused": Real(0, 1),
-        "target": Real(math.ulp(0), 1, when=EITHER),
-        "floor": ScheduleField(when=EITHER),
-        "n_floor": Integer(lambda s: int(s.floor is not None)),
-        "code_recall": Real(0, 1),
-        "code_errors": Items(tuple, [Real(0, math.inf)] * 2, when=EITHER),
-        "n_refused": Integer(0),
-    },
-)
+_HISTORY: schema.Schema = {
+    "n_trained": Integer(0),
+    "n_calibrated": Integer(0),
+    "excused": Real(0, 1),
+    "target": Real(math.ulp(0), 1, optional=True),
+    "floor": ScheduleField(optional=True),
+    "n_floor": Integer(lambda s: int(s.floor is not None)),
+    "code_recall": Real(0, 1),
+    "code_errors": Depends(lambda *_: (Real(0, math.inf),) * 2, optional=True),
+    "n_refused": Integer(0),
+}
+INDEX_STRUCTURE: schema.Schema = STRUCTURE | {
+    "history": Record(History, _HISTORY),
+    "dtype": Choice(["float32", "float64"], get="dtype.name"),
+    "vector_dtypes": Let(lambda s: [np.float32, s.dtype]),  # no wider than the queries'
+}
 
-
-def _max_mean(s: Scope) -> float:
-    return _ABOUT_ONE if s.metric.name == "cosine" else math.inf
-
-
-def _max_scale(s: Scope) -> float:
-    return 2.0**16 if s.metric.name == "cosine" else 2.0**1000
-
-
-SPACE = Record(
-    Space,
-    {
-        "metric": Derived(lambda s: s.metric, attribute="metric"),
-        "mean": Array(
-            [np.float64], lambda s: (s.n_features_in_,), lambda s: -_max_mean(s), _max_mean
-        ),
-        "scale": Real(lambda s: 1 / _max_scale(s), _max_scale),
-        "parts": Integer(1, lambda s: s.n_features_in_ if s.has_codes else 1),
-        "rotation": Array(
-            [np.float32],
-            lambda s: (s.n_features_in_,) * 2,
-            -_ABOUT_ONE,
-            _ABOUT_ONE,
-            when=lambda s: EITHER if s.has_codes else False,
-        ),
-    },
-)
+_SPACE: schema.Schema = {
+    "metric": Derived("metric"),
+    "max_mean": Let(lambda s: _ABOUT_ONE if s.metric.name == "cosine" else math.inf),
+    "max_scale": Let(lambda s: 2.0**16 if s.metric.name == "cosine" else 2.0**1000),
+    "mean": Array([np.float64], ("width",), magnitude="max_mean"),
+    "scale": Real(lambda s: 1 / s.max_scale, "max_scale"),
+    "parts": Integer(1, lambda s: s.width if s.has_codes else 1),
+    "rotation": Array(
+        [np.float32], ("width", "width"), magnitude=_ABOUT_ONE, when="has_codes", optional=True
+    ),
+}
+SPACE = Record(Space, _SPACE)
 """It follows ``has_codes``: whether its points are given product codes."""
 
 
-def build_quantiser(codebooks: np.ndarray | None, **others: Any) -> Quantiser:
-    """Make a `Quantiser` from its ``space`` and the fields of `quantiser_schema`."""
+def quantiser_field(
+    space: schema.Field, n_lists: str | None, bits: Iterable[int], when: Any = True
+) -> Record:
+    """Return the field of a `Quantiser`."""
+    centres = n_lists, "space.columns"
+    codebooks = "space.parts", [2**count for count in bits], "space.part_width"
+    fields = {
+        "space": space,
+        "centres": Array([np.float32], centres, magnitude=_MAX_CENTRE, nonempty=True),
+        "gain": Real(2.0**-60, 2.0**12),
+        "codebooks": Array([np.float16], codebooks, when="has_codes"),
+    }
+    return Record(_quantiser, fields, when=when)
+
+
+def _quantiser(codebooks: np.ndarray | None, **others: Any) -> Quantiser:
     return Quantiser(codec=None if codebooks is None else ProductCodec(codebooks), **others)
 
 
-def quantiser_schema(n_lists: Callable[[Scope], int | None], bits: Iterable[int]) -> Schema:
-    """Return the fields of a `Quantiser` that follow its ``space``."""
-    n_codewords = [2**count for count in bits]
-    return {
-        "centres": Array(
-            [np.float32],
-            lambda s: (n_lists(s), s.space.columns),
-            -_MAX_CENTRE,
-            _MAX_CENTRE,
-            must=NOT_EMPTY,
+class FittedField(Record):
+    """An estimator's ``_fitted``, of some ``kind`` of `Fitted`."""
+
+    def __init__(self, kind: Any, when: Any = True) -> None:
+        must = {"have a tail of the type that its vectors have": _has_one_dtype}
+        super().__init__(kind.restored, kind.schema, attr="_fitted", when=when, must=must)
+
+    def dump(self, value: Any, to_host: Callable[[Any], Any]) -> Any:
+        value.check_files()
+        with value._lock:
+            return super().dump(value, value._on_host)
+
+    def restore(self, value: Any, s: Scope, where: str) -> Any:
+        fitted = super().restore(value, s, where)
+        fitted.file = _file_behind(value)
+        return fitted
+
+
+def _has_one_dtype(fitted: Any, _: Scope) -> bool:
+    tail = fitted.all_changes().tail
+    return tail is None or tail.rows.dtype == fitted.stored_dtype
+
+
+def _file_behind(state: dict[str, Any]) -> MappedFile | None:
+    """Return the file that the arrays of a state map, which is the same for all."""
+    for value in state.values():
+        if isinstance(value, np.memmap) and (file := MappedFile.behind(value)):
+            return file
+        if isinstance(value, dict) and (file := _file_behind(value)):
+            return file
+    return None
+
+
+def index_schema(structure: type, tunables: list[str], **fields: schema.Field) -> schema.Schema:
+    """Return an index's schema, with ``fields`` for its own attributes.
+
+    ``tunables`` are the search parameters that it calibrates, its ``_effort_parameter`` first.
+    """
+
+    def has_settings(tuned_for: tuple[Any, ...], s: Scope) -> bool:
+        first = s.schedule.get(1, {})
+        is_complete = tunables[0] in first and (MARGIN in first) == (USUAL in first)
+        return bool(tuned_for[1] != "auto" or is_complete)
+
+    tests = {"hold parameters": _are_parameters, "have the settings it needs": has_settings}
+    return BaseNeighbors._schema | {
+        "effective_metric_": Choice(INDEX_METRICS),
+        "can_change": Let(True),
+        "tunables": Let([*tunables, MARGIN, USUAL]),
+        **fields,
+        "structure": FittedField(structure),
+        "held_out": Array(
+            [np.int32, np.int64],
+            (None,),
+            below="structure.n_slots",
+            nonempty=True,
+            attr="_held_out",
         ),
-        "gain": Real(2.0**-60, 2.0**12),
-        "codebooks": Array(
-            [np.float16],
-            lambda s: (s.space.parts, n_codewords, s.space.part_width),
-            when=lambda s: s.has_codes,
-        ),
+        "schedule": ScheduleField(attr="_schedule"),
+        "tuned_for": schema.Instance(tuple, attr="_tuned_for", optional=True, must=tests),
+        "recall": Depends(lambda *_: (Integer(1), Real(0, 1)), attr="_recall", optional=True),
     }
+
+
+def _are_parameters(values: tuple[Any, ...], _: Scope) -> bool:
+    return len(values) > 1 and all(each is None or np.isscalar(each) for each in values)

@@ -14,7 +14,7 @@ from .._core.base import parameters as rules
 from .._core.base.types import Array, BadValueError, Metric
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
-from .._core.files.schema import Derived, Schema
+from .._core.files.schema import Derived
 from .._core.rows.interchange import Origin, on_host, origin_of, unwrap
 from .._core.rows.validation import (
     check_matrix,
@@ -34,7 +34,7 @@ class BaseSupervised(DropIn):
         **DropIn._rules,
         "weights": (rules.one_of(["uniform", "distance"]), rules.CALLABLE, rules.NONE),
     }
-    _schema: ClassVar[Schema] = DropIn._schema | {"backend": Derived(None, attribute="_targets_on")}
+    _schema = DropIn._schema | {"backend": Derived(None, attr="_targets_on")}
 
     _targets: list[Array]
     """What the subclass makes of ``y``, as 2-D arrays: in ``_targets_on``, or on the host."""

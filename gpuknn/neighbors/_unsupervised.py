@@ -10,7 +10,7 @@ from sklearn import neighbors
 from .._core.base import parameters as rules
 from .._core.base.types import Array, HostRows
 from .._core.device.backend import Backend
-from .._core.files.schema import Derived, Schema
+from .._core.files.schema import Let
 from .._core.rows.integers import NO_CODES, find_rounded
 from .._core.rows.interchange import origin_of
 from .._core.rows.joined import JoinedRows
@@ -85,7 +85,7 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
         **BaseRadius._rules,
         "radius": (rules.NOT_NEGATIVE, rules.NONE),
     }
-    _schema: ClassVar[Schema] = BaseRadius._schema | {"can_change": Derived(True)}
+    _schema = BaseRadius._schema | {"can_change": Let(True)}
     _fitted: FittedRows
 
     def __init__(

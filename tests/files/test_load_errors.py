@@ -270,7 +270,7 @@ def schedule(*items):
         ),
         ("ivf-pq-updated", "structure.changes.tail", lambda a: a.astype(float), "tail of the type"),
         ("ivf-pq-updated", "structure.history.n_floor", lambda _: 0, "n_floor must be an int"),
-        ("cagra", "schedule", schedule([1, {"margin": 20}]), "settings that searches need"),
+        ("cagra", "schedule", schedule([1, {"margin": 20}]), "the settings it needs"),
         ("cagra", "structure.metric.name", lambda _: "cosine", "must be the effective_metric_"),
         ("nearest", "structure.metric.p", lambda _: 2.0, "must be in its canonical form"),
         ("cagra-updated", "held_out", holding(28), "held_out must be within"),

@@ -51,14 +51,14 @@ def test_other_pickles_name_only_public_modules(name):
 
 
 def test_a_renamed_attribute_is_found_by_its_field():
-    before = Record(dict, {"count": Integer(1, attribute="_n")})
-    after = Record(dict, {"count": Integer(1, attribute="_n_rows")})
+    before = Record(dict, {"count": Integer(1, attr="_n")})
+    after = Record(dict, {"count": Integer(1, attr="_n_rows")})
     state = before.dump(type("Model", (), {"_n": 3}), np.asarray)
     assert after.load(state, CHECKED, "state") == {"_n_rows": 3}
 
 
 def test_one_declaration_gives_the_checks_and_the_size():
-    schema = {"n": Integer(1), "links": Array([np.int32], lambda s: (s.n,), 0, lambda s: s.n - 1)}
+    schema = {"n": Integer(1), "links": Array([np.int32], ("n",), below="n")}
     model = type("Model", (), {"n": 2, "links": np.array([1, 2], np.int32)})
     record = Record(dict, schema)
     assert held_bytes(schema, model) == 8

@@ -15,23 +15,11 @@ from ..._version import __version__
 from ..base import parameters as rules
 from ..base.threads import AtomicMixin
 from ..rows.interchange import on_host
-from . import format1
+from . import format1, schema
 from .archive import FORMAT, read_archive, write_archive
 from .atomic import replacing
 from .errors import CorruptedError, UnreadableError
-from .schema import (
-    CHECKED,
-    EITHER,
-    TRUSTED,
-    Array,
-    Choice,
-    Derived,
-    Instance,
-    Integer,
-    Record,
-    Schema,
-    Scope,
-)
+from .schema import CHECKED, Array, Choice, Derived, Instance, Integer, Let, Record, Schema
 from .tree import Decoder, Encoder, NeedsCodeError
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -40,6 +28,12 @@ _STORED = "__gpuknn__"
 """The key, among a pickle's attributes, of the format and the schema's fields."""
 _ESTIMATORS: dict[str, type] = {}
 """The only classes that a file can name."""
+_STRINGS = {"hold strings": lambda names, _: all(isinstance(name, str) for name in names)}
+_OUTPUT = {
+    "be what set_output keeps": lambda config, _: all(
+        key == "transform" and isinstance(value, str) for key, value in config.items()
+    )
+}
 
 
 def publish(*modules: str) -> None:
@@ -58,22 +52,8 @@ class SaveMixin(AtomicMixin):
 
     _schema: ClassVar[Schema] = {
         "n_features_in_": Integer(1),
-        "feature_names_in_": Array(
-            [object],
-            lambda s: (s.n_features_in_,),
-            when=EITHER,
-            must={"hold strings": lambda names, _: all(isinstance(n, str) for n in names)},
-        ),
-        "output": Instance(
-            dict,
-            attribute="_sklearn_output_config",  # where set_output keeps its setting
-            when=EITHER,
-            must={
-                "name the output of transform": lambda config, _: all(
-                    key == "transform" and isinstance(value, str) for key, value in config.items()
-                )
-            },
-        ),
+        "feature_names_in_": Array([object], ("n_features_in_",), optional=True, must=_STRINGS),
+        "output": Instance(dict, attr="_sklearn_output_config", optional=True, must=_OUTPUT),
     }
     """What `fit` sets. An attribute that is None is not restored, so the class must have it."""
 
@@ -125,17 +105,16 @@ class SaveMixin(AtomicMixin):
     def _check_files(self) -> None:
         """Raise RuntimeError if a file that the model maps has changed."""
 
-    def _restored(self, state: object, scope: Scope) -> dict[str, Any]:
+    def _restored(self, state: object, scope: schema.Scope) -> dict[str, Any]:
         attributes = Record(dict, self._schema).load(state, scope, "state")
         return {name: value for name, value in attributes.items() if value is not None}
 
     def __getstate__(self) -> dict[str, Any]:
         """The parameters, and attributes that the schema does not know, stay as they are."""
         others, state = dict(super().__getstate__()), {}  # type: ignore[call-overload]
-        for name, field in self._schema.items():
-            value = others.pop(field.attribute_for(name), None)
-            if value is not None and not isinstance(field, Derived):
-                state[name] = field.dump(field.get(self) if field.get else value, on_host)
+        for name, field in _attributes(self._schema).items():
+            if others.pop(field.attr or name, None) is not None and not isinstance(field, Derived):
+                state[name] = field.dump(field.of(self, name), on_host)
         return others | {_STORED: {"format": FORMAT, "state": state}}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
@@ -149,7 +128,7 @@ class SaveMixin(AtomicMixin):
             )
         else:
             state = stored["state"]
-        super().__setstate__(others | self._restored(state, TRUSTED))  # type: ignore[misc]
+        super().__setstate__(others | self._restored(state, schema.TRUSTED))  # type: ignore[misc]
 
 
 def load(path: StrPath, *, device: str | None = None) -> Any:
@@ -226,17 +205,18 @@ def _read(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Any:
     else:
         others = section("attributes")
     fitted = estimator._restored(state, CHECKED)
+    own = {field.attr or name for name, field in _attributes(estimator._schema).items()}
     for name in others:  # These are a user's own notes, which no search reads.
         if name.startswith("_"):
             raise CorruptedError(f"attributes.{name} is unknown to this version of gpuknn")
-        if hasattr(kind, name) or hasattr(estimator, name) or _is_field(name, estimator._schema):
+        if hasattr(kind, name) or hasattr(estimator, name) or name in own:
             raise CorruptedError(f"attributes.{name} would hide a method, a parameter or a field")
     vars(estimator).update(others | fitted)
     return estimator
 
 
-def _is_field(attribute: str, schema: Schema) -> bool:
-    return any(field.attribute_for(name) == attribute for name, field in schema.items())
+def _attributes(fields: Schema) -> Schema:
+    return {name: field for name, field in fields.items() if not isinstance(field, Let)}
 
 
 def _construct(kind: type, parameters: dict[str, Any]) -> Any:

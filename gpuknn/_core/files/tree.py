@@ -17,7 +17,7 @@ import scipy.sparse
 from ..rows.interchange import HOST, on_host, origin_of
 from .archive import ARRAY_KINDS
 from .errors import CorruptedError
-from .schema import CHECKED, EITHER, REALS, Array, Choice, Instance, Integer, Real, Record, Schema
+from .schema import CHECKED, REALS, Array, Choice, Instance, Integer, Real, Record, Schema
 
 _KIND = "$"
 _MAX_DEPTH = 32
@@ -161,8 +161,9 @@ def _csr(width: int, indices: Any, indptr: Any, data: Any, is_array: bool) -> An
     return kind((data, indices, indptr), shape=(len(indptr) - 1, width))
 
 
-def _rises(starts: np.ndarray, count: int) -> bool:
-    return len(starts) > 1 and (starts[0], starts[-1]) == (0, count) and np.diff(starts).min() >= 0
+def _rises(starts: np.ndarray, s: Any) -> bool:
+    is_whole = len(starts) > 1 and (starts[0], starts[-1]) == (0, len(s.indices))
+    return bool(is_whole and (starts[1:] >= starts[:-1]).all())
 
 
 _OBJECTS: Schema = {
@@ -178,18 +179,12 @@ _RANDOM_STATE: Schema = {
         [np.uint32], (_MT19937_WORDS,), must={"not be all zeros": lambda key, _: key[1:].any()}
     ),
     "pos": Integer(0, _MT19937_WORDS),
-    "gauss": Real(when=EITHER),
+    "gauss": Real(optional=True),
 }
 _CSR: Schema = {
     "width": Integer(1),
-    "indices": Array([np.int32, np.int64], (None,), 0, lambda s: s.width - 1),
-    "indptr": Array(
-        [np.int32, np.int64],
-        (None,),
-        0,
-        lambda s: len(s.indices),
-        must={"rise from 0 to the number of values": lambda v, s: _rises(v, len(s.indices))},
-    ),
-    "data": Array([t for t in REALS if t != np.float16], lambda s: s.indices.shape, finite=False),
+    "indices": Array([np.int32, np.int64], (None,), below="width"),
+    "indptr": Array([np.int32, np.int64], (None,), must={"rise from 0 to the last value": _rises}),
+    "data": Array([t for t in REALS if t != np.float16], ("indices.size",), finite=False),
     "is_array": Instance(bool),
 }
