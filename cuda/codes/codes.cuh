@@ -57,7 +57,7 @@ __device__ inline uint32_t code_word(const Coding& coding, const uint8_t* codes,
   return bits;
 }
 
-__device__ inline void widen(uint4 chunk, float (&values)[8]) {
+__device__ inline void unpack_halves(uint4 chunk, float (&values)[8]) {
   const uint32_t words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
   for (int i = 0; i < 8; ++i)

@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr float kMaxCoordinate = 0x1p40f;
 
-template <class Real>
+template <class Stored, class Real>
 __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix rows, int lanes,
                                                            float max_coordinate, float* points,
                                                            QueryScale* scales, Status* status) {
@@ -17,7 +17,8 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
   const int64_t index = global_thread() / lanes;
   const int lane = threadIdx.x % lanes;
   const int64_t number = row_number(rows, min(index, int64_t{rows.count - 1}));
-  const Real* const row = static_cast<const Real*>(rows.data) + number * rows.width;
+  const Stored* const stored = static_cast<const Stored*>(rows.data) + number * rows.width;
+  const auto row = [&](int feature) { return widen<Real>(stored[feature]); };
   const double factor = rows.normalisers ? rows.normalisers[number].factor : 1;
 
   // Under inner product a query is not centred, and its length changes no ranking.
@@ -26,13 +27,13 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
   if (!centred) {
     Real largest = std::numeric_limits<Real>::min();
     for (int i = lane; i < rows.width; i += lanes) {
-      largest = fmax(largest, fabs(row[i])), shift -= row[i] * space.mean[i];
+      largest = fmax(largest, fabs(row(i))), shift -= row(i) * space.mean[i];
     }
     scale = ldexp(1.0, -ilogb(fmin(team_max(largest, lanes), kMaxFinite<Real>)));
     shift = team_sum(shift, lanes);
     double own = 0, mean = 0, product = 0;
     for (int i = lane; i < rows.width; i += lanes) {
-      const double a = row[i] * scale, b = space.mean[i] * space.scale;
+      const double a = row(i) * scale, b = space.mean[i] * space.scale;
       own += a * a, mean += b * b, product += a * b;
     }
     own = fmax(team_sum(own, lanes), 0x1p-1000), mean = team_sum(mean, lanes);
@@ -47,7 +48,7 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
     const int feature = space.features ? space.features[column] : column < rows.width ? column : -1;
     float point = 0;
     if (feature >= 0) {
-      const Real value = row[feature];
+      const Real value = row(feature);
       nan |= value != value, infinity |= fabs(value) > kMaxFinite<Real>;
       point = static_cast<float>(fma(double{value}, factor, centred ? -space.mean[feature] : 0) *
                                  scale);
@@ -70,13 +71,14 @@ void project(Space space, Matrix rows, float* points, float* scratch, QueryScale
   }
   const int lanes = lanes_for(ceil_div(first.columns, 4));
   const Grid grid{ceil_div(int64_t{rows.count} * lanes, kThreads), kThreads};
-  with_real(rows.is_double, [&](auto real) {
-    launch<project_kernel<decltype(real)>>(grid, stream, first, rows, lanes, max_coordinate,
-                                           space.rotation ? scratch : points, scales, status);
+  with_stored(type_of(rows), [&](auto stored, auto real) {
+    launch<project_kernel<decltype(stored), decltype(real)>>(
+        grid, stream, first, rows, lanes, max_coordinate, space.rotation ? scratch : points, scales,
+        status);
   });
   if (!space.rotation) return;
-  direct_distances({scratch, space.width, false, 0, rows.count},
-                   {space.rotation, space.width, false, 0, space.columns}, {Metric::inner_product},
+  direct_distances(matrix_of(scratch, rows.count, space.width),
+                   matrix_of(space.rotation, space.columns, space.width), {Metric::inner_product},
                    {points, space.columns}, stream);
 }
 

@@ -16,13 +16,13 @@ Grid looping_grid(int64_t elements) { return {ceil_div(elements, 8 * kThreads), 
 
 __device__ int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 
-template <class Real>
-__global__ void check_finite_kernel(const Real* values, int64_t count, Status* status) {
+template <class Stored, class Real>
+__global__ void check_finite_kernel(const Stored* values, int64_t count, Status* status) {
   bool nan = false, infinity = false;
 #pragma unroll 8
   for (int64_t i = global_thread(); i < count; i += grid_threads()) {
-    nan |= values[i] != values[i];
-    infinity |= fabs(values[i]) > kMaxFinite<Real>;
+    const Real value = widen<Real>(values[i]);
+    nan |= value != value, infinity |= fabs(value) > kMaxFinite<Real>;
   }
   // One write a warp, since they cross the bus.
   nan = __any_sync(kAllLanes, nan), infinity = __any_sync(kAllLanes, infinity);
@@ -30,21 +30,14 @@ __global__ void check_finite_kernel(const Real* values, int64_t count, Status* s
   if (infinity && threadIdx.x % kWarp == 0) status->has_infinity = true;
 }
 
-template <class Real>
-__device__ Real decode(uint64_t bits, char kind, int size) {
-  const int unused = 64 - 8 * size;
-  if (kind == 'i') return static_cast<Real>(static_cast<int64_t>(bits << unused) >> unused);
-  if (kind != 'f') return static_cast<Real>(bits);
-  if (size == 2) return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
-  if (size == 4) return __uint_as_float(static_cast<uint32_t>(bits));
-  return static_cast<Real>(__longlong_as_double(bits));
-}
-
-template <class Real>
-__global__ void convert_kernel(Strided from, Real* to) {
+template <class Stored, class Real>
+__global__ void convert_kernel(Strided from, Element type, Stored* to) {
   for (int64_t i = global_thread(); i < from.rows * from.width; i += grid_threads()) {
-    to[i] =
-        decode<Real>(load_bits(from, i / from.width, i % from.width), from.kind, from.item_size);
+    const uint64_t bits = load_bits(from, i / from.width, i % from.width);
+    to[i] = static_cast<Stored>(with_element<kAllTypes>(type, [&](auto value, auto) {
+      memcpy(&value, &bits, sizeof value);
+      return widen<Real>(value);
+    }));
   }
 }
 
@@ -58,17 +51,22 @@ __global__ void look_up_kernel(Items table, const int64_t* places, int64_t count
     copy_item(table, places[i], out, i);
 }
 
-template <class Real>
-__global__ void gather_kernel(Matrix rows, Real* out) {
+template <class Stored>
+__global__ void gather_kernel(Matrix rows, Stored* out) {
   for (int64_t i = global_thread(); i < int64_t{rows.count} * rows.width; i += grid_threads()) {
     const int64_t row = row_number(rows, i / rows.width);
-    out[i] = static_cast<const Real*>(rows.data)[row * rows.width + i % rows.width];
+    out[i] = static_cast<const Stored*>(rows.data)[row * rows.width + i % rows.width];
   }
 }
 
 __global__ void narrow_kernel(const int64_t* from, int* to, int count) {
   for (int64_t i = global_thread(); i < count; i += grid_threads())
     to[i] = static_cast<int>(from[i]);
+}
+
+Element type_of_kind(char kind, int size) {
+  if (kind == 'f') return size == 2 ? Element::float16 : Element{size == 8};
+  return Element(int(Element::int8) + 2 * __builtin_ctz(size) + (kind != 'i'));
 }
 
 // The driver takes memory of its own when a kernel first runs.
@@ -103,33 +101,34 @@ void* record_event(Stream stream) { return new Event(stream); }
 void wait_for_event(void* event) { std::unique_ptr<Event>(static_cast<Event*>(event))->wait(); }
 
 void check_finite(Matrix matrix, Status* status, Stream stream) {
-  with_real(matrix.is_double, [&](auto real) {
-    using Real = decltype(real);
+  with_stored(type_of(matrix), [&](auto stored, auto real) {
+    using Stored = decltype(stored);
     const int64_t count = int64_t{matrix.count} * matrix.width;
-    const Real* values =
-        static_cast<const Real*>(matrix.data) + int64_t{matrix.first} * matrix.width;
-    launch<check_finite_kernel<Real>>(looping_grid(count), stream, values, count, status);
+    const Stored* values =
+        static_cast<const Stored*>(matrix.data) + int64_t{matrix.first} * matrix.width;
+    launch<check_finite_kernel<Stored, decltype(real)>>(looping_grid(count), stream, values, count,
+                                                        status);
   });
 }
 
 void convert(Strided from, void* to, bool to_double, Stream stream) {
-  const int size = to_double ? 8 : 4;
-  if (from.kind == 'f' && from.item_size == size && from.column_stride == size &&
-      from.row_stride == from.width * size) {
+  const Element type = type_of_kind(from.kind, from.item_size), to_type{to_double};
+  if (type == to_type && from.column_stride == from.item_size &&
+      from.row_stride == from.width * from.item_size) {
     return copy_bytes(from.data, to, from.rows * from.row_stride, stream);
   }
-  with_real(to_double, [&](auto real) {
-    using Real = decltype(real);
-    launch<convert_kernel<Real>>(looping_grid(from.rows * from.width), stream, from,
-                                 static_cast<Real*>(to));
+  with_stored(to_type, [&](auto stored, auto real) {
+    using Stored = decltype(stored);
+    launch<convert_kernel<Stored, decltype(real)>>(looping_grid(from.rows * from.width), stream,
+                                                   from, type, static_cast<Stored*>(to));
   });
 }
 
 void gather(Matrix rows, void* out, Stream stream) {
-  with_real(rows.is_double, [&](auto real) {
-    using Real = decltype(real);
-    launch<gather_kernel<Real>>(looping_grid(int64_t{rows.count} * rows.width), stream, rows,
-                                static_cast<Real*>(out));
+  with_stored(type_of(rows), [&](auto stored, auto) {
+    using Stored = decltype(stored);
+    launch<gather_kernel<Stored>>(looping_grid(int64_t{rows.count} * rows.width), stream, rows,
+                                  static_cast<Stored*>(out));
   });
 }
 

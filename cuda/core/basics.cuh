@@ -89,12 +89,6 @@ __device__ inline double block_sum(double value) {
   return team_sum(threadIdx.x % kWarp < blockDim.x / kWarp ? parts[threadIdx.x % kWarp] : 0);
 }
 
-// Calls body(double{}) or body(float{}).
-template <class Body>
-void with_real(bool is_double, Body body) {
-  is_double ? body(double{}) : body(float{});
-}
-
 // A bump allocator: cuts arrays out of the caller's memory. With a null base it only measures them.
 class Arena {
  public:

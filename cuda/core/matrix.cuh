@@ -1,17 +1,23 @@
-// Reading rows of a Matrix, whatever their width and alignment.
+// Reading rows of a Matrix, whatever their type, width and alignment.
 #pragma once
 
-#include "core/basics.cuh"
+#include "core/elements.cuh"
 #include "core/ptx.cuh"
 
 namespace gpuknn {
+
+// All the rows of an array.
+__host__ __device__ inline Matrix matrix_of(const void* data, int count, int width,
+                                            Element type = Element::float32) {
+  return {data, width, type != Element::float32, 0, count};
+}
 
 // Which row of the array is row i of the view.
 __device__ inline int row_number(const Matrix& matrix, int i) {
   return matrix.ids ? matrix.ids[matrix.first + i] : matrix.first + i;
 }
 
-// As Row::has_no_direction, for row i of a view of either type.
+// As Row::has_no_direction, for row i of a view of any type.
 __device__ inline bool has_no_direction(const Matrix& matrix, int i) {
   return matrix.normalisers && matrix.normalisers[row_number(matrix, i)].factor == 0;
 }
@@ -43,20 +49,16 @@ __device__ inline void copy_item(const Items& table, int64_t from, void* out, in
               : copy(uint8_t{});
 }
 
-template <class T>
-struct alignas(16) Vector {
-  static constexpr int kSize = 16 / sizeof(T);
-  T at[kSize];
-};
-
 // Whether every row can be read in place as vectors of Real.
 template <class Real>
 __device__ bool is_aligned(const Matrix& matrix) {
-  return matrix.is_double == (sizeof(Real) == 8) && matrix.width % Vector<Real>::kSize == 0 &&
+  constexpr Element kReal = sizeof(Real) == 8 ? Element::float64 : Element::float32;
+  return type_of(matrix) == kReal && matrix.width % Vector<Real>::kSize == 0 &&
          reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
 }
 
-// One row of an array, read as Real, and normalised if the matrix says so.
+// One row of an array, read as Real, and normalised if the matrix says so. Real must be as wide as
+// the type that the matrix is computed in.
 template <class Real>
 class Row {
  public:
@@ -64,9 +66,9 @@ class Row {
 
   __device__ Row(const Matrix& matrix, int64_t number)
       : data_(static_cast<const char*>(matrix.data) +
-              number * matrix.width * (matrix.is_double ? 8 : 4)),
+              number * matrix.width * stored_size(type_of(matrix))),
         width_(matrix.width),
-        is_double_(matrix.is_double),
+        type_(type_of(matrix)),
         is_normalised_(matrix.normalisers),
         mean_(0),
         factor_(1),
@@ -80,13 +82,10 @@ class Row {
 
   __device__ int width() const { return width_; }
 
-  // The stored values, for a row of a matrix that is_aligned.
-  __device__ const Real* raw() const { return reinterpret_cast<const Real*>(data_); }
-
   // True only for a row that cannot be normalised, such as a zero row under cosine.
   __device__ bool has_no_direction() const { return factor_ == 0; }
 
-  // Reads the N features from `first`, a multiple of four. Those past the width are 0.
+  // Reads the N features from `first`, a multiple of N. Those past the width are 0.
   template <int N>
   __device__ void load(Real (&values)[N], int first) const {
     load_raw(values, first);
@@ -94,13 +93,14 @@ class Row {
   }
 
   // The two halves of load, for callers that have other work to do while the values arrive.
-  template <int N>
+  // This spells out with_stored, since a lambda that refers to the Row changes what nvcc makes of
+  // it.
+  template <unsigned Types = kRowTypes<Real>, int N>
   __device__ void load_raw(Real (&values)[N], int first) const {
-    if (sizeof(Real) == 8 && is_double_) {
-      load_as<Real>(values, first);
-    } else {
-      load_as<float>(values, first);
+    if constexpr (constexpr unsigned kRest = Types & (Types - 1); kRest != 0) {
+      if (type_ != kFirstOf<Types>) return load_raw<kRest>(values, first);
     }
+    load_as<typename ElementTraits<kFirstOf<Types>>::Stored>(values, first);
   }
 
   template <int N>
@@ -110,16 +110,19 @@ class Row {
     for (int i = 0; i < N; ++i) values[i] = first + i < width_ ? normalised(values[i]) : 0;
   }
 
+  // The stored values, for a row of a matrix that is_aligned.
+  __device__ const Real* raw() const { return reinterpret_cast<const Real*>(data_); }
+
   __device__ Real operator[](int feature) const {
-    return normalised(sizeof(Real) == 8 && is_double_
-                          ? reinterpret_cast<const Real*>(data_)[feature]
-                          : reinterpret_cast<const float*>(data_)[feature]);
+    return normalised(with_stored<Real>(type_, [data = data_, feature](auto stored, auto) {
+      return widen<Real>(reinterpret_cast<const decltype(stored)*>(data)[feature]);
+    }));
   }
 
   // Asks for as much of the row as a team reads first.
   __device__ void prefetch_start() const {
     for (int feature = 0; feature < min(width_, 128); feature += 16)
-      prefetch_l2(data_ + feature * (is_double_ ? 8 : 4));
+      prefetch_l2(data_ + feature * stored_size(type_));
   }
 
  private:
@@ -127,24 +130,25 @@ class Row {
 
   template <class Stored, int N>
   __device__ void load_as(Real (&values)[N], int first) const {
-    constexpr int kSize = Vector<Stored>::kSize;
+    constexpr int kSize = std::min<int>(N, 16 / sizeof(Stored));
     const Stored* from = reinterpret_cast<const Stored*>(data_) + first;
     if (reinterpret_cast<uintptr_t>(data_) % 16 == 0 && first + N <= width_) {
 #pragma unroll
       for (int i = 0; i < N; i += kSize) {
-        const auto vector = *reinterpret_cast<const Vector<Stored>*>(from + i);
+        const auto vector = *reinterpret_cast<const Vector<Stored, kSize>*>(from + i);
 #pragma unroll
-        for (int j = 0; j < kSize; ++j) values[i + j] = vector.at[j];
+        for (int j = 0; j < kSize; ++j) values[i + j] = widen<Real>(vector.at[j]);
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = first + i < width_ ? from[i] : 0;
+      for (int i = 0; i < N; ++i) values[i] = widen<Real>(first + i < width_ ? from[i] : Stored{});
     }
   }
 
   const char* data_;
   int width_;
-  bool is_double_, is_normalised_;
+  Element type_;
+  bool is_normalised_;
   Real mean_, factor_, rest_;  // rest_ makes up for the rounding of mean_
 };
 

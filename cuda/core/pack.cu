@@ -157,7 +157,8 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, flo
   if (job.metric == Metric::cosine) {
     bound.gain = gain;
     // The rows were normalised in float for this copy, and will be in double for the distances.
-    if (job.source.is_double != job.centre.is_double) bound.slack += gain * scale * scale * 0x1p-19;
+    if (real_type(type_of(job.source)) != type_of(job.centre))
+      bound.slack += gain * scale * scale * 0x1p-19;
   } else if (job.metric == Metric::inner_product) {
     const Row<Real> centre(job.centre, 0);
     double dot = 0, magnitude = 0;
@@ -190,7 +191,8 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, flo
 Packing describe(Matrix source, const Screen& screen, void* packed) {
   const int steps = screen_steps(source.width);
   const int lanes = lanes_for(std::min(2 * steps, source.count <= 8192 ? kWarp : 4));
-  const Matrix centre{screen.frame.centre, source.width, screen.rows.is_double, 0, 1};
+  const Matrix centre =
+      matrix_of(screen.frame.centre, 1, source.width, real_type(type_of(screen.rows)));
   return {source, centre, screen.frame.scale, screen.metric, static_cast<Vector<__half>*>(packed),
           steps,  lanes};
 }
@@ -204,7 +206,7 @@ size_t packed_rows_bytes(int count, int width) {
 void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream, int row_tile) {
   const Packing job = describe(rows, {rows, metric, frame, packed}, packed);
   const Grid grid{round_up<int64_t>(rows.count, row_tile) * job.lanes / kThreads, kThreads};
-  with_real(rows.is_double, [&](auto real) {
+  with_real(type_of(rows), [&](auto real) {
     launch<pack_rows_kernel<decltype(real)>>(early(grid), stream, job, row_tile);
   });
 }
@@ -219,7 +221,7 @@ void pack_queries(Matrix queries, int padded, const Screen& screen, float cautio
                   QueryBound* bounds, Stream stream) {
   const Packing job = describe(queries, screen, packed);
   const Grid grid{int64_t{padded} * job.lanes / kThreads, kThreads};
-  with_real(queries.is_double, [&](auto real) {
+  with_real(type_of(queries), [&](auto real) {
     launch<pack_queries_kernel<decltype(real)>>(grid, stream, job, caution, bounds);
   });
 }

@@ -1,6 +1,7 @@
 // Selection by (value, row), for any k.
 #pragma once
 
+#include "core/elements.cuh"
 #include "core/sort.cuh"
 
 namespace gpuknn {
@@ -159,8 +160,8 @@ Grid select_grid(int blocks, SelectPlan plan) {
   return {blocks, plan.threads, plan.in_shared ? plan.capacity * sizeof(Entry<Real>) : 0};
 }
 
-inline size_t spilled_bytes(int blocks, SelectPlan plan, bool is_double) {
-  const size_t entry = is_double ? sizeof(Entry<double>) : sizeof(Entry<float>);
+inline size_t spilled_bytes(int blocks, SelectPlan plan, Element type = Element::float32) {
+  const size_t entry = with_real(type, [](auto real) { return sizeof(Entry<decltype(real)>); });
   return plan.in_shared ? 0 : entry * plan.capacity * blocks;
 }
 

@@ -31,14 +31,7 @@ struct Job {
 };
 
 template <class Real>
-struct alignas(2 * sizeof(Real)) Two {
-  Real at[2];
-};
-
-template <class Real>
-struct alignas(16) Four {
-  Real at[4];
-};
+using Four = Vector<Real, 4>;
 
 // As a computer, a thread has four queries against four rows of each row panel.
 template <class Real>
@@ -144,7 +137,7 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
       for (int i = 0; i < 4; i += 2) {
         Real* const place =
             stage[p][(my_feature + i) / 2][my_row / 2 % 2 * B::kSecond + my_row / 4].at;
-        *reinterpret_cast<Two<Real>*>(place + my_row % 2 * 2) = {
+        *reinterpret_cast<Vector<Real, 2>*>(place + my_row % 2 * 2) = {
             {next[p][i + (p > 0)], next[p][i + (p == 0)]}};
       }
     }
@@ -266,7 +259,7 @@ void start(const Job& job, Stream stream) {
 void run(const Job& job, Stream stream) {
   const Metric metric = job.formula.metric;
   const bool squares = has_product_form(metric) && metric != Metric::inner_product;
-  if (job.queries.is_double) {
+  if (real_type(type_of(job.queries)) == Element::float64) {
     squares ? start<SquaredGap, double>(job, stream) : start<AnyOperator, double>(job, stream);
   } else if (metric == Metric::manhattan) {
     start<AbsoluteGap, float>(job, stream);

@@ -193,8 +193,8 @@ struct Workspace {
 }  // namespace
 
 size_t product_distances_bytes(int width, ProductPlan plan) {
-  const Pairwise largest{{nullptr, width, false, 0, plan.batch},
-                         {nullptr, width, false, 0, plan.chunk}};
+  const Pairwise largest{matrix_of(nullptr, plan.batch, width),
+                         matrix_of(nullptr, plan.chunk, width)};
   return Workspace(nullptr, largest, plan).bytes;
 }
 
@@ -203,7 +203,7 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   const Workspace work(workspace, job, plan);
   const bool dot = job.metric == Metric::inner_product, cosine = job.metric == Metric::cosine;
   if (!dot) choose_centre(job.all_rows, work.centre, stream);
-  const Matrix centre{dot ? nullptr : work.centre, job.rows.width, false, 0, 1};
+  const Matrix centre = matrix_of(dot ? nullptr : work.centre, 1, job.rows.width);
   pack_operands(work.queries, work.rows, centre, job.metric, plan.split, status, stream);
   std::optional<Event> packed;
   if (status) packed.emplace(stream);

@@ -17,11 +17,11 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kMaxSortThreads = 1024;
 
-__global__ void threshold_kernel(ScreenWork work, Metric metric, double radius, bool is_double) {
+__global__ void threshold_kernel(ScreenWork work, Metric metric, double radius, bool in_float64) {
   if (global_thread() >= work.lists.queries) return;
   const QueryBound bound = work.bounds[global_thread()];
-  const double cost = is_double ? bound.highest_cost(metric, radius)
-                                : bound.highest_cost(metric, static_cast<float>(radius));
+  const double cost = in_float64 ? bound.highest_cost(metric, radius)
+                                 : bound.highest_cost(metric, static_cast<float>(radius));
   // The padding rows score infinity, and must not pass.
   work.lists.thresholds[global_thread()] = fminf(__double2float_ru(cost), kMaxFinite<float>);
   work.lists.sizes[global_thread()] = bound.root_gain > 0 ? 0 : work.lists.capacity + 1;
@@ -120,11 +120,12 @@ void screened_within(RadiusSearch job, Screen screen, ScreenPlan plan, int split
   if (!job.runs) {
     pack_queries(queries, work.padded, screen, -1, work.packed, work.bounds, stream);
     launch<threshold_kernel>({ceil_div(queries.count, kThreads), kThreads}, stream, work,
-                             screen.metric, job.radius, queries.is_double);
+                             screen.metric, job.radius,
+                             real_type(type_of(queries)) == Element::float64);
     scan_screen(screen, work, plan.scan, stream);
   }
   clear_counts(job, stream);
-  with_real(queries.is_double, [&](auto real) {
+  with_real(type_of(queries), [&](auto real) {
     launch<listed_kernel<decltype(real)>>({int64_t{queries.count} * splits, kThreads}, stream, job,
                                           screen, work.lists, splits);
   });
@@ -134,7 +135,7 @@ void direct_within(RadiusSearch job, Matrix rows, Formula formula, int splits, v
                    Stream stream) {
   if (!job.runs) direct_distances(job.queries, rows, formula, {workspace, rows.count}, stream);
   clear_counts(job, stream);
-  with_real(job.queries.is_double, [&](auto real) {
+  with_real(type_of(job.queries), [&](auto real) {
     using Real = decltype(real);
     launch<matrix_row_kernel<Real>>({int64_t{job.queries.count} * splits, kThreads}, stream, job,
                                     static_cast<const Real*>(workspace), rows.count, splits);
@@ -143,7 +144,7 @@ void direct_within(RadiusSearch job, Matrix rows, Formula formula, int splits, v
 
 void sort_runs(Runs runs, bool is_double, bool by_row, Answers result, SelectPlan plan,
                Stream stream) {
-  with_real(is_double, [&](auto real) {
+  with_real(Element{is_double}, [&](auto real) {
     using Real = decltype(real);
     launch<sort_kernel<Real>>(select_grid<Real>(runs.count, plan), stream, runs, by_row, result,
                               plan.capacity);

@@ -32,8 +32,8 @@ struct ScreenWork {
     minima = reinterpret_cast<float*>(lists.entries);
     lists.queries = queries.count;
     lists.capacity = plan.list_capacity;
-    spilled = arena.take<char>(std::max(spilled_bytes(count, plan.threshold, false),
-                                        spilled_bytes(count, plan.finish, queries.is_double)));
+    spilled = arena.take<char>(std::max(spilled_bytes(count, plan.threshold),
+                                        spilled_bytes(count, plan.finish, type_of(queries))));
     bytes = arena.bytes();
   }
 };

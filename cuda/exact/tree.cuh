@@ -5,7 +5,7 @@
 // top level has at most 32 nodes, so a warp looks at all the children of a node at once.
 #pragma once
 
-#include "core/basics.cuh"
+#include "core/matrix.cuh"
 
 namespace gpuknn {
 
@@ -26,8 +26,8 @@ struct Tree {
     Arena arena(base);
     for (int count = rows.count;; count = ceil_div(count, kWarp), ++top) {
       const auto corners = [&] {
-        const size_t size = size_t{kTreeWidth} * count * (rows.is_double ? 8 : 4);
-        return Matrix{arena.take<char>(size), kTreeWidth, rows.is_double, 0, count};
+        const size_t size = size_t{kTreeWidth} * count * real_size(type_of(rows));
+        return matrix_of(arena.take<char>(size), count, kTreeWidth, real_type(type_of(rows)));
       };
       Level& level = levels[top];
       level.low = corners();

@@ -110,7 +110,7 @@ __global__ void hide_kernel(Level from, Level to, const bool* chosen) {
 }
 
 void fill_boxes(const Tree& tree, Stream stream) {
-  with_real(tree.levels[0].low.is_double, [&](auto real) {
+  with_real(type_of(tree.levels[0].low), [&](auto real) {
     for (int i = 0; i < tree.top; ++i) {
       launch<boxes_kernel<decltype(real)>>(thread_for_each(tree.levels[i].low.count), stream,
                                            tree.levels[i], tree.levels[i + 1]);
@@ -131,7 +131,7 @@ void build_tree(Matrix rows, void* memory, void* workspace, Stream stream) {
   int64_t segment = 2 * kWarp;
   while (segment < rows.count) segment *= 2;
 
-  with_real(rows.is_double, [&](auto real) {
+  with_real(type_of(rows), [&](auto real) {
     using Real = decltype(real);
     for (; segment > kWarp; segment /= 2) {
       launch<keys_kernel<Real>>(thread_for_each(rows.count), stream, rows, segment, order, entries);
@@ -145,7 +145,7 @@ void build_tree(Matrix rows, void* memory, void* workspace, Stream stream) {
 void mask_tree(Matrix rows, const void* memory, const bool* chosen, void* copy, Stream stream) {
   const Tree tree(copy, rows);
   const Level from = Tree(const_cast<void*>(memory), rows).levels[0], to = tree.levels[0];
-  const size_t point_bytes = kTreeWidth * (rows.is_double ? sizeof(double) : sizeof(float));
+  const size_t point_bytes = kTreeWidth * real_size(type_of(rows));
   copy_bytes(from.low.data, const_cast<void*>(to.low.data), rows.count * point_bytes, stream);
   launch<hide_kernel>(thread_for_each(rows.count), stream, from, to, chosen);
   fill_boxes(tree, stream);

@@ -176,7 +176,7 @@ class MeasureFp16 : public TeamMeasure<Compression::fp16> {
   __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {
     const auto term = [&](uint4 loaded, int vector) {
       float values[8];
-      widen(loaded, values);
+      unpack_halves(loaded, values);
       return cost_of(values, query_ + 8 * vector);
     };
     measure_by(
@@ -247,7 +247,7 @@ class MeasureCodes : public TeamMeasure<Compression::pq> {
       const int list = words[coding_.words - 1];
       if (list < 0) return 0x1p110f;
       float values[8];
-      widen(decode(coding_, words, chunk, quantiser_.books), values);
+      unpack_halves(decode(coding_, words, chunk, quantiser_.books), values);
       const auto* const halves =
           reinterpret_cast<const Vector<float>*>(quantiser_.centres + int64_t{list} * columns_) +
           2 * chunk;

@@ -440,7 +440,7 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
   const Space& space = job.copy.quantiser.space;
   const int count = job.queries.count;
   project(space, job.queries, work.points, work.unrotated, work.scales, status, stream);
-  measure_centres({work.points, space.columns, false, 0, count}, job.entry_points, space.metric,
+  measure_centres(matrix_of(work.points, count, space.columns), job.entry_points, space.metric,
                   work.coarse, plan.coarse, work.product, stream);
 
   const Layout layout(job, plan);
@@ -449,7 +449,7 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
     launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(
         grid, stream, job, plan, Coding(job.copy.quantiser), layout, work);
   };
-  with_real(job.queries.is_double, [&](auto real) {
+  with_real(type_of(job.queries), [&](auto real) {
     using Real = decltype(real);
     switch (job.copy.kind) {
       case Compression::rows:

@@ -122,11 +122,11 @@ __global__ __launch_bounds__(kMaxThreads,
 void choose_probes(const ListSearch& job, const ListWork& work, const ListPlan& plan,
                    Stream stream) {
   const Space& space = job.quantiser.space;
-  const Matrix centres{job.quantiser.centres, space.columns, false, 0, job.quantiser.n_lists};
+  const Matrix centres = matrix_of(job.quantiser.centres, job.quantiser.n_lists, space.columns);
   if (plan.by_tiles) fill_bytes(work.tiles.counts, 0, sizeof(int) * (centres.count + 1), stream);
   for (int first = 0; first < work.n_queries; first += work.coarse_batch) {
     const int count = std::min(work.coarse_batch, work.n_queries - first);
-    measure_centres({work.points, space.columns, false, first, count}, centres, space.metric,
+    measure_centres({work.points, space.columns, {}, first, count}, centres, space.metric,
                     {work.coarse, work.coarse_stride}, plan.coarse, work.product, stream);
     launch<probe_kernel>(early(select_grid<float>(count, plan.probe.select)), stream, job, work,
                          plan, first);

@@ -183,7 +183,7 @@ __device__ void add_weights(const Clusters& job, const Table& table, const Moves
 
 // Atomics on the table are the slow part, so each team of lanes takes a stretch of the sorted
 // moves, four features a lane, and adds up those of one cluster in its registers.
-template <class Real>
+template <class Stored, class Real>
 __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Table table,
                                                                 int point_bits) {
   follow_earlier_kernel();
@@ -198,7 +198,7 @@ __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Ta
   const bool aligned = width % 4 == 0 && reinterpret_cast<uintptr_t>(job.points.data) % 16 == 0;
 
   for (int first = 4 * lane; first < width && start < stop; first += 4 * lanes) {
-    const Real* const features = static_cast<const Real*>(job.points.data) + first;
+    const Stored* const features = static_cast<const Stored*>(job.points.data) + first;
     const auto part_of = [&](int point) {
       return features + uint64_t{unsigned(width)} * unsigned(point);
     };
@@ -212,14 +212,12 @@ __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Ta
     Partial sums[4];
     for (int i = start; i < stop; ++i) {
       const int point = moves.point(i);
-      struct alignas(16) {
-        Real at[4];
-      } loaded;
-      if (const Real* const part = part_of(point); aligned) {
+      Vector<Stored, 4> loaded;
+      if (const Stored* const part = part_of(point); aligned) {
         loaded = *reinterpret_cast<const decltype(loaded)*>(part);
       } else {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) loaded.at[j] = first + j < width ? part[j] : 0;
+        for (int j = 0; j < 4; ++j) loaded.at[j] = first + j < width ? part[j] : Stored{};
       }
       prefetch(i + kAhead);
       double values[4];
@@ -227,10 +225,11 @@ __global__ __launch_bounds__(kUpdateThreads) void update_kernel(Clusters job, Ta
         const double weight = job.weights ? job.weights[point] * job.weight_shrink : 1;
         const double factor = job.points.normalisers ? job.points.normalisers[point].factor : 1;
 #pragma unroll
-        for (int j = 0; j < 4; ++j) values[j] = loaded.at[j] * factor * shrinks[j] * weight;
+        for (int j = 0; j < 4; ++j)
+          values[j] = widen<Real>(loaded.at[j]) * factor * shrinks[j] * weight;
       } else {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) values[j] = loaded.at[j] * shrinks[j];
+        for (int j = 0; j < 4; ++j) values[j] = widen<Real>(loaded.at[j]) * shrinks[j];
       }
 
       const double base = moves.signed_base(i, table.base);
@@ -336,14 +335,15 @@ void update_sums(Clusters job, Stream stream) {
   while (1 << point_bits < job.block_points) ++point_bits;
   const Grid grid{ceil_div(job.points.count, job.block_points), kUpdateThreads,
                   2 * sizeof(unsigned) * job.block_points};
-  with_real(job.points.is_double, [&](auto real) {
-    launch<update_kernel<decltype(real)>>(early(grid), stream, job, table_of(job), point_bits);
+  with_stored(type_of(job.points), [&](auto stored, auto real) {
+    launch<update_kernel<decltype(stored), decltype(real)>>(early(grid), stream, job, table_of(job),
+                                                            point_bits);
   });
 }
 
 void move_centres(Clusters job, bool unit, const void* from, void* to, Status* status,
                   Stream stream) {
-  with_real(job.points.is_double, [&](auto real) {
+  with_real(type_of(job.points), [&](auto real) {
     using Real = decltype(real);
     launch<move_kernel<Real>>(early({job.count, kMoveThreads}), stream, job, table_of(job), unit,
                               static_cast<const Real*>(from), static_cast<Real*>(to), status);
