@@ -25,9 +25,7 @@ __device__ void load_residual(const Quantiser& quantiser, const float* points, i
 template <int Width>
 __global__ __launch_bounds__(kThreads) void parts_kernel(Quantiser quantiser, const float* points,
                                                          const int* labels, int count, float* out) {
-  struct alignas(Width >= 4 ? 16 : 4 * Width) Slice {
-    float at[Width];
-  };
+  using Slice = Vector<float, Width>;
   const int row = blockIdx.x * kWarp + threadIdx.x % kWarp, slices = quantiser.part_width / Width;
   if (row >= count) return;
   const int list = labels[row];
@@ -133,13 +131,23 @@ void residual_parts(Quantiser quantiser, const float* points, const int* labels,
   start_parts(quantiser, points, labels, count, parts, stream);
 }
 
+void ProductCodec::encode(const Quantiser& quantiser, Matrix rows, const float*,
+                          const int64_t* nearest, Codes out, Stream stream) {
+  launch<product_codes_kernel>(grid_for(out.count, kThreads), stream, quantiser, layout(quantiser),
+                               rows, nearest, out);
+}
+
+void FlatCodec::encode(const Quantiser& quantiser, Matrix rows, const float* points, const int64_t*,
+                       Codes out, Stream stream) {
+  const int lanes = lanes_for(layout(quantiser).chunks);
+  launch<flat_codes_kernel>(grid_for(out.count * lanes, kThreads), stream, quantiser, rows, points,
+                            lanes, out);
+}
+
 void write_codes(Quantiser quantiser, Matrix rows, const float* points, const int64_t* nearest,
                  Codes out, Stream stream) {
-  const Coding coding(quantiser);
-  const int lanes = quantiser.bits ? 1 : lanes_for(coding.chunks);
-  const Grid grid{ceil_div(out.count * lanes, kThreads), kThreads};
-  quantiser.bits ? launch<product_codes_kernel>(grid, stream, quantiser, coding, rows, nearest, out)
-                 : launch<flat_codes_kernel>(grid, stream, quantiser, rows, points, lanes, out);
+  with_codec(quantiser.bits,
+             [&](auto codec) { codec.encode(quantiser, rows, points, nearest, out, stream); });
 }
 
 }  // namespace gpuknn

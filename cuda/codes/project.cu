@@ -70,7 +70,7 @@ void project(Space space, Matrix rows, float* points, float* scratch, QueryScale
     max_coordinate /= 2 * sqrtf(space.width);  // it can gather a row's whole length in one column
   }
   const int lanes = lanes_for(ceil_div(first.columns, 4));
-  const Grid grid{ceil_div(int64_t{rows.count} * lanes, kThreads), kThreads};
+  const Grid grid = grid_for(int64_t{rows.count} * lanes, kThreads);
   with_stored(type_of(rows), [&](auto stored, auto real) {
     launch<project_kernel<decltype(stored), decltype(real)>>(
         grid, stream, first, rows, lanes, max_coordinate, space.rotation ? scratch : points, scales,

@@ -35,6 +35,9 @@ __host__ __device__ constexpr int lanes_for(int items) {
   return lanes;
 }
 
+// Enough blocks for this many threads.
+inline Grid grid_for(int64_t threads, int block) { return {ceil_div(threads, block), block}; }
+
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 // Combines `value` over each aligned team of `lanes` lanes. The whole warp must call it.

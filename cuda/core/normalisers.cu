@@ -49,7 +49,7 @@ __global__ void normalisers_kernel(Matrix matrix, Normalising kind, int lanes, N
 void find_normalisers(Matrix matrix, Normalising kind, Normaliser* out, Status* status,
                       Stream stream) {
   const int lanes = lanes_for(ceil_div(matrix.width, 4));
-  const Grid grid{ceil_div(int64_t{matrix.count} * lanes, kThreads), kThreads};
+  const Grid grid = grid_for(int64_t{matrix.count} * lanes, kThreads);
   with_real(type_of(matrix), [&](auto real) {
     launch<normalisers_kernel<decltype(real)>>(grid, stream, matrix, kind, lanes, out, status);
   });

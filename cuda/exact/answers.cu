@@ -63,7 +63,7 @@ __global__ void merge_kernel(Answers first, Answers second, int64_t offset, Answ
 }  // namespace
 
 void drop_self(Answers from, Answers to, Matrix queries, Dropped dropped, Stream stream) {
-  const Grid grid{ceil_div(int64_t{queries.count} * kWarp, kThreads), kThreads};
+  const Grid grid = grid_for(int64_t{queries.count} * kWarp, kThreads);
   with_real(type_of(queries), [&](auto real) {
     launch<drop_self_kernel<decltype(real)>>(grid, stream, from, to, queries, dropped);
   });
@@ -71,7 +71,7 @@ void drop_self(Answers from, Answers to, Matrix queries, Dropped dropped, Stream
 
 void merge_answers(Answers first, Answers second, int64_t offset, Answers to, Matrix queries,
                    Stream stream) {
-  const Grid grid{ceil_div(int64_t{queries.count} * to.k, kThreads), kThreads};
+  const Grid grid = grid_for(int64_t{queries.count} * to.k, kThreads);
   with_real(type_of(queries), [&](auto real) {
     launch<merge_kernel<decltype(real)>>(grid, stream, first, second, offset, to, queries);
   });

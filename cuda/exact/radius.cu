@@ -119,9 +119,8 @@ void screened_within(RadiusSearch job, Screen screen, ScreenPlan plan, int split
   const ScreenWork work(workspace, queries, plan);
   if (!job.runs) {
     pack_queries(queries, work.padded, screen, -1, work.packed, work.bounds, stream);
-    launch<threshold_kernel>({ceil_div(queries.count, kThreads), kThreads}, stream, work,
-                             screen.metric, job.radius,
-                             real_type(type_of(queries)) == Element::float64);
+    launch<threshold_kernel>(grid_for(queries.count, kThreads), stream, work, screen.metric,
+                             job.radius, real_type(type_of(queries)) == Element::float64);
     scan_screen(screen, work, plan.scan, stream);
   }
   clear_counts(job, stream);

@@ -15,8 +15,6 @@ constexpr int kThreads = 256;
 constexpr int kSortThreads = 512;
 constexpr int kSortTile = 2048;  // the entries that a block sorts in shared memory
 
-Grid thread_for_each(int64_t count) { return {ceil_div(count, kThreads), kThreads}; }
-
 // Every warp of a segment finds the same widest feature, from the same 32 rows of it.
 template <class Real>
 __global__ void keys_kernel(Matrix rows, int64_t segment, const int* order, Entry<float>* entries) {
@@ -66,7 +64,7 @@ void sort_segments(Entry<float>* entries, int count, int64_t segment, int* order
   launch<sort_tiles_kernel>(tiles, stream, entries, count, within, false, order);
   for (int64_t half = kSortTile; half < segment; half *= 2) {
     for (int64_t stride = half; stride >= kSortTile; stride /= 2) {
-      launch<sort_stage_kernel>(thread_for_each((count + stride) / 2 + 1), stream, entries,
+      launch<sort_stage_kernel>(grid_for((count + stride) / 2 + 1, kThreads), stream, entries,
                                 int64_t{count}, stride, stride == half);
     }
     launch<sort_tiles_kernel>(tiles, stream, entries, count, within, true, order);
@@ -112,7 +110,7 @@ __global__ void hide_kernel(Level from, Level to, const bool* chosen) {
 void fill_boxes(const Tree& tree, Stream stream) {
   with_real(type_of(tree.levels[0].low), [&](auto real) {
     for (int i = 0; i < tree.top; ++i) {
-      launch<boxes_kernel<decltype(real)>>(thread_for_each(tree.levels[i].low.count), stream,
+      launch<boxes_kernel<decltype(real)>>(grid_for(tree.levels[i].low.count, kThreads), stream,
                                            tree.levels[i], tree.levels[i + 1]);
     }
   });
@@ -134,10 +132,11 @@ void build_tree(Matrix rows, void* memory, void* workspace, Stream stream) {
   with_real(type_of(rows), [&](auto real) {
     using Real = decltype(real);
     for (; segment > kWarp; segment /= 2) {
-      launch<keys_kernel<Real>>(thread_for_each(rows.count), stream, rows, segment, order, entries);
+      launch<keys_kernel<Real>>(grid_for(rows.count, kThreads), stream, rows, segment, order,
+                                entries);
       sort_segments(entries, rows.count, segment, order, stream);
     }
-    launch<points_kernel<Real>>(thread_for_each(rows.count), stream, rows, tree.levels[0]);
+    launch<points_kernel<Real>>(grid_for(rows.count, kThreads), stream, rows, tree.levels[0]);
   });
   fill_boxes(tree, stream);
 }
@@ -147,7 +146,7 @@ void mask_tree(Matrix rows, const void* memory, const bool* chosen, void* copy, 
   const Level from = Tree(const_cast<void*>(memory), rows).levels[0], to = tree.levels[0];
   const size_t point_bytes = kTreeWidth * real_size(type_of(rows));
   copy_bytes(from.low.data, const_cast<void*>(to.low.data), rows.count * point_bytes, stream);
-  launch<hide_kernel>(thread_for_each(rows.count), stream, from, to, chosen);
+  launch<hide_kernel>(grid_for(rows.count, kThreads), stream, from, to, chosen);
   fill_boxes(tree, stream);
 }
 

@@ -66,7 +66,7 @@ __global__ __launch_bounds__(kRowTile) void mask_kernel(TiledRows rows, const bo
 template <class Fill>
 int counted(int count, int* list, Stream stream, Fill fill) {
   fill_bytes(list + count, 0, sizeof(int), stream);
-  fill(Grid{ceil_div(count, kThreads), kThreads}, list + count);
+  fill(grid_for(count, kThreads), list + count);
   return read_count(list + count, stream);
 }
 

@@ -39,15 +39,15 @@ __global__ __launch_bounds__(kThreads) void copy_kernel(CompressedRows copy, Cod
 }  // namespace
 
 int compressed_row_bytes(CompressedRows copy) {
-  if (copy.kind == Compression::pq) return 4 * Coding(copy.quantiser).words;
+  if (copy.kind == Compression::pq) return 4 * coding_of(copy.quantiser).words;
   return 16 * vectors_in(copy.kind, copy.quantiser.space.columns);
 }
 
 void compress_rows(CompressedRows copy, Matrix rows, const float* points, Codes codes,
                    Stream stream) {
   const int words = compressed_row_bytes(copy) / 4;
-  launch<copy_kernel>({ceil_div(int64_t{rows.count} * words, kThreads), kThreads}, stream, copy,
-                      Coding(copy.quantiser), words, rows, points, codes);
+  launch<copy_kernel>(grid_for(int64_t{rows.count} * words, kThreads), stream, copy,
+                      coding_of(copy.quantiser), words, rows, points, codes);
 }
 
 }  // namespace gpuknn

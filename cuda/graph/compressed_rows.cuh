@@ -1,7 +1,7 @@
 // The compressed rows that a beam search reads, and how it measures a query against them.
 //
 // A row is a run of 16-byte vectors: 8 columns each in fp16, or 16 in int8. Product codes are the
-// words of codes.cuh, one row after another, with the row's list in place of its norm, and a
+// words of codes/layout.cuh, one row after another, with the row's list in place of its norm, and a
 // "vector" of them is a chunk. A row with no direction is put far from everything.
 //
 // A team of lanes takes a row, a vector for each lane at a time. The team, the width and the metric
@@ -265,8 +265,9 @@ class MeasureCodes : public TeamMeasure<Compression::pq> {
                                  const void* books) {
     uint4 decoded;
     const char* const own = static_cast<const char*>(books) + chunk * coding.book_bytes;
-    with_chunk_parts(coding, [&](auto parts) {
-      if constexpr (parts > 0) decode_chunks<parts, 1>(coding, words, chunk, own, &decoded);
+    with_decoder(coding, [&](auto decoder) {
+      if constexpr (!std::is_same_v<decltype(decoder), FlatDecoder>)  // an fp16 copy does that job
+        decode_chunks<decltype(decoder), 1>(coding, words, chunk, own, &decoded);
     });
     return decoded;
   }

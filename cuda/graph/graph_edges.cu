@@ -85,7 +85,7 @@ int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream 
   fill_bytes(reached, 0, sizeof(int) * edges.count, stream);
   check(
       cudaMemcpyAsync(queue + edges.count, &end, sizeof end, cudaMemcpyHostToDevice, cuda_stream));
-  launch<mark_kernel>({ceil_div(end, kThreads), kThreads}, stream, queue, end, reached);
+  launch<mark_kernel>(grid_for(end, kThreads), stream, queue, end, reached);
   wait_for(stream);
   for (int first = 0; first < end && end < edges.count;) {
     launch<spread_kernel>(warp_grid(end - first), stream, edges, queue, first, end, reached);

@@ -82,11 +82,10 @@ __global__ __launch_bounds__(kThreads) void room_kernel(int count, Reversed reve
 void reverse(Edges edges, const Reversed& reversed, Stream stream) {
   fill_bytes(reversed.total, 0, sizeof *reversed.total, stream);
   fill_bytes(reversed.counts, 0, sizeof(int) * edges.count, stream);
-  const Grid grid{
-      ceil_div(int64_t{edges.count - reversed.first} * lanes_for(reversed.places), kThreads),
-      kThreads};
+  const Grid grid =
+      grid_for(int64_t{edges.count - reversed.first} * lanes_for(reversed.places), kThreads);
   launch<reverse_kernel<false>>(grid, stream, edges, reversed);
-  launch<room_kernel>({ceil_div(edges.count, kThreads), kThreads}, stream, edges.count, reversed);
+  launch<room_kernel>(grid_for(edges.count, kThreads), stream, edges.count, reversed);
   launch<reverse_kernel<true>>(grid, stream, edges, reversed);
 }
 

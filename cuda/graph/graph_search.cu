@@ -447,7 +447,7 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
   const auto traverse = [&](auto* measure) {
     const Grid grid{int64_t{count} * plan.blocks, plan.threads, static_cast<size_t>(layout.bytes)};
     launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(
-        grid, stream, job, plan, Coding(job.copy.quantiser), layout, work);
+        grid, stream, job, plan, coding_of(job.copy.quantiser), layout, work);
   };
   with_real(type_of(job.queries), [&](auto real) {
     using Real = decltype(real);

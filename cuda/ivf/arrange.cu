@@ -1,4 +1,4 @@
-// Moves encoded rows from their own order into the lists of codes/codes.cuh, and back.
+// Moves encoded rows from their own order into the lists of codes/layout.cuh, and back.
 //
 // The order within a list may differ from run to run. That changes no answer, since every selection
 // breaks ties by row number.
@@ -81,7 +81,7 @@ __global__ __launch_bounds__(kRowTile) void read_kernel(Coding coding, InvertedL
   const RowWords words{lists.words + int64_t{start} * coding.words + threadIdx.x, height, 0};
   if (row >= 0) {
     out.labels[row] = run_of(blockIdx.x, n_lists, [&](int i) { return lists.first_tiles[i]; });
-    out.norms[row] = __uint_as_float(words[coding.words - 1]);
+    out.norms[row] = words.norm(coding);
   }
 
   // A warp transposes 32 words of its rows, so that it writes each row's together.
@@ -116,7 +116,7 @@ __global__ __launch_bounds__(kRowTile) void spread_kernel(Coding coding, Inverte
     const int start = lists.tile_starts[tile], height = lists.tile_starts[tile + 1] - start;
     if (threadIdx.x >= height || lists.ids[start + threadIdx.x] < 0) continue;
     const RowWords row{lists.words + int64_t{start} * coding.words + threadIdx.x, height, 0};
-    sum += sqrt(double{__uint_as_float(row[coding.words - 1])}), ++count;
+    sum += sqrt(double{row.norm(coding)}), ++count;
   }
   sum = block_sum(sum), count = block_sum(count);
   const double mean = sum / fmax(count, 1.0) / gain;
@@ -144,33 +144,33 @@ __global__ void mask_kernel(InvertedLists lists, int n_lists, TileMask mask, dou
 
 }  // namespace
 
-int words_per_row(Quantiser quantiser) { return Coding(quantiser).words; }
+int words_per_row(Quantiser quantiser) { return coding_of(quantiser).words; }
 
 void count_labels(Codes batch, int* sizes, Stream stream) {
-  launch<count_kernel>({ceil_div(batch.count, kThreads), kThreads}, stream, batch, sizes);
+  launch<count_kernel>(grid_for(batch.count, kThreads), stream, batch, sizes);
 }
 
 void place_rows(InvertedLists lists, Codes batch, int first, const int* sizes, int* cursors,
                 Stream stream) {
-  launch<place_kernel>({ceil_div(batch.count, kThreads), kThreads}, stream, lists, batch, first,
-                       sizes, cursors);
+  launch<place_kernel>(grid_for(batch.count, kThreads), stream, lists, batch, first, sizes,
+                       cursors);
 }
 
 void fill_lists(Quantiser quantiser, InvertedLists lists, const Codes* batches, int n_batches,
                 Stream stream) {
-  launch<fill_kernel>({lists.n_tiles, kRowTile}, stream, Coding(quantiser), lists, batches,
+  launch<fill_kernel>({lists.n_tiles, kRowTile}, stream, coding_of(quantiser), lists, batches,
                       n_batches);
 }
 
 void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int first, Codes out,
                 Stream stream) {
-  launch<read_kernel>({lists.n_tiles, kRowTile}, stream, Coding(quantiser), lists,
+  launch<read_kernel>({lists.n_tiles, kRowTile}, stream, coding_of(quantiser), lists,
                       quantiser.n_lists, places, first, out);
 }
 
 void measure_spreads(Quantiser quantiser, InvertedLists lists, int min_rows, float* spreads,
                      Stream stream) {
-  launch<spread_kernel>({quantiser.n_lists, kRowTile}, stream, Coding(quantiser), lists,
+  launch<spread_kernel>({quantiser.n_lists, kRowTile}, stream, coding_of(quantiser), lists,
                         quantiser.gain, min_rows, spreads);
 }
 

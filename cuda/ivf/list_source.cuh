@@ -65,9 +65,10 @@ __device__ void fetch_rows(const ListSource& source, const ListItem& item, int t
   static_assert(Rows == kConsumerWarps * kWarp);
   const RowWords row{source.words_of(item, tile) + threadIdx.x, item.rows_in(tile), 0};
   const char* const books = source.books + int64_t{2 * step} * source.coding.book_bytes;
-  with_chunk_parts(source.coding, [&](auto parts) {
-    decode_row<parts>(source.coding, row, threadIdx.x < row.height, 2 * step, 2 * (step + steps),
-                      books, reinterpret_cast<uint4*>(to) + threadIdx.x);
+  with_decoder(source.coding, [&](auto decoder) {
+    decode_row<decltype(decoder)>(source.coding, row, threadIdx.x < row.height, 2 * step,
+                                  2 * (step + steps), books,
+                                  reinterpret_cast<uint4*>(to) + threadIdx.x);
   });
 }
 

@@ -37,8 +37,8 @@ struct Producer<ListSource> {
     if (warp < kDecoderWarps) {
       shrink_registers<48>();
       if (source.books_resident) barrier_wait(base, 0);
-      with_chunk_parts(source.coding,
-                       [&](auto parts) { decode<parts>(source, codes, stages, own); });
+      with_decoder(source.coding,
+                   [&](auto decoder) { decode<decltype(decoder)>(source, codes, stages, own); });
     } else {
       shrink_registers<32>();
       if (threadIdx.x % kWarpgroup == 0) load_codes(source, codes, base);
@@ -106,14 +106,13 @@ struct Producer<ListSource> {
     });
   }
 
-  // Scalar instructions set the pace here, so the usual codes get a loop with next to none.
-  template <int Parts>
+  // Scalar instructions set the pace here, so the regular codes get a loop with next to none.
+  template <class Decoder>
   __device__ __forceinline__ static void decode(const ListSource& source, Ring codes, Ring stages,
                                                 char* own) {
     const Coding& coding = source.coding;
     const int row = threadIdx.x % kRowTile;
-    const int usual =
-        Parts == 0 || (coding.bits == 8 && coding.part_chunks == 1) ? coding.chunks : 0;
+    const int regular = Decoder::is_regular(coding) ? coding.chunks : 0;
     const auto pointer = [&](uint32_t address) {
       return own + static_cast<int>(address - shared_address(own));
     };
@@ -135,17 +134,17 @@ struct Producer<ListSource> {
         stages.advance(), codes.advance();
       };
 #pragma unroll 1
-      for (; chunk + kChunks <= usual; chunk += kChunks) {
+      for (; chunk + kChunks <= regular; chunk += kChunks) {
         fill_stage([&](const uint32_t* words, const char* books, uint4* out) {
           if (row < height)
-            decode_chunks<Parts, kChunks, true>(coding, {words, height, 0}, 0, books, out);
+            decode_chunks<Decoder, kChunks, true>(coding, {words, height, 0}, 0, books, out);
         });
       }
 #pragma unroll 1
       for (; chunk <= coding.chunks; chunk += kChunks) {
         fill_stage([&](const uint32_t* words, const char* books, uint4* out) {
-          decode_row<Parts>(coding, {words, height, coding.first_word(chunk)}, row < height, chunk,
-                            min(chunk + kChunks, 2 * source.steps), books, out);
+          decode_row<Decoder>(coding, {words, height, coding.first_word(chunk)}, row < height,
+                              chunk, min(chunk + kChunks, 2 * source.steps), books, out);
         });
       }
     });

@@ -1,8 +1,7 @@
 // Scans lists for a few queries, by lookup tables.
 //
-// A block takes a pair and up to four tiles of its list, with a thread for each row. It builds
-// the table of v.codeword for 32 parts at a time in shared memory, so the table is the same size
-// for any index, and sums in float. For flat lists, the table is v itself.
+// A block takes a pair and up to four tiles of its list, with a thread for each row. The codec
+// sums v.r in float, from a table in shared memory.
 #include "ivf/api.h"
 #include "ivf/list_work.cuh"
 
@@ -10,94 +9,6 @@ namespace gpuknn {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kPassParts = 32;  // their codes fill whole words
-constexpr int kTableSize = kPassParts << 8;
-
-// The table for `count` parts from `first`. A thread takes 16 bytes of the codebooks at a time.
-template <int Parts>
-__device__ void build_table(const Coding& coding, const void* books, const QueryResidual& residual,
-                            int first, int count, float* table) {
-  constexpr int kWidth = 8 / Parts;
-  const int bits = coding.bits, slices = Parts == 1 ? coding.part_chunks : 1;
-#pragma unroll 4
-  for (int i = threadIdx.x * Parts; i < count << bits; i += blockDim.x * Parts) {
-    float sums[Parts] = {};
-    for (int s = 0; s < slices; ++s) {
-      const int slice = (first + (i >> bits)) * slices + s;
-      const auto halves = static_cast<const Vector<__half>*>(
-          books)[((int64_t{slice} << bits) + (i & ((1 << bits) - 1))) / Parts];
-      float values[kWidth], centre[kWidth];
-      residual.load(slice * kWidth, values, centre);
-#pragma unroll
-      for (int j = 0; j < 8; ++j)
-        sums[j / kWidth] = fmaf(values[j % kWidth], __half2float(halves.at[j]), sums[j / kWidth]);
-    }
-#pragma unroll
-    for (int j = 0; j < Parts; ++j) table[i + j] = sums[j];
-  }
-}
-
-template <int Bits = 8>
-__device__ __forceinline__ float look_up(int bits, const uint32_t (&words)[8], int count,
-                                         const float* table) {
-  if constexpr (Bits > 4) {
-    if (bits < Bits) return look_up<Bits - 1>(bits, words, count, table);
-  }
-  float sums[2] = {};
-#pragma unroll
-  for (int part = 0; part < kPassParts; ++part) {
-    const int word = part * Bits / 32, shift = part * Bits % 32;
-    const uint32_t high = shift + Bits > 32 ? words[(word + 1) % 8] : 0;
-    const uint32_t code = __funnelshift_r(words[word], high, shift) & ((1 << Bits) - 1);
-    if (part < count) sums[part % 2] += table[(part << Bits) + code];
-  }
-  return sums[0] + sums[1];
-}
-
-__device__ float product_by_tables(const Quantiser& quantiser, const Coding& coding,
-                                   const QueryResidual& residual, const RowWords& row, bool stored,
-                                   float* table) {
-  float sum = 0;
-  for (int first = 0; first < quantiser.parts; first += kPassParts) {
-    const int count = min(kPassParts, quantiser.parts - first),
-              word = first / kPassParts * coding.bits;
-    uint32_t words[8];  // they arrive while the table is built
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      words[i] = stored && 32 * i < count * coding.bits ? row[word + i] : 0;
-    with_chunk_parts(coding, [&](auto parts) {
-      if constexpr (parts > 0)
-        build_table<parts>(coding, quantiser.books, residual, first, count, table);
-    });
-    __syncthreads();
-    if (stored) sum += look_up(coding.bits, words, count, table);
-    __syncthreads();
-  }
-  return sum;
-}
-
-__device__ float flat_product(int columns, const QueryResidual& residual, const RowWords& row,
-                              bool stored, float* table) {
-  float sum = 0;
-  for (int first = 0; first < columns; first += kTableSize) {
-    const int count = min(kTableSize, columns - first);
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      float value[1], centre[1];
-      residual.load(first + i, value, centre);
-      table[i] = value[0];
-    }
-    __syncthreads();
-#pragma unroll 16
-    for (int i = 0; i < (stored ? count : 0); i += 2) {
-      const uint32_t word = row[(first + i) / 2];
-      const float2 values = reinterpret_cast<const float2*>(table)[i / 2];
-      sum = fmaf(values.x, __half2float(__ushort_as_half(word & 0xffff)), sum);
-      sum = fmaf(values.y, __half2float(__ushort_as_half(word >> 16)), sum);
-    }
-    __syncthreads();
-  }
-  return sum;
-}
 
 __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Coding& coding,
                                            const InvertedLists& lists, const ListWork& work,
@@ -115,11 +26,11 @@ __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Cod
                       work.passing.mask.from(tile * kRowTile + threadIdx.x % kRowTile) & 1;
   const RowWords row{lists.words + int64_t{start} * coding.words + threadIdx.x % kRowTile, height,
                      0};
-  const float norm = stored ? __uint_as_float(row[coding.words - 1]) : kInfinity<float>;
+  const float norm = stored ? row.norm(coding) : kInfinity<float>;
   const QueryResidual residual(quantiser, work, query, probe.row);
-  const float product = coding.bits
-                            ? product_by_tables(quantiser, coding, residual, row, stored, table)
-                            : flat_product(quantiser.space.columns, residual, row, stored, table);
+  const float product = with_codec(coding.bits, [&](auto codec) {
+    return codec.dot(quantiser, coding, residual, row, stored, table);
+  });
   const float offset = probe.value * (residual.shrink * quantiser.gain) * quantiser.gain /
                        (residual.centred ? 2 : 1);
   const float cost = offset + fmaf(residual.shrink / 2, norm, -product);
@@ -151,11 +62,12 @@ __global__ __launch_bounds__(kMaxThreads) void table_kernel(Quantiser quantiser,
 
 void scan_by_tables(const ListSearch& job, const ListWork& work, const ListPlan& plan,
                     Stream stream) {
-  const Grid grid{
-      int64_t{work.n_queries} * plan.n_probes * plan.pieces,
-      job.quantiser.bits ? kMaxThreads : plan.block_tiles * kRowTile};  // all of them build tables
-  launch<table_kernel>(early(grid), stream, job.quantiser, Coding(job.quantiser), job.lists, work,
-                       plan);
+  const bool builds_tables =
+      with_codec(job.quantiser.bits, [](auto codec) { return codec.kBuildsTables; });
+  const Grid grid{int64_t{work.n_queries} * plan.n_probes * plan.pieces,
+                  builds_tables ? kMaxThreads : plan.block_tiles * kRowTile};
+  launch<table_kernel>(early(grid), stream, job.quantiser, coding_of(job.quantiser), job.lists,
+                       work, plan);
 }
 
 }  // namespace gpuknn

@@ -207,7 +207,7 @@ __global__ __launch_bounds__(kMaxSelectThreads, 2) void threshold_kernel(Inverte
 void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& plan,
                    Stream stream) {
   const TileWork& work = all.tiles;
-  const Coding coding(job.quantiser);
+  const Coding coding = coding_of(job.quantiser);
   const int n_lists = job.quantiser.n_lists;
   launch<starts_kernel>({3, kScanThreads}, stream, job.lists, n_lists, work, plan);
   const int warps = std::max(all.n_queries, n_lists);

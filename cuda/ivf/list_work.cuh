@@ -106,7 +106,7 @@ struct ListWork {
       tiles.slot_queries = arena.take<int>(slots);
       passing.owners = tiles.owners = arena.take<Owner>(slots);
       passing.thresholds = arena.take<float>(slots);
-      tiles.packed = arena.take<char>(slots * Coding(quantiser).steps() * step_bytes(1));
+      tiles.packed = arena.take<char>(slots * coding_of(quantiser).steps() * step_bytes(1));
       tiles.minima = arena.take<float>(pairs * plan.sample_tiles * kTileMinima);
       tiles.kept = plan.keeps_sample ? arena.take<float4>(pairs * plan.sample_tiles * kRowTile / 4)
                                      : nullptr;
@@ -146,9 +146,7 @@ class QueryResidual {
   // N columns from `first`, a multiple of N, and the centre's.
   template <int N>
   __device__ void load(int first, float (&values)[N], float (&centre)[N]) const {
-    struct alignas(N >= 4 ? 16 : 4 * N) Some {
-      float at[N];
-    };
+    using Some = Vector<float, N>;
     const Some a = *reinterpret_cast<const Some*>(point_ + first);
     const Some b = *reinterpret_cast<const Some*>(centre_ + first);
 #pragma unroll

@@ -325,9 +325,8 @@ size_t cluster_table_bytes(Matrix points, int clusters) {
 }
 
 void clear_sums(Clusters job, Stream stream) {
-  const auto cuda_stream = static_cast<cudaStream_t>(stream);
-  check(cudaMemsetAsync(job.table, 0, table_of(job).bytes, cuda_stream));
-  check(cudaMemsetAsync(job.labels, 0xff, sizeof(int) * job.points.count, cuda_stream));
+  fill_bytes(job.table, 0, table_of(job).bytes, stream);
+  fill_bytes(job.labels, 0xff, sizeof(int) * job.points.count, stream);
 }
 
 void update_sums(Clusters job, Stream stream) {
@@ -352,7 +351,7 @@ void move_centres(Clusters job, bool unit, const void* from, void* to, Status* s
 
 void read_sums(Clusters job, int first_feature, double* out, Status* status, Stream stream) {
   const int64_t count = int64_t{job.count} * (job.points.width + 1 - first_feature);
-  launch<totals_kernel>({ceil_div(count, 256), 256}, stream, job, table_of(job), first_feature, out,
+  launch<totals_kernel>(grid_for(count, 256), stream, job, table_of(job), first_feature, out,
                         status);
 }
 

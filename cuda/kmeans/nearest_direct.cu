@@ -140,7 +140,7 @@ void nearest_direct(Nearest job, void* distances, Stream stream) {
 
 void nearest_distances(Nearest job, void* distances, Stream stream) {
   const int lanes = lanes_for(ceil_div(job.points.width, kRun));
-  const Grid grid{ceil_div(int64_t{job.points.count} * lanes, kThreads), kThreads};
+  const Grid grid = grid_for(int64_t{job.points.count} * lanes, kThreads);
   with_real(type_of(job.points), [&](auto real) {
     using Real = decltype(real);
     launch<known_distances_kernel<Real>>(grid, stream, job, lanes, static_cast<Real*>(distances));

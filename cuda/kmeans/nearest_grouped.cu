@@ -126,7 +126,7 @@ void nearest_grouped(Nearest job, int groups, Stream stream) {
 }
 
 void number_through_groups(Nearest job, int groups, Stream stream) {
-  launch<number_through_kernel>({ceil_div(job.points.count, kThreads), kThreads}, stream, job.out,
+  launch<number_through_kernel>(grid_for(job.points.count, kThreads), stream, job.out,
                                 job.points.count, job.points.count / groups,
                                 job.centres.count / groups);
 }

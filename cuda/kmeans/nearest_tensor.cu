@@ -365,7 +365,7 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
   const int width = job.points.width, steps = screen_steps(width);
   const Workspace work(workspace, job.points.count, job.centres.count, width, plan.blocks);
   pack_rows(job.centres, job.metric, frame, work.packed, stream, plan.row_tile);
-  launch<group_errors_kernel>(early({ceil_div(4 * work.groups, 128), 128}), stream, work.packed,
+  launch<group_errors_kernel>(early(grid_for(4 * work.groups, 128)), stream, work.packed,
                               plan.row_tile, work.groups, steps, work.errors);
 
   int mask = 1;

@@ -12,8 +12,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-Grid grid_of(int64_t threads) { return {ceil_div(threads, kThreads), kThreads}; }
-
 // One query's voters.
 class Ballot {
  public:
@@ -166,26 +164,27 @@ __global__ void follow_kernel(const int* leaders, int count, int64_t* places) {
 }  // namespace
 
 void vote(Voters voters, const int* labels, Items classes, Output out, Stream stream) {
-  launch<vote_kernel>(grid_of(int64_t{voters.count} * kWarp), stream, voters, labels, classes, out);
+  launch<vote_kernel>(grid_for(int64_t{voters.count} * kWarp, kThreads), stream, voters, labels,
+                      classes, out);
 }
 
 void share_votes(Voters voters, const int* labels, int n_classes, double* out, Stream stream) {
   fill_bytes(out, 0, sizeof(double) * voters.count * n_classes, stream);
-  launch<shares_kernel>(grid_of(int64_t{voters.count} * kWarp), stream, voters, labels, n_classes,
-                        out);
+  launch<shares_kernel>(grid_for(int64_t{voters.count} * kWarp, kThreads), stream, voters, labels,
+                        n_classes, out);
 }
 
 void average(Voters voters, Matrix targets, void* out, Stream stream) {
   with_real(type_of(targets), [&](auto real) {
     using Real = decltype(real);
-    launch<average_kernel<Real>>(grid_of(int64_t{voters.count} * targets.width), stream, voters,
-                                 static_cast<const Real*>(targets.data), targets.width,
+    launch<average_kernel<Real>>(grid_for(int64_t{voters.count} * targets.width, kThreads), stream,
+                                 voters, static_cast<const Real*>(targets.data), targets.width,
                                  static_cast<Real*>(out));
   });
 }
 
 void check_weights(Matrix weights, Status* status, Stream stream) {
-  launch<weights_kernel>(grid_of(weights.count), stream, weights, status);
+  launch<weights_kernel>(grid_for(weights.count, kThreads), stream, weights, status);
 }
 
 size_t list_distinct_bytes(int count) { return DistinctWork(nullptr, count).bytes; }
@@ -196,8 +195,8 @@ int list_distinct(Strided column, uint64_t* values, int64_t* places, void* works
   const DistinctWork work(workspace, count);
   fill_bytes(work.table, 0xff, sizeof(int) << work.bits, stream);
   fill_bytes(work.counter, 0, sizeof(int), stream);
-  launch<lead_kernel>(grid_of(count), stream, column, work, values, places);
-  launch<follow_kernel>(grid_of(count), stream, work.leaders, count, places);
+  launch<lead_kernel>(grid_for(count, kThreads), stream, column, work, values, places);
+  launch<follow_kernel>(grid_for(count, kThreads), stream, work.leaders, count, places);
   return read_count(work.counter, stream);
 }
 
