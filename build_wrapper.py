@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from cxxheaderparser import types as cxx
 from cxxheaderparser.errors import CxxParseError
-from cxxheaderparser.simple import ClassScope, NamespaceScope, parse_file
+from cxxheaderparser.simple import ClassScope, NamespaceScope, parse_file, parse_string
 
 from build_cuda import BuildError
 
@@ -326,7 +326,10 @@ def _parse(root: Path) -> Iterator[tuple[str, NamespaceScope]]:
         for name, header in parsed.items()
     }
     for name in TopologicalSorter(includes).static_order():
-        if name in parsed:
+        if name.endswith("/elements.h"):  # The parser expands no macros.
+            members = ", ".join(re.findall(r"^  ROW\((\w+),", (root / name).read_text(), re.M))
+            yield name, parse_string(f"enum class Element {{{members}}};").namespace
+        elif name in parsed:
             yield name, parsed[name].namespace.namespaces.get("gpuknn", NamespaceScope())
 
 

@@ -42,7 +42,7 @@ CPU_NATIVE = Extension(
 GPU_NATIVE = Extension(
     "gpuknn._core.device.gpu._native",
     sources=[str(WRAPPER / "_native.pyx")],
-    depends=[*map(str, CUDA_SOURCES.glob("*/api.h"))],
+    depends=[*map(str, CUDA_SOURCES.glob("*/api.h")), "gpuknn/_core/base/elements.h"],
     language="c++",
     include_dirs=[str(CUDA_SOURCES)],
     define_macros=[LIMITED_API],

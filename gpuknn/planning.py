@@ -54,9 +54,9 @@ def nearest_centre(
     for name, size in sizes.items():
         check_parameter("nearest_centre", name, size, int_from(1))
     check_parameter("nearest_centre", "metric", metric, one_of(METRIC_NAMES))
-    itemsize = working_dtype(np.empty(0, dtype)).itemsize
+    real = working_dtype(np.empty(0, dtype))
     shape = NearestCentre(
-        int(n_samples), int(n_centres), int(n_features), itemsize, resolve_metric(metric)
+        int(n_samples), int(n_centres), int(n_features), real, resolve_metric(metric)
     )
     card = current_card() if card is None else card
     return plan_nearest(shape, card, current_overrides(), call.workspace_budget())

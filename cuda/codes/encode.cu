@@ -13,8 +13,8 @@ __device__ void load_residual(const Quantiser& quantiser, const float* points, i
                               int list, int chunk, float (&values)[8]) {
   const int columns = quantiser.space.columns;
   float centre[8];
-  Row<float>({points, columns}, row).load_raw(values, 8 * chunk);
-  Row<float>({quantiser.centres, columns}, list).load_raw(centre, 8 * chunk);
+  Row<float>(matrix_of(points, 0, columns), row).load_raw(values, 8 * chunk);
+  Row<float>(matrix_of(quantiser.centres, 0, columns), list).load_raw(centre, 8 * chunk);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     values[i] = fminf(fmaxf((values[i] - centre[i]) * quantiser.gain, -0x1p15f), 0x1p15f);

@@ -71,7 +71,7 @@ void project(Space space, Matrix rows, float* points, float* scratch, QueryScale
   }
   const int lanes = lanes_for(ceil_div(first.columns, 4));
   const Grid grid = grid_for(int64_t{rows.count} * lanes, kThreads);
-  with_stored(type_of(rows), [&](auto stored, auto real) {
+  with_stored(rows.type, [&](auto stored, auto real) {
     launch<project_kernel<decltype(stored), decltype(real)>>(
         grid, stream, first, rows, lanes, max_coordinate, space.rotation ? scratch : points, scales,
         status);

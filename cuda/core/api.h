@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "../gpuknn/_core/base/elements.h"
+
 namespace gpuknn {
 
 using Stream = void*;
@@ -34,22 +36,21 @@ struct Normaliser {
   double mean, factor;
 };
 
-// Some rows of a C-contiguous float or double array. Row i of the view is row first + i of the
+// Some rows of a C-contiguous array. Row i of the view is row first + i of the
 // array or, with ids, row ids[first + i].
 struct Matrix {
   const void* data;
   int width;
-  bool is_double;
+  Element type;  // one that rows are kept in
   int first, count;
   const int* ids = nullptr;
   const Normaliser* normalisers = nullptr;  // if any, one for each row of the array
 };
 
-// A two-dimensional array of any layout. kind and item_size are those of its NumPy dtype.
+// A two-dimensional array of any layout.
 struct Strided {
   const void* data;
   int64_t rows, width, row_stride, column_stride;  // strides are in bytes
-  char kind;
   int item_size;
 };
 
@@ -72,7 +73,7 @@ int read_count(const int* count, Stream stream);  // waits
 void* record_event(Stream stream);
 void wait_for_event(void* event);  // once for each, since it frees the event
 void check_finite(Matrix matrix, Status* status, Stream stream);
-void convert(Strided from, void* to, bool to_double, Stream stream);
+void convert(Strided from, Element from_type, void* to, Element to_type, Stream stream);
 
 void gather(Matrix rows, void* out, Stream stream);
 void look_up(Items table, const int64_t* places, int64_t count, void* out, Stream stream);
@@ -117,7 +118,7 @@ void find_normalisers(Matrix matrix, Normalising kind, Normaliser* out, Status* 
 
 // Rows are rounded to fp16 as scale * (row - centre).
 struct Frame {
-  void* centre;   // one row, of the rows' type
+  void* centre;   // one row, of the type that the rows are computed in
   double* scale;  // a power of two
 };
 
@@ -149,13 +150,13 @@ struct TilePlan {
 
 // ---- Results ------------------------------------------------------------------------------------
 
-// Row i, of the queries' type, gets query i's distances.
+// Row i gets query i's distances, in the type that the queries are computed in.
 struct Output {
   void* data;
   int64_t stride;
 };
 
-// A row of k for each row of the query array. Distances have the queries' type.
+// A row of k for each row of the query array. Distances are typed as in an Output.
 struct Answers {
   void* distances;
   int64_t* indices;
@@ -181,8 +182,9 @@ struct TransferJob {
   bool to_host;
   void* on_card[2];
   int64_t part_rows;
-  int converted_size;  // of a float or a double on the card; 0 keeps the host's type
-  char* pinned;        // a piece of the host's type for each thread
+  // If these are equal, items of any type are copied as they are.
+  Element host_type = Element::float32, card_type = Element::float32;
+  char* pinned;  // a piece of the host's type for each thread
   int64_t piece_rows;
   int threads;
   Stream stream;

@@ -64,11 +64,6 @@ __global__ void narrow_kernel(const int64_t* from, int* to, int count) {
     to[i] = static_cast<int>(from[i]);
 }
 
-Element type_of_kind(char kind, int size) {
-  if (kind == 'f') return size == 2 ? Element::float16 : Element{size == 8};
-  return Element(int(Element::int8) + 2 * __builtin_ctz(size) + (kind != 'i'));
-}
-
 // The driver takes memory of its own when a kernel first runs.
 struct OutOfMemory : std::bad_alloc {
   const char* what() const noexcept override {
@@ -101,7 +96,7 @@ void* record_event(Stream stream) { return new Event(stream); }
 void wait_for_event(void* event) { std::unique_ptr<Event>(static_cast<Event*>(event))->wait(); }
 
 void check_finite(Matrix matrix, Status* status, Stream stream) {
-  with_stored(type_of(matrix), [&](auto stored, auto real) {
+  with_stored(matrix.type, [&](auto stored, auto real) {
     using Stored = decltype(stored);
     const int64_t count = int64_t{matrix.count} * matrix.width;
     const Stored* values =
@@ -111,21 +106,21 @@ void check_finite(Matrix matrix, Status* status, Stream stream) {
   });
 }
 
-void convert(Strided from, void* to, bool to_double, Stream stream) {
-  const Element type = type_of_kind(from.kind, from.item_size), to_type{to_double};
-  if (type == to_type && from.column_stride == from.item_size &&
+void convert(Strided from, Element from_type, void* to, Element to_type, Stream stream) {
+  if (from_type == to_type && from.column_stride == from.item_size &&
       from.row_stride == from.width * from.item_size) {
     return copy_bytes(from.data, to, from.rows * from.row_stride, stream);
   }
+  if (!(kRowTypes<double> >> int(to_type) & 1)) fail(cudaErrorInvalidValue);
   with_stored(to_type, [&](auto stored, auto real) {
     using Stored = decltype(stored);
     launch<convert_kernel<Stored, decltype(real)>>(looping_grid(from.rows * from.width), stream,
-                                                   from, type, static_cast<Stored*>(to));
+                                                   from, from_type, static_cast<Stored*>(to));
   });
 }
 
 void gather(Matrix rows, void* out, Stream stream) {
-  with_stored(type_of(rows), [&](auto stored, auto) {
+  with_stored(rows.type, [&](auto stored, auto) {
     using Stored = decltype(stored);
     launch<gather_kernel<Stored>>(looping_grid(int64_t{rows.count} * rows.width), stream, rows,
                                   static_cast<Stored*>(out));

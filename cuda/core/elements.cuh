@@ -9,7 +9,6 @@
 #include <type_traits>
 
 #include "core/basics.cuh"
-#include "core/elements.h"
 
 namespace gpuknn {
 
@@ -76,11 +75,6 @@ __host__ __device__ inline int stored_size(Element type) {
 }
 
 inline int real_size(Element type) { return stored_size(real_type(type)); }
-
-template <class Typed>
-__host__ __device__ Element type_of(const Typed& typed) {
-  return static_cast<Element>(typed.is_double);
-}
 
 // N values that are loaded and stored together, up to 16 bytes an instruction.
 template <class T, int N = 16 / sizeof(T)>

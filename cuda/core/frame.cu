@@ -44,7 +44,7 @@ __global__ __launch_bounds__(4 * kSample) void scale_kernel(Matrix rows, const R
   __shared__ Entry<Real> extents[kSample];
   const int i = threadIdx.x / 4;
   const Row<Real> row = sampled_row<Real>(rows, i);
-  const Row<Real> middle(matrix_of(centre, 1, rows.width, real_type(type_of(rows))), 0);
+  const Row<Real> middle(matrix_of(centre, 1, rows.width, real_type(rows.type)), 0);
   Real reach = 0;
   for (int first = threadIdx.x % 4 * 8; first < rows.width; first += 32) {
     Real values[8], middles[8];
@@ -66,7 +66,7 @@ __global__ __launch_bounds__(4 * kSample) void scale_kernel(Matrix rows, const R
 }  // namespace
 
 void choose_centre(Matrix rows, void* centre, Stream stream) {
-  with_real(type_of(rows), [&](auto real) {
+  with_real(rows.type, [&](auto real) {
     using Real = decltype(real);
     launch<centre_kernel<Real>>({ceil_div(rows.width, 8), 8 * kWarp}, stream, rows,
                                 static_cast<Real*>(centre));
@@ -75,7 +75,7 @@ void choose_centre(Matrix rows, void* centre, Stream stream) {
 
 void choose_frame(Matrix rows, Frame frame, Stream stream) {
   choose_centre(rows, frame.centre, stream);
-  with_real(type_of(rows), [&](auto real) {
+  with_real(rows.type, [&](auto real) {
     using Real = decltype(real);
     launch<scale_kernel<Real>>({1, 4 * kSample}, stream, rows,
                                static_cast<const Real*>(frame.centre), frame.scale);

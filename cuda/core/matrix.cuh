@@ -9,7 +9,7 @@ namespace gpuknn {
 // All the rows of an array.
 __host__ __device__ inline Matrix matrix_of(const void* data, int count, int width,
                                             Element type = Element::float32) {
-  return {data, width, type != Element::float32, 0, count};
+  return {data, width, type, 0, count};
 }
 
 // Which row of the array is row i of the view.
@@ -53,7 +53,7 @@ __device__ inline void copy_item(const Items& table, int64_t from, void* out, in
 template <class Real>
 __device__ bool is_aligned(const Matrix& matrix) {
   constexpr Element kReal = sizeof(Real) == 8 ? Element::float64 : Element::float32;
-  return type_of(matrix) == kReal && matrix.width % Vector<Real>::kSize == 0 &&
+  return matrix.type == kReal && matrix.width % Vector<Real>::kSize == 0 &&
          reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
 }
 
@@ -66,9 +66,9 @@ class Row {
 
   __device__ Row(const Matrix& matrix, int64_t number)
       : data_(static_cast<const char*>(matrix.data) +
-              number * matrix.width * stored_size(type_of(matrix))),
+              number * matrix.width * stored_size(matrix.type)),
         width_(matrix.width),
-        type_(type_of(matrix)),
+        type_(matrix.type),
         is_normalised_(matrix.normalisers),
         mean_(0),
         factor_(1),

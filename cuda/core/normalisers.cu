@@ -50,7 +50,7 @@ void find_normalisers(Matrix matrix, Normalising kind, Normaliser* out, Status* 
                       Stream stream) {
   const int lanes = lanes_for(ceil_div(matrix.width, 4));
   const Grid grid = grid_for(int64_t{matrix.count} * lanes, kThreads);
-  with_real(type_of(matrix), [&](auto real) {
+  with_real(matrix.type, [&](auto real) {
     launch<normalisers_kernel<decltype(real)>>(grid, stream, matrix, kind, lanes, out, status);
   });
 }

@@ -157,7 +157,7 @@ __global__ __launch_bounds__(kThreads) void pack_queries_kernel(Packing job, flo
   if (job.metric == Metric::cosine) {
     bound.gain = gain;
     // The rows were normalised in float for this copy, and will be in double for the distances.
-    if (real_type(type_of(job.source)) != type_of(job.centre))
+    if (real_type(job.source.type) != job.centre.type)
       bound.slack += gain * scale * scale * 0x1p-19;
   } else if (job.metric == Metric::inner_product) {
     const Row<Real> centre(job.centre, 0);
@@ -192,7 +192,7 @@ Packing describe(Matrix source, const Screen& screen, void* packed) {
   const int steps = screen_steps(source.width);
   const int lanes = lanes_for(std::min(2 * steps, source.count <= 8192 ? kWarp : 4));
   const Matrix centre =
-      matrix_of(screen.frame.centre, 1, source.width, real_type(type_of(screen.rows)));
+      matrix_of(screen.frame.centre, 1, source.width, real_type(screen.rows.type));
   return {source, centre, screen.frame.scale, screen.metric, static_cast<Vector<__half>*>(packed),
           steps,  lanes};
 }
@@ -206,7 +206,7 @@ size_t packed_rows_bytes(int count, int width) {
 void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream stream, int row_tile) {
   const Packing job = describe(rows, {rows, metric, frame, packed}, packed);
   const Grid grid{round_up<int64_t>(rows.count, row_tile) * job.lanes / kThreads, kThreads};
-  with_real(type_of(rows), [&](auto real) {
+  with_real(rows.type, [&](auto real) {
     launch<pack_rows_kernel<decltype(real)>>(early(grid), stream, job, row_tile);
   });
 }
@@ -221,7 +221,7 @@ void pack_queries(Matrix queries, int padded, const Screen& screen, float cautio
                   QueryBound* bounds, Stream stream) {
   const Packing job = describe(queries, screen, packed);
   const Grid grid{int64_t{padded} * job.lanes / kThreads, kThreads};
-  with_real(type_of(queries), [&](auto real) {
+  with_real(queries.type, [&](auto real) {
     launch<pack_queries_kernel<decltype(real)>>(grid, stream, job, caution, bounds);
   });
 }

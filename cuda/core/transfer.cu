@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/basics.cuh"
+#include "core/elements.cuh"
 #include "core/event.cuh"
 
 namespace gpuknn {
@@ -112,9 +112,9 @@ class Transfer {
     if (rows.rows <= 0) return false;
     rows.data = static_cast<const char*>(rows.data) + first * rows.row_stride;
     const int64_t row_bytes = rows.width * rows.item_size, bytes = rows.rows * row_bytes;
-    char* const place =
-        static_cast<char*>(job_.on_card[part % 2]) +
-        start * (job_.converted_size ? rows.width * job_.converted_size : row_bytes);
+    const bool converts = job_.host_type != job_.card_type;
+    char* const place = static_cast<char*>(job_.on_card[part % 2]) +
+                        start * (converts ? rows.width * stored_size(job_.card_type) : row_bytes);
 
     if (job_.to_host) {
       copy_bytes(place, buffer, bytes, job_.stream);
@@ -126,8 +126,8 @@ class Transfer {
       }
       if (stopped_) return false;
       rows.data = buffer, rows.row_stride = row_bytes, rows.column_stride = rows.item_size;
-      job_.converted_size ? convert(rows, place, job_.converted_size == 8, job_.stream)
-                          : copy_bytes(buffer, place, bytes, job_.stream);
+      converts ? convert(rows, job_.host_type, place, job_.card_type, job_.stream)
+               : copy_bytes(buffer, place, bytes, job_.stream);
       copied.record(job_.stream), copied.wait();
     }
     landed_[part % 2] += rows.rows;

@@ -259,7 +259,7 @@ void start(const Job& job, Stream stream) {
 void run(const Job& job, Stream stream) {
   const Metric metric = job.formula.metric;
   const bool squares = has_product_form(metric) && metric != Metric::inner_product;
-  if (real_type(type_of(job.queries)) == Element::float64) {
+  if (real_type(job.queries.type) == Element::float64) {
     squares ? start<SquaredGap, double>(job, stream) : start<AnyOperator, double>(job, stream);
   } else if (metric == Metric::manhattan) {
     start<AbsoluteGap, float>(job, stream);

@@ -64,7 +64,7 @@ __global__ void merge_kernel(Answers first, Answers second, int64_t offset, Answ
 
 void drop_self(Answers from, Answers to, Matrix queries, Dropped dropped, Stream stream) {
   const Grid grid = grid_for(int64_t{queries.count} * kWarp, kThreads);
-  with_real(type_of(queries), [&](auto real) {
+  with_real(queries.type, [&](auto real) {
     launch<drop_self_kernel<decltype(real)>>(grid, stream, from, to, queries, dropped);
   });
 }
@@ -72,7 +72,7 @@ void drop_self(Answers from, Answers to, Matrix queries, Dropped dropped, Stream
 void merge_answers(Answers first, Answers second, int64_t offset, Answers to, Matrix queries,
                    Stream stream) {
   const Grid grid = grid_for(int64_t{queries.count} * to.k, kThreads);
-  with_real(type_of(queries), [&](auto real) {
+  with_real(queries.type, [&](auto real) {
     launch<merge_kernel<decltype(real)>>(grid, stream, first, second, offset, to, queries);
   });
 }

@@ -85,7 +85,7 @@ struct Runs {
 };
 
 // Sorts runs into the result. The plan's capacity is the longest that shared memory takes.
-void sort_runs(Runs runs, bool is_double, bool by_row, Answers result, SelectPlan plan,
+void sort_runs(Runs runs, Element type, bool by_row, Answers result, SelectPlan plan,
                Stream stream);
 
 }  // namespace gpuknn

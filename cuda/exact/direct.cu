@@ -56,8 +56,8 @@ struct Workspace {
   Workspace(void* base, Matrix queries, int chunk, SelectPlan plan) {
     Arena arena(base);
     stride = round_up(chunk, 4);
-    distances = arena.take<char>(stride * queries.count * real_size(type_of(queries)));
-    spilled = arena.take<char>(spilled_bytes(queries.count, plan, type_of(queries)));
+    distances = arena.take<char>(stride * queries.count * real_size(queries.type));
+    spilled = arena.take<char>(spilled_bytes(queries.count, plan, queries.type));
     bytes = arena.bytes();
   }
 };
@@ -71,7 +71,7 @@ size_t direct_search_bytes(Matrix queries, int chunk, SelectPlan plan) {
 void direct_search(Matrix rows, Formula formula, Matrix queries, Answers answers, int chunk,
                    SelectPlan plan, void* workspace, Stream stream) {
   const Workspace work(workspace, queries, chunk, plan);
-  with_real(type_of(queries), [&](auto real) {
+  with_real(queries.type, [&](auto real) {
     using Real = decltype(real);
     Real* const distances = static_cast<Real*>(work.distances);
     Matrix part = rows;

@@ -120,11 +120,11 @@ void screened_within(RadiusSearch job, Screen screen, ScreenPlan plan, int split
   if (!job.runs) {
     pack_queries(queries, work.padded, screen, -1, work.packed, work.bounds, stream);
     launch<threshold_kernel>(grid_for(queries.count, kThreads), stream, work, screen.metric,
-                             job.radius, real_type(type_of(queries)) == Element::float64);
+                             job.radius, real_type(queries.type) == Element::float64);
     scan_screen(screen, work, plan.scan, stream);
   }
   clear_counts(job, stream);
-  with_real(type_of(queries), [&](auto real) {
+  with_real(queries.type, [&](auto real) {
     launch<listed_kernel<decltype(real)>>({int64_t{queries.count} * splits, kThreads}, stream, job,
                                           screen, work.lists, splits);
   });
@@ -134,16 +134,16 @@ void direct_within(RadiusSearch job, Matrix rows, Formula formula, int splits, v
                    Stream stream) {
   if (!job.runs) direct_distances(job.queries, rows, formula, {workspace, rows.count}, stream);
   clear_counts(job, stream);
-  with_real(type_of(job.queries), [&](auto real) {
+  with_real(job.queries.type, [&](auto real) {
     using Real = decltype(real);
     launch<matrix_row_kernel<Real>>({int64_t{job.queries.count} * splits, kThreads}, stream, job,
                                     static_cast<const Real*>(workspace), rows.count, splits);
   });
 }
 
-void sort_runs(Runs runs, bool is_double, bool by_row, Answers result, SelectPlan plan,
+void sort_runs(Runs runs, Element type, bool by_row, Answers result, SelectPlan plan,
                Stream stream) {
-  with_real(Element{is_double}, [&](auto real) {
+  with_real(type, [&](auto real) {
     using Real = decltype(real);
     launch<sort_kernel<Real>>(select_grid<Real>(runs.count, plan), stream, runs, by_row, result,
                               plan.capacity);

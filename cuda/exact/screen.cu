@@ -139,7 +139,7 @@ void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan 
                            plan);
 
   scan_screen(screen, work, plan.scan, stream);
-  with_real(type_of(queries), [&](auto real) {
+  with_real(queries.type, [&](auto real) {
     using Real = decltype(real);
     launch<finish_kernel<Real>>(select_grid<Real>(queries.count, plan.finish), stream, work, screen,
                                 queries, answers, plan.finish, plan.trusting, status);

@@ -33,7 +33,7 @@ struct ScreenWork {
     lists.queries = queries.count;
     lists.capacity = plan.list_capacity;
     spilled = arena.take<char>(std::max(spilled_bytes(count, plan.threshold),
-                                        spilled_bytes(count, plan.finish, type_of(queries))));
+                                        spilled_bytes(count, plan.finish, queries.type)));
     bytes = arena.bytes();
   }
 };

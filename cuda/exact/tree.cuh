@@ -26,8 +26,8 @@ struct Tree {
     Arena arena(base);
     for (int count = rows.count;; count = ceil_div(count, kWarp), ++top) {
       const auto corners = [&] {
-        const size_t size = size_t{kTreeWidth} * count * real_size(type_of(rows));
-        return matrix_of(arena.take<char>(size), count, kTreeWidth, real_type(type_of(rows)));
+        const size_t size = size_t{kTreeWidth} * count * real_size(rows.type);
+        return matrix_of(arena.take<char>(size), count, kTreeWidth, real_type(rows.type));
       };
       Level& level = levels[top];
       level.low = corners();

@@ -108,7 +108,7 @@ __global__ void hide_kernel(Level from, Level to, const bool* chosen) {
 }
 
 void fill_boxes(const Tree& tree, Stream stream) {
-  with_real(type_of(tree.levels[0].low), [&](auto real) {
+  with_real(tree.levels[0].low.type, [&](auto real) {
     for (int i = 0; i < tree.top; ++i) {
       launch<boxes_kernel<decltype(real)>>(grid_for(tree.levels[i].low.count, kThreads), stream,
                                            tree.levels[i], tree.levels[i + 1]);
@@ -129,7 +129,7 @@ void build_tree(Matrix rows, void* memory, void* workspace, Stream stream) {
   int64_t segment = 2 * kWarp;
   while (segment < rows.count) segment *= 2;
 
-  with_real(type_of(rows), [&](auto real) {
+  with_real(rows.type, [&](auto real) {
     using Real = decltype(real);
     for (; segment > kWarp; segment /= 2) {
       launch<keys_kernel<Real>>(grid_for(rows.count, kThreads), stream, rows, segment, order,
@@ -144,7 +144,7 @@ void build_tree(Matrix rows, void* memory, void* workspace, Stream stream) {
 void mask_tree(Matrix rows, const void* memory, const bool* chosen, void* copy, Stream stream) {
   const Tree tree(copy, rows);
   const Level from = Tree(const_cast<void*>(memory), rows).levels[0], to = tree.levels[0];
-  const size_t point_bytes = kTreeWidth * real_size(type_of(rows));
+  const size_t point_bytes = kTreeWidth * real_size(rows.type);
   copy_bytes(from.low.data, const_cast<void*>(to.low.data), rows.count * point_bytes, stream);
   launch<hide_kernel>(grid_for(rows.count, kThreads), stream, from, to, chosen);
   fill_boxes(tree, stream);

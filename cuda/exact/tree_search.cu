@@ -97,7 +97,7 @@ __global__ __launch_bounds__(kWarp) void tree_within_kernel(const __grid_constan
 }  // namespace
 
 void tree_within(RadiusSearch job, Matrix rows, void* tree, Metric metric, Stream stream) {
-  with_real(type_of(job.queries), [&](auto real) {
+  with_real(job.queries.type, [&](auto real) {
     launch<tree_within_kernel<decltype(real)>>({job.queries.count, kWarp}, stream, Tree(tree, rows),
                                                metric, job);
   });
@@ -105,7 +105,7 @@ void tree_within(RadiusSearch job, Matrix rows, void* tree, Metric metric, Strea
 
 void tree_search(Matrix rows, void* tree, Metric metric, Matrix queries, Answers answers,
                  SelectPlan plan, Stream stream) {
-  with_real(type_of(queries), [&](auto real) {
+  with_real(queries.type, [&](auto real) {
     using Real = decltype(real);
     launch<tree_search_kernel<Real>>(select_grid<Real>(queries.count, plan), stream,
                                      Tree(tree, rows), metric, queries, answers, plan);

@@ -90,7 +90,7 @@ int list_marked(Matrix queries, Answers answers, int64_t mark, int* list, Stream
 
 int list_within(Matrix rows, Ball ball, int* list, Stream stream) {
   return counted(rows.count, list, stream, [&](Grid grid, int* counter) {
-    with_real(type_of(ball.middle), [&](auto real) {
+    with_real(ball.middle.type, [&](auto real) {
       launch<within_kernel<decltype(real)>>(grid, stream, rows, ball, list, counter);
     });
   });

@@ -282,7 +282,7 @@ void descend(Matrix vectors, Metric metric, Edges from, Edges to, void* workspac
   reverse(from, reversed, stream);
   const int max_candidates = descent_candidates(from.degree),
             set_bits = bits_for(2 * max_candidates);
-  with_real(type_of(vectors), [&](auto real) {
+  with_real(vectors.type, [&](auto real) {
     using Real = decltype(real);
     const size_t shared = max_candidates * sizeof(Entry<Real>) + (sizeof(int) << set_bits);
     launch<descend_kernel<Real>>({from.count, kThreads, shared}, stream, vectors, metric, from, to,
@@ -303,7 +303,7 @@ void extend_graph(Matrix vectors, Metric metric, Edges old, Edges from, Edges to
   copy_bytes(old.data, to.data, sizeof(int) * old.count * old.degree, stream);
   const Reversed reversed = prune_after(old, from, to, workspace, stream);
   const SelectPlan plan = Reversed::plan(to.degree, kThreads);
-  with_real(type_of(vectors), [&](auto real) {
+  with_real(vectors.type, [&](auto real) {
     using Real = decltype(real);
     Grid grid = select_grid<float>(old.count, plan);
     grid.shared_bytes += 2 * to.degree * (sizeof(Entry<Real>) + sizeof(int));

@@ -449,7 +449,7 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
     launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(
         grid, stream, job, plan, coding_of(job.copy.quantiser), layout, work);
   };
-  with_real(type_of(job.queries), [&](auto real) {
+  with_real(job.queries.type, [&](auto real) {
     using Real = decltype(real);
     switch (job.copy.kind) {
       case Compression::rows:

@@ -126,8 +126,9 @@ void choose_probes(const ListSearch& job, const ListWork& work, const ListPlan& 
   if (plan.by_tiles) fill_bytes(work.tiles.counts, 0, sizeof(int) * (centres.count + 1), stream);
   for (int first = 0; first < work.n_queries; first += work.coarse_batch) {
     const int count = std::min(work.coarse_batch, work.n_queries - first);
-    measure_centres({work.points, space.columns, {}, first, count}, centres, space.metric,
-                    {work.coarse, work.coarse_stride}, plan.coarse, work.product, stream);
+    measure_centres({work.points, space.columns, Element::float32, first, count}, centres,
+                    space.metric, {work.coarse, work.coarse_stride}, plan.coarse, work.product,
+                    stream);
     launch<probe_kernel>(early(select_grid<float>(count, plan.probe.select)), stream, job, work,
                          plan, first);
   }

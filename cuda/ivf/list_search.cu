@@ -178,7 +178,7 @@ void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status
           stream);
   choose_probes(job, work, plan, stream);
   (plan.by_tiles ? scan_by_tiles : scan_by_tables)(job, work, plan, stream);
-  with_real(type_of(job.queries), [&](auto real) {
+  with_real(job.queries.type, [&](auto real) {
     using Real = decltype(real);
     launch<finish_kernel<Real>>(early(select_grid<Real>(job.queries.count, plan.finish.select)),
                                 stream, job, work, plan, status);

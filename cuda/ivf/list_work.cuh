@@ -81,9 +81,9 @@ struct ListWork {
     probes = arena.take<Entry<float>>(pairs);
     passing.sizes = arena.take<int>(count);
     passing.capacity = plan.capacity;
-    spilled = arena.take<char>(std::max(
-        {spilled_bytes(count, plan.probe.select), spilled_bytes(count, plan.threshold.select),
-         spilled_bytes(count, plan.finish.select, type_of(queries))}));
+    spilled = arena.take<char>(std::max({spilled_bytes(count, plan.probe.select),
+                                         spilled_bytes(count, plan.threshold.select),
+                                         spilled_bytes(count, plan.finish.select, queries.type)}));
     tables.used = arena.take<int>(count);
     tiles.counts = arena.take<int>(plan.by_tiles ? n_lists + 1 : 0);
     tiles.slots = arena.take<int>(plan.by_tiles ? pairs : 0);

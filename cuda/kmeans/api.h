@@ -67,7 +67,8 @@ void read_sums(Clusters job, int first_feature, double* out, Status* status, Str
 // A point costs its weight times its distance, or its squared distance.
 struct Costs {
   void* distances;
-  bool is_double, squared;
+  Element type;
+  bool squared;
   int count;
   const double* weights;  // may be null
 };

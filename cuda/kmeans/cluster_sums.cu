@@ -334,7 +334,7 @@ void update_sums(Clusters job, Stream stream) {
   while (1 << point_bits < job.block_points) ++point_bits;
   const Grid grid{ceil_div(job.points.count, job.block_points), kUpdateThreads,
                   2 * sizeof(unsigned) * job.block_points};
-  with_stored(type_of(job.points), [&](auto stored, auto real) {
+  with_stored(job.points.type, [&](auto stored, auto real) {
     launch<update_kernel<decltype(stored), decltype(real)>>(early(grid), stream, job, table_of(job),
                                                             point_bits);
   });
@@ -342,7 +342,7 @@ void update_sums(Clusters job, Stream stream) {
 
 void move_centres(Clusters job, bool unit, const void* from, void* to, Status* status,
                   Stream stream) {
-  with_real(type_of(job.points), [&](auto real) {
+  with_real(job.points.type, [&](auto real) {
     using Real = decltype(real);
     launch<move_kernel<Real>>(early({job.count, kMoveThreads}), stream, job, table_of(job), unit,
                               static_cast<const Real*>(from), static_cast<Real*>(to), status);

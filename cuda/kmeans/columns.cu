@@ -93,7 +93,7 @@ void describe_columns(Matrix rows, double* moments, double* shrinks, void* works
                       Stream stream) {
   const Slicing slicing(rows);
   auto* const parts = static_cast<Moments*>(workspace);
-  with_real(type_of(rows), [&](auto real) {
+  with_real(rows.type, [&](auto real) {
     using Real = decltype(real);
     launch<moments_kernel<Real>>({slicing.chunks * slicing.slices, kThreads}, stream, rows, slicing,
                                  parts);

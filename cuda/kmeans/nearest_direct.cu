@@ -135,13 +135,13 @@ __global__ __launch_bounds__(kThreads) void known_distances_kernel(Nearest job, 
 }  // namespace
 
 void nearest_direct(Nearest job, void* distances, Stream stream) {
-  with_real(type_of(job.points), [&](auto real) { start<decltype(real)>(job, distances, stream); });
+  with_real(job.points.type, [&](auto real) { start<decltype(real)>(job, distances, stream); });
 }
 
 void nearest_distances(Nearest job, void* distances, Stream stream) {
   const int lanes = lanes_for(ceil_div(job.points.width, kRun));
   const Grid grid = grid_for(int64_t{job.points.count} * lanes, kThreads);
-  with_real(type_of(job.points), [&](auto real) {
+  with_real(job.points.type, [&](auto real) {
     using Real = decltype(real);
     launch<known_distances_kernel<Real>>(grid, stream, job, lanes, static_cast<Real*>(distances));
   });

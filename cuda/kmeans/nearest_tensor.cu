@@ -377,7 +377,7 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
   product.is_streamed = packed_rows_bytes(job.points.count, width) > kCachedBytes;
   product.has_zero_half_step = width <= (steps - 1) * kStep;
   arguments.error_share = trusting ? 0x1p-10f : 2.001f;
-  with_real(type_of(job.points), [&](auto real) {
+  with_real(job.points.type, [&](auto real) {
     using Real = decltype(real);
     const bool squared = job.metric == Metric::sqeuclidean;
     arguments.relative = trusting ? 0 : static_cast<float>(3 * direct_error<Real>(width) + 0x1p-21);

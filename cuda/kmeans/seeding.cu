@@ -144,7 +144,7 @@ class MarkCloser {
     for (int half = 0; half < 2; ++half) {
       const int i = min(point + 8 * half, job_.costs.count - 1);
       const void* const closest = job_.costs.distances;
-      const double distance = type_of(job_.costs) != Element::float32
+      const double distance = job_.costs.type != Element::float32
                                   ? static_cast<const double*>(closest)[i]
                                   : static_cast<const float*>(closest)[i];
       const double scale = *job_.scale, reach = distance * scale;
@@ -300,7 +300,7 @@ struct Marking {
 int cost_sums_count(int points) { return ceil_div(points, kCostBlock); }
 
 void sum_costs(Costs costs, double* sums, Stream stream) {
-  with_real(type_of(costs), [&](auto real) {
+  with_real(costs.type, [&](auto real) {
     launch<cost_sums_kernel<decltype(real)>>({cost_sums_count(costs.count), kThreads}, stream,
                                              costs, sums);
   });
@@ -308,7 +308,7 @@ void sum_costs(Costs costs, double* sums, Stream stream) {
 
 void try_costs(Costs closest, const void* trials, int count, Output out, double* sums,
                Stream stream) {
-  with_real(type_of(closest), [&](auto real) {
+  with_real(closest.type, [&](auto real) {
     using Real = decltype(real);
     launch<try_kernel<Real>>({int64_t{count} * cost_sums_count(closest.count), kThreads}, stream,
                              closest, static_cast<const Real*>(trials), out, sums);
@@ -322,7 +322,7 @@ void draw_candidates(Seeding job, const double* fractions, int count, double* su
     Fractions some{};
     const int size = std::min(count - first, Fractions::kMax);
     std::copy_n(fractions + first, size, some.at);
-    with_real(type_of(job.costs), [&](auto real) {
+    with_real(job.costs.type, [&](auto real) {
       launch<draw_kernel<decltype(real)>>({size, kThreads}, stream, job.costs, sums, some,
                                           job.candidates + first, drawn + 2 * first);
     });
@@ -356,7 +356,7 @@ void choose_candidate(Seeding job, const int* slots, int count, void* marks, voi
   trials.blocks = ceil_div(job.points.count, kTrialThreads * trials.per_lane);
   trials.slots = arena.take<int>(count);
   trials.gains = arena.take<double>(0);
-  with_real(type_of(job.costs), [&](auto real) {
+  with_real(job.costs.type, [&](auto real) {
     using Real = decltype(real);
     for (int first = 0; first < count; first += Slots::kMax) {
       Slots some{};

@@ -12,7 +12,7 @@ struct Voters {
   int count, k;
   Weighting weighting;
   const void* values;
-  bool is_double;
+  Element type;  // of the values
 };
 
 // Writes each query's heaviest class. The stride of `out` counts items.

@@ -59,9 +59,8 @@ class Ballot {
 
  private:
   __device__ double value(int i) const {
-    return type_of(voters_) != Element::float32
-               ? static_cast<const double*>(voters_.values)[first_ + i]
-               : static_cast<const float*>(voters_.values)[first_ + i];
+    return voters_.type != Element::float32 ? static_cast<const double*>(voters_.values)[first_ + i]
+                                            : static_cast<const float*>(voters_.values)[first_ + i];
   }
 
   // Whether 1 / value is infinite.
@@ -175,7 +174,7 @@ void share_votes(Voters voters, const int* labels, int n_classes, double* out, S
 }
 
 void average(Voters voters, Matrix targets, void* out, Stream stream) {
-  with_real(type_of(targets), [&](auto real) {
+  with_real(targets.type, [&](auto real) {
     using Real = decltype(real);
     launch<average_kernel<Real>>(grid_for(int64_t{voters.count} * targets.width, kThreads), stream,
                                  voters, static_cast<const Real*>(targets.data), targets.width,

@@ -36,7 +36,7 @@ $(OUT)/_native.cpp: gpuknn/_core/device/gpu/_native.pyx $(OUT)/api.pxi
 	"$(PYTHON)" -m cython --module-name emulator._native -I $(OUT) --cplus $< -o $@
 
 # It is rewritten only if it changes.
-$(OUT)/api.pxi: build_wrapper.py $(wildcard cuda/*/api.h)
+$(OUT)/api.pxi: build_wrapper.py $(wildcard cuda/*/api.h) gpuknn/_core/base/elements.h
 	"$(PYTHON)" $< $@
 
 .DELETE_ON_ERROR:

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..base.elements import FLOAT64
 from ..base.types import Metric
 from ..device.backend import Backend
 from .batches import row_batches
-
-_FLOAT64 = np.dtype(np.float64)
 
 
 @np.errstate(over="ignore", under="ignore")
@@ -44,8 +43,8 @@ def _batches_if_wider(
     """Yield the first row's number and the float64 values, on the host, of each batch."""
     if np.can_cast(X.dtype, dtype):
         return
-    for batch in row_batches(X.shape, _FLOAT64):
+    for batch in row_batches(X.shape, FLOAT64):
         if isinstance(X, np.ndarray):
-            yield batch.start, np.asarray(X[batch], _FLOAT64)
+            yield batch.start, np.asarray(X[batch], FLOAT64)
         else:
-            yield batch.start, backend.to_numpy(backend.asarray(X[batch], _FLOAT64))
+            yield batch.start, backend.to_numpy(backend.asarray(X[batch], FLOAT64))

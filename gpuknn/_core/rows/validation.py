@@ -11,15 +11,14 @@ from scipy.sparse import issparse
 from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
+from ..base.elements import ELEMENTS, FLOAT32, FLOAT64
 from ..base.types import BadValueError, Metric
 from .batches import row_batches
 from .integers import NO_CODES, encode, find_rounded, refuse_rounded
 from .interchange import Origin, on_host, unwrap
 
 # The first is what anything else becomes. The backends convert the rest as they copy them.
-_DTYPES = [np.dtype(code) for code in "dfe?" + np.typecodes["AllInteger"]]
-_FLOAT64, _FLOAT32 = _DTYPES[:2]
-_DTYPE_SET = frozenset(_DTYPES)  # comparing unequal types is slow
+_DTYPES = [FLOAT64, *ELEMENTS]
 
 
 def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
@@ -29,7 +28,7 @@ def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
     """
     X = unwrap(X, origin)
     is_array = origin.gpu is not None or type(X) is np.ndarray
-    if is_array and X.ndim == 2 and X.size > 0 and X.dtype in _DTYPE_SET:
+    if is_array and X.ndim == 2 and X.size > 0 and X.dtype in ELEMENTS:
         return X
     if origin.gpu is not None:
         _refuse_device_array(X, owner, name)
@@ -74,7 +73,7 @@ def check_columns(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any
 def dense_batches(X: Any, owner: Any) -> Iterator[np.ndarray]:
     """Make sparse queries dense a batch at a time, for a model that was fitted on dense rows."""
     X = check_sparse(X, owner)
-    return (X[batch].toarray() for batch in row_batches(X.shape, _FLOAT64))
+    return (X[batch].toarray() for batch in row_batches(X.shape, FLOAT64))
 
 
 def check_sparse(X: Any, owner: Any) -> Any:
@@ -119,13 +118,13 @@ def working_dtype(*arrays: Any) -> np.dtype:
     """Return float32 if that holds all the arrays' floats exactly, and otherwise float64."""
     for array in arrays:
         if array.dtype.kind != "f" or array.dtype.itemsize > 4:
-            return _FLOAT64
-    return _FLOAT32
+            return FLOAT64
+    return FLOAT32
 
 
 def storage_dtype(X: Any) -> np.dtype:
-    """As `working_dtype`, but float32 for the small integers too, which it holds exactly."""
-    return _FLOAT32 if X.dtype.itemsize <= 2 else working_dtype(X)
+    """Return the type that such rows are kept in. For small integers too, that is float32."""
+    return ELEMENTS[X.dtype].stored
 
 
 def reworded(

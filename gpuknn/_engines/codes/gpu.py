@@ -140,7 +140,7 @@ class GpuCoder:
         points = project(call, view.space, rows)
         nearest = call.allocate(count * view.parts, np.int64)
         if not labelled:
-            centres = matrix_at(call.runtime, view.centres, view.n_lists, view.space.columns, 4)
+            centres = matrix_at(call.runtime, view.centres, view.n_lists, view.space.columns)
             # The norms are written later.
             answers = call.native.Answers(distances=out.norms, indices=nearest, k=1)
             find_nearest(call, call.view(points, _EUCLIDEAN), centres, _EUCLIDEAN, "exact", answers)

@@ -10,7 +10,7 @@ from ..._core.device.card import Overrides
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call
 from ..._core.device.gpu.runtime import Runtime
-from ..._core.device.gpu.views import part_of
+from ..._core.device.gpu.views import part_of, real_of
 from . import ops
 from .plan import Pairwise, ProductPlan, plan_pairwise
 
@@ -60,7 +60,7 @@ def fill_distances(
     native = call.native
     rows = call.view(Y, metric)
     queries = rows if X is Y else call.view(X, metric)
-    shape = Pairwise(queries.count, rows.count, rows.width, X.itemsize, metric, precision)
+    shape = Pairwise(queries.count, rows.count, rows.width, real_of(queries), metric, precision)
     plan, workspace = call.workspace(_sized_plan, shape)
     if plan is None:
         call.check_finite(queries, rows)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.base.elements import FLOAT32
 from ..._core.base.memory_limit import BATCH_SHARE, share_of_limit
 from ..._core.base.progress import Stage
 from ..._core.base.types import Array, Metric, Precision
@@ -37,7 +38,7 @@ def distance_matrix(
     is_square, is_cpu = X is Y, backend.name == "cpu"
     Y = backend.asarray(Y, dtype)
     if not is_cpu:
-        maximum = max_exact_queries(backend, Y.shape, metric, by_product=dtype.itemsize == 4)
+        maximum = max_exact_queries(backend, Y.shape, metric, by_product=dtype == FLOAT32)
         if to_host or len(X) > maximum:
             X = Y if is_square else X
             return _in_tiles(backend, X, Y, metric, precision, maximum, to_host)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
+from ..._core.base.elements import FLOAT32
 from ..._core.base.types import Metric, Precision
 from ..._core.device.card import Card, Overrides
 from ..._core.tile import QUERY_TILE, ROW_TILE, SHORT_TILE, STEP, TilePlan, ceil_div, plan_tiles
@@ -21,7 +24,8 @@ class Pairwise(NamedTuple):
     n_queries: int
     n_rows: int
     width: int
-    itemsize: int
+    real: np.dtype
+    """The type that the queries are computed in."""
     metric: Metric
     precision: Precision
 
@@ -47,7 +51,7 @@ def plan_pairwise(
 
     That choice ignores the number of queries, so that a row's result does not depend on its batch.
     """
-    if shape.itemsize == 8 or not shape.metric.has_product_form or overrides.search == "direct":
+    if shape.real != FLOAT32 or not shape.metric.has_product_form or overrides.search == "direct":
         return None
     exact, split = shape.precision == "exact", shape.precision != "tf32"
     if exact and not overrides.search and (shape.width <= _NARROW or shape.n_rows <= _FEW_ROWS):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..._core.base.elements import FLOAT32
 from ..._core.base.types import Metric
 from ..._core.device.card import Card, Overrides
 from ..._core.tile import QUERY_TILE, ceil_div
@@ -119,7 +120,9 @@ def plan_beam_search(
     batch = even_batch(n_queries, workspace * 3 // 4 // each, 2 * QUERY_TILE)
     coarse = None
     if n_queries > _FEW_QUERIES:
-        product = Pairwise(batch, graph.n_entries, graph.columns, 4, Metric("sqeuclidean"), "tf32")
+        product = Pairwise(
+            batch, graph.n_entries, graph.columns, FLOAT32, Metric("sqeuclidean"), "tf32"
+        )
         coarse = plan_pairwise(
             product, card, Overrides(), workspace // 4 + batch * 2 * graph.columns
         )

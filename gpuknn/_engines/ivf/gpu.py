@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..._core.base.elements import REAL_OF_SIZE
 from ..._core.base.types import Array, Found, Metric
 from ..._core.device.card import Overrides, current_overrides
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call, check_count, check_numbers, workspace_budget
 from ..._core.device.gpu.runtime import Runtime
-from ..._core.device.gpu.views import matrix_at, part_of
+from ..._core.device.gpu.views import matrix_at, part_of, real_of
 from ..._core.tile import ROW_TILE, ceil_div
 from ..codes import Codes
 from ..codes.gpu import GpuCoder, blank_space, bytes_of_code, empty_codes, view_codes
@@ -53,7 +54,7 @@ def _sized_plan(
         part_width=shape.part_width,
         bits=shape.bits,
     )
-    batch = matrix_at(runtime, 0, plan.batch, shape.width, scan.itemsize)
+    batch = matrix_at(runtime, 0, plan.batch, shape.width, REAL_OF_SIZE[scan.itemsize])
     return plan, runtime.native.search_lists_bytes(quantiser, batch, plan)
 
 
@@ -207,7 +208,7 @@ class GpuLists:
         by_tiles: bool | None = None,
     ) -> bool:
         """Search until no query is marked as unanswered, and return whether that was by tiles."""
-        n_lists, answers, itemsize = self._shape.n_lists, job.answers, 8 if left.is_double else 4
+        n_lists, answers, itemsize = self._shape.n_lists, job.answers, real_of(left).itemsize
         n_probes, n_candidates = min(n_probes, n_lists), n_candidates or answers.k
         while True:
             scan = self._scan(left.count, n_probes, n_candidates, itemsize, by_tiles, margin)

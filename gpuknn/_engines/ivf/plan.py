@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ..._core.base.elements import FLOAT32
 from ..._core.base.types import Metric
 from ..._core.device.card import Card, Overrides
 from ..._core.tile import QUERY_TILE, RESERVED_BYTES, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles
@@ -301,7 +302,9 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> Ti
     room = max(room - 4 * lists.width * lists.rotated * scan.n_queries, 0)
     maximum = min(room // 2, _MAX_COARSE_BYTES) // (4 * lists.n_lists + 16)
     n_queries = even_batch(scan.n_queries, maximum, 2 * QUERY_TILE)
-    product = Pairwise(n_queries, lists.n_lists, lists.columns, 4, Metric("sqeuclidean"), "3xtf32")
+    product = Pairwise(
+        n_queries, lists.n_lists, lists.columns, FLOAT32, Metric("sqeuclidean"), "3xtf32"
+    )
     coarse = plan_pairwise(product, card, Overrides(), room // 2)
     assert coarse is not None
 

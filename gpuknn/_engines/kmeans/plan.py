@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, TypeAlias, cast
 
+import numpy as np
+
+from ..._core.base.elements import FLOAT32
 from ..._core.base.types import Metric
 from ..._core.device.card import Card, Overrides
 from ..._core.tile import ROW_TILE, SHORT_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
@@ -22,7 +25,8 @@ class NearestCentre(NamedTuple):
     n_points: int
     n_centres: int
     width: int
-    itemsize: int = 4
+    real: np.dtype = FLOAT32
+    """The type that the points are computed in."""
     metric: Metric = Metric("euclidean")
     trusting: bool = False
     """Whether one fp16 product may decide the labels."""
@@ -117,9 +121,10 @@ def _favours_fused(shape: NearestCentre, card: Card) -> bool:
 
 def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     """The cycles that each kernel which can run would take, for one group."""
-    m, n, width, itemsize, metric, *_ = shape
+    m, n, width, real, metric, *_ = shape
+    itemsize = real.itemsize
     rates = _RATES.get(card.capability, _CONSUMER)
-    lanes = 0.8 * (rates.floats if itemsize == 4 else rates.doubles)
+    lanes = 0.8 * (rates.floats if real == FLOAT32 else rates.doubles)
     products = _WGMMA_PRODUCTS if card.wgmma else rates.products
     columns = STEP * screen_steps(width)
 
@@ -152,6 +157,6 @@ def _estimates(shape: NearestCentre, card: Card) -> dict[Kernel, float]:
     if "euclidean" in metric.name and width * itemsize <= _MAX_DIRECT_BYTES:
         registers = max(2, 1 << (width - 1).bit_length())
         cycles["direct"] = 2 * _LAUNCH + each(512) * (n + 48) * (2 * registers + 2) / lanes
-        if shape.groups > 1 and itemsize == 4 and n <= _MAX_GROUPED_CENTRES:
+        if shape.groups > 1 and real == FLOAT32 and n <= _MAX_GROUPED_CENTRES:
             cycles["grouped"] = _LAUNCH / shape.groups + spread * (n + 48) * (registers + 1) / lanes
     return cycles

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..._core.base.elements import KEPT
 from ..._core.base.types import Array
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call, check_count
@@ -29,7 +30,7 @@ def _view(call: Call, voters: Voters) -> _native.Voters:
         k=k,
         weighting=weighting,
         values=0 if values is None else pointer(values),
-        is_double=values is not None and values.itemsize == 8,
+        type="float32" if values is None else KEPT[values.dtype].name,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...base.elements import ELEMENTS, KEPT, REAL_OF_SIZE
 from ...base.types import Array, HostRows
 from . import runtime
 from .call import Call, check_numbers
@@ -45,8 +46,13 @@ class GpuBackend:
         ):
             return X
         array = card.empty(X.shape, dtype)
-        source, to = strided_at(card, card.pointer(X), X), card.pointer(array)
-        card.native.convert(source, to=to, to_double=array.itemsize == 8, stream=card.stream())
+        card.native.convert(
+            strided_at(card, card.pointer(X), X),
+            from_type=ELEMENTS[X.dtype].name,
+            to=card.pointer(array),
+            to_type=ELEMENTS[array.dtype].name,
+            stream=card.stream(),
+        )
         return array
 
     def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
@@ -74,7 +80,9 @@ class GpuBackend:
             return card.upload(array.array[rows], array.dtype)
         ids = card.upload(rows[:, None], np.int32)
         taken = card.empty((len(rows), width), array.dtype)
-        source = matrix_at(card, card.pointer(array), len(rows), width, array.itemsize)
+        # Row numbers are moved as floats of their size.
+        dtype = array.dtype if array.dtype in KEPT else REAL_OF_SIZE[array.itemsize]
+        source = matrix_at(card, card.pointer(array), len(rows), width, dtype)
         source = source._replace(ids=card.pointer(ids))
         card.native.gather(source, out=card.pointer(taken), stream=card.stream())
         return taken

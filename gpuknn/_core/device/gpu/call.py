@@ -121,7 +121,7 @@ class Call:
         count, width = array.shape
         check_count(count)
         data = self.runtime.readable_pointer(array)
-        matrix = matrix_at(self.runtime, data, count, width, array.itemsize)
+        matrix = matrix_at(self.runtime, data, count, width, array.dtype)
         if only is not None:
             matrix = only(matrix)
         if (kind := NORMALISING.get(metric.name)) is None:

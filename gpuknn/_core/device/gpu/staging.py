@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...base.elements import ELEMENTS, KEPT
 from ...base.types import Array
 from .views import strided_at
 
@@ -31,7 +32,7 @@ def transfer(
     own default stream.
     """
     size, dtype = len(arrays[0]), arrays[0].dtype
-    if host.dtype != dtype and not (host.dtype.isnative and dtype in (np.float32, np.float64)):
+    if host.dtype != dtype and not (host.dtype in ELEMENTS and dtype in KEPT):
         host = host.astype(dtype)
     row_bytes = host.shape[1] * host.itemsize
     # Equal pieces keep the threads in step.
@@ -45,12 +46,13 @@ def transfer(
         to_host=to_host,
         on_card=(runtime.pointer(arrays[0]), runtime.pointer(arrays[-1])),
         part_rows=size,
-        converted_size=0 if host.dtype == dtype else dtype.itemsize,
         pinned=pinned.ctypes.data,
         piece_rows=piece_rows,
         threads=threads,
         stream=stream,
     )
+    if host.dtype != dtype:
+        job = job._replace(host_type=ELEMENTS[host.dtype].name, card_type=KEPT[dtype].name)
     started: list[int] = []
     try:
         # Ctrl-C can come between a call and an assignment, but not within this line. The threads

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from ...base.elements import BY_NAME, FLOAT32, KEPT
+
 if TYPE_CHECKING:
     from ._native import Matrix, Strided
     from .runtime import Runtime
@@ -22,11 +26,18 @@ class Tree(NamedTuple):
     nodes: int
 
 
-def matrix_at(runtime: Runtime, data: int, count: int, width: int, itemsize: int) -> Matrix:
+def matrix_at(
+    runtime: Runtime, data: int, count: int, width: int, dtype: np.dtype = FLOAT32
+) -> Matrix:
     """All the rows of a C-contiguous array. With no ``data``, it is only a shape."""
     return runtime.native.Matrix(
-        data=data, width=width, is_double=itemsize == 8, first=0, count=count
+        data=data, width=width, type=KEPT[dtype].name, first=0, count=count
     )
+
+
+def real_of(rows: Matrix) -> np.dtype:
+    """The type that some rows are computed in, which their distances have."""
+    return BY_NAME[rows.type].real
 
 
 def part_of(rows: Matrix, start: int, max_count: int) -> Matrix:
@@ -49,6 +60,5 @@ def strided_at(runtime: Runtime, data: int, array: Any) -> Strided:
         width=(*array.shape, 1)[1],
         row_stride=array.strides[0],
         column_stride=array.strides[-1],
-        kind=array.dtype.kind,
         item_size=array.itemsize,
     )

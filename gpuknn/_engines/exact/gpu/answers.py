@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def _queries_of(call: Call, distances: Array) -> Matrix:
     """Stand in for the queries that some answers belong to."""
-    return matrix_at(call.runtime, 0, len(distances), 0, distances.itemsize)
+    return matrix_at(call.runtime, 0, len(distances), 0, distances.dtype)
 
 
 @ops.drop_own_rows.on_gpu

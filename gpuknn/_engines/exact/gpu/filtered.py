@@ -6,12 +6,10 @@ import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ...._core.base.types import Metric
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.call import Call, workspace_budget
-from ...._core.device.gpu.views import part_of
+from ...._core.device.gpu.views import part_of, real_of
 from ...._core.tile import ROW_TILE, ceil_div
 from ...filters.gpu import GpuSubset
 from ..plan.filtered import Filtered, plan_masks, plan_packs, plan_part
@@ -68,7 +66,7 @@ def find_in_parts(
     answers: Answers,
 ) -> None:
     """The same for rows that come in parts, each with what to add to its row numbers."""
-    dtype = np.float64 if queries.is_double else np.float32
+    dtype = real_of(queries)
     merge = functools.partial(call.native.merge_answers, queries=queries, stream=call.stream)
     buffers = [call.new_answers(n_answers, answers.k, dtype) for _ in range(2)]
     so_far, spare = buffers[0][2]._replace(k=0), buffers[1][2]

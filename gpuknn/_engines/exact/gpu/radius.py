@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ...._core.base.elements import KEPT, REAL_OF_SIZE
 from ...._core.base.types import Array
 from ...._core.device.card import Overrides, current_overrides
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import matrix_at, part_of, subset_of
+from ...._core.device.gpu.views import matrix_at, part_of, real_of, subset_of
 from ...distances.gpu import formula_of
 from .. import ops
 from ..ops import Within, check_max_entries
@@ -89,15 +90,15 @@ def find_within(
         pointer = call.runtime.pointer
         result = call.native.Answers(distances=pointer(distances), indices=pointer(indices), k=0)
         runs = call.native.Runs(entries=address, starts=address + places.nbytes, count=count)
-        _sort(call, runs, totals, queries.itemsize, by_row, result)
+        _sort(call, runs, totals, distances.dtype, by_row, result)
     call.finish()
     return Within(starts, distances, indices)
 
 
 def _sort(
-    call: Call, runs: Runs, counts: np.ndarray, itemsize: int, by_row: bool, result: Answers
+    call: Call, runs: Runs, counts: np.ndarray, real: np.dtype, by_row: bool, result: Answers
 ) -> None:
-    short, long = plan_sorts(itemsize, call.runtime.card, current_overrides())
+    short, long = plan_sorts(real.itemsize, call.runtime.card, current_overrides())
     longest, jobs = int(counts.max()), [(runs, short)]
     if longest > short.capacity:
         chosen = np.flatnonzero(counts > short.capacity)
@@ -108,7 +109,7 @@ def _sort(
         fitting = plan._replace(capacity=min(plan.capacity, longest))
         call.native.sort_runs(
             some,
-            is_double=itemsize == 8,
+            type=KEPT[real].name,
             by_row=by_row,
             result=result,
             plan=fitting,
@@ -122,7 +123,7 @@ def _sized_plan(
 ) -> tuple[RadiusPlan, int]:
     plan = plan_radius(shape, runtime.card, overrides, budget)
     if plan.screen is not None:
-        batch = matrix_at(runtime, 0, plan.batch, shape.width, shape.itemsize)
+        batch = matrix_at(runtime, 0, plan.batch, shape.width, REAL_OF_SIZE[shape.itemsize])
         return plan, runtime.native.screened_search_bytes(batch, plan.screen)
     return plan, plan.batch * shape.n_rows * shape.itemsize if plan.route == "direct" else 0
 
@@ -145,7 +146,7 @@ def _all_batches(
 
 def _batches(call: Call, index: GpuIndex, job: RadiusSearch, counts: Array) -> Iterator[Batch]:
     matrix, rows, numbers = job.queries, index.matrix, None
-    itemsize = 8 if matrix.is_double else 4
+    itemsize = real_of(matrix).itemsize
     shape = Search(matrix.count, rows.count, rows.width, 1, itemsize, index.structure)
     while True:
         plan, workspace = call.workspace(_sized_plan, shape)

@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+from ...._core.base.elements import FLOAT32, REAL_OF_SIZE
 from ...._core.base.types import Metric, Precision
 from ...._core.device.card import Overrides
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import matrix_at, part_of
+from ...._core.device.gpu.views import matrix_at, part_of, real_of
 from ...distances.gpu import formula_of
 from ..plan.search import DirectPlan, ScreenPlan, Search, TreePlan, plan_search
 from .index import GpuIndex, build, build_screen, scattered
@@ -35,7 +36,7 @@ def find_neighbors(
     call: Call, index: GpuIndex, queries: Matrix, answers: Answers, precision: Precision
 ) -> None:
     """Fill in ``answers``, and wait for them."""
-    trusting = precision == "tf32" and not queries.is_double
+    trusting = precision == "tf32" and real_of(queries) == FLOAT32
     if not _run_plan(call, index, queries, answers, 0, trusting):
         call.check_finite(queries)
     if call.finish():
@@ -50,7 +51,7 @@ def _sized_plan(
     runtime: Runtime, shape: Search, overrides: Overrides, budget: int
 ) -> tuple[_native.ScreenPlan | DirectPlan | TreePlan, int]:
     plan = plan_search(shape, runtime.card, overrides, budget)
-    batch = matrix_at(runtime, 0, plan.batch, shape.width, shape.itemsize)
+    batch = matrix_at(runtime, 0, plan.batch, shape.width, REAL_OF_SIZE[shape.itemsize])
     if isinstance(plan, ScreenPlan):
         converted = runtime.native.ScreenPlan(**plan._asdict())
         return converted, runtime.native.screened_search_bytes(batch, converted)
@@ -69,7 +70,7 @@ def _run_plan(
 ) -> bool:
     """Queue a search, and return whether it is by a screen."""
     native, rows, total = call.native, index.matrix, queries.count
-    itemsize = 8 if queries.is_double else 4
+    itemsize = real_of(queries).itemsize
     n_rows = rows.count if index.screen is None else index.screen.rows.count
     shape = Search(
         total, n_rows, rows.width, answers.k, itemsize, index.structure, attempt, trusting

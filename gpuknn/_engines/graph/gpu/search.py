@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ...._core.base.elements import REAL_OF_SIZE
 from ...._core.base.types import Array, Found, Metric
 from ...._core.device.card import Overrides
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call, check_numbers
 from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import matrix_at, part_of, subset_of
+from ...._core.device.gpu.views import matrix_at, part_of, real_of, subset_of
 from ...codes.gpu import GpuCoder, blank_space, place_quantiser, place_space, project, view_codes
 from ...exact.gpu import Leftovers, find_among
 from ...index import Attempt, Margin
@@ -88,8 +89,8 @@ def _sized_plan(
     space = blank_space(runtime, shape.width, shape.columns, shape.rotated)
     job = native.GraphSearch._zeros(
         copy=native.CompressedRows._zeros(quantiser=native.Quantiser._zeros(space=space)),
-        entry_points=matrix_at(runtime, 0, shape.n_entries, shape.columns, 4),
-        queries=matrix_at(runtime, 0, plan.batch, shape.width, search.itemsize),
+        entry_points=matrix_at(runtime, 0, shape.n_entries, shape.columns),
+        queries=matrix_at(runtime, 0, plan.batch, shape.width, REAL_OF_SIZE[search.itemsize]),
     )
     return (plan, converted), native.search_graph_bytes(job, converted)
 
@@ -109,7 +110,7 @@ class GpuGraph:
             copy=shared.copy,
             edges=shared.edges,
             entries=numbers,
-            entry_points=matrix_at(runtime, runtime.pointer(points), count, space.columns, 4),
+            entry_points=matrix_at(runtime, runtime.pointer(points), count, space.columns),
             vectors=shared.vectors,
         )
         self._shape = GraphShape(
@@ -200,7 +201,7 @@ class GpuGraph:
         if hidden is None or rows.count == answers.k:  # Then no hidden row is among them.
             find_among(call, rows, metric, queries, n_answers, answers)
         else:
-            dtype = np.float64 if queries.is_double else np.float32
+            dtype = real_of(queries)
             *arrays, longer = call.new_answers(n_answers, answers.k + 1, dtype)
             call.held += arrays
             find_among(call, rows, metric, queries, n_answers, longer)

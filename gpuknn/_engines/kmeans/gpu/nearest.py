@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...._core.base.elements import FLOAT32
 from ...._core.base.types import Array, Metric, Precision
 from ...._core.device.card import Overrides, current_overrides, override
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import part_of
+from ...._core.device.gpu.views import part_of, real_of
 from ...exact.gpu import Leftovers, build, choose_frame, find_neighbors, search_directly
 from ...exact.plan import plan_structure
 from .. import ops
@@ -50,9 +51,9 @@ def find_nearest(
 ) -> None:
     """Fill in ``answers`` for points that are used only once, and wait for them."""
     native, distances, stream = call.native, answers.distances, call.stream
-    itemsize = 8 if points.is_double else 4
-    trusting = precision == "tf32" and itemsize == 4
-    shape = NearestCentre(points.count, centres.count, points.width, itemsize, metric, trusting)
+    real = real_of(points)
+    trusting = precision == "tf32" and real == FLOAT32
+    shape = NearestCentre(points.count, centres.count, points.width, real, metric, trusting)
     plan, memory = call.workspace(sized_plan, shape)
     if not plan.fused:
         call.check_finite(centres)
@@ -82,19 +83,19 @@ def find_nearest_in_groups(
 ) -> None:
     """Queue the labelling of finite points, each run of them by its own run of centres."""
     n_points, n_centres = points.count // groups, centres.count // groups
-    itemsize = 8 if points.is_double else 4
-    shape = NearestCentre(n_points, n_centres, points.width, itemsize, groups=groups)
+    real = real_of(points)
+    shape = NearestCentre(n_points, n_centres, points.width, real, groups=groups)
     job = call.native.Nearest(points=points, centres=centres, metric=shape.metric.name, out=out)
     if sized_plan(call.runtime, shape, current_overrides(), call.budget)[0].kernel == "grouped":
         call.native.nearest_grouped(job, groups=groups, stream=call.stream)
         return
 
     def run_of(rows: Matrix, size: int, group: int) -> Matrix:
-        return rows._replace(data=rows.data + group * size * rows.width * itemsize, count=size)
+        return rows._replace(data=rows.data + group * size * rows.width * real.itemsize, count=size)
 
     for group in range(groups):
         with call.temporaries():
-            distances, indices = call.allocate(n_points * itemsize), out + 8 * group * n_points
+            distances, indices = call.allocate(n_points * real.itemsize), out + 8 * group * n_points
             answers = call.native.Answers(distances=distances, indices=indices, k=1)
             runs = run_of(points, n_points, group), run_of(centres, n_centres, group)
             find_nearest(call, *runs, shape.metric, "exact", answers)
@@ -134,9 +135,7 @@ def settle_nearest(
     answers = call.native.Answers(distances=distances, indices=job.out, k=1)
 
     def label_region(near: Matrix, rows: Matrix) -> None:
-        shape = NearestCentre(
-            near.count, rows.count, near.width, 8 if near.is_double else 4, metric
-        )
+        shape = NearestCentre(near.count, rows.count, near.width, real_of(near), metric)
         with override(nearest="tensor"):
             plan, memory = call.workspace(sized_plan, shape)
         _run_tensor_plan(call, job._replace(points=near, centres=rows, status=0), plan, memory)

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...._core.base.elements import FLOAT32, KEPT
 from ...._core.base.types import Array, Metric, Precision
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.call import Call
+from ...._core.device.gpu.views import real_of
 from ...exact.gpu import choose_frame
 from ..plan import NearestCentre, NearestPlan
 from .nearest import sized_plan
@@ -35,7 +37,7 @@ class Points:
         n_centres: int | None = None,
     ) -> None:
         self.call, self.rows, self.metric = call, rows, metric
-        self.trusting = precision == "tf32" and rows.itemsize == 4
+        self.trusting = precision == "tf32" and KEPT[rows.dtype].real == FLOAT32
         self.matrix = matrix = call.view(rows, metric)
 
         self.shrinks = call.allocate(matrix.width, np.float64)
@@ -50,7 +52,7 @@ class Points:
     def plan(self, n_centres: int) -> NearestPlan:
         """The plan for all the points at once, since their 16-bit copy is kept."""
         count, width = self.rows.shape
-        shape = NearestCentre(count, n_centres, width, self.rows.itemsize, self.metric)
+        shape = NearestCentre(count, n_centres, width, real_of(self.matrix), self.metric)
         return sized_plan(self.call.runtime, shape, current_overrides(), sys.maxsize)[0]
 
     def screen_for(self, plan: NearestPlan) -> Screen | None:
@@ -76,7 +78,7 @@ class Points:
         """Describe a distance for each point."""
         return self.call.native.Costs(
             distances=self.call.runtime.pointer(distances),
-            is_double=self.matrix.is_double,
+            type=real_of(self.matrix).name,
             squared=self.metric.name == "euclidean",
             count=self.matrix.count,
             weights=self.weights,

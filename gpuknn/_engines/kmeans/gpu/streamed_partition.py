@@ -16,7 +16,7 @@ import numpy as np
 from ...._core.base.types import Array, HostRows, Metric, Precision
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call, check_count
-from ...._core.device.gpu.views import matrix_at
+from ...._core.device.gpu.views import matrix_at, real_of
 from ...distances.gpu import queue_direct
 from ...exact.gpu import parts_of
 from .. import ops
@@ -40,7 +40,7 @@ class StreamedPoints:
         self.call, self.rows, self.metric = call, rows, metric
         count, width = rows.shape
         check_count(count)
-        self.matrix = matrix_at(call.runtime, 0, count, width, rows.dtype.itemsize)
+        self.matrix = matrix_at(call.runtime, 0, count, width, rows.dtype)
         self._weights, self.weight_shrink = None, 1.0
         if weights is not None:
             self._weights, self.weight_shrink = self.per_row(np.float64), shrink_of(weights)
@@ -77,7 +77,7 @@ class StreamedPoints:
         """Describe some rows' distances."""
         return self.call.native.Costs(
             distances=distances[first:].ctypes.data,
-            is_double=self.matrix.is_double,
+            type=real_of(self.matrix).name,
             squared=self.metric.name == "euclidean",
             count=size or len(distances),
             weights=self.weights_from(first),

@@ -1,12 +1,12 @@
-// The table of element types.
+// The table of element types. The kernels include it, and elements.py and build_wrapper.py read it.
 #pragma once
 
 #include <cstdint>
 
-// A row has NumPy's name, the C++ type, the type that such values are computed in, and whether rows
-// are kept in it. Other rows are converted as they arrive. The first is the default.
+// Each row has NumPy's name, the C++ type, the type that such values are computed in, and whether rows
+// are kept in it. Other rows are converted as they arrive.
 // clang-format off
-#define GPUKNN_ELEMENTS(ROW)            \
+#define GPUKNN_ELEMENTS(ROW)             \
   ROW(float32, float,    float32, true)  \
   ROW(float64, double,   float64, true)  \
   ROW(float16, __half,   float32, false) \
