@@ -32,7 +32,7 @@ struct Quantiser {
   float gain;
   int parts, part_width;
   int bits;           // 0 for flat lists, whose code is the residual in fp16
-  const void* books;  // laid out as codes.cuh says
+  const void* books;  // laid out as product.cuh says
 };
 
 struct Codes {

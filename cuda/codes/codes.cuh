@@ -1,11 +1,11 @@
 // The interface between the indexes and their quantisers. A codec is a header beside this one, and
-// a case in each of the two dispatches below:
+// a case in with_codec and with_decoder:
 //
 //   struct Codec {
 //     static Coding layout(const Quantiser&);
 //     static void encode(...);              // launches the kernel behind write_codes
-//     // A block's share in query.residual for a row in each thread, with kTableSize floats to use.
-//     // The query has load(first, values, centre), for a few columns.
+//     // A block calls this with a row in each thread, for the query's product with its residual.
+//     // query.load gives a few columns, and `table` is kTableSize floats of shared memory.
 //     static float dot(quantiser, coding, query, RowWords, bool stored, float* table);
 //     static constexpr bool kBuildsTables;  // whether threads that have no row speed that up
 //   };

@@ -58,19 +58,17 @@ class ProductCodec {
   static constexpr bool kBuildsTables = true;
 
   static Coding layout(const Quantiser& quantiser) {
-    const int bits = quantiser.bits, chunk_parts = std::max(1, 8 / quantiser.part_width);
-    const int chunks = quantiser.space.columns / 8,
-              part_chunks = std::max(1, quantiser.part_width / 8);
-    const int code_bytes = ceil_div(quantiser.parts * bits, 8), words = ceil_div(code_bytes, 4) + 1;
-    return {chunks,     chunk_parts, part_chunks, bits, chunk_parts * bits,
-            code_bytes, words,       16 << bits};
+    const int bits = quantiser.bits, chunks = quantiser.space.columns / 8;
+    const int parts = std::max(1, 8 / quantiser.part_width);
+    const int slices = std::max(1, quantiser.part_width / 8);
+    const int bytes = ceil_div(quantiser.parts * bits, 8);
+    return {chunks, parts, slices, bits, parts * bits, bytes, ceil_div(bytes, 4) + 1, 16 << bits};
   }
 
   static void encode(const Quantiser& quantiser, Matrix rows, const float* points,
                      const int64_t* nearest, Codes out, Stream stream);
 
-  // Builds the table of query.codeword for 32 parts at a time, so it is the same size for any
-  // index.
+  // The table of query.codeword takes 32 parts at a time, so it has one size for any index.
   template <class Query>
   __device__ static float dot(const Quantiser& quantiser, const Coding& coding, const Query& query,
                               const RowWords& row, bool stored, float* table) {
@@ -82,13 +80,10 @@ class ProductCodec {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         words[i] = stored && 32 * i < count * coding.bits ? row[word + i] : 0;
-      with_decoder(
-          coding,
-          [&](auto decoder) {
-            build_table<decltype(decoder)::kParts>(coding, quantiser.books, query, first, count,
-                                                   table);
-          },
-          [] {});
+      const auto build = [&](auto decoder) {
+        build_table<decltype(decoder)::kParts>(coding, quantiser.books, query, first, count, table);
+      };
+      with_decoder(coding, build, [] {});
       __syncthreads();
       if (stored) sum += look_up(coding.bits, words, count, table);
       __syncthreads();

@@ -93,8 +93,7 @@ class Row {
   }
 
   // The two halves of load, for callers that have other work to do while the values arrive.
-  // This spells out with_stored, since a lambda that refers to the Row changes what nvcc makes of
-  // it.
+  // It spells out with_stored, since a lambda that refers to the Row changes the machine code.
   template <unsigned Types = kRowTypes<Real>, int N>
   __device__ void load_raw(Real (&values)[N], int first) const {
     if constexpr (constexpr unsigned kRest = Types & (Types - 1); kRest != 0) {

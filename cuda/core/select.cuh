@@ -75,8 +75,7 @@ class BlockTopK {
     }
   }
 
-  // The same for an empty BlockTopK, when all that pass are likely to fit: with no barriers in
-  // between.
+  // The same when empty, if all that pass are likely to fit: with no barriers in between.
   template <class EntryAt>
   __device__ void offer_few(int count, EntryAt entry_at) {
     constexpr int kLoads = 4;
@@ -103,8 +102,8 @@ class BlockTopK {
     }
   }
 
-  // Tightens the bound of an empty BlockTopK to a value that k of value_at(0) to value_at(count -
-  // 1) reach: the k-th lowest of their minima in `folds` folds. That takes one short sort.
+  // When empty, tightens the bound to a value that k of value_at(0) to value_at(count - 1) reach:
+  // the k-th lowest of their minima in `folds` folds. That takes one short sort.
   template <class ValueAt>
   __device__ void bound_by_folds(int folds, int count, ValueAt value_at) {
     int lanes = 1;

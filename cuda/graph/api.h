@@ -30,8 +30,7 @@ void prune_graph(Edges from, Edges to, void* workspace, Stream stream);
 void extend_graph(Matrix vectors, Metric metric, Edges old, Edges from, Edges to, void* workspace,
                   Stream stream);
 
-// ---- The copy that a search traverses (compress.cu)
-// -----------------------------------------------
+// ---- The copy that a search traverses (compress.cu) --------------------------------------------
 
 enum class Compression : int { rows, fp16, int8, pq };
 

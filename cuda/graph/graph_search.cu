@@ -82,8 +82,7 @@ struct Layout {
 };
 
 // Calls body(i, valid, count_if) for each i below `count`, in a team of as many lanes as the block
-// can spare. `valid` holds in one of them, and count_if(n, test) shares out the tests of 0 to n
-// - 1.
+// can spare. `valid` holds in one of them, and count_if(n, test) shares out n tests.
 template <class Body>
 __device__ __forceinline__ void for_each_counting(int count, Body body) {
   const int shift = min(max(__clz(max(count - 1, 1)) - __clz(blockDim.x - 1), 0), 3);

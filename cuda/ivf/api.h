@@ -14,7 +14,7 @@ struct InvertedLists {
   const int* tile_starts;  // the first position of each tile, and the end
   int n_tiles;
   int* ids;         // the row at each position; -1 for padding
-  uint32_t* words;  // laid out as codes/codes.cuh says
+  uint32_t* words;  // laid out as codes/layout.cuh says
 };
 
 int words_per_row(Quantiser quantiser);
@@ -41,7 +41,7 @@ void mask_spreads(InvertedLists lists, int n_lists, const void* mask, double sha
 
 // ---- Search (list_search.cu) --------------------------------------------------------------------
 
-// A selection that begins with Best::bound_by_folds.
+// A selection that begins with BlockTopK::bound_by_folds.
 struct FoldedSelect {
   SelectPlan select;
   int folds;

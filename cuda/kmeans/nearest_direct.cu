@@ -17,9 +17,7 @@ template <class Real, int Width>
 constexpr int kPoints = Width * sizeof(Real) <= 16 ? 4 : 2;
 
 template <class Real, int Width>
-struct alignas(Width * sizeof(Real) >= 16 ? 16 : 8) Point {
-  Real at[Width];
-
+struct Point : Vector<Real, Width> {
   __device__ static Point of(const Matrix& matrix, int i) {
     const Row<Real> row(matrix, row_number(matrix, min(i, matrix.count - 1)));
     Real values[round_up(Width, 4)];
@@ -33,7 +31,7 @@ struct alignas(Width * sizeof(Real) >= 16 ? 16 : 8) Point {
   __device__ Real squared_gap(const Point& other) const {
     Real sum = 0;
 #pragma unroll
-    for (int f = 0; f < Width; ++f) sum = SquaredGap::add(sum, at[f], other.at[f]);
+    for (int f = 0; f < Width; ++f) sum = SquaredGap::add(sum, this->at[f], other.at[f]);
     return sum;
   }
 };

@@ -19,9 +19,7 @@ template <int Width>
 constexpr int kPoints = Width <= 4 ? 8 : 32 / Width;
 
 template <int Width>
-struct alignas(Width >= 4 ? 16 : 4 * Width) Point {
-  float at[Width];
-
+struct Point : Vector<float, Width> {
   __device__ static Point of(const Matrix& matrix, int64_t number) {
     const float* const row = static_cast<const float*>(matrix.data) + number * matrix.width;
     if (matrix.width == Width) return *reinterpret_cast<const Point*>(row);

@@ -1,4 +1,4 @@
-"""`Lists` on the GPU. cuda/codes/codes.cuh describes their layout."""
+"""`Lists` on the GPU. cuda/codes/layout.cuh describes their layout."""
 
 from __future__ import annotations
 
