@@ -17,16 +17,16 @@ CXX_FILES = $(shell find cuda tests -type f \
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
 
-build: $(VENV)/.with-test  ## Compile the extensions in place
+build: $(VENV)/.build-requirements  ## Compile the extensions in place
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
-demo: build  ## Run examples/quickstart.py
+demo: $(VENV)/.editable $(VENV)/.with-examples build  ## Run examples/quickstart.py
 	$(BIN)/python examples/quickstart.py
 
-test: build  ## Run the tests on every available backend
+test: $(VENV)/.with-test build  ## Run the tests on every available backend
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-sanitize: build  ## Run every kernel under compute-sanitizer; needs a GPU and the CUDA toolkit
+sanitize: $(VENV)/.with-test build  ## Run every kernel under compute-sanitizer; needs a GPU and the CUDA toolkit
 	for tool in memcheck racecheck initcheck; do \
 		GPUKNN_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m pytest tests/test_every_kernel.py || exit; \
@@ -47,7 +47,7 @@ doc: $(VENV)/.with-doc  ## Build the manual, with warnings as errors
 	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning --conf-dir doc . build/manual
 	@echo "The manual starts at build/manual/doc/index.html"
 
-bench: build $(VENV)/.with-bench photos  ## Time gpuknn against the bars in benchmarks/
+bench: $(VENV)/.editable $(VENV)/.with-bench build photos  ## Time gpuknn against the bars in benchmarks/
 	mkdir -p build
 	$(BIN)/python benchmarks/measure.py gpuknn build/bench.jsonl $(BENCH_SUITES)
 	$(BIN)/python benchmarks/compare.py --only '$(BENCH_CASES)' build/bench.jsonl
@@ -73,15 +73,14 @@ $(VENV)/.build-requirements: pyproject.toml
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@
 
-# An editable install with one extra. It skips the kernels, which are slow to compile, and
-# `make build` keeps both extensions current.
+# The dependencies and one extra, without the project, whose installation would compile it again.
 $(VENV)/.with-%: $(VENV)/.build-requirements
-	GPUKNN_NO_CUDA=1 $(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]'
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+		print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@
 
-# Sphinx imports the sources, so the manual needs neither extension.
-$(VENV)/.with-doc: $(VENV)/.build-requirements
-	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-		print(*project["dependencies"], *project["optional-dependencies"]["doc"], sep="\n")' > $@.txt
-	$(BIN)/python -m pip install --quiet --requirement $@.txt
+# For scripts outside the root. It skips the kernels, and `make build` keeps both extensions current.
+$(VENV)/.editable: $(VENV)/.build-requirements
+	GPUKNN_NO_CUDA=1 $(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@
