@@ -37,7 +37,7 @@ def radius(name: str) -> None:
     reach = radius_for(model, on_host)
     counts = np.diff(model.radius_neighbors_graph(on_host, reach).indptr)
     print(
-        f"{name}: {counts.mean():.0f} results, median {np.median(counts):.0f}, most {counts.max()}"
+        f"{name}: {counts.mean():.0f} results, median {np.median(counts):.0f}, max {counts.max()}"
     )
     for where, given in ("GPU", array(queries)), ("NumPy", on_host):
         nearest = timed(partial(model.kneighbors, given))[0]

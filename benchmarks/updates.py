@@ -29,7 +29,7 @@ SHARES = (1, 0.9, 0.5, 0.2, 0.1, 0.01, 0.001, 0.0001)
 N_JUDGED = 2000
 N_SINGLE = w.scaled(200, floor=10)
 
-# Each index, and an explicit knob, with which `fit` only builds.
+# Each index, and an explicit effort, with which `fit` only builds.
 EFFORT_PARAMETERS: dict[Any, dict[str, int]] = {
     gpuknn.NearestNeighbors: {},
     gpuknn.IVFFlatIndex: {"n_probes": 32},

@@ -239,7 +239,7 @@ def test_lists_within_a_margin(rng, forced):
 
 
 @pytest.mark.parametrize("algo", ["single_cta", "multi_cta"])
-def test_walk_within_a_margin(rng, algo):
+def test_traversal_within_a_margin(rng, algo):
     """The copies have the graph built in layers."""
     X, Q = dataset(rng, 100, 21, 3)
     index = gpuknn.CAGRAIndex(itopk_size=9, device="cuda", **degrees(9)).fit(X.repeat(4, axis=0))
@@ -251,7 +251,7 @@ def test_walk_within_a_margin(rng, algo):
     assert allowed[found.indices.get()].all()
 
 
-def test_filtered_walk(rng):
+def test_filtered_traversal(rng):
     X, Q = dataset(rng, 300, 21, 3)
     backend, allowed = select_backend("cuda"), np.arange(len(X)) % 2 > 0
     index = gpuknn.CAGRAIndex(itopk_size=60, device="cuda", **degrees(9)).fit(X)

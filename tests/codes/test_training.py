@@ -106,7 +106,7 @@ def calibrated(recall_of, target, levels=(10,), n_kinds=1, **tunables):
     return found.schedule, found.recalls[0]
 
 
-def test_calibration_finds_the_least_value_for_each_k():
+def test_calibration_finds_the_lowest_value_for_each_k():
     def recall_of(k, probes):
         return 0.96 if probes**2 >= 9 * k else 0.5
 

@@ -122,7 +122,7 @@ def test_only_unscreenable_queries_are_searched_directly(steps, rng):
 @pytest.mark.small
 @pytest.mark.parametrize("width", [1, 2, 3, 4])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_low_widths_walk_the_tree(steps, rng, width, dtype):
+def test_low_widths_search_the_tree(steps, rng, width, dtype):
     rows = np.round(rng.normal(size=(5020, width)), 1).astype(dtype)  # many ties
     X, Q = rows[:5000], rows[5000:]
     result = find(X, Q, 40)

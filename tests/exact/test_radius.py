@@ -241,18 +241,18 @@ def test_cpu_tensors_give_ragged_tensors(device, X, Q):
     model = NearestNeighbors(radius=0.6).fit(X)
     result = model.radius_neighbors(torch.from_numpy(Q))
     assert all(isinstance(part, RaggedArray) and torch.is_tensor(part[0]) for part in result)
-    check_within([[line.numpy() for line in part] for part in result], model, Q, 0.6)
+    check_within([[row.numpy() for row in part] for part in result], model, Q, 0.6)
 
 
 @pytest.mark.parametrize(
     "key", [np.s_[:], np.s_[1:3], np.s_[-2:], np.s_[3:1], np.s_[9:], np.s_[::-2]], ids=str
 )
 def test_ragged_array_is_a_sequence(key):
-    lines = [[0, 1], [], [2], [3, 4, 5]]
+    rows = [[0, 1], [], [2], [3, 4, 5]]
     ragged = RaggedArray(np.arange(6), np.array([0, 2, 2, 3, 6]))
     assert ragged.shape == (4,)
-    assert [ragged[place].tolist() for place in range(-4, 4)] == lines * 2
-    assert len(ragged[key]) == len(lines[key])
-    assert [line.tolist() for line in ragged[key]] == lines[key]
+    assert [ragged[place].tolist() for place in range(-4, 4)] == rows * 2
+    assert len(ragged[key]) == len(rows[key])
+    assert [row.tolist() for row in ragged[key]] == rows[key]
     with pytest.raises(IndexError):
         ragged[4]

@@ -1,4 +1,4 @@
-"""Radius search through the backend protocol.
+"""Radius search.
 
 An answer must be the beginning of the one from `knn`, bit for bit, and the oracle judges that one.
 On integer grids, where nothing is rounded, integer arithmetic judges it instead.

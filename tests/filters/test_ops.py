@@ -1,4 +1,4 @@
-"""Subsets, exact searches among them, and edits to answers, through the backend protocol."""
+"""Subsets, exact searches among them, and edits to answers."""
 
 import itertools
 import tracemalloc
@@ -270,7 +270,7 @@ def test_cpu_filter_copies_only_a_tile(rng, n_queries):
 
 
 def make_answer(rng, n_queries, k, dtype, rows):
-    """Sorted lines of distinct ``rows``, with many ties."""
+    """Sorted answers of distinct ``rows``, with many ties."""
     distances = rng.choice([-np.inf, -2.5, 0, 1, 1.5, 7, np.inf], (n_queries, k)).astype(dtype)
     indices = rng.permuted(np.tile(rows, (n_queries, 1)), axis=1)[:, :k]
     order = np.lexsort((indices, distances))
@@ -310,8 +310,8 @@ def test_drop_self(any_backend, rng, k, dtype):
         keep = np.ones((n, k), bool)
         for i, row in enumerate(own + np.arange(n) if np.isscalar(own) else own):
             crowded_out = row >= 0 and len(set(distances[i])) == 1
-            line = indices[i].tolist()
-            keep[i, line.index(row) if row in line else 0 if crowded_out else -1] = False
+            found = indices[i].tolist()
+            keep[i, found.index(row) if row in found else 0 if crowded_out else -1] = False
         answer = drop_own_rows(backend, upload(backend, distances), upload(backend, indices), own)
         expected = distances[keep].reshape(n, -1), indices[keep].reshape(n, -1)
         assert_same_bits(download(backend, answer), expected)

@@ -1,4 +1,4 @@
-"""Searching some of the rows of hand-made lists and graphs, through the backend protocol."""
+"""Searching some of the rows of hand-made lists and graphs."""
 
 import itertools
 
@@ -13,15 +13,15 @@ from gpuknn._engines.graph.ops import Beam
 from gpuknn._engines.ivf.ops import arrange_lists
 from tests.helpers.graph_model import (
     ALGOS,
+    beam_search,
     distance_table,
     each_with_each_kind,
     every_algo,
     make_rows,
-    random_lines,
+    random_edges,
     ring,
     rows_and_queries,
     strict_beam,
-    walked,
 )
 from tests.helpers.list_model import Index, make_case, to_host
 from tests.helpers.ops import backend_of, download, mask_of, some_small, upload
@@ -98,7 +98,7 @@ def test_probes_double_past_masked_lists(backend, rng, n_left, bits):
 
 @flat_and_coded
 @pytest.mark.parametrize("min_allowed", some_small([11, 10, 41, 40, 10**6], 2))
-def test_probes_double_for_the_fewest_allowed(backend, rng, min_allowed, bits):
+def test_probes_double_for_min_allowed(backend, rng, min_allowed, bits):
     """Each list has 10 allowed rows, and the lists overlap, so that every probe shows."""
     case = make_case(rng, [30] * 11, width=2, parts=2, bits=bits)
     mask = np.zeros(len(case.X), bool)
@@ -190,7 +190,7 @@ def test_graph_under_every_metric(build, rng, metric, kind, algo):
 @every_algo
 @pytest.mark.parametrize("count, k", some_small([(6, 6), (130, 5), (1, 1), (129, 40), (40, 33)], 2))
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_walk_that_holds_every_row_is_exact(build, rng, dtype, count, k, algo):
+def test_traversal_that_holds_every_row_is_exact(build, rng, dtype, count, k, algo):
     X, Q = rows_and_queries(rng, 130, 7, dtype=dtype, n_queries=3)
     beam, mask = strict_beam(len(X), algo=algo), mask_of(rng, len(X), count)
     check_exact(build(X), Q.astype("f8"), k, beam, mask)
@@ -200,22 +200,24 @@ def test_walk_that_holds_every_row_is_exact(build, rng, dtype, count, k, algo):
 @pytest.mark.parametrize("degree, itopk_size", [(3, 20), (4, 33), (33, 70)])
 def test_mask_does_not_change_the_course(build, rng, degree, itopk_size):
     """The candidates are the first allowed rows in hand, not the allowed among the first."""
-    (X, Q), edges = rows_and_queries(rng, 500, 9, n_queries=6), random_lines(rng, 500, degree)
+    (X, Q), edges = rows_and_queries(rng, 500, 9, n_queries=6), random_edges(rng, 500, degree)
     mask, beam = mask_of(rng, 500, 250), strict_beam(itopk_size, 4, search_width=1)
     indices = search(build(X, edges=edges, entries=[7]), Q, 4, beam, mask)[1]
-    held = [walked(scores, edges, 7, itopk_size) for scores in distance_table(Q, X, "euclidean")]
+    held = [
+        beam_search(scores, edges, 7, itopk_size) for scores in distance_table(Q, X, "euclidean")
+    ]
     assert_array_equal(indices, [[row for row in rows if mask[row]][:4] for rows in held])
 
 
 @pytest.fixture
 def line(build):
-    """Rows at 0 to 199 on a line, each with edges to the next few. Walks start from the first."""
+    """Rows at 0 to 199 on a line, each with edges to the next few. The first is the entry."""
     return build(np.arange(200, dtype="f4")[:, None], edges=ring(200, 4), entries=[0])
 
 
 @small
 @every_algo
-def test_walk_passes_through_masked_rows(line, algo):
+def test_traversal_passes_through_masked_rows(line, algo):
     check_exact(line, line.X[[180]] + 0.25, 4, strict_beam(32, algo=algo), np.arange(200) > 170)
 
 
@@ -231,8 +233,8 @@ def test_too_few_allowed_rows_in_hand(line, algo):
 
 
 @small
-def test_fewest_allowed(line):
-    """The walk ends with rows 0 to 31 in hand, of which 8 are allowed."""
+def test_min_allowed(line):
+    """The traversal ends with rows 0 to 31 in hand, of which 8 are allowed."""
     Q, mask, beam = line.X[:1], np.arange(200) % 4 == 1, strict_beam(32, 3)
     check_exact(line, Q, 3, beam._replace(min_allowed=8), mask)
     with pytest.raises(RuntimeError):
@@ -243,7 +245,7 @@ def test_fewest_allowed(line):
 
 @small
 @every_algo
-def test_fewest_allowed_spares_a_walk_with_room_in_hand(build, rng, algo):
+def test_min_allowed_spares_a_traversal_with_room_in_hand(build, rng, algo):
     X = make_rows(rng, 60, 6)
     searcher = build(X, edges=np.vstack([ring(6, 3), 6 + ring(54, 3)]), entries=[1])
     beam = strict_beam(20, algo=algo)._replace(min_allowed=10)

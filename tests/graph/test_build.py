@@ -101,7 +101,7 @@ def test_more_clusters_than_even_entries(rng, algo):
     assert len(index.entry_points_) < 1.25 * 400, "far more than one entry a cluster"
 
 
-def test_a_high_target_among_many_clusters_needs_no_long_walk(rng):
+def test_a_high_target_among_many_clusters_needs_no_long_traversal(rng):
     X, Q = clusters(rng, 300, 20)
     index = fit(X, 8, itopk_size="auto", target_recall=0.99)
     assert index.itopk_size_ <= 40

@@ -1,4 +1,4 @@
-"""The graph index finds the neighbours by its walk alone, with no exact search to fall back on."""
+"""The graph index finds the neighbours by beam search alone, with no exact search behind it."""
 
 import copy
 import pickle
@@ -33,14 +33,14 @@ def no_fallback(device, monkeypatch):
 @pytest.fixture(params=SEARCH_ALGOS)
 def search_algo(request, device):
     if device == "cpu" and request.param != SEARCH_ALGOS[0]:
-        pytest.skip("the CPU has one way to walk")
+        pytest.skip("the CPU has one kind of search")
     return request.param
 
 
 @pytest.fixture(params=COMPRESSIONS)
 def compression(request, device):
     if device == "cpu" and request.param is not None:
-        pytest.skip("the CPU walks the rows themselves")
+        pytest.skip("the CPU searches the rows themselves")
     return request.param
 
 
@@ -57,7 +57,7 @@ def test_defaults(rng, metric):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-def test_every_walk(rng, metric, compression, search_algo):
+def test_every_traversal(rng, metric, compression, search_algo):
     X, Q = dataset(rng, 2000, 24)
     index = fit(X, metric=metric, compression=compression, search_algo=search_algo)
     assert index.compression_ == compression
@@ -67,14 +67,14 @@ def test_every_walk(rng, metric, compression, search_algo):
 
 
 @small
-def test_a_small_walk(rng, compression, search_algo):
+def test_a_small_traversal(rng, compression, search_algo):
     X, Q = dataset(rng, 150, 8, 6)
     index = fit(X, 5, 8, itopk_size=24, compression=compression, search_algo=search_algo)
     check_answer(index.kneighbors(Q), Q, X, 5)
 
 
 def test_itopk_size_changes_without_a_refit(rng):
-    """An exact search in place of the walk would lose nothing at the smallest size."""
+    """An exact search in place of the traversal would lose nothing at the smallest size."""
     X, Q = dataset(rng, 2000, 48, rank=48)
     index, found = fit(X, degree=8, search_algo="single_cta"), []
     for size in (10, 23, 77, 800):

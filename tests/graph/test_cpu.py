@@ -71,7 +71,7 @@ def test_sizes_that_disagree_are_refused(rng):
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
 @pytest.mark.parametrize("dtype, power", [("f4", 100), ("f8", 900)])
 def test_rows_of_wildly_different_sizes(rng, metric, dtype, power):
-    """No one scale suits them all, and only the walk's scores choose the candidates."""
+    """No one scale suits them all, and only the traversal's scores choose the candidates."""
     powers = np.resize([-power, 0, power], (159, 1))
     X, Q = np.split(np.ldexp(make_rows(rng, 159, 19, dtype=dtype), powers), [150])
     answer = plain_graph(X, ring(150), metric=metric).search(Q, 5, strict_beam(150, 5))

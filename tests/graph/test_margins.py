@@ -1,4 +1,4 @@
-"""Walking hand-made graphs within a margin, through the backend protocol, against a model."""
+"""Searching hand-made graphs within a margin, against a model."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from tests.helpers.graph_model import (
     each_with_each_kind,
     every_algo,
     make_compression,
-    random_lines,
+    random_edges,
     rows_and_queries,
     strict_beam,
 )
@@ -49,7 +49,7 @@ def units_of(rng, X, Q, metric):
     return units if metric == "inner_product" else [None] * len(Q)
 
 
-def walked(scores, edges, entry, *rule):
+def beam_search(scores, edges, entry, *rule):
     held, followed = [entry], set()
     while waiting := [row for row in held if row not in followed]:
         followed.add(waiting[0])
@@ -60,9 +60,9 @@ def walked(scores, edges, entry, *rule):
 @small
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("share_allowed", [1, 0.3])
-def test_walk_takes_the_plain_course(build, rng, metric, share_allowed):
-    """Random edges lead a walk astray, so where it ends depends on every step."""
-    (X, Q), edges = rows_and_queries(rng, 300, 9, metric, n_queries=6), random_lines(rng, 300, 4)
+def test_traversal_takes_the_plain_course(build, rng, metric, share_allowed):
+    """Random edges lead a traversal astray, so where it ends depends on every step."""
+    (X, Q), edges = rows_and_queries(rng, 300, 9, metric, n_queries=6), random_edges(rng, 300, 4)
     mask, share = rng.random(len(X)) < share_allowed, 1.0 if metric == "inner_product" else 2.5
     searcher = build(X, metric=metric, edges=edges, entries=[7])
     beam, margin = strict_beam(6, search_width=1), Margin(share, 300, 10)
@@ -72,7 +72,7 @@ def test_walk_takes_the_plain_course(build, rng, metric, share_allowed):
     for unit, scores, rows, effort in zip(
         units_of(rng, X, Q, metric), distance_table(Q, X, metric), indices, efforts, strict=True
     ):
-        held = np.array(walked(scores, edges, 7, 4, 6, share, mask, unit))
+        held = np.array(beam_search(scores, edges, 7, 4, 6, share, mask, unit))
         assert effort == len(held)
         assert_array_equal(rows, held[mask[held]][:4])
     assert efforts.max() > 6 and (verdicts == SURE).all()

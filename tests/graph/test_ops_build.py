@@ -1,4 +1,4 @@
-"""The operations that build a graph, through the backend protocol, against plain references."""
+"""The operations that build a graph, against plain references."""
 
 import numpy as np
 import pytest
@@ -21,9 +21,9 @@ from tests.helpers.graph_model import (
     distance_table,
     extended,
     make_rows,
-    nearest_lines,
+    nearest_edges,
     pruned,
-    random_lines,
+    random_edges,
     ring,
 )
 from tests.helpers.list_model import Index, make_case
@@ -40,14 +40,14 @@ def backend(device):
 
 
 def knn_graph(X, width):
-    return nearest_lines(distance_table(X, X, "euclidean"), width)
+    return nearest_edges(distance_table(X, X, "euclidean"), width)
 
 
 def with_hubs(rng, n, width, n_hubs):
-    """Random lines that all begin with the same few rows, in any order."""
+    """Random lists that all begin with the same few rows, in any order."""
     table = rng.random((n, n))
     table[:, rng.choice(n, n_hubs, replace=False)] -= 1
-    return nearest_lines(table, width)
+    return nearest_edges(table, width)
 
 
 def check_prune(backend, neighbors, degree):
@@ -81,8 +81,8 @@ def test_prune(backend, rng, n, width, degree):
 
 
 @small
-def test_prune_lines_with_few_detours(backend, rng):
-    check_prune(backend, random_lines(rng, 300, 10), 6)
+def test_prune_lists_with_few_detours(backend, rng):
+    check_prune(backend, random_edges(rng, 300, 10), 6)
 
 
 @pytest.mark.parametrize(
@@ -101,9 +101,9 @@ def test_prune_copies(backend, rng, n_distinct):
     check_prune(backend, knn_graph(X, 16), 9)
 
 
-def check_extend(backend, X, n_old, width, degree, lines=None, metric="euclidean"):
+def check_extend(backend, X, n_old, width, degree, adjacency=None, metric="euclidean"):
     edges = pruned(knn_graph(X[:n_old], min(width, n_old - 1)), degree)
-    neighbors = (knn_graph(X, width) if lines is None else lines)[n_old:]
+    neighbors = (knn_graph(X, width) if adjacency is None else adjacency)[n_old:]
     given = backend.asarray(edges, np.int32, copy=True), backend.asarray(neighbors, np.int64)
     result = backend.to_numpy(
         extend_graph(backend, backend.asarray(X, X.dtype), Metric(metric), *given)
@@ -160,22 +160,26 @@ def test_extend_by_the_metric(backend, rng, metric, dtype):
 
 def descended(backend, X, metric, neighbors):
     given = backend.asarray(neighbors, np.int32, copy=True)
-    lines = backend.to_numpy(descend(backend, backend.asarray(X, X.dtype), Metric(metric), given))
-    assert (lines.shape, lines.dtype) == (neighbors.shape, np.int32)
+    adjacency = backend.to_numpy(
+        descend(backend, backend.asarray(X, X.dtype), Metric(metric), given)
+    )
+    assert (adjacency.shape, adjacency.dtype) == (neighbors.shape, np.int32)
     assert_array_equal(backend.to_numpy(given), neighbors)
-    return lines
+    return adjacency
 
 
 def check_descend(backend, X, metric, neighbors, table=None):
     """Rows may swap places only if rounding could make them tie."""
     table = distance_table(X, X, metric) if table is None else table
-    lines = descended(backend, X, metric, neighbors)
-    for line, candidates, distances in zip(
-        lines, descent_candidates(neighbors), table, strict=True
+    adjacency = descended(backend, X, metric, neighbors)
+    for targets, candidates, distances in zip(
+        adjacency, descent_candidates(neighbors), table, strict=True
     ):
-        assert len(set(line)) == len(line) and set(line) <= set(candidates)
+        assert len(set(targets)) == len(targets) and set(targets) <= set(candidates)
         slack = 16 * np.finfo(X.dtype).eps * np.abs(distances).max()
-        assert_allclose(distances[line], np.sort(distances[candidates])[: len(line)], 0, slack)
+        assert_allclose(
+            distances[targets], np.sort(distances[candidates])[: len(targets)], 0, slack
+        )
 
 
 @small
@@ -184,7 +188,7 @@ def check_descend(backend, X, metric, neighbors, table=None):
 def test_descend(backend, rng, metric, dtype):
     X = make_rows(rng, 120, 7, metric, dtype)
     X[::17] = 0
-    check_descend(backend, X, metric, random_lines(rng, len(X), 5))
+    check_descend(backend, X, metric, random_edges(rng, len(X), 5))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +207,7 @@ def test_descend(backend, rng, metric, dtype):
     ],
 )
 def test_descend_sizes(backend, rng, n, features, width):
-    check_descend(backend, make_rows(rng, n, features), "euclidean", random_lines(rng, n, width))
+    check_descend(backend, make_rows(rng, n, features), "euclidean", random_edges(rng, n, width))
 
 
 @pytest.mark.parametrize("n, width", [pytest.param(150, 4, marks=small), (800, 24)])
@@ -223,7 +227,7 @@ def test_descend_breaks_ties_by_row(backend, rng, n, width, metric):
 def test_descend_at_any_scale(backend, rng, metric, dtype, power):
     X = make_rows(rng, 100, 9, metric, dtype)
     table = distance_table(X, X, metric)
-    check_descend(backend, np.ldexp(X, power), metric, random_lines(rng, len(X), 6), table)
+    check_descend(backend, np.ldexp(X, power), metric, random_edges(rng, len(X), 6), table)
 
 
 @small
@@ -232,7 +236,7 @@ def test_keep_neighbors(backend, rng, width):
     rows = rng.permutation(100)[:75]
     expected = np.full((100, width), -7, np.int32)
     neighbors = backend.asarray(expected, np.int32, copy=True)
-    expected[rows] = random_lines(rng, 100, width)[rows]
+    expected[rows] = random_edges(rng, 100, width)[rows]
     # The row itself comes at each place in turn, or another does at the last.
     found = []
     for i, row in enumerate(rows):
@@ -245,12 +249,12 @@ def test_keep_neighbors(backend, rng, width):
 @small
 @pytest.mark.parametrize("width, n_kept", [(2, 1), (9, 4), (32, 5), (70, 33)])
 def test_splice(backend, rng, width, n_kept):
-    before, members = random_lines(rng, 150, width), rng.permutation(150)[:80]
-    lines, expected = random_lines(rng, 80, width), before.copy()
-    for row, line in zip(members, members[lines], strict=True):
-        expected[row] = list(dict.fromkeys([*before[row, :n_kept], *line]))[:width]
+    before, members = random_edges(rng, 150, width), rng.permutation(150)[:80]
+    adjacency, expected = random_edges(rng, 80, width), before.copy()
+    for row, targets in zip(members, members[adjacency], strict=True):
+        expected[row] = list(dict.fromkeys([*before[row, :n_kept], *targets]))[:width]
     neighbors = backend.asarray(before, np.int32, copy=True)
-    splice(backend, neighbors, members, backend.asarray(lines, np.int32), n_kept)
+    splice(backend, neighbors, members, backend.asarray(adjacency, np.int32), n_kept)
     assert_array_equal(backend.to_numpy(neighbors), expected, strict=True)
 
 

@@ -1,4 +1,4 @@
-"""Searching hand-made graphs through the backend protocol: metrics, types and compression."""
+"""Searching hand-made graphs: metrics, types and compression."""
 
 import numpy as np
 import pytest
@@ -43,7 +43,7 @@ def test_recall_in_a_larger_graph(build, rng, kind, metric, algo):
 @small
 @every_kind
 @every_metric
-def test_walk_of_every_row_is_exact(build, rng, kind, metric):
+def test_traversal_of_every_row_is_exact(build, rng, kind, metric):
     X, Q = rows_and_queries(rng, 150, 11, metric, n_queries=4)
     searcher = build(X, kind, metric, degree=5)
     for k in (1, 7, len(X)):

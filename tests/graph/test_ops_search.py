@@ -1,4 +1,4 @@
-"""Searching hand-made graphs through the backend protocol: the course that a walk takes."""
+"""Searching hand-made graphs: the course that a traversal takes."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,16 +9,16 @@ from numpy.testing import assert_array_equal
 from gpuknn._engines.graph.ops import Beam
 from tests.helpers.graph_model import (
     ALGOS,
+    beam_search,
     distance_table,
     each_with_each_kind,
     every_algo,
     every_kind,
     make_rows,
-    random_lines,
+    random_edges,
     ring,
     rows_and_queries,
     strict_beam,
-    walked,
 )
 from tests.helpers.oracle import METRICS, assert_same_bits
 
@@ -27,13 +27,13 @@ small = pytest.mark.small
 
 @small
 @pytest.mark.parametrize("degree, itopk_size", [(2, 1), (3, 5), (4, 33), (33, 2), (2, 70)])
-def test_walk_takes_the_plain_course(build, rng, degree, itopk_size):
-    """Random edges lead a walk astray, so where it ends depends on every step."""
-    (X, Q), edges = rows_and_queries(rng, 500, 9, n_queries=6), random_lines(rng, 500, degree)
+def test_traversal_takes_the_plain_course(build, rng, degree, itopk_size):
+    """Random edges lead a traversal astray, so where it ends depends on every step."""
+    (X, Q), edges = rows_and_queries(rng, 500, 9, n_queries=6), random_edges(rng, 500, degree)
     beam = strict_beam(itopk_size, search_width=1)
     indices = build(X, edges=edges, entries=[7]).search(Q, itopk_size, beam)[1]
     table = distance_table(Q, X, "euclidean")
-    assert_array_equal(indices, [walked(scores, edges, 7, itopk_size) for scores in table])
+    assert_array_equal(indices, [beam_search(scores, edges, 7, itopk_size) for scores in table])
 
 
 @pytest.mark.parametrize("search_width, kind", each_with_each_kind([1, 2, 7, None]))
@@ -93,7 +93,7 @@ def test_itopk_size_in_the_thousands(build, rng, algo):
 
 
 @every_algo
-def test_long_walk(build, algo):
+def test_long_traversal(build, algo):
     """Far more rows are visited than are kept, one after another along a line."""
     X = np.arange(6000, dtype=np.float32)[:, None]
     searcher = build(X, edges=ring(len(X), 8), entries=[0])
@@ -138,7 +138,7 @@ def islands(rng):
 
 @small
 @every_algo
-def test_walk_does_not_pass_through_a_hidden_row(build, islands, algo):
+def test_traversal_does_not_pass_through_a_hidden_row(build, islands, algo):
     X, edges = islands
     edges[2, 2] = 30
     searcher = build(X, edges=edges, entries=[0, 2])
@@ -162,7 +162,7 @@ def test_too_few_reachable_rows(build, islands, kind, algo):
 
 @small
 @every_algo
-def test_only_short_walks_fall_back(build, islands, algo):
+def test_only_short_traversals_fall_back(build, islands, algo):
     X, edges = islands
     searcher, Q, hidden = build(X, edges=edges, entries=[1]), X[[40, 41, 42]], [50, 3, 51]
     indices = searcher.search(Q, 6, Beam(20, 20, algo=algo), hidden)[1]
@@ -172,7 +172,7 @@ def test_only_short_walks_fall_back(build, islands, algo):
 
 @every_kind
 @pytest.mark.parametrize("n_entries", [pytest.param(70, marks=small), 3000])
-def test_walk_starts_from_the_nearest_entry(build, rng, n_entries, kind):
+def test_traversal_starts_from_the_nearest_entry(build, rng, n_entries, kind):
     """Each entry leads only to its own copy."""
     X = rng.normal(size=(n_entries, 32)).astype(np.float32).repeat(2, axis=0)
     edges, entries = np.arange(len(X))[:, None] ^ 1, 2 * rng.permutation(n_entries)

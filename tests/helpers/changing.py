@@ -29,7 +29,7 @@ def index_of(kind, n_neighbors=10, **params):
 
 
 def uncalibrated(kind, n_neighbors=10, **params):
-    """With a knob that is ample for a thousand rows."""
+    """With an effort that is ample for a thousand rows."""
     tunable = {} if kind == "exact" else effort(KINDS[kind][0], 12, 32)
     return index_of(kind, n_neighbors, **tunable | params)
 

@@ -32,29 +32,29 @@ def each_with_each_kind(values):
     ]
 
 
-def reverse_edges(lines):
-    """Every row's reverse edges, in the order of `Backend.prune_graph`."""
-    arrivals = [[] for _ in lines]
-    for a, line in enumerate(lines):
-        for place, b in enumerate(line):
+def reverse_edges(adjacency):
+    """Every row's reverse edges, in the order of `prune_graph`."""
+    arrivals = [[] for _ in adjacency]
+    for a, targets in enumerate(adjacency):
+        for place, b in enumerate(targets):
             arrivals[b].append((place, (0x9E3779B1 * a + 0x85EBCA77 * b) % 2**32 >> 22, a))
     return [[a for *_, a in sorted(edges)] for edges in arrivals]
 
 
-def kept_edges(lines, degree, first=0):
+def kept_edges(adjacency, degree, first=0):
     """Every row's edges with the fewest detours. The rows before ``first`` keep none."""
-    lists, kept = np.zeros((len(lines), len(lines)), bool), [[] for _ in range(first)]
-    for row, line in enumerate(lines):
-        lists[row, line] = True
-    for line in lines[first:]:
-        detours = np.triu(lists[np.ix_(line, line)], 1).sum(axis=0)
-        kept.append(line[np.argsort(detours, kind="stable")[:degree]].tolist())
+    lists, kept = np.zeros((len(adjacency), len(adjacency)), bool), [[] for _ in range(first)]
+    for row, targets in enumerate(adjacency):
+        lists[row, targets] = True
+    for targets in adjacency[first:]:
+        detours = np.triu(lists[np.ix_(targets, targets)], 1).sum(axis=0)
+        kept.append(targets[np.argsort(detours, kind="stable")[:degree]].tolist())
     return kept
 
 
-def with_reverse_edges(line, reverse):
-    degree, half = len(line), -(-len(line) // 2)
-    return list(dict.fromkeys(line[:half] + reverse[: degree // 2] + line[half:]))[:degree]
+def with_reverse_edges(targets, reverse):
+    degree, half = len(targets), -(-len(targets) // 2)
+    return list(dict.fromkeys(targets[:half] + reverse[: degree // 2] + targets[half:]))[:degree]
 
 
 def pruned(neighbors, degree):
@@ -63,31 +63,31 @@ def pruned(neighbors, degree):
 
 
 def extended(table, edges, neighbors):
-    """The result of `Backend.extend_graph`."""
+    """The result of `extend_graph`."""
     n_old, degree = edges.shape
     kept, half = kept_edges([*edges, *neighbors], degree, n_old), -(-degree // 2)
-    reverse, lines = reverse_edges(kept), []
-    heads = [line[:half] for line in edges.tolist() + kept[n_old:]]
-    for row, line in enumerate(edges.tolist()):
+    reverse, adjacency = reverse_edges(kept), []
+    heads = [targets[:half] for targets in edges.tolist() + kept[n_old:]]
+    for row, targets in enumerate(edges.tolist()):
         if reverse[row]:
-            line = sorted(line + reverse[row][:degree], key=lambda a: (table[row, a], a))
-            places = {a: heads[a].index(row) if row in heads[a] else half for a in line}
-            line[half:] = sorted(line[half:], key=places.get)
-        lines.append(line)
-    lines += map(with_reverse_edges, kept[n_old:], reverse[n_old:])
-    return np.array([line[:degree] for line in lines], np.int32)
+            targets = sorted(targets + reverse[row][:degree], key=lambda a: (table[row, a], a))
+            places = {a: heads[a].index(row) if row in heads[a] else half for a in targets}
+            targets[half:] = sorted(targets[half:], key=places.get)
+        adjacency.append(targets)
+    adjacency += map(with_reverse_edges, kept[n_old:], reverse[n_old:])
+    return np.array([targets[:degree] for targets in adjacency], np.int32)
 
 
 def descent_candidates(neighbors):
-    """The rows, ascending, that `Backend.descend` chooses each new line from."""
-    lines = neighbors.tolist()
-    for row, reverse in enumerate(reverse_edges([line[:16] for line in lines])):
-        onward = [b for a in lines[row][:8] + reverse[:8] for b in lines[a][:16]]
-        yield np.array(sorted({*lines[row], *reverse[:16], *onward} - {row}))
+    """The rows, ascending, that `descend` chooses each new list from."""
+    adjacency = neighbors.tolist()
+    for row, reverse in enumerate(reverse_edges([targets[:16] for targets in adjacency])):
+        onward = [b for a in adjacency[row][:8] + reverse[:8] for b in adjacency[a][:16]]
+        yield np.array(sorted({*adjacency[row], *reverse[:16], *onward} - {row}))
 
 
-def walked(scores, edges, entry, itopk_size):
-    """The rows in hand, best first, after a walk that follows one row's edges at a time."""
+def beam_search(scores, edges, entry, itopk_size):
+    """The rows in hand, best first, after a traversal that follows one row's edges at a time."""
     held, followed = [entry], set()
     while waiting := [row for row in held if row not in followed]:
         followed.add(waiting[0])
@@ -97,7 +97,7 @@ def walked(scores, edges, entry, itopk_size):
 
 
 def make_rows(rng, n, width, metric="euclidean", dtype="float32"):
-    """Rows off the origin, near a space of few dimensions, in which a walk finds its way."""
+    """Rows off the origin, near a space of few dimensions, in which a traversal finds its way."""
     X = rng.normal(size=(n, 5)) @ rng.normal(size=(5, width)) + rng.normal(size=width)
     X += 0.2 * rng.normal(size=X.shape)
     if metric in ("cosine", "inner_product"):
@@ -117,14 +117,14 @@ def distance_table(Q, X, metric):
     return cdist(Q, X, "sqeuclidean")
 
 
-def nearest_lines(table, width):
+def nearest_edges(table, width):
     """The int32 k-NN graph of a square table."""
     table = np.where(np.eye(len(table), dtype=bool), np.inf, table)
     return np.argsort(table, axis=1, kind="stable")[:, :width].astype(np.int32)
 
 
-def random_lines(rng, n, width):
-    return nearest_lines(rng.random((n, n)), width)
+def random_edges(rng, n, width):
+    return nearest_edges(rng.random((n, n)), width)
 
 
 def ring(n, degree=1):
@@ -142,7 +142,7 @@ def connected_edges(X, degree, metric="euclidean"):
     table, rows = distance_table(X, X, metric), np.arange(len(X))
     table[rows, rows - 1] = np.finfo(float).min
     table[rows - 1, rows] = -np.inf
-    return nearest_lines(table, degree)
+    return nearest_edges(table, degree)
 
 
 def make_compression(rng, X, kind, metric, rotate=False, parts=None, bits=8):
@@ -173,7 +173,7 @@ def make_compression(rng, X, kind, metric, rotate=False, parts=None, bits=8):
 
 
 def strict_beam(itopk_size, n_candidates=None, search_width=None, algo="single_cta"):
-    """A walk with no exact search to hide its faults."""
+    """A traversal with no exact search to hide its faults."""
     return Beam(itopk_size, n_candidates or itopk_size, search_width, algo, falls_back=False)
 
 

@@ -51,8 +51,8 @@ def test_rows_with_the_same_codes_are_told_apart(rng, store, size):
     assert_same_bits(index.kneighbors(Q), exact(X, Q))
 
 
-@pytest.mark.parametrize("is_cheaper", [False, True], ids=["longer walks", "exact search"])
-def test_a_walk_that_outgrows_its_room_goes_on(rng, monkeypatch, is_cheaper):
+@pytest.mark.parametrize("is_cheaper", [False, True], ids=["longer traversals", "exact search"])
+def test_a_traversal_that_outgrows_its_room_goes_on(rng, monkeypatch, is_cheaper):
     monkeypatch.setattr(_cagra, "exact_is_cheaper", lambda *_, **__: is_cheaper)
     X, Q = dataset(rng, 300, 8, 3, rank=3)
     Q += 50 * np.linalg.svd(X - X.mean(axis=0))[2][-3:]

@@ -87,7 +87,7 @@ def graph(degree=64, width=128, n_entries=2000, itemsize=1):
 
 
 @every_card
-def test_walks_fit_the_card_and_their_budget(card):
+def test_traversals_fit_the_card_and_their_budget(card):
     shapes = [graph(), graph(0, 1, 1), graph(1024, 3000, 8000, 2)]
     for shape, n_queries, size, width, algo in itertools.product(
         shapes, [1, 40, 10**6], [1, 64, 1500], [None, 500], ["auto", "single_cta", "multi_cta"]

@@ -55,7 +55,9 @@ def test_a_graphs_target_holds_on_held_out_queries(rng, target):
     found = recall(index.kneighbors(Q)[1], Q, X)
     assert target <= index.recall_ <= found + 0.01
     index.set_params(itopk_size=index.itopk_size_ // 3)
-    assert recall(index.kneighbors(Q)[1], Q, X) < target, "a third as long a walk would have done"
+    assert recall(index.kneighbors(Q)[1], Q, X) < target, (
+        "a third as long a traversal would have done"
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 N_ROWS, N_QUERIES, WIDTH = 3000, 400, 24
-LEAST = 0.93
+MIN_RECALL = 0.93
 
 
 def index_for(name, **params):
@@ -72,7 +72,7 @@ def frames(rng):
 
 def check_every_kind(index, rng, X, metric="euclidean", count=N_QUERIES):
     for kind, Q in unlike_queries(rng, X, count).items():
-        assert recall(index.kneighbors(Q)[1], Q, X, metric) >= LEAST, kind
+        assert recall(index.kneighbors(Q)[1], Q, X, metric) >= MIN_RECALL, kind
 
 
 @every_index
@@ -81,7 +81,7 @@ def test_queries_unlike_the_rows(rng, name, metric):
     X = topics(N_ROWS, 1) + np.float32(metric != "euclidean")  # as embeddings share a direction
     index = index_for(name, metric=metric).fit(X)
     check_every_kind(index, rng, X, metric)
-    assert recall(index.kneighbors()[1], None, X, metric) >= LEAST
+    assert recall(index.kneighbors()[1], None, X, metric) >= MIN_RECALL
 
 
 @every_index
@@ -92,7 +92,7 @@ def test_rows_with_relatives(rng, name, rows):
     # Among ten copies a query finds all or nothing, so the mean of a few is unsure.
     check_every_kind(index, rng, X, count=3 * N_QUERIES if rows is copies else N_QUERIES)
     singly = np.vstack([index.kneighbors(query[None])[1] for query in Q[:200]])
-    assert recall(singly, Q[:200], X) >= LEAST
+    assert recall(singly, Q[:200], X) >= MIN_RECALL
     assert index.recall_ <= recall(index.kneighbors(Q)[1], Q, X) + 0.03
 
 
@@ -100,14 +100,17 @@ def test_rows_with_relatives(rng, name, rows):
 def test_digits_with_copies(name):
     X, Q = np.split(load_digits().data.astype(np.float32), [1300])
     X = X.repeat(6, axis=0)
-    assert recall(make(name).fit(X).kneighbors(Q)[1], Q, X) >= LEAST
+    assert recall(make(name).fit(X).kneighbors(Q)[1], Q, X) >= MIN_RECALL
 
 
 @every_index
 def test_zero_rows_under_cosine(rng, name):
     X, Q = dataset(rng, 3000, 32, 500, rank=8)
     X[rng.random(len(X)) < 0.6] = 0
-    assert recall(index_for(name, metric="cosine").fit(X).kneighbors(Q)[1], Q, X, "cosine") >= LEAST
+    assert (
+        recall(index_for(name, metric="cosine").fit(X).kneighbors(Q)[1], Q, X, "cosine")
+        >= MIN_RECALL
+    )
 
 
 @every_index
@@ -115,7 +118,7 @@ def test_a_small_tight_cluster(rng, name):
     """It is too small to show in the calibration, and too tight for any codes."""
     X = topics(N_ROWS, 1)
     X[:90], Q = np.split(X[0] + 1e-3 * rng.normal(size=(190, WIDTH)).astype(np.float32), [90])
-    assert recall(index_for(name).fit(X).kneighbors(Q)[1], Q, X) >= LEAST
+    assert recall(index_for(name).fit(X).kneighbors(Q)[1], Q, X) >= MIN_RECALL
 
 
 @every_index
@@ -126,7 +129,7 @@ def test_queries_where_the_rows_were_removed(name, share, shape):
     removed, kept = np.split(depth(X).argsort(), [int(share * N_ROWS)])
     Q, kept = Q[depth(Q).argsort()[: len(Q) // 10]], np.sort(kept)
     found = index_for(name).fit(X).remove(removed).kneighbors(Q)[1]
-    assert np.isin(found, kept).all() and recall(kept.searchsorted(found), Q, X[kept]) >= LEAST
+    assert np.isin(found, kept).all() and recall(kept.searchsorted(found), Q, X[kept]) >= MIN_RECALL
 
 
 @pytest.mark.parametrize("name", ["IVFFlatIndex", "CAGRAIndex"])
@@ -164,7 +167,7 @@ def test_a_new_target_replaces_that_of_tune():
 def test_fewer_candidates_are_made_up_for():
     X, Q = topics(N_ROWS, 1), topics(N_QUERIES, 2)
     index = make("IVFPQIndex", pq_bits=5).fit(X).set_params(refine_ratio=1)
-    assert recall(index.kneighbors(Q)[1], Q, X) >= LEAST
+    assert recall(index.kneighbors(Q)[1], Q, X) >= MIN_RECALL
 
 
 @every_index

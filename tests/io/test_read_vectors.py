@@ -159,13 +159,13 @@ def test_bad_arguments(write, tmp_path):
 
 def test_a_ragged_row_is_found_in_little_memory(write, monkeypatch):
     monkeypatch.setattr(_binary, "_WINDOW_BYTES", 1 << 16)
-    lines = np.full((200_000, 4), 3, "<i4")
-    lines[150_001, 0] = 7
-    path = write(".ivecs", lines.tobytes())
+    records = np.full((200_000, 4), 3, "<i4")
+    records[150_001, 0] = 7
+    path = write(".ivecs", records.tobytes())
     tracemalloc.start()
     try:
         assert_refused(path, "row 150,001 declares the width 7")
-        assert tracemalloc.get_traced_memory()[1] < lines.nbytes / 20
+        assert tracemalloc.get_traced_memory()[1] < records.nbytes / 20
     finally:
         tracemalloc.stop()
     assert read_vectors(path, max_rows=150_001).shape == (150_001, 3)

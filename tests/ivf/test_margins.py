@@ -1,4 +1,4 @@
-"""Searching inverted lists within a margin, through the backend protocol, against a model."""
+"""Searching inverted lists within a margin, against a model."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Searching inverted lists through the backend protocol, against a float64 model."""
+"""Searching inverted lists, against a float64 model."""
 
 import numpy as np
 import pytest

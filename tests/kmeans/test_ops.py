@@ -1,4 +1,4 @@
-"""The k-means operations of the backend protocol, against float64 NumPy on every backend."""
+"""The k-means operations, against float64 NumPy on every backend."""
 
 import math
 

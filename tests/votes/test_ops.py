@@ -1,4 +1,4 @@
-"""Votes, averages and tables of labels through the backend protocol, against plain Python."""
+"""Votes, averages and tables of labels, against plain Python."""
 
 import itertools
 import tracemalloc
@@ -59,19 +59,19 @@ def weights_of(voters):
     if voters.weighting == "distance":
         with np.errstate(divide="ignore", over="ignore"):
             weights = 1 / weights
-        for line in weights:
-            if np.isinf(line).any():
-                line[:] = np.isinf(line)
+        for row in weights:
+            if np.isinf(row).any():
+                row[:] = np.isinf(row)
     return weights
 
 
 def tallies(voters, labels):
     """Yield each query's weight for each class among its neighbours, and its whole weight."""
-    for line, weights in zip(
+    for row, weights in zip(
         labels[voters.indices].tolist(), weights_of(voters).tolist(), strict=True
     ):
         sums, total = {}, 0.0
-        for label, weight in zip(line, weights, strict=True):
+        for label, weight in zip(row, weights, strict=True):
             sums[label] = sums.get(label, 0.0) + weight
             total += weight
         yield sums, total
@@ -104,8 +104,8 @@ def check_shares(backend, voters, labels, n_classes):
     labels = np.asarray(labels, np.int32)
     result = class_shares(backend, on_backend(backend, voters), upload(backend, labels), n_classes)
     result, expected = backend.to_numpy(result), np.zeros((len(voters.indices), n_classes))
-    for line, (sums, total) in zip(expected, tallies(voters, labels), strict=True):
-        line[list(sums)] = np.array(list(sums.values())) / (total or 1)
+    for row, (sums, total) in zip(expected, tallies(voters, labels), strict=True):
+        row[list(sums)] = np.array(list(sums.values())) / (total or 1)
     assert_allclose(result, expected, rtol=1e-14, strict=True)
     return result
 
@@ -263,9 +263,9 @@ def test_any_weightless(backend, rng, shape, dtype):
         weights[0] = 0
         weights[0, [0, -1]] = 1, -1
     assert any_weightless(backend, upload(backend, weights)) is False
-    for line, zero in (0, 0.0), (-1, -0.0):
+    for row, zero in (0, 0.0), (-1, -0.0):
         changed = weights.copy()
-        changed[line] = zero
+        changed[row] = zero
         assert any_weightless(backend, upload(backend, changed)) is True
 
 
