@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-import locket  # type: ignore[import-untyped]
+import locket
 
 from .. import __version__
 from .._core.files import load
