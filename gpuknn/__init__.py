@@ -4,7 +4,7 @@ from . import io, planning
 from ._core.base.config import config_context, get_config, set_config
 from ._core.files import answer_to_old_names, load, publish
 from ._show_versions import show_versions
-from ._version import __version__
+from ._version import __version__ as __version__
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
 from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
 from .neighbors import (
@@ -29,7 +29,6 @@ __all__ = [
     "MiniBatchKMeans",
     "NearestNeighbors",
     "RaggedArray",
-    "__version__",
     "config_context",
     "get_config",
     "io",

@@ -107,7 +107,11 @@ __global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish
   follow_earlier_kernel();
   const int number = row_number(job.queries, blockIdx.x), n_probes = work.runs[blockIdx.x].count;
   if (n_probes == 0) {  // Its note says why. The host must find no mark here.
-    if (threadIdx.x == 0) job.answers.indices[int64_t{number} * job.answers.k] = -1;
+    const int64_t first = int64_t{number} * job.answers.k;
+    for (int i = threadIdx.x; i < job.answers.k; i += blockDim.x) {
+      job.answers.indices[first + i] = -1;
+      static_cast<Real*>(job.answers.distances)[first + i] = kInfinity<Real>;
+    }
     return;
   }
   Entry<float>* const list = work.passing.entries + int64_t{blockIdx.x} * plan.capacity;

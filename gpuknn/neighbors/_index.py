@@ -161,7 +161,8 @@ class BaseIndex(
     def _finish_fit(self, X: Any, sampler: RowSampler, random_state: np.random.RandomState) -> None:
         """Measure what there is to measure, while the rows are at hand."""
         if self._is_automatic():
-            self._calibrate(X, self._fitted.history)
+            fitted = self._fitted
+            self._calibrate(fitted.vectors if fitted.store == "device" else X, fitted.history)
 
     def transform(self, X: Any) -> Any:
         """Compute the graph from each query to its nearest fitted rows.

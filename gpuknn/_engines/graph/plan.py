@@ -22,9 +22,9 @@ _MAX_EDGES = 1024
 _MAX_BEAM_WIDTH = 4096
 """Beyond this ``itopk_size``, an exact search is faster."""
 _FEW_QUERIES = 32
-_WIDENING = 32
 _MAX_WIDENED = 3
-"""A search that a margin makes long follows more rows at once, or the batch would wait for it."""
+"""A search that a margin makes long follows more rows at once, or the batch would wait for it.
+With long rows that only pays while the card is not full."""
 _STATIC_SHARED_BYTES = 1024
 
 
@@ -133,7 +133,8 @@ def plan_beam_search(
     bits = slots.bit_length() - 1
     min_allowed = beam.min_allowed * size // beam.itopk_size
     fixed_effort = batch, size, beam.n_candidates, width, blocks, threads, bits, finish, coarse
-    return BeamPlan(*fixed_effort, min_allowed, capacity, max_width, _WIDENING)
+    widening = 24 if graph.row_bytes <= 256 or threads > min_threads else 128
+    return BeamPlan(*fixed_effort, min_allowed, capacity, max_width, widening)
 
 
 def _power_of_two_within(value: int) -> int:

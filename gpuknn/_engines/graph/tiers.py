@@ -15,6 +15,8 @@ _SCORES_PER_EDGE = 80
 _MIN_FIRST_ROOM = 128
 _BEYOND_CALIBRATION = 1.25
 """Calibration counts a beam that outgrows `max_beam_width` as exact, so a wider one errs wide."""
+_RISK = 1.5
+"""What another attempt costs on average, since some queries outgrow it too."""
 
 
 def max_beam_width(shape: tuple[int, int], k: int, itopk_size: int) -> int:
@@ -48,7 +50,8 @@ def graph_tier(
         else:
             share *= _BEYOND_CALIBRATION
         usual = min(2 * margin.maximum, maximum)
-        if exact_is_cheaper(Effort("graph", usual * degree, usual), n_queries):
+        n_steps = int(_RISK * usual)
+        if exact_is_cheaper(Effort("graph", n_steps * degree, n_steps), n_queries):
             return None
         wider = Margin(share, maximum, usual)
         return graph_tier(graph, shape, k, beam, wider, allowed, exact_is_cheaper)

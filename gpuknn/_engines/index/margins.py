@@ -12,7 +12,7 @@ SURE = 0
 DOUBTFUL = 1
 """The query has an answer, but more effort is likely to find a better one."""
 DECLINED = 2
-"""The query would take more effort than was allowed, and its row of the answer is undefined."""
+"""The query would take more effort than was allowed, and its answer is all (infinity, -1)."""
 
 
 class Margin(NamedTuple):

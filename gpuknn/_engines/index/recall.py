@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._core.base.types import Array, Metric
+from ..._core.base.types import Array, Found, Metric
 from ..._core.device.backend import Backend
-from ..._core.rows.batches import stream_batches
-from ..exact import kneighbors, prepare_index
+from ..._core.rows.batches import batch_size, needs_no_copy, query_bytes, stream_batches
+from ..._core.rows.pacing import max_exact_queries
+from ..exact import knn_among, search_in_batches
 
 _TIE = 4
 """Distances this many rounding errors apart are equal."""
@@ -60,34 +62,43 @@ def find_truths(
     own: np.ndarray | None,
     counts: Mapping[int, int],
 ) -> dict[int, Truth]:
-    """Search ``X`` as ``dtype``, in one pass: for each k, with the first ``counts[k]`` queries.
+    """Search a finite ``X`` as ``dtype``, in one pass: for each k, with the first ``counts[k]`` queries.
 
     ``own`` has the number of each query that is a row of ``X``, and -1 for any other. Such a query
     does not find itself.
     """
     nearest: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-    for batch, rows in stream_batches(backend, X, dtype, "finding true neighbours"):
-        index = prepare_index(backend, rows, metric)
+    # Merging on the host takes longer than searching does, so resident rows are not cut.
+    whole = [(slice(0, None), X)] if needs_no_copy(X, dtype) else None
+    for batch, rows in whole or stream_batches(backend, X, dtype, "finding true neighbours"):
         for k, count in counts.items():
             kept = k + k // 4 + 8
-            found = min(kept, len(index.rows))
-            distances, indices = kneighbors(
-                backend, index, queries[:count], queries.dtype, found, "exact", to_host=True
-            )
+            distances, indices = _search(backend, rows, metric, queries[:count], kept)
             answer = distances, indices + batch.start
             nearest[k] = _merge(nearest[k], answer, kept) if k in nearest else answer
-        del index  # before the next batch is allocated
     if own is not None:
         nearest = {k: without_own(*nearest[k], own[:count]) for k, count in counts.items()}
     return {k: Truth(k, *answer) for k, answer in nearest.items()}
+
+
+def _search(backend: Backend, rows: Array, metric: Metric, queries: Any, k: int) -> Found:
+    """Return, on the host, the ``k`` nearest of some finite rows, or all."""
+    (count, width), dtype, k = queries.shape, queries.dtype, min(k, len(rows))
+    size = batch_size(count, query_bytes(width, dtype, 3 * k))
+    size = min(size, max_exact_queries(backend, rows.shape, metric))
+    search = partial(knn_among, backend, rows, metric, k=k, allowed=None)
+    return search_in_batches(
+        backend, search, queries, dtype, k, size, drop_self=False, to_host=True
+    )
 
 
 def without_own(
     distances: np.ndarray, indices: np.ndarray, own: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Take each query's own number out of its answer or, if that is absent, the last entry."""
-    keep = indices != own[:, None]
-    keep[keep.all(axis=1), -1] = False
+    is_own = indices == own[:, None]
+    is_own[:, -1] = True
+    keep = np.arange(indices.shape[1]) != is_own.argmax(axis=1)[:, None]
     shape = len(indices), indices.shape[1] - 1
     return distances[keep].reshape(shape), indices[keep].reshape(shape)
 

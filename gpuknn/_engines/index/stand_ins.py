@@ -11,8 +11,9 @@ import scipy.sparse
 
 from ..._core.base.types import Metric
 from ..._core.device.backend import Backend
+from ..._core.rows.residence import admit
 from ..distances.cpu import unit_vectors
-from ..exact import knn, prepare_index
+from ..exact import kneighbors, prepare_index
 
 _REGION_ROWS = 12
 _MEAN_SIZES = 2, 4, 12, 32
@@ -32,8 +33,9 @@ def make_stand_ins(
 
     1. new rows, drawn with the mean and the covariance of a row's region in the sample;
     2. means of 2 to 32 rows, which lie where rows are sparse or crowd towards their centre;
-    3. rows that have been moved as far as the rows spread, in any direction;
-    4. under inner product, where a query is just a direction: rows less their mean, that mean
+    3. new rows, moved halfway to that centre;
+    4. rows that have been moved as far as the rows spread, in any direction;
+    5. under inner product, where a query is just a direction: rows less their mean, that mean
        moved likewise, any direction at all, and the opposite of a row.
     """
     if metric.name == "cosine":
@@ -49,20 +51,19 @@ def make_stand_ins(
     def means(size: int) -> np.ndarray:
         return blends(random.integers(len(rows), size=(count, size)), 1 / size)
 
-    sample, size = backend.asarray(rows, rows.dtype), min(_REGION_ROWS, len(rows))
-    found = knn(
-        backend, prepare_index(backend, sample, Metric("euclidean")), sample[:count], size, "exact"
-    )
+    size, sample = min(_REGION_ROWS, len(rows)), admit(backend, rows, rows.dtype)
+    index = prepare_index(backend, sample, Metric("euclidean"))
+    _, regions = kneighbors(backend, index, rows[:count], rows.dtype, size, "exact", to_host=True)
     # These weights sum to 1, and so do their squares, which keeps the mean and the spread.
     weights = random.standard_normal((count, size))
     weights -= weights.mean(axis=1, keepdims=True)
     weights *= np.sqrt((1 - 1 / size) / np.square(weights).sum(axis=1, keepdims=True))
-    new = blends(backend.to_numpy(found[1])[own], np.nan_to_num(weights) + 1 / size)
+    new = blends(regions[own], np.nan_to_num(weights) + 1 / size)
 
     *few, many = map(means, _MEAN_SIZES)
     step = np.median(np.abs(rows[own] - many).mean(axis=1))
     noise = step * (4 * random.random(many.shape, np.float32) - 2)
-    kinds = [new, *few, many, rows[own] + noise]
+    kinds = [new, *few, many, new / 2 + many / 2, rows[own] + noise]
     if metric.name == "inner_product":
         kinds += [rows[own] - many, many + noise, noise, -rows[own]]
     return [np.nan_to_num(each, copy=False, posinf=largest, neginf=-largest) for each in kinds]

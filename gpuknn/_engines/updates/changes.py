@@ -7,7 +7,6 @@ objects, so a search that has begun sees none of it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -218,16 +217,6 @@ class Changes(NamedTuple):
         else:
             slots = Slots(1, 0, self.main.numbers_at(np.zeros(1, int)), np.zeros(1, bool))
         return Changes(slots, Slots(0, self.n_numbers))
-
-    def state(self, on_host: Callable[[Array], np.ndarray]) -> dict[str, Any]:
-        """Return what a pickle holds, in built-in types and NumPy arrays."""
-        return {
-            "n_numbers": self.n_numbers,
-            "numbers": self.main.numbers,
-            "alive": self.main.alive,
-            "tail": None if self.tail is None else on_host(self.tail.rows),
-            "tail_alive": self.recent.alive,
-        }
 
     @classmethod
     def restore(cls, n_slots: int, state: dict[str, Any]) -> Changes:

@@ -75,6 +75,8 @@ class _Rates(NamedTuple):
 
     gather: float
     """To fetch and prepare it, for a search of the allowed rows alone."""
+    prepare: float
+    """The same, if all the rows are allowed."""
     gather_from_host: float
     read: dict[str, float]
     """To read or decode it, once for all the queries that score it."""
@@ -88,6 +90,7 @@ class _Rates(NamedTuple):
 
 _GPU = _Rates(
     gather=1e-5,
+    prepare=2.2e-6,
     gather_from_host=9e-5,
     read={"rows": 1.2e-6, "lists": 1e-6, "graph": 0.0},
     score={"rows": 3.5e-9, "lists": 2.5e-8, "graph": 3e-7},
@@ -96,6 +99,7 @@ _GPU = _Rates(
 )
 _CPU = _Rates(
     gather=2e-3,
+    prepare=2e-3,
     gather_from_host=2e-3,
     read={"rows": 5e-4, "lists": 4e-3, "graph": 0.0},
     score={"rows": 5e-5, "lists": 3e-4, "graph": 1.5e-3},
@@ -118,7 +122,8 @@ def exact_is_cheaper(
     """Whether `knn_among` beats a search of the structure over rows of this shape."""
     rates, (n_rows, width) = _GPU if on_gpu else _CPU, shape
     width, scored = max(width, _MIN_WIDTH), n_queries * effort.n_scored
-    gather = rates.gather_from_host if from_host else rates.gather
+    gather = rates.gather if n_allowed < n_rows else rates.prepare
+    gather = rates.gather_from_host if from_host else gather
     exact = rates.setup + width * n_allowed * (gather + n_queries * rates.score["rows"])
     values = min(scored, n_rows) * rates.read[effort.kind] + scored * rates.score[effort.kind]
     return exact <= effort.n_steps * rates.step[effort.kind] + width * values

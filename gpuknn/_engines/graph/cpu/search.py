@@ -109,7 +109,7 @@ class CpuGraph:
         if (short := np.flatnonzero(indices[:, -1] < 0)).size:
             if not beam.falls_back:
                 raise RuntimeError(
-                    f"The walks of {len(short)} queries reach too few rows for k={k}."
+                    f"The searches of {len(short)} queries reach too few rows for k={k}."
                 )
             distances[short], indices[short] = self._search_exactly(
                 queries[short], k, None if hidden is None else hidden[short], allowed

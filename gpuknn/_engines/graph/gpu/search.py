@@ -184,7 +184,9 @@ class GpuGraph:
                 return
             left = Leftovers(call, matrix, answers).queries
         if not beam.falls_back:
-            raise RuntimeError(f"A walk of the graph cannot find {answers.k} rows for every query.")
+            raise RuntimeError(
+                f"A search of the graph cannot find {answers.k} rows for every query."
+            )
         rows = self._shared.vectors if allowed is None else allowed.of(self._shared.vectors)
         self._search_exactly(call, rows, left, len(queries), answers, hidden)
 

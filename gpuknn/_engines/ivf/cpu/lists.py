@@ -141,8 +141,8 @@ class CpuLists:
         n_probes = min(n_probes, len(self.sizes))
         maximum, sizes = max(n_probes, margin.maximum), self._allowed_sizes(allowed)
         probes, efforts = self._prober.within(queries, n_probes, margin.share, sizes, maximum)
-        distances = np.zeros((len(queries), k), queries.dtype)
-        indices = np.zeros((len(queries), k), np.int64)
+        distances = np.full((len(queries), k), np.inf, queries.dtype)
+        indices = np.full((len(queries), k), -1, np.int64)
         verdicts, full = DECLINED * (efforts > maximum), probes.totals(sizes) >= k
         members = self._members(probes.lists, allowed)
         n_keys = probes.totals(np.minimum(sizes, n_candidates or k) + 4) * full
