@@ -1,6 +1,8 @@
 """Imports run one way, use only scikit-learn's public names, and leave CUDA alone."""
 
 import ast
+import graphlib
+import importlib
 import os
 import pickle
 import subprocess
@@ -9,8 +11,10 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import gpuknn
+from gpuknn._core.device.operation import Operation
 
 ROOT = Path(gpuknn.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
@@ -39,39 +43,70 @@ def within(names, *packages):
     return {name for name in names if f"{name}.".startswith(tuple(f"{p}." for p in packages))}
 
 
-def public_layer(names):
-    """The estimators and functions: whatever is reached without a leading underscore."""
-    return {name for name in within(names, "gpuknn") if not name.startswith("gpuknn._")}
+def module_name(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
-def test_algorithms_know_only_the_protocol():
-    names = imports_under("_algorithms")
-    assert within(names, "gpuknn._backends") == within(names, "gpuknn._backends.protocol")
-    assert not public_layer(names)
-    assert not within(names, "cupy")
+MODULES = {module_name(path): path for path in SOURCES}
+ENGINES = sorted(path.parent.name for path in ROOT.glob("_engines/*/__init__.py"))
 
 
-def test_backends_know_neither_algorithms_nor_estimators():
-    names = imports_under("_backends")
-    assert not within(names, "gpuknn._algorithms")
-    assert not public_layer(names)
+def imported_modules(module):
+    """Those of the package, whether a name is imported from them or they are imported whole."""
+    names = within(imported_names(MODULES[module]), "gpuknn")
+    return {name if name in MODULES else name.rpartition(".")[0] for name in names} - {module}
 
 
-def test_protocol_depends_on_nothing_in_the_package():
-    names = imports_under("_backends/protocol")
-    assert within(names, "gpuknn") == within(names, "gpuknn._backends.protocol")
+def subject(module):
+    """An engine, a part of the core, or a public module."""
+    parts = module.split(".")
+    return ".".join(parts[: 3 if parts[1:2] in (["_engines"], ["_core"]) else 2])
 
 
-def test_cpu_backend_stands_alone():
-    names = imports_under("_backends/cpu")
-    allowed = within(names, "gpuknn._backends.cpu", "gpuknn._backends.protocol")
-    assert within(names, "gpuknn", "cupy") == allowed
+@pytest.mark.parametrize("unit", [str, subject], ids=["modules", "subjects"])
+def test_there_is_no_circle(unit):
+    needs = {}
+    for module in MODULES:
+        others = {unit(other) for other in imported_modules(module)} - {unit(module)}
+        needs.setdefault(unit(module), set()).update(others)
+    assert set(graphlib.TopologicalSorter(needs).static_order()) >= set(needs)
+
+
+def test_the_core_knows_no_engine_and_neither_knows_an_estimator():
+    below = "gpuknn._core", "gpuknn._version"
+    for folder, allowed in ("_core", below), ("_engines", (*below, "gpuknn._engines")):
+        names = imports_under(folder)
+        assert within(names, "gpuknn") == within(names, *allowed)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_engine_is_used_only_through_its_init(engine):
+    package = f"gpuknn._engines.{engine}"
+    outside = [path for module, path in MODULES.items() if subject(module) != package]
+    names = within(set().union(*map(imported_names, outside)), package)
+    used = {name.rpartition(".")[0] for name in names}
+    assert used
+    assert used <= {package, f"{package}.cpu", f"{package}.gpu", f"{package}.plan"}
+
+
+def test_only_gpu_code_uses_gpu_code():
+    """So algorithms and planners run, and are tested, with no card."""
+    for module in within(MODULES, "gpuknn._engines"):
+        if "gpu" not in module.split(".") and module != subject(module):
+            assert not [name for name in imported_modules(module) if "gpu" in name.split(".")]
+
+
+def test_every_operation_runs_on_both_devices():
+    declaring = [importlib.import_module(name) for name in MODULES if name.endswith(".ops")]
+    operations = [op for ops in declaring for op in vars(ops).values() if isinstance(op, Operation)]
+    assert operations
+    assert not [op.__name__ for op in operations if len(op.implementations) != 2]
 
 
 def test_files_are_read_with_nothing_that_runs_code():
-    names = imports_under("_persistence") | imports_under("io")
+    names = imports_under("_core/files") | imports_under("io")
     assert not within(names, "pickle", "joblib", "marshal", "cupy")
-    assert not within(imports_under("_persistence"), "importlib")
+    assert not within(imports_under("_core/files"), "importlib")
 
 
 def test_no_private_part_of_scikit_learn_is_imported():

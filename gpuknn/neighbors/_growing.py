@@ -177,7 +177,8 @@ class GrowingIndex(BaseIndex):
         found = ask(self._trial, queries, k, self._usual_setting(k), own, self._hides_own_row)
         if found.distances is None:
             return np.zeros(1)
-        return 1 - truths[k].misses(found.distances, found.indices - first) / k
+        recalls = 1 - truths[k].misses(found.distances, found.indices - first) / k
+        return recalls if found.passed_on is None else np.where(found.passed_on, 1, recalls)
 
     def _recalls_of_new_and_old(
         self, backend: Backend, n_new: int, random_state: np.random.RandomState

@@ -58,6 +58,8 @@ def check(index, Q, k, n_probes, margin, mask=None):
             among = mask & probed[index.codes.labels]
             expected = index.search(query[None], k, len(probed), int(among.sum()), among)
             assert_same_bits((distances[None], rows[None]), expected)
+        else:
+            assert set(distances) == {np.inf} and set(rows) == {-1}
     return found[3]
 
 

@@ -62,7 +62,7 @@ def find_truths(
     own: np.ndarray | None,
     counts: Mapping[int, int],
 ) -> dict[int, Truth]:
-    """Search a finite ``X`` as ``dtype``, in one pass: for each k, with the first ``counts[k]`` queries.
+    """Search a finite ``X`` as ``dtype``: for each k, with the first ``counts[k]`` queries.
 
     ``own`` has the number of each query that is a row of ``X``, and -1 for any other. Such a query
     does not find itself.

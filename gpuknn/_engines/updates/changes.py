@@ -220,7 +220,7 @@ class Changes(NamedTuple):
 
     @classmethod
     def restore(cls, n_slots: int, state: dict[str, Any]) -> Changes:
-        """Take back what `state` gave. The tail is on the host until `placed`."""
+        """Take back what a file holds. The tail is on the host until `placed`."""
         rows = state["tail"]
         count = 0 if rows is None else len(rows)
         main = Slots(n_slots, 0, state["numbers"], state["alive"])

@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from ...base.elements import ELEMENTS, KEPT
 from ...base.types import Array
-from .views import strided_at
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .views import HasKernels, strided_at
 
 SMALL_BYTES = 16 << 20
 """The driver copies this much as soon as threads could."""
@@ -22,8 +19,17 @@ _PIECE_BYTES = 4 << 20
 _MAX_THREADS = 12
 
 
+class _Memory(HasKernels, Protocol):
+    """As much of a `Runtime` as a copy needs."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
+    def pinned_buffer(self, size: int) -> np.ndarray: ...
+    def pointer(self, array: Array) -> int: ...
+    def stream(self) -> int: ...
+
+
 def transfer(
-    runtime: Runtime, host: np.ndarray, arrays: Sequence[Array], stream: int, *, to_host: bool
+    runtime: _Memory, host: np.ndarray, arrays: Sequence[Array], stream: int, *, to_host: bool
 ) -> Generator[Array, None, None]:
     """Yield the parts of a 2-D host array as they land in one or two equal ``arrays`` on the card.
 
@@ -68,7 +74,7 @@ def transfer(
 
 
 def feed(
-    runtime: Runtime, X: np.ndarray, dtype: np.dtype, size: int, stream: int
+    runtime: _Memory, X: np.ndarray, dtype: np.dtype, size: int, stream: int
 ) -> Iterator[Array]:
     """See `Backend.stream`. The copies run on ``stream``, beside the work on the current one."""
     shape, own = (min(size, len(X)), X.shape[1]), runtime.stream()

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ...base.elements import BY_NAME, FLOAT32, KEPT
 
 if TYPE_CHECKING:
-    from ._native import Matrix, Strided
-    from .runtime import Runtime
+    from ._native import Matrix, Module, Strided
 
 NORMALISING = {
     "cosine": "unit",
@@ -21,13 +20,19 @@ NORMALISING = {
 """What these metrics do to a row before they read it."""
 
 
+class HasKernels(Protocol):
+    """A `Runtime`, as the owner of the extension."""
+
+    native: Module
+
+
 class Tree(NamedTuple):
     rows: Matrix
     nodes: int
 
 
 def matrix_at(
-    runtime: Runtime, data: int, count: int, width: int, dtype: np.dtype = FLOAT32
+    runtime: HasKernels, data: int, count: int, width: int, dtype: np.dtype = FLOAT32
 ) -> Matrix:
     """All the rows of a C-contiguous array. With no ``data``, it is only a shape."""
     return runtime.native.Matrix(
@@ -52,7 +57,7 @@ def subset_of(rows: Matrix, ids: int, count: int) -> Matrix:
     return rows._replace(first=0, count=count, ids=ids)
 
 
-def strided_at(runtime: Runtime, data: int, array: Any) -> Strided:
+def strided_at(runtime: HasKernels, data: int, array: Any) -> Strided:
     """A NumPy or CuPy array of any layout. One of one dimension is a column."""
     return runtime.native.Strided(
         data=data,
