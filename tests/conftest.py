@@ -55,8 +55,15 @@ def pytest_report_header():
     return "GPU: emulated" if EMULATED else f"GPU: {_why_no_gpu() or 'usable'}"
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or every full collection of garbage would visit every test.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the thousands of tests, which live to the end, from slowing the garbage collector."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(trylast=True)  # after ``-m`` has selected

@@ -3,6 +3,7 @@
 import mmap
 import os
 import pickle
+from itertools import product
 
 import joblib
 import numpy as np
@@ -16,6 +17,7 @@ from gpuknn._core.rows import ownership as _ownership
 from tests.helpers.approximate import dataset
 from tests.helpers.changing import KINDS, uncalibrated
 from tests.helpers.memory import limited, mapped
+from tests.helpers.ops import some_small
 from tests.helpers.oracle import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("calibrates_briefly")
@@ -84,15 +86,16 @@ def large(rng):
     return rng.random((4000, 40), np.float32), rng.random((4, 40), np.float32)
 
 
-@small
-@pytest.mark.parametrize("name", ["exact", "regressor", "transformer"])
-@pytest.mark.parametrize("kept", ["array", "read-only view", "r+", "c"])
+@pytest.mark.parametrize(
+    "name, kept",
+    some_small(product(["exact", "regressor", "transformer"], ["array", "view", "r+", "c"]), 3),
+)
 def test_rows_that_stay_on_the_host_are_copied(device, large, tmp_path, name, kept):
     X, Q = large
     if kept in ("r+", "c"):
         X = np.load(mapped(tmp_path, X).filename, mmap_mode=kept)
     given = X.view()
-    given.flags.writeable = kept != "read-only view"
+    given.flags.writeable = kept != "view"
     with limited():
         model = MODELS[name]().fit(given, X[:, 0])
         assert (device == "cuda") == isinstance(model._fitted.vectors, HostRows)

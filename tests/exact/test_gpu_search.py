@@ -3,6 +3,8 @@
 An exact answer alone would not show a screen that never works, since the last route always does.
 """
 
+from itertools import product
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -10,6 +12,7 @@ from numpy.testing import assert_array_equal
 import gpuknn
 from gpuknn._core.device.card import override
 from gpuknn._engines.exact.gpu import search
+from tests.helpers.ops import some_small
 
 METRICS = ["euclidean", "sqeuclidean", "cosine", "inner_product"]
 
@@ -45,11 +48,11 @@ def clusters(rng, n, width, n_clusters, spread):
     return (centres[np.arange(n) % n_clusters] + rng.normal(0, spread, (n, width))).astype("f4")
 
 
-@pytest.mark.small
-@pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("dtypes", ["ff", "dd", "fd"])
-@pytest.mark.parametrize("width, offset, scale", [(9, 0, 1), (70, 30, 1e-12), (270, 2, 1e12)])
-def test_one_screen_settles_ordinary_data(steps, rng, metric, dtypes, width, offset, scale):
+@pytest.mark.parametrize(
+    "metric, dtypes, width", some_small(product(METRICS, ["ff", "dd", "fd"], [9, 70, 270]), 2)
+)
+def test_one_screen_settles_ordinary_data(steps, rng, metric, dtypes, width):
+    offset, scale = {9: (0, 1), 70: (30, 1e-12), 270: (2, 1e12)}[width]
     rows = (rng.normal(size=(3020, width)) + offset) * scale
     X, Q = rows[:3000].astype(dtypes[0]), rows[3000:].astype(dtypes[1])
     result = find(X, Q, 4, metric, search="screen")

@@ -75,7 +75,7 @@ def test_streaming_under_a_memory_limit_changes_no_answer(
 def test_a_memory_limit_that_cuts_the_training_sample_keeps_the_recall(
     device, rng, tmp_path, name, params, limit
 ):
-    X, Q = dataset(rng, 8000 if device == "cpu" else 15_000, 32, 600, dtype="float64")
+    X, Q = dataset(rng, 4000 if device == "cpu" else 15_000, 32, 600, dtype="float64")
     np.save(tmp_path / "rows.npy", X)
     # A GPU refuses a graph that does not fit under the limit.
     with gpuknn.config_context(memory_limit=MIB if device == "cpu" else limit):
