@@ -8,7 +8,7 @@ BENCH_SUITES ?= knn pairwise argmin kmeans ivfpq ivfflat batches cagra
 BENCH_CASES ?= .
 
 BIN := $(VENV)/bin
-CXX_FILES = $(shell find cuda tests -type f \
+CXX_FILES = $(shell find cuda gpuknn tests -type f \
 	\( -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' -o -name '*.cpp' \))
 
 .PHONY: help build demo test sanitize lint format doc bench dist clean distclean
@@ -35,6 +35,7 @@ sanitize: $(VENV)/.with-test build  ## Run every kernel under compute-sanitizer;
 lint: $(VENV)/.with-lint  ## Check style and types
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/python build_wrapper.py gpuknn/_core/device/gpu/_native.pyi
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
 
@@ -80,7 +81,7 @@ $(VENV)/.with-%: $(VENV)/.build-requirements
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@
 
-# For scripts outside the root. It skips the kernels, and `make build` keeps both extensions current.
+# For scripts outside the root. It skips the kernels, and `make build` keeps the extensions current.
 $(VENV)/.editable: $(VENV)/.build-requirements
 	GPUKNN_NO_CUDA=1 $(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@

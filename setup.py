@@ -22,22 +22,29 @@ from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc
 from build_wrapper import Wrapper
 
 CUDA_SOURCES = Path("cuda")
-CPU_BACKEND = Path("gpuknn", "_core", "device", "cpu")
 WRAPPER = Path("gpuknn", "_core", "device", "gpu")
 OBJECT_CACHE = Path("build", "nvcc")  # Not build_temp, which editable installs throw away.
 LIMITED_API = ("Py_LIMITED_API", "0x030B0000")
 
-CPU_NATIVE = Extension(
-    "gpuknn._core.device.cpu._native",
-    sources=[str(CPU_BACKEND / "_native.pyx")],
-    depends=[*map(str, CPU_BACKEND.glob("*.pxi"))],
-    language="c++",
-    include_dirs=[numpy.get_include()],
-    define_macros=[LIMITED_API, ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-    py_limited_api=True,
-    # Many Pythons are configured with -O2, which may leave the distance loop scalar.
-    extra_compile_args=[] if sys.platform == "win32" else ["-std=c++17", "-O3", "-g0"],
-)
+
+def cpu_extension(source: Path) -> Extension:
+    """Some loops that NumPy cannot express, beside the code that uses them."""
+    return Extension(
+        ".".join(source.with_suffix("").parts),
+        sources=[str(source)],
+        depends=[*map(str, source.parent.glob("*.pxi"))],
+        language="c++",
+        include_dirs=[numpy.get_include()],
+        define_macros=[LIMITED_API, ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        py_limited_api=True,
+        # Many Pythons are configured with -O2, which may leave the distance loop scalar.
+        extra_compile_args=[] if sys.platform == "win32" else ["-std=c++17", "-O3", "-g0"],
+    )
+
+
+CPU_EXTENSIONS = [
+    cpu_extension(path) for path in sorted(Path("gpuknn").rglob("*.pyx")) if path.parent != WRAPPER
+]
 
 GPU_NATIVE = Extension(
     "gpuknn._core.device.gpu._native",
@@ -117,7 +124,7 @@ class BuildExtensions(build_ext):
 with_cuda = sys.platform == "linux" and os.environ.get("GPUKNN_NO_CUDA", "") in ("", "0")
 
 setup(
-    ext_modules=[CPU_NATIVE, GPU_NATIVE] if with_cuda else [CPU_NATIVE],
+    ext_modules=[*CPU_EXTENSIONS, GPU_NATIVE] if with_cuda else CPU_EXTENSIONS,
     cmdclass={"build_ext": BuildExtensions},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,6 +1,5 @@
 // Chooses the lists that each query probes. A block takes a query, and reads its distances to the
-// centres a few times: for the nearest ones and, with a margin, for the limit, to count the other
-// lists within it, and to write those.
+// centres a few times: for the nearest ones and, with a margin, for the other lists within it.
 #include "index/notes.cuh"
 #include "ivf/api.h"
 #include "ivf/list_work.cuh"
@@ -10,25 +9,35 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 
-// The distance up to which a query's lists are within the margin: see Lists.attempt.
+// The nearest list that may anchor a margin. As a rule it is among the `nearest`, which are known.
 template <class Distance>
-__device__ float limit_of(const ListSearch& job, const ListWork& work, int query,
-                          Distance distance) {
+__device__ Entry<float> find_anchor(const ListSearch& job, const Entry<float>* nearest, int count,
+                                    Distance distance) {
   __shared__ Entry<float> firsts[kMaxThreads / kWarp];
   const int lane = threadIdx.x % kWarp;
   Entry<float> anchor = Entry<float>::last();
-#pragma unroll 4
-  for (int list = threadIdx.x; list < job.quantiser.n_lists; list += blockDim.x) {
-    const float spread = job.spreads[list], gap = distance(list);
-    if (spread != kEmptyList && spread != kInfinity<float> && gap < anchor.value)
-      anchor = {gap, list};
-  }
+  const auto consider = [&](Entry<float> list) {
+    const float spread = job.spreads[list.row];
+    if (spread != kEmptyList && spread != kInfinity<float> && list < anchor) anchor = list;
+  };
+  for (int i = lane; i < count; i += kWarp) consider(nearest[i]);
+  anchor = warp_argmin(anchor);
+  if (anchor.row != INT_MAX) return anchor;
+  for (int list = threadIdx.x; list < job.quantiser.n_lists; list += blockDim.x)
+    consider({distance(list), list});
   anchor = warp_argmin(anchor);
   if (blockDim.x > kWarp) {
     if (lane == 0) firsts[threadIdx.x / kWarp] = anchor;
     __syncthreads();
     anchor = warp_argmin(lane < blockDim.x / kWarp ? firsts[lane] : anchor);
   }
+  return anchor;
+}
+
+// The distance up to which a query's lists are within the margin: see Lists.attempt.
+__device__ float limit_of(const ListSearch& job, const ListWork& work, int query,
+                          Entry<float> anchor) {
+  const int lane = threadIdx.x % kWarp;
   if (anchor.row == INT_MAX) return kInfinity<float>;
   if (job.quantiser.space.metric != Metric::inner_product)
     return anchor.value + job.margin.share * (anchor.value + 2 * job.spreads[anchor.row]);
@@ -81,14 +90,25 @@ __global__ __launch_bounds__(kMaxThreads,
     const Entry<float> entry{distance(list), list};
     return entry.value <= limit && best.bound() < entry && job.spreads[list] != kEmptyList;
   };
+  // Bit i is set if this thread's list i, or any multiple of 32 after it, is within the limit. Few
+  // are, so the passes that follow the first read only those.
+  uint32_t turns = 0;
+  const auto for_each_further = [&](auto body) {
+    for (uint32_t left = turns; left != 0; left &= left - 1) {
+      for (int list = (__ffs(left) - 1) * blockDim.x + threadIdx.x; list < n_lists;
+           list += 32 * blockDim.x) {
+        if (is_further(list)) body(list);
+      }
+    }
+  };
   int mine = 0;
   if (job.margin.share > 0) {
-    limit = limit_of(job, work, query, distance);
+    limit = limit_of(job, work, query, find_anchor(job, best.entries(), min_probes, distance));
+#pragma unroll 8
+    for (int list = threadIdx.x, turn = 0; list < n_lists; list += blockDim.x, ++turn)
+      turns |= uint32_t{distance(list) <= limit} << (turn & 31);
     float reach = 0;
-#pragma unroll 4
-    for (int list = threadIdx.x; list < n_lists; list += blockDim.x) {
-      if (is_further(list)) ++mine, reach = fmaxf(reach, distance(list));
-    }
+    for_each_further([&](int list) { ++mine, reach = fmaxf(reach, distance(list)); });
     if (mine) atomicAdd(&n_further, mine), atomicMax(&farthest, int(__float_as_uint(reach)));
     __syncthreads();
   }
@@ -100,9 +120,7 @@ __global__ __launch_bounds__(kMaxThreads,
     Entry<float>* const probes = work.probes + run.first;
     for (int i = threadIdx.x; i < min_probes; i += blockDim.x) probes[i] = best.entries()[i];
     int at = mine ? min_probes + atomicAdd(&n_written, mine) : 0;
-    for (int list = threadIdx.x; mine > 0; list += blockDim.x) {
-      if (is_further(list)) probes[at++] = {distance(list), list}, --mine;
-    }
+    for_each_further([&](int list) { probes[at++] = {distance(list), list}; });
     __syncthreads();
     for (int i = threadIdx.x; plan.by_tiles && i < run.count; i += blockDim.x)
       work.tiles.slots[run.first + i] = atomicAdd(work.tiles.counts + probes[i].row, 1);

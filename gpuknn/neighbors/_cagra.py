@@ -31,6 +31,7 @@ from .._engines.graph import (
     graph_tier,
     insert_rows,
     max_beam_width,
+    min_beam_width,
     row_bytes_to_build,
     widened_beam,
 )
@@ -295,7 +296,9 @@ class CAGRAIndex(GrowingIndex):
         """A query that is a row has an empty margin, and needs the minimum ``itopk_size``."""
         if not self._is_automatic():
             return {}
-        minimum = Tunable(k, self._fitted.n_slots, 1.0, for_kinds=(1,))
+        fitted = self._fitted
+        width = min_beam_width(fitted.edges.shape, k, fitted.group_size)
+        minimum = Tunable(width, fitted.n_slots, 1.0, for_kinds=(1,))
         return {MARGIN: tunable_margin(1.0), "itopk_size": minimum}
 
     def _completed(self, found: Setting, efforts: np.ndarray) -> Setting:
@@ -326,10 +329,10 @@ class CAGRAIndex(GrowingIndex):
         longest = max_beam_width(shape, k, beam.itopk_size)
         room = first_room(longest, max(usual, beam.itopk_size))
         margin = Margin(tuned[MARGIN] * MARGIN_UNIT, room, min(usual, room))
+        rows, where = fitted.vectors.shape, {"on_gpu": self.device_ != "cpu", "from_host": False}
 
         def is_dearer(effort: Effort, n_queries: int) -> bool:
-            where = {"on_gpu": self.device_ != "cpu", "from_host": False}
-            return exact_is_cheaper(effort, fitted.vectors.shape, n_allowed, n_queries, **where)
+            return exact_is_cheaper(effort, rows, n_allowed, n_queries, **where)
 
         tier = graph_tier(structure, shape, k, beam, margin, allowed, is_dearer)
         return tier, Effort("graph", usual * degree, usual)

@@ -44,6 +44,8 @@ class Fitted(ABC, Generic[Structure]):
     """The `working_dtype` of all the rows."""
     file: MappedFile | None = None
     """The pickle's, if ``joblib.load`` has mapped its arrays."""
+    last_search: tuple[tuple[Any, ...], Any] = ((), None)
+    """What an index's last search was planned from, and that plan. It must not refer to this."""
 
     def __init__(
         self, metric: Metric, origin: Origin, placed: tuple[Backend, Structure] | None
@@ -92,7 +94,7 @@ class Fitted(ABC, Generic[Structure]):
     def replaced(self, **attributes: Any) -> Self:
         """Return a copy with some other attributes, which shares the placed structure."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), **attributes)
+        vars(other).update(vars(self), last_search=Fitted.last_search, **attributes)
         return other
 
     @property

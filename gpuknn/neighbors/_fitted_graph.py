@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from .._core.device.backend import Backend
 from .._core.files.schema import Array, Choice, Derived, Let, Real, Record, Schema
 from .._core.rows.interchange import Origin
-from .._engines.graph import Compression, Graph, GraphParts, make_graph
+from .._core.rows.sampling import RowSampler
+from .._engines.graph import Compression, Graph, GraphParts, group_size, make_graph
 from ._fitted import Fitted
 from ._schemas import INDEX_STRUCTURE, SPACE, quantiser_field
 
@@ -44,6 +46,13 @@ class FittedGraph(Fitted[Graph]):
         super().__init__(parts.compression.space.metric, origin, (backend, graph))
         self.vectors, self.edges, self.entries, self.compression = parts
         self.n_slots, self.dtype = len(self.vectors), dtype
+
+    @cached_property
+    def group_size(self) -> int:
+        """How many copies or close relatives a usual row has, itself included, once placed."""
+        assert self._placed is not None
+        sampler = RowSampler(self.n_slots, np.random.RandomState(0))
+        return group_size(self._placed[0], self.vectors, self.metric, sampler)
 
     def parts(self) -> GraphParts:
         """Return what the graph is made from."""

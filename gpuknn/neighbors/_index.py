@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import abstractmethod
 from functools import partial
 from typing import Any, ClassVar, Self, TypeAlias
@@ -226,8 +227,12 @@ class BaseIndex(
     def _search(
         self, X: Any | None, k: int, *, as_numpy: bool, filter: Any | None = None
     ) -> tuple[Any, Any]:
-        self._check_search_parameters()
         fitted, drop_self = self._fitted, X is None
+        # Checking and planning again would take a tenth of the time of one query.
+        asked, (planned_for, search) = self._asked(k, drop_self), fitted.last_search
+        if search is None or not all(map(operator.is_, asked, planned_for)):
+            search = None
+            self._check_search_parameters()
         backend, structure = fitted.placed(self._backend_after_pickle)
         origin = fitted.origin if drop_self else origin_of(X)
         with backend.scope(X), holding(fitted.device_bytes):
@@ -236,12 +241,17 @@ class BaseIndex(
             else:
                 X = check_rows(self, X, origin, reset=False)
                 dtype = working_dtype(X, fitted)
-            if self._awaits_calibration():
+            if search is None and self._awaits_calibration():
                 self._calibrate_late()
+                asked = self._asked(k, drop_self)
             tuned, to_host = setting_at(self._schedule, k), as_numpy or origin.gpu is None
             try:
                 if filter is None and fitted.changes is None:
-                    search, _ = self._plan(backend, fitted, structure, tuned, k, None, drop_self)
+                    if search is None:
+                        search, _ = self._plan(
+                            backend, fitted, structure, tuned, k, None, drop_self
+                        )
+                        fitted.last_search = asked, search
                     queries: Any = fitted.source() if drop_self else X
                     size, width = queries.shape
                     # A GPU is fastest when it sees all the queries, and bounds its own workspace.
@@ -268,6 +278,11 @@ class BaseIndex(
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
+
+    def _asked(self, k: int, drop_self: bool) -> tuple[Any, ...]:
+        """Return all that the search of an unchanged structure depends on."""
+        parameters = map(vars(self).get, self._search_rules)
+        return k, drop_self, self._schedule, self.target_recall, *parameters
 
     def _max_queries(self, backend: Backend, fitted: Fitted[Any], k: int, tuned: Setting) -> int:
         effort = self._effort(fitted, k, tuned)

@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .._core.device.cpu.extension import IS_BUILT, native
+try:
+    from ._cut import cut
+except ImportError:  # An unbuilt clone
+    cut = None  # type: ignore[assignment]
 
 
 class RaggedArray(Sequence[Any]):
@@ -66,8 +69,8 @@ class RaggedArray(Sequence[Any]):
 
 def object_array(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Cut a flat array into scikit-learn's array of arrays, with no copy."""
-    if not IS_BUILT:
+    if cut is None:
         return np.fromiter(RaggedArray(values, starts), object, len(starts) - 1)
     arrays = np.empty(len(starts) - 1, object)
-    native.cut(np.ascontiguousarray(values), np.ascontiguousarray(starts, np.int64), arrays)
+    cut(np.ascontiguousarray(values), np.ascontiguousarray(starts, np.int64), arrays)
     return arrays

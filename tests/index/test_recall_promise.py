@@ -1,6 +1,7 @@
 """The target recall holds for the queries that are asked, whatever they and the rows are like."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -89,8 +90,8 @@ def test_queries_unlike_the_rows(rng, name, metric):
 def test_rows_with_relatives(rng, name, rows):
     X = rows(rng).astype(np.float32)
     index, Q = index_for(name).fit(X), topics(N_QUERIES, 2)
-    # Among ten copies a query finds all or nothing, so the mean of a few is unsure.
-    check_every_kind(index, rng, X, count=3 * N_QUERIES if rows is copies else N_QUERIES)
+    # A query finds all of a group or none, so the mean of a few is unsure.
+    check_every_kind(index, rng, X, count=(4 if rows in (copies, near_copies) else 1) * N_QUERIES)
     singly = np.vstack([index.kneighbors(query[None])[1] for query in Q[:200]])
     assert recall(singly, Q[:200], X) >= MIN_RECALL
     assert index.recall_ <= recall(index.kneighbors(Q)[1], Q, X) + 0.03
@@ -182,3 +183,21 @@ def test_the_reported_recall_is_never_stale(name):
     index.set_params(target_recall=0.1, **effort(name, 1, 10)).tune(Q)
     assert index.recall_ == pytest.approx(recall(index.kneighbors(Q)[1], Q, X), abs=0.02)
     assert index.add(topics(N_ROWS // 3, 3)).recall_ is None
+
+
+@every_index
+def test_a_remembered_search_follows_the_parameters_and_frees_its_index(name):
+    X, Q = topics(300, 1), topics(4, 2)
+    parameter = "itopk_size" if name == "CAGRAIndex" else "n_probes"
+    index = make(name, **{parameter: 1}).fit(X)
+    index.kneighbors(Q)
+    setattr(index, parameter, 1.0)
+    with pytest.raises(ValueError, match=parameter):
+        index.kneighbors(Q)
+    setattr(index, parameter, "auto")
+    index.target_recall = 1.0
+    assert_same_bits(index.kneighbors(Q), gpuknn.NearestNeighbors(10).fit(X).kneighbors(Q))
+    assert index.kneighbors(Q, 2)[1].shape == (4, 2)
+    structure = weakref.ref(index._fitted)
+    del index
+    assert structure() is None

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-// Each row has NumPy's name, the C++ type, the type that such values are computed in, and whether rows
-// are kept in it. Other rows are converted as they arrive.
+// Each row has NumPy's name, the C++ type, the type that such values are computed in, and whether
+// rows are kept in it. Other rows are converted as they arrive.
 // clang-format off
 #define GPUKNN_ELEMENTS(ROW)             \
   ROW(float32, float,    float32, true)  \

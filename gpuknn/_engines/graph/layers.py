@@ -31,6 +31,8 @@ _KEPT_SHARE = 1 / 8
 def group_size(backend: Backend, vectors: Array, metric: Metric, sampler: RowSampler) -> int:
     """Return how many relatives a usual row has, itself included, from a few finite ones."""
     n_rows, is_cosine = len(vectors), metric.name == "cosine"
+    if n_rows == 1:
+        return 1
     rows, k = backend.take(vectors, sampler.draw(min(_SAMPLE_ROWS, n_rows))), _MAX_RELATIVES
     nearness = metric if is_cosine else Metric("euclidean")
     found = knn_among(backend, vectors, nearness, rows, min(k, max(n_rows // 8, 2)), None)

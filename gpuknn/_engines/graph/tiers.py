@@ -26,6 +26,11 @@ def max_beam_width(shape: tuple[int, int], k: int, itopk_size: int) -> int:
     return min(max(even, 4 * k + 96, 2 * itopk_size), n_rows)
 
 
+def min_beam_width(shape: tuple[int, int], k: int, group_size: int) -> int:
+    """Return a width with room for k groups of relatives, or a search would stick in the first."""
+    return max(k, min(k * group_size, max_beam_width(shape, k, k) // 3))
+
+
 def first_room(longest: int, usual: int) -> int:
     """Return the rows that a first beam has room for. More would slow the usual query on a GPU."""
     return min(max(GROWTH * usual, _MIN_FIRST_ROOM), longest)

@@ -212,7 +212,7 @@ class _Trials:
             setting = setting | {name: min(2 * setting[name] - tunable.minimum, tunable.maximum)}
         for name in names:
             if generous and name not in generous:
-                setting = self._trimmed(setting, name, goals)
+                setting = self._trimmed(setting, name, goals, self._tunables[name].resolution)
         return setting
 
     def _meets(self, setting: Setting, goals: np.ndarray) -> bool:
@@ -236,12 +236,13 @@ class _Trials:
         name = max(doubled, key=gain)
         return setting | ({name: doubled[name]} if gain(name) > 0 else doubled)
 
-    def _trimmed(self, setting: Setting, name: str, goals: np.ndarray) -> Setting:
-        """Halve a parameter while the goals hold, and then bisect."""
+    def _trimmed(self, setting: Setting, name: str, goals: np.ndarray, step: float = 2) -> Setting:
+        """Divide a parameter by a growing ``step`` while the goals hold, and then bisect."""
         tunable = self._tunables[name]
         short, enough = tunable.minimum - 1, setting[name]
         while enough > max(short + 1, short * tunable.resolution):
-            value = enough // 2 if enough // 2 > short else (short + enough) // 2
+            value, step = int(enough / step), min(step**2, 2)
+            value = value if value > short else (short + enough) // 2
             if self._meets(setting | {name: value}, goals):
                 enough = value
             else:

@@ -93,7 +93,7 @@ class Exam:
         for part in (has_spare, ~has_spare):
             if part.any():
                 distances, indices, passed_on, _ = self._ask(trial, k, setting, places[part])
-                found = self._truths[k].at(places[part]).recalls(distances, indices)
+                found = self._truths[k].recalls(distances, indices, places[part])
                 recalls[part] = found if passed_on is None else np.where(passed_on, 1, found)
         return recalls
 

@@ -25,21 +25,20 @@ class Truth(NamedTuple):
     distances: np.ndarray
     indices: np.ndarray
 
-    def at(self, places: np.ndarray) -> Truth:
-        """Return that of some of the queries."""
-        return Truth(self.k, self.distances[places], self.indices[places])
-
-    def recalls(self, distances: np.ndarray | None, indices: np.ndarray) -> np.ndarray:
+    def recalls(
+        self, distances: np.ndarray | None, indices: np.ndarray, places: Any = slice(None)
+    ) -> np.ndarray:
         """Return the share of each answer that is no farther than the query's k-th neighbour.
 
-        Without true ``distances``, the rows are looked up among the nearest.
+        The answers are to the queries at ``places``. Without true ``distances``, the rows are
+        looked up among the nearest.
         """
-        last = self.distances[:, self.k - 1 : self.k]
+        last = self.distances[places, self.k - 1 : self.k]
         with np.errstate(over="ignore", under="ignore", invalid="ignore"):
             limits = np.fmax(last, last + _TIE * np.finfo(last.dtype).eps * np.abs(last))
         if distances is not None:
             return (distances <= limits).mean(axis=1)
-        wanted = np.where(self.distances <= limits, self.indices, -1)
+        wanted = np.where(self.distances[places] <= limits, self.indices[places], -1)
         both = np.sort(np.hstack([wanted, indices]), axis=1)
         return ((both[:, 1:] == both[:, :-1]) & (both[:, 1:] >= 0)).sum(axis=1) / self.k
 
@@ -98,9 +97,9 @@ def without_own(
     """Take each query's own number out of its answer or, if that is absent, the last entry."""
     is_own = indices == own[:, None]
     is_own[:, -1] = True
-    keep = np.arange(indices.shape[1]) != is_own.argmax(axis=1)[:, None]
-    shape = len(indices), indices.shape[1] - 1
-    return distances[keep].reshape(shape), indices[keep].reshape(shape)
+    is_after = np.arange(indices.shape[1] - 1) >= is_own.argmax(axis=1)[:, None]
+    distances, indices = (np.where(is_after, a[:, 1:], a[:, :-1]) for a in (distances, indices))
+    return distances, indices
 
 
 def _merge(

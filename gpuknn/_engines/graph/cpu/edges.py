@@ -10,10 +10,10 @@ import numpy as np
 
 from ...._core.base.types import Metric
 from ...._core.device.cpu.backend import CpuBackend
-from ...._core.device.cpu.extension import native
 from ...._core.device.cpu.parallel import Workers, checkpoint, gather_work, pass_work, slices
 from ...index import without_own
 from .. import ops
+from .extension import native
 
 # NN-descent reads this much of the edges of this many neighbours, and of as many reverse ones.
 _DESCENT_PLACES = 16

@@ -10,7 +10,6 @@ from ...._core.base.types import Metric
 from ...._core.device.backend import Backend
 from ...._core.device.cpu.backend import CpuBackend
 from ...._core.device.cpu.checks import check_finite
-from ...._core.device.cpu.extension import native
 from ...._core.device.cpu.parallel import Workers, gather_work, slices
 from ...codes import Space
 from ...distances.cpu import paired_distances
@@ -21,6 +20,7 @@ from ...index import DOUBTFUL, Attempt, Margin, without_own
 from .. import ops
 from ..ops import Beam, Compression
 from .edges import as_row_numbers
+from .extension import native
 
 # A task takes some milliseconds, so threads end together and Ctrl-C is heard.
 _TASK_WORK = 2 * 10**8
@@ -132,7 +132,7 @@ class CpuGraph:
         has_units = margin is not None and self.metric.name == "inner_product"
         width = beam.n_candidates if mask is None else maximum
         rows = np.empty((len(queries), width), np.int32)
-        native.walk(
+        native.beam_search(
             self.vectors,
             self.metric.name,
             self.edges,

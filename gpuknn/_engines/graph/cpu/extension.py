@@ -1,10 +1,10 @@
-"""The compiled loops. Everything but a graph works without them."""
+"""The compiled loops. An unbuilt clone imports without them, and lacks only a graph."""
 
 from __future__ import annotations
 
 from typing import NoReturn
 
-__all__ = ["IS_BUILT", "native"]
+__all__ = ["native"]
 
 
 class _Missing:
@@ -21,8 +21,6 @@ class _Missing:
 
 
 try:
-    import gpuknn._core.device.cpu._native as native
+    from . import _loops as native
 except ImportError as error:
     native = _Missing(error)  # type: ignore[assignment]
-
-IS_BUILT = not isinstance(native, _Missing)

@@ -1,6 +1,6 @@
 import numpy as np
 
-def walk(
+def beam_search(
     vectors: np.ndarray,
     metric: str,
     edges: np.ndarray,
@@ -15,11 +15,11 @@ def walk(
     sizes: np.ndarray | None = None,
     units: np.ndarray | None = None,
 ) -> None:
-    """Write the best rows of each float64 query's walk, then -1s. Row numbers are int32.
+    """Write the best rows of each float64 query's search, then -1s. Row numbers are int32.
 
     A ``margin`` is a share, k and the most rows to keep. It is measured from the rows with a
     nonzero byte in ``allowed``, or from any, and under inner product in each query's ``units``.
-    ``sizes`` gets the number of rows that each walk ends with.
+    ``sizes`` gets the number of rows that each beam ends with.
     """
 
 def rank(
@@ -30,13 +30,10 @@ def rank(
     hidden: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Like `walk`, but each query meets only the distinct rows in its line of ``candidates``."""
+    """Like `beam_search`, but each query meets only the distinct rows in its row of ``candidates``."""
 
 def reach(edges: np.ndarray, entries: np.ndarray, out: np.ndarray) -> None:
     """Set the byte of each row that a path from an entry leads to."""
 
 def count_detours(neighbors: np.ndarray, first: int, out: np.ndarray) -> None:
     """Write the uint16 number of detours of each edge, for the rows from ``first`` on."""
-
-def cut(values: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
-    """Fill an array of objects with the views of ``values`` between successive int64 ``starts``."""

@@ -1,6 +1,6 @@
 # cython: language_level=3, wraparound=False, cdivision=True, show_performance_hints=False
 # distutils: language = c++
-"""The loops that NumPy cannot express. Those over a graph release the GIL, and share no state.
+"""The loops over a graph, which NumPy cannot express. They release the GIL, and share no state.
 
 Indexing is bounds-checked, and a row number is checked by `Visited` before it becomes an address.
 """
@@ -14,8 +14,7 @@ from libcpp.algorithm cimport pop_heap, push_heap, sort_heap
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
-include "_native_scores.pxi"
-include "_native_views.pxi"
+include "_scores.pxi"
 
 ctypedef pair[double, int] Scored
 
@@ -59,15 +58,15 @@ cdef int raise_out_of_range(int row, Py_ssize_t n_rows) except -1 with gil:
 
 
 @cython.final
-cdef class Walker:
-    """Keeps the best ``least`` rows, by (score, row), of those that it is led to.
+cdef class Beam:
+    """Keeps the best ``min_size`` rows, by (score, row), of those that it is led to.
 
     With a margin, it keeps up to ``capacity`` while they are within that: see Graph.attempt.
     """
 
     cdef Scorer scorer
     cdef Visited visited
-    cdef size_t least, capacity, n_scored, k
+    cdef size_t min_size, capacity, n_scored, k
     cdef double share, unit, limit
     cdef const unsigned char* allowed
     cdef vector[Scored] nearest  # The best k allowed rows, in a heap with the worst on top.
@@ -77,10 +76,10 @@ cdef class Walker:
 
     def __cinit__(self, vectors, str metric, Py_ssize_t capacity):
         if capacity < 1:
-            raise ValueError(f"A walk must keep at least one row, not {capacity}.")
+            raise ValueError(f"A beam must keep at least one row, not {capacity}.")
         self.scorer = Scorer(vectors, metric)
         self.visited = Visited(self.scorer.n_rows)
-        self.least = self.capacity = capacity
+        self.min_size = self.capacity = capacity
 
     cdef void start(self, const double* query) noexcept nogil:
         self.scorer.aim(query)
@@ -118,13 +117,13 @@ cdef class Walker:
         if self.k and (self.allowed == NULL or self.allowed[item.second]):
             self.lower_limit(item)
         while self.best.size() > self.capacity or (
-            self.best.size() > self.least and not self.is_wanted(self.best.front())
+            self.best.size() > self.min_size and not self.is_wanted(self.best.front())
         ):
             pop(self.best)
         return 0
 
     cdef inline bint has_no_room_for(self, Scored item) noexcept nogil:
-        if self.best.size() < self.least:
+        if self.best.size() < self.min_size:
             return False
         return self.best.size() == self.capacity or not self.is_wanted(item)
 
@@ -154,7 +153,7 @@ cdef class Walker:
         return 0
 
     cdef inline bint is_outgrown(self) noexcept nogil:
-        return self.least < self.capacity == self.best.size() < <size_t>self.scorer.n_rows
+        return self.min_size < self.capacity == self.best.size() < <size_t>self.scorer.n_rows
 
     cdef int next_to_follow(self) noexcept nogil:
         """Return the best row in hand that has not been returned yet, or -1."""
@@ -191,7 +190,7 @@ cdef inline int follow(Visited visited, const int[:, ::1] edges, Py_ssize_t row)
     return visited.add_all(&edges[row, 0], edges.shape[1]) if edges.shape[1] else 0
 
 
-def walk(
+def beam_search(
     vectors,
     str metric,
     const int[:, ::1] edges,
@@ -206,43 +205,43 @@ def walk(
     int[::1] sizes=None,
     const double[::1] units=None,
 ):
-    cdef Walker walker = walker_for(vectors, metric, itopk_size, queries)
+    cdef Beam beam = beam_for(vectors, metric, itopk_size, queries)
     cdef Py_ssize_t i, n_followed
     cdef size_t n_steps
     cdef int row
     if margin is not None:
-        walker.share, walker.k, walker.capacity = margin
-        if not 1 <= walker.k <= walker.least <= walker.capacity:
-            raise ValueError(f"The margin {margin} does not suit a walk of {itopk_size} rows.")
+        beam.share, beam.k, beam.capacity = margin
+        if not 1 <= beam.k <= beam.min_size <= beam.capacity:
+            raise ValueError(f"The margin {margin} does not suit a beam of {itopk_size} rows.")
     if allowed is not None:
-        if allowed.shape[0] != walker.scorer.n_rows:
-            raise ValueError(f"The mask has {allowed.shape[0]} rows, not {walker.scorer.n_rows}.")
-        walker.allowed = &allowed[0]
+        if allowed.shape[0] != beam.scorer.n_rows:
+            raise ValueError(f"The mask has {allowed.shape[0]} rows, not {beam.scorer.n_rows}.")
+        beam.allowed = &allowed[0]
     with nogil:
         for i in range(queries.shape[0]):
-            walker.start(&queries[i, 0])
+            beam.start(&queries[i, 0])
             if units is not None:
-                walker.unit = units[i]
+                beam.unit = units[i]
             if hidden is not None and hidden[i] != -1:
-                walker.hide(hidden[i])
+                beam.hide(hidden[i])
             if entries.shape[0]:
-                walker.visited.add_all(&entries[0], entries.shape[0])
+                beam.visited.add_all(&entries[0], entries.shape[0])
             n_followed, n_steps = 1, 0
             while n_followed:
-                walker.score_new_rows()
+                beam.score_new_rows()
                 n_steps += n_followed
-                if walker.is_outgrown() and 4 * n_steps > walker.capacity:
+                if beam.is_outgrown() and 4 * n_steps > beam.capacity:
                     break
                 n_followed = 0
                 while n_followed < search_width:
-                    row = walker.next_to_follow()
+                    row = beam.next_to_follow()
                     if row < 0:
                         break
-                    follow(walker.visited, edges, row)
+                    follow(beam.visited, edges, row)
                     n_followed += 1
             if sizes is not None:
-                sizes[i] = walker.best.size()
-            walker.finish(&out[i, 0], out.shape[1])
+                sizes[i] = beam.best.size()
+            beam.finish(&out[i, 0], out.shape[1])
 
 
 def rank(
@@ -253,21 +252,21 @@ def rank(
     const int[::1] hidden not None,
     int[:, ::1] out,
 ):
-    cdef Walker walker = walker_for(vectors, metric, out.shape[1], queries)
+    cdef Beam beam = beam_for(vectors, metric, out.shape[1], queries)
     cdef Py_ssize_t i
     with nogil:
         for i in range(queries.shape[0]):
-            walker.start(&queries[i, 0])
-            walker.hide(hidden[i])
-            follow(walker.visited, candidates, i)
-            walker.score_new_rows()
-            walker.finish(&out[i, 0], out.shape[1])
+            beam.start(&queries[i, 0])
+            beam.hide(hidden[i])
+            follow(beam.visited, candidates, i)
+            beam.score_new_rows()
+            beam.finish(&out[i, 0], out.shape[1])
 
 
-cdef Walker walker_for(vectors, str metric, Py_ssize_t capacity, const double[:, ::1] queries):
+cdef Beam beam_for(vectors, str metric, Py_ssize_t capacity, const double[:, ::1] queries):
     if queries.shape[1] != vectors.shape[1]:
         raise ValueError(f"The queries are {queries.shape[1]} wide, the rows {vectors.shape[1]}.")
-    return Walker(vectors, metric, capacity)
+    return Beam(vectors, metric, capacity)
 
 
 def reach(const int[:, ::1] edges, const int[::1] entries, unsigned char[::1] out):
@@ -287,34 +286,34 @@ def reach(const int[:, ::1] edges, const int[::1] entries, unsigned char[::1] ou
 
 def count_detours(const int[:, ::1] neighbors, Py_ssize_t first, uint16_t[:, ::1] out):
     cdef Py_ssize_t n_rows = neighbors.shape[0], width = neighbors.shape[1], i, j, via
-    cdef vector[uint16_t] places = vector[uint16_t](n_rows)  # In this line, or 0.
-    cdef const int* line
+    cdef vector[uint16_t] places = vector[uint16_t](n_rows)  # Among this row's edges, or 0.
+    cdef const int* edges
     cdef const int* onward
     cdef uint16_t* detours
     cdef uint16_t place
     if not out.shape[1] == width < 2**16:
-        raise ValueError(f"Cannot count {out.shape[1]} detours in lines of {width}.")
+        raise ValueError(f"Cannot count {out.shape[1]} detours in lists of {width}.")
     with nogil:
         for i in range(out.shape[0]):
-            line, detours = checked_line(neighbors, first + i), &out[i, 0]
+            edges, detours = checked_edges(neighbors, first + i), &out[i, 0]
             for j in range(width):
-                places[line[j]], detours[j] = <uint16_t>j, 0
+                places[edges[j]], detours[j] = <uint16_t>j, 0
             for via in range(width - 1):
-                onward = checked_line(neighbors, line[via])
+                onward = checked_edges(neighbors, edges[via])
                 for j in range(width):
                     place = places[onward[j]]
                     if place > via:
                         detours[place] += 1
             for j in range(width):
-                places[line[j]] = 0
+                places[edges[j]] = 0
 
 
-cdef inline const int* checked_line(const int[:, ::1] graph, Py_ssize_t row) except NULL nogil:
-    cdef const int* line = &graph[row, 0]
+cdef inline const int* checked_edges(const int[:, ::1] graph, Py_ssize_t row) except NULL nogil:
+    cdef const int* edges = &graph[row, 0]
     cdef unsigned int largest = 0
     cdef Py_ssize_t j
     for j in range(graph.shape[1]):
-        largest = max(largest, <unsigned int>line[j])
+        largest = max(largest, <unsigned int>edges[j])
     if largest > INT_MAX or largest >= graph.shape[0]:
         raise_out_of_range(<int>largest, graph.shape[0])
-    return line
+    return edges
