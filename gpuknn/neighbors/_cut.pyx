@@ -1,6 +1,6 @@
 # cython: language_level=3, wraparound=False
-"""Cuts an array into many. A slice made in Python takes three times as long, which for short results
-is more than their search."""
+"""Cuts an array into many. A slice made in Python takes three times as long, which for short
+results is more than their search."""
 
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF

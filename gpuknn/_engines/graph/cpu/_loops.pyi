@@ -30,7 +30,7 @@ def rank(
     hidden: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Like `beam_search`, but each query meets only the distinct rows in its row of ``candidates``."""
+    """Like `beam_search`, but each query meets only its own distinct ``candidates``."""
 
 def reach(edges: np.ndarray, entries: np.ndarray, out: np.ndarray) -> None:
     """Set the byte of each row that a path from an entry leads to."""
