@@ -48,13 +48,14 @@ def module_name(path):
 
 
 MODULES = {module_name(path): path for path in SOURCES}
+WHOLE = {*MODULES, *map(module_name, ROOT.rglob("*.pyx"))}
 ENGINES = sorted(path.parent.name for path in ROOT.glob("_engines/*/__init__.py"))
 
 
 def imported_modules(module):
     """Those of the package, whether a name is imported from them or they are imported whole."""
     names = within(imported_names(MODULES[module]), "gpuknn")
-    return {name if name in MODULES else name.rpartition(".")[0] for name in names} - {module}
+    return {name if name in WHOLE else name.rpartition(".")[0] for name in names} - {module}
 
 
 def subject(module):

@@ -28,7 +28,7 @@ def max_beam_width(shape: tuple[int, int], k: int, itopk_size: int) -> int:
 
 def min_beam_width(shape: tuple[int, int], k: int, group_size: int) -> int:
     """Return a width with room for k groups of relatives, or a search would stick in the first."""
-    return max(k, min(k * group_size, max_beam_width(shape, k, k) // 3))
+    return max(k, min(k * group_size, max_beam_width(shape, k, k) // 4))
 
 
 def first_room(longest: int, usual: int) -> int:
