@@ -12,6 +12,7 @@ from gpuknn._engines.ivf.ops import FAIR_SHARE, min_anchor_size
 from tests.helpers.list_model import Index, make_case
 from tests.helpers.list_model import backend as backend
 from tests.helpers.oracle import METRICS, assert_same_bits
+from tests.helpers.routes import EMULATED
 
 pytestmark = pytest.mark.small
 
@@ -70,6 +71,13 @@ def test_a_margin_reaches_its_lists(backend, rng, metric, bits):
     share = 0.6 if metric == "inner_product" else 0.4
     efforts = check(Index(backend, case), case.queries(rng, 8), 5, 2, Margin(share, 12, 4))
     assert len(set(efforts)) > 2
+
+
+@pytest.mark.skipif(EMULATED, reason="so many lists take the emulator long")
+def test_a_margin_among_more_lists_than_a_block_has_flags_for(backend, rng):
+    case = make_case(rng, [2] * 2200)
+    efforts = check(Index(backend, case), case.queries(rng, 20), 3, 2, Margin(0.5, 300, 20))
+    assert efforts.max() > 10
 
 
 def test_a_margin_is_measured_from_a_list_with_allowed_rows(backend, rng):

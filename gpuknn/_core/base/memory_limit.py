@@ -134,4 +134,5 @@ def within_limit(
 
 def hand_over(array: Any) -> None:
     """Stop charging for a result, which is the caller's from here on."""
-    _thread.account.sizes.pop(id(array if array.base is None else array.base), None)
+    if sizes := _thread.account.sizes:
+        sizes.pop(id(array if array.base is None else array.base), None)
