@@ -6,21 +6,3 @@ from .product import ProductCodec
 from .space import choose_space, features_of, rows_of
 from .training import Layout, train_quantiser, usual_lists, usual_parts
 from .types import Codes, Quantiser, Space
-
-__all__ = [
-    "Codes",
-    "Layout",
-    "ProductCodec",
-    "Quantiser",
-    "Space",
-    "choose_space",
-    "cpu",
-    "features_of",
-    "gpu",
-    "make_coder",
-    "project_rows",
-    "rows_of",
-    "train_quantiser",
-    "usual_lists",
-    "usual_parts",
-]

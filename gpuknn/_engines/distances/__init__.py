@@ -4,5 +4,3 @@ from . import cpu, gpu, sparse_euclidean
 from .matrix import distance_matrix
 from .ops import pairwise
 from .sparse_euclidean import far_offset, shifted
-
-__all__ = ["cpu", "distance_matrix", "far_offset", "gpu", "pairwise", "shifted", "sparse_euclidean"]

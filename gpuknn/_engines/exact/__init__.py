@@ -13,21 +13,3 @@ from .ops import (
 )
 from .radius import join, radius_neighbors
 from .search import kneighbors, max_queries_of, search_in_batches
-
-__all__ = [
-    "ExactIndex",
-    "Within",
-    "cpu",
-    "drop_own_rows",
-    "gpu",
-    "join",
-    "kneighbors",
-    "knn",
-    "knn_among",
-    "look_up",
-    "max_queries_of",
-    "merge_found",
-    "prepare_index",
-    "radius_neighbors",
-    "search_in_batches",
-]

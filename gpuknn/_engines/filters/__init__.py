@@ -2,5 +2,3 @@
 
 from . import cpu, gpu
 from .ops import Subset, make_subset
-
-__all__ = ["Subset", "cpu", "gpu", "make_subset"]

@@ -19,38 +19,3 @@ from .margins import DECLINED, DOUBTFUL, SURE, Attempt, Margin
 from .recall import Truth, find_truths, without_own
 from .stand_ins import distinct_places, make_stand_ins
 from .upkeep import History, falls_short
-
-__all__ = [
-    "DECLINED",
-    "DOUBTFUL",
-    "GROWTH",
-    "MARGIN",
-    "MARGIN_UNIT",
-    "SURE",
-    "USUAL",
-    "Answered",
-    "Attempt",
-    "Exact",
-    "Exam",
-    "History",
-    "Margin",
-    "Questions",
-    "Schedule",
-    "Setting",
-    "Tier",
-    "Truth",
-    "Tunable",
-    "ask",
-    "calibrate",
-    "distinct_places",
-    "escalating",
-    "falls_short",
-    "find_truths",
-    "highest_target",
-    "make_stand_ins",
-    "others_for",
-    "plan_queries",
-    "setting_at",
-    "tunable_margin",
-    "without_own",
-]

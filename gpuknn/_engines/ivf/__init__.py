@@ -14,23 +14,3 @@ from .filling import (
 )
 from .ops import Lists
 from .tiers import BLUR, list_tier, max_probes, widened_scan
-
-__all__ = [
-    "BLUR",
-    "CodeErrors",
-    "DecodedRows",
-    "Lists",
-    "Store",
-    "choose_store",
-    "cpu",
-    "extend_lists",
-    "fill_lists",
-    "gpu",
-    "list_tier",
-    "lists_over",
-    "max_probes",
-    "measure_code_errors",
-    "min_candidates",
-    "restore_lists",
-    "widened_scan",
-]

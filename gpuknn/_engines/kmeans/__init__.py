@@ -15,32 +15,3 @@ from .minibatch import (
 )
 from .ops import Step, make_partition, nearest_centres
 from .seeding import Seeder, plusplus_centres, plusplus_rows, random_centres
-
-__all__ = [
-    "Clusterable",
-    "Dataset",
-    "Learner",
-    "Outliers",
-    "RunningMeans",
-    "Seeder",
-    "Step",
-    "absolute_tolerance",
-    "balanced_kmeans",
-    "best_of",
-    "best_start",
-    "count_occupied",
-    "cpu",
-    "gpu",
-    "inertia_of",
-    "labels_of",
-    "learn_from_batches",
-    "make_partition",
-    "nearest_centres",
-    "nearest_rows",
-    "plusplus_centres",
-    "plusplus_rows",
-    "random_centres",
-    "run_lloyd",
-    "seed_from_sample",
-    "unrounded",
-]

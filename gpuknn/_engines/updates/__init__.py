@@ -2,15 +2,3 @@
 
 from .changes import MAX_DEAD, Changes, Slots, Tail
 from .search import Effort, Search, check_values, exact_is_cheaper, search_allowed
-
-__all__ = [
-    "MAX_DEAD",
-    "Changes",
-    "Effort",
-    "Search",
-    "Slots",
-    "Tail",
-    "check_values",
-    "exact_is_cheaper",
-    "search_allowed",
-]

@@ -3,17 +3,3 @@
 from . import cpu, gpu
 from .ops import Voters, any_weightless, average_targets, class_shares, distinct_labels, vote
 from .predictions import collect, place_voters, search_voters
-
-__all__ = [
-    "Voters",
-    "any_weightless",
-    "average_targets",
-    "class_shares",
-    "collect",
-    "cpu",
-    "distinct_labels",
-    "gpu",
-    "place_voters",
-    "search_voters",
-    "vote",
-]

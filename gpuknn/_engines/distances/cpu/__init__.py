@@ -24,26 +24,3 @@ from .screens import (
     tightest_screen,
     underflow,
 )
-
-__all__ = [
-    "FLOAT32_MAX_WIDTH",
-    "Frame",
-    "Screen",
-    "choose_frame",
-    "distances_to_centres",
-    "distances_to_row",
-    "fastest_screen",
-    "fill_directly",
-    "final_error",
-    "gamma",
-    "matrix",
-    "median_row",
-    "paired_distances",
-    "returned_range",
-    "sample_rows",
-    "split_exponents",
-    "squared_norms",
-    "tightest_screen",
-    "underflow",
-    "unit_vectors",
-]

@@ -3,5 +3,3 @@
 from . import answers, index
 from .block import search
 from .scans import Scan
-
-__all__ = ["Scan", "answers", "index", "search"]

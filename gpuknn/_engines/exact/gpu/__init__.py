@@ -6,16 +6,3 @@ from .index import build, choose_frame
 from .regions import Leftovers
 from .search import find_neighbors, search_directly
 from .streaming import parts_of
-
-__all__ = [
-    "Leftovers",
-    "answers",
-    "build",
-    "choose_frame",
-    "find_among",
-    "find_neighbors",
-    "knn",
-    "parts_of",
-    "radius",
-    "search_directly",
-]

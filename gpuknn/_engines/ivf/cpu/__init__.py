@@ -1,5 +1,3 @@
 """Inverted files on the CPU."""
 
 from . import lists
-
-__all__ = ["lists"]

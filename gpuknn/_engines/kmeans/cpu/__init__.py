@@ -2,5 +2,3 @@
 
 from . import nearest, partition
 from .labels import frame_runs, label_runs
-
-__all__ = ["frame_runs", "label_runs", "nearest", "partition"]

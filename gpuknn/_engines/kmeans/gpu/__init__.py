@@ -2,5 +2,3 @@
 
 from . import streamed_partition
 from .nearest import find_nearest, find_nearest_in_groups
-
-__all__ = ["find_nearest", "find_nearest_in_groups", "streamed_partition"]
