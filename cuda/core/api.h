@@ -40,7 +40,7 @@ struct Normaliser {
 // array or, with ids, row ids[first + i].
 struct Matrix {
   const void* data;
-  int width;
+  int width;     // in features, so that a row of bits has an eighth as many bytes
   Element type;  // one that rows are kept in
   int first, count;
   const int* ids = nullptr;
@@ -100,7 +100,9 @@ enum class Metric : int {
   hellinger,
   jensenshannon,
   haversine,
+  bitwise_hamming,       // not divided by the width
   correlation = cosine,  // with rows normalised about their means
+  bitwise_jaccard = jaccard,
 };
 
 struct Formula {

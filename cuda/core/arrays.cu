@@ -34,7 +34,7 @@ template <class Stored, class Real>
 __global__ void convert_kernel(Strided from, Element type, Stored* to) {
   for (int64_t i = global_thread(); i < from.rows * from.width; i += grid_threads()) {
     const uint64_t bits = load_bits(from, i / from.width, i % from.width);
-    to[i] = static_cast<Stored>(with_element<kAllTypes>(type, [&](auto value, auto) {
+    to[i] = narrowed<Stored>(with_element<kNumberTypes>(type, [&](auto value, auto) {
       memcpy(&value, &bits, sizeof value);
       return widen<Real>(value);
     }));
@@ -96,14 +96,16 @@ void* record_event(Stream stream) { return new Event(stream); }
 void wait_for_event(void* event) { std::unique_ptr<Event>(static_cast<Event*>(event))->wait(); }
 
 void check_finite(Matrix matrix, Status* status, Stream stream) {
-  with_stored(matrix.type, [&](auto stored, auto real) {
-    using Stored = decltype(stored);
-    const int64_t count = int64_t{matrix.count} * matrix.width;
-    const Stored* values =
-        static_cast<const Stored*>(matrix.data) + int64_t{matrix.first} * matrix.width;
-    launch<check_finite_kernel<Stored, decltype(real)>>(looping_grid(count), stream, values, count,
-                                                        status);
-  });
+  if (stored_size(matrix.type) == 1) return;  // integers and bits
+  with_element<kRowTypes<float> | 1 << int(Element::float64)>(
+      matrix.type, [&](auto stored, auto real) {
+        using Stored = decltype(stored);
+        const int64_t count = int64_t{matrix.count} * matrix.width;
+        const Stored* values =
+            static_cast<const Stored*>(matrix.data) + int64_t{matrix.first} * matrix.width;
+        launch<check_finite_kernel<Stored, decltype(real)>>(looping_grid(count), stream, values,
+                                                            count, status);
+      });
 }
 
 void convert(Strided from, Element from_type, void* to, Element to_type, Stream stream) {

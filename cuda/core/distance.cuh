@@ -8,7 +8,7 @@
 // No chain is long, so the sum is accurate at any width.
 #pragma once
 
-#include "core/matrix.cuh"
+#include "core/bits.cuh"
 #include "core/operators.cuh"
 #include "core/sort.cuh"
 
@@ -90,6 +90,8 @@ __device__ Real finished_distance(Metric metric, Real sum, bool may_differ, cons
 // returned to the team's first lane. The whole warp must call it, with rows of one width.
 template <class Real>
 __device__ Real team_distance(Metric metric, const Row<Real>& a, const Row<Real>& b, int lanes) {
+  if (is_packed(a.type()))
+    return team_bit_distance<Real>(metric, a.bytes(), b.bytes(), a.width(), lanes);
   const int lane = threadIdx.x % lanes;
   Real sum = 0, stretch = 0;
   bool differ = false;

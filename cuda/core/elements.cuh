@@ -12,10 +12,18 @@
 
 namespace gpuknn {
 
+// The upper half of a float.
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// Eight features, the first in the highest bit. Only bits.cuh reads them.
+enum class Bits : uint8_t {};
+
 template <Element Type>
 struct ElementTraits;
 
-#define ROW(name, type, real, is_kept)                                                 \
+#define ROW(name, type, real, kept_as)                                                 \
   template <>                                                                          \
   struct ElementTraits<Element::name> {                                                \
     using Stored = type;                                                               \
@@ -24,15 +32,20 @@ struct ElementTraits;
 GPUKNN_ELEMENTS(ROW)
 #undef ROW
 
-// Sets of types have a bit for each. Rows that can be read as Real have one of these.
-#define ROW(name, type, real, is_kept) \
-  | (is_kept && sizeof(ElementTraits<Element::real>::Real) <= sizeof(Real)) << int(Element::name)
-template <class Real>
-constexpr unsigned kRowTypes = 0 GPUKNN_ELEMENTS(ROW);
+// Sets of types have a bit for each.
+#define ROW(name, type, ...) | !std::is_same_v<type, Bits> << int(Element::name)
+constexpr unsigned kNumberTypes = 0 GPUKNN_ELEMENTS(ROW);
 #undef ROW
 
-#define ROW(name, ...) | 1 << int(Element::name)
-constexpr unsigned kAllTypes = 0 GPUKNN_ELEMENTS(ROW);
+#define ROW(name, type, real, ...) | (Element::real == Element::float32) << int(Element::name)
+constexpr unsigned kComputedInFloat = 0 GPUKNN_ELEMENTS(ROW);
+#undef ROW
+
+// Rows that can be read as Real have one of these.
+#define ROW(name, type, real, kept_as) | (Element::name == Element::kept_as) << int(Element::name)
+template <class Real>
+constexpr unsigned kRowTypes =
+    (0 GPUKNN_ELEMENTS(ROW)) & kNumberTypes & (sizeof(Real) == 4 ? kComputedInFloat : ~0u);
 #undef ROW
 
 template <unsigned Types>
@@ -57,11 +70,11 @@ __host__ __device__ __forceinline__ auto with_stored(Element type, Body body) {
 
 // The type that rows of this one are computed in.
 __host__ __device__ constexpr Element real_type(Element type) {
-#define ROW(name, stored, real, is_kept) \
-  if (is_kept && Element::name != Element::real && type == Element::name) return Element::real;
-  GPUKNN_ELEMENTS(ROW)
-#undef ROW
-  return type;
+  return kComputedInFloat >> int(type) & 1 ? Element::float32 : Element::float64;
+}
+
+__host__ __device__ constexpr bool is_packed(Element type) {
+  return !(kNumberTypes >> int(type) & 1);
 }
 
 // Returns body(Real{}).
@@ -70,8 +83,15 @@ auto with_real(Element type, Body body) {
   return real_type(type) != Element::float32 ? body(double{}) : body(float{});
 }
 
-__host__ __device__ inline int stored_size(Element type) {
-  return with_stored(type, [](auto stored, auto) { return int{sizeof stored}; });
+__host__ __device__ constexpr int stored_size(Element type) {
+#define ROW(name, stored, ...) | uint64_t{sizeof(stored)} << 4 * int(Element::name)
+  return (0 GPUKNN_ELEMENTS(ROW)) >> 4 * int(type) & 15;
+#undef ROW
+}
+
+__host__ __device__ constexpr int64_t row_bytes(const Matrix& rows) {
+  return is_packed(rows.type) ? ceil_div(rows.width, 8)
+                              : int64_t{rows.width} * stored_size(rows.type);
 }
 
 inline int real_size(Element type) { return stored_size(real_type(type)); }
@@ -88,8 +108,22 @@ template <class Real, class Stored>
 __device__ Real widen(Stored value) {
   if constexpr (std::is_same_v<Stored, __half>) {
     return __half2float(value);
+  } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+    return __int_as_float(uint32_t{value.bits} << 16);
   } else {
     return static_cast<Real>(value);
+  }
+}
+
+// The way back. A type narrower than float must hold the value exactly.
+template <class Stored, class Real>
+__device__ Stored narrowed(Real value) {
+  if constexpr (std::is_same_v<Stored, __half>) {
+    return __float2half_rn(static_cast<float>(value));
+  } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+    return {static_cast<uint16_t>(__float_as_int(static_cast<float>(value)) >> 16)};
+  } else {
+    return static_cast<Stored>(value);
   }
 }
 

@@ -65,8 +65,7 @@ class Row {
   Row() = default;
 
   __device__ Row(const Matrix& matrix, int64_t number)
-      : data_(static_cast<const char*>(matrix.data) +
-              number * matrix.width * stored_size(matrix.type)),
+      : data_(static_cast<const char*>(matrix.data) + number * row_bytes(matrix)),
         width_(matrix.width),
         type_(matrix.type),
         is_normalised_(matrix.normalisers),
@@ -81,6 +80,8 @@ class Row {
   }
 
   __device__ int width() const { return width_; }
+  __device__ Element type() const { return type_; }
+  __device__ const char* bytes() const { return data_; }
 
   // True only for a row that cannot be normalised, such as a zero row under cosine.
   __device__ bool has_no_direction() const { return factor_ == 0; }

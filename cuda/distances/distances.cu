@@ -249,6 +249,20 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<Op, Real>) void distances
   }
 }
 
+// A thread for each pair of rows of bits. A warp shares a query.
+template <class Real>
+__global__ void bit_distances_kernel(Job job) {
+  const int64_t padded = round_up<int64_t>(job.rows.count, kWarp);
+  const int query = min(global_thread() / padded, int64_t{job.queries.count - 1});
+  const int row = min(global_thread() % padded, int64_t{job.rows.count - 1});
+  const Row<Real> a(job.queries, row_number(job.queries, query));
+  const Row<Real> b(job.rows, row_number(job.rows, row));
+  const Real distance =
+      team_bit_distance<Real>(job.formula.metric, a.bytes(), b.bytes(), a.width(), 1);
+  if (global_thread() == query * padded + row)
+    static_cast<Real*>(job.out.data)[query * job.out.stride + row] = distance;
+}
+
 template <class Op, class Real>
 void start(const Job& job, Stream stream) {
   const int64_t blocks = int64_t{ceil_div(job.queries.count, kPanel)} *
@@ -259,7 +273,12 @@ void start(const Job& job, Stream stream) {
 void run(const Job& job, Stream stream) {
   const Metric metric = job.formula.metric;
   const bool squares = has_product_form(metric) && metric != Metric::inner_product;
-  if (real_type(job.queries.type) == Element::float64) {
+  if (is_packed(job.rows.type)) {
+    const Grid grid =
+        grid_for(job.queries.count * round_up<int64_t>(job.rows.count, kWarp), kThreads);
+    with_real(job.queries.type,
+              [&](auto real) { launch<bit_distances_kernel<decltype(real)>>(grid, stream, job); });
+  } else if (real_type(job.queries.type) == Element::float64) {
     squares ? start<SquaredGap, double>(job, stream) : start<AnyOperator, double>(job, stream);
   } else if (metric == Metric::manhattan) {
     start<AbsoluteGap, float>(job, stream);

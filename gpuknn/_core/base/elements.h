@@ -3,22 +3,28 @@
 
 #include <cstdint>
 
-// Each row has NumPy's name, the C++ type, the type that such values are computed in, and whether
-// rows are kept in it. Other rows are converted as they arrive.
+// Each row has NumPy's name, the C++ type, the type that such values are computed in, and what
+// rows of it are kept as. Integers are computed in float64, as scikit-learn does.
+//
+// The last two are features of one bit, eight to a byte, as numpy.packbits leaves them: those that
+// a user has packed, and those that gpuknn has.
 // clang-format off
-#define GPUKNN_ELEMENTS(ROW)             \
-  ROW(float32, float,    float32, true)  \
-  ROW(float64, double,   float64, true)  \
-  ROW(float16, __half,   float32, false) \
-  ROW(bool_,   bool,     float32, false) \
-  ROW(int8,    int8_t,   float32, false) \
-  ROW(uint8,   uint8_t,  float32, false) \
-  ROW(int16,   int16_t,  float32, false) \
-  ROW(uint16,  uint16_t, float32, false) \
-  ROW(int32,   int32_t,  float64, false) \
-  ROW(uint32,  uint32_t, float64, false) \
-  ROW(int64,   int64_t,  float64, false) \
-  ROW(uint64,  uint64_t, float64, false)
+#define GPUKNN_ELEMENTS(ROW)                 \
+  ROW(float32,  float,    float32, float32)  \
+  ROW(float64,  double,   float64, float64)  \
+  ROW(float16,  __half,   float32, float16)  \
+  ROW(bfloat16, BFloat16, float32, bfloat16) \
+  ROW(int8,     int8_t,   float64, int8)     \
+  ROW(uint8,    uint8_t,  float64, uint8)    \
+  ROW(bool_,    bool,     float64, uint8)    \
+  ROW(int16,    int16_t,  float64, float32)  \
+  ROW(uint16,   uint16_t, float64, float32)  \
+  ROW(int32,    int32_t,  float64, float64)  \
+  ROW(uint32,   uint32_t, float64, float64)  \
+  ROW(int64,    int64_t,  float64, float64)  \
+  ROW(uint64,   uint64_t, float64, float64)  \
+  ROW(bits,     Bits,     float32, bits)     \
+  ROW(booleans, Bits,     float64, booleans)
 // clang-format on
 
 namespace gpuknn {

@@ -6,9 +6,11 @@ import re
 from importlib.resources import files
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+BFLOAT16, UINT8 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.uint8)
 
 
 class Element(NamedTuple):
@@ -19,21 +21,23 @@ class Element(NamedTuple):
     dtype: np.dtype
     real: np.dtype
     """The type that its values are computed in."""
-    is_kept: bool
-    """Whether rows stay in this type. Others become `real` as they arrive."""
-
-    @property
-    def stored(self) -> np.dtype:
-        return self.dtype if self.is_kept else self.real
+    stored: np.dtype
+    """The type that rows of it are kept in."""
+    is_packed: bool
+    """Whether a byte holds eight features."""
 
 
 _TABLE = files(__package__).joinpath("elements.h").read_text(encoding="ascii")
+_ROWS = re.findall(r"ROW\((\w+), +(\w+), +(\w+), +(\w+)\)", _TABLE)
+_DTYPES = {
+    name: UINT8 if kind == "Bits" else np.dtype(name.rstrip("_")) for name, kind, *_ in _ROWS
+}
 
 BY_NAME = {
-    name: Element(name, np.dtype(getattr(np, name)), np.dtype(real), is_kept == "true")
-    for name, real, is_kept in re.findall(r"ROW\((\w+), +\w+, +(\w+), +(true|false)\)", _TABLE)
+    name: Element(name, _DTYPES[name], _DTYPES[real], _DTYPES[stored], kind == "Bits")
+    for name, kind, real, stored in _ROWS
 }
-ELEMENTS = {element.dtype: element for element in BY_NAME.values()}
-KEPT = {dtype: element for dtype, element in ELEMENTS.items() if element.is_kept}
+ELEMENTS = {element.dtype: element for element in BY_NAME.values() if not element.is_packed}
+KEPT = {dtype: element for dtype, element in ELEMENTS.items() if element.stored == dtype}
 """The types of the rows that kernels read."""
 REAL_OF_SIZE = {dtype.itemsize: dtype for dtype in (FLOAT32, FLOAT64)}

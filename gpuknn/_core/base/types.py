@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .elements import ELEMENTS, FLOAT32, FLOAT64
+
 Array: TypeAlias = Any
 """A C-contiguous array in a backend's own memory: NumPy on the CPU, CuPy on a GPU."""
 
@@ -18,6 +20,19 @@ class Metric(NamedTuple):
 
     name: str
     p: float = 2.0
+    n_booleans: int = 0
+    """Under ``"hamming"`` and ``"jaccard"``: the width of boolean rows that have been packed."""
+
+    @property
+    def takes_bits(self) -> bool:
+        """Whether rows and queries are uint8, with eight features in each byte."""
+        return self.n_booleans > 0 or self.name in ("bitwise_hamming", "bitwise_jaccard")
+
+    def distance_dtype(self, queries: np.dtype) -> np.dtype:
+        """The type of the distances from queries of this type."""
+        if self.takes_bits:
+            return FLOAT64 if self.n_booleans else FLOAT32
+        return ELEMENTS[queries].real
 
     @property
     def has_product_form(self) -> bool:

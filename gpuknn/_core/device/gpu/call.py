@@ -122,14 +122,17 @@ class Call:
         check_count(count)
         data = self.runtime.readable_pointer(array)
         matrix = matrix_at(self.runtime, data, count, width, array.dtype)
+        if metric.takes_bits:
+            kind = "booleans" if metric.n_booleans else "bits"
+            matrix = matrix._replace(type=kind, width=metric.n_booleans or 8 * width)
         if only is not None:
             matrix = only(matrix)
-        if (kind := NORMALISING.get(metric.name)) is None:
+        if (normalising := NORMALISING.get(metric.name)) is None:
             return matrix
         normalisers = self.allocate(2 * count, np.float64)
         self.budget -= 16 * count
         self.native.find_normalisers(
-            matrix, kind=kind, out=normalisers, status=self.status, stream=self.stream
+            matrix, kind=normalising, out=normalisers, status=self.status, stream=self.stream
         )
         return matrix._replace(normalisers=normalisers)
 
