@@ -75,7 +75,17 @@ void wait_for_event(void* event);  // once for each, since it frees the event
 void check_finite(Matrix matrix, Status* status, Stream stream);
 void convert(Strided from, Element from_type, void* to, Element to_type, Stream stream);
 
-void gather(Matrix rows, void* out, Stream stream);
+// Row i of `some` is taken from row ids[i] of the array, or put there.
+struct RowMove {
+  void* array;
+  const int* ids;
+  void* some;
+  int64_t count, row_bytes;
+  bool puts;
+};
+
+void move_rows(RowMove move, Stream stream);
+void pack_bits(Strided booleans, uint8_t* out, Stream stream);  // as numpy.packbits, row by row
 void look_up(Items table, const int64_t* places, int64_t count, void* out, Stream stream);
 void narrow(const int64_t* from, int* to, int count, Stream stream);
 void copy_bytes(const void* from, void* to, size_t bytes, Stream stream);  // also to pinned memory

@@ -51,11 +51,25 @@ __global__ void look_up_kernel(Items table, const int64_t* places, int64_t count
     copy_item(table, places[i], out, i);
 }
 
-template <class Stored>
-__global__ void gather_kernel(Matrix rows, Stored* out) {
-  for (int64_t i = global_thread(); i < int64_t{rows.count} * rows.width; i += grid_threads()) {
-    const int64_t row = row_number(rows, i / rows.width);
-    out[i] = static_cast<const Stored*>(rows.data)[row * rows.width + i % rows.width];
+template <class Word>
+__global__ void move_rows_kernel(RowMove move) {
+  const int64_t width = move.row_bytes / sizeof(Word);
+  for (int64_t i = global_thread(); i < move.count * width; i += grid_threads()) {
+    Word* const there = static_cast<Word*>(move.array) + move.ids[i / width] * width + i % width;
+    Word* const here = static_cast<Word*>(move.some) + i;
+    *(move.puts ? there : here) = *(move.puts ? here : there);
+  }
+}
+
+__global__ void pack_bits_kernel(Strided booleans, uint8_t* out) {
+  const int64_t width = (booleans.width + 7) / 8;
+  for (int64_t i = global_thread(); i < booleans.rows * width; i += grid_threads()) {
+    const char* const row =
+        static_cast<const char*>(booleans.data) + i / width * booleans.row_stride;
+    int byte = 0;
+    for (int64_t first = i % width * 8, column = first; column < first + 8; ++column)
+      byte = 2 * byte + (column < booleans.width && row[column * booleans.column_stride]);
+    out[i] = byte;
   }
 }
 
@@ -121,12 +135,17 @@ void convert(Strided from, Element from_type, void* to, Element to_type, Stream 
   });
 }
 
-void gather(Matrix rows, void* out, Stream stream) {
-  with_stored(rows.type, [&](auto stored, auto) {
-    using Stored = decltype(stored);
-    launch<gather_kernel<Stored>>(looping_grid(int64_t{rows.count} * rows.width), stream, rows,
-                                  static_cast<Stored*>(out));
-  });
+void move_rows(RowMove move, Stream stream) {
+  const int64_t bytes = move.count * move.row_bytes;
+  const uintptr_t starts =
+      reinterpret_cast<uintptr_t>(move.array) | reinterpret_cast<uintptr_t>(move.some);
+  (starts | move.row_bytes) % 4 == 0
+      ? launch<move_rows_kernel<uint32_t>>(looping_grid(bytes / 4), stream, move)
+      : launch<move_rows_kernel<uint8_t>>(looping_grid(bytes), stream, move);
+}
+
+void pack_bits(Strided booleans, uint8_t* out, Stream stream) {
+  launch<pack_bits_kernel>(looping_grid(booleans.rows * booleans.width), stream, booleans, out);
 }
 
 void narrow(const int64_t* from, int* to, int count, Stream stream) {

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from sklearn import metrics
 
 from .._core.base import parameters as rules
 from .._core.base.config import resolve_precision
-from .._core.base.types import BadValueError
+from .._core.base.types import Array, BadValueError, Metric, Precision
+from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.rows.interchange import on_host, origin_of
-from .._core.rows.validation import for_scikit_learn, reworded, working_dtype
+from .._core.rows.validation import for_scikit_learn, query_dtype, reworded, storage_dtype
 from .._engines.distances import sparse_euclidean
+from .._engines.exact import kneighbors, prepare_index
 from .._engines.kmeans import nearest_rows
-from ._operands import check_pair, resolve_arguments
+from ._operands import check_pair, packed_pair, resolve_arguments
 
 _AXIS = rules.Rule("0 or 1", lambda v: rules.INT.accepts(v) and v in (0, 1))
 _METRIC_KWARGS = (rules.NONE, rules.instance_of(dict))
+_MAX_WIDENED_VALUES = 1 << 22
+"""So few narrow values may be widened, to be taken for centres."""
 
 
 def pairwise_distances_argmin_min(
@@ -60,8 +65,8 @@ def pairwise_distances_argmin_min(
     argmin : int64 array of shape (n_samples_X,)
         Row numbers in ``Y``; at equal distances, the lowest.
     distances : array of shape (n_samples_X,)
-        float32 if both inputs are float32 or float16, and otherwise float64. Both arrays are of
-        the same library, and on the same device, as ``X``.
+        Of the type that `pairwise_distances` gives. Both arrays are of the same library, and on the
+        same device, as ``X``.
 
     Examples
     --------
@@ -104,6 +109,22 @@ def pairwise_distances_argmin(
     return _nearest(owner, X, Y, axis, metric, metric_kwargs, precision, device, n_jobs)[0]
 
 
+def _search_rows(
+    backend: Backend,
+    X: Any,
+    Y: Any,
+    dtype: np.dtype,
+    metric: Metric,
+    precision: Precision,
+    *,
+    to_host: bool,
+) -> tuple[Array, Array]:
+    """As `nearest_rows`, with ``Y`` left in its own type."""
+    index = prepare_index(backend, backend.asarray(Y, storage_dtype(Y)), metric)
+    distances, numbers = kneighbors(backend, index, X, dtype, 1, precision, to_host=to_host)
+    return distances.reshape(-1), numbers.reshape(-1)
+
+
 def _nearest(
     owner: str,
     X: Any,
@@ -136,10 +157,14 @@ def _nearest(
     asking, other = (X, Y) if axis == 1 else (Y, X)  # The results belong to the first's stream.
     with backend.scope(other if origin.gpu is None else asking):
         X, Y = check_pair(owner, X, Y, of_x, of_y, resolved)
+        X, Y, resolved = packed_pair(backend, X, Y, resolved)
         queries, rows = (X, Y) if axis == 1 else (Y, X)
-        dtype = working_dtype(X, Y)
+        dtype = query_dtype(resolved, X, Y)
+        stays_narrow = resolved.takes_bits or (
+            rows.itemsize < 4 and rows.size > _MAX_WIDENED_VALUES
+        )
         try:
-            distances, numbers = nearest_rows(
+            distances, numbers = (_search_rows if stays_narrow else nearest_rows)(
                 backend,
                 queries,
                 rows,

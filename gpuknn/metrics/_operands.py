@@ -8,7 +8,9 @@ from typing import Any
 from .._core.base import parameters as rules
 from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric, why_no_kernel
 from .._core.base.types import Metric
+from .._core.device.backend import Backend
 from .._core.device.select import allow_delegation
+from .._core.rows.booleans import packing
 from .._core.rows.integers import NO_CODES, encode, find_rounded, refuse_rounded
 from .._core.rows.interchange import Origin
 from .._core.rows.validation import check_matrix
@@ -68,6 +70,14 @@ def _resolve(owner: str, kinds: tuple[type, type], *arguments: Any, **options: A
 
 
 _remembered = functools.lru_cache(maxsize=64, typed=True)(_resolve)
+
+
+def packed_pair(backend: Backend, X: Any, Y: Any, metric: Metric) -> tuple[Any, Any, Metric]:
+    """Pack checked arrays, if both are booleans under a metric that counts them."""
+    if not (metric := packing(metric, X, Y)).n_booleans:
+        return X, Y, metric
+    x = backend.pack_bits(X)
+    return x, x if Y is X else backend.pack_bits(Y), metric
 
 
 def check_pair(

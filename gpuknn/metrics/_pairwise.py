@@ -10,9 +10,9 @@ from .._core.base.config import resolve_precision
 from .._core.base.types import BadValueError
 from .._core.device.select import select_backend
 from .._core.rows.interchange import on_host, origin_of
-from .._core.rows.validation import for_scikit_learn, reworded, working_dtype
+from .._core.rows.validation import for_scikit_learn, query_dtype, reworded
 from .._engines.distances import distance_matrix, sparse_euclidean
-from ._operands import check_pair, resolve_arguments
+from ._operands import check_pair, packed_pair, resolve_arguments
 
 
 def pairwise_distances(
@@ -37,8 +37,9 @@ def pairwise_distances(
         ``"euclidean"`` (``"l2"``), ``"sqeuclidean"``, ``"cosine"``, ``"inner_product"`` (minus the
         dot product), ``"correlation"``, ``"manhattan"`` (``"l1"``, ``"cityblock"``),
         ``"chebyshev"``, ``"minkowski"``, ``"canberra"``, ``"braycurtis"``, ``"hamming"``,
-        ``"jaccard"``, ``"hellinger"``, ``"jensenshannon"`` or ``"haversine"``. scikit-learn's
-        other metrics, callables and sparse input are left to it, on the CPU.
+        ``"jaccard"``, ``"hellinger"``, ``"jensenshannon"`` or ``"haversine"``; and for uint8
+        rows of packed bits, ``"bitwise_hamming"`` or ``"bitwise_jaccard"``. scikit-learn's other
+        metrics, callables and sparse input are left to it, on the CPU.
     precision : {"exact", "3xtf32", "tf32"}, default=None
         By default, the one from `set_config`, which starts as ``"exact"``. The others only affect
         float32 data on a GPU, under the first five metrics.
@@ -54,7 +55,7 @@ def pairwise_distances(
     -------
     distances : array of shape (n_samples_X, n_samples_Y)
         Of the same library, and on the same device, as ``X``. It is float32 if both inputs are
-        float32 or float16, and otherwise float64.
+        floats of at most 32 bits, or packed bits, and otherwise float64.
 
     Examples
     --------
@@ -79,7 +80,8 @@ def pairwise_distances(
     backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)
     with backend.scope(Y if of_x.gpu is None else X):
         X, Y = check_pair(owner, X, Y, of_x, of_y, resolved)
-        dtype = working_dtype(X, Y)
+        X, Y, resolved = packed_pair(backend, X, Y, resolved)
+        dtype = query_dtype(resolved, X, Y)
         try:
             distances = distance_matrix(
                 backend,

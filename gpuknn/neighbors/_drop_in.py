@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from .._core.base.types import BIT_METRICS
 from .._core.files.schema import Array, Scope
 from .._core.rows.integers import decode
 from .._core.rows.interchange import on_host
-from .._core.rows.validation import forget
+from .._core.rows.validation import forget, working_dtype
 from ._exact import BaseExact, _rows_of
 
 
@@ -47,7 +48,10 @@ class DropIn(BaseExact):
     def _fit_X(self) -> Any:
         if "n_samples_fit_" not in vars(self):
             raise AttributeError(f"This {type(self).__name__} instance is not fitted yet.")
-        return decode(on_host(_rows_of(self)), vars(self).get("_integer_codes"))
+        rows = on_host(_rows_of(self))
+        if self._delegate is None and self.effective_metric_ not in BIT_METRICS:
+            rows = rows.astype(working_dtype(rows), copy=False)
+        return decode(rows, vars(self).get("_integer_codes"))
 
     def _fit_rows(self, X: Any) -> None:
         if isinstance(X, DropIn) and "_integer_codes" in vars(X):

@@ -20,9 +20,17 @@ from .._core.base.types import Array, BadValueError, HostRows, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files.schema import Let
+from .._core.rows.booleans import packing, unpacked
 from .._core.rows.interchange import Origin, origin_of
-from .._core.rows.residence import admit
-from .._core.rows.validation import check_rows, dense_batches, forget, reworded, working_dtype
+from .._core.rows.residence import admit, fits_search
+from .._core.rows.validation import (
+    check_rows,
+    dense_batches,
+    forget,
+    query_dtype,
+    reworded,
+    storage_dtype,
+)
 from .._engines.exact import ExactIndex, kneighbors, knn, max_queries_of, prepare_index
 from .._engines.filters import Subset
 from .._engines.updates import Effort, Search
@@ -76,12 +84,15 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
         with backend.scope(X):
             X = check_rows(self, X, origin, reset=True)
             check_width(metric, X.shape[1])
-            dtype = working_dtype(X)
+            if (metric := packing(metric, X)).n_booleans:
+                X = backend.pack_bits(X)
+            dtype = query_dtype(metric, X)
             try:
-                index = prepare_index(backend, admit(backend, X, dtype, copy=True), metric)
+                rows = admit(backend, X, storage_dtype(X), copy=True, fit=fits_search)
+                index = prepare_index(backend, rows, metric)
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, metric) from None
-        self._fitted = FittedRows(backend, index, origin)
+        self._fitted = FittedRows(backend, index, origin, dtype)
         self.device_ = backend.name
         self.effective_metric_ = metric.name
         self.effective_metric_params_ = {"p": metric.p} if metric.name == "minkowski" else {}
@@ -117,9 +128,19 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
         self.device_ = backend.name
         return backend
 
-    def _settled(self) -> tuple[Backend, ExactIndex, Array | None]:
-        """Return one index of all the rows and, unless those are their places, their numbers."""
-        return *self._fitted.placed(self._backend_after_pickle), None
+    def _settled(self) -> tuple[Backend, FittedRows, Array | None]:
+        """Return all the rows in one index and, unless those are their places, their numbers."""
+        fitted = self._fitted
+        return fitted.placed(self._backend_after_pickle)[0], fitted, None
+
+    def _queries(
+        self, backend: Backend, fitted: FittedRows, X: Any | None, origin: Origin
+    ) -> tuple[FittedRows, Any | None, np.dtype]:
+        """Check any queries. Returns the rows to search, the queries, and their `query_dtype`."""
+        if X is None:
+            return fitted, None, fitted.dtype
+        fitted, X = fitted.meeting(backend, check_rows(self, X, origin, reset=False))
+        return fitted, X, query_dtype(fitted.metric, X, fitted)
 
     def _resolve_precision(self) -> Precision:
         if self.precision is not None:
@@ -152,15 +173,11 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
             return distances, indices
         precision = self._resolve_precision()
         fitted = self._fitted
-        backend, index = fitted.placed(self._backend_after_pickle)
+        backend, _ = fitted.placed(self._backend_after_pickle)
         origin = fitted.origin if X is None else origin_of(X)
         with backend.scope(X), holding(fitted.device_bytes):
-            if X is None:
-                dtype = index.rows.dtype
-            else:
-                X = check_rows(self, X, origin, reset=False)
-                dtype = working_dtype(X, index.rows)
-            to_host = as_numpy or origin.gpu is None
+            fitted, X, dtype = self._queries(backend, fitted, X, origin)
+            index, to_host = fitted.index, as_numpy or origin.gpu is None
             try:
                 if filter is None and fitted.changes is None:
                     found = kneighbors(backend, index, X, dtype, k, precision, to_host=to_host)
@@ -202,6 +219,10 @@ def _rows_of(X: Any) -> Any:
             X._settled()  # which leaves just the live rows, or a removed one if there are none
         fitted = X._fitted
         rows = fitted.to_numpy() if fitted.origin.gpu is None else fitted.vectors
+        if fitted.metric.n_booleans:
+            rows = origin_of(rows).deliver(unpacked(fitted.to_numpy(), fitted.metric))
+        elif query_dtype(fitted.metric, rows) != fitted.dtype:  # They were integers.
+            rows = origin_of(rows).deliver(fitted.to_numpy().astype(fitted.dtype))
         return rows[: fitted.all_changes().n_live]
     if hasattr(X, "_fit_X"):  # scikit-learn's estimators have no public way to their rows
         return X._fit_X

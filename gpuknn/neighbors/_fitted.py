@@ -5,23 +5,27 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 
+from .._core.base.elements import FLOAT32
 from .._core.base.types import HostRows, Metric
 from .._core.device.backend import Backend
-from .._core.files.schema import FLOATS, Array, Derived, Schema, held_bytes
+from .._core.files.schema import Schema, held_bytes
+from .._core.rows.booleans import packed, unpacked
 from .._core.rows.interchange import HOST, Origin
 from .._core.rows.joined import Piece
-from .._core.rows.narrowing import check_range, holds_exactly
+from .._core.rows.narrowing import check_range, narrowest_dtype
 from .._core.rows.ownership import MappedFile
-from .._core.rows.residence import admit
+from .._core.rows.residence import admit, fits_search
+from .._core.rows.validation import query_dtype
 from .._engines.exact import ExactIndex, prepare_index
 from .._engines.index import History
 from .._engines.ivf import Store
-from .._engines.updates import Changes
-from ._schemas import STRUCTURE
+from .._engines.updates import Changes, Tail
+from ._schemas import QUERY_DTYPE, STRUCTURE, rows_field
 
 Structure = TypeVar("Structure")
 
@@ -41,7 +45,7 @@ class Fitted(ABC, Generic[Structure]):
     store: Store = "device"
     n_slots: int
     dtype: np.dtype
-    """The `working_dtype` of all the rows."""
+    """The `query_dtype` of all the rows."""
     file: MappedFile | None = None
     """The pickle's, if ``joblib.load`` has mapped its arrays."""
     last_search: tuple[tuple[Any, ...], Any] = ((), None)
@@ -109,8 +113,14 @@ class Fitted(ABC, Generic[Structure]):
 
     def dtype_to_store(self, backend: Backend, X: Any) -> np.dtype:
         """Return the `stored_dtype` once ``X`` is added, or raise ValueError if it cannot be."""
-        check_range(backend, X, self.stored_dtype, self.metric)
-        return self.stored_dtype
+        stored = self.stored_dtype
+        if self.metric.takes_bits:
+            return query_dtype(self.metric, X)
+        if stored.itemsize < 4 and narrowest_dtype(backend, X, stored) == stored:
+            return stored
+        stored = np.promote_types(stored, FLOAT32)
+        check_range(backend, X, stored, self.metric)
+        return stored
 
     @property
     def nbytes(self) -> int:
@@ -156,15 +166,30 @@ class FittedRows(Fitted[ExactIndex]):
     """The rows of an exact estimator. A pickle holds them alone."""
 
     schema = STRUCTURE | {
-        "vectors": Array(FLOATS, ("n_slots", "width"), "min_value"),
-        "dtype": Derived("vectors.dtype"),
+        "vectors": rows_field("n_slots"),
+        "dtype": replace(QUERY_DTYPE, optional=True),
     }
 
     vectors: Any
 
-    def __init__(self, backend: Backend, index: ExactIndex, origin: Origin) -> None:
+    def __init__(
+        self, backend: Backend, index: ExactIndex, origin: Origin, dtype: np.dtype
+    ) -> None:
         super().__init__(index.metric, origin, (backend, index))
+        self.dtype = dtype
         self._hold(index.rows)
+
+    @classmethod
+    def restored(cls, **attributes: Any) -> Self:
+        least = query_dtype(attributes["metric"], attributes["vectors"])
+        dtype = np.promote_types(attributes.pop("dtype") or least, least)
+        return super().restored(**attributes, dtype=dtype)
+
+    @property
+    def index(self) -> ExactIndex:
+        """The structure, once placed."""
+        assert self._placed is not None
+        return self._placed[1]
 
     @property
     def tail_share(self) -> float:
@@ -172,10 +197,31 @@ class FittedRows(Fitted[ExactIndex]):
         return 1 / 4 if self.store == "device" else 1 / 128
 
     def dtype_to_store(self, backend: Backend, X: Any) -> np.dtype:
-        return self.dtype if holds_exactly(backend, X, self.dtype) else np.dtype(np.float64)
+        if self.metric.takes_bits:
+            return query_dtype(self.metric, X)
+        return narrowest_dtype(backend, X, self.stored_dtype)
+
+    def meeting(self, backend: Backend, X: Any) -> tuple[FittedRows, Any]:
+        """Return these placed rows, and queries or new rows, in forms that can be compared.
+
+        If these are packed booleans, either ``X`` is packed too, or a copy of these is unpacked.
+        """
+        if not self.metric.n_booleans:
+            return self, X
+        if (bits := packed(backend, X, self.metric)) is not None:
+            return self, bits
+        metric, stored = Metric(self.metric.name), self.stored_dtype
+        rows = admit(backend, unpacked(self.to_numpy(), self.metric), stored, fit=fits_search)
+        index = prepare_index(backend, rows, metric)
+        other = FittedRows(backend, index, self.origin, query_dtype(metric, rows))
+        other.changes, other.file = self.changes, self.file
+        if self.changes is not None and self.changes.tail is not None:
+            tail = unpacked(self._on_host(self.changes.tail.rows), self.metric)
+            other.changes = self.changes._replace(tail=Tail(backend.asarray(tail, stored)))
+        return other, X
 
     def _hold(self, rows: Any) -> None:
-        self.vectors, self.n_slots, self.dtype = rows, len(rows), rows.dtype
+        self.vectors, self.n_slots = rows, len(rows)
         self.store = "host" if isinstance(rows, HostRows) else "device"
 
     def source(self) -> Any:
@@ -187,8 +233,7 @@ class FittedRows(Fitted[ExactIndex]):
             return self._on_host(self.vectors)
 
     def _place(self, backend: Backend) -> ExactIndex:
-        index = prepare_index(
-            backend, admit(backend, self.vectors, self.vectors.dtype), self.metric
-        )
+        rows = admit(backend, self.vectors, self.vectors.dtype, fit=fits_search)
+        index = prepare_index(backend, rows, self.metric)
         self._hold(index.rows)
         return index

@@ -61,7 +61,8 @@ class GrowingIndex(BaseIndex):
         n_rows, history = len(rows), self._counted_history()
         random_state, drops_rows = check_random_state(self.random_state), kept is not None
         is_outgrown = history.is_outgrown(n_rows, self._outgrown_at)
-        if is_outgrown or n_new == n_rows or not self._can_extend(n_rows, drops_rows):
+        is_all_new = n_new == n_rows or rows.dtype != self._fitted.stored_dtype
+        if is_outgrown or is_all_new or not self._can_extend(n_rows, drops_rows):
             self._rebuild(backend, rows, history, random_state)
             return
         self._extend_and_sample(backend, rows, kept, n_new, history, random_state)

@@ -23,7 +23,7 @@ from .._core.rows.batches import batch_size, needs_no_copy, query_bytes
 from .._core.rows.interchange import Origin, origin_of
 from .._core.rows.pacing import FEW_QUERIES, max_index_queries
 from .._core.rows.sampling import RowSampler
-from .._core.rows.validation import check_rows, reworded, unchanged_on_failure, working_dtype
+from .._core.rows.validation import check_rows, query_dtype, reworded, unchanged_on_failure
 from .._engines.exact import search_in_batches
 from .._engines.filters import Subset
 from .._engines.index import (
@@ -144,7 +144,7 @@ class BaseIndex(
         backend = select_backend(self.device, origin.gpu, self.n_jobs)
         with unchanged_on_failure(self), backend.scope(X), Stage(f"{type(self).__name__}.fit"):
             X = check_rows(self, X, origin, reset=True)
-            sampler = RowSampler(len(X), random_state)
+            dtype, sampler = query_dtype(metric, X), RowSampler(len(X), random_state)
             self.device_ = backend.name
             self.effective_metric_ = metric.name
             self.effective_metric_params_: dict[str, Any] = {}
@@ -153,7 +153,7 @@ class BaseIndex(
             try:
                 self._build(backend, X, metric, origin, self._wanted_store(), sampler, random_state)
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, working_dtype(X), metric) from None
+                raise reworded(error, type(self).__name__, dtype, metric) from None
             self._held_out = self._fit_as_queries(sampler.held_out())
             with holding(self._fitted.device_bytes):
                 self._finish_fit(X, sampler, random_state)
@@ -240,7 +240,7 @@ class BaseIndex(
                 dtype = fitted.dtype
             else:
                 X = check_rows(self, X, origin, reset=False)
-                dtype = working_dtype(X, fitted)
+                dtype = query_dtype(fitted.metric, X, fitted)
             if search is None and self._awaits_calibration():
                 self._calibrate_late()
                 asked = self._asked(k, drop_self)

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._core.base.types import BadValueError
 from .._core.rows.interchange import HOST, Origin, on_host
-from .._core.rows.validation import check_rows, check_sparse, reworded, working_dtype
+from .._core.rows.validation import check_sparse, reworded
 from .._engines.exact import Within, join, radius_neighbors
 from ._base import check_mode, csr_graph, spread_starts
 from ._drop_in import DropIn
@@ -108,17 +108,15 @@ class BaseRadius(DropIn):
             return self._delegate.within(self, X, radius, sort=sort).converted(origin.deliver)
         if issparse(X):
             return self._within_sparse(check_sparse(X, self), radius, sort, with_distances)
-        backend, index, numbers = self._settled()
+        backend, fitted, numbers = self._settled()
         with backend.scope(X):
-            if X is not None:
-                X = check_rows(self, X, self._origin_for(X), reset=False)
-            source = index.rows if X is None else X
-            _check_radius_count(radius, len(source))
+            fitted, X, dtype = self._queries(backend, fitted, X, self._origin_for(X))
+            index = fitted.index
+            _check_radius_count(radius, len(index.rows if X is None else X))
             if (changes := self._changes()) is not None and not changes.n_live:
                 if X is None:
                     raise ValueError("Every row has been removed, so there are no queries.")
                 radius = -math.inf  # No index is empty: this one holds a removed row.
-            dtype = working_dtype(source, index.rows)
             to_host = origin.gpu is None or isinstance(radius, np.ndarray)
             try:
                 found = radius_neighbors(

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from .._core.base.elements import FLOAT32, KEPT, UINT8
 from .._core.base.metrics import METRIC_NAMES, check_width, resolve_metric
-from .._core.base.types import Metric
+from .._core.base.types import BIT_METRICS, Metric
 from .._core.files import schema
 from .._core.files.schema import Array, Choice, Depends, Derived, Integer, Let, Real, Record, Scope
 from .._core.rows.ownership import MappedFile
@@ -35,14 +36,31 @@ def _suits_width(metric: Metric, s: Scope) -> bool:
 
 _METRIC_TESTS = {
     "be the effective_metric_": lambda metric, s: metric.name == s.effective_metric_,
-    "be in its canonical form": lambda metric, _: resolve_metric(*metric) == metric,
+    "be in its canonical form": lambda metric, _: resolve_metric(*metric[:2])[:2] == metric[:2],
     "suit the width": _suits_width,
+    "be one that packs booleans": lambda m, _: not m.n_booleans or m.name in ("hamming", "jaccard"),
 }
+_METRIC: schema.Schema = {
+    "name": Choice(METRIC_NAMES + BIT_METRICS),
+    "p": Real(math.ulp(0)),
+    "n_booleans": Integer("width", "width", optional=True, get=lambda m: m.n_booleans or None),
+}
+
+
+def rows_field(count: str | None, **options: Any) -> Array:
+    """Return the field of so many rows that exact search takes, after those of `STRUCTURE`."""
+
+    def is_padded_with_zeros(rows: np.ndarray, s: Scope) -> bool:
+        spare = -s.metric.n_booleans % 8
+        return not spare or not (rows[:, -1] % 2**spare).any()
+
+    must = {"have no bits beyond the width": is_padded_with_zeros}
+    return Array("row_dtypes", (count, "row_width"), "min_value", must=must, **options)
+
+
 _CHANGES: schema.Schema = {
     "n_numbers": Integer("n_samples_fit_", "n_samples_fit_"),
-    "tail": Array(
-        schema.FLOATS, (None, "width"), "min_value", nonempty=True, optional=True, get="tail.rows"
-    ),
+    "tail": rows_field(None, nonempty=True, optional=True, get="tail.rows"),
     "n_tail": Let(lambda s: 0 if s.tail is None else len(s.tail)),
     "n_older": Let(lambda s: s.n_numbers - s.n_tail),
     "tail_alive": Array([bool], ("n_tail",), optional=True, get="recent.alive"),
@@ -55,8 +73,10 @@ _CHANGES: schema.Schema = {
 STRUCTURE: schema.Schema = {
     "width": Let("n_features_in_"),
     "metric": Record(
-        Metric, {"name": Choice(METRIC_NAMES), "p": Real(math.ulp(0))}, must=_METRIC_TESTS
+        lambda name, p, n_booleans: Metric(name, p, n_booleans or 0), _METRIC, must=_METRIC_TESTS
     ),
+    "row_dtypes": Let(lambda s: [UINT8] if s.metric.takes_bits else list(KEPT)),
+    "row_width": Let(lambda s: -(-s.metric.n_booleans // 8) or s.width),
     "min_value": Let(lambda s: 0 if s.metric.takes_distributions else -math.inf),
     "changes": Record(
         lambda n_slots, **state: Changes.restore(n_slots, state),
@@ -100,10 +120,15 @@ _HISTORY: schema.Schema = {
     "code_errors": Depends(lambda *_: (Real(0, math.inf),) * 2, optional=True),
     "n_refused": Integer(0),
 }
+QUERY_DTYPE = Choice(
+    lambda s: ["uint8"] if s.metric.takes_bits else ["float32", "float64"], get="dtype.name"
+)
 INDEX_STRUCTURE: schema.Schema = STRUCTURE | {
     "history": Record(History, _HISTORY),
-    "dtype": Choice(["float32", "float64"], get="dtype.name"),
-    "vector_dtypes": Let(lambda s: [np.float32, s.dtype]),  # no wider than the queries'
+    "dtype": QUERY_DTYPE,
+    "vector_dtypes": Let(  # computed in no wider a type than the queries'
+        lambda s: [t for t in s.row_dtypes if s.dtype != "float32" or KEPT[t].real == FLOAT32]
+    ),
 }
 
 _SPACE: schema.Schema = {

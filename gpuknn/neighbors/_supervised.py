@@ -18,7 +18,6 @@ from .._core.files.schema import Derived
 from .._core.rows.interchange import Origin, on_host, origin_of, unwrap
 from .._core.rows.validation import (
     check_matrix,
-    check_rows,
     reworded,
     unchanged_on_failure,
     working_dtype,
@@ -150,10 +149,9 @@ class BaseSupervised(DropIn):
                 count = len(voters.indices)
                 batches = place_voters(backend, voters, dtype, result_bytes)
             else:
-                index, precision = self._settled()[1], self._resolve_precision()
-                X = None if X is None else check_rows(self, X, origin, reset=False)
-                source = index.rows if X is None else X
-                count, dtype = len(source), working_dtype(source, index.rows)
+                fitted, X, dtype = self._queries(backend, self._settled()[1], X, origin)
+                index, precision = fitted.index, self._resolve_precision()
+                count = len(index.rows if X is None else X)
                 batches = search_voters(
                     backend, index, X, dtype, k, precision, self._weighting(), result_bytes
                 )

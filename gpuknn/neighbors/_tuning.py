@@ -18,7 +18,7 @@ from .._core.base.progress import Stage
 from .._core.base.types import Array, BadValueError
 from .._core.rows.interchange import origin_of
 from .._core.rows.sampling import RowSampler, gather
-from .._core.rows.validation import check_rows, reworded, storage_dtype, working_dtype
+from .._core.rows.validation import check_rows, query_dtype, reworded, storage_dtype
 from .._engines.index import (
     MARGIN,
     USUAL,
@@ -137,7 +137,7 @@ class TuningMixin(IndexMixin):
                     "only their codes. Set target_recall, or fit with store_vectors='host'."
                 )
             queries = check_rows(self, queries, origin, reset=False)
-            dtype, counts = working_dtype(queries, fitted), self._levels()
+            dtype, counts = query_dtype(fitted.metric, queries, fitted), self._levels()
             # The queries may be sorted, and some measurements take only the first few.
             count = min(len(queries), max(counts.values()))
             order = RowSampler(len(queries), np.random.RandomState(0)).draw(count)

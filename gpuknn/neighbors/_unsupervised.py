@@ -14,9 +14,9 @@ from .._core.files.schema import Let
 from .._core.rows.integers import NO_CODES, find_rounded
 from .._core.rows.interchange import origin_of
 from .._core.rows.joined import JoinedRows
-from .._core.rows.residence import fits_exact
-from .._core.rows.validation import check_columns, unchanged_on_failure
-from .._engines.exact import ExactIndex, prepare_index
+from .._core.rows.residence import fits_search
+from .._core.rows.validation import check_columns, query_dtype, unchanged_on_failure
+from .._engines.exact import prepare_index
 from .._engines.updates import Changes
 from ._fitted import FittedRows
 from ._radius import BaseRadius
@@ -146,28 +146,33 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
 
     add.__doc__ = IndexMixin.add.__doc__
 
+    def _append(self, backend: Backend, X: Any) -> None:
+        self._fitted, X = self._fitted.meeting(backend, X)
+        super()._append(backend, X)
+
     def _restructure(
         self, backend: Backend, rows: JoinedRows, kept: np.ndarray | None, n_new: int
     ) -> None:
-        if self._fitted.origin.gpu is not None or fits_exact(backend, rows.shape, rows.dtype):
+        old = self._fitted
+        if old.origin.gpu is not None or fits_search(backend, rows.shape, rows.dtype):
             copy = rows.copy()
         else:
             copy = HostRows(rows.copy_to_host(np.empty(rows.shape, rows.dtype)), rows.dtype)
-        index = prepare_index(backend, copy, self._fitted.metric, n_finite=len(rows) - n_new)
-        self._fitted = FittedRows(backend, index, self._fitted.origin)
+        index = prepare_index(backend, copy, old.metric, n_finite=len(rows) - n_new)
+        self._fitted = FittedRows(backend, index, old.origin, query_dtype(old.metric, old, rows))
 
-    def _settled(self) -> tuple[Backend, ExactIndex, Array | None]:
+    def _settled(self) -> tuple[Backend, FittedRows, Array | None]:
         fitted = self._fitted
-        backend, index = fitted.placed(self._backend_after_pickle)
+        backend, _ = fitted.placed(self._backend_after_pickle)
         if fitted.changes is None:
-            return backend, index, None
+            return backend, fitted, None
         with backend.scope(None), self._draft("radius_neighbors") as draft:
             changes = draft._fitted.all_changes()
             if changes.tail is not None or changes.n_slots > max(changes.n_live, 1):
                 draft._absorb(backend, reclaim=changes.n_live < changes.n_slots)
             fitted = draft._fitted
             numbers = fitted.all_changes().main.table(backend)
-        return *fitted.placed(self._backend_after_pickle), numbers
+        return backend, fitted, numbers
 
     def _changes(self) -> Changes | None:
         return None if self._delegate is not None else self._fitted.changes

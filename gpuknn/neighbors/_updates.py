@@ -71,9 +71,9 @@ class IndexMixin(KNeighborsMixin):
         ----------
         X : array-like of shape (n_new, n_features)
             The rows, on the host or on a GPU. They take the numbers from ``n_samples_fit_`` on.
-            An approximate index rounds them to its own type, and refuses values beyond that
-            type's range. `NearestNeighbors` rounds nothing: if float32 cannot hold them exactly,
-            all its rows become float64.
+            If a type of 8 or 16 bits cannot hold them exactly, all the rows are widened. An
+            approximate index goes no further than float32, to which it rounds, and refuses values
+            beyond that type's range. `NearestNeighbors` rounds nothing, and may go to float64.
 
         Returns
         -------

@@ -200,7 +200,7 @@ def test_a_result_that_outgrows_its_estimate_is_refused(batches, monkeypatch, X)
     monkeypatch.setattr(algorithm, "available_bytes", lambda: 100_000)
     queries = X.repeat(100, axis=0)
     model = NearestNeighbors(radius=0.8).fit(X)
-    algorithm._sample(queries, model._settled()[1])[:] = 9
+    algorithm._sample(queries, model._settled()[1].index)[:] = 9
     with gpuknn.config_context(memory_limit=1 << 20), pytest.raises(MemoryError, match="GiB"):
         model.radius_neighbors(queries)
     # It stops after the first batch that fits. A GPU halves those that pass the limit.

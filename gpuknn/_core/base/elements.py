@@ -41,3 +41,8 @@ ELEMENTS = {element.dtype: element for element in BY_NAME.values() if not elemen
 KEPT = {dtype: element for dtype, element in ELEMENTS.items() if element.stored == dtype}
 """The types of the rows that kernels read."""
 REAL_OF_SIZE = {dtype.itemsize: dtype for dtype in (FLOAT32, FLOAT64)}
+
+
+def widened(rows: np.ndarray) -> np.ndarray:
+    """Return a few kept rows as float32 or float64, in which NumPy's arithmetic is safe."""
+    return rows.astype(FLOAT32) if rows.itemsize < 4 else rows

@@ -11,7 +11,7 @@ from sklearn.metrics import DistanceMetric
 from sklearn.neighbors import VALID_METRICS
 
 from .parameters import CALLABLE, POSITIVE, check_parameter, instance_of, one_of
-from .types import Metric
+from .types import BIT_METRICS, Metric
 
 _ALIASES = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}
 _POWERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
@@ -34,17 +34,18 @@ _CANONICAL = (
 )
 
 METRIC_NAMES = tuple(sorted([*_CANONICAL, *_ALIASES]))
-_OWN_NAMES = ("hellinger", "inner_product", "jensenshannon")
+"""Those for rows of numbers, and so not the `BIT_METRICS`."""
+_OWN_NAMES = (*BIT_METRICS, "hellinger", "inner_product", "jensenshannon")
 """scikit-learn has none of these, so they are never left to it."""
 METRIC_RULES = (
-    one_of(sorted(set(METRIC_NAMES).union(*VALID_METRICS.values()))),
+    one_of(sorted(set(METRIC_NAMES).union(BIT_METRICS, *VALID_METRICS.values()))),
     CALLABLE,
     instance_of(DistanceMetric),
 )
 
 
 def resolve_metric(name: str, p: float | None = 2) -> Metric:
-    """Return the canonical form of one of `METRIC_NAMES`."""
+    """Return the canonical form of one of `METRIC_NAMES` or `BIT_METRICS`."""
     if name != "minkowski":
         return Metric(_ALIASES.get(name, name))
     check_parameter("the minkowski metric", "p", p, POSITIVE)
@@ -66,7 +67,7 @@ def why_no_kernel(metric: Any, options: Mapping[str, Any], *kinds: type) -> str 
     """
     if not isinstance(metric, str):
         return "a callable metric" if callable(metric) else "a DistanceMetric object"
-    if metric not in METRIC_NAMES:
+    if metric not in METRIC_NAMES and metric not in BIT_METRICS:
         return f"the {metric} metric"
     if any(issubclass(kind, (sparray, spmatrix)) for kind in kinds):
         reason = "sparse input"

@@ -9,6 +9,8 @@ import numpy as np
 
 from .elements import ELEMENTS, FLOAT32, FLOAT64
 
+BIT_METRICS = ("bitwise_hamming", "bitwise_jaccard")
+
 Array: TypeAlias = Any
 """A C-contiguous array in a backend's own memory: NumPy on the CPU, CuPy on a GPU."""
 
@@ -26,7 +28,7 @@ class Metric(NamedTuple):
     @property
     def takes_bits(self) -> bool:
         """Whether rows and queries are uint8, with eight features in each byte."""
-        return self.n_booleans > 0 or self.name in ("bitwise_hamming", "bitwise_jaccard")
+        return self.n_booleans > 0 or self.name in BIT_METRICS
 
     def distance_dtype(self, queries: np.dtype) -> np.dtype:
         """The type of the distances from queries of this type."""

@@ -48,11 +48,17 @@ class Backend(Protocol):
         """
 
     def check_finite(self, rows: Array) -> None:
-        """Raise `BadValueError` unless a 2-D array of floats is finite. Either way, any stream may
+        """Raise `BadValueError` unless a 2-D array of rows is finite. Either way, any stream may
         read the array afterwards."""
 
+    def pack_bits(self, X: Any) -> Any:
+        """Return ``numpy.packbits(X, axis=1)`` of NumPy's or CuPy's booleans, in any layout.
+
+        The result is on the host if ``X`` is, and otherwise in this backend's memory.
+        """
+
     def take(self, array: Array, rows: np.ndarray) -> Array:
-        """Gather rows of a 2-D array of floats or of int32, by their numbers on the host."""
+        """Gather rows of a 2-D array, by their numbers on the host."""
 
     def put(self, array: Array, rows: np.ndarray, values: Any) -> None:
         """Overwrite distinct rows of a 2-D array, with values on the host or in another `Array`."""

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ..base.elements import BFLOAT16
 from .errors import CorruptedError
 
 T = TypeVar("T")
@@ -183,7 +184,8 @@ class Array(Field):
         shape = tuple(map(s, self.shape))
         if value.ndim != len(shape) or not all(map(_fits, value.shape, shape)):
             return f"must have shape {str(shape).replace('None', 'any')}, but has {value.shape}"
-        if not (self.finite and value.size and value.dtype.kind in "iuf"):
+        is_number = value.dtype.kind in "iuf" or value.dtype == BFLOAT16
+        if not (self.finite and value.size and is_number):
             return "must not be empty" if self.nonempty and not value.size else None
         with np.errstate(invalid="ignore"):
             ends = value.min().item(), value.max().item()  # with no copy; NaN wins both

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ..rows.interchange import HOST, on_host, origin_of
+from ..base.elements import BFLOAT16
+from ..rows.interchange import HOST, origin_of, rows_on_host
 from .archive import ARRAY_KINDS
 from .errors import CorruptedError
 from .schema import CHECKED, REALS, Array, Choice, Instance, Integer, Real, Record, Schema
@@ -65,7 +66,9 @@ class Encoder:
 
         if callable(value) or not (hasattr(value, "__array__") or origin_of(value) != HOST):
             raise NeedsCodeError(f"{where} holds a {kind.__name__} object")
-        array = np.asarray(on_host(value))
+        array = np.asarray(rows_on_host(value))
+        if array.dtype == BFLOAT16:  # for which .npy has no name
+            return {_KIND: "bfloat16", "bits": inner(array.view(np.uint16))}
         if array.dtype.kind == "O":
             items = [inner(item) for item in array.flat]
             return {_KIND: "objects", "shape": list(array.shape), "items": items}
@@ -102,6 +105,7 @@ class Decoder:
         )
         self._kinds: Schema = {
             "array": Record(lambda file: arrays[file], {"file": file}),
+            "bfloat16": Record(lambda bits: bits.view(BFLOAT16), {"bits": _BITS}),
             "csr": Record(_csr, _CSR),
             "dict": Record(lambda items: dict(items), {"items": Instance(list)}),
             "float": Record(lambda value: float(value), {"value": Choice(["inf", "-inf", "nan"])}),
@@ -166,6 +170,7 @@ def _rises(starts: np.ndarray, s: Any) -> bool:
     return bool(is_whole and (starts[1:] >= starts[:-1]).all())
 
 
+_BITS = Instance(np.ndarray, must={"hold uint16": lambda bits, _: bits.dtype == np.uint16})
 _OBJECTS: Schema = {
     "items": Instance(list),
     "shape": Instance(

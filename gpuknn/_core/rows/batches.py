@@ -54,7 +54,12 @@ def stream_batches(
 
 def query_bytes(width: int, dtype: np.dtype, k: int) -> int:
     """Return what a converted query and its answers take in the backend's memory."""
-    return width * dtype.itemsize + (k + 1) * (dtype.itemsize + 8) + 16
+    return width * dtype.itemsize + (k + 1) * entry_bytes(dtype) + 16
+
+
+def entry_bytes(dtype: np.dtype) -> int:
+    """Return the most that a distance and a row number take, for queries of this type."""
+    return 12 if dtype.itemsize == 4 else 16
 
 
 def needs_no_copy(X: Any, dtype: np.dtype) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ..base.elements import BFLOAT16
 from ..base.memory_limit import hand_over
 from ..device.streams import borrow, receive
 
@@ -137,37 +138,53 @@ def origin_of(X: Any) -> Origin:
     return _origin("other", ordinal)
 
 
-def unwrap(X: Any, origin: Origin) -> Any:
-    """Return a CuPy view of input on a GPU, and host input as scikit-learn can read it.
+def view_of(X: Any, origin: Origin) -> Any:
+    """Return a CuPy view of input on a GPU, and host input as scikit-learn can check it.
 
     The producer of a GPU array is made to finish before the current stream reads it, and the
-    backend's scope does not end before that is over. Types that NumPy lacks become float32.
+    backend's scope does not end before that is over. Types of 8 bits or fewer that NumPy lacks
+    become float32.
     """
     if origin.gpu is None:
         return _host_view(X)
     if origin.library == "cupy":
         receive(X)
-        return _from_bfloat16(X) if _is_bfloat16(X.dtype) else X
+        return X
     if origin.library == "torch":
         return _view_of_tensor(_plain_tensor(X), origin.gpu)
     with _cupy().cuda.Device(origin.gpu):
         return _foreign_view(X)
 
 
-def on_host(value: Any) -> Any:
+def unwrap(X: Any, origin: Origin) -> Any:
+    """As `view_of`, for what is not rows: bfloat16 too becomes float32."""
+    X = view_of(X, origin)
+    return X if origin.gpu is None and not isinstance(X, np.ndarray) else _without_bfloat16(X)
+
+
+def rows_on_host(X: Any) -> Any:
     """Return another library's array as NumPy's, and anything else as it is."""
-    origin = origin_of(value)
+    origin = origin_of(X)
     if origin.gpu is None or origin.library == "torch":
-        return _host_view(value)
+        return _host_view(X)
     with _cupy().cuda.Device(origin.gpu):
-        return unwrap(value, origin).get()
+        return view_of(X, origin).get()
+
+
+def on_host(value: Any) -> Any:
+    """As `rows_on_host`, but bfloat16 becomes float32."""
+    value = rows_on_host(value)
+    return _without_bfloat16(value) if isinstance(value, np.ndarray) else value
 
 
 def _host_view(X: Any) -> Any:
     kind: type = type(X)
     library = _library_of(kind)
     if library == "torch":
-        return _plain_tensor(X).cpu().numpy()
+        torch, X = sys.modules["torch"], _plain_tensor(X).cpu()
+        if X.dtype == torch.bfloat16:
+            return X.view(torch.int16).numpy().view(BFLOAT16)
+        return X.numpy()
     if library == "jax":
         X = np.asarray(X)
     elif library != "numpy":
@@ -175,28 +192,30 @@ def _host_view(X: Any) -> Any:
             return X
         is_on_gpu = X.__dlpack_device__()[0] in _DLPACK_GPUS
         return np.from_dlpack(X, device="cpu") if is_on_gpu else np.from_dlpack(X)
-    return X.astype(np.float32) if _is_narrow(X.dtype) else X
+    return X.astype(np.float32) if _is_tiny(X.dtype) else X
 
 
-def _is_narrow(dtype: np.dtype) -> bool:
-    """Whether this is one of the real types of ml_dtypes: bfloat16, or one of 8 bits or fewer."""
-    return dtype.isbuiltin == _USER_DEFINED and np.can_cast(dtype, np.float32)
+def _is_tiny(dtype: np.dtype) -> bool:
+    """Whether this is one of the real types of ml_dtypes that have 8 bits or fewer."""
+    is_foreign = dtype.isbuiltin == _USER_DEFINED and dtype != BFLOAT16
+    return is_foreign and np.can_cast(dtype, np.float32)
 
 
-def _is_bfloat16(dtype: np.dtype) -> bool:
-    return dtype.isbuiltin == _USER_DEFINED and dtype.name == "bfloat16"
-
-
-def _from_bfloat16(X: Any) -> Any:
-    """Widen a CuPy array of bfloat16, or of its bits, which are the upper half of a float32."""
+def _without_bfloat16(X: Any) -> Any:
+    """Widen a NumPy or CuPy array, if it is of bfloat16: the upper half of a float32."""
+    if X.dtype != BFLOAT16:
+        return X
+    if isinstance(X, np.ndarray):
+        return X.astype(np.float32)
     with X.device:
         bits = X.view(np.uint16).astype(np.uint32)
         bits <<= 16
+        _cupy().cuda.get_current_stream().synchronize()  # There may be no scope to keep the view.
     return bits.view(np.float32)
 
 
 def _plain_tensor(X: Any) -> Any:
-    """Return a tensor whose memory holds its values, in a type that NumPy has."""
+    """Return a tensor whose memory holds its values, in a type that NumPy has or bfloat16."""
     torch = sys.modules["torch"]
     if X.layout != torch.strided:
         raise TypeError(
@@ -204,15 +223,16 @@ def _plain_tensor(X: Any) -> Any:
             "sparse matrix."
         )
     X = X.detach().resolve_conj().resolve_neg()
-    if X.is_floating_point() and X.dtype.itemsize < 4 and X.dtype != torch.float16:
-        return X.float()
-    return X
+    return X.float() if X.is_floating_point() and X.dtype.itemsize < 2 else X
 
 
 def _view_of_tensor(X: Any, ordinal: int) -> Any:
     torch, cupy = sys.modules["torch"], _cupy()
     # ``X.__dlpack__`` refuses a card that is not torch's current one, and a per-thread stream.
-    view = cupy.from_dlpack(torch.to_dlpack(X))
+    if X.dtype == torch.bfloat16:
+        view = cupy.from_dlpack(torch.to_dlpack(X.view(torch.int16))).view(BFLOAT16)
+    else:
+        view = cupy.from_dlpack(torch.to_dlpack(X))
     theirs = torch.cuda.current_stream(ordinal)
     if theirs.cuda_stream != cupy.cuda.get_current_stream(ordinal).ptr:
         theirs.synchronize()
@@ -228,23 +248,19 @@ def _foreign_view(X: Any) -> Any:
         X = _exportable(X)
     if hasattr(X, "__dlpack__"):
         view = cupy.from_dlpack(X)
-        is_bfloat16 = _is_bfloat16(view.dtype)
     else:
         interface = X.__cuda_array_interface__
         if is_bfloat16 := interface["typestr"] == _BFLOAT16_TYPESTR:
             interface = {**interface, "typestr": "<u2"}
         view = cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface, owner=X))
+        view = view.view(BFLOAT16) if is_bfloat16 else view
     borrow(view)
-    if not is_bfloat16:
-        return view
-    widened = _from_bfloat16(view)
-    cupy.cuda.get_current_stream().synchronize()  # There may be no scope to keep the view.
-    return widened
+    return view
 
 
 def _exportable(X: Any) -> Any:
     """Return a JAX array on one device, in a type that CuPy takes."""
-    if _is_narrow(X.dtype) and not _is_bfloat16(X.dtype):
+    if _is_tiny(X.dtype):
         X = X.astype(np.float32)
     if len(X.sharding.device_set) == 1:
         return X

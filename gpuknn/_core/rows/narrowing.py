@@ -7,19 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from ..base.elements import FLOAT64
+from ..base.elements import BFLOAT16, FLOAT32, FLOAT64
 from ..base.types import Metric
 from ..device.backend import Backend
+from ..device.cpu.checks import check_finite
 from .batches import row_batches
 
+_FLOATS = np.dtype(np.float16), BFLOAT16, FLOAT32, FLOAT64
 
-@np.errstate(over="ignore", under="ignore")
-def holds_exactly(backend: Backend, X: Any, dtype: np.dtype) -> bool:
-    """Whether converting ``X`` to ``dtype`` changes no value."""
-    return all(
-        np.array_equal(rows.astype(dtype), rows, equal_nan=True)
-        for _, rows in _batches_if_wider(backend, X, dtype)
-    )
+
+@np.errstate(all="ignore")
+def narrowest_dtype(backend: Backend, X: Any, dtype: np.dtype) -> np.dtype:
+    """Return ``dtype`` if it holds all of ``X`` exactly, or else the first wider float that does.
+
+    It may raise `BadValueError`, since no wider type would help.
+    """
+    types = [dtype, *(each for each in _FLOATS if each != dtype and np.can_cast(dtype, each))]
+    for _, rows in _batches_if_wider(backend, X, dtype):
+        check_finite(rows, 1)
+        types = [each for each in types if np.array_equal(rows.astype(each), rows)]
+        if len(types) == 1:
+            break
+    return types[0]
 
 
 def check_range(backend: Backend, X: Any, dtype: np.dtype, metric: Metric) -> None:
@@ -40,9 +49,11 @@ def check_range(backend: Backend, X: Any, dtype: np.dtype, metric: Metric) -> No
 def _batches_if_wider(
     backend: Backend, X: Any, dtype: np.dtype
 ) -> Iterator[tuple[int, np.ndarray]]:
+    return iter(()) if np.can_cast(X.dtype, dtype) else host_batches(backend, X)
+
+
+def host_batches(backend: Backend, X: Any) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the first row's number and the float64 values, on the host, of each batch."""
-    if np.can_cast(X.dtype, dtype):
-        return
     for batch in row_batches(X.shape, FLOAT64):
         if isinstance(X, np.ndarray):
             yield batch.start, np.asarray(X[batch], FLOAT64)

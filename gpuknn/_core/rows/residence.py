@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ _MAX_WORKING_BYTES = 3 << 29
 _SMALL_BYTES = 16 << 20
 """Without a limit, asking what is free would take longer than such rows do."""
 _BESIDE_A_ROW = 96
-"""The padding of its 16-bit copy, and its order, normaliser, label and close calls."""
+"""The padding of its screening copy, and its order, normaliser, label and close calls."""
 
 
 def _resident_part(room: int) -> int:
@@ -56,10 +58,15 @@ def check_limit(backend: Backend, size: int, what: str, remedy: str) -> None:
     )
 
 
-def exact_bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    """Return the bytes of rows, with what exact search or k-means builds on them."""
+def _least_bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Return the bytes of rows, with what exact search cannot do without."""
     count, width = shape
-    return count * (width * (dtype.itemsize + 2) + _BESIDE_A_ROW)
+    return count * (width * dtype.itemsize + _BESIDE_A_ROW)
+
+
+def exact_bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Return the bytes of rows, with the most that exact search or k-means builds on them."""
+    return _least_bytes(shape, dtype) + 2 * math.prod(shape)
 
 
 def fits_exact(backend: Backend, shape: tuple[int, ...], dtype: np.dtype) -> bool:
@@ -67,15 +74,27 @@ def fits_exact(backend: Backend, shape: tuple[int, ...], dtype: np.dtype) -> boo
     return fits(backend, exact_bytes(shape, dtype))
 
 
-def admit(backend: Backend, X: Any, dtype: np.dtype, *, copy: bool = False) -> Array | HostRows:
-    """As `Backend.asarray`, but rows on the host that do not fit stay there.
+def fits_search(backend: Backend, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    """Likewise for exact search alone, which makes no copy of 8-bit rows."""
+    return fits(backend, (_least_bytes if dtype.itemsize == 1 else exact_bytes)(shape, dtype))
+
+
+def admit(
+    backend: Backend,
+    X: Any,
+    dtype: np.dtype,
+    *,
+    copy: bool = False,
+    fit: Callable[[Backend, tuple[int, ...], np.dtype], bool] = fits_exact,
+) -> Array | HostRows:
+    """As `Backend.asarray`, but rows on the host that do not ``fit`` stay there.
 
     With ``copy``, a later change to ``X`` does not reach them unnoticed: see `own`.
     """
-    if isinstance(X, np.ndarray) and not fits_exact(backend, X.shape, dtype):
+    if isinstance(X, np.ndarray) and not fit(backend, X.shape, dtype):
         rows, file = own(X) if copy else (np.asarray(X), None)
         return HostRows(rows, dtype, None if file is None else file.check)
     if copy:
         remedy = "fit on a NumPy array, whose rows can stay on the host"
-        check_limit(backend, exact_bytes(X.shape, dtype), "A copy of the rows", remedy)
+        check_limit(backend, _least_bytes(X.shape, dtype), "A copy of the rows", remedy)
     return backend.asarray(X, dtype, copy=copy)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.elements import KEPT
 from ..base.types import Array
 from ..device.backend import Backend
 from .batches import needs_no_copy, row_batches
@@ -59,8 +60,9 @@ def gather(backend: Backend, X: Any, numbers: np.ndarray, dtype: np.dtype) -> Ar
     """Bring some rows of a NumPy or CuPy array of any type and layout into the backend."""
     if isinstance(X, np.ndarray):
         return backend.asarray(X[numbers], dtype)
-    if needs_no_copy(X, dtype):
-        return backend.take(backend.asarray(X, dtype), numbers)
+    if (X.dtype == dtype or X.dtype in KEPT) and needs_no_copy(X, X.dtype):
+        taken = backend.take(backend.asarray(X, X.dtype), numbers)
+        return taken if X.dtype == dtype else backend.asarray(taken, dtype)
 
     # Only an `Array` can be gathered from, and a converted copy of all the rows might not fit.
     ascending, places = np.unique(numbers, return_inverse=True)

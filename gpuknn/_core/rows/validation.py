@@ -11,11 +11,11 @@ from scipy.sparse import issparse
 from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
-from ..base.elements import ELEMENTS, FLOAT32, FLOAT64
+from ..base.elements import BFLOAT16, ELEMENTS, FLOAT32, FLOAT64, UINT8
 from ..base.types import BadValueError, Metric
 from .batches import row_batches
 from .integers import NO_CODES, encode, find_rounded, refuse_rounded
-from .interchange import Origin, on_host, unwrap
+from .interchange import Origin, on_host, view_of
 
 # The first is what anything else becomes. The backends convert the rest as they copy them.
 _DTYPES = [FLOAT64, *ELEMENTS]
@@ -26,7 +26,7 @@ def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
 
     Its values are left for the backend to check: see `reworded`.
     """
-    X = unwrap(X, origin)
+    X = view_of(X, origin)
     is_array = origin.gpu is not None or type(X) is np.ndarray
     if is_array and X.ndim == 2 and X.size > 0 and X.dtype in ELEMENTS:
         return X
@@ -109,21 +109,38 @@ def for_scikit_learn(X: Any, metric: Any) -> Any:
 
 def _refuse_device_array(X: Any, owner: Any, name: str) -> None:
     """Raise the error that scikit-learn has for an array of this shape and type."""
-    if X.dtype.kind in "biufc":
-        check_array(np.broadcast_to(X.dtype.type(0), X.shape), estimator=owner, input_name=name)
+    if X.dtype.kind in "biufc" or X.dtype == BFLOAT16:
+        zeros = np.broadcast_to(X.dtype.type(0), X.shape)
+        check_array(zeros, dtype=None, estimator=owner, input_name=name)
     raise ValueError(f"Arrays of {X.dtype} are not supported on a GPU; convert them to float32.")
 
 
 def working_dtype(*arrays: Any) -> np.dtype:
     """Return float32 if that holds all the arrays' floats exactly, and otherwise float64."""
     for array in arrays:
-        if array.dtype.kind != "f" or array.dtype.itemsize > 4:
+        if array.dtype.itemsize > 4 or (array.dtype.kind != "f" and array.dtype != BFLOAT16):
             return FLOAT64
     return FLOAT32
 
 
+def query_dtype(metric: Metric, *arrays: Any) -> np.dtype:
+    """Return the type in which queries reach an operation: the `working_dtype` or, for bits, uint8.
+
+    Raises ValueError if the metric takes bits, and an array has another type.
+    """
+    if not metric.takes_bits:
+        return working_dtype(*arrays)
+    for array in arrays:
+        if array.dtype != UINT8:
+            raise ValueError(
+                f"The {metric.name} metric takes uint8 rows of packed bits, as "
+                f"numpy.packbits(X, axis=1) makes them. Got {array.dtype} instead."
+            )
+    return UINT8
+
+
 def storage_dtype(X: Any) -> np.dtype:
-    """Return the type that such rows are kept in. For small integers too, that is float32."""
+    """Return the type that such rows are kept in, which holds their values."""
     return ELEMENTS[X.dtype].stored
 
 

@@ -13,6 +13,7 @@ from ..._core.base.progress import Stage
 from ..._core.base.types import Array, Metric, Precision
 from ..._core.device.backend import Backend
 from ..._core.rows.pacing import max_exact_queries
+from ..._core.rows.validation import storage_dtype
 from .ops import pairwise
 
 _TILE_BYTES = 256 << 20
@@ -34,15 +35,15 @@ def distance_matrix(
     A host result is made in tiles of rows, so it may be larger than the backend's memory.
     """
     if to_host:
-        _check_host_room(len(X), len(Y), dtype)
-    is_square, is_cpu = X is Y, backend.name == "cpu"
-    Y = backend.asarray(Y, dtype)
-    if not is_cpu:
-        maximum = max_exact_queries(backend, Y.shape, metric, by_product=dtype == FLOAT32)
-        if to_host or len(X) > maximum:
-            X = Y if is_square else X
-            return _in_tiles(backend, X, Y, metric, precision, maximum, to_host)
-    X, first = (Y, 0) if is_square else (backend.asarray(X, dtype), None)
+        _check_host_room(len(X), len(Y), metric.distance_dtype(dtype))
+    is_square, is_cpu, stored = X is Y, backend.name == "cpu", storage_dtype(Y)
+    Y = backend.asarray(Y, stored if stored.itemsize < 4 else dtype)
+    X = Y if is_square else X
+    maximum = max_exact_queries(backend, Y.shape, metric, by_product=dtype == FLOAT32)
+    is_much_to_convert = X.dtype != dtype and X.size * dtype.itemsize > _TILE_BYTES
+    if is_much_to_convert or (not is_cpu and (to_host or len(X) > maximum)):
+        return _in_tiles(backend, X, Y, dtype, metric, precision, maximum, to_host)
+    X, first = backend.asarray(X, dtype), 0 if is_square else None
     if not is_cpu:
         return pairwise(backend, X, Y, metric, precision, first)
     with Stage("measuring"):
@@ -53,21 +54,22 @@ def _in_tiles(
     backend: Backend,
     X: Any,
     Y: Array,
+    dtype: np.dtype,
     metric: Metric,
     precision: Precision,
     maximum: int,
     to_host: bool,
 ) -> Array:
     """Make the matrix in tiles of at most ``maximum`` rows."""
-    (count, width), dtype = X.shape, Y.dtype
+    (count, width), real = X.shape, metric.distance_dtype(dtype)
 
     def tile(first: int, size: int) -> Array:
         x = backend.asarray(X if size >= count else X[first : first + size], dtype)
         return pairwise(backend, x, Y, metric, precision, first if X is Y else None)
 
-    distances = (np.empty if to_host else backend.empty)((count, len(Y)), dtype)
+    distances = (np.empty if to_host else backend.empty)((count, len(Y)), real)
     room = share_of_limit(BATCH_SHARE, _TILE_BYTES)
-    size = min(count, maximum, max(1, room // ((len(Y) + width) * dtype.itemsize)))
+    size = min(count, maximum, max(1, room // ((len(Y) + width) * real.itemsize)))
     with Stage("measuring", count) as stage:
         while (first := stage.done) < count:
             try:

@@ -18,7 +18,7 @@ class ExactIndex(Protocol):
 
     @property
     def rows(self) -> Array:
-        """The float32 or float64 rows, as they were given."""
+        """The rows as they were given, in any type that rows are kept in."""
 
     @property
     def nbytes(self) -> int:
@@ -70,8 +70,9 @@ def knn(
 ) -> Found:
     """Return each query's ``k`` nearest rows, of at least ``k`` that are ``allowed``.
 
-    ``queries`` are at least as precise as the rows, and give the distances their type. An
-    answer does not depend on the other queries. With ``allowed``, the precision is exact.
+    ``queries`` are at least as precise as the type that the rows are computed in, or are bits as
+    the rows are. The distances have their `Metric.distance_dtype`. An answer does not depend on
+    the other queries. With ``allowed``, the precision is exact.
     Raises `BadValueError` if the metric cannot take one of the queries' values.
     """
 
@@ -98,7 +99,7 @@ def rows_within(
 ) -> Within:
     """Return the rows whose distance, as `knn` gives it, is at most ``radius``.
 
-    The radius may be negative or infinite, and is rounded to the queries' type. If the queries
+    The radius may be negative or infinite, and is rounded to the distances' type. If the queries
     are the rows from ``first`` on, none finds itself. A query's rows are sorted by (distance,
     row), or else ``by_row``. Raises as `knn` does, and MemoryError if there are more than
     ``maximum`` in all; a GPU knows that before it stores them.

@@ -44,7 +44,7 @@ def radius_neighbors(
     ``with_distances``, it may lack them.
     """
     source = index.rows if queries is None else queries
-    (count, width), entry_bytes = source.shape, dtype.itemsize + 8
+    (count, width), entry_bytes = source.shape, index.metric.distance_dtype(dtype).itemsize + 8
     radii = radius if isinstance(radius, np.ndarray) else None
     widest = float(radius if radii is None else radii.max())
 

@@ -83,9 +83,12 @@ def search_in_batches(
     if is_one_step(backend, count, size):
         return answer(queries[:] if drop_self else queries, 0)
     empty = np.empty if to_host else backend.empty
-    distances, indices = empty((count, k), dtype), empty((count, k), np.int64)
     for batch in track_rows(count, size, "searching"):
-        distances[batch], indices[batch] = answer(queries[batch], batch.start)
+        found = answer(queries[batch], batch.start)
+        if batch.start == 0:
+            distances, indices = (empty((count, k), each.dtype) for each in found)
+        distances[batch], indices[batch] = found
+        del found  # The next batch needs its room.
     return distances, indices
 
 

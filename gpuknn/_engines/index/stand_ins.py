@@ -37,11 +37,18 @@ def make_stand_ins(
     4. rows that have been moved as far as the rows spread, in any direction;
     5. under inner product, where a query is just a direction: rows less their mean, that mean
        moved likewise, any direction at all, and the opposite of a row.
+
+    Bits are taken for the numbers 0 and 1, and the results are rounded.
     """
+    random = np.random.default_rng(0)
+    if metric.takes_bits:
+        numbers = np.unpackbits(rows, axis=1).astype(np.float32)
+        kinds = make_stand_ins(backend, numbers, Metric("euclidean"), count)
+        halves = random.uniform(0.4, 0.6, kinds[0].shape)  # A near tie goes either way.
+        return [np.packbits(each > halves, axis=1) for each in kinds]
     if metric.name == "cosine":
         rows = unit_vectors(rows).astype(rows.dtype)
-    random, largest = np.random.default_rng(0), np.finfo(rows.dtype).max
-    own = np.arange(count) % len(rows)
+    largest, own = np.finfo(rows.dtype).max, np.arange(count) % len(rows)
 
     def blends(places: np.ndarray, weights: np.ndarray | float) -> np.ndarray:
         values = np.broadcast_to(weights, places.shape).astype(rows.dtype).ravel()

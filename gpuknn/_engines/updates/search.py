@@ -41,8 +41,8 @@ def search_allowed(
     search_main = searcher(min(k, n_main), in_main) if n_main else None
 
     def nothing(queries: Array) -> Found:
-        shape = len(queries), 0
-        return backend.empty(shape, queries.dtype), backend.empty(shape, np.int64)
+        shape, dtype = (len(queries), 0), metric.distance_dtype(queries.dtype)
+        return backend.empty(shape, dtype), backend.empty(shape, np.int64)
 
     def search(queries: Array) -> Found:
         if search_main is None:

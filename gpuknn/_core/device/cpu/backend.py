@@ -64,6 +64,9 @@ class CpuBackend:
     def check_finite(self, rows: np.ndarray) -> None:
         check_finite(rows, self.n_threads)
 
+    def pack_bits(self, X: Any) -> np.ndarray:
+        return np.packbits(on_host(X), axis=1)
+
     def take(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
         shape = len(rows), *array.shape[1:]
         if math.prod(shape) <= _TAKEN_VALUES:

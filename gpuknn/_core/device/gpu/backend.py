@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ...base.elements import ELEMENTS, KEPT, REAL_OF_SIZE
+from ...base.elements import ELEMENTS, UINT8
 from ...base.types import Array, HostRows
 from . import runtime
 from .call import Call, check_numbers
-from .views import matrix_at, strided_at
+from .views import strided_at
 
 
 class GpuBackend:
@@ -73,29 +73,40 @@ class GpuBackend:
             call.check_finite(call.view(rows))
             call.finish()
 
+    def pack_bits(self, X: Any) -> Any:
+        card = self.runtime
+        if not card.is_resident(X):
+            if isinstance(X, np.ndarray):
+                return np.packbits(X, axis=1)
+            X = card.upload(X, X.dtype)
+        bits = card.empty((len(X), -(-X.shape[1] // 8)), UINT8)
+        booleans = strided_at(card, card.pointer(X), X)
+        card.native.pack_bits(booleans, out=card.pointer(bits), stream=card.stream())
+        return bits
+
     def take(self, array: Array, rows: np.ndarray) -> Array:
-        card, (count, width) = self.runtime, array.shape
-        check_numbers(rows, count)
+        check_numbers(rows, len(array))
         if isinstance(array, HostRows):
-            return card.upload(array.array[rows], array.dtype)
-        ids = card.upload(rows[:, None], np.int32)
-        taken = card.empty((len(rows), width), array.dtype)
-        # Row numbers are moved as floats of their size.
-        dtype = array.dtype if array.dtype in KEPT else REAL_OF_SIZE[array.itemsize]
-        source = matrix_at(card, card.pointer(array), len(rows), width, dtype)
-        source = source._replace(ids=card.pointer(ids))
-        card.native.gather(source, out=card.pointer(taken), stream=card.stream())
+            return self.runtime.upload(array.array[rows], array.dtype)
+        taken = self.runtime.empty((len(rows), array.shape[1]), array.dtype)
+        self._move_rows(array, rows, taken, puts=False)
         return taken
 
     def put(self, array: Array, rows: np.ndarray, values: Any) -> None:
         check_numbers(rows, len(array))
         if not self.runtime.is_resident(values):
             values = self.runtime.upload(values, array.dtype)
-        call, pointer = Call(self.runtime), self.runtime.pointer
-        words = array.shape[1] * array.itemsize // 4  # Items of 8 bytes are copied as two of 4.
-        target, source = (
-            call.native.Edges(data=pointer(each), count=len(each), degree=words)
-            for each in (array, values)
+        self._move_rows(array, rows, values, puts=True)
+
+    def _move_rows(self, array: Array, rows: np.ndarray, some: Array, *, puts: bool) -> None:
+        card = self.runtime
+        ids = card.upload(rows[:, None], np.int32)
+        move = card.native.RowMove(
+            array=card.pointer(array),
+            ids=card.pointer(ids),
+            some=card.pointer(some),
+            count=len(rows),
+            row_bytes=array.shape[1] * array.itemsize,
+            puts=puts,
         )
-        ids = call.upload(rows, np.int32)
-        call.native.put_rows(to=target, rows=ids, values=source, stream=call.stream)
+        card.native.move_rows(move, stream=card.stream())

@@ -16,6 +16,7 @@ from scipy.spatial.distance import cdist
 
 from ...._core.base.types import Metric
 from ...._core.device.cpu.parallel import checkpoint
+from .bits import fill_by_counting
 from .paired import split_exponents
 
 _Formula: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -28,6 +29,9 @@ _BELOW_ONE = math.nextafter(1, 0)
 
 def fill_directly(out: np.ndarray, X: np.ndarray, Y: np.ndarray, metric: Metric) -> None:
     """Write the distance from each row of ``X`` to each row of ``Y`` to ``out``."""
+    if metric.takes_bits:
+        fill_by_counting(out, X, Y, metric)
+        return
     formula = _formula(metric)
     A = _operand(X, metric)
     step = max(1, _CHUNK_VALUES // max(X.shape))

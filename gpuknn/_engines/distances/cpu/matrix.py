@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...._core.base.elements import widened
 from ...._core.base.pulse import pulse
 from ...._core.base.types import Metric, Precision
 from ...._core.device.cpu.backend import CpuBackend
@@ -32,14 +33,14 @@ def pairwise(
     check_values(Y, metric, backend.n_threads)
     if first is None:
         check_values(X, metric, backend.n_threads)
-    distances = np.empty((len(X), len(Y)), X.dtype)
+    distances = np.empty((len(X), len(Y)), metric.distance_dtype(X.dtype))
     frame = choose_frame(Y, metric)
 
     def fill(tile: tuple[slice, slice]) -> None:
         rows, columns = tile
         with np.errstate(all="ignore"):
             if metric.has_product_form:
-                fill_by_product(distances[tile], X[rows], Y[columns], metric, frame)
+                fill_by_product(distances[tile], X[rows], widened(Y[columns]), metric, frame)
             else:
                 fill_directly(distances[tile], X[rows], Y[columns], metric)
 

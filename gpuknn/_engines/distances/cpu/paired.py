@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...._core.base.elements import widened
 from ...._core.base.types import Metric
 
 # Values per operand in one step: the float64 temporaries stay in the cache.
@@ -44,7 +45,7 @@ def paired_distances(
     for start in range(0, len(result), step):
         chunk = slice(start, start + step)
         result[chunk] = distance(
-            queries.take(query_ids[chunk], axis=0), rows.take(row_ids[chunk], axis=0)
+            queries.take(query_ids[chunk], axis=0), widened(rows.take(row_ids[chunk], axis=0))
         )
     return result
 
@@ -59,7 +60,7 @@ def distances_to_centres(
     centres = centres.astype(np.float64, copy=False)
     for start in range(0, len(rows), step):
         chunk = slice(start, start + step)
-        result[chunk] = distance(centres.take(labels[chunk], axis=0), rows[chunk])
+        result[chunk] = distance(centres.take(labels[chunk], axis=0), widened(rows[chunk]))
     return result
 
 

@@ -26,6 +26,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ...._core.base.elements import widened
 from ...._core.base.types import Metric
 from .paired import centred, split_exponents, unit_vectors
 
@@ -74,7 +75,7 @@ class Screen(Protocol):
     def score(self, rows: np.ndarray, norms: np.ndarray | None, out: np.ndarray) -> np.ndarray:
         """Write the scores to ``out``, one row per query, and return each query's margin.
 
-        ``norms`` are the `squared_norms` of the rows as given, if those are known.
+        The rows are `widened`. ``norms`` are their `squared_norms`, if those are known.
         """
 
     def in_units(self, distance: float) -> np.ndarray | float:
@@ -83,11 +84,11 @@ class Screen(Protocol):
 
 def choose_frame(rows: np.ndarray, metric: Metric) -> Frame:
     """Take the frame from the medians of a sample, so that outliers do not move it."""
-    sample = sample_rows(rows)
+    sample = widened(sample_rows(rows))
     if metric.name in ("euclidean", "sqeuclidean"):
         centre = median_row(sample)
     else:
-        centre = np.zeros_like(rows[0])
+        centre = np.zeros_like(sample[0])
     with np.errstate(all="ignore"):
         sizes = np.abs(sample - centre).max(axis=1)
     sizes = np.sort(sizes[sizes > 0])
@@ -95,7 +96,7 @@ def choose_frame(rows: np.ndarray, metric: Metric) -> Frame:
     exponent = -math.frexp(spread)[1]
     if abs(exponent) <= _HARMLESS_EXPONENT:
         exponent = 0
-    largest = -np.finfo(rows.dtype).minexp  # The scale itself must be a normal number.
+    largest = -np.finfo(sample.dtype).minexp  # The scale itself must be a normal number.
     return Frame(centre, max(-largest, min(exponent, largest)), float(abs(centre).max()) / spread)
 
 
@@ -114,10 +115,11 @@ def fastest_screen(queries: np.ndarray, rows: np.ndarray, metric: Metric, frame:
     n_queries, width = queries.shape
     if width > FLOAT32_MAX_WIDTH:
         return tightest_screen(queries, metric, frame)
-    harmless_offset = math.sqrt(_HARMLESS_ERROR / gamma(width, rows.dtype))
+    dtype = widened(rows[:0]).dtype
+    harmless_offset = math.sqrt(_HARMLESS_ERROR / gamma(width, dtype))
     as_given = Frame(np.zeros_like(frame.centre), 0)
     if n_queries <= _FEW_QUERIES and frame.exponent == 0 and frame.offset <= harmless_offset:
-        return _make_screen(queries, metric, as_given, rows.dtype)
+        return _make_screen(queries, metric, as_given, dtype)
     if frame.exponent == 0 and frame.offset <= _NEGLIGIBLE_OFFSET:
         frame = as_given
     return _make_screen(queries, metric, frame, np.dtype(np.float32))

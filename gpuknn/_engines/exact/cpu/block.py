@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from ...._core.base.elements import widened
 from ...._core.base.types import Metric
 from ...distances.cpu import Frame, Screen, fastest_screen, paired_distances, tightest_screen
 from .scans import RANKING_COST, Pairs, Scan, concatenate, measured_tiles
@@ -32,7 +33,7 @@ def search(
     Callers silence NumPy's warnings.
     """
     ties = _ties_with_every_row(queries, metric)
-    distances = np.empty((len(queries), k), queries.dtype)
+    distances = np.empty((len(queries), k), metric.distance_dtype(queries.dtype))
     indices = np.empty((len(queries), k), np.int64)
     for group, candidates in ((ties, scan.part(slice(k))), (~ties, scan)):
         if group.any():
@@ -131,7 +132,7 @@ def _survivors(
     for tile in scan.tiles(step):
         numbers = tile.row_numbers()
         if skip_copies:
-            numbers = numbers[_among_first_copies(tile.read(scan.rows), k)]
+            numbers = numbers[_among_first_copies(widened(tile.read(scan.rows)), k)]
             tile = tile._replace(numbers=numbers)
         scores, margin = tile.score(screen, n_queries, workspace)
         cutoff.tighten(scores, margin)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ...._core.base.elements import widened
 from ...._core.base.types import Found, Metric, Precision
 from ...._core.device.cpu.backend import CpuBackend
 from ...._core.device.cpu.checks import check_values
-from ...._core.device.cpu.parallel import map_row_ranges, map_tasks, split_search
+from ...._core.device.cpu.parallel import map_row_ranges, map_tasks, slices, split_search
 from ...distances.cpu import Frame, choose_frame, sample_rows, squared_norms
 from ...filters import Subset
 from ...filters.cpu import as_subset
@@ -19,7 +20,7 @@ from .. import ops
 from ..ops import Within, check_max_entries
 from .block import merge_answers, search
 from .radius import in_order, pairs_within
-from .scans import Pairs, Scan
+from .scans import TILE_VALUES, Pairs, Scan
 
 Result = TypeVar("Result")
 
@@ -56,7 +57,7 @@ def knn(
     def search_shard(block: slice, shard: Scan) -> Found:
         return search(queries[block], shard, k, index.metric, index.frame)
 
-    distances = np.empty((len(queries), k), queries.dtype)
+    distances = np.empty((len(queries), k), index.metric.distance_dtype(queries.dtype))
     indices = np.empty((len(queries), k), np.int64)
     scan = index.scan(None if allowed is None else as_subset(allowed).numbers)
     if k > len(scan.numbers):
@@ -86,7 +87,8 @@ def rows_within(
         return in_order(batches)
 
     starts = np.zeros(len(queries) + 1, np.int64)
-    distances, indices = [np.empty(0, queries.dtype)], [np.empty(0, np.int64)]
+    distances = [np.empty(0, index.metric.distance_dtype(queries.dtype))]
+    indices = [np.empty(0, np.int64)]
     scan = index.scan()
     with _map_blocks(backend, search_shard, len(queries), scan, 1, index.metric) as blocks:
         for block, answers in blocks:
@@ -149,6 +151,11 @@ def _counts(pairs: Pairs, block: slice) -> np.ndarray:
     return np.bincount(pairs.queries, minlength=block.stop - block.start)
 
 
+def _norms(rows: np.ndarray) -> np.ndarray:
+    tiles = slices(len(rows), max(1, TILE_VALUES // rows.shape[1]))
+    return np.concatenate([squared_norms(widened(rows[tile])) for tile in tiles])
+
+
 @ops.prepare_index.on_cpu
 def prepare_index(
     backend: CpuBackend, rows: np.ndarray, metric: Metric, n_finite: int = 0
@@ -156,7 +163,7 @@ def prepare_index(
     norms = None
     if metric.name in ("euclidean", "sqeuclidean"):
         norms = np.concatenate(
-            map_row_ranges(lambda part: squared_norms(rows[part]), rows.shape, backend.n_threads)
+            map_row_ranges(lambda part: _norms(rows[part]), rows.shape, backend.n_threads)
         )
     if norms is None or np.isnan(norms).any():  # Finite norms save a pass over the rows.
         check_values(rows, metric, backend.n_threads)

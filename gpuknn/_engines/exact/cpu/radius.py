@@ -20,9 +20,9 @@ def pairs_within(
 ) -> Iterator[Pairs]:
     """Yield, for each tile of rows, the pairs whose distance is at most ``radius``.
 
-    The radius is rounded to the queries' type. Callers silence NumPy's warnings.
+    The radius is rounded to the distances' type. Callers silence NumPy's warnings.
     """
-    radius = float(queries.dtype.type(radius))
+    radius = float(metric.distance_dtype(queries.dtype).type(radius))
     if metric.has_product_form:
         yield from _screen_and_measure(queries, scan, radius, metric, frame)
         return

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...._core.base.elements import widened
 from ...._core.base.types import Metric
 from ...._core.device.cpu.parallel import checkpoint
 from ...distances.cpu import Screen, fill_directly
 
 # A tile is large enough that its few dozen NumPy calls leave the GIL free most of the time.
 _TILE_SCORES = 2**21
-_TILE_VALUES = 2**19
+TILE_VALUES = 2**19
 _TILE_DISTANCES = 2**18
 
 RANKING_COST = 64
@@ -44,7 +45,7 @@ def concatenate(batches: list[Pairs]) -> Pairs:
 
 
 class Scan(NamedTuple):
-    """The rows of an index that a search reads. Only a tile's are ever gathered."""
+    """The rows of an index that a search reads. Only a tile's are ever gathered, or widened."""
 
     rows: np.ndarray
     """All of the index's."""
@@ -63,7 +64,7 @@ class Scan(NamedTuple):
 
     def screening_step(self, n_queries: int) -> int:
         """The rows in a tile that is to be scored."""
-        maximum = min(_TILE_SCORES // n_queries, _TILE_VALUES // self.rows.shape[1])
+        maximum = min(_TILE_SCORES // n_queries, TILE_VALUES // self.rows.shape[1])
         return max(1, min(len(self.numbers), maximum))
 
     def row_numbers(self) -> np.ndarray:
@@ -87,10 +88,10 @@ class Scan(NamedTuple):
             # Gathering the scores of so few queries is cheaper than gathering the rows.
             spanned = np.empty((n_queries, span.stop - span.start), screen.dtype)
             norms = None if self.norms is None else self.norms[span]
-            margin = screen.score(self.rows[span], norms, spanned)
+            margin = screen.score(widened(self.rows[span]), norms, spanned)
             return spanned.take(self.row_numbers() - span.start, 1, scores, "clip"), margin
         norms = None if self.norms is None else self.read(self.norms)
-        return scores, screen.score(self.read(self.rows), norms, scores)
+        return scores, screen.score(widened(self.read(self.rows)), norms, scores)
 
     def _span(self) -> slice:
         return slice(self.numbers[0], self.numbers[-1] + 1)
@@ -100,8 +101,9 @@ def measured_tiles(
     queries: np.ndarray, scan: Scan, metric: Metric, min_rows: int = 1
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield each tile's row numbers and distances, under a metric that has no screen."""
-    step = min(_TILE_DISTANCES // len(queries), 4 * _TILE_VALUES // queries.shape[1])
+    step = min(_TILE_DISTANCES // len(queries), 4 * TILE_VALUES // queries.shape[1])
+    dtype = metric.distance_dtype(queries.dtype)
     for tile in scan.tiles(max(min_rows, step)):
-        distances = np.empty((len(queries), len(tile.numbers)), queries.dtype)
+        distances = np.empty((len(queries), len(tile.numbers)), dtype)
         fill_directly(distances, queries, tile.read(scan.rows), metric)
         yield tile.row_numbers(), distances
