@@ -13,8 +13,9 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+from .._core.base.elements import BFLOAT16
 from .._core.rows.batches import row_batches
-from .._core.rows.interchange import on_host, origin_of
+from .._core.rows.interchange import on_host, origin_of, rows_on_host
 from .._core.rows.validation import check_columns, check_matrix
 from ..cluster._weights import check_weights
 from ._cluster import current_client, explaining_losses
@@ -36,7 +37,7 @@ def row_blocks(X: Any, owner: Any, *, reset: bool) -> Any:
     records or checks the owner's width and feature names.
     """
     if not is_lazy(X):
-        X = on_host(check_columns(owner, X, origin_of(X), reset=reset))
+        X = rows_on_host(check_columns(owner, X, origin_of(X), reset=reset))
         n_workers = max(1, len(current_client().nthreads()))
         return da.from_array(X, chunks=(-(-len(X) // n_workers), -1), name=False)
     named, X = X._meta_nonempty if hasattr(X, "columns") else None, as_array(X)
@@ -45,7 +46,7 @@ def row_blocks(X: Any, owner: Any, *, reset: bool) -> Any:
     if X.ndim != 2 or 0 in X.shape or X.dtype.kind == "c":
         shape = [min(size, 2) if size >= 0 else 2 for size in X.shape]
         check_array(np.zeros(shape, X.dtype), estimator=owner, input_name="X")
-    if X.dtype.kind not in "biuf":
+    if X.dtype.kind not in "biuf" and X.dtype != BFLOAT16:
         raise ValueError(f"X must hold real numbers. Got a Dask array of {X.dtype} instead.")
     header = np.empty((1, X.shape[1])) if named is None else named
     validate_data(owner, header, reset=reset, skip_check_array=True)
@@ -110,7 +111,9 @@ def checksum(rows: Any) -> int:
     """Return the CRC-32 of a NumPy or CuPy matrix's values."""
     value = 0
     for batch in row_batches(rows.shape, rows.dtype):
-        value = zlib.crc32(np.ascontiguousarray(on_host(rows[batch])).data, value)
+        value = zlib.crc32(
+            np.ascontiguousarray(rows_on_host(rows[batch])).view(np.uint8).data, value
+        )
     return value
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import clone
 
 from .._core.base.types import Found
+from .._core.rows.booleans import unpacked
 from .._core.rows.integers import decode
 from .._core.rows.interchange import on_host
 from .._core.rows.joined import JoinedRows
@@ -64,8 +65,11 @@ class Shard:
         model = self.model({})
         backend, fitted = model._backend_for("kneighbors"), model._fitted
         with backend.scope(None):
-            rows = JoinedRows(backend, fitted.pieces(live=True), fitted.dtype)
-            return decode(backend.to_numpy(rows[batch]), vars(model).get("_integer_codes"))
+            joined = JoinedRows(backend, fitted.pieces(live=True), fitted.dtype)
+            rows = backend.to_numpy(joined[batch])
+        if fitted.metric.n_booleans:
+            return unpacked(rows, fitted.metric)
+        return decode(rows, vars(model).get("_integer_codes"))
 
     def search(
         self,

@@ -20,7 +20,7 @@ from .._core.base.types import Found
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files import StrPath
-from .._core.rows.interchange import HOST, on_host, origin_of
+from .._core.rows.interchange import HOST, on_host, origin_of, rows_on_host
 from .._core.rows.validation import check_columns, unchanged_on_failure
 from .._engines.exact import drop_own_rows, merge_found
 from ..neighbors import NearestNeighbors
@@ -300,11 +300,11 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
         elif is_lazy(X):
             for block in blocks_of(row_blocks(X, self, reset=False)):
                 with explaining_losses("chunk"):
-                    rows = on_host(self._shards.client.compute(block, sync=True))
+                    rows = rows_on_host(self._shards.client.compute(block, sync=True))
                 yield from (rows[batch] for batch in cut(len(rows), rows.itemsize))
         else:
             rows = check_columns(self, X, origin_of(X), reset=False)
-            yield from (on_host(rows[batch]) for batch in cut(len(rows), rows.itemsize))
+            yield from (rows_on_host(rows[batch]) for batch in cut(len(rows), rows.itemsize))
 
     def __getstate__(self) -> dict[str, Any]:
         if hasattr(self, "_shards"):

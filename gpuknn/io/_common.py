@@ -7,6 +7,8 @@ from types import ModuleType
 
 import numpy as np
 
+from .._core.base.elements import BFLOAT16
+
 
 class BadFileError(ValueError):
     """A file does not hold what its suffix promises. The message is a clause that says why."""
@@ -14,7 +16,7 @@ class BadFileError(ValueError):
 
 def check_matrix(shape: tuple[int, ...] | None, dtype: np.dtype, subject: str = "it") -> None:
     """Raise `BadFileError` unless these are of a matrix of real numbers that has columns."""
-    if dtype.kind not in "biuf":
+    if dtype.kind not in "biuf" and dtype != BFLOAT16:
         held = "Python objects, such as ragged rows" if dtype.kind == "O" else f"values of {dtype}"
         raise BadFileError(f"{subject} holds {held}, and not real numbers")
     if shape is None or len(shape) != 2 or not shape[1]:

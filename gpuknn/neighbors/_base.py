@@ -87,7 +87,7 @@ class KNeighborsMixin(ABC):
         -------
         distances : array of shape (n_queries, n_neighbors)
             Ascending; only if ``return_distance``. They are float32 if the fitted rows and the
-            queries are both float32 or float16, and otherwise float64.
+            queries are both floats of at most 32 bits, or packed bits, and otherwise float64.
         indices : int64 array of shape (n_queries, n_neighbors)
             Row numbers; at equal distances the lowest comes first. Both arrays are of the same
             library, and on the same device, as the queries.

@@ -52,7 +52,7 @@ def test_two_parts_and_the_workspace_fit_the_room(room, width, itemsize):
 
 @small
 @pytest.mark.parametrize(
-    "metric, dtype", [("euclidean", "f4"), ("cosine", "f8"), ("manhattan", "u1")]
+    "metric, dtype", [("euclidean", "f4"), ("cosine", "f8"), ("manhattan", "i2")]
 )
 def test_exact_search_has_the_same_bits(passes, rng, tmp_path, metric, dtype):
     X = (rng.random((3000, 30)) * 4).astype(dtype)

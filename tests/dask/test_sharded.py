@@ -237,3 +237,16 @@ def test_shards_compare_hashes_exactly(rng):
     index = ShardedIndex(gpuknn.NearestNeighbors(metric="hamming")).fit(chunked(X, (20, 20)))
     assert_array_equal(index.kneighbors(X)[0], np.sort(true)[:, :5])
     assert_array_equal(index.kneighbors()[0], np.sort(true)[:, 1:6])
+
+
+@pytest.mark.parametrize(
+    "dtype, metric", [("bfloat16", "euclidean"), ("uint8", "bitwise_hamming"), ("bool", "jaccard")]
+)
+def test_narrow_rows_and_bits(grid, dtype, metric):
+    X, estimator = grid.astype(dtype), gpuknn.NearestNeighbors(metric=metric)
+    index, model = ShardedIndex(estimator).fit(da.from_array(X, (250, -1))), clone(estimator).fit(X)
+    for queries in X[:20], None:
+        for found, expected in zip(
+            index.kneighbors(queries), model.kneighbors(queries), strict=True
+        ):
+            assert_array_equal(found, expected, strict=True)

@@ -97,7 +97,7 @@ def assert_same_bits(result, expected, message=""):
 
 
 def distance_dtype(*arrays):
-    narrow = all(array.dtype in (np.float16, np.float32) for array in arrays)
+    narrow = all(array.dtype in ("float16", "bfloat16", "float32") for array in arrays)
     return np.dtype(np.float32 if narrow else np.float64)
 
 

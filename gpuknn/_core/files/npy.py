@@ -10,6 +10,10 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
+from ..base.elements import BFLOAT16
+
+_BFLOAT16 = b"{'descr': '<V2',"
+"""How numpy.save describes it. Two plain bytes are ``|V2``, but NumPy reads both as that."""
 _MAX_HEADER_BYTES = 16384  # NumPy itself refuses headers over 10,000 bytes.
 _READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 # Version 3 differs only in how the names of a record's fields are encoded.
@@ -47,4 +51,6 @@ def read_npy_header(file: IO[bytes]) -> NpyHeader:
     spanned = math.prod(size or 1 for size in shape) * max(dtype.itemsize, 1)
     if not all(type(size) is int and size >= 0 for size in shape) or spanned >= 2**63:
         raise ValueError(f"its .npy header declares the impossible shape {shape}")
+    if dtype == "V2" and _BFLOAT16 in head.getvalue()[: head.tell()]:
+        dtype = BFLOAT16
     return NpyHeader(shape, fortran_order, dtype, head.tell())

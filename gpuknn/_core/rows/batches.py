@@ -54,12 +54,8 @@ def stream_batches(
 
 def query_bytes(width: int, dtype: np.dtype, k: int) -> int:
     """Return what a converted query and its answers take in the backend's memory."""
-    return width * dtype.itemsize + (k + 1) * entry_bytes(dtype) + 16
-
-
-def entry_bytes(dtype: np.dtype) -> int:
-    """Return the most that a distance and a row number take, for queries of this type."""
-    return 12 if dtype.itemsize == 4 else 16
+    distance = 4 if dtype.itemsize == 4 else 8  # The distances of bits may have either size.
+    return width * dtype.itemsize + (k + 1) * (distance + 8) + 16
 
 
 def needs_no_copy(X: Any, dtype: np.dtype) -> bool:
