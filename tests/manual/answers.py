@@ -148,6 +148,15 @@ def updated(s):
     assert_neighbours((s.distances, s.rows), true, 0.93)
 
 
+def narrow(s):
+    assert_neighbours((s.distances, s.rows), cdist(s.X[:10], s.X.astype("bfloat16").astype(float)))
+    assert s.distances.dtype == np.float32 and s.model._fitted.vectors.nbytes == s.X.nbytes // 2
+
+
+def bits(s):
+    assert_neighbours((s.distances, s.rows), 64 * cdist(s.X[:10] > 0, s.X > 0, "hamming"))
+
+
 CHECKS = {
     "README.md": [readme],
     "doc/devices.md": [settings],
@@ -160,6 +169,7 @@ CHECKS = {
     "doc/precision.md": [tf32],
     "doc/scaling.md": [streamed, on_dask],
     "doc/tuning.md": [tuned],
+    "doc/types.md": [narrow, bits],
     "doc/updates.md": [updated],
 }
 GPU_CHECKS = {
