@@ -31,8 +31,9 @@ struct Quantiser {
   int n_lists;
   float gain;
   int parts, part_width;
-  int bits;           // 0 for flat lists, whose code is the residual in fp16
-  const void* books;  // laid out as product.cuh says
+  int bits;               // 0 for flat lists, whose code is the residual in fp16
+  const void* books;      // laid out as the codec says
+  bool in_place = false;  // whether flat lists read narrow rows, and keep no residuals
 };
 
 struct Codes {

@@ -6,32 +6,34 @@
 //     static void encode(...);              // launches the kernel behind write_codes
 //     // A block calls this with a row in each thread, for the query's product with its residual.
 //     // query.load gives a few columns, and `table` is kTableSize floats of shared memory.
-//     static float dot(quantiser, coding, query, RowWords, bool stored, float* table);
+//     static float dot(quantiser, coding, query, ListedRow, bool stored, float* table);
 //     static constexpr bool kBuildsTables;  // whether threads that have no row speed that up
 //   };
 //
 //   struct Decoder {  // one for each shape of code that deserves a loop of its own
 //     // Chunk first + i of a row's residual. `books` are those of chunk `first`.
 //     template <bool Regular>
-//     static uint4 decode(const Coding&, const RowWords&, int first, int i, const char* books);
+//     static uint4 decode(const Coding&, const Row&, int first, int i, const char* books);
 //     static bool is_regular(const Coding&);  // whether offsets can be known to the compiler
 //   };
 //
+// A decoder's Row is RowWords, but for the one that reads rows in place, which only lists can use.
 // As an operand of the tile loop, the chunks of a residual are followed by one with half its norm,
 // as the high and low parts of core/bound.cuh.
 #pragma once
 
 #include "codes/flat.cuh"
+#include "codes/in_place.cuh"
 #include "codes/product.cuh"
 #include "core/bound.cuh"
 
 namespace gpuknn {
 
-// Returns body(codec), for the codec that has codes of this many bits.
-#pragma nv_exec_check_disable
+// Returns body(codec).
 template <class Body>
-__host__ __device__ __forceinline__ auto with_codec(int bits, Body body) {
-  return bits ? body(ProductCodec{}) : body(FlatCodec{});
+auto with_codec(const Quantiser& quantiser, Body body) {
+  if (quantiser.in_place) return body(InPlaceCodec{});
+  return quantiser.bits ? body(ProductCodec{}) : body(FlatCodec{});
 }
 
 // Calls body(decoder).
@@ -41,12 +43,12 @@ __device__ __forceinline__ void with_decoder(const Coding& coding, Body body) {
 }
 
 inline Coding coding_of(const Quantiser& quantiser) {
-  return with_codec(quantiser.bits, [&](auto codec) { return codec.layout(quantiser); });
+  return with_codec(quantiser, [&](auto codec) { return codec.layout(quantiser); });
 }
 
 // Decodes Count chunks into a stage. All loads come before all stores, which might alias them.
-template <class Decoder, int Count, bool Regular = false>
-__device__ __forceinline__ void decode_chunks(const Coding& coding, const RowWords& row, int chunk,
+template <class Decoder, int Count, bool Regular = false, class Row>
+__device__ __forceinline__ void decode_chunks(const Coding& coding, const Row& row, int chunk,
                                               const char* books, uint4* out) {
   uint4 decoded[Count];
 #pragma unroll
@@ -66,8 +68,8 @@ __device__ inline uint4 norm_chunk(float norm) {
 // Writes one row's chunks from `chunk` up to `end` into a stage. `books` and `out` are the first
 // one's. A row that is not `stored` gets only its norm: whatever else is there, it scores infinity
 // or NaN.
-template <class Decoder>
-__device__ __forceinline__ void decode_row(const Coding& coding, const RowWords& row, bool stored,
+template <class Decoder, class Row>
+__device__ __forceinline__ void decode_row(const Coding& coding, const Row& row, bool stored,
                                            int chunk, int end, const char* books, uint4* out) {
   const auto decode_by = [&](auto count) {
 #pragma unroll 1
@@ -76,7 +78,7 @@ __device__ __forceinline__ void decode_row(const Coding& coding, const RowWords&
       books += count * coding.book_bytes, out += count * kRowTile;
     }
   };
-  decode_by(std::integral_constant<int, 2>{});
+  if constexpr (std::is_same_v<Row, RowWords>) decode_by(std::integral_constant<int, 2>{});
   decode_by(std::integral_constant<int, 1>{});
   if (chunk == end) return;
   *out = norm_chunk(stored ? row.norm(coding) : kInfinity<float>);

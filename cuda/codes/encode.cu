@@ -16,9 +16,7 @@ __device__ void load_residual(const Quantiser& quantiser, const float* points, i
   Row<float>(matrix_of(points, 0, columns), row).load_raw(values, 8 * chunk);
   Row<float>(matrix_of(quantiser.centres, 0, columns), list).load_raw(centre, 8 * chunk);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    values[i] = fminf(fmaxf((values[i] - centre[i]) * quantiser.gain, -0x1p15f), 0x1p15f);
-  }
+  for (int i = 0; i < 8; ++i) values[i] = clamped((values[i] - centre[i]) * quantiser.gain);
 }
 
 // A block takes 32 rows, and each of its warps every eighth chunk.
@@ -106,11 +104,16 @@ __global__ __launch_bounds__(kThreads) void flat_codes_kernel(Quantiser quantise
       halves.at[i] = __float2half_rn(values[i]);
       square = fmaf(__half2float(halves.at[i]), __half2float(halves.at[i]), square);
     }
-    reinterpret_cast<Vector<__half>*>(out.codes)[row * chunks + chunk] = halves;
+    if (!quantiser.in_place)
+      reinterpret_cast<Vector<__half>*>(out.codes)[row * chunks + chunk] = halves;
   }
   square = team_sum(square, lanes);
-  if (row < out.count && threadIdx.x % lanes == 0)
-    out.norms[row] = stored_norm(quantiser, rows, row, square);
+  if (row >= out.count || threadIdx.x % lanes != 0) return;
+  out.norms[row] = stored_norm(quantiser, rows, row, square);
+  if (!quantiser.in_place) return;
+  const double factor = rows.normalisers ? rows.normalisers[row_number(rows, row)].factor : 1;
+  reinterpret_cast<Factor*>(out.codes)[row] =
+      Factor::of(factor * quantiser.space.scale * quantiser.gain, square);
 }
 
 template <int Width = 1>
@@ -144,9 +147,14 @@ void FlatCodec::encode(const Quantiser& quantiser, Matrix rows, const float* poi
                             lanes, out);
 }
 
+void InPlaceCodec::encode(const Quantiser& quantiser, Matrix rows, const float* points,
+                          const int64_t* nearest, Codes out, Stream stream) {
+  FlatCodec::encode(quantiser, rows, points, nearest, out, stream);
+}
+
 void write_codes(Quantiser quantiser, Matrix rows, const float* points, const int64_t* nearest,
                  Codes out, Stream stream) {
-  with_codec(quantiser.bits,
+  with_codec(quantiser,
              [&](auto codec) { codec.encode(quantiser, rows, points, nearest, out, stream); });
 }
 

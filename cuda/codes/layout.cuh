@@ -62,6 +62,19 @@ struct RowWords {
   }
 };
 
+// A row of an inverted list. Only a stored one has words and an id.
+struct ListedRow : RowWords {
+  const Matrix& vectors;
+  const int* id;
+  int list;
+};
+
+constexpr float kMaxResidual = 0x1p15f;
+
+__device__ inline float clamped(float residual) {
+  return fminf(fmaxf(residual, -kMaxResidual), kMaxResidual);
+}
+
 __device__ inline void unpack_halves(uint4 chunk, float (&values)[8]) {
   const uint32_t words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll

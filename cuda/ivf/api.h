@@ -13,8 +13,9 @@ struct InvertedLists {
   const int* first_tiles;  // of each list, and the end
   const int* tile_starts;  // the first position of each tile, and the end
   int n_tiles;
-  int* ids;         // the row at each position; -1 for padding
-  uint32_t* words;  // laid out as codes/layout.cuh says
+  int* ids;             // the row at each position; -1 for padding
+  uint32_t* words;      // laid out as codes/layout.cuh says
+  Matrix vectors = {};  // if they are read in place
 };
 
 int words_per_row(Quantiser quantiser);

@@ -7,8 +7,14 @@
 
 namespace gpuknn {
 
+constexpr int kSlotGroup = 16;  // a consumer warp's queries
+
 struct ListItem : Item {
   int first_position, positions;
+
+  __device__ int start_of(int tile) const {
+    return first_position + (tile - first_tile) * kRowTile;
+  }
 
   __device__ int rows_in(int tile) const {
     return min(kRowTile, positions - (tile - first_tile) * kRowTile);
@@ -36,10 +42,17 @@ struct ListSource {
   const char* books;
   int code_stages;  // these two are for Hopper's producer
   bool books_resident;
+  KeptRows vectors;  // these three are for rows that are read in place
+  const int* ids;
+  const int* group_lists;
 
   __device__ const uint32_t* words_of(const ListItem& item, int tile) const {
-    return words +
-           int64_t{item.first_position + (tile - item.first_tile) * kRowTile} * coding.words;
+    return words + int64_t{item.start_of(tile)} * coding.words;
+  }
+
+  __host__ __device__ bool is_in_place() const { return vectors.data; }
+  __device__ int list_of(const ListItem& item) const {
+    return group_lists[item.first_query / kSlotGroup];
   }
 };
 
@@ -63,13 +76,24 @@ template <int Rows>
 __device__ void fetch_rows(const ListSource& source, const ListItem& item, int tile, int step,
                            int steps, char* to) {
   static_assert(Rows == kConsumerWarps * kWarp);
-  const RowWords row{source.words_of(item, tile) + threadIdx.x, item.rows_in(tile), 0};
-  const char* const books = source.books + int64_t{2 * step} * source.coding.book_bytes;
-  with_decoder(source.coding, [&](auto decoder) {
-    decode_row<decltype(decoder)>(source.coding, row, threadIdx.x < row.height, 2 * step,
-                                  2 * (step + steps), books,
+  const Coding& coding = source.coding;
+  const RowWords words{source.words_of(item, tile) + threadIdx.x, item.rows_in(tile), 0};
+  const bool stored = threadIdx.x < words.height;
+  const auto decode = [&](auto decoder, const auto& row, const char* books) {
+    decode_row<decltype(decoder)>(coding, row, stored, 2 * step, 2 * (step + steps),
+                                  books + int64_t{2 * step} * coding.book_bytes,
                                   reinterpret_cast<uint4*>(to) + threadIdx.x);
-  });
+  };
+  if (!source.is_in_place())
+    return with_decoder(coding, [&](auto decoder) { decode(decoder, words, source.books); });
+  KeptRow row{};
+  if (stored) {
+    const int id = source.ids[item.start_of(tile) + threadIdx.x];
+    row = {source.vectors[id], source.vectors.width, {words[0]}, words.norm(coding)};
+  }
+  const char* const books = InPlaceCodec::books_of(source.books, coding, source.list_of(item));
+  InPlaceCodec::with_decoder(source.vectors.type,
+                             [&](auto decoder) { decode(decoder, row, books); });
 }
 
 }  // namespace gpuknn

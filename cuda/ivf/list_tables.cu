@@ -1,7 +1,7 @@
 // Scans lists for a few queries, by lookup tables.
 //
 // A block takes a pair and up to four tiles of its list, with a thread for each row. The codec
-// sums v.r in float, from a table in shared memory.
+// sums v.r in float, as a rule from a table in shared memory.
 #include "ivf/api.h"
 #include "ivf/list_work.cuh"
 
@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
+template <class Codec>
 __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Coding& coding,
                                            const InvertedLists& lists, const ListWork& work,
                                            const ListPlan& plan, int query, Entry<float> probe) {
@@ -24,13 +25,12 @@ __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Cod
 
   const bool stored = mine < n_tiles && threadIdx.x % kRowTile < height &&
                       work.passing.mask.from(tile * kRowTile + threadIdx.x % kRowTile) & 1;
-  const RowWords row{lists.words + int64_t{start} * coding.words + threadIdx.x % kRowTile, height,
-                     0};
+  const RowWords words{lists.words + int64_t{start} * coding.words + threadIdx.x % kRowTile, height,
+                       0};
+  const ListedRow row{words, lists.vectors, lists.ids + start + threadIdx.x % kRowTile, probe.row};
   const float norm = stored ? row.norm(coding) : kInfinity<float>;
   const QueryResidual residual(quantiser, work, query, probe.row);
-  const float product = with_codec(coding.bits, [&](auto codec) {
-    return codec.dot(quantiser, coding, residual, row, stored, table);
-  });
+  const float product = Codec::dot(quantiser, coding, residual, row, stored, table);
   const float offset = probe.value * (residual.shrink * quantiser.gain) * quantiser.gain /
                        (residual.centred ? 2 : 1);
   const float cost = offset + fmaf(residual.shrink / 2, norm, -product);
@@ -46,15 +46,16 @@ __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Cod
 }
 
 // A query with more than n_probes gives its blocks several pairs each.
-__global__ __launch_bounds__(kMaxThreads) void table_kernel(Quantiser quantiser, Coding coding,
-                                                            InvertedLists lists, ListWork work,
-                                                            ListPlan plan) {
+template <class Codec>
+__global__ __launch_bounds__(kMaxThreads, 1) void table_kernel(Quantiser quantiser, Coding coding,
+                                                               InvertedLists lists, ListWork work,
+                                                               ListPlan plan) {
   follow_earlier_kernel();
   const int pair = blockIdx.x / plan.pieces, query = pair / plan.n_probes;
   const int count = work.runs[query].count;
   for (int i = pair % plan.n_probes; i < count; i += plan.n_probes) {
-    scan_piece(quantiser, coding, lists, work, plan, query,
-               work.probes[query * plan.max_probes + i]);
+    scan_piece<Codec>(quantiser, coding, lists, work, plan, query,
+                      work.probes[query * plan.max_probes + i]);
   }
 }
 
@@ -62,12 +63,12 @@ __global__ __launch_bounds__(kMaxThreads) void table_kernel(Quantiser quantiser,
 
 void scan_by_tables(const ListSearch& job, const ListWork& work, const ListPlan& plan,
                     Stream stream) {
-  const bool builds_tables =
-      with_codec(job.quantiser.bits, [](auto codec) { return codec.kBuildsTables; });
-  const Grid grid{int64_t{work.n_queries} * plan.n_probes * plan.pieces,
-                  builds_tables ? kMaxThreads : plan.block_tiles * kRowTile};
-  launch<table_kernel>(early(grid), stream, job.quantiser, coding_of(job.quantiser), job.lists,
-                       work, plan);
+  with_codec(job.quantiser, [&](auto codec) {
+    const Grid grid{int64_t{work.n_queries} * plan.n_probes * plan.pieces,
+                    codec.kBuildsTables ? kMaxThreads : plan.block_tiles * kRowTile};
+    launch<table_kernel<decltype(codec)>>(early(grid), stream, job.quantiser,
+                                          coding_of(job.quantiser), job.lists, work, plan);
+  });
 }
 
 }  // namespace gpuknn

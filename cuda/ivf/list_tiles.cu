@@ -225,7 +225,10 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
                       job.lists.words,
                       static_cast<const char*>(job.quantiser.books),
                       plan.code_stages,
-                      plan.books_resident};
+                      plan.books_resident,
+                      job.lists.vectors,
+                      job.lists.ids,
+                      work.group_lists};
   };
   run_tile_loop<StoreMinima>(
       source(0), plan.tiles,

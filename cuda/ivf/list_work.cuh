@@ -12,7 +12,6 @@
 
 namespace gpuknn {
 
-constexpr int kSlotGroup = 16;  // a consumer warp's queries
 constexpr int kTileMinima = kRowTile / kGroup;
 constexpr int kTileWarps = kRowTile / kWarp;
 

@@ -62,6 +62,15 @@ def place_quantiser(call: Call, quantiser: Quantiser) -> _native.Quantiser:
     )
 
 
+@np.errstate(over="ignore")
+def _origins(quantiser: Quantiser) -> np.ndarray:
+    """Return what each list takes from its scaled rows: see cuda/codes/in_place.cuh."""
+    space, centres, gain, _ = quantiser
+    origins, largest = centres.astype(np.float64), np.finfo(np.float32).max
+    origins[:, : len(space.mean)] += space.mean * space.scale
+    return (gain * origins).clip(-largest, largest).astype(np.float32)
+
+
 def blank_space(runtime: Runtime, width: int, columns: int, rotated: bool) -> _native.Space:
     """As much of a space as the size of a workspace depends on."""
     return runtime.native.Space._zeros(width=width, columns=columns, rotation=int(rotated))
@@ -102,15 +111,24 @@ class GpuCoder:
     """See `Coder`."""
 
     def __init__(self, runtime: Runtime, quantiser: Quantiser) -> None:
-        self._runtime, self.metric = runtime, quantiser.space.metric
+        self._runtime, self.quantiser, self.metric = runtime, quantiser, quantiser.space.metric
         with Call(runtime) as call:
             self.view, self.held = place_quantiser(call, quantiser), call.held
         self._codewords = None
         if (codebooks := quantiser.codebooks) is not None:
             self._codewords = runtime.upload(codebooks.reshape(-1, codebooks.shape[2]), np.float32)
 
+    def view_for_lists(self, call: Call, vectors: Array | None) -> _native.Quantiser:
+        """Return the quantiser as lists over these rows search with it, held by ``call``."""
+        call.held += self.held
+        if vectors is None or not self.quantiser.reads_in_place(vectors.dtype):
+            return self.view
+        origins = call.upload(_origins(self.quantiser), np.float32)
+        return self.view._replace(in_place=True, books=origins)
+
     def encode(self, rows: Array, labels: np.ndarray | None = None) -> Codes:
-        runtime, view, count = self._runtime, self.view, len(rows)
+        runtime, count = self._runtime, len(rows)
+        view = self.view._replace(in_place=self.quantiser.reads_in_place(rows.dtype))
         columns = view.space.columns
         code_bytes = bytes_of_code(view)
         codes = empty_codes(runtime, count, code_bytes)
@@ -131,13 +149,14 @@ class GpuCoder:
                     count=part.count,
                 )
                 with call.temporaries():
-                    self._encode(call, part, place, labels is not None)
+                    self._encode(call, view, part, place, labels is not None)
             call.finish()
         return codes
 
-    def _encode(self, call: Call, rows: Matrix, out: _native.Codes, labelled: bool) -> None:
-        view, count = self.view, rows.count
-        points = project(call, view.space, rows)
+    def _encode(
+        self, call: Call, view: _native.Quantiser, rows: Matrix, out: _native.Codes, labelled: bool
+    ) -> None:
+        count, points = rows.count, project(call, view.space, rows)
         nearest = call.allocate(count * view.parts, np.int64)
         if not labelled:
             centres = matrix_at(call.runtime, view.centres, view.n_lists, view.space.columns)
@@ -157,7 +176,9 @@ class GpuCoder:
 
 
 def bytes_of_code(quantiser: _native.Quantiser) -> int:
-    """Of one row. A flat list's code is the residual in fp16."""
+    """Of one row. A flat list's code is the residual in fp16, or else the row's factor."""
+    if quantiser.in_place:
+        return 4
     return ceil_div(quantiser.parts * quantiser.bits, 8) or 2 * quantiser.space.columns
 
 

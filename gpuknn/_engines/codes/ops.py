@@ -16,7 +16,7 @@ class Coder(Protocol):
     """A `Quantiser` in a backend's memory."""
 
     def encode(self, rows: Array, labels: np.ndarray | None = None) -> Codes:
-        """Encode float32 or float64 rows, into these lists if any are given on the host.
+        """Encode rows, into these lists if any are given on the host.
 
         Raises `BadValueError` if the rows are not finite.
         """

@@ -106,6 +106,11 @@ class Quantiser(NamedTuple):
         """See `Codec.codebooks`."""
         return None if self.codec is None else self.codec.codebooks
 
+    def reads_in_place(self, dtype: np.dtype) -> bool:
+        """Whether lists of such rows form each residual from the row itself, on any backend."""
+        is_plain = self.space.rotation is None and self.space.parts == 1
+        return self.codec is None and is_plain and dtype.itemsize <= 2
+
 
 class Codes(NamedTuple):
     """Encoded rows, in their own order."""
@@ -114,7 +119,7 @@ class Codes(NamedTuple):
     """int32, of shape (n,): each row's list."""
     codes: Array
     """uint8, of shape (n, ceil(parts * bits / 8)): as `Codec.encode` gives them. For flat lists,
-    whatever the backend that made them needs."""
+    whatever the backend that made them needs for rows of that type."""
     norms: Array
     """float32, of shape (n,): the squared length of the decoded residual. A zero row under cosine
     has ``(gain * scale)**2`` more, which puts it at distance 1. All 0 under inner product."""

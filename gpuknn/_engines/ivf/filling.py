@@ -25,8 +25,10 @@ def min_candidates(k: int) -> int:
     return k + max(8, k // 4)
 
 
-def listed_bytes(quantiser: Quantiser) -> int:
-    """Return what a row takes in the lists. A flat list's code is the residual in fp16."""
+def listed_bytes(quantiser: Quantiser, dtype: np.dtype) -> int:
+    """Return what a row takes in the lists. A flat list's code is a float, or else the residual."""
+    if quantiser.reads_in_place(dtype):
+        return 12
     space = quantiser.space
     return -(-(space.parts * quantiser.bits or 16 * space.columns) // 32) * 4 + 8
 
@@ -41,7 +43,7 @@ def _check_limit(
 ) -> None:
     """Raise MemoryError if ``memory_limit`` has no room for the vectors and the listed codes."""
     count, width = shape
-    each = n_copies * listed_bytes(quantiser) + (store == "device") * width * dtype.itemsize
+    each = n_copies * listed_bytes(quantiser, dtype) + (store == "device") * width * dtype.itemsize
     if not quantiser.bits:
         what, remedy = "vectors and lists", "fit an IVFPQIndex, whose vectors can stay on the host"
     elif store == "device":
@@ -57,7 +59,7 @@ def choose_store(
     """Return ``"host"`` for rows that come from there and do not fit beside their product codes."""
     if store != "device" or not quantiser.bits or not isinstance(X, np.ndarray):
         return store
-    size = len(X) * (X.shape[1] * dtype.itemsize + 2 * listed_bytes(quantiser))
+    size = len(X) * (X.shape[1] * dtype.itemsize + 2 * listed_bytes(quantiser, dtype))
     return store if fits(backend, size) else "host"
 
 
@@ -78,7 +80,7 @@ def fill_lists(
     coder = make_coder(backend, quantiser)
     vectors = None if store is None else _allocate(backend, X.shape, dtype, store)
     # Arranging holds the codes twice, unless one copy waits on the host.
-    encoded, spills = [], not fits(backend, 3 * len(X) * listed_bytes(quantiser))
+    encoded, spills = [], not fits(backend, 3 * len(X) * listed_bytes(quantiser, dtype))
     for batch, rows in stream_batches(backend, X, dtype, "encoding"):
         if vectors is not None:
             _keep(backend, rows, vectors, batch, store)

@@ -82,10 +82,10 @@ class GpuLists:
         )
         self.nbytes = sum(array.nbytes for array in (self._ids, *call.held[borrowed:]))
         # The parts of a search that stay the same.
-        self._estimating = job = call.native.ListSearch(quantiser=quantiser, lists=self._view)
-        self._measuring = (
-            job if vectors is None else job._replace(vectors=call.view(vectors, metric))
-        )
+        matrix = None if vectors is None else call.view(vectors, metric)
+        lists = self._view._replace(vectors=matrix) if quantiser.in_place else self._view
+        self._estimating = job = call.native.ListSearch(quantiser=quantiser, lists=lists)
+        self._measuring = job if matrix is None else job._replace(vectors=matrix)
         self._held = *call.held, vectors
         call.finish()  # any stream may use the lists from here on
 
@@ -103,6 +103,7 @@ class GpuLists:
             parts=quantiser.parts,
             part_width=quantiser.part_width,
             bits=quantiser.bits,
+            in_place=bool(quantiser.in_place),
         )
 
     def order(self) -> np.ndarray:
@@ -330,5 +331,4 @@ def arrange_lists(
     backend: GpuBackend, coder: GpuCoder, batches: Sequence[Codes], vectors: Array | None
 ) -> GpuLists:
     with Call(backend.runtime) as call:
-        call.held += coder.held
-        return GpuLists(call, coder.view, coder.metric, batches, vectors)
+        return GpuLists(call, coder.view_for_lists(call, vectors), coder.metric, batches, vectors)

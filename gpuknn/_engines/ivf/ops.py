@@ -102,5 +102,6 @@ def arrange_lists(
     """Group encoded rows, which are numbered through the batches.
 
     Product codes may be on the host. The lists keep a reference to ``vectors``, the rows
-    themselves: an `Array`, or one from `Backend.host_empty`. Flat lists need them.
+    themselves: an `Array`, or one from `Backend.host_empty`. Flat lists need them, in the type that
+    they were encoded from.
     """

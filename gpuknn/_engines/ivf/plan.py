@@ -17,6 +17,8 @@ _GROUP = 8
 _TILE_MINIMA = ROW_TILE // _GROUP
 _SLOT_PADDING = 15
 _STAGE_STEPS = 2
+_PIECE_BUFFER = 512 + (8 + 144) * ROW_TILE
+"""What Hopper gathers rows into: see cuda/ivf/list_source_sm90.cuh."""
 _MIN_CAPACITY = 768
 _MAX_COARSE_BYTES = 192 << 20
 
@@ -47,6 +49,8 @@ class ListShape(NamedTuple):
     parts: int
     part_width: int
     bits: int
+    in_place: bool = False
+    """Whether a scan gathers narrow rows, and has no codes to read."""
 
     @property
     def steps(self) -> int:
@@ -333,6 +337,9 @@ def _share_out_memory(lists: ListShape, card: Card) -> tuple[int, int, bool]:
     stage = 2 * STEP * _STAGE_STEPS * (ROW_TILE + QUERY_TILE)
     codes = 4 * ROW_TILE * (ceil_div(chunks * chunk_bits, 32) + 2)
     room = card.shared_memory - RESERVED_BYTES - 256
+    if lists.in_place:  # One buffer is being read while two fill.
+        stages = (room - 3 * _PIECE_BUFFER) // stage
+        return (stages, 3, False) if card.wgmma and stages >= 3 else (0, 0, False)
     resident = 0 < lists.book_bytes <= room - 4 * (stage + codes)
     if resident:
         room -= lists.book_bytes
