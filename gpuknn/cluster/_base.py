@@ -55,7 +55,7 @@ from ._inputs import (
     check_centres,
     check_enough_rows,
     check_start,
-    deliver,
+    deliver_rows,
     load_dataset,
 )
 from ._weights import Weighing, check_weights
@@ -285,7 +285,7 @@ class BaseKMeans(
         def given(data: Dataset, count: int, random_state: np.random.RandomState) -> np.ndarray:
             if not callable(init):
                 return check_start(init, data, count)
-            rows = deliver(data.backend, data.source, origin)
+            rows = deliver_rows(data, origin)
             return check_start(init(rows, count, random_state=random_state), data, count)
 
         return given

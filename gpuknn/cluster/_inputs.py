@@ -12,14 +12,14 @@ from sklearn.utils import check_array
 from .._core.base import parameters as rules
 from .._core.base.config import resolve_precision
 from .._core.base.host_memory import available_bytes
-from .._core.base.types import Array, BadValueError, Metric
+from .._core.base.types import Array, BadValueError, HostRows, Metric
 from .._core.device.backend import Backend
 from .._core.rows.batches import row_batches, stream_batches
 from .._core.rows.interchange import Origin, on_host
 from .._core.rows.residence import admit
 from .._core.rows.sampling import gather
 from .._core.rows.validation import reworded, working_dtype
-from .._engines.kmeans import Clusterable, Dataset, labels_of
+from .._engines.kmeans import Clusterable, Dataset, kept_dtype, labels_of
 from ._weights import Weighing
 
 METRIC = rules.one_of(["euclidean", "cosine"])
@@ -28,6 +28,16 @@ METRIC = rules.one_of(["euclidean", "cosine"])
 def deliver(backend: Backend, array: Array, origin: Origin) -> Any:
     """Convert one of the backend's arrays to the kind that the caller gave."""
     return origin.deliver(backend.to_numpy(array) if origin.gpu is None else array)
+
+
+def deliver_rows(data: Dataset, origin: Origin) -> Any:
+    """Give the rows to a caller's function, in the centres' type unless they are streamed."""
+    backend, rows = data.backend, data.rows
+    if isinstance(rows, HostRows) or rows.dtype == data.dtype:
+        return deliver(backend, data.source, origin)
+    if origin.gpu is None:
+        return origin.deliver(backend.to_numpy(rows).astype(data.dtype))
+    return origin.deliver(backend.asarray(rows, data.dtype))
 
 
 class Loaded(NamedTuple):
@@ -68,8 +78,9 @@ def load_dataset(
 def admit_weighted(backend: Backend, X: Any, weighing: Weighing, dtype: np.dtype) -> Array:
     """As `admit`, for the rows that have weight, or None if there are none.
 
-    Raises `BadValueError` if the others are not finite.
+    They will be computed in ``dtype``. Raises `BadValueError` if the others are not finite.
     """
+    dtype = kept_dtype(X, dtype)
     if (numbers := weighing.numbers) is None:
         return admit(backend, X, dtype)
     for _, rows in stream_batches(backend, X, dtype, "checking"):
@@ -112,7 +123,7 @@ def check_start(centres: Any, data: Clusterable, n_clusters: int) -> np.ndarray:
                 f"The shape of the initial centers {start.shape} does not match the number of "
                 f"{name} {expected}."
             )
-    if start.dtype == data.rows.dtype:
+    if start.dtype == data.dtype:
         return data.as_centres(start.copy())
     with np.errstate(over="ignore"):  # Narrowing may leave a value infinite.
         return check_centres(data.as_centres(start), "init")

@@ -100,7 +100,7 @@ def kmeans_plusplus(
         data = load_dataset(backend, X, weighing, dtype, Metric(metric), precision, None).data
         trials = None if n_local_trials is None else int(n_local_trials)
         places = plusplus_rows(data, int(n_clusters), check_random_state(random_state), trials)
-        centres = deliver(backend, backend.take(data.rows, places), origin)
+        centres = deliver(backend, data.take(places), origin)
         return centres, origin.deliver(weighing.original(places))
 
 

@@ -31,6 +31,7 @@ class SpreadDataset:
         self._sizes = [summary.n_weighted for summary in summaries]
         self._sources = [(summary.n_weighted, summary.checksum) for summary in summaries]
         self.is_spherical = problem.metric.name == "cosine"
+        self.dtype = problem.dtype
         self.rows = self._centres = np.empty((0, problem.width), problem.dtype)
         self._totals: tuple[np.ndarray, np.ndarray] | None = None
         self._seen: tuple[np.ndarray, np.ndarray] | None = None

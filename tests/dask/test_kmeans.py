@@ -26,6 +26,8 @@ from tests.helpers.dask_cluster import SIZES, assert_same_fit, chunked, holders,
         ("euclidean", np.float64, 3e-3, True),
         ("cosine", np.float32, 1e-2, True),
         ("euclidean", np.int16, 1e-2, False),
+        ("euclidean", np.int8, 1e-2, True),
+        ("cosine", "bfloat16", 1e-2, False),
     ],
 )
 def test_kmeans_matches_one_machine(X, rng, device, metric, dtype, tol, weighted):

@@ -53,6 +53,7 @@ def make_case(
     """``bits=0`` makes flat lists, which have one part."""
     labels = rng.permutation(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
     anchors = offset * rng.normal(size=width) + spread * rng.normal(size=(len(sizes), width))
+    anchors += 8 * spread * (dtype == "uint8")
     X = anchors[labels] + spread * rng.normal(size=(len(labels), width))
     if metric in ("cosine", "inner_product"):
         X *= rng.uniform(0.5, 2, size=(len(X), 1))

@@ -1,7 +1,7 @@
 """k-means, and each row's nearest centre."""
 
 from . import cpu, gpu
-from .assignment import inertia_of, labels_of, nearest_rows
+from .assignment import inertia_of, kept_dtype, labels_of, nearest_rows
 from .balanced import balanced_kmeans
 from .dataset import Dataset, Outliers
 from .lloyd import Clusterable, absolute_tolerance, best_of, count_occupied, run_lloyd

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core.base.elements import KEPT
 from ..._core.base.types import Array, HostRows, Metric, Precision
 from ..._core.device.backend import Backend
 from ..._core.rows.residence import admit
@@ -44,6 +45,8 @@ class Dataset:
     ) -> None:
         self.backend = backend
         self.rows = rows
+        self.dtype = KEPT[rows.dtype].real
+        """That of the centres and the distances. The rows may be narrower."""
         self.weights = weights
         self.metric = metric
         self.precision = precision
@@ -67,9 +70,14 @@ class Dataset:
     def is_weighted(self) -> bool:
         return self.weights is not None
 
+    def take(self, numbers: np.ndarray) -> Array:
+        """Return some rows, as `dtype`."""
+        taken = self.backend.take(self.rows, numbers)
+        return taken if taken.dtype == self.dtype else self.backend.asarray(taken, self.dtype)
+
     def fetch(self, numbers: np.ndarray) -> np.ndarray:
-        """Return some rows on the host."""
-        return self.backend.to_numpy(self.backend.take(self.rows, numbers))
+        """Likewise, on the host."""
+        return self.backend.to_numpy(self.take(numbers))
 
     def host_labels(self) -> np.ndarray:
         """Return each row's centre on the host."""
@@ -84,10 +92,10 @@ class Dataset:
         if self.is_spherical:
             origin, plain = np.zeros((1, rows.shape[1])), Metric("euclidean")
             found = nearest_rows(
-                backend, self.source, origin, rows.dtype, plain, "exact", to_host=True
+                backend, self.source, origin, self.dtype, plain, "exact", to_host=True
             )
             is_zero = found[0] == 0
-            distances[is_zero | (distances <= 4 * np.finfo(rows.dtype).eps)] = 0
+            distances[is_zero | (distances <= 4 * np.finfo(self.dtype).eps)] = 0
         return distances
 
     def outliers(self, count: int, n_clusters: int) -> Outliers:
@@ -95,7 +103,7 @@ class Dataset:
         labels, distances = self.host_labels(), self.reducible_distances()
         far = np.argpartition(distances, -min(count, len(self)))[::-1][:count]
         far = far[distances[far] > 0]
-        points = self.fetch(far) if len(far) else np.empty((0, self.rows.shape[1]), self.rows.dtype)
+        points = self.fetch(far) if len(far) else np.empty((0, self.rows.shape[1]), self.dtype)
         weights = np.ones(len(far)) if self.weights is None else self.weights[far]
         is_spread = np.bincount(labels[distances > 0], minlength=n_clusters) > 0
         return Outliers(points, distances[far], labels[far], weights, is_spread)
@@ -124,10 +132,10 @@ class Dataset:
         return Dataset(self.backend, rows, weights, self.metric, self.precision)
 
     def as_centres(self, points: np.ndarray) -> np.ndarray:
-        """Give host points the rows' type and, under cosine, unit length."""
+        """Give host points the centres' type and, under cosine, unit length."""
         if self.is_spherical:
             points = unit_vectors(points)
-        return np.ascontiguousarray(points, self.rows.dtype)
+        return np.ascontiguousarray(points, self.dtype)
 
     def draw(self, count: int, random_state: np.random.RandomState) -> np.ndarray:
         """Draw row numbers by weight, with replacement.

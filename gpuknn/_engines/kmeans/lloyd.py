@@ -33,7 +33,11 @@ class Clusterable(Protocol):
 
     @property
     def rows(self) -> Array:
-        """Only their width and type are read."""
+        """Only their width is read."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the centres."""
 
     @property
     def partition(self) -> Clusters: ...

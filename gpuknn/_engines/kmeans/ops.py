@@ -67,7 +67,7 @@ class Partition(Protocol):
         """Move each centre to the weighted mean of its rows, and label the rows again."""
 
     def centres(self) -> np.ndarray:
-        """The centres, of the rows' type."""
+        """The centres, of the type that the rows are computed in."""
 
     def weights(self) -> np.ndarray:
         """Each cluster's total weight, in float64."""
@@ -91,8 +91,8 @@ def nearest_centres(
 ) -> tuple[Array, Array]:
     """Return the distance from each row of ``X`` to the nearest row of ``Y``, and its number.
 
-    Both results are 1-D, and equal those of `knn` with ``k=1``. Raises `BadValueError` if the
-    metric cannot take a value.
+    ``Y`` has the type that ``X`` is computed in. Both results are 1-D, and equal those of `knn`
+    with ``k=1``. Raises `BadValueError` if the metric cannot take a value.
     """
 
 
@@ -106,7 +106,7 @@ def make_partition(
     groups: int = 1,
     n_centres: int | None = None,
 ) -> Partition:
-    """Prepare rows for k-means. It keeps a reference to them, and has no centres yet.
+    """Prepare rows of any kept type for k-means. It refers to them, and has no centres yet.
 
     ``weights`` are finite float64 values on the host. Raises `BadValueError` if the rows are
     not finite. If ``n_centres`` are sure to be placed, a GPU starts on what they will need.

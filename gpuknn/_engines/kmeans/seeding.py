@@ -76,5 +76,5 @@ def _choose_from_pool(
 
 
 def _distances_among(data: Dataset, numbers: np.ndarray) -> np.ndarray:
-    pool = data.backend.take(data.rows, numbers)
+    pool = data.take(numbers)
     return data.backend.to_numpy(pairwise(data.backend, pool, pool, data.metric, "exact", 0))

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...._core.base.elements import KEPT
 from ...._core.base.types import Metric
 from ...._core.device.cpu.checks import check_finite
 from ...._core.device.cpu.parallel import Workers, balanced_slices, pair_work, pass_work, slices
@@ -59,7 +60,9 @@ class FramedRows:
     def __init__(self, rows: np.ndarray, metric: Metric, n_threads: int | None) -> None:
         self.rows, self.metric, self.workers = rows, metric, Workers(n_threads)
         self.width = rows.shape[1]
-        self.dtype = rows.dtype if self.width <= FLOAT32_MAX_WIDTH else np.dtype(np.float64)
+        self.real = KEPT[rows.dtype].real
+        """The type of the centres and the distances. The rows may be narrower."""
+        self.dtype = self.real if self.width <= FLOAT32_MAX_WIDTH else np.dtype(np.float64)
         self.frame = choose_frame(rows, metric)
         self._centred = self.frame.offset > _HARMLESS_OFFSET
 
@@ -71,6 +74,10 @@ class FramedRows:
             self.norms[tile] = squared_norms(self.embed(rows[tile]))
 
         self.workers.map(measure, self.tiles(1), pass_work(*rows.shape))
+
+    def read(self, some: slice | np.ndarray) -> np.ndarray:
+        """Return some of the rows as `real`."""
+        return self.rows[some].astype(self.real, copy=False)
 
     def embed(self, X: np.ndarray) -> np.ndarray:
         """Return vectors in the frame, without a copy if that changes nothing."""
@@ -105,7 +112,7 @@ class FramedRows:
 
 
 def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
-    """Return the int32 number of each row's nearest centre. Both are of one type."""
+    """Return the int32 number of each row's nearest centre. Those are of its ``real`` type."""
     labels = np.empty(len(framed.rows), np.int32)
     if framed.width == 1 and framed.metric.name != "cosine":
         unsettled = _label_on_a_line(framed, centres, labels)
@@ -251,7 +258,7 @@ def _label_on_a_line(framed: FramedRows, centres: np.ndarray, labels: np.ndarray
     values, firsts = np.unique(centres, return_index=True)
 
     def label_tile(tile: slice) -> np.ndarray:
-        rows = framed.rows[tile]
+        rows = framed.read(tile)
         around = values.searchsorted(rows[:, 0]) + np.arange(-2, 2)[:, None]
         numbers = firsts.take(around, mode="clip")
         distances = np.array(
@@ -269,20 +276,20 @@ def _settle_close_calls(
     framed: FramedRows, centres: np.ndarray, unsettled: np.ndarray, labels: np.ndarray
 ) -> None:
     """Replace the labels of the ``unsettled`` rows."""
-    rows, metric = framed.rows, framed.metric
+    metric = framed.metric
     if len(unsettled) * len(centres) * (framed.width + 16) <= _FEW_VALUES:
         i, j = np.divmod(np.arange(len(unsettled) * len(centres)), len(centres))
         with np.errstate(all="ignore"):
-            distances = paired_distances(rows[unsettled], centres, i, j, metric)
+            distances = paired_distances(framed.read(unsettled), centres, i, j, metric)
         labels[unsettled] = distances.reshape(-1, len(centres)).argmin(axis=1)
         return
     scan, frame = Scan(centres, None, range(len(centres))), choose_frame(centres, metric)
 
     def search_block(block: slice) -> None:
         ids = unsettled[block]
-        labels[ids] = search(rows[ids], scan, 1, metric, frame)[1][:, 0]
+        labels[ids] = search(framed.read(ids), scan, 1, metric, frame)[1][:, 0]
 
-    work = framed.work(len(centres)) * len(unsettled) // len(rows)
+    work = framed.work(len(centres)) * len(unsettled) // len(framed.rows)
     work += 16 * pass_work(len(unsettled), framed.width)
     framed.workers.map(search_block, slices(len(unsettled), _SEARCH_BLOCK), work, uses_blas=True)
 

@@ -23,7 +23,7 @@ class CpuPartition:
         self._framed, self._weights = framed, weights
         self._runs = frame_runs(framed.rows.reshape(groups, -1, framed.width)) if groups > 1 else []
         self._cosine = framed.metric.name == "cosine"
-        self._centres = framed.rows[:0]
+        self._centres = framed.read(slice(0))
         self._labels = np.empty(0, np.int32)
         self._seen: np.ndarray | None = None
 
@@ -35,7 +35,7 @@ class CpuPartition:
         return CpuSeeding(self._framed, self._weights, first)
 
     def place(self, centres: np.ndarray) -> None:
-        centres = np.array(centres, self._framed.rows.dtype, order="C")
+        centres = np.array(centres, self._framed.real, order="C")
         if len(centres) != len(self._centres):
             self._seen = None
         if not np.array_equal(centres, self._centres):
@@ -71,7 +71,7 @@ class CpuPartition:
         return self._labels.copy()
 
     def distances(self) -> np.ndarray:
-        return self._measure(self._framed.metric, self._framed.rows.dtype)
+        return self._measure(self._framed.metric, self._framed.real)
 
     @np.errstate(all="ignore")
     def inertia(self) -> float:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 from scipy.sparse import csc_array
 
+from ...._core.base.elements import KEPT
 from ...._core.device.cpu.parallel import Workers, balanced_slices, pass_work, slices
 from ...distances.cpu import sample_rows, unit_vectors
 
@@ -34,7 +35,7 @@ class ClusterSums:
         self, rows: np.ndarray, weights: np.ndarray | None, unit: bool, workers: Workers
     ) -> None:
         self._rows, self._weights, self._unit, self._workers = rows, weights, unit, workers
-        has_spare_bits = unit or rows.dtype == np.float32
+        has_spare_bits = unit or KEPT[rows.dtype].real == np.float32
         self._origin = None if has_spare_bits else _common_offset(rows, workers)
         # Weights are scaled to add up to less than 1, so that no sum overflows.
         heaviest = 1.0 if weights is None else float(np.abs(weights).max())

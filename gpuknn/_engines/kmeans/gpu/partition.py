@@ -32,7 +32,7 @@ class _Centres:
         # Asked for first, so that the card packs the points while the host sets up the rest.
         self.screen = points.screen_for(plan)
         self.current: Array = None
-        self.spare = runtime.empty((count, width), points.rows.dtype)
+        self.spare = runtime.empty((count, width), points.real)
         self.normalisers = runtime.empty(16 * count) if points.matrix.normalisers else None
         size = runtime.native.nearest_tensor_bytes(points=n_points, centres=count, width=width)
         self.workspace = runtime.empty(size) if self.screen else None
@@ -60,7 +60,7 @@ class GpuPartition:
     def place(self, centres: np.ndarray) -> None:
         if not hasattr(self, "_centres") or self._centres.count != len(centres):
             self._centres = _Centres(self._points, len(centres), self._plan(len(centres)))
-        self._centres.current = self._runtime.upload(centres, self._points.rows.dtype)
+        self._centres.current = self._runtime.upload(centres, self._points.real)
         self._label()
 
     def step(self) -> Step:
@@ -123,7 +123,10 @@ class GpuPartition:
         points, centres, pointer = self._points, self._centres, self._runtime.pointer
         normalisers = 0 if centres.normalisers is None else pointer(centres.normalisers)
         matrix = points.matrix._replace(
-            data=pointer(centres.current), count=centres.count, normalisers=normalisers
+            data=pointer(centres.current),
+            type=points.real.name,
+            count=centres.count,
+            normalisers=normalisers,
         )
         return self._native.Nearest(
             points=points.matrix, centres=matrix, metric=points.metric.name, out=self._nearest

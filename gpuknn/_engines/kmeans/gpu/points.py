@@ -15,7 +15,6 @@ from ...._core.base.elements import FLOAT32, KEPT
 from ...._core.base.types import Array, Metric, Precision
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.call import Call
-from ...._core.device.gpu.views import real_of
 from ...exact.gpu import choose_frame
 from ..plan import NearestCentre, NearestPlan
 from .nearest import sized_plan
@@ -37,7 +36,8 @@ class Points:
         n_centres: int | None = None,
     ) -> None:
         self.call, self.rows, self.metric = call, rows, metric
-        self.trusting = precision == "tf32" and KEPT[rows.dtype].real == FLOAT32
+        self.real = KEPT[rows.dtype].real
+        self.trusting = precision == "tf32" and self.real == FLOAT32
         self.matrix = matrix = call.view(rows, metric)
 
         self.shrinks = call.allocate(matrix.width, np.float64)
@@ -52,7 +52,7 @@ class Points:
     def plan(self, n_centres: int) -> NearestPlan:
         """The plan for all the points at once, since their 16-bit copy is kept."""
         count, width = self.rows.shape
-        shape = NearestCentre(count, n_centres, width, real_of(self.matrix), self.metric)
+        shape = NearestCentre(count, n_centres, width, self.real, self.metric)
         return sized_plan(self.call.runtime, shape, current_overrides(), sys.maxsize)[0]
 
     def screen_for(self, plan: NearestPlan) -> Screen | None:
@@ -72,13 +72,13 @@ class Points:
         return call.native.Screen(rows=matrix, metric=metric, frame=frame, packed=packed)
 
     def new_distances(self) -> Array:
-        return self.call.runtime.empty(self.matrix.count, self.rows.dtype)
+        return self.call.runtime.empty(self.matrix.count, self.real)
 
     def costs(self, distances: Array) -> Costs:
         """Describe a distance for each point."""
         return self.call.native.Costs(
             distances=self.call.runtime.pointer(distances),
-            type=real_of(self.matrix).name,
+            type=self.real.name,
             squared=self.metric.name == "euclidean",
             count=self.matrix.count,
             weights=self.weights,

@@ -41,6 +41,7 @@ class StreamedPoints:
         count, width = rows.shape
         check_count(count)
         self.matrix = matrix_at(call.runtime, 0, count, width, rows.dtype)
+        self.real = real_of(self.matrix)
         self._weights, self.weight_shrink = None, 1.0
         if weights is not None:
             self._weights, self.weight_shrink = self.per_row(np.float64), shrink_of(weights)
@@ -77,7 +78,7 @@ class StreamedPoints:
         """Describe some rows' distances."""
         return self.call.native.Costs(
             distances=distances[first:].ctypes.data,
-            type=real_of(self.matrix).name,
+            type=self.real.name,
             squared=self.metric.name == "euclidean",
             count=size or len(distances),
             weights=self.weights_from(first),
@@ -93,7 +94,7 @@ class StreamedPartition:
     def __init__(self, points: StreamedPoints) -> None:
         self.variance = points.variance
         self._points, self._call, self._runtime = points, points.call, points.call.runtime
-        self._labels, self._distances = points.per_row(np.int32), points.per_row(points.rows.dtype)
+        self._labels, self._distances = points.per_row(np.int32), points.per_row(points.real)
         self._table: Array | None = None
         self._is_labelled = False
 
@@ -116,7 +117,7 @@ class StreamedPartition:
             )
             call.native.fill_bytes(memory=table, value=0, bytes=size, stream=call.stream)
             self._labels[:] = -1
-        self._centres, self._is_labelled = self._runtime.upload(centres, points.rows.dtype), False
+        self._centres, self._is_labelled = self._runtime.upload(centres, points.real), False
 
     def step(self) -> Step:
         call, unit = self._call, self._points.metric.name == "cosine"
@@ -189,7 +190,7 @@ class StreamedSeeding:
     def __init__(self, points: StreamedPoints, first: int) -> None:
         self._points, self._call = points, points.call
         self.max_candidates = max_candidates(points.matrix)
-        self._closest = points.per_row(points.rows.dtype)
+        self._closest = points.per_row(points.real)
         self._closest[:] = np.inf
         self._outcomes: np.ndarray = np.empty((0, 0))
         self._candidates = np.array([first])
@@ -211,13 +212,13 @@ class StreamedSeeding:
         call, points, native, count = self._call, self._points, self._call.native, len(slots)
         rows, n_rows = points.rows, len(points.rows)
         if len(self._outcomes) < count:
-            self._outcomes = call.runtime.host_empty((count, n_rows), rows.dtype)
+            self._outcomes = call.runtime.host_empty((count, n_rows), points.real)
         totals = np.zeros(count)
         with call.temporaries():
-            trials = call.runtime.upload(rows.array[self._candidates[slots]], rows.dtype)
+            trials = call.runtime.upload(rows.array[self._candidates[slots]], points.real)
             queries = call.view(trials, points.metric)
             for first, part in points.parts():
-                distances = call.allocate(count * part.count, rows.dtype)
+                distances = call.allocate(count * part.count, points.real)
                 queue_direct(call, queries, part, points.metric, distances)
                 sums = call.runtime.empty((count, native.cost_sums_count(part.count)), np.float64)
                 native.try_costs(
