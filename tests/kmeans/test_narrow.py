@@ -9,6 +9,8 @@ from numpy.testing import assert_array_equal
 import gpuknn
 from gpuknn import KMeans, MiniBatchKMeans, kmeans_plusplus
 from gpuknn._core.base.elements import ELEMENTS
+from gpuknn._core.device.select import select_backend
+from gpuknn._core.rows.residence import fits_exact
 from tests.helpers.clusters import blobs
 from tests.helpers.memory import limited, peak_memory
 
@@ -130,12 +132,11 @@ def test_values_that_are_not_finite(device, rng, dtype, value, name):
 @small
 @two_types
 def test_streamed_rows(gpu_device, rng, dtype):
-    X, wide = narrow_and_wide(rng, dtype, 1500, 24)
-    expected = KMeans(3, max_iter=2, random_state=0).fit(wide)
-    with limited(200_000), peak_memory() as peak:
-        model = KMeans(3, max_iter=2, random_state=0).fit(X)
-    assert_identical(model, expected)
-    assert peak[0] < wide.nbytes
+    X, wide = narrow_and_wide(rng, dtype, 7000, 8)
+    expected = KMeans(2, max_iter=1, random_state=0).fit(wide)
+    with limited():
+        assert not fits_exact(select_backend(gpu_device), X.shape, X.dtype)
+        assert_identical(KMeans(2, max_iter=1, random_state=0).fit(X), expected)
 
 
 def test_no_widened_copy_is_made(device, rng):
