@@ -82,10 +82,13 @@ class GpuLists:
         )
         self.nbytes = sum(array.nbytes for array in (self._ids, *call.held[borrowed:]))
         # The parts of a search that stay the same.
-        matrix = None if vectors is None else call.view(vectors, metric)
-        lists = self._view._replace(vectors=matrix) if quantiser.in_place else self._view
+        lists = (
+            self._view._replace(vectors=call.view(vectors)) if quantiser.in_place else self._view
+        )
         self._estimating = job = call.native.ListSearch(quantiser=quantiser, lists=lists)
-        self._measuring = job if matrix is None else job._replace(vectors=matrix)
+        self._measuring = (
+            job if vectors is None else job._replace(vectors=call.view(vectors, metric))
+        )
         self._held = *call.held, vectors
         call.finish()  # any stream may use the lists from here on
 
