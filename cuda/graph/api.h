@@ -32,7 +32,8 @@ void extend_graph(Matrix vectors, Metric metric, Edges old, Edges from, Edges to
 
 // ---- The copy that a search traverses (compress.cu) --------------------------------------------
 
-enum class Compression : int { rows, fp16, int8, pq };
+// The first three are no copy: rows of any numbers, of int8 or uint8, and of packed bits.
+enum class Compression : int { rows, bytes, bits, fp16, int8, pq };
 
 struct CompressedRows {
   Compression kind;
@@ -63,7 +64,7 @@ struct GraphSearch {
   CompressedRows copy;
   Edges edges;
   const int* entries;
-  Matrix entry_points;
+  Matrix entry_points;  // of bits, the rows themselves
   Matrix vectors, queries = {};
   const int* hidden = nullptr;    // if any, one for each row of the queries' array
   const bool* allowed = nullptr;  // if any, one for each vector

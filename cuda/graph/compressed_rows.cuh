@@ -15,7 +15,7 @@
 namespace gpuknn {
 
 __host__ __device__ constexpr int vectors_in(Compression kind, int columns) {
-  return ceil_div(columns, kind == Compression::int8 ? 16 : 8);
+  return ceil_div(columns, kind == Compression::fp16 || kind == Compression::pq ? 8 : 16);
 }
 
 // The rows that a team has in flight. It has at least as many lanes.
@@ -79,8 +79,9 @@ class TeamMeasure {
 #endif
         vectors_(vectors_in(Kind, columns_)),
         lanes_(team_for(vectors_)),
-
-        row_bytes_(Kind == Compression::pq ? 4 * query.coding.words : 16 * vectors_) {
+        row_bytes_(Kind == Compression::pq     ? 4 * query.coding.words
+                   : Kind <= Compression::bits ? query.job.copy.quantiser.space.width
+                                               : 16 * vectors_) {
   }
 
   __device__ void prefetch(int row) const {
@@ -89,6 +90,9 @@ class TeamMeasure {
 #pragma unroll 1
     for (unsigned at = 0; at < row_bytes_; at += 128) prefetch_l2(start + at);
   }
+
+  // Whether costs are in the order of the true distances.
+  __device__ bool is_exact() const { return false; }
 
   // A whole warp calls this, here and below.
   __device__ CostScale cost_scale(const BeamQuery& query) const {
@@ -284,6 +288,7 @@ class MeasureRows {
   __device__ explicit MeasureRows(const BeamQuery& query) : query_(query) {}
 
   __device__ void prefetch(int row) const { Row<Real>(query_.job.vectors, row).prefetch_start(); }
+  __device__ bool is_exact() const { return false; }
 
   __device__ CostScale cost_scale(const BeamQuery& query) const {
     const Metric metric = query.job.copy.quantiser.space.metric;

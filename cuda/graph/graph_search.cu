@@ -16,7 +16,7 @@
 #include "core/hash.cuh"
 #include "core/select.cuh"
 #include "graph/api.h"
-#include "graph/compressed_rows.cuh"
+#include "graph/byte_rows.cuh"
 #include "index/notes.cuh"
 
 namespace gpuknn {
@@ -34,7 +34,7 @@ struct alignas(8) Outcome {
 };
 
 // The most candidates that a block writes. With a margin they are all of its list, which grows just
-// where rounding is likely to misorder rows.
+// where rounding is likely to misorder rows, unless nothing was rounded.
 __host__ __device__ int max_candidates(const BeamPlan& plan) {
   return plan.capacity > plan.itopk_size ? plan.capacity : plan.n_candidates;
 }
@@ -69,11 +69,12 @@ struct Layout {
   int lists, passing, fresh, visited, bytes;
 
   Layout(const GraphSearch& job, const BeamPlan& plan) {
-    const int columns = job.copy.quantiser.space.columns;
     const int max_fresh = round_up(std::max(plan.max_width * job.edges.degree, kWarp), 4);
-    lists = job.copy.kind == Compression::rows
-                ? 0
-                : round_up(job.copy.kind == Compression::int8 ? columns : 4 * columns, 16);
+    const Compression kind = job.copy.kind;
+    const int staged = 16 * vectors_in(kind, job.copy.quantiser.space.columns);
+    lists = kind == Compression::rows                                ? 0
+            : kind == Compression::int8 || kind == Compression::bits ? staged
+                                                                     : 2 * staged;
     passing = lists + 2 * sizeof(Entry<float>) * plan.capacity;
     fresh = passing + sizeof(Entry<float>) * max_fresh;
     visited = fresh + sizeof(int) * max_fresh;
@@ -182,8 +183,7 @@ class Beam {
   }
 
   // Writes the first of the allowed rows. One warp calls this.
-  __device__ Outcome write(Entry<float>* out) const {
-    const int max_count = max_candidates(plan_);
+  __device__ Outcome write(Entry<float>* out, int max_count) const {
     const int count = for_each_allowed(max(max_count, plan_.min_allowed), [&](int place, int i) {
       if (place < max_count) out[place] = {list_[i].value, list_[i].row / 2};
     });
@@ -366,7 +366,8 @@ __global__ __launch_bounds__(
     next_entry += kWarp;
   }
   if (threadIdx.x >= kWarp) return;
-  const Outcome outcome = beam.write(work.found + int64_t{blockIdx.x} * max_candidates(plan));
+  const Outcome outcome = beam.write(work.found + int64_t{blockIdx.x} * max_candidates(plan),
+                                     measure.is_exact() ? plan.n_candidates : max_candidates(plan));
   if (threadIdx.x == 0) work.outcomes[blockIdx.x] = outcome;
 }
 
@@ -438,9 +439,13 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
   const Workspace work(workspace, job, plan);
   const Space& space = job.copy.quantiser.space;
   const int count = job.queries.count;
-  project(space, job.queries, work.points, work.unrotated, work.scales, status, stream);
-  measure_centres(matrix_of(work.points, count, space.columns), job.entry_points, space.metric,
-                  work.coarse, plan.coarse, work.product, stream);
+  if (job.copy.kind == Compression::bits) {
+    direct_distances(job.queries, job.entry_points, {space.metric}, work.coarse, stream);
+  } else {
+    project(space, job.queries, work.points, work.unrotated, work.scales, status, stream);
+    measure_centres(matrix_of(work.points, count, space.columns), job.entry_points, space.metric,
+                    work.coarse, plan.coarse, work.product, stream);
+  }
 
   const Layout layout(job, plan);
   const auto traverse = [&](auto* measure) {
@@ -453,6 +458,12 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
     switch (job.copy.kind) {
       case Compression::rows:
         traverse(static_cast<MeasureRows<Real>*>(nullptr));
+        break;
+      case Compression::bytes:
+        traverse(static_cast<MeasureBytes*>(nullptr));
+        break;
+      case Compression::bits:
+        traverse(static_cast<MeasureBits*>(nullptr));
         break;
       case Compression::fp16:
         traverse(static_cast<MeasureFp16*>(nullptr));

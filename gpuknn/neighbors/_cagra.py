@@ -16,7 +16,7 @@ from .._core.rows.interchange import Origin
 from .._core.rows.joined import JoinedRows
 from .._core.rows.residence import fits, resident_room
 from .._core.rows.sampling import RowSampler
-from .._core.rows.validation import storage_dtype, working_dtype
+from .._core.rows.validation import query_dtype, storage_dtype
 from .._engines.filters import Subset
 from .._engines.graph import (
     MAX_DEGREE,
@@ -53,8 +53,10 @@ from .._engines.updates import Effort, Search, exact_is_cheaper
 from ._fitted_graph import FittedGraph
 from ._growing import GrowingIndex
 from ._index import BaseIndex, Rules
-from ._schemas import index_schema
+from ._schemas import INDEX_METRICS, index_schema
 
+_METRICS = ("bitwise_hamming", *INDEX_METRICS)
+_FOR_BITS = {"build_algo": ("auto", "brute_force", "nn_descent"), "compression": ("auto", None)}
 _MIN_USEFUL_DEGREE = 8
 
 
@@ -69,8 +71,10 @@ class CAGRAIndex(GrowingIndex):
     ----------
     n_neighbors : int, default=5
         How many neighbours `kneighbors` finds by default, and recall is measured for.
-    metric : {"euclidean", "sqeuclidean", "cosine", "inner_product"}, default="euclidean"
-        ``"inner_product"`` is minus the dot product, so that smaller is nearer.
+    metric : str, default="euclidean"
+        ``"euclidean"``, ``"sqeuclidean"``, ``"cosine"``, ``"inner_product"``, which is minus the
+        dot product so that smaller is nearer, or ``"bitwise_hamming"``, the number of bits that
+        differ between uint8 rows such as `numpy.packbits` makes.
     graph_degree : int, default=64
         The edges of a row, up to ``intermediate_graph_degree``.
     intermediate_graph_degree : int, default=128
@@ -92,6 +96,7 @@ class CAGRAIndex(GrowingIndex):
         The copy of the rows that a GPU traverses. None is the rows themselves; ``"pq"`` a coarse
         quantiser with product codes of the residuals. ``"auto"`` is the smallest of ``"int8"``,
         ``"fp16"`` and None that keeps a sample's neighbours in order. Distances are true with any.
+        Rows of int8 or uint8 need no copy under ``"auto"`` or ``"int8"``, and bits take none.
     target_recall : float, default=0.95
         The share of the true neighbours that ``itopk_size="auto"`` finds. Queries unlike the rows
         get at most 0.02 less. Changing it needs no refit.
@@ -157,6 +162,7 @@ class CAGRAIndex(GrowingIndex):
     _hides_own_row = True  # Its edges would lead straight to its neighbours.
     _outgrown_at = 1.5  # A thin graph that doubles by insertion loses about 0.01 of recall.
     _rules: ClassVar[Rules] = BaseIndex._rules | {
+        "metric": (rules.one_of(sorted([*_METRICS, "l2"])),),
         "graph_degree": (rules.int_between(1, MAX_DEGREE),),
         "intermediate_graph_degree": (rules.int_between(1, MAX_DEGREE),),
         "build_algo": (rules.one_of(["auto", "brute_force", "ivf_pq", "nn_descent"]),),
@@ -170,6 +176,7 @@ class CAGRAIndex(GrowingIndex):
     _schema = index_schema(
         FittedGraph,
         ["itopk_size"],
+        effective_metric_=Choice(_METRICS),
         graph_degree_=Integer(0, MAX_DEGREE),
         intermediate_graph_degree_=Integer("graph_degree_", MAX_DEGREE),
         build_algo_=Choice(["brute_force", "ivf_pq", "nn_descent"]),
@@ -243,6 +250,13 @@ class CAGRAIndex(GrowingIndex):
                 f"{self.intermediate_graph_degree}, the number of rows that the edges are chosen "
                 "from. About twice graph_degree is usual."
             )
+        if self.metric == "bitwise_hamming":
+            for name, values in _FOR_BITS.items():
+                if getattr(self, name) not in values:
+                    raise ValueError(
+                        f"{name}={getattr(self, name)!r} is for rows of numbers. With "
+                        f"metric='bitwise_hamming', it must be one of {values}."
+                    )
 
     def _build(
         self,
@@ -268,7 +282,7 @@ class CAGRAIndex(GrowingIndex):
         is_joined = isinstance(X, JoinedRows)
         vectors = X.copy() if is_joined else backend.asarray(X, storage_dtype(X), copy=True)
         built = build_graph(backend, vectors, metric, recipe, sampler, random_state)
-        self._fitted = FittedGraph(backend, *built, working_dtype(X), origin)
+        self._fitted = FittedGraph(backend, *built, query_dtype(metric, X), origin)
 
     def _can_extend(self, n_rows: int, drops_rows: bool) -> bool:
         return not drops_rows and self.graph_degree_ == min(int(self.graph_degree), n_rows - 1)

@@ -17,7 +17,7 @@ from ._fitted import Fitted
 from ._schemas import INDEX_STRUCTURE, SPACE, quantiser_field
 
 _COMPRESSION: Schema = {
-    "kind": Choice(["fp16", "int8", "pq", None]),
+    "kind": Choice(lambda s: [None] if s.metric.takes_bits else ["fp16", "int8", "pq", None]),
     "has_codes": Let(lambda s: s.kind == "pq"),
     "space": SPACE,
     "gain": Real(math.ulp(0)),

@@ -73,10 +73,13 @@ def choose_compression(
 ) -> Compression:
     """Fit a kind of compression to the rows. Raises `BadValueError` if its sample is not finite.
 
-    ``"auto"`` is the smallest rounding that keeps the order of a k-NN graph's ``neighbors``. A
-    rounding must also suit the rows numbered ``new``, however small a share they stand for.
+    ``"auto"`` is the smallest rounding that keeps the order of a k-NN graph's ``neighbors``, or
+    none for rows of bytes. A rounding must also suit the rows numbered ``new``, however small a
+    share they stand for.
     """
     n_rows, width = vectors.shape
+    if metric.takes_bits:
+        return Compression(None, Space(metric, np.zeros(width), 1.0, None, 1))
     if kind == "pq":
         layout = Layout(usual_lists(n_rows), usual_parts(width), 8)
         codes = train_quantiser(
@@ -98,7 +101,7 @@ def choose_compression(
     if kind != "auto":
         return choices[kind]
 
-    if neighbors.shape[1] >= _MIN_JUDGED_NEIGHBORS:
+    if neighbors.shape[1] >= _MIN_JUDGED_NEIGHBORS and vectors.itemsize > 1:
         farthest = np.concatenate(reaches).max()
         judged = [
             _neighborhoods(backend, vectors, neighbors, space, numbers[:_JUDGED_ROWS])
@@ -123,6 +126,8 @@ def compression_for_new_rows(
     random_state: np.random.RandomState,
 ) -> Compression:
     """Keep a compression if it suits a sample of the rows from ``first`` on, or choose again."""
+    if vectors.itemsize == 1 and compression.kind in (None, "int8"):  # There is no copy.
+        return compression
     n_rows, width = vectors.shape
     count = min(max(_VALUES_FOR_NEW_RANGE // width, _MIN_ROWS_FOR_NEW_RANGE), n_rows - first)
     new = first + RowSampler(n_rows - first, random_state).draw(count)

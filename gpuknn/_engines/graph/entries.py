@@ -10,7 +10,8 @@ import numpy as np
 from ..._core.base.types import Array
 from ..._core.device.backend import Backend
 from ..._core.rows.batches import batch_size, query_bytes
-from ..._core.rows.sampling import RowSampler
+from ..._core.rows.sampling import RowSampler, gather
+from ..._core.rows.validation import query_dtype
 from .ops import Beam, Compression, Graph
 
 _ENTRIES_PER_ROOT = 2
@@ -88,11 +89,11 @@ def _lost_among(
         return numbers
     vectors, edges, _, compression = parts
     (n_rows, width), degree = vectors.shape, edges.shape[1]
-    k = min(_ANSWER_SIZE, degree + 1)
+    k, dtype = min(_ANSWER_SIZE, degree + 1), query_dtype(compression.space.metric, vectors)
     beam = Beam(min(itopk_size, n_rows), min(_QUICK_ITOPK, n_rows))
 
     def lost_in(batch: np.ndarray) -> np.ndarray:
-        answers = graph.search(backend.take(vectors, batch), k, beam)
+        answers = graph.search(gather(backend, vectors, batch, dtype), k, beam)
         distances, found = map(backend.to_numpy, answers)
         if compression.space.metric.name != "inner_product":
             missed = distances[:, 0] != 0  # which spares most rows the fetching of their edges
@@ -102,7 +103,7 @@ def _lost_among(
         near = _with_edges(backend, edges, batch)
         return batch[~(near[:, None, :] == found[:, :, None]).any(axis=(1, 2))]
 
-    size = batch_size(len(numbers), query_bytes(width, vectors.dtype, k) + 4 * degree)
+    size = batch_size(len(numbers), query_bytes(width, dtype, k) + 4 * degree)
     return np.concatenate([lost_in(numbers[at : at + size]) for at in range(0, len(numbers), size)])
 
 

@@ -9,6 +9,7 @@ from ..._core.device.backend import Backend
 from ..._core.rows.batches import batch_size, query_bytes
 from ..._core.rows.pacing import max_index_queries
 from ..._core.rows.sampling import RowSampler
+from ..._core.rows.validation import query_dtype
 from ..exact import drop_own_rows, knn, merge_found, prepare_index, search_in_batches
 from .build import make_searchable
 from .compression import WantedKind, compression_for_new_rows
@@ -76,16 +77,17 @@ def _new_neighbors(backend: Backend, graph: Graph, parts: GraphParts, vectors: A
     width = min(_NEIGHBORS_PER_EDGE * degree, MAX_DEGREE, len(vectors) - 1)
     k_old, k_new = min(width, n_old), min(width + 1, len(new))
     beam = Beam(min(max(k_old, _MIN_ITOPK), n_old), k_old)
-    index = prepare_index(backend, new, parts.compression.space.metric)
+    metric = parts.compression.space.metric
+    index, dtype = prepare_index(backend, new, metric), query_dtype(metric, new)
 
     def search(rows: Array) -> Found:
         among_old = graph.search(rows, k_old, beam)
         among_new = knn(backend, index, rows, k_new, "exact")
         return merge_found(backend, among_old, among_new, n_old, width + 1)
 
-    size = batch_size(len(new), _ANSWERS * query_bytes(new.shape[1], new.dtype, width + 1))
+    size = batch_size(len(new), _ANSWERS * query_bytes(new.shape[1], dtype, width + 1))
     size = min(size, max_index_queries(backend, "graph", beam.itopk_size * degree, new.shape[1]))
     found = search_in_batches(
-        backend, search, new, new.dtype, width + 1, size, drop_self=False, to_host=False
+        backend, search, new, dtype, width + 1, size, drop_self=False, to_host=False
     )
     return drop_own_rows(backend, *found, n_old)[1]

@@ -14,7 +14,8 @@ from ..._core.base.types import Array, Metric
 from ..._core.device.backend import Backend
 from ..._core.rows.batches import batch_size, query_bytes
 from ..._core.rows.pacing import max_exact_queries, max_index_queries
-from ..._core.rows.sampling import RowSampler
+from ..._core.rows.sampling import RowSampler, gather
+from ..._core.rows.validation import query_dtype
 from ..codes import Layout, Quantiser, train_quantiser, usual_lists, usual_parts
 from ..exact import knn, prepare_index
 from ..index import Truth, without_own
@@ -117,7 +118,7 @@ class _Sample:
         self, backend: Backend, vectors: Array, metric: Metric, degree: int, sampler: RowSampler
     ) -> None:
         self._backend, self._numbers = backend, sampler.held_out()[:_SAMPLE_ROWS]
-        self.rows = backend.take(vectors, self._numbers)
+        self.rows = gather(backend, vectors, self._numbers, query_dtype(metric, vectors))
         k = min(degree, _MEASURED_NEIGHBORS)
         with_ties = min(min_candidates(k), len(vectors))
         found = knn(backend, prepare_index(backend, vectors, metric), self.rows, with_ties, "exact")
@@ -144,7 +145,7 @@ def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: in
         return knn(backend, index, rows, degree + 1, "exact")[1]
 
     maximum = max_exact_queries(backend, vectors.shape, metric)
-    return _fill(backend, vectors, degree, np.arange(len(vectors)), search, maximum)
+    return _fill(backend, vectors, metric, degree, np.arange(len(vectors)), search, maximum)
 
 
 def _search_lists(
@@ -170,8 +171,9 @@ def _search_lists(
     n_scanned = n_probes * len(vectors) // len(quantiser.centres)
     maximum = max_index_queries(backend, "lists", n_scanned, vectors.shape[1])
     # In the lists' order, the rows of a batch probe few lists between them.
+    metric, order = quantiser.space.metric, lists.order()
     return _fill(
-        backend, vectors, degree, lists.order(), lambda rows: search(rows, n_probes), maximum
+        backend, vectors, metric, degree, order, lambda rows: search(rows, n_probes), maximum
     )
 
 
@@ -189,19 +191,21 @@ def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
 def _fill(
     backend: Backend,
     vectors: Array,
+    metric: Metric,
     degree: int,
     order: np.ndarray,
     search: Callable[[Array], Array],
     max_queries: int,
 ) -> Array:
     """Make a graph from a search for ``degree + 1`` rows, which takes the rows in this order."""
-    n_rows, width = vectors.shape
-    row_bytes = query_bytes(width, vectors.dtype, degree + 1)
+    (n_rows, width), dtype = vectors.shape, query_dtype(metric, vectors)
+    row_bytes = query_bytes(width, dtype, degree + 1)
     size = batch_size(
         n_rows, row_bytes, min(min(_BATCH_ROWS, max_queries) * row_bytes, _BATCH_BYTES)
     )
     neighbors = backend.empty((n_rows, degree), np.int32)
     for batch in track_rows(n_rows, size, "finding neighbours"):
         numbers = order[batch]
-        keep_neighbors(backend, neighbors, numbers, search(backend.take(vectors, numbers)))
+        found = search(gather(backend, vectors, numbers, dtype))
+        keep_neighbors(backend, neighbors, numbers, found)
     return neighbors

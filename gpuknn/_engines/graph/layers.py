@@ -14,7 +14,8 @@ from ..._core.base.progress import track
 from ..._core.base.types import Array, Metric
 from ..._core.device.backend import Backend
 from ..._core.rows.residence import fits
-from ..._core.rows.sampling import RowSampler
+from ..._core.rows.sampling import RowSampler, gather
+from ..._core.rows.validation import query_dtype
 from ..exact import knn_among
 from .knn_graph import BuildAlgo, choose_build_algo, knn_graph
 from .ops import splice
@@ -30,14 +31,14 @@ _KEPT_SHARE = 1 / 8
 
 def group_size(backend: Backend, vectors: Array, metric: Metric, sampler: RowSampler) -> int:
     """Return how many relatives a usual row has, itself included, from a few finite ones."""
-    n_rows, is_cosine = len(vectors), metric.name == "cosine"
+    n_rows, is_squared = len(vectors), metric.name == "cosine" or metric.takes_bits
     if n_rows == 1:
         return 1
-    rows, k = backend.take(vectors, sampler.draw(min(_SAMPLE_ROWS, n_rows))), _MAX_RELATIVES
-    nearness = metric if is_cosine else Metric("euclidean")
-    found = knn_among(backend, vectors, nearness, rows, min(k, max(n_rows // 8, 2)), None)
-    distances = backend.to_numpy(found[0])
-    is_gap = distances[:, 1:] / (_GAP**2 if is_cosine else _GAP) > distances[:, :-1]
+    numbers, k = sampler.draw(min(_SAMPLE_ROWS, n_rows)), min(_MAX_RELATIVES, max(n_rows // 8, 2))
+    rows = gather(backend, vectors, numbers, query_dtype(metric, vectors))
+    nearness = metric if is_squared else Metric("euclidean")
+    distances = backend.to_numpy(knn_among(backend, vectors, nearness, rows, k, None)[0])
+    is_gap = distances[:, 1:] / (_GAP**2 if is_squared else _GAP) > distances[:, :-1]
     is_gap[:, -1] |= distances[:, -1] == 0
     sizes = (is_gap * np.arange(1, distances.shape[1])).max(axis=1)
     return max(1, int(np.median(sizes)))

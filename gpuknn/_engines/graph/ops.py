@@ -21,9 +21,11 @@ class Compression(NamedTuple):
     """The copy of the rows that a search traverses. The CPU reads the rows themselves."""
 
     kind: Literal["fp16", "int8", "pq"] | None
-    """None stands for the rows themselves."""
+    """None stands for the rows themselves, and so does ``"int8"`` if they are int8 or uint8. Bits
+    have no other."""
     space: Space
-    """Holds the metric. Only under ``"pq"``, where it is the quantiser's, has it several parts."""
+    """Holds the metric. Only under ``"pq"``, where it is the quantiser's, has it several parts.
+    Nothing else of it is used for bits."""
     gain: float = 1.0
     """``"fp16"`` and ``"int8"`` round ``gain * point``, kept within 65,504 or 127. A query is not
     rounded for ``"fp16"``, and for ``"int8"`` to a step of 1/127 of its largest coordinate."""
@@ -99,7 +101,7 @@ class Graph(Protocol):
         it or, where k allows, at least 2. The margin reaches the rows within (a + b + share b) / 2.
         So it holds few where the nearest stand out, and many where they do not. Under inner product
         a and b are the distances themselves, and ``share`` is of the query's length times its step
-        in the `Space`.
+        in the `Space`. A count of bits is a squared distance as it is.
 
         A beam that holds ``margin.maximum`` rows may end early, and its answer is doubtful.
         """

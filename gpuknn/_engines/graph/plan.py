@@ -40,6 +40,8 @@ class GraphShape(NamedTuple):
     """In the compressed copy."""
     query_bytes: int
     """In shared memory."""
+    has_bits: bool = False
+    """Then its entries are rows too, which no product measures."""
 
 
 class BeamSearch(NamedTuple):
@@ -119,7 +121,7 @@ def plan_beam_search(
     each += 8 * blocks * (n_written + 1) + 2 * graph.columns + 56
     batch = even_batch(n_queries, workspace * 3 // 4 // each, 2 * QUERY_TILE)
     coarse = None
-    if n_queries > _FEW_QUERIES:
+    if n_queries > _FEW_QUERIES and not graph.has_bits:
         product = Pairwise(
             batch, graph.n_entries, graph.columns, FLOAT32, Metric("sqeuclidean"), "tf32"
         )

@@ -17,6 +17,8 @@ def beam_search(
 ) -> None:
     """Write the best rows of each float64 query's search, then -1s. Row numbers are int32.
 
+    The ``vectors`` are of any type that rows are kept in. A query of bits has its bytes' values.
+
     A ``margin`` is a share, k and the most rows to keep. It is measured from the rows with a
     nonzero byte in ``allowed``, or from any, and under inner product in each query's ``units``.
     ``sizes`` gets the number of rows that each beam ends with.

@@ -9,7 +9,6 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.limits cimport INT_MAX
 from libc.math cimport INFINITY, fabs, isnan, sqrt
-from libc.stdint cimport uint16_t
 from libcpp.algorithm cimport pop_heap, push_heap, sort_heap
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
@@ -146,7 +145,7 @@ cdef class Beam:
         if self.scorer.measure == EUCLIDEAN:
             ratio = first / kth if kth > 0 else 1
             self.limit = kth * sqrt((ratio * ratio + 1 + self.share) / 2)
-        elif self.scorer.measure == COSINE:
+        elif self.scorer.measure != INNER_PRODUCT:
             self.limit = (first + kth + self.share * kth) / 2
         else:
             self.limit = first / 2 + kth / 2 + self.share * self.unit / 2

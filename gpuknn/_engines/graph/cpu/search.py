@@ -90,7 +90,7 @@ class CpuGraph:
         if k > n_visible:
             raise ValueError(f"Cannot find k={k} rows among {n_visible}.")
         check_finite(queries, self.n_threads)
-        distances = np.empty((len(queries), k), queries.dtype)
+        distances = np.empty((len(queries), k), self.metric.distance_dtype(queries.dtype))
         indices = np.empty((len(queries), k), np.int64)
 
         sizes = np.empty(len(queries), np.int32)
@@ -150,7 +150,8 @@ class CpuGraph:
         return rows if mask is None else _allowed_candidates(rows, mask, beam)
 
     def _rank(self, queries: np.ndarray, rows: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        distances = np.full(rows.shape, np.nan, queries.dtype)  # It sorts after even infinity.
+        dtype = self.metric.distance_dtype(queries.dtype)
+        distances = np.full(rows.shape, np.nan, dtype)  # It sorts after even infinity.
         pairs = (rows >= 0).nonzero()
         distances[pairs] = paired_distances(
             queries, self.vectors, pairs[0], rows[pairs], self.metric

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from ...._core.device.gpu._native import Answers, CompressedRows, Edges, Matrix
 
 _MAX_ROWS = 2**30  # a beam keeps a flag beside each row number
-_QUERY_ITEMSIZE = {"rows": 0, "fp16": 4, "int8": 1, "pq": 4}  # in shared memory
+_QUERY_ITEMSIZE = {"rows": 0, "bytes": 2, "bits": 1, "fp16": 4, "int8": 1, "pq": 4}
+"""In shared memory."""
 
 
 class Compressed(NamedTuple):
@@ -56,9 +57,12 @@ def compress(call: Call, vectors: Array, edges: Array, compression: Compression)
         )
     else:
         placed = place_quantiser(call, quantiser)
-    copy = call.native.CompressedRows(kind=kind or "rows", quantiser=placed, data=0)
+    copy = call.native.CompressedRows(kind=kind or "rows", quantiser=placed, data=rows.data)
     row_bytes = vectors[:1].nbytes
-    if kind is not None:
+    if vectors.itemsize == 1 and kind in (None, "int8"):
+        assert rows.data % 4 == 0
+        copy = copy._replace(kind="bits" if space.metric.takes_bits else "bytes")
+    elif kind is not None:
         row_bytes = call.native.compressed_row_bytes(copy)
         copy = copy._replace(data=call.allocate(count * row_bytes))
         coder = None if quantiser is None else GpuCoder(call.runtime, quantiser)
@@ -102,15 +106,18 @@ class GpuGraph:
         check_numbers(entries, shared.vectors.count)
         runtime, space, count = call.runtime, shared.copy.quantiser.space, len(entries)
         numbers = call.upload(entries, np.int32)
-        points = project(call, space, subset_of(shared.vectors, numbers, count))
+        self._runtime, self._shared, self._held = runtime, shared, [call.held[-1]]
+        points = subset_of(shared.vectors, numbers, count)
+        if not shared.metric.takes_bits:
+            self._held.append(project(call, space, points))
+            points = matrix_at(runtime, runtime.pointer(self._held[-1]), count, space.columns)
         call.finish()  # any stream may use the graph from here on
-        self._runtime, self._shared, self._held = runtime, shared, (call.held[-1], points)
         self.nbytes = shared.nbytes + sum(array.nbytes for array in self._held)
         self._job = call.native.GraphSearch(  # the part that stays the same
             copy=shared.copy,
             edges=shared.edges,
             entries=numbers,
-            entry_points=matrix_at(runtime, runtime.pointer(points), count, space.columns),
+            entry_points=points,
             vectors=shared.vectors,
         )
         self._shape = GraphShape(
@@ -121,6 +128,7 @@ class GpuGraph:
             columns=space.columns,
             row_bytes=shared.row_bytes,
             query_bytes=_QUERY_ITEMSIZE[shared.copy.kind] * space.columns,
+            has_bits=shared.metric.takes_bits,
         )
 
     def with_entries(self, entries: np.ndarray) -> GpuGraph:
@@ -130,8 +138,9 @@ class GpuGraph:
     def search(
         self, queries: Array, k: int, beam: Beam, hidden: Array | None = None, allowed: Any = None
     ) -> Found:
+        dtype = self._shared.metric.distance_dtype(queries.dtype)
         with Call(self._runtime) as call:
-            distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
+            distances, indices, answers = call.new_answers(len(queries), k, dtype)
             self._answer(call, queries, answers, beam, hidden, allowed)
         return distances, indices
 
@@ -144,8 +153,9 @@ class GpuGraph:
         hidden: Array | None = None,
         allowed: Any = None,
     ) -> Attempt:
+        dtype = self._shared.metric.distance_dtype(queries.dtype)
         with Call(self._runtime) as call:
-            distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
+            distances, indices, answers = call.new_answers(len(queries), k, dtype)
             notes = Notes(call, margin, len(queries))
             self._answer(call, queries, answers, beam, hidden, allowed, margin, notes)
         return notes.attempt(distances, indices)
@@ -162,7 +172,7 @@ class GpuGraph:
         notes: Notes | None = None,
     ) -> None:
         left = matrix = call.view(queries, self._shared.metric)
-        search = BeamSearch(self._shape, matrix.count, beam, queries.itemsize, margin)
+        search = BeamSearch(self._shape, matrix.count, beam, real_of(matrix).itemsize, margin)
         planned, workspace = call.workspace(_sized_plan, search)
         if planned is None:
             call.check_finite(matrix)
