@@ -105,12 +105,20 @@ def make_rows(rng, n, width, metric="euclidean", dtype="float32"):
     return X.astype(dtype)
 
 
+def make_bits(rng, n, width):
+    """Rows of so many bytes: the sides of some planes that such rows lie on."""
+    X = make_rows(rng, n, 8 * width)
+    return np.packbits(X > X.mean(axis=0), axis=1)
+
+
 def rows_and_queries(rng, n=400, width=20, metric="euclidean", dtype="float32", n_queries=12):
     return np.split(make_rows(rng, n + n_queries, width, metric, dtype), [n])
 
 
 def distance_table(Q, X, metric):
     """float64 values in the order of the distances. Under the euclidean metrics, squares."""
+    if metric == "bitwise_hamming":
+        Q, X = np.unpackbits(Q, axis=1), np.unpackbits(X, axis=1)
     Q, X = features(Q, metric), features(X, metric)
     if metric in ("cosine", "inner_product"):
         return (metric == "cosine") - Q @ X.T
@@ -148,6 +156,7 @@ def connected_edges(X, degree, metric="euclidean"):
 def make_compression(rng, X, kind, metric, rotate=False, parts=None, bits=8):
     """Settings that suit the rows. Codewords are parts of the residuals themselves."""
     if metric == "cosine":  # Brings the squares into range.
+        X = X.astype(np.float64)
         X = np.ldexp(X, -np.frexp(np.abs(X).max())[1])
     vectors, width = features(X, metric), X.shape[1]
     mean = (vectors / len(X)).sum(axis=0)
