@@ -14,7 +14,6 @@ struct Edges {
 
 // ---- Building (graph_edges.cu, graph_prune.cu) --------------------------------------------------
 
-void put_rows(Edges to, const int* rows, Edges values, Stream stream);
 // `found` has degree + 1 neighbours for each of the rows.
 void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, Stream stream);
 void splice_edges(Edges to, const int* members, Edges subgraph, int n_kept, Stream stream);

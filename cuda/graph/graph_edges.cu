@@ -9,14 +9,6 @@ constexpr int kThreads = 256;
 
 Grid warp_grid(int rows) { return {ceil_div(rows, kThreads / kWarp), kThreads}; }
 
-__global__ void put_kernel(Edges to, const int* rows, Edges values) {
-  const int64_t item = global_thread() / kWarp;
-  if (item >= values.count) return;
-  for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp) {
-    to.data[int64_t{rows[item]} * to.degree + i] = values.data[item * to.degree + i];
-  }
-}
-
 __global__ void keep_kernel(Edges to, const int* rows, const int64_t* found, int count) {
   const int64_t item = global_thread() / kWarp;
   if (item >= count) return;
@@ -66,10 +58,6 @@ __global__ void spread_kernel(Edges edges, int* queue, int first, int end, int* 
 }
 
 }  // namespace
-
-void put_rows(Edges to, const int* rows, Edges values, Stream stream) {
-  launch<put_kernel>(warp_grid(values.count), stream, to, rows, values);
-}
 
 void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, Stream stream) {
   launch<keep_kernel>(warp_grid(count), stream, to, rows, found, count);

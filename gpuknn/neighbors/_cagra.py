@@ -272,7 +272,7 @@ class CAGRAIndex(GrowingIndex):
         self.graph_degree_ = min(int(self.graph_degree), n_rows - 1)
         self.intermediate_graph_degree_ = min(int(self.intermediate_graph_degree), n_rows - 1)
         self.build_algo_ = (
-            choose_build_algo(backend, n_rows, width)
+            choose_build_algo(backend, n_rows, width, metric)
             if self.build_algo == "auto"
             else self.build_algo
         )

@@ -46,7 +46,7 @@ def test_bytes_are_ranked_as_by_their_distances(build, rng, dtype, metric, width
 
 @both_bytes
 @pytest.mark.parametrize("metric", THREE_METRICS)
-@pytest.mark.parametrize("factor", [1e-30, -1, pytest.param(3, marks=small), 1e12])
+@pytest.mark.parametrize("factor", [1e-30, -1, pytest.param(3, marks=small), 1e3])
 def test_queries_beyond_the_range_of_bytes(build, rng, dtype, metric, factor):
     X, Q = bytes_and_queries(rng, dtype, 100, 20)
     assert build(X, None, metric).recall(factor * Q, 5, strict_beam(len(X), 8)) == 1

@@ -36,10 +36,10 @@ def insert_rows(
     The old graph stays as it is. If its compression does not suit the new rows, one of this
     ``kind`` is fitted.
     """
-    n_rows, width = vectors.shape
+    (n_rows, width), metric = vectors.shape, parts.compression.space.metric
     while (n_old := len(parts.vectors)) < n_rows:
         # The rows of a stage find each other by an exact search.
-        n_stages = -(-(n_rows - n_old) // max_exact_rows(backend, width))
+        n_stages = -(-(n_rows - n_old) // max_exact_rows(backend, width, metric))
         rows = vectors[: n_old + (n_rows - n_old) // n_stages]
         graph, parts = _insert_stage(backend, graph, parts, rows, random_state, kind)
     return graph, parts

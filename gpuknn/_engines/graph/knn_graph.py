@@ -20,6 +20,7 @@ from ..codes import Layout, Quantiser, train_quantiser, usual_lists, usual_parts
 from ..exact import knn, prepare_index
 from ..index import Truth, without_own
 from ..ivf import lists_over, min_candidates
+from .cells import search_cells
 from .ops import descend, keep_neighbors
 
 BuildAlgo: TypeAlias = Literal["brute_force", "ivf_pq", "nn_descent"]
@@ -55,22 +56,25 @@ _SELECTION_FEATURES = 60
 """The features that take as long as deciding whether to keep a pair."""
 _LISTS_PER_ROW = 1e-7
 """Beyond the time that an exact search, too, takes for each row's answer."""
+_CELLS_PER_ROW = 1e-6
+"""The same for bits."""
 _LISTS_AT_LEAST = 0.025
 
 
-def choose_build_algo(backend: Backend, n_rows: int, width: int) -> BuildAlgo:
+def choose_build_algo(backend: Backend, n_rows: int, width: int, metric: Metric) -> BuildAlgo:
     """Return the quickest way to a graph of this many rows."""
-    return "brute_force" if n_rows <= max_exact_rows(backend, width) else "nn_descent"
+    return "brute_force" if n_rows <= max_exact_rows(backend, width, metric) else "nn_descent"
 
 
-def max_exact_rows(backend: Backend, width: int) -> int:
+def max_exact_rows(backend: Backend, width: int, metric: Metric) -> int:
     """Return the most rows among which an exact search is the quickest way to their neighbours."""
     if backend.name == "cpu":
         return _MAX_EXACT_ROWS_ON_CPU
-    # The positive root of: per_pair * n**2 = _LISTS_PER_ROW * n + _LISTS_AT_LEAST.
+    # The positive root of: per_pair * n**2 = per_row * n + _LISTS_AT_LEAST.
+    per_row = _CELLS_PER_ROW if metric.takes_bits else _LISTS_PER_ROW
     per_pair = (width + _SELECTION_FEATURES) * _EXACT_PER_FEATURE
-    root = math.sqrt(_LISTS_PER_ROW**2 + 4 * per_pair * _LISTS_AT_LEAST)
-    return int((_LISTS_PER_ROW + root) / (2 * per_pair))
+    root = math.sqrt(per_row**2 + 4 * per_pair * _LISTS_AT_LEAST)
+    return int((per_row + root) / (2 * per_pair))
 
 
 def knn_graph(
@@ -95,10 +99,13 @@ def knn_graph(
     if algo == "ivf_pq":
         layout = layout._replace(parts=usual_parts(width), bits=8)
     sample = _Sample(backend, vectors, metric, degree, sampler)
-    quantiser = train_quantiser(
-        backend, vectors, vectors.dtype, metric, layout, sampler, random_state
-    )
-    neighbors = _search_lists(backend, vectors, quantiser, degree, sample, spare_bytes)
+    if metric.takes_bits:
+        neighbors = search_cells(backend, vectors, metric, degree, sampler)
+    else:
+        quantiser = train_quantiser(
+            backend, vectors, vectors.dtype, metric, layout, sampler, random_state
+        )
+        neighbors = _search_lists(backend, vectors, quantiser, degree, sample, spare_bytes)
     if algo == "ivf_pq":
         return neighbors
 

@@ -63,7 +63,7 @@ def spread_over_layers(
     if n_layers < _LAYER_RANGE[0] or not fits(backend, n_rows // n_layers * row_bytes):
         return
     if algo != "brute_force":
-        algo = choose_build_algo(backend, n_rows // n_layers, width)
+        algo = choose_build_algo(backend, n_rows // n_layers, width, metric)
     n_kept = max(1, min(2 * n_layers, int(_KEPT_SHARE * degree)))
     layers = np.array_split(random_state.permutation(n_rows), n_layers)
     for members in track(layers, "spreading edges"):

@@ -153,9 +153,11 @@ class CpuGraph:
         dtype = self.metric.distance_dtype(queries.dtype)
         distances = np.full(rows.shape, np.nan, dtype)  # It sorts after even infinity.
         pairs = (rows >= 0).nonzero()
-        distances[pairs] = paired_distances(
-            queries, self.vectors, pairs[0], rows[pairs], self.metric
-        )
+        ours, theirs = pairs[0], rows[pairs]
+        if self.metric.takes_bits:
+            distances[pairs] = np.bitwise_count(queries[ours] ^ self.vectors[theirs]).sum(axis=1)
+        else:
+            distances[pairs] = paired_distances(queries, self.vectors, ours, theirs, self.metric)
         first = np.arange(len(rows))[:, None], np.lexsort((rows, distances))[:, :k]
         return distances[first], rows[first]
 
