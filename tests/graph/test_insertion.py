@@ -74,7 +74,7 @@ def test_doubling_keeps_the_recall(backend, rng, metric):
 
 
 def test_a_large_batch_goes_in_stages(backend, rng, monkeypatch):
-    monkeypatch.setattr(insertion, "max_exact_rows", lambda backend, width: 700)
+    monkeypatch.setattr(insertion, "max_exact_rows", lambda *_: 700)
     X, Q = dataset(rng, 2500, 12, dtype="float64")
     assert Grown(backend, X, [300, 2500]).recall(Q) >= 0.95
 
