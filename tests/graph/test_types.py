@@ -23,7 +23,9 @@ NARROW = [np.dtype(each) for each in (np.float16, BFLOAT16, np.int8, np.uint8)]
 
 def narrow(rng, dtype, n, width, n_queries=40):
     offset = 0 if dtype == np.int8 else 100
-    return [(20 * A + offset).clip(-128, 250).astype(dtype) for A in dataset(rng, n, width, n_queries)]
+    return [
+        (20 * A + offset).clip(-128, 250).astype(dtype) for A in dataset(rng, n, width, n_queries)
+    ]
 
 
 def fit(X, degree=16, **params):
