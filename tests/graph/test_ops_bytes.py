@@ -35,7 +35,8 @@ def bytes_and_queries(rng, dtype, n, width, n_queries=4):
 @small
 @both_bytes
 @pytest.mark.parametrize(
-    "metric, width", list(zip([*METRICS, "cosine", "euclidean"], [32, 7, 21, 18, 16, 147]))
+    "metric, width",
+    [*zip(METRICS, [32, 7, 21, 18], strict=True), ("cosine", 16), ("euclidean", 147)],
 )
 def test_bytes_are_ranked_as_by_their_distances(build, rng, dtype, metric, width):
     """With no spare candidate, the traversal's own order is the answer."""

@@ -108,7 +108,7 @@ def make_rows(rng, n, width, metric="euclidean", dtype="float32"):
 def make_bits(rng, n, width):
     """Rows of so many bytes: the sides of some planes that such rows lie on."""
     X = make_rows(rng, n, 8 * width)
-    return np.packbits(X > X.mean(axis=0), axis=1)
+    return np.packbits(X - X.mean(axis=0) > 0, axis=1)
 
 
 def rows_and_queries(rng, n=400, width=20, metric="euclidean", dtype="float32", n_queries=12):
