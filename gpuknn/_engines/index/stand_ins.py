@@ -38,14 +38,16 @@ def make_stand_ins(
     5. under inner product, where a query is just a direction: rows less their mean, that mean
        moved likewise, any direction at all, and the opposite of a row.
 
-    Bits are taken for the numbers 0 and 1, and the results are rounded.
+    Bits are taken for the numbers 0 and 1, and the results are rounded. One more kind is any bits
+    at all.
     """
     random = np.random.default_rng(0)
     if metric.takes_bits:
         numbers = np.unpackbits(rows, axis=1).astype(np.float32)
         kinds = make_stand_ins(backend, numbers, Metric("euclidean"), count)
         halves = random.uniform(0.4, 0.6, kinds[0].shape)  # A near tie goes either way.
-        return [np.packbits(each > halves, axis=1) for each in kinds]
+        any_bits = random.integers(256, size=(count, rows.shape[1]), dtype=np.uint8)
+        return [*(np.packbits(each > halves, axis=1) for each in kinds), any_bits]
     if metric.name == "cosine":
         rows = unit_vectors(rows).astype(rows.dtype)
     largest, own = np.finfo(rows.dtype).max, np.arange(count) % len(rows)
