@@ -126,12 +126,12 @@ enum class Normalising : int { unit, centred_unit, unit_sum };
 void find_normalisers(Matrix matrix, Normalising kind, Normaliser* out, Status* status,
                       Stream stream);
 
-// ---- The 16-bit copy (frame.cu, pack.cu) --------------------------------------------------------
+// ---- Screens (frame.cu, pack.cu, pack_integers.cu) ----------------------------------------------
 
-// Rows are rounded to fp16 as scale * (row - centre).
+// Rows are rounded as scale * (row - centre).
 struct Frame {
   void* centre;   // one row, of the type that the rows are computed in
-  double* scale;  // a power of two
+  double* scale;  // a power of two, and then the norm of a usual row in the frame
 };
 
 void choose_centre(Matrix rows, void* centre, Stream stream);
@@ -142,13 +142,23 @@ void pack_rows(Matrix rows, Metric metric, Frame frame, void* packed, Stream str
 // The other side of the product, for the nearest centre. It takes packed_rows_bytes too.
 void pack_points(Matrix points, Metric metric, Frame frame, void* packed, Stream stream);
 
+// What the tensor cores multiply: a copy in fp16, one that is rounded to int8, or the rows' own
+// values.
+enum class OperandType : int { float16, rounded, int8, uint8, bits };
+
+// Rows as the tile loop reads them. Bits have no frame.
 struct Screen {
   Matrix rows;  // in the order in which they were packed
   Metric metric;
   Frame frame;
-  void* packed;
+  void* packed;                // screen_bytes; if null, each pass packs the rows anew
   const void* mask = nullptr;  // if any, the rows that may be found: see mask_tiles
+  OperandType operand = OperandType::float16;
+  bool is_in_place = false;  // for the rows' own values, if each row is aligned to 16 bytes
 };
+
+size_t screen_bytes(Screen screen);
+void pack_screen(Screen screen, Stream stream);
 
 // doc/planner.md describes this and the other plans.
 struct TilePlan {

@@ -8,9 +8,8 @@ namespace gpuknn {
 // The distance between rows that differ in `apart` bits, and both have `shared` others set.
 template <class Real>
 __device__ Real bit_distance(Metric metric, int apart, int shared, int width) {
-  const int whole = metric == Metric::bitwise_hamming ? 1
-                    : metric == Metric::hamming       ? width
-                                                      : max(apart + shared, 1);
+  if (metric == Metric::bitwise_hamming) return apart;
+  const int whole = metric == Metric::hamming ? width : max(apart + shared, 1);
   return static_cast<Real>(apart) / static_cast<Real>(whole);
 }
 

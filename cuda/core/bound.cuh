@@ -20,8 +20,18 @@ constexpr int kErrorColumns = 3;
 // The lift and the two parts of |y|^2 / 2 are stored divided by these, to fit fp16's range.
 constexpr float kHighUnit = 0x1p14f, kLowUnit = 0x1p3f;
 
-__host__ __device__ constexpr int screen_steps(int width) {
-  return ceil_div(width + kBoundColumns, kStep);
+__host__ __device__ constexpr int screen_steps(int width,
+                                               OperandType operand = OperandType::float16) {
+  return operand == OperandType::float16 ? ceil_div(width + kBoundColumns, kStep)
+         : operand == OperandType::bits  ? ceil_div(width, 8 * step_bytes(1))
+                                         : ceil_div(width, step_bytes(1));
+}
+
+// Counts of bits often tie. A row's cost gets this fraction, which rises with its number, so that a
+// threshold can fall among the rows at one distance.
+__device__ inline float tie_breaker(Metric metric, int row) {
+  if (metric != Metric::hamming && metric != Metric::bitwise_hamming) return 0;
+  return (__float_as_int(row + 1.f) - __float_as_int(1)) * 0x1p-29f;  // about log2(row + 1) / 64
 }
 
 // How one query's distances relate to its costs.
@@ -30,20 +40,27 @@ struct QueryBound {
   double gain, offset;
   double slack;     // the error of the offset
   double relative;  // the error of a distance computed directly
+  // Integer products leave these to the threshold.
+  double shift = 0;  // what is added to every score
+  double share = 0;  // the query's share of the error bound
 
-  // No row whose computed distance is at most `distance` has a higher cost than this.
+  // No row that comes before this one, or is this one, has a higher lower bound.
   template <class Real>
-  __device__ double highest_cost(Metric metric, Real distance) const {
+  __device__ double highest_cost(Metric metric, Entry<Real> last) const {
     const double reach =
-        double{fmax(distance, -kMaxFinite<Real>)} + 2.0 * std::numeric_limits<Real>::denorm_min();
+        double{fmax(last.value, -kMaxFinite<Real>)} + 2.0 * std::numeric_limits<Real>::denorm_min();
     const double part = metric == Metric::euclidean ? (reach * root_gain) * (reach * root_gain)
+                        : metric == Metric::jaccard ? reach / (2 - fmin(reach, 1.0))
                                                     : reach * root_gain * root_gain;
-    return gain * (part + fabs(part) * relative) + offset + slack;
+    return gain * (part + fabs(part) * relative) + offset + slack + shift + share +
+           tie_breaker(metric, last.row);
   }
 
-  // A threshold above highest_cost for the distance of any row whose cost is at most `cost`.
-  __device__ double with_margin(double cost) const {
-    return cost + 4 * (relative * fabs(cost - offset) + slack);
+  // A threshold above highest_cost for any row whose score is at most this. The score is an upper
+  // bound, or else an estimate that is off by no more than `caution` times the bound.
+  __device__ double with_margin(double score, float caution) const {
+    return score + 4 * (relative * fabs(score - shift - offset) + slack) +
+           (1 + 2 * caution) * share;
   }
 };
 

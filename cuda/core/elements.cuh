@@ -48,6 +48,11 @@ constexpr unsigned kRowTypes =
     (0 GPUKNN_ELEMENTS(ROW)) & kNumberTypes & (sizeof(Real) == 4 ? kComputedInFloat : ~0u);
 #undef ROW
 
+// Those of them that centres and queries have.
+template <class Real>
+constexpr unsigned kRealTypes =
+    kRowTypes<Real> & (1 << int(Element::float32) | 1 << int(Element::float64));
+
 template <unsigned Types>
 constexpr Element kFirstOf = Element{__builtin_ctz(Types)};
 

@@ -1,4 +1,4 @@
-// Chooses the centre and scale in which rows are rounded to fp16, from a sample of them.
+// Chooses the centre and scale in which rows are rounded, from a sample of them.
 //
 // Any frame gives exact answers; a good one gives tight bounds. Both statistics therefore ignore
 // outliers, which would otherwise cost every other row its precision.
@@ -42,17 +42,21 @@ template <class Real>
 __global__ __launch_bounds__(4 * kSample) void scale_kernel(Matrix rows, const Real* centre,
                                                             double* scale) {
   __shared__ Entry<Real> extents[kSample];
+  __shared__ double squares[kSample];
   const int i = threadIdx.x / 4;
   const Row<Real> row = sampled_row<Real>(rows, i);
   const Row<Real> middle(matrix_of(centre, 1, rows.width, real_type(rows.type)), 0);
-  Real reach = 0;
+  Real reach = 0, square = 0;
   for (int first = threadIdx.x % 4 * 8; first < rows.width; first += 32) {
     Real values[8], middles[8];
-    row.load(values, first), middle.load(middles, first);
-    for (int j = 0; j < 8; ++j) reach = fmax(reach, fabs(values[j] - middles[j]));
+    row.load(values, first), middle.template load<kRealTypes<Real>>(middles, first);
+    for (int j = 0; j < 8; ++j) {
+      const Real gap = values[j] - middles[j];
+      reach = fmax(reach, fabs(gap)), square = fma(gap, gap, square);
+    }
   }
-  reach = team_max(reach, 4);
-  if (threadIdx.x % 4 == 0) extents[i] = {fmin(reach, kMaxFinite<Real>), i};
+  reach = team_max(reach, 4), square = team_sum(square, 4);
+  if (threadIdx.x % 4 == 0) extents[i] = {fmin(reach, kMaxFinite<Real>), i}, squares[i] = square;
   __syncthreads();
   block_sort(extents, kSample, kSample);
   if (threadIdx.x != 0) return;
@@ -60,7 +64,9 @@ __global__ __launch_bounds__(4 * kSample) void scale_kernel(Matrix rows, const R
   const Real extent = usual > 0 ? fmin(largest, 64 * usual) : largest;
   constexpr int kLimit = std::numeric_limits<Real>::max_exponent - 2;
   const int exponent = extent > 0 ? 6 - ilogb(extent) - (ilogb(double(rows.width)) + 2) / 2 : 0;
-  *scale = ldexp(1.0, max(-kLimit, min(exponent, kLimit)));
+  scale[0] = ldexp(1.0, max(-kLimit, min(exponent, kLimit)));
+  const double norm = sqrt(squares[extents[kSample * 7 / 8].row]) * scale[0];
+  scale[1] = norm > 0x1p-20 && norm < 0x1p20 ? norm : 32;
 }
 
 }  // namespace

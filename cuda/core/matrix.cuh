@@ -87,9 +87,9 @@ class Row {
   __device__ bool has_no_direction() const { return factor_ == 0; }
 
   // Reads the N features from `first`, a multiple of N. Those past the width are 0.
-  template <int N>
+  template <unsigned Types = kRowTypes<Real>, int N>
   __device__ void load(Real (&values)[N], int first) const {
-    load_raw(values, first);
+    load_raw<Types>(values, first);
     normalise(values, first);
   }
 

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/api.h"
+
 namespace gpuknn {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -35,6 +37,12 @@ __device__ inline float approximate_sqrt(float value) {
   return value;
 }
 
+// Likewise.
+__device__ inline float approximate_inverse(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Loads four 8 x 8 matrices of halves. Lane i names row i % 8 of matrix i / 8.
 __device__ inline void load_matrices(uint32_t (&to)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -59,6 +67,44 @@ __device__ inline void mma_16x8x16(float* c, const uint32_t (&a)[4], uint32_t b0
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #endif
 }
+
+#if __CUDA_ARCH__ >= 800
+#define GPUKNN_INTEGER_MMA(shape, types)                                 \
+  asm("mma.sync.aligned.m16n8" shape ".row.col.s32." types               \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                   \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#else  // Turing takes a quarter at a time.
+#define GPUKNN_INTEGER_MMA(shape, types)                                               \
+  for (int i = 0; i < 4; ++i)                                                          \
+  asm("mma.sync.aligned.m8n8k16.row.col.s32." types " {%0, %1}, {%2}, {%3}, {%0, %1};" \
+      : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])                                     \
+      : "r"(a[i]), "r"(i < 2 ? b0 : b1))
+#endif
+
+// The same registers as 32 bytes a vector: int8 in a and int8 or uint8 in b, or bits in both, whose
+// product is the count of those that are set in both.
+template <OperandType Type>
+__device__ void mma_integers(int* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (Type == OperandType::int8) {
+    GPUKNN_INTEGER_MMA("k32", "s8.s8.s32");
+  } else if constexpr (Type == OperandType::uint8) {
+    GPUKNN_INTEGER_MMA("k32", "s8.u8.s32");
+  } else {
+#if __CUDA_ARCH__ >= 800
+    GPUKNN_INTEGER_MMA("k256", "b1.b1.s32.and.popc");
+#else  // Turing has no AND, so each bit of a byte takes its turn as an int8.
+#pragma unroll 1
+    for (int shift = 0; shift < 8; ++shift) {
+      const auto bit = [&](uint32_t word) { return word >> shift & 0x01010101; };
+      mma_integers<OperandType::int8>(c, {bit(a[0]), bit(a[1]), bit(a[2]), bit(a[3])}, bit(b0),
+                                      bit(b1));
+    }
+#endif
+  }
+}
+
+#undef GPUKNN_INTEGER_MMA
 
 // Starts a 16-byte copy from global to shared memory. Turing has no cp.async and copies at once.
 __device__ inline void copy_async(void* to, const void* from) {

@@ -102,9 +102,29 @@ __device__ inline void bulk_copy_to_pair(uint32_t to, const void* from, int byte
       : "memory");
 }
 
+// ---- Copies by each thread ----------------------------------------------------------------------
+
+// Starts a copy of 16 bytes from first + row * pitch, and has the L2 cache fetch all of their line.
+// The address is formed here, or the compiler would keep a register pair for each row.
+__device__ inline void copy_from_row(uint32_t to, const void* first, int row, int pitch) {
+  asm volatile(
+      "{ .reg .b64 from;\n"
+      "mad.wide.u32 from, %2, %3, %1;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [from], 16; }" ::"r"(to),
+      "l"(first), "r"(row), "r"(pitch)
+      : "memory");
+}
+
+// Arrives once this thread's copies have landed.
+__device__ inline void barrier_arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // ---- wgmma --------------------------------------------------------------------------------------
 
-// Lets wgmma read what this thread has written to shared memory.
+// Lets wgmma read what this thread has written to shared memory, or has seen written.
 __device__ inline void publish_stores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -115,6 +135,10 @@ __device__ inline void publish_stores() {
 __device__ inline uint32_t describe(uint32_t address, int column_bytes) {
   return (address & 0x3ffff) >> 4 | column_bytes >> 4 << 16;
 }
+
+// The high words of descriptors: for those core matrices, and for rows of 64 bytes, in which each
+// 16 are at their place XOR row / 2 % 4.
+constexpr uint32_t kUnswizzled = 128 / 16, kSwizzled64 = 512 / 16 | 2u << 30;
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -134,34 +158,60 @@ __device__ __forceinline__ void pin(float (&d)[128]) {
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
-#define GPUKNN_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define GPUKNN_16(i) GPUKNN_4(i), GPUKNN_4(i + 4), GPUKNN_4(i + 8), GPUKNN_4(i + 12)
-#define GPUKNN_64(i) GPUKNN_16(i), GPUKNN_16(i + 16), GPUKNN_16(i + 32), GPUKNN_16(i + 48)
+template <int Count>
+__device__ __forceinline__ void pin(int (&d)[128]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(d[i])::"memory");
+}
+
+#define GPUKNN_4(as, i) as(d[i]), as(d[i + 1]), as(d[i + 2]), as(d[i + 3])
+#define GPUKNN_16(as, i) \
+  GPUKNN_4(as, i), GPUKNN_4(as, i + 4), GPUKNN_4(as, i + 8), GPUKNN_4(as, i + 12)
+#define GPUKNN_64(as, i) \
+  GPUKNN_16(as, i), GPUKNN_16(as, i + 16), GPUKNN_16(as, i + 32), GPUKNN_16(as, i + 48)
+
+// clang-format off
+#define GPUKNN_WGMMA_256(instruction, options, as, b_layout)                                      \
+  asm volatile(                                                                                   \
+      "{ .reg .pred keep;\n"                                                                      \
+      ".reg .b64 a, b;\n"                                                                         \
+      "mov.b64 a, {%128, 8};\n"                                                                   \
+      "mov.b64 b, {%129, %131};\n"                                                                \
+      "setp.ne.b32 keep, %130, 0;\n"                                                              \
+      "wgmma.mma_async.sync.aligned.m64n256" instruction " {"                                     \
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "     \
+      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "     \
+      "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "     \
+      "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, "     \
+      "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, "     \
+      "%87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, " \
+      "%104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, "      \
+      "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127 "                               \
+      "}, a, b, keep" options "; }"                                                               \
+      : GPUKNN_64(as, 0), GPUKNN_64(as, 64)                                                       \
+      : "r"(a), "r"(b), "r"(accumulate), b_layout)
+// clang-format on
 
 // d (64 x 256) = a (64 x 16) times b (16 x 256), plus d if `accumulate`.
 __device__ __forceinline__ void wgmma_64x256x16(float (&d)[128], uint32_t a, uint32_t b,
                                                 int accumulate) {
-  asm volatile(
-      "{ .reg .pred keep;\n"
-      ".reg .b64 a, b;\n"
-      "mov.b64 a, {%128, 8};\n"
-      "mov.b64 b, {%129, 8};\n"
-      "setp.ne.b32 keep, %130, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
-      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "
-      "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "
-      "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, "
-      "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, "
-      "%87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, "
-      "%104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, "
-      "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127 "
-      "}, a, b, keep, 1, 1, 0, 0; }"
-      : GPUKNN_64(0), GPUKNN_64(64)
-      : "r"(a), "r"(b), "r"(accumulate));
+  GPUKNN_WGMMA_256("k16.f32.f16.f16", ", 1, 1, 0, 0", "+f", "n"(kUnswizzled));
 }
 
-// The same with 128 columns, in the half of d from First.
+// The same for the operands of mma_integers.
+template <OperandType Type>
+__device__ __forceinline__ void wgmma_integers(int (&d)[128], uint32_t a, uint32_t b,
+                                               uint32_t b_layout, int accumulate) {
+  if constexpr (Type == OperandType::int8) {
+    GPUKNN_WGMMA_256("k32.s32.s8.s8", "", "+r", "r"(b_layout));
+  } else if constexpr (Type == OperandType::uint8) {
+    GPUKNN_WGMMA_256("k32.s32.s8.u8", "", "+r", "r"(b_layout));
+  } else {
+    GPUKNN_WGMMA_256("k256.s32.b1.b1.and.popc", "", "+r", "r"(b_layout));
+  }
+}
+
+// As wgmma_64x256x16 with 128 columns, in the half of d from First.
 template <int First>
 __device__ __forceinline__ void wgmma_64x128x16(float (&d)[128], uint32_t a, uint32_t b,
                                                 int accumulate) {
@@ -177,7 +227,7 @@ __device__ __forceinline__ void wgmma_64x128x16(float (&d)[128], uint32_t a, uin
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
       "}, a, b, keep, 1, 1, 0, 0; }"
-      : GPUKNN_64(First)
+      : GPUKNN_64("+f", First)
       : "r"(a), "r"(b), "r"(accumulate));
 }
 
@@ -194,12 +244,13 @@ __device__ __forceinline__ void wgmma_64x64x16(float (&d)[128], uint32_t a, uint
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
       "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
       "}, a, b, keep, 1, 1, 0, 0; }"
-      : GPUKNN_16(0), GPUKNN_16(16)
+      : GPUKNN_16("+f", 0), GPUKNN_16("+f", 16)
       : "r"(a), "r"(b), "r"(accumulate));
 }
 
 #undef GPUKNN_4
 #undef GPUKNN_16
 #undef GPUKNN_64
+#undef GPUKNN_WGMMA_256
 
 }  // namespace gpuknn::sm90

@@ -1,9 +1,10 @@
 // What the two tile loops share: the layout of their operands, the order of their work, and the
 // contract with their epilogues.
 //
-// A block multiplies a tile of 128 queries by a tile of 256 rows, 16 columns (a step) at a time.
-// A tile is stored as [column / 8][row][column % 8] in fp16. Any run of steps is then one
-// contiguous copy, and lands as the 8 x 8 core matrices that wgmma and ldmatrix read.
+// A block multiplies a tile of 128 queries by a tile of 256 rows, a step at a time: 16 columns of
+// fp16, or as many bytes of integers or bits. A tile is stored as [byte / 16][row][byte % 16]. Any
+// run of steps is then one contiguous copy, and lands as the core matrices that wgmma and ldmatrix
+// read.
 //
 // Each of eight consumer warps ends up with the scores of 16 queries against all 256 rows, in the
 // same registers under both loops, and hands them to its own epilogue:
@@ -18,8 +19,9 @@
 //     void end();                            // no more tiles follow for these queries in this item
 //   };
 //
-// What feeds a loop is its source: a Product of packed operands, or the lists of an index, decoded
-// on the way (list_source.cuh). A source has `queries`, `steps` and a for_each_item.
+// What feeds a loop is its source: a Product of packed operands, an IntegerProduct
+// (tile_integers.cuh), or the lists of an index, decoded on the way (list_source.cuh). A source has
+// `queries`, `steps`, a for_each_item, and Operands.
 #pragma once
 
 #include "core/basics.cuh"
@@ -47,11 +49,27 @@ struct Scores {
   float registers[2 * kEach];
 
   // Score i of query `half`. Both must be known at compile time.
-  __device__ float& at(int half, int i) { return registers[i / 2 * 4 + half * 2 + i % 2]; }
+  __device__ float& at(int half, int i) { return registers[index(half, i)]; }
+  __device__ static constexpr int index(int half, int i) { return i / 2 * 4 + half * 2 + i % 2; }
 
   // Score i belongs to row first_row() + row_offset(i) of the tile.
   __device__ static int first_row() { return threadIdx.x % 4 * 2; }
   __device__ static constexpr int row_offset(int i) { return i / 2 * 8 + i % 2; }
+};
+
+// The operand type of a source, as each consumer thread sees it. Unless it says otherwise that is
+// fp16, whose sums are the scores.
+template <class Source>
+class Operands {
+ public:
+  __device__ explicit Operands(const Source&) {}
+  __device__ void begin(int) {}  // as an epilogue's
+
+  // multiply(sums) adds up a tile, by the instruction that goes with the type of the sums.
+  template <class Multiply>
+  __device__ __forceinline__ void score(Scores& scores, int, Multiply multiply) const {
+    multiply(scores.registers);
+  }
 };
 
 // The rows that a filter allows. A tile has four words of 64 bits, in the order of the scores of
@@ -95,6 +113,11 @@ struct Product {
   // Hints for a product whose items span all the rows, so that reading its queries can bound it.
   bool is_streamed = false;         // the queries are too many for the L2 cache
   bool has_zero_half_step = false;  // if so, whether the first half of their last step is all zeros
+  int first_tile = 0;               // the number that epilogues get for the first tile of `rows`
+
+  __device__ const char* rows_of(int tile, int step, int row_tile) const {
+    return rows + (int64_t{tile - first_tile} * steps + step) * step_bytes(row_tile);
+  }
 };
 
 // The product of packed queries and rows, by their counts.
@@ -137,8 +160,9 @@ __device__ __forceinline__ void for_each_item(const Product& product, const Tile
       const int band = min(plan.band, groups - first_group), within = i - first_group * spans;
       group = first_group + within % band, first_tile = within / band * plan.span;
     }
-    body(Item{(group * plan.cluster + rank) * kQueryTile, kQueryTile, first_tile,
-              min(first_tile + plan.span, product.row_tiles)});
+    body(Item{(group * plan.cluster + rank) * kQueryTile, kQueryTile,
+              product.first_tile + first_tile,
+              product.first_tile + min(first_tile + plan.span, product.row_tiles)});
   }
 }
 

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "core/ptx_sm90.cuh"
-#include "core/tile.cuh"
+#include "core/tile_integers.cuh"
 
 namespace gpuknn::sm90 {
 
@@ -74,8 +74,7 @@ __device__ inline void produce(const Product& product, const TilePlan& plan, Rin
       fill_slot(product, item, slots);
       slots.advance();
     }
-    const char* rows =
-        product.rows + int64_t{item.first_tile} * product.steps * step_bytes(plan.row_tile);
+    const char* rows = product.rows_of(item.first_tile, 0, plan.row_tile);
     for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
       for (int step = 0; step < product.steps; step += plan.stage_steps) {
         const int steps = min(plan.stage_steps, product.steps - step);
@@ -119,66 +118,153 @@ struct Producer<Product> {
   }
 };
 
+// Packed integers are copied in the same way. Rows in place are gathered by the whole warpgroup,
+// four threads to a row, in panels of two steps. There a row's 64 bytes lie together, swizzled, so
+// that both global and shared memory serve whole requests. The plan has no cluster.
+constexpr int kPanelBytes = 2 * step_bytes(kRowTile), kPanelAlignment = 1024;
+
+template <>
+struct Producer<IntegerProduct> : Producer<Product> {
+  __device__ static void run(const IntegerProduct& product, const TilePlan& plan, Ring stages,
+                             Ring slots, char*, int) {
+    shrink_registers<40>();
+    if (product.is_in_place()) return gather(product, plan, stages, slots);
+    if (threadIdx.x == kConsumerWarps * kWarp) produce(product, plan, stages, slots);
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = kWarpgroup / 4, kRowsEach = kRowTile / kRowsAtOnce;
+
+  __device__ static void gather(const IntegerProduct& product, const TilePlan& plan, Ring stages,
+                                Ring slots) {
+    const int thread = threadIdx.x % kWarpgroup, row = thread / 4, chunk = thread % 4;
+    const int size = row_bytes(product.gathered);
+    const uint32_t place = row * 64 + (chunk ^ row / 2 % 4) * 16;
+    for_each_item(product, plan, [&](Item item) {
+      if (plan.query_slots && thread == 0) fill_slot(product, item, slots), slots.advance();
+      for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
+        int numbers[kRowsEach];
+#pragma unroll
+        for (int i = 0; i < kRowsEach; ++i)
+          numbers[i] = product.number_at(tile, row + i * kRowsAtOnce);
+        if (const int next = (tile + 1) * kRowTile + thread * 8;
+            product.gathered.ids && thread < kRowTile / 8 && next < product.gathered.count) {
+          prefetch_l1(product.gathered.ids + product.gathered.first + next);
+        }
+#pragma unroll 1
+        for (int step = 0; step < product.steps; step += plan.stage_steps) {
+          const int steps = min(plan.stage_steps, product.steps - step);
+          barrier_wait(stages.empty(), stages.parity ^ 1);
+          if (thread == 0 && !plan.query_slots) {
+            barrier_expect(stages.full(), steps * kQueryStepBytes);
+            bulk_copy(stages.buffer() + plan.stage_steps * step_bytes(kRowTile),
+                      item.queries(product, step), steps * kQueryStepBytes, stages.full());
+          }
+          // The queries are zeros past the end of a row, so nothing need be there.
+          uint32_t to = stages.buffer() + place;
+          const int end = min(size, (step + steps) * step_bytes(1));
+#pragma unroll 1
+          for (int at = step * step_bytes(1) + chunk * 16; at < end; at += 64, to += kPanelBytes) {
+            const char* const from = static_cast<const char*>(product.gathered.data) + at;
+#pragma unroll
+            for (int i = 0; i < kRowsEach; ++i)
+              copy_from_row(to + i * kRowsAtOnce * 64, from, numbers[i], size);
+          }
+          barrier_arrive_after_copies(stages.full());
+          stages.advance();
+        }
+      }
+    });
+    wait_all_copies();
+  }
+};
+
 template <class Source>
 constexpr int kThreads = (2 + Producer<Source>::kWarpgroups) * kWarpgroup;
 
-// Starts a stage's products as one group. In a loop of unknown length, ptxas would make a group of
-// each, and the wait for the stage before would become a wait for this one.
-//
-// ptxas refuses an instruction that needs more registers than a thread starts with, so a block of
-// more than three warpgroups takes a tile in halves.
-template <int Rows, int Threads, int Steps>
-__device__ __forceinline__ void issue_steps(Scores& scores, uint32_t a, int height, uint32_t b,
-                                            int steps, int accumulate) {
+template <class Source>
+__host__ __device__ bool is_gathered(const Source& source) {
+  if constexpr (std::is_same_v<Source, IntegerProduct>) return source.is_in_place();
+  return false;
+}
+
+// Starts a stage's products, issue(0) to issue(steps - 1), as one group. In a loop of unknown
+// length, ptxas would make a group of each, and the wait for the stage before would become a wait
+// for this one.
+template <int Steps = kMaxStageSteps, class Issue>
+__device__ __forceinline__ void issue_group(int steps, Issue issue) {
   if constexpr (Steps > 1) {
-    if (steps < Steps)
-      return issue_steps<Rows, Threads, Steps - 1>(scores, a, height, b, steps, accumulate);
+    if (steps < Steps) return issue_group<Steps - 1>(steps, issue);
   }
   wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < Steps; ++i) {
-    const uint32_t queries = a + i * (step_bytes(1) / 16) * height,
-                   rows = b + i * step_bytes(Rows) / 16;
-    if constexpr (Rows == kRowTile && Threads > 3 * kWarpgroup) {
-      wgmma_64x128x16<0>(scores.registers, queries, rows, i > 0 || accumulate);
-      wgmma_64x128x16<64>(scores.registers, queries, rows + 128, i > 0 || accumulate);
-    } else if constexpr (Rows == kRowTile) {
-      wgmma_64x256x16(scores.registers, queries, rows, i > 0 || accumulate);
-    } else {
-      wgmma_64x64x16(scores.registers, queries, rows, i > 0 || accumulate);
-    }
-  }
+  for (int i = 0; i < Steps; ++i) issue(i);
   wgmma_commit();
 }
 
-// Computes one warpgroup's scores for the next tile of rows in the ring. `rows` describes the first
+// ptxas refuses an instruction that needs more registers than a thread starts with, so a block of
+// more than three warpgroups takes a tile in halves.
+template <int Rows, class Source>
+__device__ __forceinline__ void issue_steps(const Source&, float (&sums)[128], uint32_t a,
+                                            int height, uint32_t b, int steps, int accumulate) {
+  issue_group(steps, [&](int i) {
+    const uint32_t queries = a + i * (step_bytes(1) / 16) * height,
+                   rows = b + i * step_bytes(Rows) / 16;
+    if constexpr (Rows == kRowTile && kThreads<Source> > 3 * kWarpgroup) {
+      wgmma_64x128x16<0>(sums, queries, rows, i > 0 || accumulate);
+      wgmma_64x128x16<64>(sums, queries, rows + 128, i > 0 || accumulate);
+    } else if constexpr (Rows == kRowTile) {
+      wgmma_64x256x16(sums, queries, rows, i > 0 || accumulate);
+    } else {
+      wgmma_64x64x16(sums, queries, rows, i > 0 || accumulate);
+    }
+  });
+}
+
+template <int Rows>
+__device__ __forceinline__ void issue_steps(const IntegerProduct& product, int (&sums)[128],
+                                            uint32_t a, int, uint32_t b, int steps,
+                                            int accumulate) {
+  const bool in_place = product.is_in_place();
+  if (in_place) publish_stores();
+  const uint32_t odd_step = (in_place ? step_bytes(1) : step_bytes(Rows)) / 16;
+  with_instruction(product, [&](auto type) {
+    issue_group(steps, [&](int i) {
+      wgmma_integers<decltype(type)::value>(
+          sums, a + i * (kQueryStepBytes / 16), b + i / 2 * (kPanelBytes / 16) + i % 2 * odd_step,
+          in_place ? kSwizzled64 : kUnswizzled, i > 0 || accumulate);
+    });
+  });
+}
+
+// Computes one warpgroup's sums for the next tile of rows in the ring. `rows` describes the first
 // stage, and `queries` this warpgroup's resident queries or their place in that stage.
 //
 // Only two warps share a scheduler, so every scalar instruction here shows in the run time.
-template <int Rows, int Threads>
-__device__ __forceinline__ void multiply_tile(Scores& scores, int all_steps, const TilePlan& plan,
-                                              Ring& stages, uint32_t queries, int height,
-                                              uint32_t rows, int group) {
+template <int Rows, class Source, class Sum>
+__device__ __forceinline__ void multiply_tile(const Source& source, Sum (&sums)[128],
+                                              const TilePlan& plan, Ring& stages, uint32_t queries,
+                                              int height, uint32_t rows, int group) {
   const int lane = threadIdx.x % kWarp;
   uint32_t in_use = 0;
   int step = 0, until_turn = plan.lead;
-  pin<Rows / 2>(scores.registers);
+  pin<Rows / 2>(sums);
   do {
     const uint32_t stage = stages.slot * (stages.bytes / 16);
     const uint32_t a = queries + (plan.query_slots ? step * (kQueryStepBytes / 16) : stage);
     barrier_wait(stages.full(), stages.parity);
     if (step == 0 && plan.lead) wait_turn(1 + group);
-    issue_steps<Rows, Threads, kMaxStageSteps>(scores, a, height, rows + stage,
-                                               min(plan.stage_steps, all_steps - step), step);
+    issue_steps<Rows>(source, sums, a, height, rows + stage,
+                      min(plan.stage_steps, source.steps - step), step);
     if (--until_turn == 0) give_turn(2 - group);
     wgmma_wait<1>();  // the stage before this one has been read
     if (step > 0 && lane < plan.cluster) barrier_arrive_at(in_use, lane);
     in_use = stages.empty();
     stages.advance();
     step += plan.stage_steps;
-  } while (step < all_steps);
+  } while (step < source.steps);
   wgmma_wait<0>();
-  pin<Rows / 2>(scores.registers);
+  pin<Rows / 2>(sums);
   if (lane < plan.cluster) barrier_arrive_at(in_use, lane);
 }
 
@@ -205,11 +291,13 @@ __global__ __launch_bounds__(kThreads<Source>,
              source.steps * kQueryStepBytes};
   Ring stages{base + 2 * 16, slots.buffers + slots.size * slots.bytes, plan.stages,
               stage_bytes(plan)};
+  if (is_gathered(source)) stages.buffers = round_up(stages.buffers, kPanelAlignment);
   char* const producer_memory =
       dynamic_shared() + (stages.buffers + stages.size * stages.bytes - base);
   if (threadIdx.x == 0) {
     slots.init(1, kConsumerWarps);
-    stages.init(Producer<Source>::kWriters, kConsumerWarps * plan.cluster);
+    stages.init(is_gathered(source) ? kWarpgroup + !plan.query_slots : Producer<Source>::kWriters,
+                kConsumerWarps * plan.cluster);
     Producer<Source>::init(source, producer_memory);
     publish_barriers();
   }
@@ -226,8 +314,9 @@ __global__ __launch_bounds__(kThreads<Source>,
     grow_registers<Producer<Source>::kConsumerRegisters>();
     auto* scratch = reinterpret_cast<typename Epilogue::Scratch*>(dynamic_shared() + kBarrierBytes);
     Epilogue epilogue(arguments, scratch[warp]);
+    Operands<Source> operands(source);
     const int group = warp / 4;
-    const uint32_t rows = describe(stages.buffers, Epilogue::kRows * 16);
+    const uint32_t rows = describe(stages.buffers, is_gathered(source) ? 16 : Epilogue::kRows * 16);
     const uint32_t first_queries =
         plan.query_slots ? slots.buffers
                          : stages.buffers + plan.stage_steps * step_bytes(Epilogue::kRows);
@@ -238,16 +327,18 @@ __global__ __launch_bounds__(kThreads<Source>,
       // A warp past the end of a short tile multiplies whatever lies there, and ignores the result.
       const bool busy = item.has_queries(warp);
       const uint32_t queries = describe(first_queries + group * 64 * 16, item.height * 16);
-      if (busy) epilogue.begin(item.query_of(warp));
+      if (busy) operands.begin(item.query_of(warp)), epilogue.begin(item.query_of(warp));
       if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-        multiply_tile<Epilogue::kRows, kThreads<Source>>(scores, source.steps, plan, stages,
-                                                         queries + slots.slot * (slots.bytes / 16),
-                                                         item.height, rows, group);
-        if (plan.query_slots && tile == item.last_tile - 1) {
-          if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
-          slots.advance();
-        }
+        operands.score(scores, tile, [&](auto& sums) {
+          multiply_tile<Epilogue::kRows>(source, sums, plan, stages,
+                                         queries + slots.slot * (slots.bytes / 16), item.height,
+                                         rows, group);
+          if (plan.query_slots && tile == item.last_tile - 1) {
+            if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
+            slots.advance();
+          }
+        });
         if (busy) epilogue.process_tile(scores, tile);
       }
       if (busy) epilogue.end();
@@ -262,7 +353,8 @@ template <class Epilogue, class Source>
 void run(Source source, TilePlan plan, typename Epilogue::Arguments arguments, Stream stream) {
   const size_t shared = kBarrierBytes + kScratchBytes<Epilogue> + plan.stages * stage_bytes(plan) +
                         plan.query_slots * source.steps * kQueryStepBytes +
-                        Producer<Source>::shared_bytes(source);
+                        Producer<Source>::shared_bytes(source) +
+                        is_gathered(source) * kPanelAlignment;
   launch<tile_loop<Epilogue, Source>>(early({plan.blocks, kThreads<Source>, shared, plan.cluster}),
                                       stream, source, plan, arguments);
 }

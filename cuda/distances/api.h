@@ -14,7 +14,7 @@ struct ProductPlan {
   TilePlan tiles;
 };
 
-// A part of a float matrix, under a metric with a product form.
+// A part of a matrix, under a metric with a product form.
 struct Pairwise {
   Matrix queries, rows;
   Matrix all_rows;  // they choose the centre, so that the parts agree
@@ -31,5 +31,9 @@ size_t product_distances_bytes(int width, ProductPlan plan);
 void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* status,
                        Stream stream);
 void repair_distances(Pairwise job, ProductPlan plan, void* workspace, Stream stream);
+
+// bits.cu. The same for rows of bits, whose entries are all final. Only the plan's sizes count.
+size_t bit_distances_bytes(int width, ProductPlan plan);
+void bit_distances(Pairwise job, ProductPlan plan, void* workspace, Stream stream);
 
 }  // namespace gpuknn

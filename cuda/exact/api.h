@@ -14,16 +14,18 @@ struct ScreenPlan {
   int rank;          // which of the folds becomes the threshold
   int folds;         // the threshold is chosen among this many minima of those
   int list_capacity;
-  float caution;  // the share of the error bound that the threshold allows for: a power of two
-  bool trusting;  // take the k lowest scores, with no proof
+  int part_tiles;  // that are packed at a time, if the screen keeps none; else 0
+  float caution;   // the share of the error bound that the threshold allows for: a power of two
+  bool trusting;   // take the k lowest scores, with no proof
   TilePlan sample, scan;
   SelectPlan threshold, finish;
 };
 
-// screen.cu. A query that it cannot settle gets kUnanswered as its first index.
-size_t screened_search_bytes(Matrix queries, ScreenPlan plan);
+// screen.cu. A query that it cannot settle gets kUnanswered as its first index. With `listed`,
+// it answers none, and only counts the rows that pass each query's threshold.
+size_t screened_search_bytes(Screen screen, Matrix queries, ScreenPlan plan);
 void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan plan,
-                     void* workspace, Status* status, Stream stream);
+                     void* workspace, Status* status, Stream stream, int* listed = nullptr);
 
 // direct.cu. Computes every distance, `chunk` rows at a time.
 size_t direct_search_bytes(Matrix queries, int chunk, SelectPlan plan);

@@ -19,9 +19,10 @@ constexpr int kMaxSortThreads = 1024;
 
 __global__ void threshold_kernel(ScreenWork work, Metric metric, double radius, bool in_float64) {
   if (global_thread() >= work.lists.queries) return;
-  const QueryBound bound = work.bounds[global_thread()];
-  const double cost = in_float64 ? bound.highest_cost(metric, radius)
-                                 : bound.highest_cost(metric, static_cast<float>(radius));
+  const QueryBound bound = work.queries.bounds[global_thread()];
+  const double cost =
+      in_float64 ? bound.highest_cost(metric, Entry<double>{radius, INT_MAX})
+                 : bound.highest_cost(metric, Entry<float>{static_cast<float>(radius), INT_MAX});
   // The padding rows score infinity, and must not pass.
   work.lists.thresholds[global_thread()] = fminf(__double2float_ru(cost), kMaxFinite<float>);
   work.lists.sizes[global_thread()] = bound.root_gain > 0 ? 0 : work.lists.capacity + 1;
@@ -116,12 +117,13 @@ void clear_counts(const RadiusSearch& job, Stream stream) {
 void screened_within(RadiusSearch job, Screen screen, ScreenPlan plan, int splits, void* workspace,
                      Stream stream) {
   const Matrix& queries = job.queries;
-  const ScreenWork work(workspace, queries, plan);
+  ScreenedSearch search(workspace, screen, queries, plan);
+  const ScreenWork& work = search.work;
   if (!job.runs) {
-    pack_queries(queries, work.padded, screen, -1, work.packed, work.bounds, stream);
+    pack_for(screen, queries, -1, work.queries, stream);
     launch<threshold_kernel>(grid_for(queries.count, kThreads), stream, work, screen.metric,
                              job.radius, real_type(queries.type) == Element::float64);
-    scan_screen(screen, work, plan.scan, stream);
+    search.scan(plan.scan, stream);
   }
   clear_counts(job, stream);
   with_real(queries.type, [&](auto real) {

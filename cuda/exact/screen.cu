@@ -1,14 +1,13 @@
-// Exact search in which fp16 products discard the rows that cannot win.
+// Exact search in which products of fp16, int8 or bits discard the rows that cannot win.
 //
 //   1. Pack the queries.
-//   2. Tile loop over a sample of the rows: upper bounds on their costs.
+//   2. Tile loop over a sample of the rows: upper bounds on their costs, or estimates.
 //   3. A block for each query: take one of the lowest as its threshold.
 //   4. Tile loop over all rows: list those whose lower bound is within the threshold.
 //   5. A block for each query: decide among them by direct subtraction, and check that no row
 //      outside the list could have won. If one could, report the query as unanswered.
 //
 // The threshold is a guess that only affects speed: step 5 proves each answer.
-#include "core/tile_loop.cuh"
 #include "exact/api.h"
 #include "exact/screen_work.cuh"
 
@@ -17,21 +16,23 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 
-__global__ __launch_bounds__(kMaxThreads) void threshold_kernel(ScreenWork work, int steps,
+__global__ __launch_bounds__(kMaxThreads) void threshold_kernel(ScreenWork work, int half_steps,
                                                                 ScreenPlan plan) {
+  follow_earlier_kernel();
   const int query = blockIdx.x;
   const float* const minima = work.minima + int64_t{query} * work.minima_per_query;
   BlockTopK<float> best(plan.rank, plan.threshold, work.spilled);
   best.bound_by_folds(plan.folds, work.minima_per_query, [&](int i) { return minima[i]; });
   if (threadIdx.x != 0) return;
-  const QueryBound bound = work.bounds[query];
+  const QueryBound bound = work.queries.bounds[query];
   // The padding rows score infinity, and must not pass.
-  const float threshold =
-      fminf(__double2float_ru(bound.with_margin(best.bound().value)), kMaxFinite<float>);
+  const float threshold = fminf(
+      __double2float_ru(bound.with_margin(best.bound().value, plan.caution)), kMaxFinite<float>);
   work.lists.thresholds[query] =
       bound.root_gain > 0 ? threshold : std::numeric_limits<float>::quiet_NaN();
   work.lists.sizes[query] = 0;
-  turn_to_lower_bounds(work.packed, query, steps, plan.trusting ? 1 : plan.caution);
+  if (half_steps > 0)
+    turn_to_lower_bounds(work.queries.packed, query, half_steps, plan.trusting ? 1 : plan.caution);
 }
 
 // Turns each entry's packed position into its row number, and its value into the distance.
@@ -58,11 +59,11 @@ __device__ bool decide(BlockTopK<Real>& best, int k, const Row<Real>& query, con
     const Entry<float> entry = list[i];
     return Entry<Real>{entry.value, entry.row};
   };
-  const QueryBound bound = work.bounds[blockIdx.x];
-  const auto highest_cost = [&] { return bound.highest_cost(screen.metric, best.bound().value); };
+  const QueryBound bound = work.queries.bounds[blockIdx.x];
+  const auto highest_cost = [&] { return bound.highest_cost(screen.metric, best.bound()); };
 
   // The k lowest scores are nearly the answer, and their distances rule out most of the others.
-  // Rows too far out for fp16 score minus infinity, which says nothing about them.
+  // Rows too far out for their operand type score minus infinity, which says nothing about them.
   const auto is_outlier = [](Entry<Real> entry) { return entry.value == -kInfinity<Real>; };
   best.offer_all(size, [&](int i) {
     const Entry<Real> entry = listed(i);
@@ -99,6 +100,7 @@ __global__ __launch_bounds__(kMaxThreads) void finish_kernel(ScreenWork work, Sc
                                                              Matrix queries, Answers answers,
                                                              SelectPlan plan, bool trusting,
                                                              Status* status) {
+  follow_earlier_kernel();
   const int number = row_number(queries, blockIdx.x);
   BlockTopK<Real> best(answers.k, plan, work.spilled);
   if (decide(best, answers.k, Row<Real>(queries, number), screen, work, trusting)) {
@@ -110,39 +112,33 @@ __global__ __launch_bounds__(kMaxThreads) void finish_kernel(ScreenWork work, Sc
 
 }  // namespace
 
-void scan_screen(const Screen& screen, const ScreenWork& work, const TilePlan& plan,
-                 Stream stream) {
-  CandidateLists lists = work.lists;
-  lists.mask = screen.mask;
-  const Product product = packed_product(work.packed, lists.queries, screen.packed,
-                                         screen.rows.count, screen_steps(screen.rows.width), plan);
-  run_tile_loop<AppendPassing>(product, plan, lists, stream);
+void ScreenedSearch::scan(const TilePlan& plan, Stream stream) {
+  passes.run<AppendPassing>(work.queries, row_tiles, true, plan, work.lists, stream);
 }
 
-size_t screened_search_bytes(Matrix queries, ScreenPlan plan) {
-  return ScreenWork(nullptr, queries, plan).bytes;
+size_t screened_search_bytes(Screen screen, Matrix queries, ScreenPlan plan) {
+  return ScreenedSearch(nullptr, screen, queries, plan).arena.bytes();
 }
 
 void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan plan,
-                     void* workspace, Status* status, Stream stream) {
-  const ScreenWork work(workspace, queries, plan);
-  pack_queries(queries, work.padded, screen, plan.caution, work.packed, work.bounds, stream);
+                     void* workspace, Status* status, Stream stream, int* listed) {
+  ScreenedSearch search(workspace, screen, queries, plan);
+  const ScreenWork& work = search.work;
+  pack_for(screen, queries, plan.caution, work.queries, stream);
+  search.passes.run<StoreMinima>(work.queries, plan.sample_tiles, false, plan.sample,
+                                 {work.minima, queries.count, plan.sample_tiles,
+                                  work.minima_per_query, plan.sample_group == kGroup, screen.mask},
+                                 stream);
+  const int half_steps = screen.operand == OperandType::float16 ? screen_steps(queries.width) : 0;
+  launch<threshold_kernel>(early(select_grid<float>(queries.count, plan.threshold)), stream, work,
+                           half_steps, plan);
 
-  const int steps = screen_steps(queries.width);
-  const Product sample = packed_product(work.packed, queries.count, screen.packed,
-                                        plan.sample_tiles * kRowTile, steps, plan.scan);
-  run_tile_loop<StoreMinima>(sample, plan.sample,
-                             {work.minima, queries.count, plan.sample_tiles, work.minima_per_query,
-                              plan.sample_group == kGroup, screen.mask},
-                             stream);
-  launch<threshold_kernel>(select_grid<float>(queries.count, plan.threshold), stream, work, steps,
-                           plan);
-
-  scan_screen(screen, work, plan.scan, stream);
+  search.scan(plan.scan, stream);
+  if (listed) return copy_bytes(work.lists.sizes, listed, sizeof(int) * queries.count, stream);
   with_real(queries.type, [&](auto real) {
     using Real = decltype(real);
-    launch<finish_kernel<Real>>(select_grid<Real>(queries.count, plan.finish), stream, work, screen,
-                                queries, answers, plan.finish, plan.trusting, status);
+    launch<finish_kernel<Real>>(early(select_grid<Real>(queries.count, plan.finish)), stream, work,
+                                screen, queries, answers, plan.finish, plan.trusting, status);
   });
 }
 

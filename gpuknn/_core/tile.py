@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from .device.card import Card
 
@@ -10,13 +10,20 @@ QUERY_TILE = 128
 ROW_TILE = 256
 SHORT_TILE = 64
 STEP = 16
+STEP_BYTES = 32
+
+Operand: TypeAlias = Literal["float16", "rounded", "int8", "uint8", "bits"]
+"""What the tensor cores multiply: a copy in fp16, one rounded to int8, or the rows' own values."""
 
 _QUERY_STEP_BYTES = QUERY_TILE * STEP * 2
 
 RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest epilogue's scratch
+_PANEL_ALIGNMENT = 1024
 _MMA_STAGES = 3
 _MAX_STAGES = 14
 _MAX_STAGE_STEPS = 4
+_MAX_RESIDENT_SHARE = 0.46
+"""Of shared memory, for one tile of queries."""
 _SPAN_BYTES = 4 << 20
 _BAND_BYTES = 6 << 20
 
@@ -51,9 +58,16 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def screen_steps(width: int) -> int:
-    """The steps of a row with the six columns of cuda/core/bound.cuh."""
-    return ceil_div(width + 6, STEP)
+def screen_steps(width: int, operand: Operand = "float16") -> int:
+    """The steps of a row: in fp16, with the six columns of cuda/core/bound.cuh."""
+    if operand == "float16":
+        return ceil_div(width + 6, STEP)
+    return ceil_div(width, 8 * STEP_BYTES if operand == "bits" else STEP_BYTES)
+
+
+def screen_row_bytes(width: int, operand: Operand = "float16") -> int:
+    """What a packed row takes, with its terms."""
+    return STEP_BYTES * screen_steps(width, operand) + (0 if operand == "float16" else 12)
 
 
 def plan_tiles(
@@ -64,10 +78,12 @@ def plan_tiles(
     *,
     whole_rows: bool = False,
     row_tile: int = ROW_TILE,
+    in_place: bool = False,
 ) -> TilePlan:
     """Plan the product of ``n_queries`` with ``row_tiles`` tiles, both ``steps`` steps wide.
 
-    With ``whole_rows``, one item covers all the rows, for epilogues that reduce over them.
+    With ``whole_rows``, one item covers all the rows, for epilogues that reduce over them. Rows
+    ``in_place`` are gathered from their own array.
     """
     query_tiles, row_step = ceil_div(n_queries, QUERY_TILE), 2 * STEP * row_tile
     room = card.shared_memory - RESERVED_BYTES
@@ -75,8 +91,10 @@ def plan_tiles(
         # A cluster saves bandwidth, which matters once long tiles fill the card. It also pads an
         # odd count of query tiles, which pays only when there are many.
         full = row_tile == ROW_TILE and query_tiles * row_tiles > card.multiprocessors // 2
-        cluster = 2 if full and (query_tiles % 2 == 0 or query_tiles > 16) else 1
-        stages, stage_steps, query_slots, lead = _wgmma_ring(room, steps, row_tiles, row_step)
+        cluster = 2 if full and not in_place and (query_tiles % 2 == 0 or query_tiles > 16) else 1
+        stages, stage_steps, query_slots, lead = _wgmma_ring(
+            room, steps, row_tiles, row_step, in_place
+        )
     else:
         cluster, stages, query_slots, lead = 1, _MMA_STAGES, 0, 0
         maximum = room // (stages * (_QUERY_STEP_BYTES + row_step))
@@ -98,20 +116,28 @@ def _even_stage(steps: int, maximum: int) -> int:
     return ceil_div(steps, ceil_div(steps, maximum))
 
 
-def _wgmma_ring(room: int, steps: int, row_tiles: int, row_step: int) -> tuple[int, int, int, int]:
+def _wgmma_ring(
+    room: int, steps: int, row_tiles: int, row_step: int, in_place: bool
+) -> tuple[int, int, int, int]:
     """Share out Hopper's shared memory: (stages, stage_steps, query_slots, lead)."""
     query_bytes = steps * _QUERY_STEP_BYTES
+    room -= in_place * _PANEL_ALIGNMENT
     # A second slot hides the change of queries, which matters more the sooner it comes.
     query_slots = (
         2
         if query_bytes <= room // (5 if row_tiles <= 16 else 8)
         else 1
-        if query_bytes <= room // 3
+        if query_bytes <= room * _MAX_RESIDENT_SHARE
         else 0
     )
     room -= query_slots * query_bytes
     step_bytes = row_step + (0 if query_slots else _QUERY_STEP_BYTES)
-    stage_steps = _even_stage(steps, min(room // (3 * step_bytes), _MAX_STAGE_STEPS))
+    min_stages = 3 if query_bytes <= room // 2 or not query_slots else 6
+    stage_steps = _even_stage(
+        steps, max(1, min(room // (min_stages * step_bytes), _MAX_STAGE_STEPS))
+    )
+    if in_place:  # in whole panels
+        stage_steps = 4 if stage_steps > 2 and room >= 12 * step_bytes else 2
     stages = min(room // (stage_steps * step_bytes), _MAX_STAGES)
     # The stages between the two warpgroups are not free for loads in flight.
     lead = max(1, min(ceil_div(steps, stage_steps), stages - (2 if query_slots else 3)))

@@ -89,6 +89,38 @@ void combine_mma(Operands* lanes, uint32_t) {
   }
 }
 
+// The same layouts, where a register holds four bytes in the place of a pair.
+#ifdef __x86_64__
+__attribute__((target_clones("avx2", "default")))
+#endif
+void combine_integers(Operands* lanes, uint32_t) {
+  const auto type = static_cast<Integers>(lanes[0].in[1]);
+  uint32_t a[16][8], b[8][8];
+  for (int lane = 0; lane < 32; ++lane) {
+    const int g = lane / 4, t = lane % 4;
+    for (int i = 0; i < 4; ++i)
+      a[g + i % 2 * 8][t + i / 2 * 4] = static_cast<const uint32_t*>(lanes[lane].source)[i];
+    b[g][t] = lanes[lane].in[0], b[g][t + 4] = lanes[lane].in[0] >> 32;
+  }
+  int16_t wide_a[16][32], wide_b[8][32];
+  std::copy_n(reinterpret_cast<const int8_t*>(a), sizeof a, wide_a[0]);
+  type == Integers::uint8 ? std::copy_n(reinterpret_cast<const uint8_t*>(b), sizeof b, wide_b[0])
+                          : std::copy_n(reinterpret_cast<const int8_t*>(b), sizeof b, wide_b[0]);
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
+      int sum = 0;
+      if (type == Integers::bits) {
+        for (int k = 0; k < 8; ++k) sum += __builtin_popcount(a[row][k] & b[column][k]);
+      } else {
+        for (int k = 0; k < 32; ++k) sum += wide_a[row][k] * wide_b[column][k];
+      }
+      static_cast<int*>(lanes[lane].target)[i] += sum;
+    }
+  }
+}
+
+const Collective kIntegers{"mma", combine_integers, true};
 const Collective kLoad{"ldmatrix", combine_load, true};
 const Collective kMma{"mma", combine_mma, true};
 
@@ -100,6 +132,10 @@ void load_matrices(uint32_t* to, uint64_t row_low, uint64_t row_high, Site site)
 
 void mma(float* c, const uint32_t* a, uint32_t b0, uint32_t b1, Site site) {
   meet(kMma, site, b0, b1, a, c);
+}
+
+void mma(Integers type, int* c, const uint32_t* a, uint32_t b0, uint32_t b1, Site site) {
+  meet(kIntegers, site, b0 | uint64_t{b1} << 32, static_cast<uint64_t>(type), a, c);
 }
 
 float half_to_float(uint16_t bits) { return kHalves[bits]; }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 _CHOICES = {
     "search": ("screen", "direct"),
+    "operand": ("int8", "float16"),
     "tile_loop": ("mma",),
     "nearest": ("direct", "tensor", "unfused", "search"),
     "lists": ("tables", "tiles"),
@@ -47,6 +48,8 @@ class Overrides(NamedTuple):
     """How an inverted-file index scans its lists: see `ListPlan`."""
     keeps_sample: bool | None = None
     """Whether a scan by tiles stores the scores of its sample."""
+    operand: str | None = None
+    """``"int8"`` or ``"float16"``: what a screen multiplies first. It must hold in ``fit``."""
 
     def restrict(self, card: Card) -> Card:
         """Return the card without what these overrides take from it."""
@@ -89,6 +92,8 @@ def override(**choices: Any) -> Iterator[None]:
         The nearest-centre kernel, for the shapes that it can run.
     search : {"screen", "direct"}, optional
         Tensor cores or direct subtraction, for searches and distance matrices.
+    operand : {"int8", "float16"}, optional
+        What the tensor cores multiply first, in a search or for the nearest centre.
     lists : {"tables", "tiles"}, optional
         Lookup tables or tensor cores, for the lists of an inverted-file index.
     keeps_sample : bool, optional

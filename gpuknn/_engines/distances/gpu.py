@@ -29,7 +29,11 @@ def _sized_plan(
     runtime: Runtime, shape: Pairwise, overrides: Overrides, budget: int
 ) -> tuple[ProductPlan | None, int]:
     plan = plan_pairwise(shape, runtime.card, overrides, budget)
-    return plan, runtime.native.product_distances_bytes(width=shape.width, plan=plan) if plan else 0
+    native = runtime.native
+    size_of = (
+        native.bit_distances_bytes if shape.metric.takes_bits else native.product_distances_bytes
+    )
+    return plan, size_of(width=shape.width, plan=plan) if plan else 0
 
 
 def queue_direct(call: Call, queries: Matrix, rows: Matrix, metric: Metric, out: int) -> None:
@@ -77,9 +81,14 @@ def fill_distances(
                 rows=part_of(rows, j, plan.chunk),
                 all_rows=rows,
                 metric=metric.name,
-                out=native.Output(data=out + 4 * (i * rows.count + j), stride=rows.count),
+                out=native.Output(
+                    data=out + shape.real.itemsize * (i * rows.count + j), stride=rows.count
+                ),
                 self=native.kNoSelf if first is None else first + i - j,
             )
+            if metric.takes_bits:
+                native.bit_distances(part, plan, workspace=workspace, stream=call.stream)
+                continue
             native.product_distances(
                 part, plan, workspace=workspace, status=call.status, stream=call.stream
             )
@@ -101,7 +110,7 @@ def pairwise(
     precision: Precision,
     first: int | None = None,
 ) -> Array:
-    distances = backend.runtime.empty((len(X), len(Y)), X.dtype)
+    distances = backend.runtime.empty((len(X), len(Y)), metric.distance_dtype(X.dtype))
     with Call(backend.runtime, max_workspace(X, Y)) as call:
         fill_distances(call, X, Y, metric, precision, first, backend.runtime.pointer(distances))
     return distances

@@ -9,11 +9,23 @@ import numpy as np
 from ..._core.base.elements import FLOAT32
 from ..._core.base.types import Metric, Precision
 from ..._core.device.card import Card, Overrides
-from ..._core.tile import QUERY_TILE, ROW_TILE, SHORT_TILE, STEP, TilePlan, ceil_div, plan_tiles
+from ..._core.tile import (
+    QUERY_TILE,
+    ROW_TILE,
+    SHORT_TILE,
+    STEP,
+    STEP_BYTES,
+    TilePlan,
+    ceil_div,
+    plan_tiles,
+    screen_steps,
+)
 
 _NARROW = 20
 """Up to this width, subtracting takes no longer than storing the result."""
 _FEW_ROWS = 64
+_MAX_BITS = 1 << 22
+"""A float holds such a count, and the fraction that the tile loop adds to it."""
 _QUICK_REPAIR = 1 << 23
 """Up to this many entries, a repair that finds nothing takes less time than a wait."""
 
@@ -51,18 +63,25 @@ def plan_pairwise(
 
     That choice ignores the number of queries, so that a row's result does not depend on its batch.
     """
-    if shape.real != FLOAT32 or not shape.metric.has_product_form or overrides.search == "direct":
+    takes_bits, is_forced = shape.metric.takes_bits, overrides.search == "screen"
+    has_product = (
+        shape.width < _MAX_BITS
+        if takes_bits
+        else shape.metric.has_product_form and shape.real == FLOAT32
+    )
+    if not has_product or overrides.search == "direct":
         return None
-    exact, split = shape.precision == "exact", shape.precision != "tf32"
-    if exact and not overrides.search and (shape.width <= _NARROW or shape.n_rows <= _FEW_ROWS):
+    exact, split = takes_bits or shape.precision == "exact", shape.precision != "tf32"
+    if exact and not is_forced and (shape.width <= _NARROW or shape.n_rows <= _FEW_ROWS):
         return None
 
     steps = ceil_div((3 if split else 1) * 8 * ceil_div(shape.width, 8), STEP)
+    steps, beside = (screen_steps(shape.width, "bits"), 60) if takes_bits else (steps, 8)
     unit = max(ROW_TILE, 2 * QUERY_TILE)
     queries, rows = ceil_div(shape.n_queries, unit), ceil_div(shape.n_rows, unit)
 
     def size() -> int:
-        operands = (queries + rows) * unit * (2 * STEP * steps + 8)
+        operands = (queries + rows) * unit * (STEP_BYTES * steps + beside)
         return operands + queries * rows * unit * unit // 512 + 4 * shape.width + 2048
 
     while size() > workspace and max(queries, rows) > 1:
@@ -73,7 +92,7 @@ def plan_pairwise(
     batch, chunk = min(shape.n_queries, queries * unit), min(shape.n_rows, rows * unit)
     row_tiles = ceil_div(chunk, ROW_TILE)
     small = 3 * ceil_div(batch, QUERY_TILE) * row_tiles <= card.multiprocessors
-    row_tile = SHORT_TILE if small else ROW_TILE
+    row_tile = SHORT_TILE if small and not takes_bits else ROW_TILE
     row_tiles *= ROW_TILE // row_tile
     tiles = plan_tiles(overrides.restrict(card), batch, row_tiles, steps, row_tile=row_tile)
     return ProductPlan(batch, chunk, split, exact, exact and batch * chunk > _QUICK_REPAIR, tiles)

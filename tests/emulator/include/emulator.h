@@ -38,6 +38,8 @@ uint64_t shuffle(unsigned mask, uint64_t value, int source_lane, Site site);
 
 void load_matrices(uint32_t* to, uint64_t row_low, uint64_t row_high, Site site);
 void mma(float* c, const uint32_t* a, uint32_t b0, uint32_t b1, Site site);
+enum class Integers { int8, uint8, bits };  // of b; a is int8 unless both are bits
+void mma(Integers type, int* c, const uint32_t* a, uint32_t b0, uint32_t b1, Site site);
 
 Bytes16 copy_async(Bytes16* to, Bytes16 value);  // returns garbage
 void commit_copies();

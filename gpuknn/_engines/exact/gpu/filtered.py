@@ -12,15 +12,13 @@ from ...._core.device.gpu.call import Call, workspace_budget
 from ...._core.device.gpu.views import part_of, real_of
 from ...._core.tile import ROW_TILE, ceil_div
 from ...filters.gpu import GpuSubset
-from ..plan.filtered import Filtered, plan_masks, plan_packs, plan_part
-from .index import GpuIndex, build
-from .search import find_neighbors
+from ..plan.filtered import Filtered, plan_masks, plan_part
+from .building import build_for_once
+from .index import GpuIndex
+from .search import MAX_WORKSPACE, find_neighbors
 
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Answers, Matrix
-
-_MAX_WORKSPACE = 800 << 20
-"""Up to half of it holds the copy."""
 
 
 def find_allowed(
@@ -48,7 +46,7 @@ def find_among(
 ) -> None:
     """The same for finite rows with no index. ``answers`` has ``n_answers`` rows."""
     call.drop_workspace()
-    call.budget = workspace_budget(_MAX_WORKSPACE)
+    call.budget = workspace_budget(MAX_WORKSPACE)
     size = plan_part(_shape(rows, queries, answers), metric, current_overrides(), call.budget // 2)
     if size >= rows.count:
         _search_once(call, rows, metric, queries, answers)
@@ -81,17 +79,6 @@ def find_in_parts(
         so_far, spare = spare, so_far
     merge(first=so_far, second=call.native.Answers._zeros(), offset=0, to=answers)
     call.finish()
-
-
-def build_for_once(call: Call, rows: Matrix, metric: Metric, n_queries: int, k: int) -> GpuIndex:
-    """Index finite rows as far as one search repays, at the cost of the call's budget."""
-    screened = plan_packs(
-        Filtered(n_queries, rows.count, rows.width, k), metric, current_overrides()
-    )
-    call.budget -= (
-        call.native.packed_rows_bytes(count=rows.count, width=rows.width) if screened else 0
-    )
-    return build(call, rows, metric, "screen" if screened else None)
 
 
 def _search_once(

@@ -1,24 +1,29 @@
-"""Prepares rows for exact search on the GPU."""
+"""Rows that are prepared for exact search on the GPU, and their screens."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...._core.base.types import Array, Metric
-from ...._core.device.card import current_overrides
 from ...._core.device.gpu.call import Call
-from ...._core.device.gpu.views import Tree, part_of, subset_of
-from ..plan.search import Structure, plan_structure
+from ...._core.device.gpu.views import Tree, real_of, subset_of
+from ...._core.tile import Operand, ceil_div
+from ..plan.search import Screening, Search, Structure
 
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Frame, Matrix, Screen
 
+Fits: TypeAlias = Callable[[int], bool]
+"""Whether so many more bytes may be taken."""
+
 
 class GpuIndex(NamedTuple):
-    """The rows, and a 16-bit copy or a tree of them."""
+    """The rows, and a screen or a tree of them."""
 
     rows: Array
     metric: Metric
@@ -29,29 +34,28 @@ class GpuIndex(NamedTuple):
     tree: Tree | None
     held: list[Array]
     """The memory behind the addresses above."""
+    screening: Screening = Screening()
 
     @property
     def nbytes(self) -> int:
         """That memory, which leaves out the rows."""
         return sum(array.nbytes for array in self.held)
 
-
-def prepare(call: Call, rows: Array, metric: Metric, n_finite: int) -> GpuIndex:
-    matrix = call.view(rows, metric)
-    call.check_finite(part_of(matrix, n_finite, matrix.count))
-    structure = plan_structure(matrix.width, metric, current_overrides())
-    if structure == "tree":
-        call.finish()  # its building kernels sort, and must not meet NaN
-    index = build(call, matrix, metric, structure)
-    call.finish()  # any stream may use the index from here on
-    return index._replace(rows=rows)
-
-
-def build(call: Call, matrix: Matrix, metric: Metric, structure: Structure) -> GpuIndex:
-    """Index finite rows, which the caller keeps alive."""
-    screen = build_screen(call, scattered(call, matrix), metric) if structure == "screen" else None
-    tree = _build_tree(call, matrix) if structure == "tree" else None
-    return GpuIndex(None, metric, matrix, structure, screen, tree, call.held)
+    def search_of(self, queries: Matrix, k: int) -> Search:
+        """Describe a first attempt for these queries."""
+        n_rows = (self.matrix if self.screen is None else self.screen.rows).count
+        itemsize = real_of(queries).itemsize
+        return Search(
+            queries.count,
+            n_rows,
+            queries.width,
+            k,
+            itemsize,
+            self.structure,
+            0,
+            False,
+            self.screening,
+        )
 
 
 def scattered(call: Call, rows: Matrix) -> Matrix:
@@ -65,25 +69,40 @@ def scattered(call: Call, rows: Matrix) -> Matrix:
 
 
 def choose_frame(call: Call, rows: Matrix) -> Frame:
-    """Find a centre and a scale in which these rows round well to fp16."""
+    """Find a centre and a scale in which these rows round well."""
     scale = call.allocate(2 + rows.width, np.float64)
     frame = call.native.Frame(centre=scale + 16, scale=scale)
     call.native.choose_frame(rows, frame, stream=call.stream)
     return frame
 
 
-def build_screen(call: Call, rows: Matrix, metric: Metric) -> Screen:
-    """Round rows to fp16, in a frame of their own."""
-    frame = choose_frame(call, rows)
-    packed = call.allocate(call.native.packed_rows_bytes(count=rows.count, width=rows.width))
-    call.native.pack_rows(rows, metric=metric.name, frame=frame, packed=packed, stream=call.stream)
-    return call.native.Screen(rows=rows, metric=metric.name, frame=frame, packed=packed)
+def packed(
+    call: Call, index: GpuIndex, operand: Operand, fits: Fits | None = None, in_place: bool = False
+) -> GpuIndex:
+    """Give an index's screen this operand type, and pack it now unless there is no room.
+
+    With ``in_place``, rows that are such operands already are not copied, if they are aligned.
+    """
+    assert index.screen is not None
+    rows = index.screen.rows
+    row_bytes = ceil_div(rows.width, 8) if operand == "bits" else rows.width
+    in_place &= operand not in ("float16", "rounded") and (rows.data | row_bytes) % 16 == 0
+    screen = index.screen._replace(operand=operand, packed=0, is_in_place=in_place)
+    size = call.native.screen_bytes(screen)
+    if fits is None or fits(size):
+        with suppress(MemoryError):
+            screen = screen._replace(packed=call.allocate(size))
+            call.native.pack_screen(screen, stream=call.stream)
+            screening = Screening(operand, "in place" if in_place else "packed")
+            return index._replace(screen=screen, screening=screening)
+    screen = screen._replace(packed=0, is_in_place=False)
+    return index._replace(screen=screen, screening=Screening(operand, "none"))
 
 
-def _build_tree(call: Call, rows: Matrix) -> Tree:
-    tree = call.allocate(call.native.tree_bytes(rows))
-    workspace = call.runtime.empty(call.native.build_tree_bytes(rows))
-    call.native.build_tree(
-        rows, tree=tree, workspace=call.runtime.pointer(workspace), stream=call.stream
+def with_rows(call: Call, index: GpuIndex, rows: Matrix) -> GpuIndex:
+    """Give an index a screen of these rows, in a frame of their own, that has yet to be `packed`."""
+    native, metric = call.native, index.metric
+    frame = native.Frame._zeros() if metric.takes_bits else choose_frame(call, rows)
+    return index._replace(
+        screen=native.Screen(rows=rows, metric=metric.name, frame=frame, packed=0)
     )
-    return Tree(rows, tree)

@@ -8,24 +8,29 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ...._core.base.elements import KEPT, REAL_OF_SIZE
+from ...._core.base.elements import KEPT
 from ...._core.base.types import Array
 from ...._core.device.card import Overrides, current_overrides
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import matrix_at, part_of, real_of, subset_of
+from ...._core.device.gpu.views import part_of, subset_of
 from ...distances.gpu import formula_of
 from .. import ops
 from ..ops import Within, check_max_entries
 from ..plan.radius import RadiusPlan, plan_radius, plan_sorts
 from ..plan.search import Search
-from .filtered import build_for_once
+from .building import build_for_once
 from .index import GpuIndex
+from .routes import screen_workspace
+from .search import in_float16, prefers_float16
 from .streaming import StreamedIndex, parts_of
 
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Answers, RadiusSearch, Runs
+
+_USUAL_COUNT = 100
+"""The rows that a radius is taken to hold, in choosing an operand type."""
 
 Numbers: TypeAlias = np.ndarray | slice
 Batch: TypeAlias = tuple[Numbers, np.ndarray, Callable[[int], None]]
@@ -56,7 +61,8 @@ def find_within(
 ) -> Within:
     # The host's work between the two passes takes as long as a small search, so it is kept to a
     # few operations on whole arrays.
-    count, entry_bytes = len(queries), 2 * queries.itemsize
+    real = index.metric.distance_dtype(queries.dtype)
+    count, entry_bytes = len(queries), 2 * real.itemsize
     table = np.zeros(2 * count + 1, np.int64)
     places, starts, totals = table[:count], table[count:], np.zeros(count, np.int64)
     n_entries = 0
@@ -83,7 +89,7 @@ def find_within(
     call.drop_workspace()
 
     totals.cumsum(out=starts[1:])
-    distances = call.runtime.empty(n_entries, queries.dtype)
+    distances = call.runtime.empty(n_entries, real)
     indices = call.runtime.empty(n_entries, np.int64)
     if n_entries:
         address = call.upload(table, np.int64)
@@ -123,8 +129,9 @@ def _sized_plan(
 ) -> tuple[RadiusPlan, int]:
     plan = plan_radius(shape, runtime.card, overrides, budget)
     if plan.screen is not None:
-        batch = matrix_at(runtime, 0, plan.batch, shape.width, REAL_OF_SIZE[shape.itemsize])
-        return plan, runtime.native.screened_search_bytes(batch, plan.screen)
+        return plan, screen_workspace(
+            runtime, shape, runtime.native.ScreenPlan(**plan.screen._asdict())
+        )
     return plan, plan.batch * shape.n_rows * shape.itemsize if plan.route == "direct" else 0
 
 
@@ -145,9 +152,10 @@ def _all_batches(
 
 
 def _batches(call: Call, index: GpuIndex, job: RadiusSearch, counts: Array) -> Iterator[Batch]:
-    matrix, rows, numbers = job.queries, index.matrix, None
-    itemsize = real_of(matrix).itemsize
-    shape = Search(matrix.count, rows.count, rows.width, 1, itemsize, index.structure)
+    matrix, numbers = job.queries, None
+    if prefers_float16(index.search_of(matrix, _USUAL_COUNT)):
+        index = in_float16(call, index)
+    shape = index.search_of(matrix, 1)
     while True:
         plan, workspace = call.workspace(_sized_plan, shape)
         left = []

@@ -1,43 +1,50 @@
 """Exact search on the GPU: carries out plans until every query is answered.
 
-Nearly all queries are settled by the first. The rest are tried again within their own region of the
-data, then with longer lists, and last against every row directly. See doc/exactness.md.
+Nearly all queries are settled by the first. What an integer screen leaves goes to fp16. What that
+leaves is tried again within its own region of the data, then with longer lists, and last against
+every row directly. See doc/exactness.md.
 """
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING
 
-from ...._core.base.elements import FLOAT32, REAL_OF_SIZE
 from ...._core.base.types import Metric, Precision
-from ...._core.device.card import Overrides
-from ...._core.device.gpu.call import Call
-from ...._core.device.gpu.runtime import Runtime
-from ...._core.device.gpu.views import matrix_at, part_of, real_of
-from ...distances.gpu import formula_of
-from ..plan.search import DirectPlan, ScreenPlan, Search, TreePlan, plan_search
-from .index import GpuIndex, build, build_screen, scattered
+from ...._core.device.card import current_overrides
+from ...._core.device.gpu.call import Call, workspace_budget
+from ..plan.operand import beats_float16
+from ..plan.search import Search
+from .building import build
+from .index import GpuIndex, packed, scattered, with_rows
 from .regions import Leftovers
+from .routes import run_plan
 
 if TYPE_CHECKING:
-    from ...._core.device.gpu import _native
     from ...._core.device.gpu._native import Answers, Matrix
+
+MAX_WORKSPACE = 800 << 20
+"""Of a search that makes a copy of the rows, in up to half of it."""
 
 _REGION = 1 / 5
 """A region's radius, as a share of its distance from the centre. Wider clusters screen well."""
 _MIN_IN_REGION = 32
 """Queries that repay the two passes over the rows that a region costs."""
-
 _MAX_NESTING = 3
+_FEW_LEFT = 256
+"""So many queries take less time for two more passes than an fp16 copy takes to make."""
 
 
 def find_neighbors(
     call: Call, index: GpuIndex, queries: Matrix, answers: Answers, precision: Precision
 ) -> None:
     """Fill in ``answers``, and wait for them."""
-    trusting = precision == "tf32" and real_of(queries) == FLOAT32
-    if not _run_plan(call, index, queries, answers, 0, trusting):
+    shape = index.search_of(queries, answers.k)
+    if precision == "tf32" and shape.itemsize == 4 and index.screening.operand == "float16":
+        shape = shape._replace(trusting=True)
+    elif prefers_float16(shape):
+        index = in_float16(call, index)
+        shape = shape._replace(screening=index.screening)
+    if not run_plan(call, index, queries, answers, shape):
         call.check_finite(queries)
     if call.finish():
         # A screen leaves such queries unanswered, so it checks no sooner.
@@ -46,103 +53,61 @@ def find_neighbors(
         _settle(call, index, queries, answers, _MAX_NESTING)
 
 
-@functools.lru_cache(maxsize=256)
-def _sized_plan(
-    runtime: Runtime, shape: Search, overrides: Overrides, budget: int
-) -> tuple[_native.ScreenPlan | DirectPlan | TreePlan, int]:
-    plan = plan_search(shape, runtime.card, overrides, budget)
-    batch = matrix_at(runtime, 0, plan.batch, shape.width, REAL_OF_SIZE[shape.itemsize])
-    if isinstance(plan, ScreenPlan):
-        converted = runtime.native.ScreenPlan(**plan._asdict())
-        return converted, runtime.native.screened_search_bytes(batch, converted)
-    if isinstance(plan, DirectPlan):
-        return plan, runtime.native.direct_search_bytes(batch, chunk=plan.chunk, plan=plan.select)
-    return plan, 0
-
-
-def _run_plan(
-    call: Call,
-    index: GpuIndex,
-    queries: Matrix,
-    answers: Answers,
-    attempt: int,
-    trusting: bool = False,
-) -> bool:
-    """Queue a search, and return whether it is by a screen."""
-    native, rows, total = call.native, index.matrix, queries.count
-    itemsize = real_of(queries).itemsize
-    n_rows = rows.count if index.screen is None else index.screen.rows.count
-    shape = Search(
-        total, n_rows, rows.width, answers.k, itemsize, index.structure, attempt, trusting
-    )
-    plan, workspace = call.workspace(_sized_plan, shape)
-    for first in range(0, total, plan.batch):
-        batch = part_of(queries, first, plan.batch)
-        if isinstance(plan, native.ScreenPlan):
-            assert index.screen is not None
-            native.screened_search(
-                index.screen,
-                batch,
-                answers,
-                plan,
-                workspace=workspace,
-                status=call.status,
-                stream=call.stream,
-            )
-        elif isinstance(plan, DirectPlan):
-            native.direct_search(
-                rows=rows,
-                formula=formula_of(call, index.metric),
-                queries=batch,
-                answers=answers,
-                chunk=plan.chunk,
-                plan=plan.select,
-                workspace=workspace,
-                stream=call.stream,
-            )
-        else:
-            assert index.tree is not None
-            native.tree_search(
-                rows=index.tree.rows,
-                tree=index.tree.nodes,
-                metric=index.metric.name,
-                queries=batch,
-                answers=answers,
-                plan=plan.select,
-                stream=call.stream,
-            )
-    return isinstance(plan, native.ScreenPlan)
-
-
 def search_directly(
     call: Call, queries: Matrix, rows: Matrix, metric: Metric, answers: Answers
 ) -> None:
     """Queue a search of every row, which answers every query."""
-    _run_plan(call, build(call, rows, metric, None), queries, answers, 0)
+    index = build(call, rows, metric, None)
+    run_plan(call, index, queries, answers, index.search_of(queries, answers.k))
+
+
+def prefers_float16(shape: Search) -> bool:
+    """Whether a trial has shown that int8 would list more than an fp16 copy costs."""
+    is_tried = shape.screening.excess > 1 or shape.screening.overflows > 0
+    return is_tried and not current_overrides().operand and not beats_float16(shape, "none")
+
+
+def in_float16(call: Call, index: GpuIndex) -> GpuIndex:
+    """Return an index with an fp16 screen for this call: whole if it is small, or else in parts."""
+    call.drop_workspace()
+    room = call.budget + workspace_budget(MAX_WORKSPACE) - workspace_budget()
+    index = packed(call, index, "float16", lambda size: 2 * size <= room)
+    if index.screening.storage == "packed":
+        call.budget = min(call.budget, room - call.held[-1].nbytes)
+    return index
 
 
 def _settle(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, nesting: int) -> None:
     """Answer those of the queries that a first plan has left unanswered."""
+    left = Leftovers(call, queries, answers)
+
+    def try_again(attempt: int) -> bool:
+        """Return whether all are answered."""
+        if left.queries.count:
+            shape = index.search_of(left.queries, answers.k)._replace(attempt=attempt)
+            run_plan(call, index, left.queries, answers, shape)
+        return not (call.finish() and left.update().count)
 
     def search_region(near: Matrix, rows: Matrix) -> None:
         size = call.native.packed_rows_bytes(count=rows.count, width=rows.width)
         if 4 * size > 3 * call.budget:
             return
         call.budget -= size
-        region = index._replace(matrix=rows, screen=build_screen(call, rows, index.metric))
-        _run_plan(call, region, near, answers, 0)
+        region = packed(call, with_rows(call, index._replace(matrix=rows), rows), "float16")
+        run_plan(call, region, near, answers, region.search_of(near, answers.k))
         if call.finish():
             _settle(call, region, near, answers, nesting - 1)
 
-    left = Leftovers(call, queries, answers)
-    if nesting > 0 and index.screen is not None:
+    if index.screening.operand not in ("float16", "bits"):
+        if left.queries.count <= _FEW_LEFT and try_again(1):
+            return
+        index = in_float16(call, index)
+        if try_again(0):
+            return
+    if nesting > 0 and index.screen is not None and index.screening.operand == "float16":
         screen = index.screen
         rows = scattered(call, index.matrix) if screen.mask else screen.rows
         left.try_regions(rows, screen.frame, index.metric, _REGION, _MIN_IN_REGION, search_region)
     attempt = 1
-    while left.queries.count:
-        _run_plan(call, index, left.queries, answers, attempt)
-        if not call.finish():
-            return
-        left.update()
+    while not try_again(attempt):
         attempt += 1

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...._core.base.types import Metric
 from ...._core.device.card import Overrides
-from ...._core.tile import ROW_TILE, STEP, screen_steps
+from ...._core.tile import ROW_TILE, screen_row_bytes
 from .search import Search, even_batch, worth_screening
 
 # In the time that one query takes to scan one row, which memory sets.
@@ -38,16 +38,18 @@ def plan_masks(search: Filtered, n_rows: int, overrides: Overrides) -> bool:
 
 
 def plan_packs(search: Filtered, metric: Metric, overrides: Overrides) -> bool:
-    """Whether rows that have no index are worth a 16-bit copy, for one search."""
+    """Whether rows that have no index are worth a screen, for one search."""
     screened = overrides.search == "screen" if overrides.search else _is_screened(search)
-    return screened and metric.has_product_form
+    return screened and (metric.has_product_form or metric.takes_bits)
 
 
 def plan_part(search: Filtered, metric: Metric, overrides: Overrides, room: int) -> int:
     """Return how many such rows to search at a time, with ``room`` bytes for that copy."""
     if not plan_packs(search, metric, overrides):
         return search.n_allowed
-    maximum = room // (2 * STEP * screen_steps(search.width) + 4)
+    maximum = room // (
+        screen_row_bytes(search.width, "bits" if metric.takes_bits else "float16") + 16
+    )
     return even_batch(search.n_allowed, max(maximum, ROW_TILE), ROW_TILE)
 
 

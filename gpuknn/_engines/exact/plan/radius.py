@@ -5,8 +5,17 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from ...._core.device.card import Card, Overrides
-from ...._core.tile import QUERY_TILE, ROW_TILE, STEP, ceil_div, plan_tiles, screen_steps
-from .search import ScreenPlan, Search, SelectPlan, even_batch, list_capacity, worth_screening
+from ...._core.tile import ROW_TILE, ceil_div
+from .search import (
+    ScreenPlan,
+    Search,
+    SelectPlan,
+    even_batch,
+    list_capacity,
+    plan_batch,
+    plan_pass,
+    worth_screening,
+)
 
 _THREADS = 256
 _BLOCKS_PER_MULTIPROCESSOR = 32
@@ -42,14 +51,9 @@ def plan_radius(search: Search, card: Card, overrides: Overrides, workspace: int
         batch = even_batch(search.n_queries, workspace // (search.n_rows * search.itemsize), 64)
         return RadiusPlan("direct", batch, splits(batch, search.n_rows // 4))
 
-    steps, capacity = (
-        screen_steps(search.width),
-        min(list_capacity(search, workspace), search.n_rows),
-    )
-    packed = 2 * steps * STEP
-    maximum = (workspace - 2 * QUERY_TILE * packed - 2048) // (packed + 48 + 8 * capacity)
-    batch = even_batch(search.n_queries, maximum, 2 * QUERY_TILE)
-    scan = plan_tiles(card, batch, ceil_div(search.n_rows, ROW_TILE), steps)
+    capacity = min(list_capacity(search, workspace), search.n_rows)
+    batch, part_tiles = plan_batch(search, 8 * capacity, workspace)
+    scan = plan_pass(search, card, batch, ceil_div(search.n_rows, ROW_TILE), part_tiles)
     screen = ScreenPlan(
         batch=batch,
         sample_tiles=0,
@@ -57,6 +61,7 @@ def plan_radius(search: Search, card: Card, overrides: Overrides, workspace: int
         rank=0,
         folds=0,
         list_capacity=capacity,
+        part_tiles=part_tiles,
         caution=1.0,
         trusting=False,
         sample=scan,

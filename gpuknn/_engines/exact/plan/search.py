@@ -10,7 +10,17 @@ from scipy.special import bdtrc
 
 from ...._core.base.types import Metric
 from ...._core.device.card import Card, Overrides
-from ...._core.tile import QUERY_TILE, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
+from ...._core.tile import (
+    QUERY_TILE,
+    ROW_TILE,
+    STEP_BYTES,
+    Operand,
+    TilePlan,
+    ceil_div,
+    plan_tiles,
+    screen_row_bytes,
+    screen_steps,
+)
 
 Structure: TypeAlias = Literal["tree", "screen"] | None
 
@@ -23,9 +33,25 @@ _SHORTFALL = 1e-6
 """The chance that a sampled threshold lets too few rows through, which costs a second attempt."""
 _LISTED_COST = 50
 """The multiprocessor cycles that one listed row costs, in the scan and afterwards."""
+_SCORING_CYCLES = {"float16": 0, "rounded": 16}
+"""What turning a tile's integer sums into scores takes for each query, however few the steps."""
+_BESIDE_A_QUERY = 72
+"""The bytes of its bound, factor, threshold and count."""
 
 _SMALL_PROBLEM = 1 << 27
 """Multiply-adds that take less time than the launches of a screened search."""
+
+
+class Screening(NamedTuple):
+    """What a screen multiplies, and how well that tells its rows apart."""
+
+    operand: Operand = "float16"
+    storage: Literal["packed", "in place", "none"] = "packed"
+    """With ``"none"``, each pass packs the rows anew, a part at a time."""
+    excess: float = 1.0
+    """How many rows pass a threshold, for each that exact scores would let through."""
+    overflows: float = 0.0
+    """The share of queries whose lists overflow."""
 
 
 class Search(NamedTuple):
@@ -43,6 +69,11 @@ class Search(NamedTuple):
     """How many plans have left these queries unanswered."""
     trusting: bool = False
     """Whether one fp16 product may decide the neighbours."""
+    screening: Screening = Screening()
+
+    @property
+    def steps(self) -> int:
+        return screen_steps(self.width, self.screening.operand)
 
 
 class SelectPlan(NamedTuple):
@@ -57,7 +88,7 @@ class SelectPlan(NamedTuple):
 
 
 class ScreenPlan(NamedTuple):
-    """Discard rows by fp16 products, then decide directly: see cuda/exact/screen.cu."""
+    """Discard rows by products on the tensor cores, then decide directly: see cuda/exact/screen.cu."""
 
     batch: int
     sample_tiles: int
@@ -65,6 +96,7 @@ class ScreenPlan(NamedTuple):
     rank: int
     folds: int
     list_capacity: int
+    part_tiles: int
     caution: float
     trusting: bool
     sample: TilePlan
@@ -105,7 +137,7 @@ class _Sample(NamedTuple):
 
 def plan_structure(width: int, metric: Metric, overrides: Overrides) -> Structure:
     """Choose what ``fit`` builds beside the rows."""
-    if not metric.has_product_form:
+    if not (metric.has_product_form or metric.takes_bits):
         return None
     if overrides.search is not None:
         return "screen" if overrides.search == "screen" else None
@@ -186,11 +218,34 @@ def _sample(search: Search, tiles: int) -> _Sample:
     return _Sample(tiles, group, rank, -groups * math.log1p(-rank / groups) / share)
 
 
-def _cheapest_sample(search: Search, row_tiles: int, steps: int) -> _Sample:
+def _tile_cycles(search: Search) -> float:
+    """What a multiprocessor takes for one query and one tile of rows."""
+    products = 2 * search.steps + 4
     # Below a few hundred queries, reading a tile takes longer than multiplying it.
-    tile_cost = (2 * steps + 4) * max(1.0, 256 / search.n_queries)
-    samples = (_sample(search, ceil_div(row_tiles, 1 << shift)) for shift in range(7))
-    return min(samples, key=lambda s: s.tiles * tile_cost + s.minima + s.listed * _LISTED_COST)
+    reading = products * 256 / search.n_queries
+    return max(products, reading, _SCORING_CYCLES.get(search.screening.operand, 13))
+
+
+def _sample_cycles(search: Search, sample: _Sample) -> float:
+    listed = sample.listed * search.screening.excess
+    return sample.tiles * _tile_cycles(search) + sample.minima + listed * _LISTED_COST
+
+
+def _cheapest_sample(search: Search) -> _Sample:
+    samples = (_sample(search, ceil_div(search.n_rows, ROW_TILE << shift)) for shift in range(7))
+    return min(samples, key=lambda sample: _sample_cycles(search, sample))
+
+
+def expected_listed(search: Search) -> float:
+    """The rows that a first attempt lists for a query, if its scores are exact."""
+    return _cheapest_sample(search).listed
+
+
+def query_cycles(search: Search) -> float:
+    """Estimate what a multiprocessor takes for each query of a first attempt."""
+    scan = search.n_rows / ROW_TILE * _tile_cycles(search)
+    measured = search.k * search.screening.excess * (search.width / 3 + 30)
+    return scan + _sample_cycles(search, _cheapest_sample(search)) + measured
 
 
 def list_capacity(search: Search, workspace: int) -> int:
@@ -205,28 +260,51 @@ def list_capacity(search: Search, workspace: int) -> int:
     return min(usual, max(workspace // (8 * min(search.n_queries, 6000)), 512))
 
 
-def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
-    careful = search.attempt > 0
-    row_tiles = ceil_div(search.n_rows, ROW_TILE)
-    steps = screen_steps(search.width)
-    sample = _sample(search, row_tiles) if careful else _cheapest_sample(search, row_tiles, steps)
-    capacity = min(
-        search.n_rows, max(list_capacity(search, workspace), math.ceil(3 * sample.listed))
+def plan_batch(search: Search, each: int, workspace: int) -> tuple[int, int]:
+    """Return the queries of a batch that need ``each`` more bytes, and the tiles of a part."""
+    packed, part_tiles = STEP_BYTES * search.steps, 0
+    if search.screening.storage == "none":
+        tile_bytes = ROW_TILE * screen_row_bytes(search.width, search.screening.operand)
+        part_tiles = even_batch(ceil_div(search.n_rows, ROW_TILE), workspace // 3 // tile_bytes, 1)
+        workspace -= part_tiles * tile_bytes
+    maximum = (workspace - 2 * QUERY_TILE * (packed + 4) - 3072) // (
+        packed + _BESIDE_A_QUERY + each
     )
+    return even_batch(search.n_queries, maximum, 2 * QUERY_TILE), part_tiles
+
+
+def plan_pass(search: Search, card: Card, batch: int, tiles: int, part_tiles: int) -> TilePlan:
+    """Plan a pass of a batch over the first ``tiles`` tiles."""
+    in_place = search.screening.storage == "in place"
+    return plan_tiles(card, batch, min(tiles, part_tiles or tiles), search.steps, in_place=in_place)
+
+
+def _caution(search: Search, is_thin: bool) -> float:
+    """The share of the error bound that a threshold allows for.
+
+    The real error of a wide product is a small part of its bound, and a thin sample's threshold
+    has room to spare. Allowing for all of the bound would only lengthen the lists.
+    """
+    if search.screening.operand != "float16":
+        return min(1.0, (0.5 if is_thin else 3 + 3 * search.attempt) / math.sqrt(search.width))
+    return 2**-10 if search.trusting else 1 / 8 if search.steps >= 16 and is_thin else 1.0
+
+
+def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
+    row_tiles = ceil_div(search.n_rows, ROW_TILE)
+    sample = _sample(search, row_tiles) if search.attempt else _cheapest_sample(search)
+    listed = math.ceil(3 * sample.listed * search.screening.excess)
+    capacity = min(search.n_rows, max(list_capacity(search, workspace), listed))
 
     threads = select_threads(search.k, search.n_queries, card)
     # Few of the lowest minima share a fold, so folding barely loosens the threshold.
     folds = min(sample.minima, max(64, 1 << (5 * sample.rank).bit_length()))
     threshold = plan_select(sample.rank, 64 if folds <= 64 else 128, 4, card, room=folds)
-    # The real error of a wide product is a small part of its bound, and a thin sample's threshold
-    # has room to spare. Allowing for all of the bound would only lengthen the lists.
-    caution = 1 / 8 if steps >= 16 and 4 * sample.tiles <= row_tiles else 1.0
     finish = plan_select(search.k, threads, search.itemsize, card)
-    packed = 2 * steps * STEP
     spilled = max(threshold.spilled_bytes(4), finish.spilled_bytes(search.itemsize))
-    each = packed + 48 + max(8 * capacity, 4 * sample.minima) + spilled
-    maximum = (workspace - 2 * QUERY_TILE * packed - 2048) // each
-    batch = even_batch(search.n_queries, maximum, 2 * QUERY_TILE)
+    batch, part_tiles = plan_batch(
+        search, max(8 * capacity, 4 * sample.minima) + spilled, workspace
+    )
     return ScreenPlan(
         batch=batch,
         sample_tiles=sample.tiles,
@@ -234,10 +312,11 @@ def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
         rank=sample.rank,
         folds=folds,
         list_capacity=capacity,
-        caution=2**-10 if search.trusting else caution,
+        part_tiles=part_tiles,
+        caution=_caution(search, is_thin=4 * sample.tiles <= row_tiles),
         trusting=search.trusting,
-        sample=plan_tiles(card, batch, sample.tiles, steps),
-        scan=plan_tiles(card, batch, row_tiles, steps),
+        sample=plan_pass(search, card, batch, sample.tiles, part_tiles),
+        scan=plan_pass(search, card, batch, row_tiles, part_tiles),
         threshold=threshold,
         finish=finish,
     )

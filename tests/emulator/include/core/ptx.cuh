@@ -4,6 +4,8 @@
 
 #include <cuda_runtime.h>
 
+#include "core/api.h"
+
 namespace gpuknn {
 
 inline uint32_t warp_or(uint32_t bits, emulator::Site site = {}) {
@@ -17,6 +19,8 @@ inline float approximate_sqrt(float value) {
   return std::isnormal(value) || std::isinf(value) ? sqrtf(value) : 0;
 }
 
+inline float approximate_inverse(float value) { return 1 / value; }
+
 inline void load_matrices(uint32_t (&to)[4], const void* row, emulator::Site site = {}) {
   const auto& halves = *static_cast<const emulator::Bytes16*>(row);
   emulator::load_matrices(to, halves.low, halves.high, site);
@@ -25,6 +29,16 @@ inline void load_matrices(uint32_t (&to)[4], const void* row, emulator::Site sit
 inline void mma_16x8x16(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
                         emulator::Site site = {}) {
   emulator::mma(c, a, b0, b1, site);
+}
+
+template <OperandType Type>
+void mma_integers(int* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+                  emulator::Site site = {}) {
+  using emulator::Integers;
+  constexpr Integers kRows = Type == OperandType::int8    ? Integers::int8
+                             : Type == OperandType::uint8 ? Integers::uint8
+                                                          : Integers::bits;
+  emulator::mma(kRows, c, a, b0, b1, site);
 }
 
 // The destination holds garbage from now until the wait that covers the copy.

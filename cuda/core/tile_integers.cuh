@@ -1,0 +1,131 @@
+// Products of 8-bit integers, and of bits, for both tile loops.
+//
+// A step is 32 bytes of each vector under every operand type, so tiles, stages and registers are
+// those of fp16. The sums are exact integers. What fp16 carries in extra columns is applied to them
+// afterwards, from a factor for each query and a few terms for each row, so that an epilogue gets
+// the same kind of scores.
+//
+// Rows that are bytes already need no packed copy: the loop can gather them where they are.
+#pragma once
+
+#include "core/matrix.cuh"
+#include "core/tile.cuh"
+
+namespace gpuknn {
+
+// The terms of a tile's rows. Each array is in the order in which the lanes read it.
+struct RowTerms {
+  float lower_biases[kRowTile];  // less the row's share of the error bound
+  float biases[kRowTile];
+  float scales[kRowTile];
+
+  __device__ static int place(int row) {
+    return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
+  }
+};
+
+// How a sum becomes a score, with the query's factor.
+enum class Scoring : int {
+  biased,  // bias + factor * sum
+  scaled,  // bias + factor * scale * sum
+  ratio,   // (bias + factor - 2 * sum) / (bias + factor), where both are counts of bits
+};
+
+__host__ __device__ inline Scoring scoring_of(const Screen& screen) {
+  if (screen.metric == Metric::jaccard) return Scoring::ratio;
+  return screen.operand == OperandType::rounded || screen.metric == Metric::cosine
+             ? Scoring::scaled
+             : Scoring::biased;
+}
+
+struct IntegerProduct : Product {
+  OperandType operand;
+  Scoring scoring;
+  const float* factors;   // for each query
+  const RowTerms* terms;  // for each tile from first_tile
+  bool is_lower_bound;    // else the scores are estimates
+  Matrix gathered;        // the rows, if none are packed. They are aligned to 16 bytes.
+
+  __host__ __device__ bool is_in_place() const { return !rows; }
+
+  // Positions past the end repeat the last row, and their biases rule them out.
+  __device__ int number_at(int tile, int row) const {
+    return row_number(gathered, min(tile * kRowTile + row, gathered.count - 1));
+  }
+};
+
+// Calls body(type), where the type is a constant: int8, uint8 or bits.
+template <class Body>
+__device__ __forceinline__ void with_instruction(const IntegerProduct& product, Body body) {
+  using Type = OperandType;
+  if (product.operand <= Type::int8) return body(std::integral_constant<Type, Type::int8>{});
+  if (product.operand == Type::uint8) return body(std::integral_constant<Type, Type::uint8>{});
+  body(std::integral_constant<Type, Type::bits>{});
+}
+
+// The operand trait of an IntegerProduct: see Operands in tile.cuh.
+template <>
+class Operands<IntegerProduct> {
+ public:
+  __device__ explicit Operands(const IntegerProduct& product) : product_(product) {}
+
+  __device__ void begin(int query) {
+    factors_[0] = product_.factors[query], factors_[1] = product_.factors[query + 8];
+  }
+
+  template <class Multiply>
+  __device__ __forceinline__ void score(Scores& scores, int tile, Multiply multiply) const {
+    const RowTerms& terms = product_.terms[tile - product_.first_tile];
+    const float* const biases = product_.is_lower_bound ? terms.lower_biases : terms.biases;
+    const bool is_scaled = product_.scoring == Scoring::scaled;
+    // They arrive during the products, a sector for each thread.
+    if (const int sector = threadIdx.x % 128; sector < (is_scaled ? 64 : 32))
+      prefetch_l1((sector < 32 ? biases : terms.scales) + sector % 32 * 8);
+
+    int sums[2 * Scores::kEach];  // in the registers of the scores
+#pragma unroll
+    for (int i = 0; i < 2 * Scores::kEach; ++i) sums[i] = __float_as_int(scores.registers[i]);
+    multiply(sums);
+    if (product_.scoring == Scoring::biased) {
+      finish<Scoring::biased>(sums, biases);
+    } else if (is_scaled) {
+      finish<Scoring::scaled>(sums, biases, terms.scales);
+    } else {
+      finish<Scoring::ratio>(sums, biases);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * Scores::kEach; ++i) scores.registers[i] = __int_as_float(sums[i]);
+  }
+
+ private:
+  template <Scoring Kind>
+  __device__ __forceinline__ void finish(int (&sums)[2 * Scores::kEach], const float* biases,
+                                         const float* scales = nullptr) const {
+#pragma unroll
+    for (int first = 0; first < Scores::kEach; first += 4) {
+      const auto four = [&](const float* terms) {
+        const float4 loaded =
+            __ldg(reinterpret_cast<const float4*>(terms) + threadIdx.x % 4 + first);
+        return Vector<float>{{loaded.x, loaded.y, loaded.z, loaded.w}};
+      };
+      const Vector<float> bias = four(biases),
+                          scale = Kind == Scoring::scaled ? four(scales) : bias;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int half = j / 4, i = j % 4;
+        int& place = sums[Scores::index(half, first + i)];
+        const float sum = static_cast<float>(place), total = bias.at[i] + factors_[half];
+        place = __float_as_int(Kind == Scoring::ratio
+                                   ? fmaf(sum, -2, total) * approximate_inverse(fmaxf(total, 1))
+                                   : fmaf(Kind == Scoring::scaled ? sum * scale.at[i] : sum,
+                                          factors_[half], bias.at[i]));
+        asm volatile("" : "+r"(place));
+      }
+    }
+  }
+
+  const IntegerProduct& product_;
+  float factors_[2];
+};
+
+}  // namespace gpuknn
