@@ -141,7 +141,8 @@ __global__ __launch_bounds__(kPackingThreads) void round_queries_kernel(Packing 
   const bool centred = job.metric != Metric::inner_product;
   const double unit = job.scale[0];
   double factor = centred ? unit : fitting_factor(job.extent<kChunk>(query, false), query.width());
-  Quantised z = store_int8<true, Real>(job, query, centred, factor, kQueryTile);
+  // Rows that are not rounded are integers, and so their queries are doubles.
+  Quantised z = store_int8<sizeof(Real) == 8, Real>(job, query, centred, factor, kQueryTile);
   if (!centred &&
       z.step > 0) {  // Its length changes no ranking, and a row's makes the bound tight.
     const double gain = job.scale[1] / z.norm;

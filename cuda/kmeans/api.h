@@ -7,7 +7,8 @@ namespace gpuknn {
 
 // ---- The nearest centre -------------------------------------------------------------------------
 
-// Points and centres have one type. The metric is euclidean, sqeuclidean or cosine.
+// Centres have the type that the points are computed in. The metric is euclidean, sqeuclidean or
+// cosine.
 struct Nearest {
   Matrix points, centres;
   Metric metric;
@@ -30,6 +31,11 @@ void number_through_groups(Nearest job, int groups, Stream stream);
 size_t nearest_tensor_bytes(int points, int centres, int width);
 void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePlan plan,
                     bool trusting, void* workspace, Stream stream);
+
+// nearest_int8.cu, for as many. It gives the distances too, and needs a status.
+size_t nearest_int8_bytes(int points, int centres, int width, TilePlan plan);
+void nearest_int8(Nearest job, Frame frame, TilePlan plan, void* distances, void* workspace,
+                  Stream stream);
 
 // ---- k-means ------------------------------------------------------------------------------------
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from gpuknn._core.device.card import override
-from gpuknn._engines.exact.gpu import search
+from gpuknn._engines.exact.gpu import routes
 from tests.helpers.ops import some_small
 
 METRICS = ["euclidean", "sqeuclidean", "cosine", "inner_product"]
@@ -27,8 +27,8 @@ def steps(gpu_device, monkeypatch):
         made.append((type(chosen).__name__, shape.n_queries, shape.n_rows))
         return chosen, size
 
-    sized_plan = search._sized_plan
-    monkeypatch.setattr(search, "_sized_plan", recording)
+    sized_plan = routes._sized_plan
+    monkeypatch.setattr(routes, "_sized_plan", recording)
     return made
 
 

@@ -9,7 +9,18 @@ import numpy as np
 from ..._core.base.elements import FLOAT32
 from ..._core.base.types import Metric
 from ..._core.device.card import Card, Overrides
-from ..._core.tile import ROW_TILE, SHORT_TILE, STEP, TilePlan, ceil_div, plan_tiles, screen_steps
+from ..._core.tile import (
+    QUERY_TILE,
+    ROW_TILE,
+    SHORT_TILE,
+    STEP,
+    STEP_BYTES,
+    TilePlan,
+    ceil_div,
+    plan_tiles,
+    screen_row_bytes,
+    screen_steps,
+)
 
 Kernel: TypeAlias = Literal["direct", "tensor", "unfused", "search", "grouped"]
 
@@ -17,6 +28,12 @@ _FUSED = ("direct", "tensor", "grouped")
 _MAX_DIRECT_BYTES = 64
 _MAX_TENSOR_CENTRES = 1 << 16
 _MAX_GROUPED_CENTRES = 256
+_INT8_WIDTHS = range(256, 1 << 16)
+"""Narrower rows take longer to rank than to multiply, and wider ones could overflow a sum."""
+_MIN_INT8_CENTRES = 2048
+"""With fewer, the products take less time than measuring int8's candidates."""
+_BESIDE_AN_INT8_POINT = 192
+"""The bytes of its bound, its factor and its keys."""
 
 
 class NearestCentre(NamedTuple):
@@ -97,12 +114,37 @@ def plan_nearest(
     steps, row_tiles = screen_steps(shape.width), ceil_div(shape.n_centres, ROW_TILE)
     packed = 2 * STEP * steps
     room = workspace - row_tiles * ROW_TILE * (packed + 2) - 2048
-    maximum = max(1, room // (packed + 21) // ROW_TILE) * ROW_TILE
-    batches = ceil_div(shape.n_points, maximum)
-    batch = min(shape.n_points, ceil_div(shape.n_points, batches * ROW_TILE) * ROW_TILE)
+    batch = _batch(shape, room // (packed + 21))
     row_tile = SHORT_TILE if shape.n_centres <= SHORT_TILE else ROW_TILE
     tiles = plan_tiles(card, batch, row_tiles, steps, whole_rows=True, row_tile=row_tile)
     return NearestPlan(kernel, batch, tiles)
+
+
+def plan_int8(
+    shape: NearestCentre, card: Card, overrides: Overrides, workspace: int
+) -> NearestPlan | None:
+    """Plan a screen on int8 before ``"tensor"``, for points that are used once, if it may pay."""
+    is_large = shape.n_centres >= _MIN_INT8_CENTRES and shape.n_points >= 8 * trial_points(card)
+    may_pay = is_large and shape.width in _INT8_WIDTHS and not overrides.operand
+    if shape.trusting or not (
+        may_pay or (overrides.operand == "int8" and shape.width < _INT8_WIDTHS.stop)
+    ):
+        return None
+    steps, row_tiles = screen_steps(shape.width, "rounded"), ceil_div(shape.n_centres, ROW_TILE)
+    room = workspace - row_tiles * ROW_TILE * screen_row_bytes(shape.width, "rounded") - 2048
+    batch = _batch(shape, room // (STEP_BYTES * steps + _BESIDE_AN_INT8_POINT))
+    tiles = plan_tiles(overrides.restrict(card), batch, row_tiles, steps, whole_rows=True)
+    return NearestPlan("tensor", batch, tiles)
+
+
+def trial_points(card: Card) -> int:
+    """How many points show whether int8 settles enough of them: a tile for each block."""
+    return QUERY_TILE * card.multiprocessors
+
+
+def _batch(shape: NearestCentre, maximum: int) -> int:
+    batches = ceil_div(shape.n_points, max(1, maximum // ROW_TILE) * ROW_TILE)
+    return min(shape.n_points, ceil_div(shape.n_points, batches * ROW_TILE) * ROW_TILE)
 
 
 def plan_sums(card: Card, n_points: int, n_centres: int) -> int:

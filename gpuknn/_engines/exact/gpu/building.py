@@ -55,7 +55,7 @@ def build(
     n_queries: int = 0,
     fits: Fits | None = None,
 ) -> GpuIndex:
-    """Index finite rows, which the caller keeps alive. Only an index that is to stay has ``fits``."""
+    """Index finite rows, which the caller keeps alive. Only one that is to stay has ``fits``."""
     index = GpuIndex(None, metric, matrix, structure, None, None, call.held)
     if structure == "screen":
         index = with_rows(call, index, scattered(call, matrix))

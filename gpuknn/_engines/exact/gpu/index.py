@@ -100,7 +100,7 @@ def packed(
 
 
 def with_rows(call: Call, index: GpuIndex, rows: Matrix) -> GpuIndex:
-    """Give an index a screen of these rows, in a frame of their own, that has yet to be `packed`."""
+    """Give an index a screen of these rows, in their own frame, that has yet to be `packed`."""
     native, metric = call.native, index.metric
     frame = native.Frame._zeros() if metric.takes_bits else choose_frame(call, rows)
     return index._replace(

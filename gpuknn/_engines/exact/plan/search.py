@@ -88,7 +88,7 @@ class SelectPlan(NamedTuple):
 
 
 class ScreenPlan(NamedTuple):
-    """Discard rows by products on the tensor cores, then decide directly: see cuda/exact/screen.cu."""
+    """Discard rows on the tensor cores, then decide directly: see cuda/exact/screen.cu."""
 
     batch: int
     sample_tiles: int

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...._core.base.elements import FLOAT32
 from ...._core.base.types import Array, Metric, Precision
-from ...._core.device.card import Overrides, current_overrides, override
+from ...._core.device.card import Overrides, current_overrides
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
@@ -17,7 +17,7 @@ from ...._core.device.gpu.views import part_of, real_of
 from ...exact.gpu import Leftovers, build, choose_frame, find_neighbors, search_directly
 from ...exact.plan import plan_structure
 from .. import ops
-from ..plan import NearestCentre, NearestPlan, plan_nearest
+from ..plan import NearestCentre, NearestPlan, plan_int8, plan_nearest, trial_points
 
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Answers, Frame, Matrix, Nearest
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 _REGION = 1 / 3
 """A region's radius, as a share of its distance from the centre. Centres crowd more than rows."""
 _MIN_IN_REGION = 256
+_MAX_LEFT_BY_INT8 = 1 / 16
+"""If a trial leaves more of its points, the others have too many candidates as well."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,6 +43,24 @@ def sized_plan(
     )
 
 
+def _sized_tensor_plan(
+    runtime: Runtime, shape: NearestCentre, overrides: Overrides, budget: int
+) -> tuple[NearestPlan, int]:
+    return sized_plan(runtime, shape, overrides._replace(nearest="tensor"), budget)
+
+
+@functools.lru_cache(maxsize=256)
+def _sized_int8_plan(
+    runtime: Runtime, shape: NearestCentre, overrides: Overrides, budget: int
+) -> tuple[NearestPlan | None, int]:
+    plan = plan_int8(shape, runtime.card, overrides, budget)
+    if plan is None or plan.tiles is None:
+        return None, 0
+    return plan, runtime.native.nearest_int8_bytes(
+        points=plan.batch, centres=shape.n_centres, width=shape.width, plan=plan.tiles
+    )
+
+
 def find_nearest(
     call: Call,
     points: Matrix,
@@ -54,7 +74,7 @@ def find_nearest(
     real = real_of(points)
     trusting = precision == "tf32" and real == FLOAT32
     shape = NearestCentre(points.count, centres.count, points.width, real, metric, trusting)
-    plan, memory = call.workspace(sized_plan, shape)
+    plan = sized_plan(call.runtime, shape, current_overrides(), call.budget)[0]
     if not plan.fused:
         call.check_finite(centres)
         call.finish()
@@ -68,8 +88,11 @@ def find_nearest(
     if plan.kernel == "direct":
         native.nearest_direct(job, distances=distances, stream=stream)
     else:
-        frame = _run_tensor_plan(call, job, plan, memory, trusting)
-        native.nearest_distances(job, distances=distances, stream=stream)
+        frame = choose_frame(call, centres)
+        job = job._replace(points=_left_by_int8(call, job, frame, shape, answers))
+        if job.points.count:
+            _run_tensor_plan(call, job, shape, frame)
+            native.nearest_distances(job, distances=distances, stream=stream)
     call.check_finite(centres)
     if call.finish():  # points that are not finite show up here, so they need no pass of their own
         call.check_finite(points)
@@ -102,12 +125,42 @@ def find_nearest_in_groups(
     call.native.number_through_groups(job, groups=groups, stream=call.stream)
 
 
-def _run_tensor_plan(
-    call: Call, job: Nearest, plan: NearestPlan, memory: int, trusting: bool = False
-) -> Frame:
+def _left_by_int8(
+    call: Call, job: Nearest, frame: Frame, shape: NearestCentre, answers: Answers
+) -> Matrix:
+    """Answer the points that int8 settles, if a trial shows that it pays, and return the others."""
+    plan, workspace = call.workspace(_sized_int8_plan, shape)
+    if plan is None:
+        return job.points
+
+    def left_of(start: int, stop: int) -> Matrix:
+        assert plan is not None and plan.tiles is not None
+        for first in range(start, stop, plan.batch):
+            batch = job._replace(points=part_of(job.points, first, min(plan.batch, stop - first)))
+            call.native.nearest_int8(
+                batch,
+                frame,
+                plan.tiles,
+                distances=answers.distances,
+                workspace=workspace,
+                stream=call.stream,
+            )
+        left = Leftovers(call, part_of(job.points, 0, stop), answers).queries
+        call.finish(wait=False)
+        return left
+
+    n_tried = min(trial_points(call.runtime.card), job.points.count)
+    if left_of(0, n_tried).count > _MAX_LEFT_BY_INT8 * n_tried and not current_overrides().operand:
+        return job.points
+    return left_of(n_tried, job.points.count)
+
+
+def _run_tensor_plan(call: Call, job: Nearest, shape: NearestCentre, frame: Frame) -> None:
     """Pack and label the points a batch at a time, in the frame of the centres."""
+    native, points = call.native, job.points
+    shape = shape._replace(n_points=points.count, n_centres=job.centres.count)
+    plan, memory = call.workspace(_sized_tensor_plan, shape)
     assert plan.tiles is not None
-    native, points, frame = call.native, job.points, choose_frame(call, job.centres)
     workspace = memory + native.packed_rows_bytes(count=plan.batch, width=points.width)
     for first in range(0, points.count, plan.batch):
         batch = part_of(points, first, plan.batch)
@@ -117,11 +170,10 @@ def _run_tensor_plan(
             frame,
             packed_points=memory,
             plan=plan.tiles,
-            trusting=trusting,
+            trusting=shape.trusting,
             workspace=workspace,
             stream=call.stream,
         )
-    return frame
 
 
 def settle_nearest(
@@ -136,9 +188,8 @@ def settle_nearest(
 
     def label_region(near: Matrix, rows: Matrix) -> None:
         shape = NearestCentre(near.count, rows.count, near.width, real_of(near), metric)
-        with override(nearest="tensor"):
-            plan, memory = call.workspace(sized_plan, shape)
-        _run_tensor_plan(call, job._replace(points=near, centres=rows, status=0), plan, memory)
+        region = job._replace(points=near, centres=rows, status=0)
+        _run_tensor_plan(call, region, shape, choose_frame(call, rows))
 
     with call.temporaries():
         left = Leftovers(call, points, answers)
@@ -166,7 +217,9 @@ def search_centres(
     indexed = plan.kernel == "search"
     structure = plan_structure(centres.width, metric, current_overrides()) if indexed else None
     with call.temporaries():
-        find_neighbors(call, build(call, centres, metric, structure), points, answers, precision)
+        find_neighbors(
+            call, build(call, centres, metric, structure, points.count), points, answers, precision
+        )
 
 
 @ops.nearest_centres.on_gpu
@@ -174,7 +227,7 @@ def nearest_centres(
     backend: GpuBackend, X: Array, Y: Array, metric: Metric, precision: Precision
 ) -> tuple[Array, Array]:
     card = backend.runtime
-    distances, indices = card.empty(len(X), X.dtype), card.empty(len(X), np.int64)
+    distances, indices = card.empty(len(X), Y.dtype), card.empty(len(X), np.int64)
     answers = card.native.Answers(
         distances=card.pointer(distances), indices=card.pointer(indices), k=1
     )
