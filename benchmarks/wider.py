@@ -21,6 +21,7 @@ from torch.nn.functional import normalize
 
 import gpuknn
 import workloads as w
+from generated import Generated
 from libraries import array
 from measure import once, tensor, timed
 
@@ -62,6 +63,11 @@ def grader(x: Tensor, q: Tensor) -> Callable[[Tensor], float]:
     return lambda ids: w.recall(x, q, ids[: len(q)], kth)
 
 
+def make(name: str, **params: Any) -> Any:
+    seed = {} if name == "NearestNeighbors" else {"random_state": 0}
+    return getattr(gpuknn, name)(n_neighbors=K, **seed, **params)
+
+
 def search(model: Any, x: Any, q: Any, grade: Callable[[Tensor], float]) -> dict[str, float]:
     fit_ms = once(partial(model.fit, x))[0]
     ms, ids = timed(lambda: model.kneighbors(q)[1])
@@ -90,13 +96,61 @@ def unlike(data: Sequence[str]) -> None:
             grade = grader(x, q)
             for index in INDEXES:
                 with case(f"unlike {name} {kind} {index}") as out:
-                    model = getattr(gpuknn, index)(n_neighbors=K, random_state=0)
+                    model = make(index)
                     out |= search(model, array(x), array(q), grade)
                     singly = (model.kneighbors(array(one))[1] for one in q[:GRADED].split(1))
                     out["recall_singly"] = grade(torch.cat(list(map(tensor, singly))))
 
 
-SUITES = {"unlike": unlike}
+def casts_of(name: str, x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
+    """The types that such rows come in."""
+    if name == "sift":
+        return {"float32": Tensor.float, "uint8": Tensor.byte}
+    step = x.abs().max() / 127
+    return {
+        "float32": Tensor.float,
+        "float16": Tensor.half,
+        "bfloat16": Tensor.bfloat16,
+        "int8": lambda rows: (rows / step).round().clamp(-127, 127).char(),
+    }
+
+
+def pack_bits(bits: Tensor) -> Tensor:
+    weights = 2 ** torch.arange(7, -1, -1, device=w.DEVICE, dtype=torch.uint8)
+    return (bits.reshape(len(bits), -1, 8) * weights).sum(2, dtype=torch.uint8)
+
+
+def types(data: Sequence[str]) -> None:
+    """Narrow element types, packed bits, and float32 screened on int8."""
+    for name in data or ("embed", "sift"):
+        x, q = w.load(name)
+        for kind, cast in casts_of(name, x).items():
+            rows, queries = cast(x), cast(q)
+            grade = grader(rows, queries)
+            indexes = () if kind == "float32" else ("IVFFlatIndex", "CAGRAIndex")
+            for index in ("NearestNeighbors", *indexes):
+                with case(f"types {name} {kind} {index}") as out:
+                    model = make(index)
+                    out |= search(model, rows, queries, grade)
+                    out["one_query_ms"] = timed(partial(model.kneighbors, queries[:1]))[0]
+        if name != "sift":
+            bits, asked = x > x.mean(0), q > x.mean(0)
+            packed, grade = [array(pack_bits(each)) for each in (bits, asked)], grader(bits, asked)
+            for index in ("NearestNeighbors", "CAGRAIndex"):
+                with case(f"types {name} bits {index}") as out:
+                    out |= search(
+                        make(index, metric="bitwise_hamming"), packed[0], packed[1], grade
+                    )
+    if not data:
+        w.load.cache_clear()
+        source = Generated(20_000_000, 768, 32, torch.float16)
+        with case("types 20Mx768 float16 NearestNeighbors") as out:
+            grade = source.grader(GRADED, K)
+            queries = array(source.queries[:1000])
+            out |= search(make("NearestNeighbors"), array(source[:]), queries, grade)
+
+
+SUITES = {"unlike": unlike, "types": types}
 
 if __name__ == "__main__":
     if len(sys.argv) < 3:

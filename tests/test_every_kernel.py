@@ -56,6 +56,26 @@ def test_screened_search(tensor_cores, rng, width, n_queries, dtype, metric):
     check_neighbors(rows[:1100], rows[1100:], 5, metric)
 
 
+@pytest.mark.parametrize(
+    "width, dtype, metric",
+    [
+        (70, "f2", "euclidean"),
+        (144, "u1", "cosine"),
+        (1040, "i1", "euclidean"),
+        (35, "i1", "inner_product"),
+        (96, "u1", "bitwise_hamming"),
+        (13, "u1", "bitwise_jaccard"),
+    ],
+)
+def test_integer_screens(tensor_cores, rng, width, dtype, metric):
+    X, Q = np.split((rng.random((730, width)) * 127).astype(dtype), [600])
+    with planning.override(operand="int8"):
+        check_neighbors(X, Q, 5, metric)
+        for each in gpuknn.pairwise_distances, gpuknn.pairwise_distances_argmin_min:
+            ours, theirs = on_both(lambda each=each: each(Q, X, metric=metric))
+            assert_allclose(ours, theirs, rtol=1e-5)
+
+
 def test_regions(tensor_cores, rng):
     rows = (rng.normal(size=(8470, 8)) + 1e4 * (np.arange(8470) % 2)[:, None]).astype("f4")
     check_neighbors(rows[:8400], rows[8400:], 3)

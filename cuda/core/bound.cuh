@@ -43,6 +43,7 @@ struct QueryBound {
   // Integer products leave these to the threshold.
   double shift = 0;  // what is added to every score
   double share = 0;  // the query's share of the error bound
+  double error = 0;  // the whole bound, for a row like the query
 
   // No row that comes before this one, or is this one, has a higher lower bound.
   template <class Real>
@@ -59,8 +60,7 @@ struct QueryBound {
   // A threshold above highest_cost for any row whose score is at most this. The score is an upper
   // bound, or else an estimate that is off by no more than `caution` times the bound.
   __device__ double with_margin(double score, float caution) const {
-    return score + 4 * (relative * fabs(score - shift - offset) + slack) +
-           (1 + 2 * caution) * share;
+    return score + 4 * (relative * fabs(score - shift - offset) + slack) + share + caution * error;
   }
 };
 

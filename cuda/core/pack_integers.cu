@@ -160,6 +160,7 @@ __global__ __launch_bounds__(kPackingThreads) void round_queries_kernel(Packing 
 
   if (!centred) z.error += bound.relative * z.norm;
   bound.share = share_of_bound(z, kRoundedWeight, are_rows_rounded ? kRoundedWeight : kExactWeight);
+  bound.error = z.error * z.norm * (are_rows_rounded ? 2 : 1);
   if (!are_rows_rounded) {
     bound.shift = -z.centre_product * unit;
     bound.slack += fabs(bound.shift) * 0x1p-30;

@@ -19,6 +19,7 @@ _QUERY_STEP_BYTES = QUERY_TILE * STEP * 2
 
 RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest epilogue's scratch
 _PANEL_ALIGNMENT = 1024
+_MIN_GATHERING_BYTES = 128 << 10
 _MMA_STAGES = 3
 _MAX_STAGES = 14
 _MAX_STAGE_STEPS = 4
@@ -87,7 +88,8 @@ def plan_tiles(
     """
     query_tiles, row_step = ceil_div(n_queries, QUERY_TILE), 2 * STEP * row_tile
     room = card.shared_memory - RESERVED_BYTES
-    if card.wgmma:
+    wgmma = card.wgmma and (room >= _MIN_GATHERING_BYTES or not in_place)
+    if wgmma:
         # A cluster saves bandwidth, which matters once long tiles fill the card. It also pads an
         # odd count of query tiles, which pays only when there are many.
         full = row_tile == ROW_TILE and query_tiles * row_tiles > card.multiprocessors // 2
@@ -107,7 +109,7 @@ def plan_tiles(
     widest = max(1, _BAND_BYTES // (cluster * steps * _QUERY_STEP_BYTES))
     band = ceil_div(groups, ceil_div(groups, widest))
     return TilePlan(
-        card.wgmma, row_tile, blocks, cluster, span, band, stages, stage_steps, query_slots, lead
+        wgmma, row_tile, blocks, cluster, span, band, stages, stage_steps, query_slots, lead
     )
 
 
@@ -127,7 +129,7 @@ def _wgmma_ring(
         2
         if query_bytes <= room // (5 if row_tiles <= 16 else 8)
         else 1
-        if query_bytes <= room * _MAX_RESIDENT_SHARE
+        if query_bytes <= min(room * _MAX_RESIDENT_SHARE, room - 3 * row_step)
         else 0
     )
     room -= query_slots * query_bytes

@@ -8,9 +8,10 @@ from gpuknn import planning
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.card import Overrides, current_overrides, override
 from gpuknn._core.tile import plan_tiles, screen_steps
-from gpuknn._engines.exact.gpu import search as exact_gpu
+from gpuknn._engines.exact.gpu import routes as exact_gpu
 from gpuknn._engines.exact.plan.search import (
     DirectPlan,
+    Screening,
     ScreenPlan,
     Search,
     TreePlan,
@@ -33,11 +34,13 @@ def plan_for(n_queries=10_000, n_rows=10**6, width=128, k=10, attempt=0, **force
 def test_tile_plans_fit_the_card(card, limit):
     card = Overrides(shared_memory=limit).restrict(card)
     for n_queries, row_tiles, steps, row_tile in itertools.product(
-        [1, 129, 384, 10_000], [1, 7, 4000], [*range(1, 22), 49, 1025], [64, 256]
+        [1, 129, 384, 10_000], [1, 7, 4000], [*range(1, 28), 49, 1025], [64, 256]
     ):
-        tiles = plan_tiles(card, n_queries, row_tiles, steps, row_tile=row_tile)
-        assert tiles.shared_bytes(steps) <= card.shared_memory
-        assert tiles.wgmma == card.wgmma
+        in_place = row_tile == 256 and row_tiles == 7
+        tiles = plan_tiles(card, n_queries, row_tiles, steps, row_tile=row_tile, in_place=in_place)
+        assert tiles.shared_bytes(steps) + 1024 * (in_place and tiles.wgmma) <= card.shared_memory
+        assert not (in_place and tiles.wgmma) or (tiles.stage_steps % 2, tiles.cluster) == (0, 1)
+        assert tiles.wgmma == (card.wgmma and not (in_place and limit))
         assert tiles.cluster == 1 or tiles.wgmma
         assert 1 <= tiles.blocks <= card.multiprocessors and tiles.blocks % tiles.cluster == 0
         assert 1 <= tiles.stage_steps <= 4 and 3 <= tiles.stages <= 14
@@ -47,10 +50,21 @@ def test_tile_plans_fit_the_card(card, limit):
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 def test_workspace_stays_within_its_budget(card):
+    kinds = itertools.cycle(
+        [
+            Screening(),
+            Screening("rounded", excess=3),
+            Screening("uint8", "in place"),
+            Screening("rounded", "none"),
+            Screening(storage="none"),
+        ]
+    )
     for n_queries, n_rows, width, k, itemsize, attempt in itertools.product(
         [1, 10**4, 10**7], [10**5, 10**8], [5, 4097], [1, 100, 50_000], [4, 8], [0, 1, 2]
     ):
-        search = Search(n_queries, n_rows, width, k, itemsize, "screen", attempt)
+        search = Search(
+            n_queries, n_rows, width, k, itemsize, "screen", attempt, False, next(kinds)
+        )
         chosen, size = sized_plan(exact_gpu, search, card, Overrides(), WORKSPACE)
         assert size <= WORKSPACE, chosen
         select = chosen.select if isinstance(chosen, DirectPlan) else chosen.finish

@@ -154,6 +154,15 @@ def rounding_midpoints(rng, n, width, dtype):
     return data
 
 
+def int8_midpoints(rng, n, width, dtype):
+    """Values halfway between two int8 steps, so that a row's rounding errors add up."""
+    data = rng.integers(1, 3, (n, width)) + rng.choice([0.49, 0.51], (n, 1)) + 30
+    data[:, 0] = 127
+    data[::3] *= -1
+    data[1::3] = 0  # Most of the middle half: centring leaves the values nearly where they are.
+    return data
+
+
 CASES = [
     ordinary,
     large_offset,
@@ -181,6 +190,7 @@ CASES = [
     thin_shell,
     near_copies,
     rounding_midpoints,
+    int8_midpoints,
 ]
 
 

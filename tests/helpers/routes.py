@@ -8,6 +8,7 @@ EMULATED = os.environ.get("GPUKNN_EMULATOR") == "1"
 GPU_ROUTES = {
     "cuda": {},
     "cuda-screen": {"search": "screen"},
+    "cuda-int8": {"search": "screen", "operand": "int8"},
     "cuda-mma": {"search": "screen", "tile_loop": "mma"},
     "cuda-mma-64k": {"search": "screen", "tile_loop": "mma", "shared_memory": 65536},
     "cuda-direct": {"search": "direct"},
@@ -23,6 +24,7 @@ GPU_NEAREST_ROUTES = {
     "cuda-nearest-direct": {"nearest": "direct"},
     "cuda-nearest-tensor": {"nearest": "tensor"},
     "cuda-nearest-mma-64k": {"nearest": "tensor", "tile_loop": "mma", "shared_memory": 65536},
+    "cuda-nearest-int8": {"nearest": "tensor", "operand": "int8"},
     "cuda-nearest-unfused": {"nearest": "unfused"},
     "cuda-nearest-search": {"nearest": "search"},
 }

@@ -76,7 +76,7 @@ def plan_pairwise(
         return None
 
     steps = ceil_div((3 if split else 1) * 8 * ceil_div(shape.width, 8), STEP)
-    steps, beside = (screen_steps(shape.width, "bits"), 60) if takes_bits else (steps, 8)
+    steps, beside = (screen_steps(shape.width, "bits"), 68) if takes_bits else (steps, 8)
     unit = max(ROW_TILE, 2 * QUERY_TILE)
     queries, rows = ceil_div(shape.n_queries, unit), ceil_div(shape.n_rows, unit)
 

@@ -32,7 +32,7 @@ _INT8_WIDTHS = range(256, 1 << 16)
 """Narrower rows take longer to rank than to multiply, and wider ones could overflow a sum."""
 _MIN_INT8_CENTRES = 2048
 """With fewer, the products take less time than measuring int8's candidates."""
-_BESIDE_AN_INT8_POINT = 192
+_BESIDE_AN_INT8_POINT = 196
 """The bytes of its bound, its factor and its keys."""
 
 

@@ -13,6 +13,7 @@ _MAX_INTEGER_WIDTH = 1 << 16
 """Beyond it, a sum could overflow 32 bits."""
 _MIN_TRIAL_VALUES = 1 << 25
 """Fewer rows are scanned in less time than a trial takes."""
+_MIN_TRIAL_ROWS = 1 << 14
 _MIN_TRIAL_QUERIES = 2048
 _LEAST_EXCESS = 1.2
 _PACKED_BYTES_PER_CYCLE = 8
@@ -37,7 +38,9 @@ def plan_operand(search: Search, element: str, metric: Metric, overrides: Overri
 
 def is_worth_a_trial(search: Search) -> bool:
     """Whether to count what an integer screen lists for some of its own rows."""
-    is_large = search.n_rows * search.width >= _MIN_TRIAL_VALUES and search.n_rows >= 1 << 14
+    is_large = (
+        search.n_rows * search.width >= _MIN_TRIAL_VALUES and search.n_rows >= _MIN_TRIAL_ROWS
+    )
     return is_large and search.n_queries >= _MIN_TRIAL_QUERIES
 
 

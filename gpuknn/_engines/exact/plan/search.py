@@ -35,7 +35,7 @@ _LISTED_COST = 50
 """The multiprocessor cycles that one listed row costs, in the scan and afterwards."""
 _SCORING_CYCLES = {"float16": 0, "rounded": 16}
 """What turning a tile's integer sums into scores takes for each query, however few the steps."""
-_BESIDE_A_QUERY = 72
+_BESIDE_A_QUERY = 76
 """The bytes of its bound, factor, threshold and count."""
 
 _SMALL_PROBLEM = 1 << 27
@@ -286,7 +286,7 @@ def _caution(search: Search, is_thin: bool) -> float:
     has room to spare. Allowing for all of the bound would only lengthen the lists.
     """
     if search.screening.operand != "float16":
-        return min(1.0, (0.5 if is_thin else 3 + 3 * search.attempt) / math.sqrt(search.width))
+        return min(1.0, (0.5 if is_thin else 4 + 4 * search.attempt) / math.sqrt(search.width))
     return 2**-10 if search.trusting else 1 / 8 if search.steps >= 16 and is_thin else 1.0
 
 
