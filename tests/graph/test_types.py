@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from gpuknn._core.base.elements import BFLOAT16
+from gpuknn._engines.graph import Recipe, row_bytes_to_build
 from tests.helpers.approximate import check_answer, check_rows, dataset, degrees, make
 from tests.helpers.graph_model import check_edges, distance_table, make_bits
 from tests.helpers.oracle import METRICS, assert_same_bits
@@ -160,3 +161,10 @@ def test_bits_must_be_uint8(rng, dtype):
 def test_what_bits_do_not_take(rng, name, value):
     with pytest.raises(ValueError, match=f"{name}.*'{value}'"):
         fit(make_bits(rng, 30, 2), **{"metric": BITS, name: value})
+
+
+@pytest.mark.parametrize("dtype, most", [(np.float16, 2900), (np.int8, 2100)])
+def test_a_build_needs_no_room_for_wider_rows(dtype, most):
+    recipe = Recipe(64, 128, "nn_descent", "auto")
+    each = row_bytes_to_build(768, np.dtype(dtype), recipe)
+    assert 768 * np.dtype(dtype).itemsize + 4 * (64 + 128) < each < most

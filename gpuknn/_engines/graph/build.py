@@ -29,22 +29,24 @@ class Recipe(NamedTuple):
 
 def row_bytes_to_build(width: int, dtype: np.dtype, recipe: Recipe) -> int:
     """Return the most that a build holds for each row at one time, besides its workspace."""
-    return width * dtype.itemsize + max(_row_bytes_by_stage(width, recipe))
+    return width * dtype.itemsize + max(_row_bytes_by_stage(width, dtype, recipe))
 
 
-def _row_bytes_by_stage(width: int, recipe: Recipe) -> tuple[int, int, int]:
-    """While the rows are put into lists, while those are searched, and while edges are reversed."""
-    halves, neighbors = 2 * width + 32, 4 * recipe.intermediate_degree
-    return 2 * halves, halves + neighbors, neighbors + 12 * recipe.degree + 16
+def _row_bytes_by_stage(width: int, dtype: np.dtype, recipe: Recipe) -> tuple[int, ...]:
+    """While lists are searched, while they are filled, while edges are reversed, and at the end."""
+    listed = 32 + (2 * width if dtype.itemsize >= 4 else width // 2 * (recipe.algo == "ivf_pq"))
+    copied = {"fp16": 2, "pq": 1, None: 0}.get(recipe.compression, dtype.itemsize > 1) * width
+    neighbors, edges = 4 * recipe.intermediate_degree, 4 * recipe.degree
+    return listed + neighbors, 2 * listed, neighbors + 3 * edges + 16, copied + edges + 16
 
 
-def _spare_bytes(shape: tuple[int, int], recipe: Recipe) -> int:
+def _spare_bytes(vectors: Array, recipe: Recipe) -> int:
     """Return what the search of the lists can take without raising the build's peak.
 
     More rows have more lists, whose tiles of queries only larger batches fill.
     """
-    filling, searching, reversing = _row_bytes_by_stage(shape[1], recipe)
-    return shape[0] * max(filling - searching, reversing - searching, 0)
+    stages = _row_bytes_by_stage(vectors.shape[1], vectors.dtype, recipe)
+    return len(vectors) * (max(stages) - stages[0])
 
 
 def build_graph(
@@ -58,7 +60,7 @@ def build_graph(
     """Build over rows that the graph keeps. Raises `BadValueError` if they are not finite."""
     degree, intermediate_degree, algo, kind = recipe
     if degree:
-        spare = _spare_bytes(vectors.shape, recipe)
+        spare = _spare_bytes(vectors, recipe)
         # Under inner product too, the edges are by the metric: euclidean ones lose far more recall.
         edges = knn_graph(
             backend, vectors, metric, intermediate_degree, algo, sampler, random_state, spare
