@@ -18,11 +18,6 @@ __device__ inline void gather_async(uint32_t to, const void* from, int bytes) {
                : "memory");
 }
 
-// Arrives once all that this thread has started to copy is there.
-__device__ inline void barrier_arrive_after_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 class RowGather {
  public:
   static constexpr int kWarps = 2, kPieceBytes = 128, kPitch = kPieceBytes + 16;
@@ -49,12 +44,15 @@ class RowGather {
       for (int row = 0; row < kWarp; row += 4) {
         const uint32_t id = __shfl_sync(kAllLanes, ids_[turn], row + team);
         const uint32_t place = to + (first_row(turn) + row + team) * kPitch + at;
-        const char* const from = start + uint64_t{id} * rows.size;
-        const int skew = Aligned ? 0 : reinterpret_cast<uintptr_t>(from) % 16;
-        const int left = skew + bytes - at;
-        if (left > 0) gather_async(place, from - skew, Aligned ? 16 : min(left, 16));
-        if (!Aligned && left > kPieceBytes)
-          gather_async(place + kPieceBytes, from - skew + kPieceBytes, left - kPieceBytes);
+        if constexpr (Aligned) {
+          if (at < bytes) copy_from_row(place, start, id, rows.size);
+        } else {
+          const char* const from = start + uint64_t{id} * rows.size;
+          const int skew = reinterpret_cast<uintptr_t>(from) % 16, left = skew + bytes - at;
+          if (left > 0) gather_async(place, from - skew, min(left, 16));
+          if (left > kPieceBytes)
+            gather_async(place + kPieceBytes, from - skew + kPieceBytes, left - kPieceBytes);
+        }
       }
     }
   }
