@@ -187,6 +187,25 @@ def test_graph_search(rng, compression, algo, dtype):
     check_index(index, X, Q, built_on="cpu" if compression == "pq" else "cuda")
 
 
+@pytest.mark.parametrize("width, dtype", [(128, "u1"), (21, "i1"), (40, "f2")])
+def test_indexes_of_narrow_rows(rng, width, dtype):
+    X, Q = np.split((rng.random((440, width)) * 127).astype(dtype), [300])
+    for lists in "tables", "tiles":
+        with planning.override(lists=lists):
+            check_index(gpuknn.IVFFlatIndex(n_lists=2, n_probes=2), X, Q, built_on="cpu")
+    check_index(gpuknn.CAGRAIndex(itopk_size=200, **degrees(9)), X[:200], Q[:3])
+    check_kmeans(X, 4)
+
+
+def test_bits_in_a_graph_and_as_booleans(rng):
+    cupy = pytest.importorskip("cupy")
+    X, Q = np.split(rng.random((203, 100)) < 0.5, [200])
+    index = gpuknn.CAGRAIndex(itopk_size=200, **degrees(9))
+    check_index(index, np.packbits(X, axis=1), np.packbits(Q, axis=1), "bitwise_hamming")
+    found = gpuknn.pairwise_distances(cupy.asarray(Q), cupy.asarray(X), "jaccard").get()
+    assert_array_equal(found, gpuknn.pairwise_distances(Q, X, "jaccard", device="cpu"))
+
+
 def test_graph_descent_and_repair(rng):
     """Copies leave rows that no edge leads to."""
     X = np.repeat(dataset(rng, 40, 5)[0], [100] + [1] * 39, axis=0)

@@ -92,7 +92,7 @@ def test_bytes_are_screened_as_they_are(screens, rng, metric, dtype, width):
 )
 def test_bits_are_screened_as_they_are(screens, rng, metric, size):
     X, Q = np.split(rng.integers(0, 256, (1440, size), np.uint8), [1300])
-    X[:5], Q[0] = 0, 0
+    X[:5], Q[0], Q[1:, 0] = 0, 0, Q[1:, 0] | 1
     model = fit(X, metric)
     model.kneighbors(Q[1:])  # Under Jaccard, nearly all the rows tie for the first.
     assert screens == [("bits", "packed" if size % 16 else "in place")]
