@@ -18,10 +18,11 @@ constexpr int kPoints = Width * sizeof(Real) <= 16 ? 4 : 2;
 
 template <class Real, int Width>
 struct Point : Vector<Real, Width> {
+  template <unsigned Types = kRealTypes<Real>>
   __device__ static Point of(const Matrix& matrix, int i) {
     const Row<Real> row(matrix, row_number(matrix, min(i, matrix.count - 1)));
     Real values[round_up(Width, 4)];
-    row.load_raw(values, 0);
+    row.template load_raw<Types>(values, 0);
     Point point;
 #pragma unroll
     for (int f = 0; f < Width; ++f) point.at[f] = values[f];
@@ -47,7 +48,7 @@ __global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job, R
   int best_group[kMine] = {};
 #pragma unroll
   for (int p = 0; p < kMine; ++p) {
-    points[p] = P::of(job.points, first_point + p * kThreads);
+    points[p] = P::template of<kRowTypes<Real>>(job.points, first_point + p * kThreads);
     best[p] = kInfinity<Real>;
   }
 
