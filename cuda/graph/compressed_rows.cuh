@@ -47,6 +47,15 @@ struct CostScale {
   // query takes off a cost.
   float base;
 
+  // What a share is multiplied by, from the costs of the k-th row and of a start's middle entry.
+  __device__ float weight(float kth, float start) const {
+    if (kind == product || !(start > base)) return 1;
+    const float ratio = __fdividef(kth - base, start - base);
+    const float contrast = kind == euclidean ? ratio * ratio : ratio;
+    const float relative = fminf(fmaxf(contrast, 0.4f), 2.f / 3) * (1 / 0.6f);
+    return relative * relative * relative;
+  }
+
   __device__ float limit(float first, float kth, float share) const {
     if (kind == euclidean) {
       const float ratio = kth > 0 ? first / kth : 1;

@@ -228,6 +228,9 @@ class Beam {
   // Lowers the limit, and drops the rows past itopk_size that are no longer within it.
   __device__ void trim() {
     const int k = job_.answers.k, anchor = min(max(k / 4, 2), k - 1);
+    if (limit_ == kInfinity<float> && start_ == -kInfinity<float> && size_ == kWarp &&
+        job_.entry_points.count >= 4 * kWarp)
+      start_ = list_[kWarp / 2].value;
     int first = anchor, kth = k - 1;
     if (job_.allowed) {
       first = kth = size_;
@@ -239,7 +242,8 @@ class Beam {
       __syncthreads();  // before rows are marked as followed
     }
     if (kth >= size_) return;
-    limit_ = cost_scale().limit(list_[first].value, list_[kth].value, job_.margin.share);
+    const float share = job_.margin.share * cost_scale().weight(list_[kth].value, start_);
+    limit_ = cost_scale().limit(list_[first].value, list_[kth].value, share);
     for (int low = max(plan_.itopk_size, kth + 1); low < size_;) {
       const int middle = (low + size_) / 2;
       list_[middle].value < limit_ ? low = middle + 1 : size_ = middle;
@@ -307,6 +311,7 @@ class Beam {
   const BeamPlan& plan_;
   int hidden_, size_ = 0;
   float limit_ = kInfinity<float>;
+  float start_ = -kInfinity<float>;  // the cost of the middle one of the folds' nearest entries
   Entry<float>*list_, *spare_, *passing_;
   int *fresh_, *visited_;
 };

@@ -55,6 +55,27 @@ def test_every_copy_has_about_the_same_margin(build, rng, metric, kind):
 
 
 @small
+@pytest.mark.parametrize(
+    "metric, kind", [("euclidean", None), ("euclidean", "int8"), ("cosine", "fp16")]
+)
+def test_a_margin_goes_by_the_contrast(build, rng, metric, kind):
+    X, Q = rows_and_queries(rng, 1000, metric=metric, n_queries=4)
+    entries, everything = np.arange(0, len(X), 7), np.ones(len(X), bool)
+    searcher = build(X, kind, metric, degree=48, entries=entries)
+    away = 30 * np.linalg.svd(X, full_matrices=False)[2][-4:]
+    for queries, share in (Q, 8.0), (Q + away, 0.05):
+        efforts = attempt(searcher, queries, 5, strict_beam(5), Margin(share, len(X), 10))[3]
+        table = distance_table(queries, X, metric)
+        contrasts = (np.sort(table)[:, 4] / np.sort(table[:, entries])[:, 21]).clip(0.4, 2 / 3)
+        expected = [
+            len(in_hand(scores, range(len(X)), 5, 5, share * (contrast / 0.6) ** 3, everything))
+            for scores, contrast in zip(table, contrasts, strict=True)
+        ]
+        assert np.mean(expected) > 8
+        assert efforts.mean() == pytest.approx(np.mean(expected), rel=0.1)
+
+
+@small
 @every_algo
 def test_a_margin_that_outgrows_its_room_is_doubtful(build, rng, algo):
     X, Q = rows_and_queries(rng, n_queries=3)

@@ -103,6 +103,10 @@ class Graph(Protocol):
         a and b are the distances themselves, and ``share`` is of the query's length times its step
         in the `Space`. A count of bits is a squared distance as it is.
 
+        With 128 entries or more, and under any other metric, ``share`` is multiplied by
+        (c / 0.6)**3. The contrast c is b over the squared distance to about the 22nd nearest entry,
+        kept from 0.4 to 2/3. It is low for a query among the rows, and high for one between them.
+
         A beam that holds ``margin.maximum`` rows may end early, and its answer is doubtful.
         """
 

@@ -9,13 +9,17 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.limits cimport INT_MAX
 from libc.math cimport INFINITY, fabs, isnan, sqrt
-from libcpp.algorithm cimport pop_heap, push_heap, sort_heap
+from libcpp.algorithm cimport nth_element, pop_heap, push_heap, sort_heap
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 include "_scores.pxi"
 
 ctypedef pair[double, int] Scored
+
+cdef enum:
+    MIN_ENTRIES = 128  # Fewer say little of a query's contrast.
+    START_PLACE = 21
 
 
 @cython.final
@@ -67,6 +71,8 @@ cdef class Beam:
     cdef Visited visited
     cdef size_t min_size, capacity, n_scored, k
     cdef double share, unit, limit
+    cdef double start_score  # That of the entry at START_PLACE, or 0.
+    cdef vector[Scored] starts
     cdef const unsigned char* allowed
     cdef vector[Scored] nearest  # The best k allowed rows, in a heap with the worst on top.
     cdef vector[Scored] leading  # Likewise, down to the anchor.
@@ -85,7 +91,7 @@ cdef class Beam:
         self.best.clear()
         self.nearest.clear()
         self.leading.clear()
-        self.limit = INFINITY
+        self.limit, self.start_score = INFINITY, 0
         self.unfollowed.clear()
         self.visited.clear()
         self.n_scored = 0
@@ -106,6 +112,20 @@ cdef class Beam:
                 self.scorer.fetch(rows[i + ahead])
             self.offer(Scored(self.scorer.score(rows[i]), rows[i]))
         self.n_scored = end
+        return 0
+
+    cdef int score_entries(self) except -1 nogil:
+        """As `score_new_rows`, for a search with a margin whose first rows those are."""
+        cdef const int* rows = self.visited.rows.data()
+        cdef size_t i
+        self.starts.clear()
+        for i in range(self.n_scored, self.visited.rows.size()):
+            self.starts.push_back(Scored(self.scorer.score(rows[i]), rows[i]))
+        self.n_scored = self.visited.rows.size()
+        nth_element(self.starts.begin(), self.starts.begin() + <int>START_PLACE, self.starts.end())
+        self.start_score = self.starts[START_PLACE].first
+        for i in range(self.starts.size()):
+            self.offer(self.starts[i])
         return 0
 
     cdef inline int offer(self, Scored item) except -1 nogil:
@@ -142,13 +162,19 @@ cdef class Beam:
         if self.nearest.size() < self.k:
             return 0
         cdef double first = self.leading.front().first, kth = self.nearest.front().first, ratio
+        cdef double share = self.share
+        if 0 < self.start_score < INFINITY and self.scorer.measure != INNER_PRODUCT:
+            ratio = kth / self.start_score
+            ratio = ratio * ratio if self.scorer.measure == EUCLIDEAN else ratio
+            ratio = min(max(ratio, 0.4), 2.0 / 3) / 0.6
+            share *= ratio * ratio * ratio
         if self.scorer.measure == EUCLIDEAN:
             ratio = first / kth if kth > 0 else 1
-            self.limit = kth * sqrt((ratio * ratio + 1 + self.share) / 2)
+            self.limit = kth * sqrt((ratio * ratio + 1 + share) / 2)
         elif self.scorer.measure != INNER_PRODUCT:
-            self.limit = (first + kth + self.share * kth) / 2
+            self.limit = (first + kth + share * kth) / 2
         else:
-            self.limit = first / 2 + kth / 2 + self.share * self.unit / 2
+            self.limit = first / 2 + kth / 2 + share * self.unit / 2
         return 0
 
     cdef inline bint is_outgrown(self) noexcept nogil:
@@ -225,6 +251,8 @@ def beam_search(
                 beam.hide(hidden[i])
             if entries.shape[0]:
                 beam.visited.add_all(&entries[0], entries.shape[0])
+            if beam.k and beam.visited.rows.size() - beam.n_scored >= MIN_ENTRIES:
+                beam.score_entries()
             n_followed, n_steps = 1, 0
             while n_followed:
                 beam.score_new_rows()
