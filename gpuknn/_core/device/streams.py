@@ -7,6 +7,7 @@ call returns with its work still queued.
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Hashable
 from typing import Any
@@ -51,6 +52,12 @@ class Turn:
         if self._borrowed or len(self._model_streams) > 1:
             self._stream.synchronize()
             self._borrowed.clear()
+
+
+def torch_stream(ordinal: int) -> int:
+    """Return the handle of torch's current stream, as Triton does: a ``Stream`` is slow to make."""
+    handle: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal)
+    return handle
 
 
 def borrow(array: Any) -> None:

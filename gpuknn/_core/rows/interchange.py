@@ -12,11 +12,11 @@ import numpy as np
 
 from ..base.elements import BFLOAT16
 from ..base.memory_limit import hand_over
-from ..device.streams import borrow, receive
+from ..device.streams import borrow, receive, torch_stream
 
 _SMALL_BYTES = 1 << 20
 """So few are uploaded sooner as they are than through pinned memory."""
-_DLPACK_GPUS = (2, 13)  # CUDA memory, and managed CUDA memory
+_DLPACK_CUDA, _DLPACK_MANAGED = _DLPACK_GPUS = 2, 13
 _ARRAY_TYPES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor", "jax": "Array"}
 _BFLOAT16_TYPESTR = "<V2"  # as torch and ml_dtypes write it; two plain bytes are "|V2"
 _USER_DEFINED = 2  # of ``dtype.isbuiltin``
@@ -82,16 +82,18 @@ def _as_tensor(array: Any, ordinal: int | None) -> Any:
         tensor = torch.from_numpy(array)
         return tensor if ordinal is None else tensor.cuda(ordinal)
     assert ordinal is not None
-    # By DLPack, torch would refuse managed memory.
-    tensor = torch.as_tensor(_on_card(array, ordinal), device=torch.device("cuda", ordinal))
-    cuda, theirs = _cupy().cuda, torch.cuda.current_stream(ordinal)
-    if (ours := cuda.get_current_stream(ordinal)).ptr == theirs.cuda_stream:
+    array, cuda = _on_card(array, ordinal), _cupy().cuda
+    if array.size and array.__dlpack_device__()[0] == _DLPACK_CUDA:
+        tensor = torch.from_dlpack(array.__dlpack__(stream=-1))
+    else:  # This takes longer, but by DLPack torch would refuse managed memory.
+        tensor = torch.as_tensor(array, device=torch.device("cuda", ordinal))
+    if (ours := cuda.get_current_stream(ordinal)).ptr == torch_stream(ordinal):
         return tensor
     # Once it is freed, the pool would hand that memory out while torch's stream still uses it.
     with cuda.Device(ordinal):
         ours.synchronize()
     copy = tensor.clone()
-    theirs.synchronize()
+    torch.cuda.current_stream(ordinal).synchronize()
     return copy
 
 
@@ -233,9 +235,8 @@ def _view_of_tensor(X: Any, ordinal: int) -> Any:
         view = cupy.from_dlpack(torch.to_dlpack(X.view(torch.int16))).view(BFLOAT16)
     else:
         view = cupy.from_dlpack(torch.to_dlpack(X))
-    theirs = torch.cuda.current_stream(ordinal)
-    if theirs.cuda_stream != cupy.cuda.get_current_stream(ordinal).ptr:
-        theirs.synchronize()
+    if torch_stream(ordinal) != cupy.cuda.get_current_stream(ordinal).ptr:
+        torch.cuda.current_stream(ordinal).synchronize()
         borrow(view)
     return view
 

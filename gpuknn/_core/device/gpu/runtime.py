@@ -26,7 +26,7 @@ from ...base.config import get_setting
 from ...base.memory_limit import readable, within_limit
 from ...base.types import Array
 from ..card import Card
-from ..streams import Turn
+from ..streams import Turn, torch_stream
 from . import staging
 from .caches import StreamCaches
 
@@ -74,8 +74,11 @@ class Runtime:
         if _forked:
             raise RuntimeError(_FORKED)
         torch = sys.modules.get("torch")
-        if torch and isinstance(X, torch.Tensor) and X.is_cuda and X.get_device() == self.ordinal:
-            return self._switched(torch.cuda.current_stream(self.ordinal).cuda_stream, used)
+        is_tensor = (
+            torch and isinstance(X, torch.Tensor) and X.is_cuda and X.get_device() == self.ordinal
+        )
+        if is_tensor and (handle := torch_stream(self.ordinal)) != self.stream():
+            return self._switched(handle, used)
         if self._cupy.cuda.runtime.getDevice() != self.ordinal:
             return self._switched(self.stream(), used)
         return self._turn(None, used)
