@@ -177,7 +177,7 @@ __global__ __launch_bounds__(kPackingThreads) void bit_queries_kernel(Packing jo
   const bool is_ratio = job.metric == Metric::jaccard;
   factors[job.index()] = is_ratio ? count : -2;
   if (!job.is_valid()) return;
-  bounds[job.index()] = is_ratio ? QueryBound{1, 1, 0, 0, 0x1p-20}
+  bounds[job.index()] = is_ratio ? QueryBound{1, 1, 0, 0x1p-40, 0x1p-20}
                                  : QueryBound{1, job.metric == Metric::hamming ? width : 1.0,
                                               -1.0 * count, (width + 1) * 0x1p-22, 0x1p-50};
 }
