@@ -76,6 +76,10 @@ def test_integer_screens(tensor_cores, rng, width, dtype, metric):
             assert_allclose(ours, theirs, rtol=1e-5)
 
 
+def test_bytes_for_many_queries(tensor_cores, rng):
+    check_neighbors(*np.split(rng.integers(0, 256, (1400, 16), np.uint8), [300]), 2)
+
+
 def test_regions(tensor_cores, rng):
     rows = (rng.normal(size=(8470, 8)) + 1e4 * (np.arange(8470) % 2)[:, None]).astype("f4")
     check_neighbors(rows[:8400], rows[8400:], 3)

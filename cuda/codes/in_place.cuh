@@ -31,6 +31,7 @@ struct Factor {
 struct KeptRows {
   const char* data;
   int width;
+  uint32_t count;
   Element type;
   uint32_t size;    // of a row, in bytes
   bool is_aligned;  // whether every row begins at a multiple of 16 bytes
@@ -38,6 +39,7 @@ struct KeptRows {
   __host__ __device__ KeptRows(const Matrix& rows)
       : data(static_cast<const char*>(rows.data)),
         width(rows.width),
+        count(rows.count),
         type(rows.type),
         size(width * stored_size(type)),
         is_aligned((reinterpret_cast<uintptr_t>(data) | size) % 16 == 0) {}

@@ -1,5 +1,6 @@
 // What turns each row into a unit vector, or into a distribution. A team of lanes takes a row, and
-// works in double, relative to the row's largest magnitude so that nothing overflows.
+// works in double, relative to the row's largest magnitude so that nothing overflows. Its products
+// are never fused with a sum, which the compiler might do for one stored type and not another.
 #include "core/matrix.cuh"
 
 namespace gpuknn {
@@ -30,14 +31,14 @@ __global__ void normalisers_kernel(Matrix matrix, Normalising kind, int lanes, N
   double mean = 0;
   if (kind == Normalising::centred_unit) {  // exact for a constant row
     const double share = 1.0 / matrix.width;
-    mean = low + sum_of([&](double value) { return value * share - low * share; });
+    mean = low + sum_of([&](double value) { return fma(value, share, __dmul_rn(-low, share)); });
     if (low == high) mean = low;
   }
   const double shrink = inverse(fmax(high - mean, mean - low));
   const bool sums = kind == Normalising::unit_sum;
   const double sum = sum_of([&](double value) {
-    const double part = (value - mean) * shrink;
-    return sums ? part : part * part;
+    const double part = __dmul_rn(value - mean, shrink);
+    return sums ? part : __dmul_rn(part, part);
   });
   if (index >= matrix.count || threadIdx.x % lanes != 0) return;
   out[number] = {mean, shrink > 0 ? shrink / (sums ? sum : sqrt(sum)) : 0};

@@ -7,7 +7,6 @@
 namespace gpuknn {
 namespace {
 
-constexpr int kChunk = 8;
 constexpr int kLanes = 4;
 
 constexpr double kMaxBias = 0x1p29;
@@ -39,7 +38,7 @@ __device__ Rounded store_rounded(const Packing& job, const Row<Real>& row, bool 
     square += squares, error += errors;
     job.at<__half>(chunk, tile) = halves;
   };
-  job.for_each_chunk<kChunk>(row, centred, store);
+  job.for_each_chunk(row, centred, store);
   Rounded v = Rounded::of_team(square, error, job.lanes);
   v.norm += kMinNormal;
   __syncwarp();  // the bound columns overwrite zeros that another lane stored
@@ -93,7 +92,7 @@ __global__ __launch_bounds__(kPackingThreads) void pack_queries_kernel(Packing j
   Rounded z{};
   for (bool fitted = !centred;; fitted = true) {
     if (fitted) {
-      const double own = fitting_factor(job.extent<kChunk>(query, centred), query.width());
+      const double own = fitting_factor(job.extent(query, centred), query.width());
       if (!centred) factor = usable ? own : 0;
       if (!(z.norm <= 0x1p15)) factor = own < scale && own >= scale * kMinGain ? own : 0;
     }

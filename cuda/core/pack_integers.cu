@@ -12,7 +12,6 @@
 namespace gpuknn {
 namespace {
 
-constexpr int kChunk = 16;
 constexpr double kMaxNorm = 0x1p40;  // keeps every score far within a float's range
 
 // The bound holds for any weights. It is tight for vectors whose error is this share of their norm.
@@ -35,13 +34,13 @@ template <bool WithCentreProduct, class Real>
 __device__ Quantised store_int8(const Packing& job, const Row<Real>& row, bool centred, Real factor,
                                 int tile) {
   constexpr float kShift = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  const float extent = static_cast<float>(job.extent<kChunk>(row, centred) * factor);
+  const float extent = static_cast<float>(job.extent(row, centred) * factor);
   const bool is_usual = extent > 0x1p-60f && extent < kMaxNorm;
   const float step = is_usual ? extent / 127 : 0, inverse = is_usual ? 127 / extent : 0;
   double square = 0, error = 0, product = 0;
   const auto store = [&](int chunk, const Real(&values)[kChunk], const Real(&middle)[kChunk]) {
-    Vector<int8_t> codes;
-    float squares[2] = {}, errors[2] = {};
+    Vector<int8_t, kChunk> codes;
+    float squares = 0, errors = 0;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       const Real gap = WithCentreProduct && !centred ? values[i] : values[i] - middle[i];
@@ -49,14 +48,14 @@ __device__ Quantised store_int8(const Packing& job, const Row<Real>& row, bool c
       const float shifted = fmaf(value, inverse, kShift), code = shifted - kShift;
       const float lost = fmaf(code, -step, value);
       codes.at[i] = static_cast<int8_t>(__float_as_int(shifted));
-      squares[i % 2] = fmaf(value, value, squares[i % 2]);
-      errors[i % 2] = fmaf(lost, lost, errors[i % 2]);
+      squares = fmaf(value, value, squares);
+      errors = fmaf(lost, lost, errors);
       if constexpr (WithCentreProduct) product += double{code} * middle[i];
     }
-    square += squares[0] + squares[1], error += errors[0] + errors[1];
-    job.at<int8_t>(chunk, tile) = codes;
+    square += squares, error += errors;
+    job.at<Vector<int8_t, kChunk>>(chunk / 2, tile).at[chunk % 2] = codes;
   };
-  job.for_each_chunk<kChunk>(row, centred || WithCentreProduct, store);
+  job.for_each_chunk(row, centred || WithCentreProduct, store);
   return {Rounded::of_team(square, error, job.lanes), step,
           WithCentreProduct ? step * team_sum(product, job.lanes) : 0};
 }
@@ -65,10 +64,10 @@ __device__ void store_terms(const Packing& job, RowTerms* terms, float lower_bia
                             float scale) {
   if (!job.is_leader()) return;
   RowTerms& tile = terms[job.index() / kRowTile];
-  const int place = RowTerms::place(job.index() % kRowTile);
-  tile.lower_biases[place] = job.is_valid() ? lower_bias : kInfinity<float>;
-  tile.biases[place] = job.is_valid() ? bias : kInfinity<float>;
-  tile.scales[place] = job.is_valid() ? scale : 0;
+  const int row = job.index() % kRowTile;
+  RowTerms::at(tile.lower_biases, row) = job.is_valid() ? lower_bias : kInfinity<float>;
+  RowTerms::at(tile.biases, row) = job.is_valid() ? bias : kInfinity<float>;
+  RowTerms::at(tile.scales, row) = job.is_valid() ? scale : 0;
 }
 
 template <class Real>
@@ -97,11 +96,16 @@ __device__ int store_bytes(const Packing& job, int tile) {
   const char* const row = Row<float>(job.source, job.number()).bytes();
   int count = 0;
   for (int chunk = threadIdx.x % job.lanes; chunk < 2 * job.steps; chunk += job.lanes) {
-    const Vector<uint32_t> words = load_bytes(row, chunk * kChunk, row_bytes(job.source));
+    const Vector<uint32_t> words = load_bytes(row, chunk * 16, row_bytes(job.source));
     for (const uint32_t word : words.at) count += __popc(word);
     if (job.packed) job.at<uint32_t>(chunk, tile) = words;
   }
   return team_sum(count, job.lanes);
+}
+
+__global__ __launch_bounds__(kPackingThreads) void copy_rows_kernel(Packing job) {
+  follow_earlier_kernel();
+  store_bytes(job, kRowTile);
 }
 
 // A row x of 8-bit integers is scale * x - centre in the frame. The second term is the query's.
@@ -111,14 +115,14 @@ __global__ __launch_bounds__(kPackingThreads) void byte_rows_kernel(Packing job,
   const Row<double> row(job.source, job.number());
   const double unit = *job.scale;
   double square = 0, raw = 0;
-  job.for_each_chunk<kChunk>(
-      row, true, [&](int, const double (&values)[kChunk], const double (&middle)[kChunk]) {
+  job.for_each_chunk(row, true,
+                     [&](int, const double (&values)[kChunk], const double (&middle)[kChunk]) {
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) {
-          square = fma(values[i] - middle[i], values[i] - middle[i], square);
-          raw = fma(values[i], values[i], raw);
-        }
-      });
+                       for (int i = 0; i < kChunk; ++i) {
+                         square = fma(values[i] - middle[i], values[i] - middle[i], square);
+                         raw = fma(values[i], values[i], raw);
+                       }
+                     });
   Rounded y = Rounded::of_team(square * unit * unit, 0, job.lanes);
   y.error += kScoringError * sqrt(team_sum(raw, job.lanes)) * unit;
   const Normaliser* const normalisers = job.source.normalisers;
@@ -140,7 +144,7 @@ __global__ __launch_bounds__(kPackingThreads) void round_queries_kernel(Packing 
   const Row<Real> query(job.source, job.number());
   const bool centred = job.metric != Metric::inner_product;
   const double unit = job.scale[0];
-  double factor = centred ? unit : fitting_factor(job.extent<kChunk>(query, false), query.width());
+  double factor = centred ? unit : fitting_factor(job.extent(query, false), query.width());
   // Rows that are not rounded are integers, and so their queries are doubles.
   Quantised z = store_int8<sizeof(Real) == 8, Real>(job, query, centred, factor, kQueryTile);
   if (!centred &&
@@ -207,6 +211,12 @@ void pack_screen(Screen screen, Stream stream) {
   if (screen.operand == OperandType::float16)
     return pack_rows(screen.rows, screen.metric, screen.frame, memory.tiles, stream);
   pack_integer_rows(screen, memory, stream);
+}
+
+void copy_into_tiles(const Screen& screen, void* tiles, Stream stream) {
+  const Packing job(screen.rows, screen, tiles, 4);
+  launch<copy_rows_kernel>(early(job.grid(round_up<int64_t>(screen.rows.count, kRowTile))), stream,
+                           job);
 }
 
 void pack_integer_queries(const Screen& screen, Matrix queries, const PackedQueries& to,

@@ -1,5 +1,5 @@
 // What packing to fp16 (pack.cu) and to integers (pack_integers.cu) share. A team of lanes takes a
-// row, and each lane 16 packed bytes at a time.
+// row, and each lane a chunk of its features at a time.
 #pragma once
 
 #include "core/bound.cuh"
@@ -7,6 +7,7 @@
 namespace gpuknn {
 
 constexpr int kPackingThreads = 128;
+constexpr int kChunk = 8;  // With longer ones, the L1 cache would set the pace.
 
 struct Packing {
   Matrix source;
@@ -14,7 +15,7 @@ struct Packing {
   const double* scale;  // as in a Frame
   Metric metric;
   void* packed;
-  int steps, lanes;
+  int steps, chunks, lanes;
 
   Packing(Matrix source, const Screen& screen, void* packed, int max_lanes)
       : source(source),
@@ -23,6 +24,7 @@ struct Packing {
         metric(screen.metric),
         packed(packed),
         steps(screen_steps(source.width, screen.operand)),
+        chunks(steps * (screen.operand == OperandType::float16 ? 2 : 4)),
         lanes(lanes_for(std::min(2 * steps, source.count <= 8192 ? kWarp : max_lanes))) {}
 
   // For this many rows, with those that pad the last tile.
@@ -33,35 +35,36 @@ struct Packing {
   __device__ bool is_leader() const { return threadIdx.x % lanes == 0; }
   __device__ int number() const { return row_number(source, is_valid() ? index() : 0); }
 
-  // Where this row's 16 bytes number `chunk` go.
+  // Where this row's 16 bytes number `i` go.
   template <class T>
-  __device__ Vector<T>& at(int chunk, int tile) const {
-    return static_cast<Vector<T>*>(packed)[packed_index(index(), 8 * chunk, tile, steps)];
+  __device__ Vector<T>& at(int i, int tile) const {
+    return static_cast<Vector<T>*>(packed)[packed_index(index(), 8 * i, tile, steps)];
   }
 
-  // Calls body(chunk, values, middle) for this lane's chunks of N features. `middle` has those of
+  // Calls body(chunk, values, middle) for this lane's chunks. `middle` has those of
   // the centre, or zeros.
-  template <int N, class Real, class Body>
+  template <class Real, class Body>
   __device__ void for_each_chunk(const Row<Real>& row, bool with_centre, Body body) const {
     const Row<Real> middle_row(centre, 0);
-    constexpr int kUnrolled = 16 / N;
-#pragma unroll kUnrolled
-    for (int chunk = threadIdx.x % lanes; chunk < 2 * steps; chunk += lanes) {
-      Real values[N], middle[N] = {};
-      row.load(values, chunk * N);
-      if (with_centre) middle_row.template load<kRealTypes<Real>>(middle, chunk * N);
+#pragma unroll 2
+    for (int chunk = threadIdx.x % lanes; chunk < chunks; chunk += lanes) {
+      Real values[kChunk], middle[kChunk] = {};
+      row.load(values, chunk * kChunk);
+      if (with_centre) middle_row.template load<kRealTypes<Real>>(middle, chunk * kChunk);
       body(chunk, values, middle);
     }
   }
 
   // The largest magnitude in a row, less the centre if asked.
-  template <int N, class Real>
+  template <class Real>
   __device__ Real extent(const Row<Real>& row, bool centred) const {
     Real largest = 0;
-    for_each_chunk<N>(row, centred, [&](int, const Real(&values)[N], const Real(&middle)[N]) {
+    for_each_chunk(row, centred,
+                   [&](int, const Real(&values)[kChunk], const Real(&middle)[kChunk]) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) largest = fmax(largest, fabs(values[i] - middle[i]));
-    });
+                     for (int i = 0; i < kChunk; ++i)
+                       largest = fmax(largest, fabs(values[i] - middle[i]));
+                   });
     return team_max(largest, lanes);
   }
 

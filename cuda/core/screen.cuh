@@ -23,7 +23,8 @@ struct PackedQueries {
         bounds(arena.take<QueryBound>(count)) {}
 };
 
-// pack_integers.cu
+// pack_integers.cu. The first is for rows that are operands already.
+void copy_into_tiles(const Screen& screen, void* tiles, Stream stream);
 void pack_integer_queries(const Screen& screen, Matrix queries, const PackedQueries& to,
                           Stream stream);
 
@@ -51,30 +52,32 @@ struct ScreenMemory {
   }
 };
 
-// The queries times the first `n_rows` rows of a packed screen.
-inline Product product_of(const Screen& screen, const PackedQueries& queries, int n_rows,
-                          const TilePlan& plan) {
-  return packed_product(queries.packed, queries.count, ScreenMemory(screen).tiles, n_rows,
+// The queries times the first `n_rows` rows of a screen.
+inline Product product_of(const Screen& screen, const ScreenMemory& memory,
+                          const PackedQueries& queries, int n_rows, const TilePlan& plan) {
+  return packed_product(queries.packed, queries.count, memory.tiles, n_rows,
                         screen_steps(screen.rows.width, screen.operand), plan);
 }
 
-inline IntegerProduct integer_product(const Screen& screen, const PackedQueries& queries,
-                                      int n_rows, bool is_lower_bound, const TilePlan& plan) {
-  return {product_of(screen, queries, n_rows, plan),
+inline IntegerProduct integer_product(const Screen& screen, const ScreenMemory& memory,
+                                      const PackedQueries& queries, int n_rows, bool is_lower_bound,
+                                      const TilePlan& plan) {
+  return {product_of(screen, memory, queries, n_rows, plan),
           screen.operand,
           scoring_of(screen),
           queries.factors,
-          ScreenMemory(screen).terms,
+          memory.terms,
           is_lower_bound,
           screen.rows};
 }
 
 class ScreenPasses {
  public:
-  // `part_tiles` is 0 for a screen that has its packed rows.
+  // With `part_tiles`, so many tiles are packed at a time. Rows in place are then only copied,
+  // which many queries repay.
   ScreenPasses(Arena& arena, const Screen& screen, int part_tiles)
       : screen_(screen), part_tiles_(part_tiles) {
-    if (part_tiles > 0) screen_.packed = arena.take<char>(ScreenMemory(part_from(0)).bytes);
+    if (part_tiles > 0) buffer_ = arena.take<char>(ScreenMemory(part_from(0)).bytes);
   }
 
   // Passes over the first `tiles` tiles. Under fp16, the queries say what the scores are.
@@ -83,28 +86,40 @@ class ScreenPasses {
            const typename Epilogue::Arguments& arguments, Stream stream) {
     const int size = part_tiles_ > 0 ? part_tiles_ : tiles;
     for (int first = 0; first < tiles; first += size) {
-      const Screen part = part_tiles_ > 0 ? part_from(first) : screen_;
-      if (part_tiles_ > 0 && first != packed_tile_) pack_screen(part, stream), packed_tile_ = first;
+      const ScreenMemory memory =
+          part_tiles_ > 0 ? pack_from(first, stream) : ScreenMemory(screen_);
       const int n_rows = std::min(size, tiles - first) * kRowTile;
       const auto run_on = [&](auto product) {
         product.first_tile = first;
         run_tile_loop<Epilogue>(product, plan, arguments, stream);
       };
-      part.operand == OperandType::float16
-          ? run_on(product_of(part, queries, n_rows, plan))
-          : run_on(integer_product(part, queries, n_rows, is_lower_bound, plan));
+      screen_.operand == OperandType::float16
+          ? run_on(product_of(screen_, memory, queries, n_rows, plan))
+          : run_on(integer_product(screen_, memory, queries, n_rows, is_lower_bound, plan));
     }
   }
 
  private:
   Screen part_from(int tile) const {
     Screen part = screen_;
+    part.packed = buffer_, part.is_in_place = false;
     part.rows.first += tile * kRowTile;
     part.rows.count = std::min(part_tiles_ * kRowTile, part.rows.count - tile * kRowTile);
     return part;
   }
 
+  ScreenMemory pack_from(int tile, Stream stream) {
+    const Screen part = part_from(tile);
+    ScreenMemory memory(part);
+    if (screen_.is_in_place) memory.terms = ScreenMemory(screen_).terms + tile;
+    if (tile != packed_tile_)
+      screen_.is_in_place ? copy_into_tiles(part, memory.tiles, stream) : pack_screen(part, stream);
+    packed_tile_ = tile;
+    return memory;
+  }
+
   Screen screen_;
+  char* buffer_ = nullptr;
   int part_tiles_, packed_tile_ = -1;
 };
 

@@ -13,14 +13,19 @@
 
 namespace gpuknn {
 
-// The terms of a tile's rows. Each array is in the order in which the lanes read it.
+// The terms of a tile's rows. A lane loads eight of each array, and hands them round: those of one
+// group of eight scores, for the lanes that have the same rows as it does.
 struct RowTerms {
-  float lower_biases[kRowTile];  // less the row's share of the error bound
-  float biases[kRowTile];
-  float scales[kRowTile];
+  static constexpr int kEach = kRowTile / kWarp;
+  using Held = Vector<float, kEach>;
 
-  __device__ static int place(int row) {
-    return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
+  Held lower_biases[kWarp];  // less the row's share of the error bound
+  Held biases[kWarp];
+  Held scales[kWarp];
+
+  template <class Array>
+  __device__ static auto& at(Array& array, int row) {
+    return array[row / kWarp * 4 + row % 8 / 2].at[row % kWarp / 8 * 2 + row % 2];
   }
 };
 
@@ -75,23 +80,24 @@ class Operands<IntegerProduct> {
 
   template <class Multiply>
   __device__ __forceinline__ void score(Scores& scores, int tile, Multiply multiply) const {
+    // They arrive during the products. Any later, each load would keep the warp waiting.
     const RowTerms& terms = product_.terms[tile - product_.first_tile];
-    const float* const biases = product_.is_lower_bound ? terms.lower_biases : terms.biases;
+    const int lane = threadIdx.x % kWarp;
     const bool is_scaled = product_.scoring == Scoring::scaled;
-    // They arrive during the products, a sector for each thread.
-    if (const int sector = threadIdx.x % 128; sector < (is_scaled ? 64 : 32))
-      prefetch_l1((sector < 32 ? biases : terms.scales) + sector % 32 * 8);
+    const RowTerms::Held biases =
+        (product_.is_lower_bound ? terms.lower_biases : terms.biases)[lane];
+    const RowTerms::Held scales = is_scaled ? terms.scales[lane] : RowTerms::Held{};
 
     int sums[2 * Scores::kEach];  // in the registers of the scores
 #pragma unroll
     for (int i = 0; i < 2 * Scores::kEach; ++i) sums[i] = __float_as_int(scores.registers[i]);
     multiply(sums);
     if (product_.scoring == Scoring::biased) {
-      finish<Scoring::biased>(sums, biases);
+      finish<Scoring::biased>(sums, biases, scales);
     } else if (is_scaled) {
-      finish<Scoring::scaled>(sums, biases, terms.scales);
+      finish<Scoring::scaled>(sums, biases, scales);
     } else {
-      finish<Scoring::ratio>(sums, biases);
+      finish<Scoring::ratio>(sums, biases, scales);
     }
 #pragma unroll
     for (int i = 0; i < 2 * Scores::kEach; ++i) scores.registers[i] = __int_as_float(sums[i]);
@@ -99,27 +105,24 @@ class Operands<IntegerProduct> {
 
  private:
   template <Scoring Kind>
-  __device__ __forceinline__ void finish(int (&sums)[2 * Scores::kEach], const float* biases,
-                                         const float* scales = nullptr) const {
+  __device__ __forceinline__ void finish(int (&sums)[2 * Scores::kEach],
+                                         const RowTerms::Held& biases,
+                                         const RowTerms::Held& scales) const {
 #pragma unroll
-    for (int first = 0; first < Scores::kEach; first += 4) {
-      const auto four = [&](const float* terms) {
-        const float4 loaded =
-            __ldg(reinterpret_cast<const float4*>(terms) + threadIdx.x % 4 + first);
-        return Vector<float>{{loaded.x, loaded.y, loaded.z, loaded.w}};
+    for (int i = 0; i < Scores::kEach; ++i) {
+      const auto handed = [&](const RowTerms::Held& held) {
+        return __shfl_sync(kAllLanes, held.at[i % RowTerms::kEach],
+                           i / RowTerms::kEach * 4 + threadIdx.x % 4);
       };
-      const Vector<float> bias = four(biases),
-                          scale = Kind == Scoring::scaled ? four(scales) : bias;
+      const float bias = handed(biases), scale = Kind == Scoring::scaled ? handed(scales) : 1;
 #pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        const int half = j / 4, i = j % 4;
-        int& place = sums[Scores::index(half, first + i)];
-        const float sum = static_cast<float>(place), total = bias.at[i] + factors_[half];
+      for (int half = 0; half < 2; ++half) {
+        int& place = sums[Scores::index(half, i)];
+        const float sum = static_cast<float>(place), total = bias + factors_[half];
         place = __float_as_int(Kind == Scoring::ratio
                                    ? fmaf(sum, -2, total) * approximate_inverse(fmaxf(total, 1))
-                                   : fmaf(Kind == Scoring::scaled ? sum * scale.at[i] : sum,
-                                          factors_[half], bias.at[i]));
-        asm volatile("" : "+r"(place));
+                                   : fmaf(sum * scale, factors_[half], bias));
+        asm volatile("" : "+r"(place));  // or ptxas gives the scores registers of their own
       }
     }
   }

@@ -55,7 +55,7 @@ class StoreBitDistances {
     const Pairwise& job = arguments_.job;
     const int column = tile * kRowTile + row;
     if (column >= job.rows.count) return;
-    const int count = arguments_.terms[tile].biases[RowTerms::place(row)];
+    const int count = RowTerms::at(arguments_.terms[tile].biases, row);
     const int stop = min(8, job.queries.count - first_query_ - first);
 #pragma unroll 1
     for (int i = 0; i < stop; ++i) {
@@ -102,8 +102,8 @@ void bit_distances(Pairwise job, ProductPlan plan, void* workspace, Stream strea
   const Workspace work(workspace, job, plan.tiles);
   pack_integer_queries(work.screen, job.queries, work.queries, stream);
   pack_screen(work.screen, stream);
-  const IntegerProduct product =
-      integer_product(work.screen, work.queries, job.rows.count, false, plan.tiles);
+  const IntegerProduct product = integer_product(work.screen, ScreenMemory(work.screen),
+                                                 work.queries, job.rows.count, false, plan.tiles);
   run_tile_loop<StoreBitDistances>(product, plan.tiles, {job, product.terms, work.queries.bounds},
                                    stream);
 }

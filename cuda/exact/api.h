@@ -14,7 +14,7 @@ struct ScreenPlan {
   int rank;          // which of the folds becomes the threshold
   int folds;         // the threshold is chosen among this many minima of those
   int list_capacity;
-  int part_tiles;  // that are packed at a time, if the screen keeps none; else 0
+  int part_tiles;  // that are packed at a time; 0 to read the screen as it is
   float caution;   // the share of the error bound that the threshold allows for: a power of two
   bool trusting;   // take the k lowest scores, with no proof
   TilePlan sample, scan;

@@ -77,19 +77,21 @@ __device__ bool decide(BlockTopK<Real>& best, int k, const Row<Real>& query, con
   best.settle();
 
   float limit = __double2float_ru(highest_cost());
-  int measured = 0;
+  int measured = 0, count = 0;
   for (int first = 0; first < size; first += blockDim.x) {
     const int i = first + threadIdx.x;
     const Entry<Real> entry = i < size ? listed(i) : last_measured;
     const bool can_win =
         is_outlier(entry) || (!trusting && last_measured < entry && entry.value <= limit);
     if (can_win) waiting[atomicAdd(&tail, 1) - measured] = entry;
-    const int count = __syncthreads_count(can_win);
-    if (count == 0) continue;
-    measured += count;
+    count += __syncthreads_count(can_win);
+    // A round of measuring takes as long for one row as for many, so they wait while there is room.
+    if (count == 0 || (count + blockDim.x <= kMaxThreads && first + blockDim.x < size)) continue;
     measure(waiting, count, query, screen);
-    best.offer(threadIdx.x < count, waiting[min(static_cast<int>(threadIdx.x), count - 1)]);
+    for (int j = threadIdx.x; j - threadIdx.x < count; j += blockDim.x)
+      best.offer(j < count, waiting[min(j, count - 1)]);
     limit = __double2float_ru(highest_cost());
+    measured += count, count = 0;
   }
   if (best.size() > k) best.settle();
   return trusting || highest_cost() <= work.lists.thresholds[blockIdx.x];

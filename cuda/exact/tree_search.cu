@@ -12,14 +12,23 @@
 namespace gpuknn {
 namespace {
 
+template <class Real>
+__device__ void load_corner(Real (&values)[kTreeWidth], const Matrix& corners, int node) {
+  with_element<kRealTypes<Real>>(corners.type, [&](auto stored, auto) {
+    const auto corner =
+        static_cast<const Vector<decltype(stored), kTreeWidth>*>(corners.data)[node];
+#pragma unroll
+    for (int f = 0; f < kTreeWidth; ++f) values[f] = corner.at[f];
+  });
+}
+
 // What no row under this node comes before; at level 0, the row's own entry.
 template <class Real>
 __device__ Entry<Real> measure(const Level& level, int node, const Real (&query)[kTreeWidth],
                                Metric metric) {
   if (node >= level.low.count) return Entry<Real>::last();
   Real nearest[kTreeWidth], high[kTreeWidth], sum = 0;
-  Row<Real>(level.low, node).load(nearest, 0);
-  Row<Real>(level.high, node).load(high, 0);
+  load_corner(nearest, level.low, node), load_corner(high, level.high, node);
   const int row = level.first_row[node];
   bool differ = false;
 #pragma unroll

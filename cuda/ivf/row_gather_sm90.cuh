@@ -11,11 +11,13 @@
 
 namespace gpuknn::sm90 {
 
-// Starts a copy of up to 16 bytes, and fills the rest of them with zeros.
-__device__ inline void gather_async(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(bytes)
-               : "memory");
+// Starts a copy of 16 bytes. Where the array ends within them, it copies the others at once.
+__device__ inline void gather_async(uint32_t to, const char* from, const KeptRows& rows) {
+  const int64_t left = rows.data + uint64_t{rows.size} * rows.count - from;
+  if (left >= 16) return copy_from_row(to, from, 0, 0);
+#pragma unroll 1
+  for (int i = 0; i < left; ++i) static_cast<char*>(__cvta_shared_to_generic(to))[i] = from[i];
+  __threadfence_block();
 }
 
 class RowGather {
@@ -49,9 +51,9 @@ class RowGather {
         } else {
           const char* const from = start + uint64_t{id} * rows.size;
           const int skew = reinterpret_cast<uintptr_t>(from) % 16, left = skew + bytes - at;
-          if (left > 0) gather_async(place, from - skew, min(left, 16));
+          if (left > 0) gather_async(place, from - skew, rows);
           if (left > kPieceBytes)
-            gather_async(place + kPieceBytes, from - skew + kPieceBytes, left - kPieceBytes);
+            gather_async(place + kPieceBytes, from - skew + kPieceBytes, rows);
         }
       }
     }

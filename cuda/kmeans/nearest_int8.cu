@@ -3,7 +3,8 @@
 // These leave a few candidates for most points, so none is answered on the spot. In the tile loop a
 // lane keeps the seven lowest of a point's scores, with their centres, and the lowest of all the
 // others. Then a warp measures the candidates from the lowest up, until the best distance rules out
-// the rest. A point is left unanswered if it does not rule out the others too.
+// the rest. A point is left unanswered if it does not rule out the others too, or if two nearly
+// tie.
 #include "core/epilogues.cuh"
 #include "core/screen.cuh"
 #include "kmeans/api.h"
@@ -85,6 +86,21 @@ class KeepLowest {
   Vector<int, kKept + 1> keys_[2];
 };
 
+// The sum of team_distance in another order, which reads whole lines and so takes a quarter of the
+// time.
+template <class Real>
+__device__ Real quick_sum(const Row<Real>& point, const Row<Real>& centre) {
+  Real sum = 0;
+#pragma unroll 4
+  for (int first = threadIdx.x % kWarp * 4; first < point.width(); first += 4 * kWarp) {
+    Real x[4], y[4];
+    point.load(x, first), centre.template load<kRealTypes<Real>>(y, first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum = SquaredGap::add(sum, x[i], y[i]);
+  }
+  return centre.has_no_direction() ? 2 : team_sum(sum);
+}
+
 // A warp for each point, and a lane for each of its keys.
 template <class Real>
 __global__ __launch_bounds__(kThreads) void measure_kernel(Nearest job, Keys keys,
@@ -94,6 +110,8 @@ __global__ __launch_bounds__(kThreads) void measure_kernel(Nearest job, Keys key
   if (index >= keys.count) return;
   const int lane = threadIdx.x % kWarp, number = row_number(job.points, index);
   const Row<Real> point(job.points, number);
+  for (int at = lane * 128; at < row_bytes(job.points); at += kWarp * 128)
+    prefetch_l2(point.bytes() + at);
   const QueryBound bound = keys.bounds[index];
   const float lift = keys.lift(index);
   const int mine = keys.of_lanes[4 * index + lane / (kKept + 1)].at[lane % (kKept + 1)];
@@ -106,7 +124,11 @@ __global__ __launch_bounds__(kThreads) void measure_kernel(Nearest job, Keys key
       mine < 0 ? -kInfinity<float> : fminf(__int_as_float(mine & ~keys.mask), kInfinity<float>),
       centre};
 
+  // Sums that are further apart than this come in the same order, however they are added.
+  const Real margin =
+      1 + 4 * bound.relative + (point.width() / 8 + 16) * std::numeric_limits<Real>::epsilon();
   Entry<Real> best = Entry<Real>::last();
+  Real second = kInfinity<Real>;
   float limit = kInfinity<float>;
   bool is_open = bound.root_gain == 0;
   while (!is_open) {
@@ -115,16 +137,23 @@ __global__ __launch_bounds__(kThreads) void measure_kernel(Nearest job, Keys key
     if ((is_open = next.row >= job.centres.count)) break;
     if (next.row == candidate.row) candidate = Entry<float>::last();
     const int row = row_number(job.centres, next.row);
-    const Real distance = team_distance(job.metric, point, Row<Real>(job.centres, row), kWarp);
-    if (const Entry<Real> found{__shfl_sync(kAllLanes, distance, 0), row}; found < best) {
-      best = found;
-      const double cost = bound.highest_cost(job.metric, best) + lift;
-      limit = __double2float_ru(cost + fabs(cost) * 0x1p-22);
-    }
+    const Real sum = quick_sum(point, Row<Real>(job.centres, row));
+    second = fmin(second, fmax(sum, best.value));
+    if (!(sum < best.value)) continue;
+    best = {sum, row};
+    const Real farthest = distance_of(job.metric, sum * margin, false);
+    const double cost = bound.highest_cost(job.metric, Entry<Real>{farthest, row}) + lift;
+    limit = __double2float_ru(cost + fabs(cost) * 0x1p-22);
   }
+  // Near the ends of the range, and where cosine is cut off, distances tie whose sums do not.
+  const Real highest = job.metric == Metric::cosine ? 3 : kMaxFinite<Real> / 4;
+  is_open |=
+      !(second > best.value * margin && best.value >= kSmallSum<Real> && best.value <= highest);
+  const Real distance =
+      is_open ? 0 : team_distance(job.metric, point, Row<Real>(job.centres, best.row), kWarp);
   if (lane != 0) return;
   job.out[number] = is_open ? kUnanswered : best.row;
-  distances[number] = best.value;
+  distances[number] = distance;
   if (is_open) job.status->has_unanswered = true;
 }
 
@@ -157,9 +186,9 @@ void nearest_int8(Nearest job, Frame frame, TilePlan plan, void* distances, void
   const Workspace work(workspace, job, frame, plan);
   pack_integer_queries(work.centres, job.points, work.points, stream);
   pack_screen(work.centres, stream);
-  run_tile_loop<KeepLowest>(
-      integer_product(work.centres, work.points, job.centres.count, true, plan), plan, work.keys,
-      stream);
+  run_tile_loop<KeepLowest>(integer_product(work.centres, ScreenMemory(work.centres), work.points,
+                                            job.centres.count, true, plan),
+                            plan, work.keys, stream);
   with_real(job.points.type, [&](auto real) {
     using Real = decltype(real);
     launch<measure_kernel<Real>>(early(grid_for(int64_t{job.points.count} * kWarp, kThreads)),

@@ -63,10 +63,12 @@ def test_little_free_memory_means_smaller_batches(cupy, rng):
 def test_too_little_memory_is_a_memory_error_that_changes_nothing(cupy, rng):
     X = rng.standard_normal((50_000, 32), np.float32)
     model = gpuknn.NearestNeighbors(device="cuda").fit(X[:100, :8])
-    for limit in (1 << 20, 7 << 20):  # no room for the rows; none for their 16-bit copy
-        with own_pool(cupy, limit), pytest.raises(MemoryError, match=r"needs .* MiB.*device='cpu'"):
-            model.fit(X)
+    with own_pool(cupy, 1 << 20), pytest.raises(MemoryError, match=r"needs .* MiB.*device='cpu'"):
+        model.fit(X)
     assert_array_equal(model.predict(X[:100, :8]), np.arange(100))
+    with own_pool(cupy, 7 << 20):  # room for the rows, but not for their fp16 copy
+        assert model.fit(X).memory_usage() < 1.1 * X.nbytes
+    assert_array_equal(model.predict(X[:100]), np.arange(100))
 
 
 @pytest.mark.parametrize("dtype, target", [("f4", "f4"), ("f2", "f4"), ("i2", "f8")])

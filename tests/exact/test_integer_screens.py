@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import gpuknn
 from gpuknn._core.device.card import override
 from gpuknn._engines.exact.gpu import knn, routes
-from gpuknn._engines.exact.plan import operand
+from gpuknn._engines.exact.plan import operand, search
 from gpuknn._engines.kmeans.gpu import nearest
 from tests.helpers.hostile import CASES, DTYPES, int8_midpoints, make_data, tight_distant_clusters
 from tests.helpers.ops import some_small
@@ -102,6 +102,18 @@ def test_bits_are_screened_as_they_are(screens, rng, metric, size):
         gpuknn.pairwise_distances(Q, X, metric),
         gpuknn.pairwise_distances(Q, X, metric, device="cpu"),
     )
+
+
+@pytest.mark.parametrize("metric", some_small(["cosine", "bitwise_hamming", "euclidean"], 2))
+def test_many_queries_copy_rows_that_are_in_place(screens, rng, monkeypatch, metric):
+    X, Q = np.split(rng.integers(0, 256, (3040, 48), np.uint8), [3000])
+    monkeypatch.setattr(search, "_MAX_GATHERING", 10)
+    monkeypatch.setattr("gpuknn._core.device.gpu.call.workspace_budget", lambda _: 300_001)
+    model = fit(X, metric)
+    found = model.kneighbors(Q)
+    assert [storage for _, storage in screens] == ["in place"]
+    assert_as_direct(found, X, Q, metric)
+    assert_radius_holds_the_nearest(model, X, Q, metric)
 
 
 @pytest.mark.small

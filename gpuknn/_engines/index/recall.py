@@ -68,7 +68,8 @@ def find_truths(
     """
     nearest: dict[int, tuple[np.ndarray, np.ndarray]] = {}
     # Merging on the host takes longer than searching does, so resident rows are not cut.
-    whole = [(slice(0, None), X)] if needs_no_copy(X, dtype) else None
+    is_resident = backend.name != "cpu" and needs_no_copy(X, dtype)
+    whole = [(slice(0, None), backend.asarray(X, dtype))] if is_resident else None
     for batch, rows in whole or stream_batches(backend, X, dtype, "finding true neighbours"):
         for k, count in counts.items():
             kept = k + k // 4 + 8

@@ -35,6 +35,8 @@ _LISTED_COST = 50
 """The multiprocessor cycles that one listed row costs, in the scan and afterwards."""
 _SCORING_CYCLES = {"float16": 0, "rounded": 16}
 """What turning a tile's integer sums into scores takes for each query, however few the steps."""
+_MAX_GATHERING = 1024
+"""Each tile of queries gathers the rows for itself, while two share a packed tile."""
 _BESIDE_A_QUERY = 76
 """The bytes of its bound, factor, threshold and count."""
 
@@ -74,6 +76,12 @@ class Search(NamedTuple):
     @property
     def steps(self) -> int:
         return screen_steps(self.width, self.screening.operand)
+
+    @property
+    def packs_parts(self) -> bool:
+        """Whether each pass packs the rows: if it must, or if that is quicker than gathering them."""
+        storage = self.screening.storage
+        return storage == "none" or (storage == "in place" and self.n_queries > _MAX_GATHERING)
 
 
 class SelectPlan(NamedTuple):
@@ -256,6 +264,7 @@ def list_capacity(search: Search, workspace: int) -> int:
         return min(max(search.n_rows // 16, 1 << 14), 1 << 17)
     # Wide rows have more near-ties, and their scan costs too much to repeat.
     usual = 8192 if screen_steps(search.width) >= 16 else 4096
+    workspace -= workspace // 3 * search.packs_parts
     # In a small workspace, many small batches cost more than a few second attempts.
     return min(usual, max(workspace // (8 * min(search.n_queries, 6000)), 512))
 
@@ -263,7 +272,7 @@ def list_capacity(search: Search, workspace: int) -> int:
 def plan_batch(search: Search, each: int, workspace: int) -> tuple[int, int]:
     """Return the queries of a batch that need ``each`` more bytes, and the tiles of a part."""
     packed, part_tiles = STEP_BYTES * search.steps, 0
-    if search.screening.storage == "none":
+    if search.packs_parts:
         tile_bytes = ROW_TILE * screen_row_bytes(search.width, search.screening.operand)
         part_tiles = even_batch(ceil_div(search.n_rows, ROW_TILE), workspace // 3 // tile_bytes, 1)
         workspace -= part_tiles * tile_bytes
@@ -275,7 +284,7 @@ def plan_batch(search: Search, each: int, workspace: int) -> tuple[int, int]:
 
 def plan_pass(search: Search, card: Card, batch: int, tiles: int, part_tiles: int) -> TilePlan:
     """Plan a pass of a batch over the first ``tiles`` tiles."""
-    in_place = search.screening.storage == "in place"
+    in_place = search.screening.storage == "in place" and not part_tiles
     return plan_tiles(card, batch, min(tiles, part_tiles or tiles), search.steps, in_place=in_place)
 
 
