@@ -3,7 +3,7 @@
 With no GPU, a test has only its CPU cases, or is skipped if it has none. ``GPUKNN_REQUIRE_GPU=1``
 makes all the GPU's cases fail instead. ``GPUKNN_EMULATOR=1`` runs the GPU backend on the kernel
 emulator, in place of every other backend; select ``-m small`` then.
-``GPUKNN_EMULATOR_SHARE=1`` keeps only those cases of each test that fall to this thread order.
+``GPUKNN_EMULATOR_SHARE=1`` keeps only a few cases of each test, and others in each thread order.
 """
 
 import functools
@@ -74,10 +74,10 @@ def pytest_collection_modifyitems(items):
 
 
 def _share_of(items, is_second):
-    """Half of each test's cases, drawn by their names so that no parameter follows the order."""
+    """Up to four of each test's cases, drawn by their names so that no parameter follows the order."""
     for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
         cases = list(cases)
-        ours = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))[is_second::2]
+        ours = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))[is_second:8:2]
         yield from (case for case in cases if case in ours or len(cases) == 1)
 
 

@@ -1,6 +1,7 @@
 """Imports run one way, use only scikit-learn's public names, and leave CUDA alone."""
 
 import ast
+import functools
 import graphlib
 import importlib
 import os
@@ -20,6 +21,7 @@ ROOT = Path(gpuknn.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
 
 
+@functools.cache
 def imported_names(path):
     """The dotted name of everything that a file imports, inside functions too."""
     package = ".".join(path.relative_to(ROOT.parent).parent.parts)

@@ -36,8 +36,9 @@ void direct_search(Matrix rows, Formula formula, Matrix queries, Answers answers
 size_t tree_bytes(Matrix rows);
 size_t build_tree_bytes(Matrix rows);
 void build_tree(Matrix rows, void* tree, void* workspace, Stream stream);
+// A query that is not finite gets kUnanswered.
 void tree_search(Matrix rows, void* tree, Metric metric, Matrix queries, Answers answers,
-                 SelectPlan plan, Stream stream);
+                 SelectPlan plan, Status* status, Stream stream);
 // Writes a copy of the tree in which a search finds only the chosen rows.
 void mask_tree(Matrix rows, const void* tree, const bool* chosen, void* copy, Stream stream);
 

@@ -47,11 +47,15 @@ __device__ Entry<Real> measure(const Level& level, int node, const Real (&query)
 template <class Real>
 __global__ __launch_bounds__(kWarp) void tree_search_kernel(const __grid_constant__ Tree tree,
                                                             Metric metric, Matrix queries,
-                                                            Answers answers, SelectPlan plan) {
+                                                            Answers answers, SelectPlan plan,
+                                                            Status* status) {
   __shared__ Entry<Real> children[kMaxLevels][kWarp];  // each lane uses its own column
   const int lane = threadIdx.x, number = row_number(queries, blockIdx.x);
   Real query[kTreeWidth];
   Row<Real>(queries, number).load(query, 0);
+  bool is_finite = true;
+  for (const Real value : query) is_finite &= fabs(value) <= kMaxFinite<Real>;
+  if (!is_finite) return leave_unanswered(answers, number, status);
   BlockTopK<Real> best(answers.k, plan, nullptr);
 
   int level = tree.top, parent = 0;
@@ -113,11 +117,11 @@ void tree_within(RadiusSearch job, Matrix rows, void* tree, Metric metric, Strea
 }
 
 void tree_search(Matrix rows, void* tree, Metric metric, Matrix queries, Answers answers,
-                 SelectPlan plan, Stream stream) {
+                 SelectPlan plan, Status* status, Stream stream) {
   with_real(queries.type, [&](auto real) {
     using Real = decltype(real);
     launch<tree_search_kernel<Real>>(select_grid<Real>(queries.count, plan), stream,
-                                     Tree(tree, rows), metric, queries, answers, plan);
+                                     Tree(tree, rows), metric, queries, answers, plan, status);
   });
 }
 

@@ -69,6 +69,7 @@ struct GraphSearch {
   const bool* allowed = nullptr;  // if any, one for each vector
   Answers answers = {};
   Margin margin = {};
+  float min_contrast = 1, max_contrast = 1;  // CONTRASTS of gpuknn/_engines/graph/ops.py
 };
 
 // A query that reaches too few allowed rows gets kUnanswered.

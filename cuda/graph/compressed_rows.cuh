@@ -48,11 +48,12 @@ struct CostScale {
   float base;
 
   // What a share is multiplied by, from the costs of the k-th row and of a start's middle entry.
-  __device__ float weight(float kth, float start) const {
+  __device__ float weight(const GraphSearch& job, float kth, float start) const {
     if (kind == product || !(start > base)) return 1;
     const float ratio = __fdividef(kth - base, start - base);
     const float contrast = kind == euclidean ? ratio * ratio : ratio;
-    const float relative = fminf(fmaxf(contrast, 0.4f), 2.f / 3) * (1 / 0.6f);
+    const float relative =
+        __fdividef(fminf(fmaxf(contrast, job.min_contrast), job.max_contrast), job.max_contrast);
     return relative * relative * relative;
   }
 

@@ -242,7 +242,7 @@ class Beam {
       __syncthreads();  // before rows are marked as followed
     }
     if (kth >= size_) return;
-    const float share = job_.margin.share * cost_scale().weight(list_[kth].value, start_);
+    const float share = job_.margin.share * cost_scale().weight(job_, list_[kth].value, start_);
     limit_ = cost_scale().limit(list_[first].value, list_[kth].value, share);
     for (int low = max(plan_.itopk_size, kth + 1); low < size_;) {
       const int middle = (low + size_) / 2;
@@ -345,6 +345,7 @@ __global__ __launch_bounds__(
                                                   const __grid_constant__ BeamPlan plan,
                                                   const __grid_constant__ Coding coding,
                                                   Layout layout, Workspace work) {
+  follow_earlier_kernel();
   const int64_t query = blockIdx.x / plan.blocks;
   const int number = row_number(job.queries, query), hidden = job.hidden ? job.hidden[number] : -1;
   const float* const point = work.points + query * job.copy.quantiser.space.columns;
@@ -401,6 +402,7 @@ __device__ int first_distinct(Entry<Real>* entries, int count, int max_count) {
 template <class Real>
 __global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
     GraphSearch job, BeamPlan plan, Workspace work, Status* status) {
+  follow_earlier_kernel();
   auto* const candidates = reinterpret_cast<Entry<Real>*>(dynamic_shared());
   const int number = row_number(job.queries, blockIdx.x), lane = threadIdx.x % kWarp;
   const int64_t first_block = int64_t{blockIdx.x} * plan.blocks;
@@ -456,7 +458,7 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
   const auto traverse = [&](auto* measure) {
     const Grid grid{int64_t{count} * plan.blocks, plan.threads, static_cast<size_t>(layout.bytes)};
     launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(
-        grid, stream, job, plan, coding_of(job.copy.quantiser), layout, work);
+        early(grid), stream, job, plan, coding_of(job.copy.quantiser), layout, work);
   };
   with_real(job.queries.type, [&](auto real) {
     using Real = decltype(real);
@@ -482,7 +484,7 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
     }
     const Grid grid{count, plan.finish_threads,
                     sizeof(Entry<Real>) * plan.blocks * max_candidates(plan)};
-    launch<finish_kernel<Real>>(grid, stream, job, plan, work, status);
+    launch<finish_kernel<Real>>(early(grid), stream, job, plan, work, status);
   });
 }
 

@@ -23,8 +23,7 @@ _MIN_GATHERING_BYTES = 128 << 10
 _MMA_STAGES = 3
 _MAX_STAGES = 14
 _MAX_STAGE_STEPS = 4
-_MAX_RESIDENT_SHARE = 0.46
-"""Of shared memory, for one tile of queries."""
+_INTEGER_TURNS = False
 _SPAN_BYTES = 4 << 20
 _BAND_BYTES = 6 << 20
 
@@ -79,6 +78,7 @@ def plan_tiles(
     *,
     whole_rows: bool = False,
     row_tile: int = ROW_TILE,
+    operand: Operand = "float16",
     in_place: bool = False,
 ) -> TilePlan:
     """Plan the product of ``n_queries`` with ``row_tiles`` tiles, both ``steps`` steps wide.
@@ -95,7 +95,7 @@ def plan_tiles(
         full = row_tile == ROW_TILE and query_tiles * row_tiles > card.multiprocessors // 2
         cluster = 2 if full and not in_place and (query_tiles % 2 == 0 or query_tiles > 16) else 1
         stages, stage_steps, query_slots, lead = _wgmma_ring(
-            room, steps, row_tiles, row_step, in_place
+            room, steps, row_tiles, row_step, operand != "float16", in_place
         )
     else:
         cluster, stages, query_slots, lead = 1, _MMA_STAGES, 0, 0
@@ -119,31 +119,31 @@ def _even_stage(steps: int, maximum: int) -> int:
 
 
 def _wgmma_ring(
-    room: int, steps: int, row_tiles: int, row_step: int, in_place: bool
+    room: int, steps: int, row_tiles: int, row_step: int, integers: bool, in_place: bool
 ) -> tuple[int, int, int, int]:
     """Share out Hopper's shared memory: (stages, stage_steps, query_slots, lead)."""
     query_bytes = steps * _QUERY_STEP_BYTES
     room -= in_place * _PANEL_ALIGNMENT
-    # A second slot hides the change of queries, which matters more the sooner it comes.
-    query_slots = (
-        2
-        if query_bytes <= room // (5 if row_tiles <= 16 else 8)
-        else 1
-        if query_bytes <= min(room * _MAX_RESIDENT_SHARE, room - 3 * row_step)
-        else 0
-    )
+    # A second slot hides the change of queries, which matters more the sooner it comes. Integers
+    # drain the stages twice as fast, and so gain more from a first one.
+    has_one = query_bytes <= min(room * (0.46 if integers else 1 / 3), room - 3 * row_step)
+    query_slots = 2 if query_bytes <= room // (5 if row_tiles <= 16 else 8) else int(has_one)
     room -= query_slots * query_bytes
     step_bytes = row_step + (0 if query_slots else _QUERY_STEP_BYTES)
-    min_stages = 3 if query_bytes <= room // 2 or not query_slots else 6
-    stage_steps = _even_stage(
-        steps, max(1, min(room // (min_stages * step_bytes), _MAX_STAGE_STEPS))
-    )
+    stage_steps = _even_stage(steps, min(room // (3 * step_bytes), _MAX_STAGE_STEPS))
     if in_place:  # in whole panels
-        stage_steps = 4 if stage_steps > 2 and room >= 12 * step_bytes else 2
+        stage_steps = 4 if steps > 2 and room >= 12 * step_bytes else 2
+    elif query_slots and 2 * query_bytes > room:  # Few long stages would leave few loads in flight.
+        stage_steps = min(stage_steps, 2)
     stages = min(room // (stage_steps * step_bytes), _MAX_STAGES)
     # The stages between the two warpgroups are not free for loads in flight.
     lead = max(1, min(ceil_div(steps, stage_steps), stages - (2 if query_slots else 3)))
-    return stages, stage_steps, query_slots, lead if steps > 3 else 0
+    return (
+        stages,
+        stage_steps,
+        query_slots,
+        lead if steps > 3 and (_INTEGER_TURNS or not integers) else 0,
+    )
 
 
 def _balanced_span(groups: int, row_tiles: int, workers: int, steps: int) -> int:

@@ -36,8 +36,11 @@ def test_tile_plans_fit_the_card(card, limit):
     for n_queries, row_tiles, steps, row_tile in itertools.product(
         [1, 129, 384, 10_000], [1, 7, 4000], [*range(1, 28), 49, 1025], [64, 256]
     ):
-        in_place = row_tile == 256 and row_tiles == 7
-        tiles = plan_tiles(card, n_queries, row_tiles, steps, row_tile=row_tile, in_place=in_place)
+        operand = "int8" if row_tile == 256 and n_queries != 384 else "float16"
+        in_place = operand == "int8" and row_tiles == 7
+        tiles = plan_tiles(
+            card, n_queries, row_tiles, steps, row_tile=row_tile, operand=operand, in_place=in_place
+        )
         assert tiles.shared_bytes(steps) + 1024 * (in_place and tiles.wgmma) <= card.shared_memory
         assert not (in_place and tiles.wgmma) or (tiles.stage_steps % 2, tiles.cluster) == (0, 1)
         assert tiles.wgmma == (card.wgmma and not (in_place and limit))

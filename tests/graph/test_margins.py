@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from gpuknn._engines.graph.ops import CONTRASTS
 from gpuknn._engines.index.margins import DOUBTFUL, SURE, Margin
 from tests.helpers.graph_model import (
     distance_table,
@@ -66,9 +67,13 @@ def test_a_margin_goes_by_the_contrast(build, rng, metric, kind):
     for queries, share in (Q, 8.0), (Q + away, 0.05):
         efforts = attempt(searcher, queries, 5, strict_beam(5), Margin(share, len(X), 10))[3]
         table = distance_table(queries, X, metric)
-        contrasts = (np.sort(table)[:, 4] / np.sort(table[:, entries])[:, 21]).clip(0.4, 2 / 3)
+        contrasts = (np.sort(table)[:, 4] / np.sort(table[:, entries])[:, 21]).clip(*CONTRASTS)
         expected = [
-            len(in_hand(scores, range(len(X)), 5, 5, share * (contrast / 0.6) ** 3, everything))
+            len(
+                in_hand(
+                    scores, range(len(X)), 5, 5, share * (contrast / CONTRASTS[1]) ** 3, everything
+                )
+            )
             for scores, contrast in zip(table, contrasts, strict=True)
         ]
         assert np.mean(expected) > 8

@@ -54,7 +54,7 @@ _thread = _Thread()
 
 def _current() -> dict[str, Any]:
     """Return the caller's settings inside one of scikit-learn's tasks, and else this thread's."""
-    carrier = _Carrier.exists and sklearn.get_config()[_CARRIED_BY]
+    carrier = sklearn.get_config()[_CARRIED_BY]
     if type(carrier) is _Carrier and carrier.sender is not _thread.token:
         return carrier.settings
     return _thread.settings
@@ -70,7 +70,7 @@ def _carry(carrier: object) -> None:
 
 
 def get_setting(name: str) -> Any:
-    return _current()[name]
+    return (_current() if _Carrier.exists else _thread.settings)[name]
 
 
 def get_config() -> dict[str, Any]:

@@ -13,6 +13,8 @@ from ..codes import Quantiser, Space
 from ..filters import Subset
 from ..index import Attempt, Margin
 
+CONTRASTS = (0.4, 0.6)
+"""The range within which a query's contrast changes its margin: see `Graph.attempt`."""
 MAX_DEGREE = 1024
 """Of any graph that a backend is given."""
 
@@ -103,9 +105,10 @@ class Graph(Protocol):
         a and b are the distances themselves, and ``share`` is of the query's length times its step
         in the `Space`. A count of bits is a squared distance as it is.
 
-        With 128 entries or more, and under any other metric, ``share`` is multiplied by
-        (c / 0.6)**3. The contrast c is b over the squared distance to about the 22nd nearest entry,
-        kept from 0.4 to 2/3. It is low for a query among the rows, and high for one between them.
+        With 128 entries or more, and under any other metric, ``share`` is multiplied by the cube
+        of the contrast, kept within `CONTRASTS`, over the highest of those. The contrast is b over
+        the squared distance to about the 22nd nearest entry: low for a query among the rows, and
+        high for one between them.
 
         A beam that holds ``margin.maximum`` rows may end early, and its answer is doubtful.
         """

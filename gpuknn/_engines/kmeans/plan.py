@@ -133,7 +133,9 @@ def plan_int8(
     steps, row_tiles = screen_steps(shape.width, "rounded"), ceil_div(shape.n_centres, ROW_TILE)
     room = workspace - row_tiles * ROW_TILE * screen_row_bytes(shape.width, "rounded") - 2048
     batch = _batch(shape, room // (STEP_BYTES * steps + _BESIDE_AN_INT8_POINT))
-    tiles = plan_tiles(overrides.restrict(card), batch, row_tiles, steps, whole_rows=True)
+    tiles = plan_tiles(
+        overrides.restrict(card), batch, row_tiles, steps, whole_rows=True, operand="rounded"
+    )
     return NearestPlan("tensor", batch, tiles)
 
 

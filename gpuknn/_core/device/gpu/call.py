@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...base.elements import KEPT
 from ...base.memory_limit import WORKSPACE_SHARE, share_of_limit
 from ...base.types import Array, BadValueError, Metric
 from ..card import Overrides, current_overrides
 from .runtime import Runtime
-from .views import NORMALISING, matrix_at, strided_at
+from .views import NORMALISING, strided_at
 
 if TYPE_CHECKING:
     from ._native import Answers, Items, Matrix, Strided
@@ -59,7 +60,7 @@ class Call:
         self.native = runtime.native
         self.stream = runtime.stream()
         self.held: list[Array] = []
-        self.budget = workspace_budget(budget)
+        self.budget = share_of_limit(WORKSPACE_SHARE, budget)
         self._workspace: Any = None
         self.status, self._flags, self._clear = runtime.status()
         self._flags[:] = self._clear
@@ -120,11 +121,12 @@ class Call:
         """Describe an array to the kernels, or ``only`` some of its rows."""
         count, width = array.shape
         check_count(count)
-        data = self.runtime.readable_pointer(array)
-        matrix = matrix_at(self.runtime, data, count, width, array.dtype)
-        if metric.takes_bits:
-            kind = "booleans" if metric.n_booleans else "bits"
-            matrix = matrix._replace(type=kind, width=metric.n_booleans or 8 * width)
+        data, kind = self.runtime.readable_pointer(array), KEPT[array.dtype].name
+        if kind == "uint8" and metric.takes_bits:
+            kind, width = (
+                ("booleans", metric.n_booleans) if metric.n_booleans else ("bits", 8 * width)
+            )
+        matrix = self.native.Matrix(data=data, width=width, type=kind, first=0, count=count)
         if only is not None:
             matrix = only(matrix)
         if (normalising := NORMALISING.get(metric.name)) is None:

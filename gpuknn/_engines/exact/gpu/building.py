@@ -87,7 +87,9 @@ def _tried(call: Call, index: GpuIndex) -> GpuIndex:
     excess = max(1.0, float(counts.clip(0, capacity).mean()) / expected_listed(shape))
     overflows = float(((counts > capacity) | (counts < TRIAL_K)).mean())
     return index._replace(
-        screening=index.screening._replace(excess=round(excess, 1), overflows=overflows)
+        screening=index.screening._replace(
+            excess=round(excess, 1), overflows=overflows, is_tried=True
+        )
     )
 
 

@@ -153,7 +153,7 @@ def _all_batches(
 
 def _batches(call: Call, index: GpuIndex, job: RadiusSearch, counts: Array) -> Iterator[Batch]:
     matrix, numbers = job.queries, None
-    if prefers_float16(index.search_of(matrix, _USUAL_COUNT)):
+    if index.screening.is_tried and prefers_float16(index.search_of(matrix, _USUAL_COUNT)):
         index = in_float16(call, index)
     shape = index.search_of(matrix, 1)
     while True:

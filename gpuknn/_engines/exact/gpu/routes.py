@@ -46,7 +46,7 @@ def _sized_plan(
 
 
 def run_plan(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, shape: Search) -> bool:
-    """Queue a search of this shape, and return whether it is by a screen."""
+    """Queue a search, and return whether it leaves queries that are not finite unanswered."""
     native, rows, total = call.native, index.matrix, queries.count
     plan, workspace = call.workspace(_sized_plan, shape)
     for first in range(0, total, plan.batch):
@@ -82,9 +82,10 @@ def run_plan(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, sha
                 queries=batch,
                 answers=answers,
                 plan=plan.select,
+                status=call.status,
                 stream=call.stream,
             )
-    return isinstance(plan, native.ScreenPlan)
+    return not isinstance(plan, DirectPlan)
 
 
 def count_listed(

@@ -41,13 +41,12 @@ def find_neighbors(
     shape = index.search_of(queries, answers.k)
     if precision == "tf32" and shape.itemsize == 4 and index.screening.operand == "float16":
         shape = shape._replace(trusting=True)
-    elif prefers_float16(shape):
+    elif index.screening.is_tried and prefers_float16(shape):
         index = in_float16(call, index)
         shape = shape._replace(screening=index.screening)
     if not run_plan(call, index, queries, answers, shape):
         call.check_finite(queries)
     if call.finish():
-        # A screen leaves such queries unanswered, so it checks no sooner.
         call.check_finite(queries)
         call.finish()
         _settle(call, index, queries, answers, _MAX_NESTING)
@@ -62,9 +61,8 @@ def search_directly(
 
 
 def prefers_float16(shape: Search) -> bool:
-    """Whether a trial has shown that int8 would list more than an fp16 copy costs."""
-    is_tried = shape.screening.excess > 1 or shape.screening.overflows > 0
-    return is_tried and not current_overrides().operand and not beats_float16(shape, "none")
+    """Whether a screen that has been tried would list more than an fp16 copy costs."""
+    return not current_overrides().operand and not beats_float16(shape, "none")
 
 
 def in_float16(call: Call, index: GpuIndex) -> GpuIndex:

@@ -54,6 +54,8 @@ class Screening(NamedTuple):
     """How many rows pass a threshold, for each that exact scores would let through."""
     overflows: float = 0.0
     """The share of queries whose lists overflow."""
+    is_tried: bool = False
+    """Whether those two have been measured."""
 
 
 class Search(NamedTuple):
@@ -79,7 +81,7 @@ class Search(NamedTuple):
 
     @property
     def packs_parts(self) -> bool:
-        """Whether each pass packs the rows: if it must, or if that is quicker than gathering them."""
+        """Whether each pass packs the rows: if it must, or if that is quicker than gathering."""
         storage = self.screening.storage
         return storage == "none" or (storage == "in place" and self.n_queries > _MAX_GATHERING)
 
@@ -285,7 +287,14 @@ def plan_batch(search: Search, each: int, workspace: int) -> tuple[int, int]:
 def plan_pass(search: Search, card: Card, batch: int, tiles: int, part_tiles: int) -> TilePlan:
     """Plan a pass of a batch over the first ``tiles`` tiles."""
     in_place = search.screening.storage == "in place" and not part_tiles
-    return plan_tiles(card, batch, min(tiles, part_tiles or tiles), search.steps, in_place=in_place)
+    return plan_tiles(
+        card,
+        batch,
+        min(tiles, part_tiles or tiles),
+        search.steps,
+        operand=search.screening.operand,
+        in_place=in_place,
+    )
 
 
 def _caution(search: Search, is_thin: bool) -> float:

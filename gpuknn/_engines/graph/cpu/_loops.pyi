@@ -10,7 +10,7 @@ def beam_search(
     itopk_size: int,
     search_width: int,
     out: np.ndarray,
-    margin: tuple[float, int, int] | None = None,
+    margin: tuple[float, int, int, float, float] | None = None,
     allowed: np.ndarray | None = None,
     sizes: np.ndarray | None = None,
     units: np.ndarray | None = None,
@@ -19,8 +19,9 @@ def beam_search(
 
     The ``vectors`` are of any type that rows are kept in. A query of bits has its bytes' values.
 
-    A ``margin`` is a share, k and the most rows to keep. It is measured from the rows with a
-    nonzero byte in ``allowed``, or from any, and under inner product in each query's ``units``.
+    A ``margin`` is a share, k, the most rows to keep, and the two `CONTRASTS`. It is measured from
+    the rows with a nonzero byte in ``allowed``, or from any, and under inner product in each
+    query's ``units``.
     ``sizes`` gets the number of rows that each beam ends with.
     """
 

@@ -70,7 +70,7 @@ cdef class Beam:
     cdef Scorer scorer
     cdef Visited visited
     cdef size_t min_size, capacity, n_scored, k
-    cdef double share, unit, limit
+    cdef double share, min_contrast, max_contrast, unit, limit
     cdef double start_score  # That of the entry at START_PLACE, or 0.
     cdef vector[Scored] starts
     cdef const unsigned char* allowed
@@ -166,7 +166,7 @@ cdef class Beam:
         if 0 < self.start_score < INFINITY and self.scorer.measure != INNER_PRODUCT:
             ratio = kth / self.start_score
             ratio = ratio * ratio if self.scorer.measure == EUCLIDEAN else ratio
-            ratio = min(max(ratio, 0.4), 2.0 / 3) / 0.6
+            ratio = min(max(ratio, self.min_contrast), self.max_contrast) / self.max_contrast
             share *= ratio * ratio * ratio
         if self.scorer.measure == EUCLIDEAN:
             ratio = first / kth if kth > 0 else 1
@@ -235,7 +235,7 @@ def beam_search(
     cdef size_t n_steps
     cdef int row
     if margin is not None:
-        beam.share, beam.k, beam.capacity = margin
+        beam.share, beam.k, beam.capacity, beam.min_contrast, beam.max_contrast = margin
         if not 1 <= beam.k <= beam.min_size <= beam.capacity:
             raise ValueError(f"The margin {margin} does not suit a beam of {itopk_size} rows.")
     if allowed is not None:

@@ -142,7 +142,7 @@ class CpuGraph:
             beam.itopk_size,
             beam.search_width or 1,
             rows,
-            None if margin is None else (margin.share, k, maximum),
+            None if margin is None else (margin.share, k, maximum, *ops.CONTRASTS),
             None if mask is None else mask.view(np.uint8),
             sizes,
             self.space.steps(queries) / self.space.scale if has_units else None,

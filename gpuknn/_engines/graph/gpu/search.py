@@ -119,6 +119,8 @@ class GpuGraph:
             entries=numbers,
             entry_points=points,
             vectors=shared.vectors,
+            min_contrast=ops.CONTRASTS[0],
+            max_contrast=ops.CONTRASTS[1],
         )
         self._shape = GraphShape(
             degree=shared.edges.degree,
