@@ -74,7 +74,7 @@ def pytest_collection_modifyitems(items):
 
 
 def _share_of(items, is_second):
-    """Up to four of each test's cases, drawn by their names so that no parameter follows the order."""
+    """Up to four of a test's cases, drawn by their names so that no parameter follows the order."""
     for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
         cases = list(cases)
         ours = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))[is_second:8:2]

@@ -64,7 +64,7 @@ def test_a_margin_goes_by_the_contrast(build, rng, metric, kind):
     entries, everything = np.arange(0, len(X), 7), np.ones(len(X), bool)
     searcher = build(X, kind, metric, degree=48, entries=entries)
     away = 30 * np.linalg.svd(X, full_matrices=False)[2][-4:]
-    for queries, share in (Q, 8.0), (Q + away, 0.05):
+    for queries, share in (Q, 8.0), (Q + away, 0.07):
         efforts = attempt(searcher, queries, 5, strict_beam(5), Margin(share, len(X), 10))[3]
         table = distance_table(queries, X, metric)
         contrasts = (np.sort(table)[:, 4] / np.sort(table[:, entries])[:, 21]).clip(*CONTRASTS)
