@@ -159,6 +159,14 @@ def test_what_int8_leaves_goes_to_fp16(screens, rng):
     assert_as_direct(found, X, Q)
 
 
+def test_narrow_rows_are_searched_in_regions_too(screens, rng):
+    centres = 3e4 * rng.choice([-1, 1], (3, 24)) * (np.arange(24) < 16)
+    X = (centres[np.arange(20_000) % 3] + rng.normal(0, 0.01, (20_000, 24))).astype("f2")
+    found = fit(X).kneighbors(X[:300])
+    assert screens == [("float16", "packed")] * 4
+    assert_as_direct(found, X, X[:300])
+
+
 @pytest.mark.parametrize("is_hard", [False, True])
 def test_a_trial_chooses_the_operand_type(gpu_device, rng, is_hard):
     case = tight_distant_clusters if is_hard else CASES[0]

@@ -40,7 +40,7 @@ def max_exact_queries(
     Without ``by_product``, even a metric that has that form is measured term by term.
     """
     n_rows, width = shape
-    if by_product and metric.has_product_form:
+    if (by_product and metric.has_product_form) or (metric.takes_bits and backend.name != "cpu"):
         work, rate = n_rows * max(width, _MIN_PRODUCT_WIDTH), _PRODUCT_RATE
         cpu_work, cpu_queries = _CPU_PRODUCT_WORK, _CPU_PRODUCT_QUERIES
     else:

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...._core.base.types import Metric
 from ...._core.device.gpu.call import Call
-from ...._core.device.gpu.views import part_of, subset_of
+from ...._core.device.gpu.views import matrix_at, part_of, real_of, subset_of
 
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Answers, Frame, Matrix
@@ -57,7 +57,7 @@ class Leftovers:
         ``radius`` is r as a share of the leader's distance from the centre of ``frame``.
         """
         call = self._call
-        centre = rows._replace(data=frame.centre, first=0, count=1, ids=0, normalisers=0)
+        centre = matrix_at(call.runtime, frame.centre, 1, rows.width, real_of(rows))
         power = 1 if metric.name == "euclidean" else 2
 
         def within(leader: Matrix, radii: float, points: Matrix) -> Matrix:
