@@ -33,7 +33,8 @@ __global__ void check_finite_kernel(const Stored* values, int64_t count, Status*
 template <class Stored, class Real>
 __global__ void convert_kernel(Strided from, Element type, Stored* to) {
   for (int64_t i = global_thread(); i < from.rows * from.width; i += grid_threads()) {
-    const uint64_t bits = load_bits(from, i / from.width, i % from.width);
+    const int64_t row = from.rows > 1 ? i / from.width : 0;
+    const uint64_t bits = load_bits(from, row, i - row * from.width);
     to[i] = narrowed<Stored>(with_element<kNumberTypes>(type, [&](auto value, auto) {
       memcpy(&value, &bits, sizeof value);
       return widen<Real>(value);
@@ -127,6 +128,7 @@ void convert(Strided from, Element from_type, void* to, Element to_type, Stream 
       from.row_stride == from.width * from.item_size) {
     return copy_bytes(from.data, to, from.rows * from.row_stride, stream);
   }
+  if (from.row_stride == from.width * from.column_stride) from.width *= from.rows, from.rows = 1;
   if (!(kRowTypes<double> >> int(to_type) & 1)) fail(cudaErrorInvalidValue);
   with_stored(to_type, [&](auto stored, auto real) {
     using Stored = decltype(stored);

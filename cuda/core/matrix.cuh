@@ -27,7 +27,9 @@ __device__ inline uint64_t load_bits(const Strided& array, int64_t row, int64_t 
   const auto* const from = static_cast<const unsigned char*>(array.data) + row * array.row_stride +
                            column * array.column_stride;
   const int size = array.item_size;
-  if (reinterpret_cast<uintptr_t>(from) % size == 0) {
+  if ((reinterpret_cast<uintptr_t>(from) & (size - 1)) == 0) {
+    if (size == 1) return *from;
+    if (size == 2) return *reinterpret_cast<const uint16_t*>(from);
     if (size == 4) return *reinterpret_cast<const uint32_t*>(from);
     if (size == 8) return *reinterpret_cast<const uint64_t*>(from);
   }
