@@ -45,6 +45,7 @@ struct Cut {
 // Three blocks, each for one running sum over the lists.
 __global__ __launch_bounds__(kScanThreads) void starts_kernel(InvertedLists lists, int n_lists,
                                                               TileWork work, ListPlan plan) {
+  follow_earlier_kernel();
   __shared__ int warp_sums[kWarp];
   int* const starts = blockIdx.x == 2 ? work.slot_starts
                       : blockIdx.x    ? work.item_starts[1]
@@ -68,6 +69,7 @@ __global__ __launch_bounds__(kScanThreads) void starts_kernel(InvertedLists list
 // A warp for each query, and for each list.
 __global__ __launch_bounds__(kThreads) void assign_kernel(InvertedLists lists, int n_lists,
                                                           ListWork all, ListPlan plan) {
+  follow_earlier_kernel();
   const TileWork& work = all.tiles;
   const int lane = threadIdx.x % kWarp;
   if (const int64_t query = global_thread() / kWarp; query < all.n_queries) {
@@ -103,6 +105,7 @@ __global__ __launch_bounds__(kThreads) void assign_kernel(InvertedLists lists, i
 __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Coding coding,
                                                         InvertedLists lists, ListWork all,
                                                         int sample_tiles) {
+  follow_earlier_kernel();
   const TileWork& work = all.tiles;
   const int64_t slot = global_thread() / kWarp * 8 + threadIdx.x % 8;
   if (slot >= work.slot_starts[quantiser.n_lists]) return;
@@ -183,6 +186,7 @@ __device__ void list_sample(const InvertedLists& lists, const ListWork& all, con
 __global__ __launch_bounds__(kMaxSelectThreads, 2) void threshold_kernel(InvertedLists lists,
                                                                          ListWork all,
                                                                          ListPlan plan) {
+  follow_earlier_kernel();
   const TileWork& work = all.tiles;
   const PairRun run = all.runs[blockIdx.x];
   if (run.count == 0) return;
@@ -209,12 +213,12 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
   const TileWork& work = all.tiles;
   const Coding coding = coding_of(job.quantiser);
   const int n_lists = job.quantiser.n_lists;
-  launch<starts_kernel>({3, kScanThreads}, stream, job.lists, n_lists, work, plan);
+  launch<starts_kernel>(early({3, kScanThreads}), stream, job.lists, n_lists, work, plan);
   const int warps = std::max(all.n_queries, n_lists);
-  launch<assign_kernel>({ceil_div(warps, kThreads / kWarp), kThreads}, stream, job.lists, n_lists,
-                        all, plan);
-  launch<pack_kernel>({ceil_div(work.max_slots, kThreads / 4), kThreads}, stream, job.quantiser,
-                      coding, job.lists, all, plan.sample_tiles);
+  launch<assign_kernel>(early({ceil_div(warps, kThreads / kWarp), kThreads}), stream, job.lists,
+                        n_lists, all, plan);
+  launch<pack_kernel>(early({ceil_div(work.max_slots, kThreads / 4), kThreads}), stream,
+                      job.quantiser, coding, job.lists, all, plan.sample_tiles);
 
   const auto source = [&](int pass) {
     return ListSource{work.packed,
@@ -235,7 +239,7 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
       {work.minima, work.max_slots, plan.sample_tiles, plan.sample_tiles * kTileMinima, true,
        all.passing.mask, work.owners, work.kept},
       stream);
-  launch<threshold_kernel>(select_grid<float>(all.n_queries, plan.threshold.select), stream,
+  launch<threshold_kernel>(early(select_grid<float>(all.n_queries, plan.threshold.select)), stream,
                            job.lists, all, plan);
   run_tile_loop<AppendPassing>(source(1), plan.tiles, all.passing, stream);
 }
