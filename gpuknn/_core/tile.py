@@ -23,7 +23,6 @@ _MIN_GATHERING_BYTES = 128 << 10
 _MMA_STAGES = 3
 _MAX_STAGES = 14
 _MAX_STAGE_STEPS = 4
-_INTEGER_TURNS = False
 _SPAN_BYTES = 4 << 20
 _BAND_BYTES = 6 << 20
 
@@ -142,7 +141,7 @@ def _wgmma_ring(
         stages,
         stage_steps,
         query_slots,
-        lead if steps > 3 and (_INTEGER_TURNS or not integers) else 0,
+        lead if steps > 3 and not integers else 0,
     )
 
 

@@ -13,7 +13,7 @@ from ..codes import Quantiser, Space
 from ..filters import Subset
 from ..index import Attempt, Margin
 
-CONTRASTS = (0.4, 0.6)
+CONTRASTS = (0.6, 0.8)
 """The range within which a query's contrast changes its margin: see `Graph.attempt`."""
 MAX_DEGREE = 1024
 """Of any graph that a backend is given."""

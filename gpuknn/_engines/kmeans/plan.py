@@ -28,9 +28,9 @@ _FUSED = ("direct", "tensor", "grouped")
 _MAX_DIRECT_BYTES = 64
 _MAX_TENSOR_CENTRES = 1 << 16
 _MAX_GROUPED_CENTRES = 256
-_INT8_WIDTHS = range(256, 1 << 16)
+_INT8_WIDTHS = range(704, 1 << 16)
 """Narrower rows take longer to rank than to multiply, and wider ones could overflow a sum."""
-_MIN_INT8_CENTRES = 2048
+_MIN_INT8_CENTRES = 4096
 """With fewer, the products take less time than measuring int8's candidates."""
 _BESIDE_AN_INT8_POINT = 196
 """The bytes of its bound, its factor and its keys."""

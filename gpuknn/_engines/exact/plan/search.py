@@ -33,7 +33,7 @@ _SHORTFALL = 1e-6
 """The chance that a sampled threshold lets too few rows through, which costs a second attempt."""
 _LISTED_COST = 50
 """The multiprocessor cycles that one listed row costs, in the scan and afterwards."""
-_SCORING_CYCLES = {"float16": 0, "rounded": 16}
+_SCORING_CYCLES = {"float16": 0, "rounded": 26}
 """What turning a tile's integer sums into scores takes for each query, however few the steps."""
 _MAX_GATHERING = 1024
 """Each tile of queries gathers the rows for itself, while two share a packed tile."""
@@ -233,7 +233,7 @@ def _tile_cycles(search: Search) -> float:
     products = 2 * search.steps + 4
     # Below a few hundred queries, reading a tile takes longer than multiplying it.
     reading = products * 256 / search.n_queries
-    return max(products, reading, _SCORING_CYCLES.get(search.screening.operand, 13))
+    return max(products, reading, _SCORING_CYCLES.get(search.screening.operand, 21))
 
 
 def _sample_cycles(search: Search, sample: _Sample) -> float:
@@ -315,6 +315,8 @@ def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
     capacity = min(search.n_rows, max(list_capacity(search, workspace), listed))
 
     threads = select_threads(search.k, search.n_queries, card)
+    if threads == 128 and search.k <= 16:  # More blocks then share a multiprocessor.
+        threads = 64
     # Few of the lowest minima share a fold, so folding barely loosens the threshold.
     folds = min(sample.minima, max(64, 1 << (5 * sample.rank).bit_length()))
     threshold = plan_select(sample.rank, 64 if folds <= 64 else 128, 4, card, room=folds)
