@@ -22,9 +22,12 @@ $(OUT)/_native.so: $(OUT)/_native.o $(KERNELS) $(ENGINE) $(OUT)/device.o $(wildc
 $(OUT)/selftest: $(OUT)/$(HERE)/selftest.cu.o $(ENGINE)
 	$(call LINK)
 
-$(OUT)/%.cu.o: %.cu $(HERE)/Makefile
+$(OUT)/precompiled.h.gch: $(HERE)/precompiled.h $(HERE)/Makefile
+	g++ $(FLAGS) $(KERNEL_FLAGS) -x c++-header -c $< -o $@
+
+$(OUT)/%.cu.o: %.cu $(OUT)/precompiled.h.gch
 	mkdir -p $(@D)
-	g++ $(FLAGS) $(KERNEL_FLAGS) -x c++ -c $< -o $@
+	g++ $(FLAGS) $(KERNEL_FLAGS) -I$(OUT) -I$(HERE) -include precompiled.h -x c++ -c $< -o $@
 
 $(OUT)/%.o: $(HERE)/%.cpp $(HERE)/Makefile
 	g++ $(FLAGS) -O3 -fvisibility=hidden -Wall -c $< -o $@
