@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ NVCC_FLAGS = (
     "--compress-mode=size",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage",
+)
+
+_DEFINITION = re.compile(
+    r"(?:^constexpr [^=(]* |^(?:struct|class|using) (?:alignas\S+ )?|void\s+(?=\w+_kernel\())(\w+)",
+    re.MULTILINE,
 )
 
 
@@ -159,6 +165,30 @@ class Nvcc:
         if done.returncode:
             raise BuildError(f"nvcc failed:\n{shlex.join(command)}\n{done.stdout}")
         return done.stdout
+
+
+def merge(sources: Sequence[Path], folder: Path, count: int) -> list[Path]:
+    """Join the sources into `count` files, so that their headers are compiled only so many times.
+
+    A constant, type or kernel that several of them define gets a suffix in each. Functions keep
+    their names, so two private ones with the same name and parameters do not compile.
+    """
+    texts = [source.read_text() for source in sources]
+    names = [set(_DEFINITION.findall(text)) for text in texts]
+    uses = Counter(name for own in names for name in own)
+    parts = []
+    for number, (source, text, own) in enumerate(zip(sources, texts, names, strict=True)):
+        for name in own:
+            if uses[name] > 1:
+                text = re.sub(rf"(?<!::)\b{name}\b", f"{name}_{number}", text)
+        parts.append(f'#line 1 "{source}"\n{text}')
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"part_{number}.cu" for number in range(count)]
+    for number, path in enumerate(paths):
+        text = "".join(parts[len(parts) * number // count : len(parts) * (number + 1) // count])
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+    return paths
 
 
 def is_stale(target: Path) -> bool:

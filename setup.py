@@ -18,13 +18,15 @@ from setuptools.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).parent))  # Build front ends leave it off the path.
 
-from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc
+from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc, merge
 from build_wrapper import Wrapper
 
 CUDA_SOURCES = Path("cuda")
 WRAPPER = Path("gpuknn", "_core", "device", "gpu")
 OBJECT_CACHE = Path("build", "nvcc")  # Not build_temp, which editable installs throw away.
 LIMITED_API = ("Py_LIMITED_API", "0x030B0000")
+# For .ci/run with no GPU, where the kernels and their wrapper must build but will never run.
+CHECKS_ONLY = os.environ.get("GPUKNN_CHECK_BUILD") == "1"
 
 
 def cpu_extension(source: Path) -> Extension:
@@ -55,7 +57,10 @@ GPU_NATIVE = Extension(
     define_macros=[LIMITED_API],
     py_limited_api=True,
     # The headers need not use every type that the wrapper can convert.
-    extra_compile_args=["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-Wno-unused-function"],
+    extra_compile_args=[
+        "-O0" if CHECKS_ONLY else "-O2",
+        *("-std=c++17", "-g0", "-fvisibility=hidden", "-Wno-unused-function"),
+    ],
     libraries=["cudart_static", "dl", "pthread", "rt"],
     # Keeps our copy of the CUDA runtime apart from those of CuPy and torch.
     extra_link_args=["-Wl,--exclude-libs,ALL"],
@@ -104,8 +109,12 @@ class BuildExtensions(build_ext):
         targets = Targets.parse(os.environ.get("GPUKNN_CUDA_ARCHS", ""))
         extra_flags = shlex.split(os.environ.get("GPUKNN_NVCC_FLAGS", ""))
         print(f"building kernels for {targets} with {nvcc.path}", flush=True)
+        sources = sorted(CUDA_SOURCES.rglob("*.cu"))
+        if CHECKS_ONLY:
+            sources = merge(sources, Path("build", "merged"), 2)
+            extra_flags += ["--Ofast-compile=max", "-O0", "--compress-mode=none", "-Xptxas=-w"]
         objects = nvcc.compile(
-            sorted(CUDA_SOURCES.rglob("*.cu")),
+            sources,
             [*NVCC_FLAGS, f"-I{CUDA_SOURCES}", *targets.nvcc_flags(), *extra_flags],
             OBJECT_CACHE,
             jobs=self.parallel or len(os.sched_getaffinity(0)),
