@@ -74,12 +74,13 @@ $(VENV)/.build-requirements: pyproject.toml
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	touch $@
 
-# The dependencies and one extra, without the project, whose installation would compile it again.
+# The dependencies and an extra, or several joined by "+". Installing the project would compile it.
 $(VENV)/.with-%: $(VENV)/.build-requirements
 	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-		print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+		extras = [project["optional-dependencies"][name] for name in "$*".split("+")]; \
+		print(*sum(extras, project["dependencies"]), sep="\n")' > $@.txt
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
-	touch $@
+	touch $@ $(addprefix $(VENV)/.with-,$(subst +, ,$*))
 
 # For scripts outside the root. It skips the kernels, and `make build` keeps the extensions current.
 $(VENV)/.editable: $(VENV)/.build-requirements

@@ -66,3 +66,7 @@ def environment(order, *, sanitize):
         # pytest's default capture would swallow the report of a process that aborts.
         env["PYTEST_ADDOPTS"] = f"--capture=sys {env.get('PYTEST_ADDOPTS', '')}"
     return env
+
+
+if __name__ == "__main__":  # .ci/run builds ahead of the tests, before gpuknn can be imported.
+    build("_native.so", sanitize=True)
