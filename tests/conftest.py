@@ -4,6 +4,7 @@ With no GPU, a test has only its CPU cases, or is skipped if it has none. ``GPUK
 makes all the GPU's cases fail instead. ``GPUKNN_EMULATOR=1`` runs the GPU backend on the kernel
 emulator, in place of every other backend; select ``-m small`` then.
 ``GPUKNN_EMULATOR_SHARE=1`` keeps only a few cases of each test, and others in each thread order.
+``GPUKNN_ALL_CASES=1`` runs every CPU case of the tests marked ``spread``, as a GPU's presence does.
 """
 
 import functools
@@ -42,6 +43,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a usable GPU")
     config.addinivalue_line("markers", "small: cheap enough for the emulator and the sanitizers")
     config.addinivalue_line("markers", "long: takes minutes, and so starts first")
+    config.addinivalue_line("markers", "spread: with no GPU, takes each parameter's values once")
     # Child processes import the gpuknn under test, which need not be installed.
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     # Each of the CPU backend's threads has a workspace, so memory would vary with the machine.
@@ -70,13 +72,31 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     if os.environ.get("GPUKNN_EMULATOR_SHARE"):
         items[:] = _share_of(items, os.environ["GPUKNN_EMULATOR_ORDER"] == "reverse")
+    if not (_REQUIRES_GPU or os.environ.get("GPUKNN_ALL_CASES")) and _why_no_gpu():
+        items[:] = _spread_of(items)
     items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
+def _cases_by_test(items):
+    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        yield list(cases)
+
+
+def _spread_of(items):
+    """Of a test marked ``spread``, enough cases to have every value of every parameter."""
+    for cases in _cases_by_test(items):
+        if not cases[0].get_closest_marker("spread"):
+            yield from cases
+            continue
+        new = {case: set(map(repr, case.callspec.params.items())) for case in cases}
+        while seen := new[best := max(new, key=lambda case: len(new[case]))]:
+            yield best
+            new = {case: values - seen for case, values in new.items()}
 
 
 def _share_of(items, is_second):
     """Up to four of a test's cases, drawn by their names so that no parameter follows the order."""
-    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
-        cases = list(cases)
+    for cases in _cases_by_test(items):
         ours = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))[is_second:8:2]
         yield from (case for case in cases if case in ours or len(cases) == 1)
 
@@ -180,6 +200,17 @@ def calibrates_briefly(calibrates_small_k, request, monkeypatch):
 
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(_tuning, "plan_queries", plan_few_queries)
+
+
+@pytest.fixture
+def calibrates_on_a_sample(calibrates_small_k, request, monkeypatch):
+    """As `calibrates_briefly`, but with enough queries for a test that checks the recall too."""
+
+    def plan_fewer_queries(k, max_k):
+        return {k: min(count, 600) for k, count in calibration.plan_queries(k, max_k).items()}
+
+    if not _REQUIRES_GPU and _why_no_gpu():
+        monkeypatch.setattr(_tuning, "plan_queries", plan_fewer_queries)
 
 
 @pytest.fixture

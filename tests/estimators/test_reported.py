@@ -76,7 +76,7 @@ def test_sizes_around_powers_of_two():
 
 
 @pytest.mark.parametrize("name", INDEXES)
-@pytest.mark.usefixtures("calibrates_small_k")
+@pytest.mark.usefixtures("calibrates_on_a_sample")
 def test_row_is_not_its_own_neighbour_among_copies(name):
     """Duplicates: dropping the first column removes a copy and keeps the row itself."""
     rng = np.random.default_rng(103)
@@ -104,7 +104,7 @@ def test_thousands_of_neighbours(name):
 
 
 @pytest.mark.parametrize("name", INDEXES)
-@pytest.mark.usefixtures("calibrates_small_k")
+@pytest.mark.usefixtures("calibrates_on_a_sample")
 def test_zero_vectors_under_cosine(name):
     """Zero vectors: cosine gives NaN or a perfect match instead of distance 1."""
     rng = np.random.default_rng(105)
@@ -133,7 +133,7 @@ def test_strided_views_of_odd_width(name):
 
 
 @pytest.mark.parametrize("name", INDEXES)
-@pytest.mark.usefixtures("calibrates_small_k")
+@pytest.mark.usefixtures("calibrates_on_a_sample")
 def test_filter_that_allows_few_rows(name):
     """Filters: a strict mask returns too few rows, padded with arbitrary indices."""
     rng = np.random.default_rng(107)
@@ -154,7 +154,7 @@ def test_filter_that_allows_few_rows(name):
 
 
 @pytest.mark.parametrize("name", INDEXES[1:])
-@pytest.mark.usefixtures("calibrates_small_k")
+@pytest.mark.usefixtures("calibrates_on_a_sample")
 def test_many_separate_clusters(name):
     """Disconnected clusters: a search that starts in the wrong one never leaves it."""
     rng = np.random.default_rng(108)
@@ -169,7 +169,7 @@ def test_many_separate_clusters(name):
 
 
 @pytest.mark.parametrize("name", INDEXES)
-@pytest.mark.usefixtures("calibrates_small_k")
+@pytest.mark.usefixtures("calibrates_on_a_sample")
 def test_row_numbers_survive_remove_then_add(name):
     """Updates: after a removal, row numbers shift or are handed out a second time."""
     rng = np.random.default_rng(109)

@@ -33,6 +33,7 @@ def test_recall(build, rng, kind, metric, algo):
 @every_kind
 @every_metric
 @pytest.mark.parametrize("algo", [*ALGOS, "auto"])
+@pytest.mark.spread
 def test_recall_in_a_larger_graph(build, rng, kind, metric, algo):
     X, Q = rows_and_queries(rng, 1200, 24, metric, n_queries=70)
     searcher = build(X, kind, metric, degree=32, entries=np.arange(0, 1200, 9))

@@ -72,6 +72,7 @@ def test_streaming_under_a_memory_limit_changes_no_answer(
     ],
     ids=["IVFPQIndex", "CAGRAIndex"],
 )
+@pytest.mark.usefixtures("calibrates_on_a_sample")
 def test_a_memory_limit_that_cuts_the_training_sample_keeps_the_recall(
     device, rng, tmp_path, name, params, limit
 ):

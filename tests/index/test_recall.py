@@ -37,6 +37,7 @@ def data(rng):
 
 @both_indexes
 @pytest.mark.parametrize("target", [0.8, 0.95, 0.99])
+@pytest.mark.spread
 def test_target_holds_on_held_out_queries(data, name, target):
     X, Q = data
     index = make(name, target_recall=target).fit(X)

@@ -78,6 +78,7 @@ def check_every_kind(index, rng, X, metric="euclidean", count=N_QUERIES):
 
 @every_index
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
+@pytest.mark.spread
 def test_queries_unlike_the_rows(rng, name, metric):
     X = topics(N_ROWS, 1) + np.float32(metric != "euclidean")  # as embeddings share a direction
     index = index_for(name, metric=metric).fit(X)
@@ -87,6 +88,7 @@ def test_queries_unlike_the_rows(rng, name, metric):
 
 @every_index
 @pytest.mark.parametrize("rows", [copies, near_copies, large_groups, frames])
+@pytest.mark.spread
 def test_rows_with_relatives(rng, name, rows):
     X = rows(rng).astype(np.float32)
     index, Q = index_for(name).fit(X), topics(N_QUERIES, 2)
@@ -124,6 +126,7 @@ def test_a_small_tight_cluster(rng, name):
 
 @every_index
 @pytest.mark.parametrize("shape, share", [("ball", 0.1), ("side", 0.5), ("ball", 0.7)])
+@pytest.mark.spread
 def test_queries_where_the_rows_were_removed(name, share, shape):
     X, Q = topics(N_ROWS, 1), topics(4 * N_QUERIES, 2)
     depth = (lambda A: A[:, 0]) if shape == "side" else (lambda A: np.linalg.norm(A - X[0], axis=1))

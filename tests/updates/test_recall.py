@@ -21,6 +21,7 @@ def cluster(rng, count, width, offset, spread=1.0):
 
 @approximate_kinds
 @pytest.mark.parametrize("tunable, n_parts", [("auto", 1), ("explicit", 1), ("explicit", 10)])
+@pytest.mark.spread
 def test_doubling_keeps_the_recall_of_a_fresh_build(rng, kind, tunable, n_parts):
     X, Q = dataset(rng, 4000, 16, 1000, rank=10)
     params = {} if tunable == "auto" else effort(KINDS[kind][0], 10, 20)
@@ -32,6 +33,7 @@ def test_doubling_keeps_the_recall_of_a_fresh_build(rng, kind, tunable, n_parts)
 
 @approximate_kinds
 @pytest.mark.parametrize("offset, spread", [(1e4, 1.0), (0.5, 0.02)])
+@pytest.mark.spread
 def test_a_new_cluster_is_found(rng, kind, offset, spread):
     X, Q = dataset(rng, 2000, 16, 200)
     new, near = cluster(rng, 450, 16, offset, spread)
