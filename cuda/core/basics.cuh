@@ -35,6 +35,15 @@ __host__ __device__ constexpr int lanes_for(int items) {
   return lanes;
 }
 
+// A thread's team among those of `lanes`, a power of two, and its lane there, with no division.
+// division.
+template <class Int>
+__device__ Int team_of(Int thread, int lanes) {
+  return thread >> (__ffs(lanes) - 1);
+}
+
+__device__ inline int lane_in(int lanes) { return threadIdx.x & (lanes - 1); }
+
 // Enough blocks for this many threads.
 inline Grid grid_for(int64_t threads, int block) { return {ceil_div(threads, block), block}; }
 

@@ -34,7 +34,7 @@ __device__ __noinline__ Real team_bit_distance(Metric metric, const char* a, con
                                                int width, int lanes) {
   const int size = ceil_div(width, 8);
   int apart = 0, shared = 0;
-  for (int first = threadIdx.x % lanes * 16; first < size; first += lanes * 16) {
+  for (int first = lane_in(lanes) * 16; first < size; first += lanes * 16) {
     const Vector<uint32_t> x = load_bytes(a, first, size), y = load_bytes(b, first, size);
 #pragma unroll
     for (int i = 0; i < 4; ++i)

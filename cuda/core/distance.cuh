@@ -92,7 +92,7 @@ template <class Real>
 __device__ Real team_distance(Metric metric, const Row<Real>& a, const Row<Real>& b, int lanes) {
   if (is_packed(a.type()))
     return team_bit_distance<Real>(metric, a.bytes(), b.bytes(), a.width(), lanes);
-  const int lane = threadIdx.x % lanes;
+  const int lane = lane_in(lanes);
   Real sum = 0, stretch = 0;
   bool differ = false;
   for (int first = 0; first < a.width(); first += lanes * kRun) {
@@ -123,9 +123,9 @@ __device__ Real team_distance(Metric metric, const Row<Real>& a, const Row<Real>
 template <class Body>
 __device__ void for_each_in_teams(int count, int width, Body body) {
   const int lanes = lanes_for(ceil_div(width, kRun));
-  const int team = threadIdx.x % kWarp / lanes;
-  for (int i = threadIdx.x / lanes; i - team < count; i += blockDim.x / lanes) {
-    body(min(i, count - 1), lanes, i < count && threadIdx.x % lanes == 0);
+  const int team = team_of(threadIdx.x % kWarp, lanes);
+  for (int i = team_of(threadIdx.x, lanes); i - team < count; i += team_of(blockDim.x, lanes)) {
+    body(min(i, count - 1), lanes, i < count && lane_in(lanes) == 0);
   }
 }
 

@@ -95,8 +95,8 @@ __host__ __device__ constexpr int stored_size(Element type) {
 }
 
 __host__ __device__ constexpr int64_t row_bytes(const Matrix& rows) {
-  return is_packed(rows.type) ? ceil_div(rows.width, 8)
-                              : int64_t{rows.width} * stored_size(rows.type);
+  const unsigned items = is_packed(rows.type) ? (rows.width + 7u) / 8 : rows.width;
+  return uint64_t{items} * static_cast<unsigned>(stored_size(rows.type));
 }
 
 inline int real_size(Element type) { return stored_size(real_type(type)); }

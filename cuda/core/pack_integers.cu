@@ -95,7 +95,7 @@ __global__ __launch_bounds__(kPackingThreads) void round_rows_kernel(Packing job
 __device__ int store_bytes(const Packing& job, int tile) {
   const char* const row = Row<float>(job.source, job.number()).bytes();
   int count = 0;
-  for (int chunk = threadIdx.x % job.lanes; chunk < 2 * job.steps; chunk += job.lanes) {
+  for (int chunk = lane_in(job.lanes); chunk < 2 * job.steps; chunk += job.lanes) {
     const Vector<uint32_t> words = load_bytes(row, chunk * 16, row_bytes(job.source));
     for (const uint32_t word : words.at) count += __popc(word);
     if (job.packed) job.at<uint32_t>(chunk, tile) = words;

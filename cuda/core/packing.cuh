@@ -30,9 +30,9 @@ struct Packing {
   // For this many rows, with those that pad the last tile.
   Grid grid(int64_t padded) const { return {padded * lanes / kPackingThreads, kPackingThreads}; }
 
-  __device__ int64_t index() const { return global_thread() / lanes; }
+  __device__ int64_t index() const { return team_of(global_thread(), lanes); }
   __device__ bool is_valid() const { return index() < source.count; }
-  __device__ bool is_leader() const { return threadIdx.x % lanes == 0; }
+  __device__ bool is_leader() const { return lane_in(lanes) == 0; }
   __device__ int number() const { return row_number(source, is_valid() ? index() : 0); }
 
   // Where this row's 16 bytes number `i` go.
@@ -47,7 +47,7 @@ struct Packing {
   __device__ void for_each_chunk(const Row<Real>& row, bool with_centre, Body body) const {
     const Row<Real> middle_row(centre, 0);
 #pragma unroll 2
-    for (int chunk = threadIdx.x % lanes; chunk < chunks; chunk += lanes) {
+    for (int chunk = lane_in(lanes); chunk < chunks; chunk += lanes) {
       Real values[kChunk], middle[kChunk] = {};
       row.load(values, chunk * kChunk);
       if (with_centre) middle_row.template load<kRealTypes<Real>>(middle, chunk * kChunk);
@@ -90,7 +90,7 @@ struct Packing {
     }
     const Row<Real> middle(centre, 0);
     double dot = 0, magnitude = 0;
-    for (int i = threadIdx.x % lanes; i < query.width(); i += lanes) {
+    for (int i = lane_in(lanes); i < query.width(); i += lanes) {
       const double term = (query[i] * factor) * (middle[i] * unit);
       dot += term, magnitude += fabs(term);
     }

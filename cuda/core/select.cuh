@@ -108,8 +108,8 @@ class BlockTopK {
   __device__ void bound_by_folds(int folds, int count, ValueAt value_at) {
     int lanes = 1;
     while (lanes < kWarp && 2 * int64_t{lanes} * folds <= blockDim.x) lanes *= 2;
-    for (int first = 0; first < folds; first += blockDim.x / lanes) {
-      const int fold = first + threadIdx.x / lanes, lane = threadIdx.x % lanes;
+    for (int first = 0; first < folds; first += team_of(blockDim.x, lanes)) {
+      const int fold = first + team_of(threadIdx.x, lanes), lane = lane_in(lanes);
       Real lowest = kInfinity<Real>;
 #pragma unroll 8
       for (int i = fold + lane * folds; i < (fold < folds ? count : 0); i += lanes * folds) {

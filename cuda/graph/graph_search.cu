@@ -244,6 +244,7 @@ class Beam {
     if (kth >= size_) return;
     const float share = job_.margin.share * cost_scale().weight(job_, list_[kth].value, start_);
     limit_ = cost_scale().limit(list_[first].value, list_[kth].value, share);
+    if (list_[size_ - 1].value < limit_) return;
     for (int low = max(plan_.itopk_size, kth + 1); low < size_;) {
       const int middle = (low + size_) / 2;
       list_[middle].value < limit_ ? low = middle + 1 : size_ = middle;
@@ -252,8 +253,10 @@ class Beam {
 
   __device__ void choose_parents(int share) {
     const int common = is_full() ? kCommonRows : size_;
-    const int width = min(plan_.search_width + max(size_ - plan_.itopk_size, 0) / plan_.widening,
-                          plan_.max_width);
+    int width = plan_.search_width;
+    for (int beyond = size_ - plan_.itopk_size; width < plan_.max_width && beyond >= plan_.widening;
+         ++width)
+      beyond -= plan_.widening;
     // A margin that outgrows the list cannot be searched here, so the search ends early.
     const int end = size_ == plan_.capacity ? max(plan_.itopk_size, size_ / 4) : size_;
     int found = 0;
@@ -324,7 +327,7 @@ __device__ int nearest_entry(const GraphSearch& job, const float* distances, int
     if (distance < best.value && (hidden < 0 || job.entries[i] != hidden)) best = {distance, i};
   };
   // A fold is the same for any number of threads: every 32nd four.
-  const int first = threadIdx.x / lanes + threadIdx.x % lanes * kWarp;
+  const int first = team_of(threadIdx.x, lanes) + lane_in(lanes) * kWarp;
 #pragma unroll 4
   for (int i = first; i < count / 4; i += blockDim.x) {
     const Vector<float> four = reinterpret_cast<const Vector<float>*>(distances)[i];
@@ -334,7 +337,7 @@ __device__ int nearest_entry(const GraphSearch& job, const float* distances, int
   if (const int i = count / 4 * 4 + first; i < count)
     consider(fminf(distances[i], kMaxFinite<float>), i);
   for (int mask = lanes / 2; mask > 0; mask /= 2) best = exchange(best, best, mask, true);
-  return threadIdx.x % lanes == 0 && best.row < count ? job.entries[best.row] : -1;
+  return lane_in(lanes) == 0 && best.row < count ? job.entries[best.row] : -1;
 }
 
 template <class Measure>

@@ -12,10 +12,10 @@ __global__ __launch_bounds__(kThreads) void coarse_kernel(Matrix points, Matrix 
                                                           Metric metric, int lanes, Output out) {
   follow_earlier_kernel();
   const int blocks = gridDim.x / points.count, query = blockIdx.x / blocks;
-  const int centre = blockIdx.x % blocks * (kThreads / lanes) + threadIdx.x / lanes;
+  const int centre = blockIdx.x % blocks * (kThreads / lanes) + team_of(threadIdx.x, lanes);
   const float distance = team_distance<float>(metric, {points, points.first + query},
                                               {centres, min(centre, centres.count - 1)}, lanes);
-  if (centre < centres.count && threadIdx.x % lanes == 0) {
+  if (centre < centres.count && lane_in(lanes) == 0) {
     static_cast<float*>(out.data)[query * out.stride + centre] = distance;
   }
 }

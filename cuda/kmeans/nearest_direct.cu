@@ -120,12 +120,12 @@ void start(Nearest job, void* distances, Stream stream) {
 template <class Real>
 __global__ __launch_bounds__(kThreads) void known_distances_kernel(Nearest job, int lanes,
                                                                    Real* distances) {
-  const int64_t i = global_thread() / lanes;
+  const int64_t i = team_of(global_thread(), lanes);
   const int number = row_number(job.points, min(i, int64_t{job.points.count - 1}));
   const int64_t centre = max(job.out[number], int64_t{0});
   const Real distance =
       team_distance<Real>(job.metric, {job.points, number}, {job.centres, centre}, lanes);
-  const bool writes = i < job.points.count && threadIdx.x % lanes == 0;
+  const bool writes = i < job.points.count && lane_in(lanes) == 0;
   if (writes) distances[number] = distance;
   const bool suspect = __any_sync(kAllLanes, writes && !(distance <= kMaxFinite<Real>));
   if (suspect && threadIdx.x % kWarp == 0 && job.status) job.status->has_unanswered = true;

@@ -228,9 +228,9 @@ __device__ double try_candidate(const Trials& trials, int slot, int block) {
   const Row<Real> candidate(job.points, job.candidates[slot]);
   const int lanes = lanes_for(ceil_div(job.points.width, kRun));
   double gain = 0;
-  for (int i = lane / lanes; i - lane / lanes < size; i += kWarp / lanes) {
+  for (int i = team_of(lane, lanes); i - team_of(lane, lanes) < size; i += team_of(kWarp, lanes)) {
     const int point = list[min(i, size - 1)];
-    const bool counts = i < size && lane % lanes == 0;
+    const bool counts = i < size && lane_in(lanes) == 0;
     const Real before = counts ? closest[point] : 0;
     const Real distance = team_distance(job.metric, {job.points, point}, candidate, lanes);
     if (!counts) continue;

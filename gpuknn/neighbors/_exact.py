@@ -166,15 +166,15 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
             if filter is not None:
                 raise self._delegate.refuse("filter")
             return self._delegate.search(self, X, k, as_numpy=as_numpy)
-        if issparse(X):
+        fitted = self._fitted
+        origin = fitted.origin if X is None else origin_of(X)
+        if origin.gpu is None and issparse(X):
             batches = self._dense_batches(X)
             parts = [self._search(part, k, as_numpy=True, filter=filter) for part in batches]
             distances, indices = map(np.concatenate, zip(*parts, strict=True))
             return distances, indices
         precision = self._resolve_precision()
-        fitted = self._fitted
         backend, _ = fitted.placed(self._backend_after_pickle)
-        origin = fitted.origin if X is None else origin_of(X)
         with backend.scope(X), holding(fitted.device_bytes):
             fitted, X, dtype = self._queries(backend, fitted, X, origin)
             index, to_host = fitted.index, as_numpy or origin.gpu is None

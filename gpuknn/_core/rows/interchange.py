@@ -37,7 +37,11 @@ class Origin(NamedTuple):
         hand_over(array)
         if self.library == "torch":
             return _as_tensor(array, self.torch_gpu)
-        return array if self.gpu is None else _on_card(array, self.gpu)
+        if self.gpu is None or (
+            not isinstance(array, np.ndarray) and array.data.device_id == self.gpu
+        ):
+            return array
+        return _on_card(array, self.gpu)
 
 
 HOST = Origin()

@@ -43,7 +43,7 @@ def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
     Under the hamming metric, those that float64 does not hold become the estimator's codes.
     """
     rows = check_columns(estimator, X, origin, reset=reset)
-    if (rounded := find_rounded(X, rows)) is None:
+    if (X is rows and rows.itemsize < 8) or (rounded := find_rounded(X, rows)) is None:
         return rows
     fitted = vars(estimator).get("effective_metric_") or vars(estimator).get("_fitted_metric")
     metric = estimator.metric if reset else fitted
@@ -118,7 +118,7 @@ def _refuse_device_array(X: Any, owner: Any, name: str) -> None:
 def working_dtype(*arrays: Any) -> np.dtype:
     """Return float32 if that holds all the arrays' floats exactly, and otherwise float64."""
     for array in arrays:
-        if array.dtype.itemsize > 4 or (array.dtype.kind != "f" and array.dtype != BFLOAT16):
+        if (dtype := array.dtype).itemsize > 4 or (dtype.kind != "f" and dtype != BFLOAT16):
             return FLOAT64
     return FLOAT32
 

@@ -34,6 +34,8 @@ def kneighbors(
     Without ``queries``, each row is one, and is not its own neighbour. The result is in NumPy
     arrays if ``to_host``, and otherwise in the backend's.
     """
+    if queries is not None and queries.shape[0] == 1 and not to_host:  # It needs no batching.
+        return knn(backend, index, backend.asarray(queries, dtype), k, precision)
     source = index.rows if queries is None else queries
     answers = 3 if isinstance(index.rows, HostRows) else 1  # so far, in one part, and in both
     room = share_of_limit(BATCH_SHARE, _BATCH_BYTES)

@@ -120,16 +120,18 @@ def plan_nearest(
     return NearestPlan(kernel, batch, tiles)
 
 
+def tries_int8(shape: NearestCentre, card: Card, overrides: Overrides) -> bool:
+    """Whether points that are used once are screened on int8 before ``"tensor"``."""
+    if shape.trusting or shape.width >= _INT8_WIDTHS.stop or overrides.operand == "float16":
+        return False
+    is_large = shape.width in _INT8_WIDTHS and shape.n_centres >= _MIN_INT8_CENTRES
+    return bool(overrides.operand) or (is_large and shape.n_points >= 8 * trial_points(card))
+
+
 def plan_int8(
     shape: NearestCentre, card: Card, overrides: Overrides, workspace: int
-) -> NearestPlan | None:
-    """Plan a screen on int8 before ``"tensor"``, for points that are used once, if it may pay."""
-    is_large = shape.n_centres >= _MIN_INT8_CENTRES and shape.n_points >= 8 * trial_points(card)
-    may_pay = is_large and shape.width in _INT8_WIDTHS and not overrides.operand
-    if shape.trusting or not (
-        may_pay or (overrides.operand == "int8" and shape.width < _INT8_WIDTHS.stop)
-    ):
-        return None
+) -> NearestPlan:
+    """Plan that screen."""
     steps, row_tiles = screen_steps(shape.width, "rounded"), ceil_div(shape.n_centres, ROW_TILE)
     room = workspace - row_tiles * ROW_TILE * screen_row_bytes(shape.width, "rounded") - 2048
     batch = _batch(shape, room // (STEP_BYTES * steps + _BESIDE_AN_INT8_POINT))

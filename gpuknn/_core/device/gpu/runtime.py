@@ -73,32 +73,31 @@ class Runtime:
         """
         if _forked:
             raise RuntimeError(_FORKED)
+        cuda, ordinal = self._cupy.cuda, self.ordinal
+        stream = cuda.get_current_stream(ordinal)
+        handle = stream.ptr
         torch = sys.modules.get("torch")
-        is_tensor = (
-            torch and isinstance(X, torch.Tensor) and X.is_cuda and X.get_device() == self.ordinal
-        )
-        if is_tensor and (handle := torch_stream(self.ordinal)) != self.stream():
+        if torch and isinstance(X, torch.Tensor) and X.is_cuda and X.get_device() == ordinal:
+            handle = torch_stream(ordinal)
+        if handle != stream.ptr or cuda.runtime.getDevice() != ordinal:
             return self._switched(handle, used)
-        if self._cupy.cuda.runtime.getDevice() != self.ordinal:
-            return self._switched(self.stream(), used)
-        return self._turn(None, used)
+        return self._turn(stream, None, used)
 
     @contextmanager
     def _switched(self, handle: int, used: set[Hashable]) -> Iterator[None]:
         with self._cupy.cuda.Device(self.ordinal):
             own = self._cupy.cuda.get_current_stream(self.ordinal)
             if own.ptr == handle:
-                with self._turn(None, used):
+                with self._turn(own, None, used):
                     yield
                 return
             try:
-                with self._stream_of(handle), self._turn(own, used):
+                with self._stream_of(handle) as stream, self._turn(stream, own, used):
                     yield
             finally:
                 own.use()  # CuPy's ``with`` forgets a stream that was made current in this way.
 
-    def _turn(self, displaced: Any | None, used: set[Hashable]) -> Turn:
-        stream = self._cupy.cuda.get_current_stream(self.ordinal)
+    def _turn(self, stream: Any, displaced: Any | None, used: set[Hashable]) -> Turn:
         name = stream.ptr
         if name in self._per_thread:
             name = vars(self._of_thread).setdefault("stream_name", object())
@@ -134,11 +133,10 @@ class Runtime:
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = _BYTE) -> Array:
         """Allocate from CuPy's pool and within ``memory_limit``, or raise MemoryError."""
-        return within_limit(self._allocate, shape, dtype)
-
-    def _allocate(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         try:
-            return self._cupy.ndarray(shape, dtype)
+            if get_setting("memory_limit") is None:
+                return self._cupy.ndarray(shape, dtype)
+            return within_limit(self._cupy.ndarray, shape, dtype)
         except self._cupy.cuda.memory.OutOfMemoryError:
             needed = int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize
         raise self._shortage(needed)

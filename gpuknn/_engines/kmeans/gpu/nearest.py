@@ -9,7 +9,7 @@ import numpy as np
 
 from ...._core.base.elements import FLOAT32
 from ...._core.base.types import Array, Metric, Precision
-from ...._core.device.card import Overrides, current_overrides
+from ...._core.device.card import Overrides, current_overrides, override
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.runtime import Runtime
@@ -17,7 +17,7 @@ from ...._core.device.gpu.views import part_of, real_of
 from ...exact.gpu import Leftovers, build, choose_frame, find_neighbors, search_directly
 from ...exact.plan import plan_structure
 from .. import ops
-from ..plan import NearestCentre, NearestPlan, plan_int8, plan_nearest, trial_points
+from ..plan import NearestCentre, NearestPlan, plan_int8, plan_nearest, trial_points, tries_int8
 
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Answers, Frame, Matrix, Nearest
@@ -43,19 +43,12 @@ def sized_plan(
     )
 
 
-def _sized_tensor_plan(
-    runtime: Runtime, shape: NearestCentre, overrides: Overrides, budget: int
-) -> tuple[NearestPlan, int]:
-    return sized_plan(runtime, shape, overrides._replace(nearest="tensor"), budget)
-
-
 @functools.lru_cache(maxsize=256)
 def _sized_int8_plan(
     runtime: Runtime, shape: NearestCentre, overrides: Overrides, budget: int
-) -> tuple[NearestPlan | None, int]:
+) -> tuple[NearestPlan, int]:
     plan = plan_int8(shape, runtime.card, overrides, budget)
-    if plan is None or plan.tiles is None:
-        return None, 0
+    assert plan.tiles is not None
     return plan, runtime.native.nearest_int8_bytes(
         points=plan.batch, centres=shape.n_centres, width=shape.width, plan=plan.tiles
     )
@@ -74,7 +67,7 @@ def find_nearest(
     real = real_of(points)
     trusting = precision == "tf32" and real == FLOAT32
     shape = NearestCentre(points.count, centres.count, points.width, real, metric, trusting)
-    plan = sized_plan(call.runtime, shape, current_overrides(), call.budget)[0]
+    plan, memory = call.workspace(sized_plan, shape)
     if not plan.fused:
         call.check_finite(centres)
         call.finish()
@@ -89,10 +82,11 @@ def find_nearest(
         native.nearest_direct(job, distances=distances, stream=stream)
     else:
         frame = choose_frame(call, centres)
-        job = job._replace(points=_left_by_int8(call, job, frame, shape, answers))
-        if job.points.count:
-            _run_tensor_plan(call, job, shape, frame)
-            native.nearest_distances(job, distances=distances, stream=stream)
+        if tries_int8(shape, call.runtime.card, current_overrides()):
+            job = job._replace(points=_left_by_int8(call, job, frame, shape, answers))
+            plan, memory = _tensor_plan(call, job, metric)
+        _run_tensor_plan(call, job, plan, memory, frame, trusting)
+        native.nearest_distances(job, distances=distances, stream=stream)
     call.check_finite(centres)
     if call.finish():  # points that are not finite show up here, so they need no pass of their own
         call.check_finite(points)
@@ -130,11 +124,9 @@ def _left_by_int8(
 ) -> Matrix:
     """Answer the points that int8 settles, if a trial shows that it pays, and return the others."""
     plan, workspace = call.workspace(_sized_int8_plan, shape)
-    if plan is None:
-        return job.points
 
     def left_of(start: int, stop: int) -> Matrix:
-        assert plan is not None and plan.tiles is not None
+        assert plan.tiles is not None
         for first in range(start, stop, plan.batch):
             batch = job._replace(points=part_of(job.points, first, min(plan.batch, stop - first)))
             call.native.nearest_int8(
@@ -155,12 +147,22 @@ def _left_by_int8(
     return left_of(n_tried, job.points.count)
 
 
-def _run_tensor_plan(call: Call, job: Nearest, shape: NearestCentre, frame: Frame) -> None:
+def _tensor_plan(call: Call, job: Nearest, metric: Metric) -> tuple[NearestPlan, int]:
+    """Return the plan and the memory for what is left of a problem, which may be nothing."""
+    points = job.points
+    shape = NearestCentre(
+        max(points.count, 1), job.centres.count, points.width, real_of(points), metric
+    )
+    with override(nearest="tensor"):
+        return call.workspace(sized_plan, shape)
+
+
+def _run_tensor_plan(
+    call: Call, job: Nearest, plan: NearestPlan, memory: int, frame: Frame, trusting: bool = False
+) -> None:
     """Pack and label the points a batch at a time, in the frame of the centres."""
-    native, points = call.native, job.points
-    shape = shape._replace(n_points=points.count, n_centres=job.centres.count)
-    plan, memory = call.workspace(_sized_tensor_plan, shape)
     assert plan.tiles is not None
+    native, points = call.native, job.points
     workspace = memory + native.packed_rows_bytes(count=plan.batch, width=points.width)
     for first in range(0, points.count, plan.batch):
         batch = part_of(points, first, plan.batch)
@@ -170,7 +172,7 @@ def _run_tensor_plan(call: Call, job: Nearest, shape: NearestCentre, frame: Fram
             frame,
             packed_points=memory,
             plan=plan.tiles,
-            trusting=shape.trusting,
+            trusting=trusting,
             workspace=workspace,
             stream=call.stream,
         )
@@ -187,9 +189,10 @@ def settle_nearest(
     answers = call.native.Answers(distances=distances, indices=job.out, k=1)
 
     def label_region(near: Matrix, rows: Matrix) -> None:
-        shape = NearestCentre(near.count, rows.count, near.width, real_of(near), metric)
         region = job._replace(points=near, centres=rows, status=0)
-        _run_tensor_plan(call, region, shape, choose_frame(call, rows))
+        _run_tensor_plan(
+            call, region, *_tensor_plan(call, region, metric), choose_frame(call, rows)
+        )
 
     with call.temporaries():
         left = Leftovers(call, points, answers)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...._core.base.elements import KEPT
 from ...._core.base.types import Array
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.views import NORMALISING
@@ -124,7 +125,7 @@ class GpuPartition:
         normalisers = 0 if centres.normalisers is None else pointer(centres.normalisers)
         matrix = points.matrix._replace(
             data=pointer(centres.current),
-            type=points.real.name,
+            type=KEPT[points.real].name,
             count=centres.count,
             normalisers=normalisers,
         )

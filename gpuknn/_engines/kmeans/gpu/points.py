@@ -78,7 +78,7 @@ class Points:
         """Describe a distance for each point."""
         return self.call.native.Costs(
             distances=self.call.runtime.pointer(distances),
-            type=self.real.name,
+            type=KEPT[self.real].name,
             squared=self.metric.name == "euclidean",
             count=self.matrix.count,
             weights=self.weights,

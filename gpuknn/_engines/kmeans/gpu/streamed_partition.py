@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...._core.base.elements import KEPT
 from ...._core.base.types import Array, HostRows, Metric, Precision
 from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call, check_count
@@ -78,7 +79,7 @@ class StreamedPoints:
         """Describe some rows' distances."""
         return self.call.native.Costs(
             distances=distances[first:].ctypes.data,
-            type=self.real.name,
+            type=KEPT[self.real].name,
             squared=self.metric.name == "euclidean",
             count=size or len(distances),
             weights=self.weights_from(first),
