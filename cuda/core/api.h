@@ -155,10 +155,14 @@ struct Screen {
   const void* mask = nullptr;  // if any, the rows that may be found: see mask_tiles
   OperandType operand = OperandType::float16;
   bool is_in_place = false;  // for the rows' own values, if each row is aligned to 16 bytes
+  bool is_sorted = false;    // whether it was packed after sort_tiles
 };
 
 size_t screen_bytes(Screen screen);
 void pack_screen(Screen screen, Stream stream);
+// Reorders the ids of a packed screen of the rows' own values within each tile, so that the rows
+// that a lane tests together have like biases. It must then be packed again.
+void sort_tiles(Screen screen, Stream stream);
 
 // doc/planner.md describes this and the other plans.
 struct TilePlan {

@@ -3,7 +3,7 @@
 
 #include "core/ptx.cuh"
 #include "core/sort.cuh"
-#include "core/tile.cuh"
+#include "core/tile_integers.cuh"
 
 namespace gpuknn {
 
@@ -20,6 +20,10 @@ __device__ __forceinline__ float group_minimum(Scores& scores, int half, int gro
   };
   return fminf(fminf(fminf(at(0), at(1)), fminf(at(2), at(3))),
                fminf(fminf(at(4), at(5)), fminf(at(6), at(7))));
+}
+
+__device__ __forceinline__ float group_minimum(UnscoredSums& sums, int half, int group, uint64_t) {
+  return sums.bounds[half][group];
 }
 
 // For products whose queries stand for others: which one, or -1, and what to add to its scores.
@@ -106,8 +110,10 @@ struct CandidateLists {
   int* sizes;  // above the capacity if pairs were lost
   Entry<float>* entries;
   int queries, capacity;
-  TileMask mask;                  // of the rows that may be listed
-  const Owner* owners = nullptr;  // if any, their numbers are those of the lists
+  TileMask mask;                    // of the rows that may be listed
+  const Owner* owners = nullptr;    // if any, their numbers are those of the lists
+  const RowTerms* terms = nullptr;  // these two turn UnscoredSums into scores
+  const float* factors = nullptr;
 };
 
 // Appends the scores that pass their query's threshold to its list.
@@ -117,8 +123,11 @@ struct CandidateLists {
 // emptied when full, with a lane for each group.
 //
 // A mask is read then, too, or earlier where so many groups pass that it may rule most of them out.
-class AppendPassing {
+// So is the work of scoring UnscoredSums.
+template <class Tile>
+class AppendPassingOf {
  public:
+  static constexpr bool kIsScored = std::is_same_v<Tile, Scores>;
   static constexpr int kRows = kRowTile;
   using Arguments = CandidateLists;
   struct Scratch {
@@ -127,7 +136,7 @@ class AppendPassing {
     float threshold[kWarp];
   };
 
-  __device__ AppendPassing(const CandidateLists& lists, Scratch& queue)
+  __device__ AppendPassingOf(const CandidateLists& lists, Scratch& queue)
       : lists_(lists), queue_(queue) {}
 
   __device__ void begin(int query) {
@@ -143,10 +152,10 @@ class AppendPassing {
     }
   }
 
-  __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
+  __device__ __forceinline__ void process_tile(Tile& scores, int row_tile) {
     uint32_t mine = passing_groups(scores, ~0ull), any = warp_or(mine);
     if (any == 0) return;
-    if (lists_.mask && __popc(any) > kFewGroups) {
+    if (kIsScored && lists_.mask && __popc(any) > kFewGroups) {
       mine = passing_groups(scores, lists_.mask.of_lane(row_tile)), any = warp_or(mine);
     }
     for (; any != 0; any &= any - 1) {
@@ -172,7 +181,7 @@ class AppendPassing {
  private:
   static constexpr int kFewGroups = 4;
 
-  __device__ __forceinline__ uint32_t passing_groups(Scores& scores, uint64_t allowed) const {
+  __device__ __forceinline__ uint32_t passing_groups(Tile& scores, uint64_t allowed) const {
     uint32_t groups = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
@@ -204,9 +213,17 @@ class AppendPassing {
     const int lane = threadIdx.x % kWarp;
     if (lane < queued_) {
       const float4 a = queue_.scores[0][lane], b = queue_.scores[1][lane];
-      const float scores[kGroup] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+      float scores[kGroup] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
       const float threshold = queue_.threshold[lane];
       const int query = queue_.query[lane], position = queue_.position[lane];
+      if constexpr (!kIsScored) {
+        const RowTerms::Held biases =
+            lists_.terms[position / kRowTile].lower_biases[RowTerms::group_of(position % kRowTile)];
+        const float factor = lists_.factors[query];
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i)
+          scores[i] = fmaf(__float_as_int(scores[i]), factor, biases.at[i]);
+      }
       uint32_t passes = 0;
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) passes |= uint32_t{scores[i] <= threshold} << i;
@@ -232,6 +249,13 @@ class AppendPassing {
   Scratch& queue_;
   int query_, queued_ = 0;
   float threshold_[2];
+};
+
+using AppendPassing = AppendPassingOf<Scores>;
+
+template <class Tile>
+struct TileFor<AppendPassingOf<Tile>> {
+  using Type = Tile;
 };
 
 }  // namespace gpuknn

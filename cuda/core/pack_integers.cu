@@ -136,6 +136,17 @@ __global__ __launch_bounds__(kPackingThreads) void bit_rows_kernel(Packing job, 
   store_terms(job, terms, bias, bias, 0);
 }
 
+// A block for each whole tile.
+__global__ __launch_bounds__(kRowTile) void sort_tiles_kernel(const RowTerms* terms, int* ids) {
+  __shared__ Entry<float> rows[kRowTile];
+  ids += int64_t{blockIdx.x} * kRowTile;
+  rows[threadIdx.x] = {RowTerms::at(terms[blockIdx.x].lower_biases, threadIdx.x), ids[threadIdx.x]};
+  __syncthreads();
+  block_sort(rows, kRowTile, kRowTile);
+  ids[RowTerms::row_of(threadIdx.x / RowTerms::kEach, threadIdx.x % RowTerms::kEach)] =
+      rows[threadIdx.x].row;
+}
+
 template <class Real>
 __global__ __launch_bounds__(kPackingThreads) void round_queries_kernel(Packing job,
                                                                         bool are_rows_rounded,
@@ -211,6 +222,12 @@ void pack_screen(Screen screen, Stream stream) {
   if (screen.operand == OperandType::float16)
     return pack_rows(screen.rows, screen.metric, screen.frame, memory.tiles, stream);
   pack_integer_rows(screen, memory, stream);
+}
+
+void sort_tiles(Screen screen, Stream stream) {
+  launch<sort_tiles_kernel>({screen.rows.count / kRowTile, kRowTile}, stream,
+                            ScreenMemory(screen).terms,
+                            const_cast<int*>(screen.rows.ids) + screen.rows.first);
 }
 
 void copy_into_tiles(const Screen& screen, void* tiles, Stream stream) {

@@ -93,9 +93,11 @@ class ScreenPasses {
         product.first_tile = first;
         run_tile_loop<Epilogue>(product, plan, arguments, stream);
       };
-      screen_.operand == OperandType::float16
-          ? run_on(product_of(screen_, memory, queries, n_rows, plan))
-          : run_on(integer_product(screen_, memory, queries, n_rows, is_lower_bound, plan));
+      if (screen_.operand != OperandType::float16) {
+        run_on(integer_product(screen_, memory, queries, n_rows, is_lower_bound, plan));
+      } else if constexpr (std::is_same_v<typename TileFor<Epilogue>::Type, Scores>) {
+        run_on(product_of(screen_, memory, queries, n_rows, plan));
+      }
     }
   }
 

@@ -57,6 +57,12 @@ struct Scores {
   __device__ static constexpr int row_offset(int i) { return i / 2 * 8 + i % 2; }
 };
 
+// What an epilogue takes for a tile, unless it says otherwise.
+template <class Epilogue>
+struct TileFor {
+  using Type = Scores;
+};
+
 // The operand type of a source, as each consumer thread sees it. Unless it says otherwise that is
 // fp16, whose sums are the scores.
 template <class Source>

@@ -23,9 +23,14 @@ struct RowTerms {
   Held biases[kWarp];
   Held scales[kWarp];
 
+  __device__ static int group_of(int row) { return row / kWarp * 4 + row % 8 / 2; }
+  __device__ static int row_of(int group, int i) {
+    return group / 4 * kWarp + group % 4 * 2 + Scores::row_offset(i);
+  }
+
   template <class Array>
   __device__ static auto& at(Array& array, int row) {
-    return array[row / kWarp * 4 + row % 8 / 2].at[row % kWarp / 8 * 2 + row % 2];
+    return array[group_of(row)].at[row % kWarp / 8 * 2 + row % 2];
   }
 };
 
@@ -59,6 +64,13 @@ struct IntegerProduct : Product {
   }
 };
 
+// Turning every sum into a score takes longer than a few steps do. So this holds the bits of the
+// sums, and only a bound on each group's scores, from its highest sum and its lowest bias. That is
+// for Scoring::biased, and is tight if the rows of a group have nearly the same bias.
+struct UnscoredSums : Scores {
+  float bounds[2][kEach / RowTerms::kEach];
+};
+
 // Calls body(type), where the type is a constant: int8, uint8 or bits.
 template <class Body>
 __device__ __forceinline__ void with_instruction(const IntegerProduct& product, Body body) {
@@ -88,25 +100,57 @@ class Operands<IntegerProduct> {
         (product_.is_lower_bound ? terms.lower_biases : terms.biases)[lane];
     const RowTerms::Held scales = is_scaled ? terms.scales[lane] : RowTerms::Held{};
 
-    int sums[2 * Scores::kEach];  // in the registers of the scores
+    add_up(scores, multiply, [&](Sums& sums) {
+      if (product_.scoring == Scoring::biased) {
+        finish<Scoring::biased>(sums, biases, scales);
+      } else if (is_scaled) {
+        finish<Scoring::scaled>(sums, biases, scales);
+      } else {
+        finish<Scoring::ratio>(sums, biases, scales);
+      }
+    });
+  }
+
+  template <class Multiply>
+  __device__ __forceinline__ void score(UnscoredSums& out, int tile, Multiply multiply) const {
+    const RowTerms::Held biases =
+        product_.terms[tile - product_.first_tile].lower_biases[threadIdx.x % kWarp];
+    add_up(out, multiply, [&](const Sums& sums) {
+      float lowest = kInfinity<float>;
+      for (const float bias : biases.at) lowest = fminf(lowest, bias);
+#pragma unroll
+      for (int first = 0; first < Scores::kEach; first += RowTerms::kEach) {
+        const int group = first / RowTerms::kEach;
+        const float bias = __shfl_sync(kAllLanes, lowest, group * 4 + threadIdx.x % 4);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          int highest = sums[Scores::index(half, first)];
+#pragma unroll
+          for (int i = 1; i < RowTerms::kEach; ++i)
+            highest = max(highest, sums[Scores::index(half, first + i)]);
+          out.bounds[half][group] = fmaf(highest, factors_[half], bias);  // No factor is positive.
+        }
+      }
+    });
+  }
+
+ private:
+  using Sums = int[2 * Scores::kEach];
+
+  // The sums take the registers of the scores.
+  template <class Multiply, class Finish>
+  __device__ __forceinline__ static void add_up(Scores& scores, Multiply multiply, Finish finish) {
+    Sums sums;
 #pragma unroll
     for (int i = 0; i < 2 * Scores::kEach; ++i) sums[i] = __float_as_int(scores.registers[i]);
     multiply(sums);
-    if (product_.scoring == Scoring::biased) {
-      finish<Scoring::biased>(sums, biases, scales);
-    } else if (is_scaled) {
-      finish<Scoring::scaled>(sums, biases, scales);
-    } else {
-      finish<Scoring::ratio>(sums, biases, scales);
-    }
+    finish(sums);
 #pragma unroll
     for (int i = 0; i < 2 * Scores::kEach; ++i) scores.registers[i] = __int_as_float(sums[i]);
   }
 
- private:
   template <Scoring Kind>
-  __device__ __forceinline__ void finish(int (&sums)[2 * Scores::kEach],
-                                         const RowTerms::Held& biases,
+  __device__ __forceinline__ void finish(Sums& sums, const RowTerms::Held& biases,
                                          const RowTerms::Held& scales) const {
 #pragma unroll
     for (int i = 0; i < Scores::kEach; ++i) {

@@ -104,7 +104,7 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Source source, TilePlan
     if (busy) operands.begin(item.query_of(warp)), epilogue.begin(item.query_of(warp));
     int stage = 0;
     for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-      Scores scores{};
+      typename TileFor<Epilogue>::Type scores{};
       operands.score(scores, tile, [&](auto& sums) {
         for (int step = 0; step < source.steps; step += plan.stage_steps) {
           wait_copies<kStages - 2>();

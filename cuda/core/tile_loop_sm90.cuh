@@ -321,7 +321,7 @@ __global__ __launch_bounds__(kThreads<Source>,
         plan.query_slots ? slots.buffers
                          : stages.buffers + plan.stage_steps * step_bytes(Epilogue::kRows);
     if (group == 1 && plan.lead) give_turn(1);
-    Scores scores{};
+    typename TileFor<Epilogue>::Type scores{};
     for_each_item(source, plan, [&](const Item& item) {
       if (!item.has_queries(4 * group)) return skip_item(item, source.steps, plan, stages);
       // A warp past the end of a short tile multiplies whatever lies there, and ignores the result.

@@ -123,7 +123,7 @@ void screened_within(RadiusSearch job, Screen screen, ScreenPlan plan, int split
     pack_for(screen, queries, -1, work.queries, stream);
     launch<threshold_kernel>(grid_for(queries.count, kThreads), stream, work, screen.metric,
                              job.radius, real_type(queries.type) == Element::float64);
-    search.scan(plan.scan, stream);
+    search.scan(screen, plan.scan, stream);
   }
   clear_counts(job, stream);
   with_real(queries.type, [&](auto real) {

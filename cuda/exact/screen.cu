@@ -114,8 +114,12 @@ __global__ __launch_bounds__(kMaxThreads) void finish_kernel(ScreenWork work, Sc
 
 }  // namespace
 
-void ScreenedSearch::scan(const TilePlan& plan, Stream stream) {
-  passes.run<AppendPassing>(work.queries, row_tiles, true, plan, work.lists, stream);
+void ScreenedSearch::scan(const Screen& screen, const TilePlan& plan, Stream stream) {
+  if (!screen.is_sorted || screen.mask)
+    return passes.run<AppendPassing>(work.queries, row_tiles, true, plan, work.lists, stream);
+  CandidateLists lists = work.lists;
+  lists.terms = ScreenMemory(screen).terms, lists.factors = work.queries.factors;
+  passes.run<AppendPassingOf<UnscoredSums>>(work.queries, row_tiles, true, plan, lists, stream);
 }
 
 size_t screened_search_bytes(Screen screen, Matrix queries, ScreenPlan plan) {
@@ -135,7 +139,7 @@ void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan 
   launch<threshold_kernel>(early(select_grid<float>(queries.count, plan.threshold)), stream, work,
                            half_steps, plan);
 
-  search.scan(plan.scan, stream);
+  search.scan(screen, plan.scan, stream);
   if (listed) return copy_bytes(work.lists.sizes, listed, sizeof(int) * queries.count, stream);
   with_real(queries.type, [&](auto real) {
     using Real = decltype(real);

@@ -47,7 +47,7 @@ struct ScreenedSearch {
         row_tiles(ceil_div(screen.rows.count, kRowTile)) {}
 
   // Lists the allowed rows whose lower bound is within their query's threshold. (screen.cu)
-  void scan(const TilePlan& plan, Stream stream);
+  void scan(const Screen& screen, const TilePlan& plan, Stream stream);
 };
 
 }  // namespace gpuknn

@@ -18,7 +18,7 @@ from ..plan.operand import (
     plan_operand,
 )
 from ..plan.search import Structure, expected_listed, plan_structure
-from .index import Fits, GpuIndex, packed, scattered, with_rows
+from .index import Fits, GpuIndex, packed, scattered, with_rows, with_sorted_tiles
 from .routes import count_listed
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ def _best_screen(call: Call, index: GpuIndex, n_queries: int, fits: Fits | None)
     operand = plan_operand(shape, rows.type, index.metric, overrides)
     # Rows that are searched once may be on the host, so they are read only once.
     first = packed(call, index, operand, fits, in_place=fits is not None)
+    first = first if fits is None else with_sorted_tiles(call, first)
     if operand in ("float16", "bits") or overrides.operand or not is_worth_a_trial(shape):
         return first
     first = _tried(call, first)

@@ -87,7 +87,7 @@ def packed(
     rows = index.screen.rows
     row_bytes = ceil_div(rows.width, 8) if operand == "bits" else rows.width
     in_place &= operand not in ("float16", "rounded") and (rows.data | row_bytes) % 16 == 0
-    screen = index.screen._replace(operand=operand, packed=0, is_in_place=in_place)
+    screen = index.screen._replace(operand=operand, packed=0, is_in_place=in_place, is_sorted=False)
     size = call.native.screen_bytes(screen)
     if fits is None or fits(size):
         with suppress(MemoryError):
@@ -97,6 +97,24 @@ def packed(
             return index._replace(screen=screen, screening=screening)
     screen = screen._replace(packed=0, is_in_place=False)
     return index._replace(screen=screen, screening=Screening(operand, "none"))
+
+
+def with_sorted_tiles(call: Call, index: GpuIndex) -> GpuIndex:
+    """Pack a screen again, in an order that lets a scan score only a few sums, if its scores allow.
+
+    That takes a score to be a bias less a multiple of the sum: see cuda/core/tile_integers.cuh.
+    """
+    screen, (operand, storage, *_) = index.screen, index.screening
+    assert screen is not None
+    if (
+        operand in ("float16", "rounded")
+        or storage == "none"
+        or screen.metric in ("cosine", "jaccard")
+    ):
+        return index
+    call.native.sort_tiles(screen, stream=call.stream)
+    call.native.pack_screen(screen, stream=call.stream)
+    return index._replace(screen=screen._replace(is_sorted=True))
 
 
 def with_rows(call: Call, index: GpuIndex, rows: Matrix) -> GpuIndex:
