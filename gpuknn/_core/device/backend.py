@@ -58,7 +58,7 @@ class Backend(Protocol):
         """
 
     def take(self, array: Array, rows: np.ndarray) -> Array:
-        """Gather rows of a 2-D array, by their numbers on the host."""
+        """Gather rows of a 2-D array, which may be from `host_empty`, by numbers on the host."""
 
     def put(self, array: Array, rows: np.ndarray, values: Any) -> None:
         """Overwrite distinct rows of a 2-D array, with values on the host or in another `Array`."""

@@ -163,6 +163,10 @@ inline int __dp4a(int a, int b, int sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
   return sum;
 }
+inline int __dp2a_lo(int a, int b, int sum) {
+  return sum + int16_t(a) * int8_t(b) + int16_t(a >> 16) * int8_t(b >> 8);
+}
+inline int __dp2a_hi(int a, int b, int sum) { return __dp2a_lo(a, b >> 16, sum); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 
 inline unsigned __float_as_uint(float x) { return emulator::bit_cast<unsigned>(x); }

@@ -102,7 +102,7 @@ class GpuBackend:
         card = self.runtime
         ids = card.upload(rows[:, None], np.int32)
         move = card.native.RowMove(
-            array=card.pointer(array),
+            array=card.readable_pointer(array),
             ids=card.pointer(ids),
             some=card.pointer(some),
             count=len(rows),
