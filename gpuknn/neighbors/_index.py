@@ -23,6 +23,7 @@ from .._core.rows.batches import batch_size, needs_no_copy, query_bytes
 from .._core.rows.interchange import Origin, origin_of
 from .._core.rows.pacing import FEW_QUERIES, max_index_queries
 from .._core.rows.sampling import RowSampler
+from .._core.rows.sources import as_source
 from .._core.rows.validation import check_rows, query_dtype, reworded, unchanged_on_failure
 from .._engines.exact import search_in_batches
 from .._engines.filters import Subset
@@ -130,7 +131,7 @@ class BaseIndex(
         Parameters
         ----------
         X : array-like of shape (n_samples, n_features)
-            The rows, on the host or on a GPU. They are read a batch at a time.
+            The rows, on the host or on a GPU, or a source of them. They are read a batch at a time.
         y : None
             Ignored.
 
@@ -139,6 +140,7 @@ class BaseIndex(
         self : object
         """
         self._check_parameters()
+        X = as_source(X)
         metric, origin = resolve_metric(self.metric), origin_of(X)
         random_state = check_random_state(self.random_state)
         backend = select_backend(self.device, origin.gpu, self.n_jobs)
@@ -200,6 +202,7 @@ class BaseIndex(
         """
         self._check_transformable(self.metric)
         with unchanged_on_failure(self), Stage("fit_transform"):
+            X = as_source(X)
             distances, indices = self.fit(X)._search_for_graph(X)
         own = np.arange(len(indices))
         distances[:, 1:], indices[:, 1:] = without_own(distances, indices, own)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -45,6 +45,32 @@ class Metric(NamedTuple):
     def takes_distributions(self) -> bool:
         """Whether rows must not be negative, and are divided by their sums."""
         return self.name in ("hellinger", "jensenshannon")
+
+
+class Sliced:
+    """Rows that exist only a slice at a time. `Backend.asarray` and `Backend.stream` take them."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    is_on_host: bool
+    """Whether the slices are NumPy's arrays, and not CuPy's."""
+    origin: Any
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def slices(self, size: int) -> Iterator[Any]:
+        """Yield all the rows, ``size`` at a time or, on the host, a multiple of that."""
+        raise NotImplementedError
+
+    def copy(self, backend: Any, dtype: np.dtype) -> Array:
+        """Return all the rows in a new `Array`."""
+        raise NotImplementedError
+
+    def parts(self, size: int) -> Iterator[Any]:
+        """Yield all the rows, ``size`` at a time."""
+        for rows in self.slices(size):
+            yield from (rows[first : first + size] for first in range(0, len(rows), size))
 
 
 class HostRows:

@@ -33,7 +33,7 @@ class Backend(Protocol):
         """Allocate an array on the host that this backend can read in place."""
 
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> Array:
-        """Bring a 2-D NumPy or CuPy array of any layout into this backend's memory."""
+        """Bring a 2-D NumPy or CuPy array of any layout, or `Sliced` rows, into this memory."""
 
     def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """Bring a 1-D or 2-D array to the host, into a C-contiguous ``out`` if one is given."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base.memory_limit import BATCH_SHARE, share_of_limit
 from ..base.progress import track_rows
-from ..base.types import Array
+from ..base.types import Array, Sliced
 from ..device.backend import Backend
 from .pacing import paced
 
@@ -43,13 +43,18 @@ def stream_batches(
 ) -> Iterator[tuple[slice, Array]]:
     """Yield such batches with their rows, which are the backend's until the next is asked for."""
     count, width = X.shape
-    at_once = 2 if isinstance(X, np.ndarray) else 1  # One is copied while the other is used.
+    at_once = 2 if is_on_host(X) else 1  # One is copied while the other is used.
     size = batch_size(count, at_once * width * dtype.itemsize + 32)
     size = min(size, maximum or size)
     parts = backend.stream(X, dtype, size)
     for batch in paced(backend, count, size, stage):
         yield batch, next(parts)
     next(parts, None)  # which lets the stream end as it would in a loop
+
+
+def is_on_host(X: Any) -> bool:
+    """Whether checked rows are a NumPy array, or a source of such arrays."""
+    return isinstance(X, np.ndarray) or (isinstance(X, Sliced) and X.is_on_host)
 
 
 def query_bytes(width: int, dtype: np.dtype, k: int) -> int:

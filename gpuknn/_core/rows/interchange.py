@@ -12,6 +12,7 @@ import numpy as np
 
 from ..base.elements import BFLOAT16
 from ..base.memory_limit import hand_over
+from ..base.types import Sliced
 from ..device.streams import borrow, receive, torch_stream
 
 _SMALL_BYTES = 1 << 20
@@ -110,6 +111,23 @@ def _library_of(kind: type) -> str | None:
     return None
 
 
+def is_array_type(kind: type) -> bool:
+    """Whether this is the array of one of the libraries that are known by name."""
+    return _library_of(kind) is not None
+
+
+def is_array(X: Any) -> bool:
+    """Whether all the values of ``X`` are in some memory, which can be viewed."""
+    protocols = "__dlpack__", "__cuda_array_interface__", "__array_interface__"
+    return is_array_type(type(X)) or any(hasattr(X, name) for name in protocols)
+
+
+def wait_for_card(ordinal: int) -> None:
+    """Wait for the work on a card's current stream."""
+    with _cupy().cuda.Device(ordinal):
+        _cupy().cuda.get_current_stream().synchronize()
+
+
 _origin = functools.cache(Origin)
 
 
@@ -131,7 +149,7 @@ def origin_of(X: Any) -> Origin:
         memory, ordinal = X.__dlpack_device__()
         return _origin("other", ordinal) if memory in _DLPACK_GPUS and not _why_no_cupy() else HOST
     if not hasattr(X, "__cuda_array_interface__"):
-        return HOST
+        return X.origin if isinstance(X, Sliced) else HOST
     if reason := _why_no_cupy():
         if hasattr(X, "__array__"):
             return HOST

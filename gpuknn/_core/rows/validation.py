@@ -16,6 +16,7 @@ from ..base.types import BadValueError, Metric
 from .batches import row_batches
 from .integers import NO_CODES, encode, find_rounded, refuse_rounded
 from .interchange import Origin, on_host, view_of
+from .sources import Source
 
 # The first is what anything else becomes. The backends convert the rest as they copy them.
 _DTYPES = [FLOAT64, *ELEMENTS]
@@ -41,18 +42,29 @@ def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
     """As `check_columns`, and see that no integer is rounded to a wrong answer.
 
     Under the hamming metric, those that float64 does not hold become the estimator's codes.
+    A `Source` checks its values as they are read.
     """
     rows = check_columns(estimator, X, origin, reset=reset)
-    if (X is rows and rows.itemsize < 8) or (rounded := find_rounded(X, rows)) is None:
+    if X is rows and rows.itemsize < 8:
         return rows
-    fitted = vars(estimator).get("effective_metric_") or vars(estimator).get("_fitted_metric")
-    metric = estimator.metric if reset else fitted
-    if metric != "hamming":
+    if type(rows) is Source:
+        rows.metric = _metric_of(estimator, reset)
+        if rows.metric != "hamming" or rows.dtype.kind == "f":
+            return rows
+        X = rows = rows.to_numpy(checks_values=False)  # Codes are given to all the values at once.
+    if (rounded := find_rounded(X, rows)) is None:
+        return rows
+    if (metric := _metric_of(estimator, reset)) != "hamming":
         refuse_rounded(rounded, metric)
         return rows
     if reset:
         estimator._integer_codes = rounded.added_to(NO_CODES)
     return encode(rows, rounded, vars(estimator).get("_integer_codes", NO_CODES))
+
+
+def _metric_of(estimator: Any, reset: bool) -> Any:
+    fitted = vars(estimator).get("effective_metric_") or vars(estimator).get("_fitted_metric")
+    return estimator.metric if reset else fitted
 
 
 def check_columns(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
@@ -61,7 +73,7 @@ def check_columns(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any
     if origin.gpu is None and hasattr(X, "columns"):
         validate_data(estimator, X, reset=reset, skip_check_array=True)
         return check_matrix(X, origin, estimator)
-    rows = check_matrix(X, origin, estimator)
+    rows = X if type(X) is Source else check_matrix(X, origin, estimator)
     has_names = "feature_names_in_" in vars(estimator)
     if reset and not has_names:
         estimator.n_features_in_ = rows.shape[1]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...base.types import Sliced
 from .checks import check_finite
 from .parallel import Workers, map_row_ranges, pass_work, slices
 
@@ -38,6 +39,8 @@ class CpuBackend:
 
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> np.ndarray:
         if not isinstance(X, np.ndarray):
+            if isinstance(X, Sliced):
+                return X.copy(self, np.dtype(dtype))
             X, copy = X.get(), False
         if not copy and X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned:
             return np.asarray(X)
@@ -59,6 +62,8 @@ class CpuBackend:
         return None
 
     def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[np.ndarray]:
+        if isinstance(X, Sliced):
+            return (self.asarray(part, dtype) for part in X.parts(size))
         return (self.asarray(X[first : first + size], dtype) for first in range(0, len(X), size))
 
     def check_finite(self, rows: np.ndarray) -> None:

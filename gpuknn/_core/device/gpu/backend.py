@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ...base.elements import ELEMENTS, UINT8
-from ...base.types import Array, HostRows
+from ...base.types import Array, HostRows, Sliced
 from . import runtime
 from .call import Call, check_numbers
 from .views import strided_at
+
+_NOT_ARRAYS = HostRows, Sliced
 
 
 class GpuBackend:
@@ -35,7 +37,10 @@ class GpuBackend:
 
     def asarray(self, X: Any, dtype: DTypeLike, *, copy: bool = False) -> Array:
         card = self.runtime
-        X = X.array if isinstance(X, HostRows) else X
+        if isinstance(X, _NOT_ARRAYS):
+            X = X.array if isinstance(X, HostRows) else X
+            if isinstance(X, Sliced):
+                return X.copy(self, np.dtype(dtype))
         if not card.is_resident(X):
             X, copy = card.upload(X, dtype), False
         if (
@@ -64,6 +69,10 @@ class GpuBackend:
         return self.runtime.free_bytes()
 
     def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[Array]:
+        if isinstance(X, Sliced):
+            if X.is_on_host and size < len(X):
+                return self.runtime.feed(cast(Any, X), dtype, size)
+            return (self.asarray(part, dtype) for part in X.parts(size))
         if size < len(X) and isinstance(X, np.ndarray) and not self.runtime.is_resident(X):
             return self.runtime.feed(X, dtype, size)
         return (self.asarray(X[first : first + size], dtype) for first in range(0, len(X), size))

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from ...base.elements import ELEMENTS, KEPT
-from ...base.types import Array
+from ...base.types import Array, Sliced
 from .views import HasKernels, strided_at
 
 SMALL_BYTES = 16 << 20
@@ -74,13 +74,15 @@ def transfer(
 
 
 def feed(
-    runtime: _Memory, X: np.ndarray, dtype: np.dtype, size: int, stream: int
+    runtime: _Memory, X: np.ndarray | Sliced, dtype: np.dtype, size: int, stream: int
 ) -> Iterator[Array]:
     """See `Backend.stream`. The copies run on ``stream``, beside the work on the current one."""
     shape, own = (min(size, len(X)), X.shape[1]), runtime.stream()
     arrays = [runtime.empty(shape, dtype) for _ in range(1 + (size < len(X)))]
     runtime.native.wait_for(own)  # The pool's memory may still be in use.
-    with closing(transfer(runtime, X, arrays, stream, to_host=False)) as parts:
-        for part in parts:
-            yield part
-            runtime.native.wait_for(own)
+    for host in X.slices(size) if isinstance(X, Sliced) else [X]:
+        turns = [array[: len(host)] for array in arrays]
+        with closing(transfer(runtime, host, turns, stream, to_host=False)) as parts:
+            for part in parts:
+                yield part
+                runtime.native.wait_for(own)
