@@ -26,8 +26,11 @@ from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files import SaveMixin
 from .._core.files.schema import REALS, Array, Choice, Depends, Derived, Field, Instance, Integer
+from .._core.rows.batches import batch_size, stream_batches
 from .._core.rows.integers import find_rounded, refuse_rounded
 from .._core.rows.interchange import Origin, on_host, origin_of
+from .._core.rows.ownership import check_host_room
+from .._core.rows.sources import Source, as_source
 from .._core.rows.validation import (
     check_matrix,
     check_rows,
@@ -72,6 +75,24 @@ class _Query(NamedTuple):
     centres: np.ndarray
     metric: Metric
     precision: Precision
+
+
+def _distances_of(query: _Query) -> Any:
+    backend, origin, X, centres, metric, precision = query
+    to_host = origin.gpu is None
+    return distance_matrix(backend, X, centres, centres.dtype, metric, precision, to_host=to_host)
+
+
+def _distances_of_source(query: _Query) -> Any:
+    backend, origin, X, centres, *_ = query
+    shape, row_bytes = (len(X), len(centres)), len(centres) * centres.itemsize
+    if is_on_host := origin.gpu is None or backend.name == "cpu":
+        check_host_room(len(X) * row_bytes, "Pass fewer rows, or use predict.", "the distances")
+    distances = (np.empty if is_on_host else backend.empty)(shape, centres.dtype)
+    maximum = batch_size(len(X), row_bytes)
+    for batch, rows in stream_batches(backend, X, centres.dtype, "measuring", maximum):
+        distances[batch] = _distances_of(query._replace(X=rows))
+    return distances
 
 
 def _centres_field(centres: Any, _: Any) -> Field:
@@ -157,7 +178,7 @@ class BaseKMeans(
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            Rows on the host or on a GPU.
+            Rows on the host or on a GPU, or a source of them.
 
         Returns
         -------
@@ -179,7 +200,7 @@ class BaseKMeans(
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            Rows on the host or on a GPU.
+            Rows on the host or on a GPU, or a source of them.
 
         Returns
         -------
@@ -193,11 +214,9 @@ class BaseKMeans(
         return np.concatenate([self._distances(part) for part in dense_batches(X, self)])
 
     def _distances(self, X: Any) -> Any:
-        with self._querying(X) as (backend, origin, X, centres, metric, precision):
-            distances = distance_matrix(
-                backend, X, centres, centres.dtype, metric, precision, to_host=origin.gpu is None
-            )
-            return origin.deliver(distances)
+        with self._querying(X) as query:
+            measure = _distances_of_source if isinstance(query.X, Source) else _distances_of
+            return query.origin.deliver(measure(query))
 
     def score(self, X: Any, y: object = None, sample_weight: Any | None = None) -> float:
         """Return minus the inertia of the rows, so that higher is better.
@@ -205,7 +224,7 @@ class BaseKMeans(
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            Rows on the host or on a GPU.
+            Rows on the host or on a GPU, or a source of them.
         y : None
             Ignored.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -261,7 +280,7 @@ class BaseKMeans(
         With ``at_once``, all the rows will be labelled by all the centres.
         """
         rules.check_parameters(self, self._rules)
-        origin = origin_of(X)
+        origin = origin_of(X := as_source(X))
         backend = select_backend(self.device, origin.gpu)
         stage = Stage(f"{type(self).__name__}.fit", quiet=bool(self.verbose))
         with unchanged_on_failure(self), backend.scope(X), stage:
@@ -313,7 +332,7 @@ class BaseKMeans(
             check_is_fitted(self, "cluster_centers_")
         if self.precision is not None:
             rules.check_parameters(self, {"precision": self._rules["precision"]})
-        origin = origin_of(X)
+        origin = origin_of(X := as_source(X))
         backend = self._fitted_backend(origin)
         metric = Metric(self._fitted_metric or self.metric)
         with backend.scope(X):
@@ -338,7 +357,9 @@ class BaseKMeans(
     def _check_query(self, X: Any, origin: Origin, width: int) -> Any:
         if hasattr(self, "n_features_in_"):
             X = check_rows(self, X, origin, reset=False)
-        else:  # The centres were assigned, and never fitted.
+        elif isinstance(X, Source):  # The centres were assigned, and never fitted.
+            X.metric = self.metric
+        else:
             given, X = X, check_matrix(X, origin, self)
             refuse_rounded(find_rounded(given, X), self.metric)
         if X.shape[1] != width:

@@ -18,6 +18,7 @@ from .._core.rows.batches import row_batches, stream_batches
 from .._core.rows.interchange import Origin, on_host
 from .._core.rows.residence import admit
 from .._core.rows.sampling import gather
+from .._core.rows.sources import Source
 from .._core.rows.validation import reworded, working_dtype
 from .._engines.kmeans import Clusterable, Dataset, kept_dtype, labels_of
 from ._weights import Weighing
@@ -33,6 +34,8 @@ def deliver(backend: Backend, array: Array, origin: Origin) -> Any:
 def deliver_rows(data: Dataset, origin: Origin) -> Any:
     """Give the rows to a caller's function, in the centres' type unless they are streamed."""
     backend, rows = data.backend, data.rows
+    if isinstance(data.source, Source):
+        return data.source.given
     if isinstance(rows, HostRows) or rows.dtype == data.dtype:
         return deliver(backend, data.source, origin)
     if origin.gpu is None:
@@ -87,6 +90,8 @@ def admit_weighted(backend: Backend, X: Any, weighing: Weighing, dtype: np.dtype
         backend.check_finite(rows)
     if not len(numbers):
         return None
+    if isinstance(X, Source):
+        return admit(backend, X.only(backend, numbers), dtype)
     if not isinstance(X, np.ndarray):
         return gather(backend, X, numbers, dtype)
     shape, room = (len(numbers), X.shape[1]), available_bytes()

@@ -137,8 +137,9 @@ class KMeans(BaseKMeans, cluster.KMeans):
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            Rows on the host or on a GPU. C-ordered float32 or float64 rows that are already on the
-            device are not copied. Sparse rows are left to scikit-learn, on the CPU.
+            Rows on the host or on a GPU, or a source of them. C-ordered float32 or float64 rows
+            that are already on the device are not copied. Sparse rows are left to scikit-learn, on
+            the CPU.
         y : None
             Ignored.
         sample_weight : array-like of shape (n_samples,), default=None

@@ -169,8 +169,8 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            Rows on the host or on a GPU. They all go to the device. Sparse rows are left to
-            scikit-learn, on the CPU.
+            Rows on the host or on a GPU, or a source of them. They all go to the device if they
+            fit. Sparse rows are left to scikit-learn, on the CPU.
         y : None
             Ignored.
         sample_weight : array-like of shape (n_samples,), default=None

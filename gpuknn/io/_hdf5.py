@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,17 +16,40 @@ _USUAL = "train"
 def read_hdf5(file: BinaryIO, max_rows: int | None, wanted: str | None) -> np.ndarray:
     """Map a data set if it is stored as one run of plain values, and otherwise read it."""
     h5py = import_optional("h5py", "HDF5")
+    with _explained(), h5py.File(file.name, "r") as root:
+        dataset = _matrix_in(h5py, root, wanted)
+        is_plain = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+        is_written = dataset.size and dataset.id.get_storage_size() == dataset.nbytes
+        if is_plain and is_written and (offset := dataset.id.get_offset()) is not None:
+            source = dataset.file.filename  # A link may have led to another file.
+            return np.memmap(source, dataset.dtype, "r", offset, dataset.shape)[:max_rows]
+        return np.asarray(dataset[:max_rows])
+
+
+class Hdf5Rows:
+    """A data set that is read as it is sliced. The file is open for as long as this lives."""
+
+    def __init__(self, file: BinaryIO, wanted: str | None) -> None:
+        h5py = import_optional("h5py", "HDF5")
+        with _explained():
+            self._dataset = dataset = _matrix_in(h5py, h5py.File(file.name, "r"), wanted)
+        self.shape, self.dtype, self.chunks = dataset.shape, dataset.dtype, dataset.chunks
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        with _explained():
+            return np.asarray(self._dataset[rows])
+
+
+def _matrix_in(h5py: Any, root: Any, wanted: str | None) -> Any:
+    dataset = root[name := _choose(h5py, root, wanted)]
+    check_matrix(dataset.shape, dataset.dtype, f"its data set {name!r}")
+    return dataset
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        with h5py.File(file.name, "r") as root:
-            name = _choose(h5py, root, wanted)
-            dataset = root[name]
-            check_matrix(dataset.shape, dataset.dtype, f"its data set {name!r}")
-            is_plain = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
-            is_written = dataset.size and dataset.id.get_storage_size() == dataset.nbytes
-            if is_plain and is_written and (offset := dataset.id.get_offset()) is not None:
-                source = dataset.file.filename  # A link may have led to another file.
-                return np.memmap(source, dataset.dtype, "r", offset, dataset.shape)[:max_rows]
-            return np.asarray(dataset[:max_rows])
+        yield
     except BadFileError:
         raise
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:

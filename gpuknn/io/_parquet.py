@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,10 +16,75 @@ _BUFFER_BYTES = 1 << 20
 
 def read_parquet(file: BinaryIO, max_rows: int | None, wanted: str | None) -> np.ndarray:
     """Decode one column into one array, a batch at a time."""
-    arrow, parquet = (import_optional(name, "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    rows = ParquetRows(file, wanted)
+    if not rows.shape[0]:
+        raise BadFileError("it has no rows")
+    return rows[:max_rows]
+
+
+class ParquetRows:
+    """A column that is decoded as it is sliced, by one thread at a time.
+
+    A slice starts from its row group or, if that is nearer, from where the last one ended.
+    """
+
+    def __init__(self, file: BinaryIO, wanted: str | None) -> None:
+        arrow = self._arrow = import_optional("pyarrow", "Parquet")
+        parquet = import_optional("pyarrow.parquet", "Parquet")
+        with _explained(arrow):
+            self._table = table = parquet.ParquetFile(
+                arrow.OSFile(file.name), buffer_size=_BUFFER_BYTES, pre_buffer=False
+            )
+            self._name = _choose(arrow, table.schema_arrow, wanted)
+            sizes = [table.metadata.row_group(n).num_rows for n in range(table.num_row_groups)]
+            self._starts = np.cumsum([0, *sizes])
+            self.shape, self.dtype = (table.metadata.num_rows, 0), np.dtype(float)
+            if self.shape[0]:
+                self._restart(0)
+                first = _as_rows(self._lists_from(0)[:1], self._name, 0, None)
+                self.shape, self.dtype = (self.shape[0], first.shape[1]), first.dtype
+        self.chunks = max(sizes, default=1), self.shape[1]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        (start, stop, _), width = rows.indices(self.shape[0]), self.shape[1]
+        vectors, at = np.empty((stop - start, width), self.dtype), start
+        with _explained(self._arrow):
+            group = int(self._starts.searchsorted(start, side="right")) - 1
+            if start < self._first or self._starts[group] > self._first + len(self._lists):
+                self._restart(group)
+            while at < stop:
+                part = _as_rows(self._lists_from(at)[: stop - at], self._name, at, width)
+                vectors[at - start : at - start + len(part)] = part
+                at += len(part)
+        return vectors
+
+    def _restart(self, group: int) -> None:
+        table, name, self._first = self._table, self._name, int(self._starts[group])
+        self._lists: Any = ()
+        self._batches = (  # A batch would otherwise run on into the next row group.
+            batch
+            for each in range(group, table.num_row_groups)
+            for batch in table.iter_batches(_BATCH_ROWS, [each], [name], use_threads=False)
+        )
+
+    def _lists_from(self, row: int) -> Any:
+        """Decode up to the batch that holds a row, and return the rest of that."""
+        while row >= self._first + len(self._lists):
+            self._first += len(self._lists)
+            if (batch := next(self._batches, None)) is None:
+                raise BadFileError(
+                    f"it declares {self.shape[0]:,} rows, but its column {self._name!r} has "
+                    f"{self._first:,}"
+                )
+            lists = batch.column(self._name)
+            self._lists = getattr(lists, "storage", lists)
+        return self._lists[row - self._first :]
+
+
+@contextmanager
+def _explained(arrow: Any) -> Iterator[None]:
     try:
-        table = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        return _read_column(table, _choose(arrow, table.schema_arrow, wanted), max_rows)
+        yield
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise
@@ -51,25 +118,6 @@ def _choose(arrow: Any, schema: Any, wanted: str | None) -> str:
 def _storage(kind: Any) -> Any:
     """See through an extension type, such as Arrow's tensors."""
     return getattr(kind, "storage_type", kind)
-
-
-def _read_column(table: Any, name: str, max_rows: int | None) -> np.ndarray:
-    n_rows = min(table.metadata.num_rows, max_rows or table.metadata.num_rows)
-    vectors, done = None, 0
-    for batch in table.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False):
-        lists = batch.column(name)[: n_rows - done]
-        if not len(lists):
-            continue
-        width = None if vectors is None else vectors.shape[1]
-        rows = _as_rows(getattr(lists, "storage", lists), name, done, width)
-        if vectors is None:
-            vectors = np.empty((n_rows, rows.shape[1]), rows.dtype)
-        vectors[done : done + len(rows)] = rows
-        if (done := done + len(rows)) == n_rows:
-            return vectors
-    if n_rows:
-        raise BadFileError(f"it declares {n_rows:,} rows, but its column {name!r} has {done:,}")
-    raise BadFileError("it has no rows")
 
 
 def _as_rows(lists: Any, name: str, first: int, width: int | None) -> np.ndarray:

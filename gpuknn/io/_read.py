@@ -1,45 +1,29 @@
-"""Chooses a reader by a file's suffix."""
+"""Opens a file of vectors, or a collection of such files."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from functools import partial
-from pathlib import PurePath
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from .._core.base import parameters as rules
-from ._binary import read_bin, read_npy, read_vecs
-from ._common import BadFileError
-from ._hdf5 import read_hdf5
-from ._parquet import read_parquet
+from ._folders import list_shards
+from ._formats import VectorFile
+from ._shards import Shards
 
-_READERS: dict[str, Callable[..., np.ndarray]] = {
-    ".npy": read_npy,
-    ".fvecs": partial(read_vecs, dtype=np.dtype("<f4")),
-    ".bvecs": partial(read_vecs, dtype=np.dtype("u1")),
-    ".ivecs": partial(read_vecs, dtype=np.dtype("<i4")),
-    ".fbin": partial(read_bin, dtype=np.dtype("<f4")),
-    ".f16bin": partial(read_bin, dtype=np.dtype("<f2")),
-    ".u8bin": partial(read_bin, dtype=np.dtype("u1")),
-    ".i8bin": partial(read_bin, dtype=np.dtype("i1")),
-    ".ibin": partial(read_bin, dtype=np.dtype("<i4")),
-    ".hdf5": read_hdf5,
-    ".h5": read_hdf5,
-    ".parquet": read_parquet,
-    ".pq": read_parquet,
-}
+Path: TypeAlias = str | os.PathLike[str]
 
 
 def read_vectors(
-    path: str | os.PathLike[str],
+    path: Path | Sequence[Path],
     *,
     dataset: str | None = None,
     column: str | None = None,
     max_rows: int | None = None,
-) -> np.ndarray:
-    """Open a file of vectors as a matrix, mapped into memory where the format allows.
+) -> np.ndarray | Shards:
+    """Open a file of vectors as a matrix, or a folder or list of such files as one source.
 
     The suffix gives the format, in any letter case: .npy; .fvecs, .bvecs or .ivecs; .fbin, .f16bin,
     .u8bin, .i8bin or .ibin; .hdf5 or .h5; and .parquet or .pq. HDF5 needs h5py and Parquet needs
@@ -47,8 +31,10 @@ def read_vectors(
 
     Parameters
     ----------
-    path : str or path-like
-        The file.
+    path : str, path-like, or list of them
+        A file, a folder of shards, or a list of shards in the order of their rows. A folder and
+        its subfolders are read in natural order, with part-2 before part-10. Names that start with
+        a dot or an underscore, and files with other suffixes, are left out.
     dataset : str, default=None
         The data set of an HDF5 file. By default it is ``"train"``, as in ann-benchmarks, or else
         the only matrix of numbers.
@@ -59,15 +45,18 @@ def read_vectors(
 
     Returns
     -------
-    X : ndarray of shape (n_rows, n_features)
-        Read-only, and of the file's own type. Any estimator takes it as it is. It is a
-        `numpy.memmap` unless the file is Parquet, or the HDF5 data set is chunked or compressed.
+    X : ndarray or source of shape (n_rows, n_features)
+        Read-only, and of the files' own type. Any estimator takes it as it is. One file gives a
+        `numpy.memmap`, unless it is Parquet, or the HDF5 data set is chunked or compressed. Shards
+        give a source, which reads just the rows ``X[start:stop]``, and lists its files in
+        ``X.paths``.
 
     Raises
     ------
     ValueError
         If the file is not a matrix of numbers in that format: its header disagrees with its size,
-        say, or it has ragged rows or nulls. The message names the cause.
+        say, or it has ragged rows or nulls. Also if there are no shards, or they differ in width
+        or type. The message names the cause.
 
     Examples
     --------
@@ -79,28 +68,18 @@ def read_vectors(
     ...     read_vectors(path).tolist()
     [[0.0, 1.0], [2.0, 3.0]]
     """
-    path = os.fsdecode(path)
     rules.check_parameter("read_vectors", "max_rows", max_rows, rules.int_from(1), rules.NONE)
-    suffix = PurePath(path).suffix
-    if (reader := _READERS.get(suffix.lower())) is None:
-        raise ValueError(
-            f"Cannot read {path!r}: its suffix {suffix!r} is none of {', '.join(_READERS)}."
-        )
-    for name, value, taker, kind in [
-        ("dataset", dataset, read_hdf5, "HDF5"),
-        ("column", column, read_parquet, "Parquet"),
-    ]:
+    for name, value in ("dataset", dataset), ("column", column):
         rules.check_parameter("read_vectors", name, value, rules.instance_of(str), rules.NONE)
-        if reader is taker:
-            reader = partial(reader, wanted=value)
-        elif value is not None:
-            raise ValueError(f"{name}={value!r} is for {kind} files, and {path!r} is not one.")
-    try:
-        with open(path, "rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                raise BadFileError("it is empty")
-            vectors = reader(file, None if max_rows is None else int(max_rows))
-    except BadFileError as error:
-        raise ValueError(f"Cannot read {path!r}: {error}.") from None
-    vectors.flags.writeable = False
-    return vectors
+    max_rows = None if max_rows is None else int(max_rows)
+    if isinstance(path, str | bytes | os.PathLike):
+        if not os.path.isdir(path):
+            return VectorFile(os.fsdecode(path), dataset, column).open(max_rows)
+        path = [path]
+    elif not isinstance(path, Sequence):
+        raise TypeError(
+            f"path must be a file, a folder or a list of them; got a {type(path).__name__}. The "
+            "order of a list gives the rows their numbers, so sort what has none."
+        )
+    paths = list_shards([os.fsdecode(each) for each in path])
+    return Shards([VectorFile(each, dataset, column) for each in paths], max_rows)

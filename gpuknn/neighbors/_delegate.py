@@ -19,6 +19,7 @@ from .._core.files.errors import CorruptedError
 from .._core.files.schema import REALS, Array, Depends, Field, Instance, Record, Schema, Scope
 from .._core.rows.interchange import HOST, Origin, origin_of
 from .._core.rows.ownership import MappedFile, own
+from .._core.rows.sources import Source
 from .._core.rows.validation import canonical, for_scikit_learn
 from .._engines.distances import sparse_euclidean
 from .._engines.exact import Within
@@ -55,7 +56,10 @@ class Delegate:
                 for name, value in options.items()
             }
         rows = _checked(owner, X, reset=True)
-        rows, self._file = (rows.copy(), None) if issparse(rows) else own(rows)
+        if isinstance(X, Source):  # It has been read into an array of its own.
+            self._file = None
+        else:
+            rows, self._file = (rows.copy(), None) if issparse(rows) else own(rows)
         self.model.fit(rows)
         owner.device_ = "cpu"
         for name in ("effective_metric_", "effective_metric_params_", "n_samples_fit_"):

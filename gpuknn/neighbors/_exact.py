@@ -20,9 +20,10 @@ from .._core.base.types import Array, BadValueError, HostRows, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files.schema import Let
-from .._core.rows.booleans import packing, unpacked
+from .._core.rows.booleans import pack_booleans, packing, unpacked
 from .._core.rows.interchange import Origin, origin_of
 from .._core.rows.residence import admit, fits_search
+from .._core.rows.sources import as_source
 from .._core.rows.validation import (
     check_rows,
     dense_batches,
@@ -74,7 +75,7 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
     def _fit_rows(self, X: Any) -> None:
         """Check the parameters and fit. The caller undoes this if it raises."""
         rules.check_parameters(self, self._rules)
-        X = _rows_of(X)
+        X = as_source(_rows_of(X))
         forget(self, "_fitted", "_delegate")
         if reason := why_delegated(self, X):
             self._delegate = Delegate(self, X, reason)
@@ -85,7 +86,7 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
             X = check_rows(self, X, origin, reset=True)
             check_width(metric, X.shape[1])
             if (metric := packing(metric, X)).n_booleans:
-                X = backend.pack_bits(X)
+                X = pack_booleans(backend, X)
             dtype = query_dtype(metric, X)
             try:
                 rows = admit(backend, X, storage_dtype(X), copy=True, fit=fits_search)
@@ -218,7 +219,8 @@ def _rows_of(X: Any) -> Any:
         if X._changes() is not None:
             X._settled()  # which leaves just the live rows, or a removed one if there are none
         fitted = X._fitted
-        rows = fitted.to_numpy() if fitted.origin.gpu is None else fitted.vectors
+        is_on_host = fitted.origin.gpu is None or fitted.store == "host"
+        rows = fitted.to_numpy() if is_on_host else fitted.vectors
         if fitted.metric.n_booleans:
             rows = origin_of(rows).deliver(unpacked(fitted.to_numpy(), fitted.metric))
         elif query_dtype(fitted.metric, rows) != fitted.dtype:  # They were integers.

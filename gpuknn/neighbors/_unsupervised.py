@@ -15,6 +15,7 @@ from .._core.rows.integers import NO_CODES, find_rounded
 from .._core.rows.interchange import origin_of
 from .._core.rows.joined import JoinedRows
 from .._core.rows.residence import fits_search
+from .._core.rows.sources import Source, as_source, check_room_for, read_whole
 from .._core.rows.validation import check_columns, query_dtype, unchanged_on_failure
 from .._engines.exact import prepare_index
 from .._engines.updates import Changes
@@ -119,9 +120,10 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            The rows, on the host or on a GPU; or a fitted neighbours estimator, ``KDTree`` or
-            ``BallTree`` to take them from. Rows on the host that do not fit on the GPU, or under
-            ``memory_limit``, stay on the host, and each search reads them from there.
+            The rows, on the host or on a GPU; a source of them, such as an HDF5 data set; or a
+            fitted neighbours estimator, ``KDTree`` or ``BallTree`` to take them from. Rows from the
+            host or from a source that do not fit on the GPU, or under ``memory_limit``, are kept on
+            the host, and each search reads them from there.
         y : None
             Ignored.
 
@@ -136,6 +138,8 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
     def add(self, X: Any) -> Self:
         if getattr(self, "effective_metric_", None) != "hamming":
             return super().add(X)
+        if isinstance(X := as_source(X), Source) and X.has_long_integers:
+            X = read_whole(X)
         backend, origin = self._backend_for("add"), origin_of(X)
         with backend.scope(X), self._draft("add") as draft:
             rounded = find_rounded(X, check_columns(self, X, origin, reset=False))
@@ -154,9 +158,11 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
         self, backend: Backend, rows: JoinedRows, kept: np.ndarray | None, n_new: int
     ) -> None:
         old = self._fitted
-        if old.origin.gpu is not None or fits_search(backend, rows.shape, rows.dtype):
+        stays = old.origin.gpu is not None and old.store == "device"
+        if stays or fits_search(backend, rows.shape, rows.dtype):
             copy = rows.copy()
         else:
+            check_room_for(rows.shape, rows.dtype)
             copy = HostRows(rows.copy_to_host(np.empty(rows.shape, rows.dtype)), rows.dtype)
         index = prepare_index(backend, copy, old.metric, n_finite=len(rows) - n_new)
         self._fitted = FittedRows(backend, index, old.origin, query_dtype(old.metric, old, rows))

@@ -19,6 +19,7 @@ from .._core.rows.interchange import origin_of
 from .._core.rows.joined import JoinedRows, Piece
 from .._core.rows.ownership import check_host_room
 from .._core.rows.residence import exact_bytes, fits
+from .._core.rows.sources import as_source
 from .._core.rows.validation import check_rows, reworded, working_dtype
 from .._engines.updates import MAX_DEAD, Changes, Tail, check_values
 from ._base import KNeighborsMixin
@@ -70,16 +71,17 @@ class IndexMixin(KNeighborsMixin):
         Parameters
         ----------
         X : array-like of shape (n_new, n_features)
-            The rows, on the host or on a GPU. They take the numbers from ``n_samples_fit_`` on.
-            If a type of 8 or 16 bits cannot hold them exactly, all the rows are widened. An
-            approximate index goes no further than float32, to which it rounds, and refuses values
-            beyond that type's range. `NearestNeighbors` rounds nothing, and may go to float64.
+            The rows, on the host or on a GPU, or a source of them. They take the numbers from
+            ``n_samples_fit_`` on. If a type of 8 or 16 bits cannot hold them exactly, all the rows
+            are widened. An approximate index goes no further than float32, to which it rounds, and
+            refuses values beyond that type's range. `NearestNeighbors` rounds nothing, and may go
+            to float64.
 
         Returns
         -------
         self : object
         """
-        backend, origin = self._backend_for("add"), origin_of(X)
+        backend, origin = self._backend_for("add"), origin_of(X := as_source(X))
         with backend.scope(X), self._draft("add") as draft:
             X = check_rows(self, X, origin, reset=False)
             try:

@@ -79,19 +79,19 @@ class HostRows:
     `prepare_index` and `make_partition` accept them in place of an `Array`, and convert them
     to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays. `Backend.take` and
     `Backend.asarray` accept them too. If others can change the array, ``check`` raises once they
-    have.
+    have. For as long as k-means fits, the array may be a `Source`.
     """
 
     MAX_PART_BYTES = 256 << 20
 
     def __init__(
-        self, array: np.ndarray, dtype: np.dtype, check: Callable[[], None] | None = None
+        self, array: Any, dtype: np.dtype, check: Callable[[], None] | None = None
     ) -> None:
         self._array, self.dtype, self.shape = array, dtype, (len(array), int(array.shape[1]))
         self.check = check or (lambda: None)
 
     @property
-    def array(self) -> np.ndarray:
+    def array(self) -> Any:
         """The host array, once it is checked."""
         self.check()
         return self._array
@@ -99,7 +99,7 @@ class HostRows:
     @property
     def nbytes(self) -> int:
         """Of the host array."""
-        return self._array.nbytes
+        return int(self._array.nbytes)
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -8,7 +8,9 @@ import numpy as np
 
 from ..base.types import Metric
 from ..device.backend import Backend
+from .batches import row_batches
 from .narrowing import host_batches
+from .sources import Source
 
 
 def packing(metric: Metric, *arrays: Any) -> Metric:
@@ -18,10 +20,20 @@ def packing(metric: Metric, *arrays: Any) -> Metric:
     return metric
 
 
+def pack_booleans(backend: Backend, X: Any) -> Any:
+    """As `Backend.pack_bits`, and a `Source` a slice at a time."""
+    if not isinstance(X, Source):
+        return backend.pack_bits(X)
+    bits = (np.empty if X.is_on_host else backend.empty)((len(X), -(-X.shape[1] // 8)), np.uint8)
+    for batch in row_batches(X.shape, X.dtype, "reading"):
+        bits[batch] = backend.pack_bits(X[batch])
+    return bits
+
+
 def packed(backend: Backend, X: Any, metric: Metric) -> Any | None:
     """Return the bits that stand for ``X`` under the metric, or None if its values have none."""
     if X.dtype.kind == "b":
-        return backend.pack_bits(X)
+        return pack_booleans(backend, X)
     parts = []
     for _, rows in host_batches(backend, X):
         is_set = rows != 0

@@ -9,12 +9,13 @@ import numpy as np
 
 from ..base.types import Array
 from ..device.backend import Backend
-from .batches import row_batches
+from .batches import is_on_host, row_batches
 from .sampling import gather
+from .sources import Source, check_room_for
 
 
 class Piece(NamedTuple):
-    """Some rows of a NumPy or CuPy array, or of anything on the host that is indexed like one."""
+    """Some rows of an array, of a `Source`, or of anything on the host that is indexed alike."""
 
     source: Any
     places: np.ndarray | None = None
@@ -24,6 +25,16 @@ class Piece(NamedTuple):
     def n_rows(self) -> int:
         """How many."""
         return int(self.source.shape[0]) if self.places is None else len(self.places)
+
+    def cut(self, part: slice) -> Piece:
+        """Return a range of these rows, and read none of a `Source`."""
+        source, places = self
+        if places is not None:
+            return Piece(source, places[part])
+        if not isinstance(source, Source):
+            return Piece(source[part])
+        is_all = part.stop - part.start == self.n_rows
+        return self if is_all else Piece(source, np.arange(part.start, part.stop))
 
 
 class JoinedRows:
@@ -50,13 +61,26 @@ class JoinedRows:
     def last(self, count: int) -> JoinedRows:
         """Return the last rows, of which there is at least one."""
         pieces = [
-            Piece(source[part]) if places is None else Piece(source, places[part])
-            for (source, places), part, _ in self._overlaps(len(self) - count, len(self))
+            piece.cut(part) for piece, part, _ in self._overlaps(len(self) - count, len(self))
         ]
         return JoinedRows(self._backend, pieces, self.dtype)
 
+    def gather(self, backend: Backend, numbers: np.ndarray, dtype: np.dtype) -> Array:
+        """Bring some rows into the backend, and read no others."""
+        ascending, order = np.unique(numbers, return_inverse=True)
+        rows = backend.empty((len(ascending), self.shape[1]), dtype)
+        for (source, places), _, target in self._overlaps(0, len(self)):
+            first, last = ascending.searchsorted([target.start, target.stop]).tolist()
+            if first < last:
+                wanted = ascending[first:last] - target.start
+                some = Piece(source, wanted if places is None else places[wanted])
+                rows[first:last] = backend.asarray(self._read(some, slice(None)), dtype)
+        return backend.take(rows, order)
+
     def copy(self) -> Array:
         """Return all the rows in a new `Array`."""
+        if self._backend.name == "cpu":
+            check_room_for(self.shape, self.dtype)
         rows = self._backend.empty(self.shape, self.dtype)
         for piece, part, target in self._batches():
             rows[target] = self._read(piece, part)
@@ -65,7 +89,7 @@ class JoinedRows:
     def copy_to_host(self, out: np.ndarray) -> np.ndarray:
         """Write all the rows into ``out``. Those on the host go there directly."""
         for piece, part, target in self._batches():
-            if type(piece.source) is np.ndarray:
+            if type(piece.source) in (np.ndarray, Source) and is_on_host(piece.source):
                 out[target] = piece.source[part if piece.places is None else piece.places[part]]
             else:
                 self._backend.to_numpy(self._read(piece, part), out[target])
@@ -86,6 +110,8 @@ class JoinedRows:
 
     def _read(self, piece: Piece, part: slice) -> Array:
         source, places = piece
-        if places is not None and hasattr(source, "__cuda_array_interface__"):
+        if places is not None and (
+            hasattr(source, "__cuda_array_interface__") or isinstance(source, Source)
+        ):
             return gather(self._backend, source, places[part], self.dtype)
         return self._backend.asarray(source[part if places is None else places[part]], self.dtype)

@@ -11,7 +11,7 @@ from ..base.elements import BFLOAT16, FLOAT32, FLOAT64
 from ..base.types import Metric
 from ..device.backend import Backend
 from ..device.cpu.checks import check_finite
-from .batches import row_batches
+from .batches import is_on_host, row_batches
 
 _FLOATS = np.dtype(np.float16), BFLOAT16, FLOAT32, FLOAT64
 
@@ -55,7 +55,7 @@ def _batches_if_wider(
 def host_batches(backend: Backend, X: Any) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the first row's number and the float64 values, on the host, of each batch."""
     for batch in row_batches(X.shape, FLOAT64):
-        if isinstance(X, np.ndarray):
+        if is_on_host(X):
             yield batch.start, np.asarray(X[batch], FLOAT64)
         else:
             yield batch.start, backend.to_numpy(backend.asarray(X[batch], FLOAT64))

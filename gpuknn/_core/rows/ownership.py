@@ -96,19 +96,20 @@ def own(X: np.ndarray) -> tuple[np.ndarray, MappedFile | None]:
             "Write them to a file with numpy.save, and fit on gpuknn.io.read_vectors(path), which "
             "is not copied.",
         )
-    elif (file.descriptor is not None and not file.is_writable) or not _fits_on_host(X.nbytes):
+    elif (file.descriptor is not None and not file.is_writable) or not fits_on_host(X.nbytes):
         return np.asarray(X), file
     return np.array(X, order="C"), None
 
 
-def _fits_on_host(size: int) -> bool:
+def fits_on_host(size: int) -> bool:
+    """Whether this many more bytes of the host's memory may be filled."""
     return size <= _SMALL_BYTES or (free := available_bytes()) is None or size <= free
 
 
-def check_host_room(size: int, remedy: str) -> None:
+def check_host_room(size: int, remedy: str, what: str = "a copy of its rows") -> None:
     """Raise MemoryError now: the system may grant an array, and kill the process as it fills."""
-    if not _fits_on_host(size):
+    if not fits_on_host(size):
         raise MemoryError(
-            f"The model needs {readable(size)} of host memory for a copy of its rows, which is "
+            f"The model needs {readable(size)} of host memory for {what}, which is "
             f"more than is available. {remedy}"
         )

@@ -12,7 +12,8 @@ from ..base.config import get_setting
 from ..base.memory_limit import RESIDENT_SHARE, readable, spent_bytes
 from ..base.types import Array, HostRows
 from ..device.backend import Backend
-from .ownership import own
+from .ownership import fits_on_host, own
+from .sources import Source
 
 _MAX_WORKING_BYTES = 3 << 29
 """That a call takes for its workspace and its batches together."""
@@ -89,8 +90,14 @@ def admit(
 ) -> Array | HostRows:
     """As `Backend.asarray`, but rows on the host that do not ``fit`` stay there.
 
-    With ``copy``, a later change to ``X`` does not reach them unnoticed: see `own`.
+    With ``copy``, a later change to ``X`` does not reach them unnoticed: see `own`. Without it, a
+    `Source` that does not fit is read for each use, if it is on a GPU or would crowd the host.
     """
+    if isinstance(X, Source):
+        if fit(backend, X.shape, dtype):
+            return X.copy(backend, dtype)
+        is_copied = copy or (X.is_on_host and fits_on_host(2 * math.prod(X.shape) * X.itemsize))
+        return HostRows(X.to_numpy() if is_copied else X, dtype)
     if isinstance(X, np.ndarray) and not fit(backend, X.shape, dtype):
         rows, file = own(X) if copy else (np.asarray(X), None)
         return HostRows(rows, dtype, None if file is None else file.check)

@@ -11,7 +11,6 @@ from ..base.elements import KEPT
 from ..base.types import Array
 from ..device.backend import Backend
 from .batches import needs_no_copy, row_batches
-from .sources import Source
 
 _BLOCK = 16384
 _MAX_HELD_OUT = 2000
@@ -58,10 +57,10 @@ class RowSampler:
 
 
 def gather(backend: Backend, X: Any, numbers: np.ndarray, dtype: np.dtype) -> Array:
-    """Bring some rows of a `Source`, or of an array of any type and layout, into the backend."""
+    """Bring some rows of a source, or of an array of any type and layout, into the backend."""
     if isinstance(X, np.ndarray):
         return backend.asarray(X[numbers], dtype)
-    if isinstance(X, Source):
+    if hasattr(X, "gather"):  # a `Source`, or `JoinedRows`
         return X.gather(backend, numbers, dtype)
     if (X.dtype == dtype or X.dtype in KEPT) and needs_no_copy(X, X.dtype):
         taken = backend.take(backend.asarray(X, X.dtype), numbers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from ..base.elements import ELEMENTS, FLOAT64
-from ..base.progress import track_rows
+from ..base.progress import track, track_rows
 from ..base.types import Array, BadValueError, Sliced
 from ..device.backend import Backend
 from ..device.cpu.backend import CpuBackend
@@ -21,6 +22,7 @@ from ..device.streams import borrow
 from .batches import batch_size, stream_batches
 from .integers import find_rounded, refuse_rounded
 from .interchange import is_array, is_array_type, origin_of, rows_on_host, view_of, wait_for_card
+from .ownership import check_host_room
 
 _HOST_SLICE_BYTES = 256 << 20
 _GAP_BYTES = 16 << 20
@@ -28,10 +30,18 @@ _GAP_BYTES = 16 << 20
 _MIN_GAP_BYTES = 256 << 10
 """Likewise for a source that tells its ``chunks``."""
 _NOT_SLICEABLE = TypeError, LookupError, NotImplementedError
+_IF_TOO_LARGE = (
+    "An inverted file with store_vectors=None, or k-means on a GPU, takes a source of any size. "
+    "Exact search can stay on one mapped file, from gpuknn.io.read_vectors."
+)
 
 
 class SourceError(ValueError):
     """Some rows of a source could not be read, or are not what it has declared."""
+
+
+class _UnlikeSourceError(SourceError):
+    """It may be another kind of input altogether."""
 
 
 def as_source(X: Any) -> Any:
@@ -39,17 +49,21 @@ def as_source(X: Any) -> Any:
     kind: type = type(X)
     if not _may_be_source(kind):
         return X
-    if hasattr(X, "columns") or not (hasattr(X, "shape") and hasattr(X, "dtype")):
-        return X
-    if issparse(X) or is_array(X):
+    is_table = hasattr(kind, "columns") and hasattr(kind, "__array__")
+    if is_table or not (hasattr(X, "shape") and hasattr(X, "dtype")) or issparse(X) or is_array(X):
         return X
     try:
         return Source(X)
-    except (SourceError, TypeError) as error:
-        has_failed = error.__cause__ is not None and not isinstance(error.__cause__, _NOT_SLICEABLE)
-        if has_failed or not _is_convertible(X):
+    except _UnlikeSourceError:
+        if not _is_convertible(X):
             raise
     return X
+
+
+def read_whole(X: Any) -> Any:
+    """Return a source's rows on the host, with their values unchecked, and otherwise ``X``."""
+    X = as_source(X)
+    return X.to_numpy(checks_values=False) if type(X) is Source else X
 
 
 def _is_convertible(X: Any) -> bool:
@@ -75,31 +89,41 @@ class Source(Sliced):
     """
 
     def __init__(self, rows: Any) -> None:
-        self._rows, self.shape = rows, _shape_of(rows)
+        self.given, self.shape = rows, _shape_of(rows)
         first = self._read(0, 1)
         self.origin = origin_of(first)
         """That of its slices."""
         self.is_on_host = self.origin.gpu is None
-        self.metric: Any = "inner_product"
+        self.metric: Any = None
         """Decides whether integers that float64 would round are refused."""
         self._checker = _checker_on(self.origin.gpu)
         self._last: Any = None
         self._remembered: tuple[np.ndarray, np.ndarray] | None = None
         with self._checker.scope(None):
             view = self._view(first)
-        self._given = _native(_declared_dtype(rows, view))
-        self.dtype = self._given if self._given in ELEMENTS else FLOAT64
+        self._read_dtype = _native(_declared_dtype(rows, view))
+        self.dtype = self._read_dtype if self._read_dtype in ELEMENTS else FLOAT64
         self.itemsize = self.dtype.itemsize
         self._check_form(view, 0, 1)
-        if self._given not in ELEMENTS and not (self.is_on_host and self._given.kind == "f"):
-            raise SourceError(f"X holds values of {self._given}, and not real numbers.")
+        if self._read_dtype not in ELEMENTS and not (self.is_on_host and view.dtype.kind == "f"):
+            raise _UnlikeSourceError(f"X holds values of {view.dtype}, and not real numbers.")
 
-    def __getitem__(self, rows: slice) -> Any:
-        start, stop, _ = rows.indices(len(self))
+    @property
+    def has_long_integers(self) -> bool:
+        """Whether float64 may round its values."""
+        return self.itemsize == 8 and self.dtype.kind != "f"
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Any:
+        """Rows by their numbers, or with a step, come to the host in their stored type."""
+        if isinstance(rows, np.ndarray):
+            return self._fetch(rows)
+        start, stop, step = rows.indices(len(self))
+        if step != 1:
+            return self._fetch(np.arange(start, stop, step))
         view = self._slice(start, stop)
         if view.dtype.kind not in "biu":
             self._check_finite(view, start)
-        elif self.itemsize == 8:
+        elif self.has_long_integers:
             try:
                 refuse_rounded(find_rounded(view, view), self.metric)
             except ValueError as error:
@@ -112,6 +136,8 @@ class Source(Sliced):
         return (self[first : first + size] for first in range(0, len(self), size))
 
     def copy(self, backend: Backend, dtype: np.dtype) -> Array:
+        if backend.name == "cpu":
+            check_room_for(self.shape, dtype)
         rows = backend.empty(self.shape, dtype)
         for batch, part in stream_batches(backend, self, dtype, "reading"):
             rows[batch] = part
@@ -119,6 +145,7 @@ class Source(Sliced):
 
     def to_numpy(self, *, checks_values: bool = True) -> np.ndarray:
         """Return all the rows in a new array on the host."""
+        check_room_for(self.shape, self.dtype)
         rows = np.empty(self.shape, self.dtype)
         for batch in track_rows(len(self), self._slice_rows(), "reading"):
             part = self[batch] if checks_values else self._slice(*batch.indices(len(self))[:2])
@@ -128,13 +155,10 @@ class Source(Sliced):
     def gather(self, backend: Backend, numbers: np.ndarray, dtype: np.dtype) -> Array:
         """Bring some rows into the backend. Unless all are remembered, that takes one pass."""
         ascending, places = np.unique(numbers.astype(np.int64, copy=False), return_inverse=True)
-        if self._remembered is not None:
-            known, values = self._remembered
-            found = known.searchsorted(ascending).clip(max=len(known) - 1)
-            if (known[found] == ascending).all():
-                return backend.asarray(CpuBackend().take(values, found[places]), dtype)
+        if (recalled := self._recall(ascending, places)) is not None:
+            return backend.asarray(recalled, dtype)
         rows = backend.empty((len(ascending), self.shape[1]), dtype)
-        for batch, part in self.picked(backend, ascending, dtype):
+        for batch, part in self._picked(backend, ascending, dtype):
             rows[batch] = backend.asarray(part, dtype)
         return rows if np.array_equal(ascending, numbers) else backend.take(rows, places)
 
@@ -143,31 +167,47 @@ class Source(Sliced):
         self._remembered = None
         ascending = np.sort(numbers).astype(np.int64, copy=False)
         if len(ascending := ascending[np.diff(ascending, prepend=-1) > 0]):
-            self._remembered = ascending, self.pick_to_host(backend, ascending)
+            self._remembered = ascending, self._picked_to_host(backend, ascending)
 
-    def pick_to_host(
-        self, backend: Backend, ascending: np.ndarray, out: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Return some distinct rows on the host: in ``out``, or else in their stored type."""
-        if out is None:
-            out = np.empty((len(ascending), self.shape[1]), ELEMENTS[self.dtype].stored)
-        for batch, part in self.picked(backend, ascending, out.dtype):
+    def only(self, backend: Backend, ascending: np.ndarray) -> Source:
+        """Return a source of some of these rows, in their stored type."""
+        return Source(_Selection(backend, self, ascending))
+
+    def _recall(self, ascending: np.ndarray, places: np.ndarray) -> np.ndarray | None:
+        """Return the rows ``ascending[places]``, if they are all remembered."""
+        if self._remembered is None:
+            return None
+        known, rows = self._remembered
+        found = known.searchsorted(ascending).clip(max=len(known) - 1)
+        return CpuBackend().take(rows, found[places]) if (known[found] == ascending).all() else None
+
+    def _fetch(self, numbers: np.ndarray) -> np.ndarray:
+        ascending, places = np.unique(numbers.astype(np.int64, copy=False), return_inverse=True)
+        if (recalled := self._recall(ascending, places)) is not None:
+            return recalled
+        with self._checker.scope(None):
+            return self._picked_to_host(self._checker, ascending)[places]
+
+    def _picked_to_host(self, backend: Backend, ascending: np.ndarray) -> np.ndarray:
+        shape, dtype = (len(ascending), self.shape[1]), ELEMENTS[self.dtype].stored
+        check_host_room(math.prod(shape) * dtype.itemsize, "Free some.", "a sample of the rows")
+        rows = np.empty(shape, dtype)
+        for batch, part in self._picked(backend, ascending, dtype):
             if self.is_on_host:
-                out[batch] = part
+                rows[batch] = part
             else:
-                backend.to_numpy(part, out[batch])
-        return out
+                backend.to_numpy(part, rows[batch])
+        return rows
 
-    def picked(
+    def _picked(
         self, backend: Backend, ascending: np.ndarray, dtype: np.dtype
     ) -> Iterator[tuple[slice, Any]]:
         """Yield places in some distinct row numbers, and those rows, skipping long gaps.
 
         Rows on the host stay as they are. Others are in the backend's memory, as ``dtype``.
         """
-        runs = list(self._runs(ascending))
-        for run in track_rows(len(runs), 1, "sampling"):
-            wanted = ascending[batch := runs[run.start]]
+        for batch in track(list(self._runs(ascending)), "sampling"):
+            wanted = ascending[batch]
             rows, within = self[int(wanted[0]) : int(wanted[-1]) + 1], wanted - wanted[0]
             if self.is_on_host:
                 yield batch, rows[within]
@@ -185,7 +225,7 @@ class Source(Sliced):
                 first = last
 
     def _max_gap(self) -> int:
-        row_bytes, chunks = self.shape[1] * self.itemsize, getattr(self._rows, "chunks", ())
+        row_bytes, chunks = self.shape[1] * self.itemsize, getattr(self.given, "chunks", ())
         if chunks is None:  # HDF5's word for a data set that is stored in one run
             chunks = (1,)
         if isinstance(chunks, tuple) and chunks and isinstance(chunks[0], int):
@@ -213,14 +253,17 @@ class Source(Sliced):
 
     def _read(self, start: int, stop: int) -> Any:
         try:
-            part = self._rows[start:stop]
+            part = self.given[start:stop]
+        except SourceError:
+            raise
         except MemoryError as error:
             raise MemoryError(f"Cannot read {_named(start, stop)}: {error}") from error
         except Exception as error:
+            kind = _UnlikeSourceError if isinstance(error, _NOT_SLICEABLE) else SourceError
             cause = f"{type(error).__name__}: {error}"
-            raise SourceError(f"Cannot read {_named(start, stop)}. {cause}") from error
+            raise kind(f"Cannot read {_named(start, stop)}. {cause}") from error
         if not is_array(part):
-            raise SourceError(
+            raise _UnlikeSourceError(
                 f"Reading {_named(start, stop)} gave a {type(part).__name__}, and not an array."
             )
         if np.ma.isMaskedArray(part) and part.mask.any():
@@ -237,10 +280,10 @@ class Source(Sliced):
                 f"Reading {_named(start, stop)} gave an array of shape {view.shape}, and not "
                 f"{shape}. X declares the shape {self.shape}."
             )
-        if _native(view.dtype) != self._given:
-            raise SourceError(
+        if _native(view.dtype) != self._read_dtype:
+            raise _UnlikeSourceError(
                 f"Reading {_named(start, stop)} gave values of {view.dtype}, and X has the dtype "
-                f"{self._given}."
+                f"{self._read_dtype}."
             )
 
     def _check_finite(self, view: Any, start: int) -> None:
@@ -258,6 +301,24 @@ class Source(Sliced):
             ) from None
 
 
+class _Selection:
+    """What `Source.only` reads."""
+
+    def __init__(self, backend: Backend, source: Source, numbers: np.ndarray) -> None:
+        self._backend, self._source, self._numbers = backend, source, numbers
+        self.shape, self.dtype = (len(numbers), source.shape[1]), ELEMENTS[source.dtype].stored
+
+    def __getitem__(self, rows: slice) -> Any:
+        if self._source.is_on_host:
+            return self._source[self._numbers[rows]]
+        return self._source.gather(self._backend, self._numbers[rows], self.dtype)
+
+
+def check_room_for(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Raise MemoryError if the host cannot hold such rows."""
+    check_host_room(math.prod(shape) * dtype.itemsize, _IF_TOO_LARGE)
+
+
 def _named(start: int, stop: int) -> str:
     return f"rows X[{start}:{stop}]"
 
@@ -266,9 +327,9 @@ def _shape_of(rows: Any) -> tuple[int, int]:
     try:
         shape = tuple(map(operator.index, rows.shape))
     except TypeError:
-        raise TypeError(f"The shape of X must be two integers; got {rows.shape!r}.") from None
+        raise _UnlikeSourceError(f"X has the shape {rows.shape!r}, and not integers.") from None
     if len(shape) != 2 or min(shape) < 1:
-        raise SourceError(
+        raise _UnlikeSourceError(
             f"Expected a 2D source with at least one row and one feature; X has the shape {shape}."
         )
     return shape

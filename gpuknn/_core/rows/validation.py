@@ -16,7 +16,7 @@ from ..base.types import BadValueError, Metric
 from .batches import row_batches
 from .integers import NO_CODES, encode, find_rounded, refuse_rounded
 from .interchange import Origin, on_host, view_of
-from .sources import Source
+from .sources import Source, as_source, read_whole
 
 # The first is what anything else becomes. The backends convert the rest as they copy them.
 _DTYPES = [FLOAT64, *ELEMENTS]
@@ -33,6 +33,7 @@ def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
         return X
     if origin.gpu is not None:
         _refuse_device_array(X, owner, name)
+    X = read_whole(X)
     if isinstance(X, np.ndarray) and not X.dtype.isnative:
         X = X.astype(X.dtype.newbyteorder())
     return check_array(X, dtype=_DTYPES, ensure_all_finite=False, estimator=owner, input_name=name)
@@ -49,9 +50,9 @@ def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
         return rows
     if type(rows) is Source:
         rows.metric = _metric_of(estimator, reset)
-        if rows.metric != "hamming" or rows.dtype.kind == "f":
+        if rows.metric != "hamming" or not rows.has_long_integers:
             return rows
-        X = rows = rows.to_numpy(checks_values=False)  # Codes are given to all the values at once.
+        X = rows = read_whole(rows)  # Codes are given to all the values at once.
     if (rounded := find_rounded(X, rows)) is None:
         return rows
     if (metric := _metric_of(estimator, reset)) != "hamming":
@@ -68,11 +69,16 @@ def _metric_of(estimator: Any, reset: bool) -> Any:
 
 
 def check_columns(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
-    """As `check_matrix`, and record or check the estimator's width and feature names."""
+    """As `check_matrix`, and record or check the estimator's width and feature names.
+
+    A source is returned as a `Source`, and is not read whole.
+    """
     # validate_data takes as long as a small search, so it runs only with something to say.
     if origin.gpu is None and hasattr(X, "columns"):
         validate_data(estimator, X, reset=reset, skip_check_array=True)
         return check_matrix(X, origin, estimator)
+    if origin.gpu is None and type(X) is not np.ndarray:
+        X = as_source(X)
     rows = X if type(X) is Source else check_matrix(X, origin, estimator)
     has_names = "feature_names_in_" in vars(estimator)
     if reset and not has_names:
@@ -112,7 +118,7 @@ def canonical(X: Any, *, is_graph: bool = False) -> Any:
 
 def for_scikit_learn(X: Any, metric: Any) -> Any:
     """Return input on the host, in a form that scikit-learn measures rightly."""
-    X = canonical(on_host(X), is_graph=metric == "precomputed")
+    X = canonical(on_host(read_whole(X)), is_graph=metric == "precomputed")
     if X is not None and not callable(metric):  # A function gets the values as they are.
         values = X.tocsr().data if issparse(X) else X
         refuse_rounded(find_rounded(values, np.asarray(values)), metric)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.base.elements import ELEMENTS
-from ..._core.base.types import Array, Metric, Precision
+from ..._core.base.types import Array, Metric, Precision, Sliced
 from ..._core.device.backend import Backend
 from ..._core.rows.batches import stream_batches
 from ..._core.rows.pacing import max_exact_queries
@@ -25,7 +25,9 @@ def kept_dtype(X: Any, dtype: np.dtype) -> np.dtype:
 
 
 def _is_one_batch(X: Any, kept: np.dtype, maximum: int) -> bool:
-    """Narrow rows are never widened all at once."""
+    """Narrow rows are never widened all at once, and a source is never read so."""
+    if isinstance(X, Sliced):
+        return False
     return len(X) <= maximum and not ELEMENTS[X.dtype].stored.itemsize <= 2 < kept.itemsize
 
 

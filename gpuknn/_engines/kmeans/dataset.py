@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,9 +12,13 @@ from ..._core.base.elements import KEPT
 from ..._core.base.types import Array, HostRows, Metric, Precision
 from ..._core.device.backend import Backend
 from ..._core.rows.residence import admit
+from ..._core.rows.sources import Source
 from ..distances.cpu import unit_vectors
 from .assignment import nearest_rows
 from .ops import make_partition
+
+_POOL_BYTES = 512 << 20
+"""The rows of mini-batches that one pass over a source collects on the host."""
 
 
 class Outliers(NamedTuple):
@@ -59,7 +64,7 @@ class Dataset:
 
     @property
     def source(self) -> Any:
-        """The array that holds the rows."""
+        """The array or the `Source` that holds the rows."""
         return self.rows.array if isinstance(self.rows, HostRows) else self.rows
 
     @property
@@ -147,6 +152,20 @@ class Dataset:
         if self.weights is None:
             return (fractions * len(self)).astype(np.int64)
         return self._running_shares.searchsorted(fractions, side="right")
+
+    def batches(
+        self, size: int, count: int, random_state: np.random.RandomState
+    ) -> Iterator[Dataset]:
+        """Yield ``count`` subsets that are each a `draw` of rows, in which those count alike."""
+        if not isinstance(source := self.source, Source):
+            for _ in range(count):
+                yield self.subset(self.draw(size, random_state), weighted=False)
+            return
+        at_once = max(1, _POOL_BYTES // (size * (source.shape[1] * source.itemsize + 32)))
+        for done in range(0, count, at_once):
+            pool = self.draw(size * min(at_once, count - done), random_state)
+            source.remember(self.backend, pool)
+            yield from (self.subset(numbers, weighted=False) for numbers in pool.reshape(-1, size))
 
     def draw_distinct(self, count: int, random_state: np.random.RandomState) -> np.ndarray:
         """Draw row numbers by weight, without replacement."""

@@ -139,8 +139,9 @@ def learn_from_batches(
     means, size = RunningMeans.starting_at(centres), learner.batch_size
     rate = min(1, 2 * size / (len(data) + 1))
     smoothed, lowest, stalled = math.nan, math.inf, 0
+    batches = data.batches(size, max_steps, learner.random_state)
     for step in track(range(1, max_steps + 1), "mini-batches", may_end_early=True):
-        batch = data.subset(data.draw(size, learner.random_state), weighted=False)
+        batch = next(batches)
         before, means = means.points, learner.learn(means, batch)
         cost, where = batch.partition.inertia() / size, f"step {step}/{max_steps}"
         # The first cost is that of the start, and would swamp the average.

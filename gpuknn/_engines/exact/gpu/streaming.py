@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...._core.base.memory_limit import room_for
 from ...._core.base.pulse import pulse
-from ...._core.base.types import Array, HostRows, Metric
+from ...._core.base.types import HostRows, Metric, Sliced
+from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call, check_count, workspace_budget
 from ...filters.gpu import GpuSubset
 from ..plan.stream import plan_stream
@@ -33,8 +34,11 @@ def parts_of(call: Call, rows: HostRows, metric: Metric) -> Iterator[tuple[int, 
     plan = plan_stream(
         *rows.shape, rows.dtype.itemsize, room_for(call.runtime.free_bytes()) * 3 // 4
     )
-    parts: Iterator[Array] = call.runtime.feed(rows.array, rows.dtype, plan.part_rows)
-    for number, part in enumerate(parts):
+    array = rows.array
+    feed = (
+        GpuBackend(call.runtime.ordinal).stream if isinstance(array, Sliced) else call.runtime.feed
+    )
+    for number, part in enumerate(feed(array, rows.dtype, plan.part_rows)):
         with call.temporaries():
             call.budget = min(plan.workspace, workspace_budget())
             yield number * plan.part_rows, call.view(part, metric)
