@@ -57,9 +57,11 @@ class RowSampler:
 
 
 def gather(backend: Backend, X: Any, numbers: np.ndarray, dtype: np.dtype) -> Array:
-    """Bring some rows of a NumPy or CuPy array of any type and layout into the backend."""
+    """Bring some rows of a source, or of an array of any type and layout, into the backend."""
     if isinstance(X, np.ndarray):
         return backend.asarray(X[numbers], dtype)
+    if hasattr(X, "gather"):  # a `Source`, or `JoinedRows`
+        return X.gather(backend, numbers, dtype)
     if (X.dtype == dtype or X.dtype in KEPT) and needs_no_copy(X, X.dtype):
         taken = backend.take(backend.asarray(X, X.dtype), numbers)
         return taken if X.dtype == dtype else backend.asarray(taken, dtype)
