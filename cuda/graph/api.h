@@ -21,11 +21,28 @@ void splice_edges(Edges to, const int* members, Edges subgraph, int n_kept, Stre
 // at 1 for the rows that they lead to, waits, and returns how many those are.
 int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream stream);
 
-size_t descend_bytes(Edges from);
-void descend(Matrix vectors, Metric metric, Edges from, Edges to, void* workspace, Stream stream);
-size_t prune_graph_bytes(Edges to, int n_old);
-void prune_graph(Edges from, Edges to, void* workspace, Stream stream);
-// `to` gets the rows of `old`, and then those of `from`. The workspace is as for prune_graph.
+// `to` has the same rows and a lower degree, and gets the first edges of each.
+void copy_heads(Edges from, Edges to, Stream stream);
+
+// The steps below take a range of the rows, so that no call is long. Each goes through all the
+// rows, in order, before the next begins.
+struct RowRange {
+  int first, count;
+};
+
+// Of the workspace that holds the reverse of the edges of the rows after the old ones.
+size_t reversed_bytes(Edges edges, int n_old);
+void count_reversed(Edges edges, RowRange rows, void* workspace, Stream stream);
+void fill_reversed(Edges edges, RowRange rows, void* workspace, Stream stream);
+
+// `heads` is a copy of the first kDescentPlaces of `neighbors`, and `workspace` their reverse.
+constexpr int kDescentPlaces = 16;
+void descend(Matrix vectors, Metric metric, Edges heads, Edges neighbors, RowRange rows,
+             void* workspace, Stream stream);
+void keep_direct_edges(Edges from, Edges to, RowRange rows, Stream stream);
+// `workspace` is the reverse of the edges as they were before any range.
+void add_reverse_edges(Edges edges, RowRange rows, void* workspace, Stream stream);
+// `to` gets the rows of `old`, and then those of `from`. The workspace has reversed_bytes.
 void extend_graph(Matrix vectors, Metric metric, Edges old, Edges from, Edges to, void* workspace,
                   Stream stream);
 
@@ -36,13 +53,16 @@ enum class Compression : int { rows, bytes, bits, fp16, int8, pq };
 
 struct CompressedRows {
   Compression kind;
-  Quantiser quantiser;  // all of it for pq; otherwise its space and gain
+  Quantiser quantiser;  // its space and gain; for pq, also its centres and parts
   char* data;
+  const int* codewords = nullptr;  // for pq: 256, of four int8 each
+  float coded_length = 0;          // that a residual is scaled to, to find its codewords
 };
 
 int compressed_row_bytes(CompressedRows copy);
-// Fills in the copy of some rows of the array: from their codes for pq, and else from their points.
-void compress_rows(CompressedRows copy, Matrix rows, const float* points, Codes codes,
+// Fills in the copy of some rows of the array, from their points and, for pq, their centres'
+// numbers.
+void compress_rows(CompressedRows copy, Matrix rows, const float* points, const int64_t* labels,
                    Stream stream);
 
 // ---- Search (graph_search.cu) -------------------------------------------------------------------
@@ -63,7 +83,8 @@ struct GraphSearch {
   CompressedRows copy;
   Edges edges;
   const int* entries;
-  Matrix entry_points;  // of bits, the rows themselves
+  int n_entries;
+  Matrix entry_points;  // of bits, the rows themselves; under pq, the centres follow them
   Matrix vectors, queries = {};
   const int* hidden = nullptr;    // if any, one for each row of the queries' array
   const bool* allowed = nullptr;  // if any, one for each vector

@@ -1,21 +1,27 @@
 // The compressed rows that a beam search reads, and how it measures a query against them.
 //
-// A row is a run of 16-byte vectors: 8 columns each in fp16, or 16 in int8. Product codes are the
-// words of codes/layout.cuh, one row after another, with the row's list in place of its norm, and a
-// "vector" of them is a chunk. A row with no direction is put far from everything.
+// A row is a run of 16-byte vectors: 8 columns each in fp16, or 16 in int8. product_rows.cuh has
+// product codes. A row with no direction is put far from everything.
 //
 // A team of lanes takes a row, a vector for each lane at a time. The team, the width and the metric
 // are run-time values. Compiling with GPUKNN_GRAPH_WIDTH fixes all three, for Euclidean rows of
 // that width in fp16 or int8, so that benchmarks/specialised.py can measure what that would gain.
 #pragma once
 
-#include "codes/codes.cuh"
+#include "codes/layout.cuh"
+#include "core/distance.cuh"
 #include "graph/api.h"
 
 namespace gpuknn {
 
-__host__ __device__ constexpr int vectors_in(Compression kind, int columns) {
-  return ceil_div(columns, kind == Compression::fp16 || kind == Compression::pq ? 8 : 16);
+__host__ __device__ constexpr int vectors_in(Compression kind, int columns, int parts) {
+  if (kind == Compression::pq) return ceil_div(parts, 8);
+  return ceil_div(columns, kind == Compression::fp16 ? 8 : 16);
+}
+
+// Of a row in a copy. Product codes have vectors of 8 bytes, and one more for their CodedRow.
+__host__ __device__ constexpr int copied_bytes(Compression kind, int vectors) {
+  return kind == Compression::pq ? 8 * vectors + 8 : 16 * vectors;
 }
 
 // The rows that a team has in flight. It has at least as many lanes.
@@ -33,9 +39,9 @@ __host__ __device__ constexpr int team_for(int vectors) {
 // What a block needs to measure its query. `shared` has room for the query as floats.
 struct BeamQuery {
   const GraphSearch& job;
-  const Coding& coding;
   int number;
   const float* point;
+  const float* coarse;  // its distances to the job's entry_points
   QueryScale scale;
   char* shared;
 };
@@ -87,11 +93,10 @@ class TeamMeasure {
         columns_(query.job.copy.quantiser.space.columns),
         dot_(query.job.copy.quantiser.space.metric == Metric::inner_product),
 #endif
-        vectors_(vectors_in(Kind, columns_)),
+        vectors_(vectors_in(Kind, columns_, query.job.copy.quantiser.parts)),
         lanes_(team_for(vectors_)),
-        row_bytes_(Kind == Compression::pq     ? 4 * query.coding.words
-                   : Kind <= Compression::bits ? query.job.copy.quantiser.space.width
-                                               : 16 * vectors_) {
+        row_bytes_(Kind <= Compression::bits ? query.job.copy.quantiser.space.width
+                                             : copied_bytes(Kind, vectors_)) {
   }
 
   __device__ void prefetch(int row) const {
@@ -118,6 +123,13 @@ class TeamMeasure {
   template <class Load, class Term, class Take>
   __device__ __forceinline__ void measure_by(const int* rows, int count, Load load, Term term,
                                              Take take) const {
+    measure_by(rows, count, load, term, take, [](int) { return [](float sum) { return sum; }; });
+  }
+
+  // The same, if a cost is finisher(row)(sum). What the first call loads arrives with the vectors.
+  template <class Load, class Term, class Take, class Finisher>
+  __device__ __forceinline__ void measure_by(const int* rows, int count, Load load, Term term,
+                                             Take take, Finisher finisher) const {
     const int shift = __ffs(lanes_) - 1;
     const int lane = threadIdx.x & (lanes_ - 1), team = threadIdx.x % kWarp >> shift;
     for (int first = (threadIdx.x >> shift) * kTeamRows; first - team * kTeamRows < count;
@@ -126,6 +138,7 @@ class TeamMeasure {
       float sums[kTeamRows] = {};
 #pragma unroll
       for (int i = 0; i < kTeamRows; ++i) mine[i] = rows[min(first + i, count - 1)];
+      const auto finish = finisher(rows[min(first + lane % kTeamRows, count - 1)]);
 
       for (int vector = lane; vector < vectors_; vector += lanes_) {
         decltype(load(0, 0)) loaded[kTeamRows];
@@ -145,33 +158,12 @@ class TeamMeasure {
         const float other = __shfl_xor_sync(kAllLanes, sum, mask);
         if (mask < lanes_) sum += other;
       }
-      if (lane < kTeamRows && first + lane < count) take(rows[first + lane], sum);
+      if (lane < kTeamRows && first + lane < count) take(rows[first + lane], finish(sum));
     }
   }
 
   __device__ uint4 load_vector(int row, int vector) const {
     return __ldg(reinterpret_cast<const uint4*>(row_at(row)) + static_cast<unsigned>(vector));
-  }
-
-  // Eight columns' part of the cost of `values` to `query`.
-  __device__ float cost_of(const float (&values)[8], const float* query) const {
-    const auto* const halves = reinterpret_cast<const Vector<float>*>(query);
-    const Vector<float> mine[2] = {halves[0], halves[1]};
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float gap = fmaf(values[i], dot_ ? 0 : -1, mine[i / 4].at[i % 4]);
-      sum = fmaf(gap, dot_ ? -values[i] : gap, sum);
-    }
-    return sum;
-  }
-
-  __device__ const float* stage_query(const BeamQuery& query) const {
-    float* const staged = reinterpret_cast<float*>(query.shared);
-    const float gain = dot_ ? 1 : query.job.copy.quantiser.gain;
-    for (int i = threadIdx.x; i < columns_; i += blockDim.x)
-      staged[i] = fminf(fmaxf(query.point[i] * gain, -0x1p50f), 0x1p50f);
-    return staged;
   }
 
   const char* data_;
@@ -198,6 +190,27 @@ class MeasureFp16 : public TeamMeasure<Compression::fp16> {
   }
 
  private:
+  // Eight columns' part of the cost of `values` to `query`.
+  __device__ float cost_of(const float (&values)[8], const float* query) const {
+    const auto* const halves = reinterpret_cast<const Vector<float>*>(query);
+    const Vector<float> mine[2] = {halves[0], halves[1]};
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float gap = fmaf(values[i], dot_ ? 0 : -1, mine[i / 4].at[i % 4]);
+      sum = fmaf(gap, dot_ ? -values[i] : gap, sum);
+    }
+    return sum;
+  }
+
+  __device__ const float* stage_query(const BeamQuery& query) const {
+    float* const staged = reinterpret_cast<float*>(query.shared);
+    const float gain = dot_ ? 1 : query.job.copy.quantiser.gain;
+    for (int i = threadIdx.x; i < columns_; i += blockDim.x)
+      staged[i] = fminf(fmaxf(query.point[i] * gain, -0x1p50f), 0x1p50f);
+    return staged;
+  }
+
   const float* query_;
 };
 
@@ -244,51 +257,6 @@ class MeasureInt8 : public TeamMeasure<Compression::int8> {
  private:
   const int4* query_;
   float step_;
-};
-
-class MeasureCodes : public TeamMeasure<Compression::pq> {
- public:
-  __device__ explicit MeasureCodes(const BeamQuery& query)
-      : TeamMeasure(query),
-        quantiser_(query.job.copy.quantiser),
-        coding_(query.coding),
-        query_(stage_query(query)) {}
-
-  template <class Take>
-  __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {
-    const auto term = [&](const char* row, int chunk) {
-      const RowWords words{reinterpret_cast<const uint32_t*>(row), 1, 0};
-      const int list = words[coding_.words - 1];
-      if (list < 0) return 0x1p110f;
-      float values[8];
-      unpack_halves(decode(coding_, words, chunk, quantiser_.books), values);
-      const auto* const halves =
-          reinterpret_cast<const Vector<float>*>(quantiser_.centres + int64_t{list} * columns_) +
-          2 * chunk;
-      const Vector<float> middle[2] = {halves[0], halves[1]};
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        values[i] = fmaf(middle[i / 4].at[i % 4], quantiser_.gain, values[i]);
-      return cost_of(values, query_ + 8 * chunk);
-    };
-    measure_by(rows, count, [&](int row, int) { return row_at(row); }, term, take);
-  }
-
- private:
-  __device__ static uint4 decode(const Coding& coding, RowWords words, int chunk,
-                                 const void* books) {
-    uint4 decoded;
-    const char* const own = static_cast<const char*>(books) + chunk * coding.book_bytes;
-    with_decoder(coding, [&](auto decoder) {
-      if constexpr (!std::is_same_v<decltype(decoder), FlatDecoder>)  // an fp16 copy does that job
-        decode_chunks<decltype(decoder), 1>(coding, words, chunk, own, &decoded);
-    });
-    return decoded;
-  }
-
-  const Quantiser& quantiser_;
-  const Coding& coding_;
-  const float* query_;
 };
 
 // The rows themselves. Their distances are brought into the Space, where they fit a float.

@@ -40,6 +40,13 @@ __global__ void splice_kernel(Edges to, const int* members, Edges subgraph, int 
   }
 }
 
+__global__ void heads_kernel(Edges from, Edges to) {
+  const int64_t row = global_thread() / kWarp;
+  if (row >= to.count) return;
+  for (int i = threadIdx.x % kWarp; i < to.degree; i += kWarp)
+    to.data[row * to.degree + i] = from.data[row * from.degree + i];
+}
+
 __global__ void mark_kernel(const int* rows, int count, int* reached) {
   if (global_thread() < count) reached[rows[global_thread()]] = 1;
 }
@@ -65,6 +72,10 @@ void keep_neighbors(Edges to, const int* rows, const int64_t* found, int count, 
 
 void splice_edges(Edges to, const int* members, Edges subgraph, int n_kept, Stream stream) {
   launch<splice_kernel>(warp_grid(subgraph.count), stream, to, members, subgraph, n_kept);
+}
+
+void copy_heads(Edges from, Edges to, Stream stream) {
+  launch<heads_kernel>(warp_grid(to.count), stream, from, to);
 }
 
 int mark_reachable(Edges edges, int n_entries, int* queue, int* reached, Stream stream) {

@@ -12,28 +12,26 @@ namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kDescentPlaces = 16, kDescentSources = 8;
+constexpr int kDescentSources = 8;
 
 __device__ int* neighbors_of(const Edges& edges, int64_t row) {
   return edges.data + row * edges.degree;
 }
 
-// The reverse of the edges in the first `places` of each adjacency list from `first` on.
+// The reverse of the edges of the rows after the old ones.
 struct Reversed {
-  int first, places;
   unsigned long long* total;
   int* counts;
   unsigned long long* ends;
   Entry<float>* entries;  // (priority, source)
   size_t bytes;
 
-  Reversed(void* base, Edges edges, int max_places, int first = 0)
-      : first(first), places(std::min(edges.degree, max_places)) {
+  Reversed(void* base, Edges edges, int n_old = 0) {
     Arena arena(base);
     total = arena.take<unsigned long long>(1);
     counts = arena.take<int>(edges.count);
     ends = arena.take<unsigned long long>(edges.count);
-    entries = arena.take<Entry<float>>(size_t{1} * (edges.count - first) * places);
+    entries = arena.take<Entry<float>>(size_t{1} * (edges.count - n_old) * edges.degree);
     bytes = arena.bytes();
   }
 
@@ -51,11 +49,12 @@ struct Reversed {
 
 // A thread for each edge, which it either counts or fills in.
 template <bool Fills>
-__global__ __launch_bounds__(kThreads) void reverse_kernel(Edges edges, Reversed reversed) {
-  const int lanes = lanes_for(reversed.places);
-  const int64_t source = reversed.first + global_thread() / lanes;
-  if (source >= edges.count) return;
-  for (int place = threadIdx.x % lanes; place < reversed.places; place += lanes) {
+__global__ __launch_bounds__(kThreads) void reverse_kernel(Edges edges, RowRange rows,
+                                                           Reversed reversed) {
+  const int lanes = lanes_for(edges.degree);
+  const int64_t source = rows.first + team_of(global_thread(), lanes);
+  if (source >= rows.first + rows.count) return;
+  for (int place = lane_in(lanes); place < edges.degree; place += lanes) {
     const int target = neighbors_of(edges, source)[place];
     if constexpr (Fills) {
       const uint32_t hash =
@@ -79,14 +78,17 @@ __global__ __launch_bounds__(kThreads) void room_kernel(int count, Reversed reve
   if (row < count) reversed.ends[row] = first + sum - own;
 }
 
-void reverse(Edges edges, const Reversed& reversed, Stream stream) {
-  fill_bytes(reversed.total, 0, sizeof *reversed.total, stream);
-  fill_bytes(reversed.counts, 0, sizeof(int) * edges.count, stream);
-  const Grid grid =
-      grid_for(int64_t{edges.count - reversed.first} * lanes_for(reversed.places), kThreads);
-  launch<reverse_kernel<false>>(grid, stream, edges, reversed);
-  launch<room_kernel>(grid_for(edges.count, kThreads), stream, edges.count, reversed);
-  launch<reverse_kernel<true>>(grid, stream, edges, reversed);
+template <bool Fills>
+void reverse_rows(Edges edges, RowRange rows, const Reversed& reversed, bool begins,
+                  Stream stream) {
+  if (begins && Fills) {
+    launch<room_kernel>(grid_for(edges.count, kThreads), stream, edges.count, reversed);
+  } else if (begins) {
+    fill_bytes(reversed.total, 0, sizeof *reversed.total, stream);
+    fill_bytes(reversed.counts, 0, sizeof(int) * edges.count, stream);
+  }
+  const Grid grid = grid_for(int64_t{rows.count} * lanes_for(edges.degree), kThreads);
+  launch<reverse_kernel<Fills>>(grid, stream, edges, rows, reversed);
 }
 
 // The most rows that a round of descent measures for one.
@@ -97,55 +99,57 @@ __host__ __device__ int descent_candidates(int degree) {
 // Shared memory: the candidates, then a set of their numbers. Before both, the reverse edges.
 template <class Real>
 __global__ __launch_bounds__(kThreads) void descend_kernel(Matrix vectors, Metric metric,
-                                                           Edges from, Edges to, Reversed reversed,
-                                                           SelectPlan plan, int set_bits) {
+                                                           Edges heads, Edges graph, int first_row,
+                                                           Reversed reversed, SelectPlan plan,
+                                                           int set_bits) {
   __shared__ int reverse_edges[kDescentPlaces], count;
+  const int own = first_row + blockIdx.x;
   BlockTopK<float> best(kDescentPlaces, plan, nullptr);
-  reversed.select(best, blockIdx.x);
-  const int n_reverse = best.size(), own = blockIdx.x;
+  reversed.select(best, own);
+  const int n_reverse = best.size();
   if (threadIdx.x < n_reverse) reverse_edges[threadIdx.x] = best.entries()[threadIdx.x].row;
   if (threadIdx.x == 0) count = 0;
   __syncthreads();
 
   auto* const candidates = reinterpret_cast<Entry<Real>*>(dynamic_shared());
-  int* const set = reinterpret_cast<int*>(candidates + descent_candidates(from.degree));
+  int* const set = reinterpret_cast<int*>(candidates + descent_candidates(graph.degree));
   for (int i = threadIdx.x; i < 1 << set_bits; i += kThreads) set[i] = -1;
   __syncthreads();
   const auto add = [&](int row) {
     if (row != own && insert_new(set, set_bits, row)) candidates[atomicAdd(&count, 1)].row = row;
   };
-  const int* const neighbors = neighbors_of(from, own);
-  for (int i = threadIdx.x; i < from.degree; i += kThreads) add(neighbors[i]);
+  int* const neighbors = neighbors_of(graph, own);
+  for (int i = threadIdx.x; i < graph.degree; i += kThreads) add(neighbors[i]);
   if (threadIdx.x < n_reverse) add(reverse_edges[threadIdx.x]);
   static_assert(kThreads == kDescentSources * kDescentPlaces);
   const int source = threadIdx.x / kDescentPlaces, place = threadIdx.x % kDescentPlaces;
-  if (place < from.degree && source < from.degree)
-    add(neighbors_of(from, neighbors[source])[place]);
-  if (place < from.degree && source < n_reverse)
-    add(neighbors_of(from, reverse_edges[source])[place]);
+  if (place < heads.degree && source < heads.degree)
+    add(neighbors_of(heads, neighbors[source])[place]);
+  if (place < heads.degree && source < n_reverse)
+    add(neighbors_of(heads, reverse_edges[source])[place]);
   __syncthreads();
 
   measure_entries(candidates, count, metric, Row<Real>(vectors, own), vectors);
   block_sort(candidates, count, count);
-  for (int i = threadIdx.x; i < to.degree; i += kThreads)
-    neighbors_of(to, own)[i] = candidates[i].row;
+  for (int i = threadIdx.x; i < graph.degree; i += kThreads) neighbors[i] = candidates[i].row;
 }
 
 // A hash table of the row's own neighbours makes a count of detours take one look-up for each edge
 // of each neighbour. Shared memory: those as chains, the heads of the chains, then the counts. The
 // rows of `from` come after those of `old`.
 __global__ __launch_bounds__(kThreads) void prune_kernel(Edges old, Edges from, Edges to,
-                                                         int table_bits) {
+                                                         int first_row, int table_bits) {
   struct alignas(8) Link {
     int row, next;
   };
+  const int own = first_row + blockIdx.x;
   Link* const links = reinterpret_cast<Link*>(dynamic_shared());
   int* const heads = reinterpret_cast<int*>(links + from.degree);
   int* const keys = heads + (1 << table_bits);  // detours * 1024 + place
   for (int i = threadIdx.x; i < 1 << table_bits; i += kThreads) heads[i] = -1;
   __syncthreads();
   for (int place = threadIdx.x; place < from.degree; place += kThreads) {
-    const int row = neighbors_of(from, blockIdx.x)[place];
+    const int row = neighbors_of(from, own - old.count)[place];
     links[place] = {row, atomicExch(heads + hash_of(row, table_bits), place)};
     keys[place] = place;
   }
@@ -186,15 +190,15 @@ __global__ __launch_bounds__(kThreads) void prune_kernel(Edges old, Edges from, 
     int rank = 0;
 #pragma unroll 8
     for (int i = 0; i < from.degree; ++i) rank += keys[i] < key;
-    if (rank < to.degree) neighbors_of(to, old.count + blockIdx.x)[rank] = links[place].row;
+    if (rank < to.degree) neighbors_of(to, own)[rank] = links[place].row;
   }
 }
 
 // One warp puts reverse edges in the second half of an adjacency list. Shared memory: those, then
 // the list.
-__global__ __launch_bounds__(kWarp) void merge_kernel(Edges edges, Reversed reversed,
+__global__ __launch_bounds__(kWarp) void merge_kernel(Edges edges, int first_row, Reversed reversed,
                                                       SelectPlan plan) {
-  const int own = reversed.first + blockIdx.x;
+  const int own = first_row + blockIdx.x;
   BlockTopK<float> best(edges.degree / 2, plan, nullptr);
   int* const kept = reinterpret_cast<int*>(best.entries() + plan.capacity);
   int* const neighbors = neighbors_of(edges, own);
@@ -258,50 +262,62 @@ __global__ __launch_bounds__(kThreads) void relink_kernel(Matrix vectors, Metric
   }
 }
 
-// Fills in the edges of the rows after the `old` ones, and returns the reverse of what they kept.
-Reversed prune_after(Edges old, Edges from, Edges to, void* workspace, Stream stream) {
+void prune_rows(Edges old, Edges from, Edges to, RowRange rows, Stream stream) {
   const int table_bits = std::min(bits_for(16 * from.degree), 13);
   const size_t shared = 3 * sizeof(int) * from.degree + (sizeof(int) << table_bits);
-  launch<prune_kernel>({from.count, kThreads, shared}, stream, old, from, to, table_bits);
-  const Reversed reversed(workspace, to, to.degree, old.count);
-  reverse(to, reversed, stream);
-  const SelectPlan plan = Reversed::plan(to.degree / 2, kWarp);
-  Grid grid = select_grid<float>(from.count, plan);
-  grid.shared_bytes += sizeof(int) * to.degree;
-  if (to.degree > 1) launch<merge_kernel>(grid, stream, to, reversed, plan);
-  return reversed;
+  launch<prune_kernel>({rows.count, kThreads, shared}, stream, old, from, to, rows.first,
+                       table_bits);
+}
+
+void merge_rows(Edges edges, RowRange rows, const Reversed& reversed, Stream stream) {
+  const SelectPlan plan = Reversed::plan(edges.degree / 2, kWarp);
+  Grid grid = select_grid<float>(rows.count, plan);
+  grid.shared_bytes += sizeof(int) * edges.degree;
+  if (edges.degree > 1) launch<merge_kernel>(grid, stream, edges, rows.first, reversed, plan);
 }
 
 }  // namespace
 
-size_t descend_bytes(Edges from) { return Reversed(nullptr, from, kDescentPlaces).bytes; }
+size_t reversed_bytes(Edges edges, int n_old) { return Reversed(nullptr, edges, n_old).bytes; }
 
-void descend(Matrix vectors, Metric metric, Edges from, Edges to, void* workspace, Stream stream) {
-  if (from.degree == 0) return;
-  const Reversed reversed(workspace, from, kDescentPlaces);
-  reverse(from, reversed, stream);
-  const int max_candidates = descent_candidates(from.degree),
+void count_reversed(Edges edges, RowRange rows, void* workspace, Stream stream) {
+  reverse_rows<false>(edges, rows, {workspace, edges}, rows.first == 0, stream);
+}
+
+void fill_reversed(Edges edges, RowRange rows, void* workspace, Stream stream) {
+  reverse_rows<true>(edges, rows, {workspace, edges}, rows.first == 0, stream);
+}
+
+void descend(Matrix vectors, Metric metric, Edges heads, Edges neighbors, RowRange rows,
+             void* workspace, Stream stream) {
+  const int max_candidates = descent_candidates(neighbors.degree),
             set_bits = bits_for(2 * max_candidates);
   with_real(vectors.type, [&](auto real) {
     using Real = decltype(real);
     const size_t shared = max_candidates * sizeof(Entry<Real>) + (sizeof(int) << set_bits);
-    launch<descend_kernel<Real>>({from.count, kThreads, shared}, stream, vectors, metric, from, to,
-                                 reversed, Reversed::plan(kDescentPlaces, kThreads), set_bits);
+    launch<descend_kernel<Real>>({rows.count, kThreads, shared}, stream, vectors, metric, heads,
+                                 neighbors, rows.first, Reversed(workspace, heads),
+                                 Reversed::plan(kDescentPlaces, kThreads), set_bits);
   });
 }
 
-size_t prune_graph_bytes(Edges to, int n_old) {
-  return Reversed(nullptr, to, to.degree, n_old).bytes;
+void keep_direct_edges(Edges from, Edges to, RowRange rows, Stream stream) {
+  prune_rows({}, from, to, rows, stream);
 }
 
-void prune_graph(Edges from, Edges to, void* workspace, Stream stream) {
-  if (to.degree > 0) prune_after({}, from, to, workspace, stream);
+void add_reverse_edges(Edges edges, RowRange rows, void* workspace, Stream stream) {
+  merge_rows(edges, rows, {workspace, edges}, stream);
 }
 
 void extend_graph(Matrix vectors, Metric metric, Edges old, Edges from, Edges to, void* workspace,
                   Stream stream) {
   copy_bytes(old.data, to.data, sizeof(int) * old.count * old.degree, stream);
-  const Reversed reversed = prune_after(old, from, to, workspace, stream);
+  const RowRange added{old.count, from.count};
+  const Reversed reversed(workspace, to, old.count);
+  prune_rows(old, from, to, added, stream);
+  reverse_rows<false>(to, added, reversed, true, stream);
+  reverse_rows<true>(to, added, reversed, true, stream);
+  merge_rows(to, added, reversed, stream);
   const SelectPlan plan = Reversed::plan(to.degree, kThreads);
   with_real(vectors.type, [&](auto real) {
     using Real = decltype(real);

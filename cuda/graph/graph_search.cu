@@ -17,6 +17,7 @@
 #include "core/select.cuh"
 #include "graph/api.h"
 #include "graph/byte_rows.cuh"
+#include "graph/product_rows.cuh"
 #include "index/notes.cuh"
 
 namespace gpuknn {
@@ -71,10 +72,12 @@ struct Layout {
   Layout(const GraphSearch& job, const BeamPlan& plan) {
     const int max_fresh = round_up(std::max(plan.max_width * job.edges.degree, kWarp), 4);
     const Compression kind = job.copy.kind;
-    const int staged = 16 * vectors_in(kind, job.copy.quantiser.space.columns);
+    const Quantiser& quantiser = job.copy.quantiser;
+    const int staged = 16 * vectors_in(kind, quantiser.space.columns, quantiser.parts);
     lists = kind == Compression::rows                                ? 0
             : kind == Compression::int8 || kind == Compression::bits ? staged
-                                                                     : 2 * staged;
+            : kind == Compression::pq ? planes_for(quantiser.part_width) * staged
+                                      : 2 * staged;
     passing = lists + 2 * sizeof(Entry<float>) * plan.capacity;
     fresh = passing + sizeof(Entry<float>) * max_fresh;
     visited = fresh + sizeof(int) * max_fresh;
@@ -229,7 +232,7 @@ class Beam {
   __device__ void trim() {
     const int k = job_.answers.k, anchor = min(max(k / 4, 2), k - 1);
     if (limit_ == kInfinity<float> && start_ == -kInfinity<float> && size_ == kWarp &&
-        job_.entry_points.count >= 4 * kWarp)
+        job_.n_entries >= 4 * kWarp)
       start_ = list_[kWarp / 2].value;
     int first = anchor, kth = k - 1;
     if (job_.allowed) {
@@ -321,7 +324,7 @@ class Beam {
 
 // The nearest entry in this thread's fold of them, for the first thread of each of 32 folds.
 __device__ int nearest_entry(const GraphSearch& job, const float* distances, int hidden) {
-  const int count = job.entry_points.count, lanes = blockDim.x / kWarp;
+  const int count = job.n_entries, lanes = blockDim.x / kWarp;
   Entry<float> best = Entry<float>::last();
   const auto consider = [&](float distance, int i) {
     if (distance < best.value && (hidden < 0 || job.entries[i] != hidden)) best = {distance, i};
@@ -346,16 +349,15 @@ __global__ __launch_bounds__(
                      ? 1
                      : 2) void beam_search_kernel(const __grid_constant__ GraphSearch job,
                                                   const __grid_constant__ BeamPlan plan,
-                                                  const __grid_constant__ Coding coding,
                                                   Layout layout, Workspace work) {
   follow_earlier_kernel();
   const int64_t query = blockIdx.x / plan.blocks;
   const int number = row_number(job.queries, query), hidden = job.hidden ? job.hidden[number] : -1;
   const float* const point = work.points + query * job.copy.quantiser.space.columns;
-  const BeamQuery context{job, coding, number, point, work.scales[query], dynamic_shared()};
+  const float* const coarse = static_cast<float*>(work.coarse.data) + query * work.coarse.stride;
+  const BeamQuery context{job, number, point, coarse, work.scales[query], dynamic_shared()};
   const Measure measure(context);
-  const int entry = nearest_entry(
-      job, static_cast<const float*>(work.coarse.data) + query * work.coarse.stride, hidden);
+  const int entry = nearest_entry(job, coarse, hidden);
 
   Beam beam(job, plan, layout, hidden);
   if (beam.may_grow() && threadIdx.x < kWarp) {
@@ -368,9 +370,9 @@ __global__ __launch_bounds__(
     beam.absorb(measure, n_parents > 1);
     n_parents = beam.expand(measure, blockIdx.x % plan.blocks);
     if (n_parents > 0) continue;
-    if (beam.is_full() || next_entry >= job.entry_points.count) break;
+    if (beam.is_full() || next_entry >= job.n_entries) break;
     // The rest of the graph can only be reached from other entries.
-    const int i = min(next_entry + int(threadIdx.x), job.entry_points.count - 1);
+    const int i = min(next_entry + int(threadIdx.x), job.n_entries - 1);
     if (threadIdx.x < kWarp) beam.visit(i == next_entry + threadIdx.x, job.entries[i], measure);
     next_entry += kWarp;
   }
@@ -460,8 +462,8 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
   const Layout layout(job, plan);
   const auto traverse = [&](auto* measure) {
     const Grid grid{int64_t{count} * plan.blocks, plan.threads, static_cast<size_t>(layout.bytes)};
-    launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(
-        early(grid), stream, job, plan, coding_of(job.copy.quantiser), layout, work);
+    launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(early(grid), stream, job,
+                                                                         plan, layout, work);
   };
   with_real(job.queries.type, [&](auto real) {
     using Real = decltype(real);

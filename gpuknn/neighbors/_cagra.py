@@ -12,16 +12,20 @@ from .._core.base import parameters as rules
 from .._core.base.types import Array, Metric
 from .._core.device.backend import Backend
 from .._core.files.schema import Choice, Integer
+from .._core.rows.batches import stream_batches
 from .._core.rows.interchange import Origin
 from .._core.rows.joined import JoinedRows
+from .._core.rows.ownership import check_host_room
 from .._core.rows.residence import fits, resident_room
 from .._core.rows.sampling import RowSampler
 from .._core.rows.validation import query_dtype, storage_dtype
 from .._engines.filters import Subset
 from .._engines.graph import (
     MAX_DEGREE,
+    MAX_ROWS,
     Beam,
     BuildAlgo,
+    Footprint,
     Graph,
     Recipe,
     build_graph,
@@ -32,7 +36,6 @@ from .._engines.graph import (
     insert_rows,
     max_beam_width,
     min_beam_width,
-    row_bytes_to_build,
     widened_beam,
 )
 from .._engines.index import (
@@ -58,6 +61,7 @@ from ._schemas import INDEX_METRICS, index_schema
 _METRICS = ("bitwise_hamming", *INDEX_METRICS)
 _FOR_BITS = {"build_algo": ("auto", "brute_force", "nn_descent"), "compression": ("auto", None)}
 _MIN_USEFUL_DEGREE = 8
+_IF_THE_HOST_IS_FULL = "Use a narrower type, or an index that keeps only codes."
 
 
 class CAGRAIndex(GrowingIndex):
@@ -97,6 +101,10 @@ class CAGRAIndex(GrowingIndex):
         quantiser with product codes of the residuals. ``"auto"`` is the smallest of ``"int8"``,
         ``"fp16"`` and None that keeps a sample's neighbours in order. Distances are true with any.
         Rows of int8 or uint8 need no copy under ``"auto"`` or ``"int8"``, and bits take none.
+    store_vectors : {"device", "host"}, default="device"
+        Where the rows themselves are kept. With ``"host"`` a GPU holds only the edges and the
+        compressed copy, and reads the rows that it measures from pinned memory. Rows from the host
+        that do not fit on the GPU stay there too. Rows that need no copy stay on the device.
     target_recall : float, default=0.95
         The share of the true neighbours that ``itopk_size="auto"`` finds. Queries unlike the rows
         get at most 0.02 less. Changing it needs no refit.
@@ -125,6 +133,8 @@ class CAGRAIndex(GrowingIndex):
         How those were found.
     compression_ : str or None
         The copy of the rows that a GPU traverses.
+    store_vectors_ : str
+        Where the rows themselves are kept.
     itopk_size_ : int
         The width of the beam in a usual query for ``n_neighbors``.
     recall_ : float or None
@@ -167,6 +177,7 @@ class CAGRAIndex(GrowingIndex):
         "intermediate_graph_degree": (rules.int_between(1, MAX_DEGREE),),
         "build_algo": (rules.one_of(["auto", "brute_force", "ivf_pq", "nn_descent"]),),
         "compression": (rules.one_of(["auto", "fp16", "int8", "pq"]), rules.NONE),
+        "store_vectors": (rules.one_of(["device", "host"]),),
     }
     _search_rules: ClassVar[Rules] = {
         "itopk_size": (rules.int_from(1), rules.AUTO),
@@ -198,6 +209,7 @@ class CAGRAIndex(GrowingIndex):
         search_width: int | str = "auto",
         search_algo: Literal["auto", "single_cta", "multi_cta"] = "auto",
         compression: Literal["auto", "fp16", "int8", "pq"] | None = "auto",
+        store_vectors: Literal["device", "host"] = "device",
         target_recall: float = 0.95,
         mode: str = "distance",
         random_state: int | np.random.RandomState | None = None,
@@ -213,11 +225,16 @@ class CAGRAIndex(GrowingIndex):
         self.search_width = search_width
         self.search_algo = search_algo
         self.compression = compression
+        self.store_vectors = store_vectors
         self.target_recall = target_recall
         self.mode = mode
         self.random_state = random_state
         self.n_jobs = n_jobs
         self.device = device
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        """A parameter that a pickle is too old to have takes its default."""
+        super().__setstate__({"store_vectors": "device"} | pickled)
 
     @property
     def graph_(self) -> Any:
@@ -236,6 +253,11 @@ class CAGRAIndex(GrowingIndex):
         return self._fitted.compression.kind
 
     @property
+    def store_vectors_(self) -> Store:
+        """Where the rows themselves are kept."""
+        return self._fitted.store
+
+    @property
     def itopk_size_(self) -> int | None:
         """The rows that a usual query for ``n_neighbors`` keeps, or None until calibrated."""
         k = min(self.n_neighbors, self._fitted.n_slots)
@@ -250,6 +272,11 @@ class CAGRAIndex(GrowingIndex):
                 f"{self.intermediate_graph_degree}, the number of rows that the edges are chosen "
                 "from. About twice graph_degree is usual."
             )
+        if self.store_vectors == "host" and self.compression is None:
+            raise ValueError(
+                "store_vectors='host' needs a compressed copy of the rows for a search to "
+                "traverse, and compression=None makes none. Set compression='auto'."
+            )
         if self.metric == "bitwise_hamming":
             for name, values in _FOR_BITS.items():
                 if getattr(self, name) not in values:
@@ -257,6 +284,9 @@ class CAGRAIndex(GrowingIndex):
                         f"{name}={getattr(self, name)!r} is for rows of numbers. With "
                         f"metric='bitwise_hamming', it must be one of {values}."
                     )
+
+    def _wanted_store(self) -> Store:
+        return self.store_vectors
 
     def _build(
         self,
@@ -278,11 +308,18 @@ class CAGRAIndex(GrowingIndex):
         )
         degrees = self.graph_degree_, self.intermediate_graph_degree_
         recipe = Recipe(*degrees, self.build_algo_, self.compression)
-        _check_room(backend, X, recipe)
-        is_joined = isinstance(X, JoinedRows)
-        vectors = X.copy() if is_joined else backend.asarray(X, storage_dtype(X), copy=True)
-        built = build_graph(backend, vectors, metric, recipe, sampler, random_state)
-        self._fitted = FittedGraph(backend, *built, query_dtype(metric, X), origin)
+        footprint = _choose_footprint(backend, X, recipe, store)
+        size, store = (
+            footprint.part_size(backend, n_rows),
+            "host" if footprint.on_host else "device",
+        )
+        vectors = _own_copy(backend, X, store)
+        built = build_graph(backend, vectors, metric, footprint, size, sampler, random_state)
+        self._fitted = FittedGraph(backend, *built, store, query_dtype(metric, X), origin)
+
+    def _finish_fit(self, X: Any, sampler: RowSampler, random_state: np.random.RandomState) -> None:
+        """Vectors on the host are quicker to read than anything but an array on the GPU."""
+        super()._finish_fit(X if _is_on_gpu(X) else self._fitted.vectors, sampler, random_state)
 
     def _can_extend(self, n_rows: int, drops_rows: bool) -> bool:
         return not drops_rows and self.graph_degree_ == min(int(self.graph_degree), n_rows - 1)
@@ -295,11 +332,11 @@ class CAGRAIndex(GrowingIndex):
         n_new: int,
         random_state: np.random.RandomState,
     ) -> None:
-        old, vectors = self._fitted, rows.copy()
+        old, vectors = self._fitted, _own_copy(backend, rows, self._fitted.store)
         backend.check_finite(vectors[old.n_slots :])
         _, graph = old.placed(self._backend_after_pickle)
         grown = insert_rows(backend, graph, old.parts(), vectors, random_state, self.compression)
-        self._fitted = FittedGraph(backend, *grown, old.dtype, old.origin)
+        self._fitted = FittedGraph(backend, *grown, old.store, old.dtype, old.origin)
 
     def _fit_as_queries(self, slots: np.ndarray) -> np.ndarray:
         """Hiding a cluster's only entry would lose a query that no ``itopk_size`` wins back."""
@@ -343,7 +380,8 @@ class CAGRAIndex(GrowingIndex):
         longest = max_beam_width(shape, k, beam.itopk_size)
         room = first_room(longest, max(usual, beam.itopk_size))
         margin = Margin(tuned[MARGIN] * MARGIN_UNIT, room, min(usual, room))
-        rows, where = fitted.vectors.shape, {"on_gpu": self.device_ != "cpu", "from_host": False}
+        rows = fitted.vectors.shape
+        where = {"on_gpu": self.device_ != "cpu", "from_host": fitted.store == "host"}
 
         def is_dearer(effort: Effort, n_queries: int) -> bool:
             return exact_is_cheaper(effort, rows, n_allowed, n_queries, **where)
@@ -393,28 +431,58 @@ class CAGRAIndex(GrowingIndex):
         )
 
 
-def _check_room(backend: Backend, X: Any, recipe: Recipe) -> None:
-    """Raise MemoryError, with what would fit, if a build does not."""
+def _is_on_gpu(X: Any) -> bool:
+    return hasattr(X, "__cuda_array_interface__")
+
+
+def _own_copy(backend: Backend, X: Any, store: Store) -> Array:
+    """Return the rows in the backend's memory, or on the host where it can read them."""
+    dtype, is_joined = storage_dtype(X), isinstance(X, JoinedRows)
+    if store == "device":
+        return X.copy() if is_joined else backend.asarray(X, dtype, copy=True)
+    check_host_room(math.prod(X.shape) * dtype.itemsize, _IF_THE_HOST_IS_FULL)
+    vectors = backend.host_empty(X.shape, dtype)
+    if is_joined:
+        return X.copy_to_host(vectors)
+    for batch, rows in stream_batches(backend, X, dtype, "reading"):
+        backend.to_numpy(rows, out=vectors[batch])
+    return vectors
+
+
+def _choose_footprint(backend: Backend, X: Any, recipe: Recipe, store: Store) -> Footprint:
+    """Decide where the vectors go, or raise MemoryError with what would fit.
+
+    Rows that are their own codes stay on the device, and others that do not fit there on the host.
+    """
     (n_rows, width), dtype = X.shape, storage_dtype(X)
-    each = row_bytes_to_build(width, dtype, recipe)
-    if fits(backend, n_rows * each):
-        return
+    if backend.name != "cpu" and n_rows > MAX_ROWS:
+        raise ValueError(f"A graph on the GPU has at most {MAX_ROWS:,} rows; got {n_rows:,}.")
+    wanted = Footprint(width, dtype, recipe, on_host=False)
+    hosted = wanted._replace(on_host=wanted.copied > 0)
+    may_move = not _is_on_gpu(X) and not isinstance(X, JoinedRows)
+    choices = [hosted] if store == "host" else [wanted, hosted] if may_move else [wanted]
+    for footprint in choices:
+        if fits(backend, footprint.needed(n_rows)):
+            return footprint
     room = resident_room(backend) or 0
-    remedies = [f"At most {room // each:,} such rows would fit"]
+    remedies = [f"At most {footprint.max_rows(room):,} such rows would fit"]
+    changes: list[dict[str, Any]] = [{}, {"compression": "pq"}] if dtype.itemsize > 1 else [{}]
     for degree in (recipe.degree >> halvings for halvings in (1, 2, 3)):
-        thinner = recipe._replace(degree=degree, intermediate_degree=2 * degree)
-        if (
-            degree >= _MIN_USEFUL_DEGREE
-            and n_rows * row_bytes_to_build(width, dtype, thinner) <= room
-        ):
-            remedies.append(
-                f"or all with graph_degree={degree} and intermediate_graph_degree={2 * degree}"
+        if degree >= _MIN_USEFUL_DEGREE:
+            changes.append({"degree": degree, "intermediate_degree": 2 * degree})
+    for change in changes:
+        if hosted._replace(recipe=recipe._replace(**change)).needed(n_rows) <= room:
+            if hosted.on_host > footprint.on_host:
+                change["store_vectors"] = "host"
+            settings = (
+                f"{name.replace('degree', 'graph_degree')}={value!r}"
+                for name, value in change.items()
             )
+            remedies.append(f"or all with {' and '.join(settings)}")
             break
     raise MemoryError(
-        f"CAGRAIndex needs {n_rows * each:,} bytes on {backend.name} to build a graph of "
+        f"CAGRAIndex needs {footprint.needed(n_rows):,} bytes on {backend.name} for a graph of "
         f"{n_rows:,} rows, and the free memory and memory_limit leave it {room:,}. "
-        f"{', '.join(remedies)}. "
-        "IVFPQIndex and NearestNeighbors take rows that stay on the host, and "
-        "gpuknn.dask.ShardedIndex spreads a graph over several GPUs."
+        f"{', '.join(remedies)}. IVFPQIndex takes less for a row, and gpuknn.dask.ShardedIndex "
+        "spreads a graph over several GPUs."
     )

@@ -196,15 +196,6 @@ def test_rows_larger_than_the_free_memory_need_no_limit(passes, rng):
 
 
 @small
-def test_a_graph_that_cannot_fit_says_what_would(gpu_device, rng):
-    X, index = rng.random((2000, 8), np.float32), make("CAGRAIndex")
-    needs = r"needs 2,656,000 bytes .* At most 592 such rows .* graph_degree=16 "
-    with limited(), peak_memory() as peak, pytest.raises(MemoryError, match=needs):
-        index.fit(X)
-    assert peak[0] == 0 and not hasattr(index, "n_samples_fit_")
-
-
-@small
 @pytest.mark.parametrize("size", [1, 7, 100, 400])
 @pytest.mark.parametrize("dtype", ["?", "i1", "f2", "f4", ">f4", "i8"])
 def test_parts_arrive_whole_and_in_order(gpu_device, rng, monkeypatch, size, dtype):

@@ -13,10 +13,16 @@ from gpuknn._engines.graph.ops import (
     Compression,
     descend,
     make_graph,
-    prune_graph,
     unreachable,
 )
-from tests.helpers.graph_model import Searcher, make_rows, ring, rows_and_queries, strict_beam
+from tests.helpers.graph_model import (
+    Searcher,
+    make_rows,
+    prune_graph,
+    ring,
+    rows_and_queries,
+    strict_beam,
+)
 from tests.helpers.oracle import assert_same_bits, check_neighbors
 
 backend = CpuBackend()

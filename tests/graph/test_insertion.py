@@ -7,8 +7,7 @@ from numpy.testing import assert_array_equal
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.select import select_backend
 from gpuknn._core.rows.sampling import RowSampler
-from gpuknn._engines.graph import insertion
-from gpuknn._engines.graph.build import Recipe, build_graph
+from gpuknn._engines.graph import Footprint, Recipe, build_graph, insertion
 from tests.helpers.approximate import dataset, recall
 from tests.helpers.graph_model import check_edges, every_kind, strict_beam
 
@@ -30,7 +29,8 @@ class Grown:
         self.vectors, self.state = backend.asarray(X, X.dtype), np.random.RandomState(0)
         first, *later = sizes
         recipe = Recipe(degree, min(2 * degree, first - 1), "brute_force", kind)
-        arguments = Metric(metric), recipe, RowSampler(first, self.state), self.state
+        footprint = Footprint(X.shape[1], X.dtype, recipe, on_host=False)
+        arguments = Metric(metric), footprint, first, RowSampler(first, self.state), self.state
         self.graph, self.parts = build_graph(backend, self.vectors[:first], *arguments)
         for size in later:
             self.grow(size)

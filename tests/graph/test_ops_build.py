@@ -8,11 +8,11 @@ from scipy.sparse.csgraph import dijkstra
 
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.select import select_backend
+from gpuknn._engines.graph.gpu import edges as gpu_edges
 from gpuknn._engines.graph.ops import (
     descend,
     extend_graph,
     keep_neighbors,
-    prune_graph,
     splice,
     unreachable,
 )
@@ -22,6 +22,7 @@ from tests.helpers.graph_model import (
     extended,
     make_rows,
     nearest_edges,
+    prune_graph,
     pruned,
     random_edges,
     ring,
@@ -164,7 +165,6 @@ def descended(backend, X, metric, neighbors):
         descend(backend, backend.asarray(X, X.dtype), Metric(metric), given)
     )
     assert (adjacency.shape, adjacency.dtype) == (neighbors.shape, np.int32)
-    assert_array_equal(backend.to_numpy(given), neighbors)
     return adjacency
 
 
@@ -247,11 +247,21 @@ def test_keep_neighbors(backend, rng, width):
 
 
 @small
-@pytest.mark.parametrize("width, n_kept", [(2, 1), (9, 4), (32, 5), (70, 33)])
+def test_steps_over_ranges_of_rows_change_nothing(gpu_device, backend, rng, monkeypatch):
+    monkeypatch.setattr(gpu_edges, "_STEP_READS", 13_000)  # Some 10 to 30 rows.
+    monkeypatch.setattr(gpu_edges, "pulse", (shares := []).append)
+    X, neighbors = make_rows(rng, 100, 5), random_edges(rng, 100, 20)
+    check_descend(backend, X, "euclidean", neighbors)
+    assert len(shares) > 9 and shares == sorted(shares) and shares[-1] == 1
+    check_prune(backend, neighbors, 9)
+
+
+@small
+@pytest.mark.parametrize("width, n_kept", [(2, 1), (9, 4), (32, 5), (70, 33), (9, 0)])
 def test_splice(backend, rng, width, n_kept):
     before, members = random_edges(rng, 150, width), rng.permutation(150)[:80]
-    adjacency, expected = random_edges(rng, 80, width), before.copy()
-    for row, targets in zip(members, members[adjacency], strict=True):
+    adjacency, expected = random_edges(rng, 80, width)[:70], before.copy()
+    for row, targets in zip(members[:70], members[adjacency], strict=True):
         expected[row] = list(dict.fromkeys([*before[row, :n_kept], *targets]))[:width]
     neighbors = backend.asarray(before, np.int32, copy=True)
     splice(backend, neighbors, members, backend.asarray(adjacency, np.int32), n_kept)

@@ -71,24 +71,32 @@ def test_every_feature_is_scored(build, rng, width, kind):
 
 
 @pytest.mark.parametrize(
-    "width, parts, bits",
+    "width, parts",
     [
-        pytest.param(13, 13, 4, marks=small),
-        pytest.param(21, 11, 5, marks=small),
-        pytest.param(19, 5, 6, marks=small),
-        pytest.param(23, 3, 7, marks=small),
-        pytest.param(41, 3, 8, marks=small),
-        (45, 2, 8),
-        (96, 48, 4),
-        (128, 64, 8),
-        (768, 96, 8),
+        pytest.param(13, 13, marks=small),
+        pytest.param(21, 11, marks=small),
+        pytest.param(19, 5, marks=small),
+        pytest.param(35, 9, marks=small),
+        (96, 48),
+        (128, 64),
+        (768, 192),
     ],
 )
 @pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
-def test_code_layouts(build, rng, width, parts, bits, metric):
+def test_code_layouts(build, rng, width, parts, metric):
     X, Q = rows_and_queries(rng, 250, width, metric, n_queries=6)
-    searcher = build(X, "pq", metric, parts=parts, bits=bits)
-    assert searcher.recall(Q, 5, strict_beam(60, 30)) >= 0.9
+    searcher = build(X, "pq", metric, parts=parts)
+    assert searcher.recall(Q, 5, strict_beam(60, 12)) >= 0.9
+
+
+@small
+@pytest.mark.parametrize("n_queries", [3, 40])
+def test_codes_tell_apart_the_rows_of_tight_and_loose_clusters(build, rng, n_queries):
+    """Many queries meet the centres in a product. Each row needs a scale of its own."""
+    spreads = np.resize([0.003, 0.3], (200 + n_queries, 1))
+    middles = np.resize(rng.normal(size=(2, 16)), (len(spreads), 16))
+    X, Q = np.split((middles + spreads * rng.normal(size=middles.shape)).astype(np.float32), [200])
+    assert build(X, "pq").recall(Q, 5, strict_beam(len(X), 12)) >= 0.9
 
 
 @pytest.mark.parametrize("metric, kind", each_with_each_kind(METRICS))

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from gpuknn._core.base.elements import BFLOAT16
-from gpuknn._engines.graph import Recipe, row_bytes_to_build
+from gpuknn._engines.graph import Footprint, Recipe
 from tests.helpers.approximate import check_answer, check_rows, dataset, degrees, make
 from tests.helpers.graph_model import check_edges, distance_table, make_bits
 from tests.helpers.oracle import METRICS, assert_same_bits
@@ -163,8 +163,8 @@ def test_what_bits_do_not_take(rng, name, value):
         fit(make_bits(rng, 30, 2), **{"metric": BITS, name: value})
 
 
-@pytest.mark.parametrize("dtype, most", [(np.float16, 2900), (np.int8, 2100)])
+@pytest.mark.parametrize("dtype, most", [(np.float16, 2600), (np.int8, 1060)])
 def test_a_build_needs_no_room_for_wider_rows(dtype, most):
     recipe = Recipe(64, 128, "nn_descent", "auto")
-    each = row_bytes_to_build(768, np.dtype(dtype), recipe)
-    assert 768 * np.dtype(dtype).itemsize + 4 * (64 + 128) < each < most
+    each = Footprint(768, np.dtype(dtype), recipe, on_host=False).needed(10**6) / 10**6
+    assert 768 * np.dtype(dtype).itemsize + 4 * 64 < each < most

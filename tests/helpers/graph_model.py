@@ -12,7 +12,14 @@ from gpuknn._core.base.types import Metric
 from gpuknn._engines.codes import ProductCodec
 from gpuknn._engines.codes.types import Quantiser, Space
 from gpuknn._engines.exact.ops import knn, prepare_index
-from gpuknn._engines.graph.ops import Beam, Compression, make_graph
+from gpuknn._engines.graph.ops import (
+    CODED_LENGTH,
+    Beam,
+    Compression,
+    add_reverse_edges,
+    direct_edges,
+    make_graph,
+)
 from tests.helpers.list_model import features, points, power_of_two
 from tests.helpers.oracle import METRICS, assert_same_bits, distance_dtype
 
@@ -33,7 +40,7 @@ def each_with_each_kind(values):
 
 
 def reverse_edges(adjacency):
-    """Every row's reverse edges, in the order of `prune_graph`."""
+    """Every row's reverse edges, in the order of `add_reverse_edges`."""
     arrivals = [[] for _ in adjacency]
     for a, targets in enumerate(adjacency):
         for place, b in enumerate(targets):
@@ -60,6 +67,13 @@ def with_reverse_edges(targets, reverse):
 def pruned(neighbors, degree):
     kept = kept_edges(neighbors, degree)
     return np.array(list(map(with_reverse_edges, kept, reverse_edges(kept))), np.int32)
+
+
+def prune_graph(backend, neighbors, degree):
+    """The backend's own `pruned`."""
+    edges = direct_edges(backend, neighbors, degree)
+    add_reverse_edges(backend, edges)
+    return edges
 
 
 def extended(table, edges, neighbors):
@@ -153,7 +167,7 @@ def connected_edges(X, degree, metric="euclidean"):
     return nearest_edges(table, degree)
 
 
-def make_compression(rng, X, kind, metric, rotate=False, parts=None, bits=8):
+def make_compression(rng, X, kind, metric, rotate=False, parts=None):
     """Settings that suit the rows. Codewords are parts of the residuals themselves."""
     if metric == "cosine":  # Brings the squares into range.
         X = X.astype(np.float64)
@@ -172,13 +186,11 @@ def make_compression(rng, X, kind, metric, rotate=False, parts=None, bits=8):
 
     centres = P[rng.permutation(len(X))[:7]].astype(np.float32)
     residuals = P - centres[cdist(P, centres).argmin(axis=1)]
-    gain = power_of_two(64 / (np.linalg.norm(residuals, axis=1).mean() or 1))
-    words = gain * residuals[np.resize(rng.permutation(len(X)), 2**bits)]
-    words = words[:, : parts * space.part_width].reshape(2**bits, parts, -1).swapaxes(0, 1)
-    codebooks = np.ascontiguousarray(words, np.float16)
-    return Compression(
-        kind, space, quantiser=Quantiser(space, centres, gain, ProductCodec(codebooks))
-    )
+    residuals *= CODED_LENGTH / np.linalg.norm(residuals, axis=1, keepdims=True).clip(1e-30)
+    words = rng.permutation(space.split(residuals).reshape(-1, space.part_width))
+    codebook = np.resize(np.unique(words[:256], axis=0), (256, space.part_width))
+    codec = ProductCodec(np.tile(codebook.astype(np.float16), (parts, 1, 1)))
+    return Compression(kind, space, quantiser=Quantiser(space, centres, 1.0, codec))
 
 
 def strict_beam(itopk_size, n_candidates=None, search_width=None, algo="single_cta"):

@@ -2,79 +2,90 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ..._core.base.progress import Stage
 from ..._core.base.types import Array, Metric
 from ..._core.device.backend import Backend
 from ..._core.rows.sampling import RowSampler
-from .compression import WantedKind, choose_compression
+from .compression import choose_compression
 from .entries import GraphParts, enter_lost_clusters, even_entries
-from .knn_graph import BuildAlgo, knn_graph
+from .footprint import Footprint
+from .knn_graph import knn_graph
 from .layers import spread_over_layers
-from .ops import Graph, make_graph, prune_graph
+from .ops import Compression, Graph, add_reverse_edges, direct_edges, make_graph, splice
+from .parts import overlapping_parts
 from .reachability import connect
-
-
-class Recipe(NamedTuple):
-    """How to build. The degrees are below the row count, and so 0 for a single row."""
-
-    degree: int
-    intermediate_degree: int
-    algo: BuildAlgo
-    compression: WantedKind
-
-
-def row_bytes_to_build(width: int, dtype: np.dtype, recipe: Recipe) -> int:
-    """Return the most that a build holds for each row at one time, besides its workspace."""
-    return width * dtype.itemsize + max(_row_bytes_by_stage(width, dtype, recipe))
-
-
-def _row_bytes_by_stage(width: int, dtype: np.dtype, recipe: Recipe) -> tuple[int, ...]:
-    """While lists are searched, while they are filled, while edges are reversed, and at the end."""
-    listed = 32 + (2 * width if dtype.itemsize >= 4 else width // 2 * (recipe.algo == "ivf_pq"))
-    copied = {"fp16": 2, "pq": 1, None: 0}.get(recipe.compression, dtype.itemsize > 1) * width
-    neighbors, edges = 4 * recipe.intermediate_degree, 4 * recipe.degree
-    return listed + neighbors, 2 * listed, neighbors + 3 * edges + 16, copied + edges + 16
-
-
-def _spare_bytes(vectors: Array, recipe: Recipe) -> int:
-    """Return what the search of the lists can take without raising the build's peak.
-
-    More rows have more lists, whose tiles of queries only larger batches fill.
-    """
-    stages = _row_bytes_by_stage(vectors.shape[1], vectors.dtype, recipe)
-    return len(vectors) * (max(stages) - stages[0])
 
 
 def build_graph(
     backend: Backend,
     vectors: Array,
     metric: Metric,
-    recipe: Recipe,
+    footprint: Footprint,
+    part_size: int,
     sampler: RowSampler,
     random_state: np.random.RandomState,
 ) -> tuple[Graph, GraphParts]:
-    """Build over rows that the graph keeps. Raises `BadValueError` if they are not finite."""
-    degree, intermediate_degree, algo, kind = recipe
-    if degree:
-        spare = _spare_bytes(vectors, recipe)
-        # Under inner product too, the edges are by the metric: euclidean ones lose far more recall.
-        edges = knn_graph(
-            backend, vectors, metric, intermediate_degree, algo, sampler, random_state, spare
-        )
-    else:
-        edges = backend.empty((1, 0), np.int32)
-    compression = choose_compression(backend, vectors, metric, kind, edges, sampler, random_state)
-    if degree:
-        spread_over_layers(backend, vectors, metric, edges, algo, sampler, random_state)
-        with Stage("pruning"):  # This frees the k-NN graph before the compressed copy is made.
-            edges = prune_graph(backend, edges, degree)
+    """Build over rows that the graph keeps, ``part_size`` at a time.
 
-    parts = GraphParts(vectors, edges, even_entries(len(vectors), sampler), compression)
-    return make_searchable(backend, parts, sampler)
+    They may be from `Backend.host_empty`. Raises `BadValueError` if they are not finite.
+    """
+    n_rows, (degree, intermediate_degree, _, kind) = len(vectors), footprint.recipe
+
+    def choose(neighbors: Array) -> Compression:
+        return choose_compression(backend, vectors, metric, kind, neighbors, sampler, random_state)
+
+    if not degree:
+        edges = backend.empty((1, 0), np.int32)
+        compression = choose(edges)
+    elif part_size >= n_rows:
+        rows = backend.asarray(vectors, vectors.dtype)
+        steps = _Steps(backend, rows, metric, footprint, sampler, random_state)
+        compression, edges = choose(steps.neighbors), steps.pruned()
+        del rows, steps
+    else:
+        edges = backend.empty((n_rows, degree), np.int32)
+        sizes = part_size, intermediate_degree + 1
+        parts = overlapping_parts(backend, vectors, metric, *sizes, sampler, random_state)
+        for members, n_own in parts:
+            rows, within = backend.take(vectors, members), RowSampler(len(members), random_state)
+            found = _Steps(backend, rows, metric, footprint, within, random_state).pruned()
+            splice(backend, edges, members, found[:n_own], 0)
+            del rows, found  # The next part needs their room.
+        compression = choose(edges)
+    entries = even_entries(n_rows, sampler)
+    return make_searchable(backend, GraphParts(vectors, edges, entries, compression), sampler)
+
+
+class _Steps:
+    """The k-NN graph of some resident rows, on its way to be pruned."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        rows: Array,
+        metric: Metric,
+        footprint: Footprint,
+        sampler: RowSampler,
+        random_state: np.random.RandomState,
+    ) -> None:
+        self._backend, self._rows, self._metric = backend, rows, metric
+        self._degree, width, algo, _ = footprint.recipe
+        self._how = algo, sampler, random_state
+        spare = footprint.spare(backend, len(rows))
+        # Under inner product too, the edges are by the metric: euclidean ones lose far more recall.
+        self.neighbors = knn_graph(backend, rows, metric, width, *self._how, spare)
+
+    def pruned(self) -> Array:
+        """Return the edges. The k-NN graph is freed, to make room for reversing them."""
+        spread_over_layers(self._backend, self._rows, self._metric, self.neighbors, *self._how)
+        with Stage("pruning"):
+            edges = direct_edges(self._backend, self.neighbors, self._degree)
+        del self.neighbors
+        with Stage("reversing edges"):
+            add_reverse_edges(self._backend, edges)
+        return edges
 
 
 def make_searchable(

@@ -8,19 +8,17 @@ import numpy as np
 
 from ..._core.base.types import Array, Metric
 from ..._core.device.backend import Backend
+from ..._core.rows.batches import row_batches
 from ..._core.rows.sampling import RowSampler
 from ..codes import (
-    Layout,
     Quantiser,
     Space,
     choose_space,
     features_of,
     project_rows,
-    train_quantiser,
-    usual_lists,
-    usual_parts,
 )
 from ..kmeans import nearest_centres
+from .codebook import train_codes
 from .ops import Compression
 
 WantedKind: TypeAlias = Literal["auto", "fp16", "int8", "pq"] | None
@@ -81,15 +79,12 @@ def choose_compression(
     if metric.takes_bits:
         return Compression(None, Space(metric, np.zeros(width), 1.0, None, 1))
     if kind == "pq":
-        layout = Layout(usual_lists(n_rows), usual_parts(width), 8)
-        codes = train_quantiser(
-            backend, vectors, vectors.dtype, metric, layout, sampler, random_state
-        )
+        codes = train_codes(backend, vectors, metric, sampler, random_state)
         return Compression(kind, codes.space, quantiser=codes)
 
     count = min(max(_VALUES_FOR_RANGE // width, _ROWS_FOR_SPACE), _MAX_ROWS_FOR_RANGE, n_rows)
     samples = [sampler.draw(count)] if new is None else [sampler.draw(count), new]
-    rows = [backend.to_numpy(backend.take(vectors, numbers)) for numbers in samples]
+    rows = [_fetch(backend, vectors, numbers) for numbers in samples]
     space, _ = choose_space(rows[0][:_ROWS_FOR_SPACE], metric, 1)
     reaches = [_reaches(space, sample) for sample in rows]
     usual = max(float(np.quantile(each, _UNCLIPPED_SHARE, method="higher")) for each in reaches)
@@ -151,6 +146,12 @@ def compression_for_new_rows(
     )
 
 
+def _fetch(backend: Backend, vectors: Array, numbers: np.ndarray) -> np.ndarray:
+    """Bring some rows to the host, within any memory limit."""
+    batches = row_batches((len(numbers), vectors.shape[1]), vectors.dtype)
+    return np.vstack([backend.to_numpy(backend.take(vectors, numbers[each])) for each in batches])
+
+
 def _reaches(space: Space, rows: np.ndarray) -> np.ndarray:
     return np.abs(features_of(space, rows)).max(axis=1)
 
@@ -178,7 +179,7 @@ def _neighborhoods(
     """Return some rows as queries and their neighbours as points, each (rows, 1 or n, width)."""
     near = backend.to_numpy(backend.take(neighbors, numbers))[:, :_JUDGED_PLACES]
     near = np.column_stack([numbers, near[:, :: -(-near.shape[1] // _JUDGED_NEIGHBORS)]])
-    rows = backend.to_numpy(backend.take(vectors, near.ravel()))
+    rows = _fetch(backend, vectors, near.ravel())
     points = features_of(space, rows).reshape(*near.shape, -1)
     queries = points[:, :1]
     if space.metric.name == "inner_product":  # Moving a query would change its ranking.

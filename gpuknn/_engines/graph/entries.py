@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.base.progress import track_rows
 from ..._core.base.types import Array
 from ..._core.device.backend import Backend
 from ..._core.rows.batches import batch_size, query_bytes
@@ -24,6 +25,8 @@ _QUICK_ITOPK = 16
 _PATIENT_ITOPK = 64
 """A row that this beam finds is merely hard to get to, which is for ``itopk_size`` to settle."""
 _MAX_ROUNDS = 4
+_MAX_COMPARED = 16 * _MAX_ADDED_ENTRIES
+"""Of the lost rows, which come in an even order, in one round."""
 
 
 class GraphParts(NamedTuple):
@@ -104,7 +107,8 @@ def _lost_among(
         return batch[~(near[:, None, :] == found[:, :, None]).any(axis=(1, 2))]
 
     size = batch_size(len(numbers), query_bytes(width, dtype, k) + 4 * degree)
-    return np.concatenate([lost_in(numbers[at : at + size]) for at in range(0, len(numbers), size)])
+    batches = track_rows(len(numbers), size, "finding clusters")
+    return np.concatenate([lost_in(numbers[batch]) for batch in batches])
 
 
 def _with_edges(backend: Backend, edges: Array, numbers: np.ndarray) -> np.ndarray:
@@ -114,6 +118,7 @@ def _with_edges(backend: Backend, edges: Array, numbers: np.ndarray) -> np.ndarr
 
 def _one_in_each_cluster(backend: Backend, edges: Array, numbers: np.ndarray) -> np.ndarray:
     """Return the rows that, with their edges, have no row in common with an earlier one."""
+    numbers = numbers[:_MAX_COMPARED]
     groups = _with_edges(backend, edges, numbers)
     firsts = np.unique(groups, return_index=True)[1] // groups.shape[1]
     return numbers[np.bincount(firsts, minlength=len(groups)) == groups.shape[1]]

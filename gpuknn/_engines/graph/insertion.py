@@ -73,7 +73,7 @@ def _insert_stage(
 def _new_neighbors(backend: Backend, graph: Graph, parts: GraphParts, vectors: Array) -> Array:
     """Return the new rows' nearest other rows: old ones by beam search, and new ones exactly."""
     n_old, degree = parts.edges.shape
-    new = vectors[n_old:]
+    new = backend.asarray(vectors[n_old:], vectors.dtype)
     width = min(_NEIGHBORS_PER_EDGE * degree, MAX_DEGREE, len(vectors) - 1)
     k_old, k_new = min(width, n_old), min(width + 1, len(new))
     beam = Beam(min(max(k_old, _MIN_ITOPK), n_old), k_old)

@@ -15,6 +15,10 @@ from ..index import Attempt, Margin
 
 CONTRASTS = (0.6, 0.8)
 """The range within which a query's contrast changes its margin: see `Graph.attempt`."""
+CODED_LENGTH = 64.0
+"""See `Compression.quantiser`."""
+MAX_ROWS = 2**30 - 1
+"""On a GPU, where a beam keeps a flag beside each row number."""
 MAX_DEGREE = 1024
 """Of any graph that a backend is given."""
 
@@ -32,7 +36,8 @@ class Compression(NamedTuple):
     """``"fp16"`` and ``"int8"`` round ``gain * point``, kept within 65,504 or 127. A query is not
     rounded for ``"fp16"``, and for ``"int8"`` to a step of 1/127 of its largest coordinate."""
     quantiser: Quantiser | None = None
-    """For ``"pq"``."""
+    """For ``"pq"``: up to 65,536 centres, and parts of up to 4 columns that share one codebook. A
+    residual is scaled to `CODED_LENGTH` to find its codewords, and has a scale of its own."""
 
 
 class Beam(NamedTuple):
@@ -128,35 +133,41 @@ def splice(
 ) -> None:
     """Refill the edges of some distinct rows of a k-NN graph, past their first ``n_kept``.
 
-    ``adjacency`` is a graph of the same width over places in ``members``. Its edges are taken in
-    order, without those that a row has kept.
+    ``adjacency`` has as many edges, to places in ``members``, for each of the first of those. They
+    are taken in order, without those that a row has kept.
     """
 
 
 @operation
 def descend(backend: Backend, vectors: Array, metric: Metric, neighbors: Array) -> Array:
-    """Return a k-NN graph after one round of NN-descent.
+    """Return a k-NN graph after one round of NN-descent. It may take the memory of ``neighbors``.
 
     A row's new edges are the nearest, by (distance, row), of the other rows among: its edges, its
-    first 16 reverse edges (see `prune_graph`), and the first 16 edges of each of the
+    first 16 reverse edges (see `add_reverse_edges`), and the first 16 edges of each of the
     first 8 of either. Edges are reversed only from the first 16 places of a row.
     """
 
 
 @operation
-def prune_graph(backend: Backend, neighbors: Array, degree: int) -> Array:
-    """Return the int32 edges, ``degree`` for each row, that a k-NN graph is pruned to.
+def direct_edges(backend: Backend, neighbors: Array, degree: int) -> Array:
+    """Return the int32 edges, ``degree`` for each row, that the rows of a k-NN graph keep.
 
-    A row of ``neighbors`` has distinct other rows, nearest first, and at least ``degree``.
+    A row of ``neighbors`` has distinct other rows, nearest first, and at least ``degree``. An edge
+    from A to B has a detour for each row that comes before B in A's list, and has B anywhere in its
+    own. A keeps its first ``degree`` edges by (detours, place).
+    """
 
-    1. An edge from A to B has a detour for each row that comes before B in A's list, and has B
-       anywhere in its own. A keeps its first ``degree`` edges by (detours, place).
-    2. B's reverse edges go to the rows A that kept an edge to it, in order of (that edge's
+
+@operation
+def add_reverse_edges(backend: Backend, edges: Array) -> None:
+    """Give up to half of each row's places to reverse edges.
+
+    1. B's reverse edges go to the rows A that have an edge to it, in order of (that edge's
        place, ``(0x9E3779B1 * A + 0x85EBCA77 * B) % 2**32 >> 22``, A). The hash shares out
        the copies of one row among their neighbours.
-    3. A row's edges are the first ``degree`` distinct rows among: the first
-       ``ceil(degree / 2)`` that it kept, its first ``degree // 2`` reverse edges, and the rest
-       that it kept.
+    2. A row's new edges are the first ``degree`` distinct rows among: the first
+       ``ceil(degree / 2)`` that it had, its first ``degree // 2`` reverse edges, and the rest
+       that it had.
     """
 
 
@@ -166,11 +177,11 @@ def extend_graph(
 ) -> Array:
     """Return a graph with more rows, and leave ``edges`` as it is.
 
-    ``neighbors`` has the new rows' lists, as for `prune_graph` but in int64, over the old rows
+    ``neighbors`` has the new rows' lists, as for `direct_edges` but in int64, over the old rows
     and the new. The degree is that of ``edges``, and at least 1.
 
     1. A new row keeps edges as there. The list of an old row is its edges.
-    2. The reverse edges are as there, of what the new rows kept.
+    2. The reverse edges are as for `add_reverse_edges`, of what the new rows kept.
     3. A new row's edges are as there. An old row B with no reverse edge keeps its edges.
     4. Otherwise B's edges and its first ``degree`` reverse edges are sorted by (distance, row).
        The first ``ceil(degree / 2)`` begin its list. The rest of the list is the first of the
@@ -190,6 +201,6 @@ def make_graph(
 ) -> Graph:
     """Prepare finite rows for search, from distinct entries whose numbers are on the host.
 
-    It keeps references to ``vectors`` and to ``edges``, and sees what `put` does to those. A
-    single row has edges of shape (1, 0).
+    It keeps references to ``vectors``, which may be from `Backend.host_empty`, and to ``edges``,
+    and sees what `put` does to those. A single row has edges of shape (1, 0).
     """

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._core.base.elements import FLOAT32
-from ..._core.base.types import Metric
+from ..._core.base.types import Metric, Precision
 from ..._core.device.card import Card, Overrides
 from ..._core.tile import QUERY_TILE, ceil_div
 from ..distances.plan import Pairwise, ProductPlan, plan_pairwise
@@ -25,7 +25,8 @@ _FEW_QUERIES = 32
 _MAX_WIDENED = 3
 """A search that a margin makes long follows more rows at once, or the batch would wait for it.
 With long rows that only pays while the card is not full."""
-_STATIC_SHARED_BYTES = 1024
+_STATIC_SHARED_BYTES = 1536
+"""With the codebook of product codes."""
 
 
 class GraphShape(NamedTuple):
@@ -42,6 +43,8 @@ class GraphShape(NamedTuple):
     """In shared memory."""
     has_bits: bool = False
     """Then its entries are rows too, which no product measures."""
+    n_centres: int = 0
+    """Of product codes. They are measured with the entries, and finely, as costs build on that."""
 
 
 class BeamSearch(NamedTuple):
@@ -117,13 +120,15 @@ def plan_beam_search(
     edges = (usual // blocks + 12) * max(graph.degree, 4)
     slots = _power_of_two_within(min(2 * edges, max(32 * threads, 16 * usual), (room - fixed) // 4))
 
-    each = 4 * (graph.columns + graph.width * graph.rotated + graph.n_entries + 8)
+    n_measured = graph.n_entries + graph.n_centres
+    each = 4 * (graph.columns + graph.width * graph.rotated + n_measured + 8)
     each += 8 * blocks * (n_written + 1) + 2 * graph.columns + 56
     batch = even_batch(n_queries, workspace * 3 // 4 // each, 2 * QUERY_TILE)
     coarse = None
     if n_queries > _FEW_QUERIES and not graph.has_bits:
+        precision: Precision = "3xtf32" if graph.n_centres else "tf32"
         product = Pairwise(
-            batch, graph.n_entries, graph.columns, FLOAT32, Metric("sqeuclidean"), "tf32"
+            batch, n_measured, graph.columns, FLOAT32, Metric("sqeuclidean"), precision
         )
         coarse = plan_pairwise(
             product, card, Overrides(), workspace // 4 + batch * 2 * graph.columns

@@ -12,6 +12,8 @@ from .ops import Beam, Graph
 
 _SCORES_PER_EDGE = 80
 """The rows that an exact search scores in the time that a beam search takes to follow an edge."""
+_MAX_CALIBRATED_WIDTH = 2048
+"""A beam that fits the shared memory of any GPU, however many the rows are."""
 _MIN_FIRST_ROOM = 128
 _BEYOND_CALIBRATION = 1.25
 """Calibration counts a beam that outgrows `max_beam_width` as exact, so a wider one errs wide."""
@@ -22,7 +24,7 @@ _RISK = 1.5
 def max_beam_width(shape: tuple[int, int], k: int, itopk_size: int) -> int:
     """Return the width at which a beam search of these edges takes as long as an exact search."""
     n_rows, degree = shape
-    even = n_rows // (_SCORES_PER_EDGE * max(degree, 1))
+    even = min(n_rows // (_SCORES_PER_EDGE * max(degree, 1)), _MAX_CALIBRATED_WIDTH)
     return min(max(even, 4 * k + 96, 2 * itopk_size), n_rows)
 
 

@@ -1,7 +1,7 @@
 """Improving a k-NN graph, pruning it to the edges of a graph index, and adding rows to those.
 
-`descend`, `prune_graph` and `extend_graph` define the results. An adjacency
-list that is short of rows is padded with its own row, which no result may hold.
+ops.py defines the results. An adjacency list that is short of rows is padded with its own row,
+which no result may hold.
 """
 
 from __future__ import annotations
@@ -47,13 +47,15 @@ def descend(
     return result
 
 
-@ops.prune_graph.on_cpu
-def prune_graph(backend: CpuBackend, neighbors: np.ndarray, degree: int) -> np.ndarray:
-    workers = Workers(backend.n_threads)
-    edges = _direct_edges(neighbors, 0, degree, workers)
-    reverse = _reverse_edges(edges, degree // 2)
-    _add_reverse_edges(edges, reverse, 0, workers)
-    return edges
+@ops.direct_edges.on_cpu
+def direct_edges(backend: CpuBackend, neighbors: np.ndarray, degree: int) -> np.ndarray:
+    return _direct_edges(neighbors, 0, degree, Workers(backend.n_threads))
+
+
+@ops.add_reverse_edges.on_cpu
+def add_reverse_edges(backend: CpuBackend, edges: np.ndarray) -> None:
+    reverse = _reverse_edges(edges, edges.shape[1] // 2)
+    _add_reverse_edges(edges, reverse, 0, Workers(backend.n_threads))
 
 
 @ops.extend_graph.on_cpu
@@ -204,8 +206,8 @@ def splice(
     n_kept: int,
 ) -> None:
     width = neighbors.shape[1]
-    for tile in slices(len(members), max(1, _TILE_VALUES // (width * n_kept))):
-        rows, offered = members[tile], members[adjacency[tile]]
+    for tile in slices(len(adjacency), max(1, _TILE_VALUES // (width * max(n_kept, 1)))):
+        rows, offered = members[: len(adjacency)][tile], members[adjacency[tile]]
         is_kept = (offered[:, None] == neighbors[rows, :n_kept, None]).any(axis=1)
         order = is_kept.argsort(axis=1, kind="stable")[:, : width - n_kept]
         neighbors[rows, n_kept:] = np.take_along_axis(offered, order, axis=1)

@@ -8,18 +8,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ...._core.base.elements import REAL_OF_SIZE
+from ...._core.base.progress import track_rows
 from ...._core.base.types import Array, Found, Metric
 from ...._core.device.card import Overrides
 from ...._core.device.gpu.backend import GpuBackend
-from ...._core.device.gpu.call import Call, check_numbers
+from ...._core.device.gpu.call import Call, check_numbers, workspace_budget
 from ...._core.device.gpu.runtime import Runtime
 from ...._core.device.gpu.views import matrix_at, part_of, real_of, subset_of
-from ...codes.gpu import GpuCoder, blank_space, place_quantiser, place_space, project, view_codes
+from ...codes import Quantiser
+from ...codes.gpu import blank_space, place_space, project
 from ...exact.gpu import Leftovers, find_among
 from ...index import Attempt, Margin
 from ...index.gpu import Notes, coarse_plan
+from ...kmeans.gpu import find_nearest
 from .. import ops
-from ..ops import Beam, Compression
+from ..ops import MAX_ROWS, Beam, Compression
 from ..plan import BeamPlan, BeamSearch, GraphShape, plan_beam_search
 from .edges import view_edges
 
@@ -27,8 +30,8 @@ if TYPE_CHECKING:
     from ...._core.device.gpu import _native
     from ...._core.device.gpu._native import Answers, CompressedRows, Edges, Matrix
 
-_MAX_ROWS = 2**30  # a beam keeps a flag beside each row number
-_QUERY_ITEMSIZE = {"rows": 0, "bytes": 2, "bits": 1, "fp16": 4, "int8": 1, "pq": 4}
+_EUCLIDEAN = Metric("euclidean")
+_QUERY_ITEMSIZE = {"rows": 0, "bytes": 2, "bits": 1, "fp16": 4, "int8": 1, "pq": 2}
 """In shared memory."""
 
 
@@ -39,6 +42,8 @@ class Compressed(NamedTuple):
     vectors: Matrix
     edges: Edges
     copy: CompressedRows
+    centres: Array | None
+    """Of product codes."""
     row_bytes: int
     nbytes: int
     held: tuple[Array, ...]
@@ -48,36 +53,57 @@ class Compressed(NamedTuple):
 def compress(call: Call, vectors: Array, edges: Array, compression: Compression) -> Compressed:
     """Queue the making of the copy that searches traverse."""
     (kind, space, gain, quantiser), count = compression, len(vectors)
-    if count >= _MAX_ROWS:
-        raise ValueError(f"A graph on the GPU has fewer than {_MAX_ROWS:,} rows; got {count:,}.")
+    if count > MAX_ROWS:
+        raise ValueError(f"A graph on the GPU has at most {MAX_ROWS:,} rows; got {count:,}.")
     rows = call.view(vectors, space.metric)
-    if quantiser is None:
-        placed = call.native.Quantiser._zeros(
-            space=place_space(call, space), gain=gain, parts=1, part_width=space.part_width
-        )
-    else:
-        placed = place_quantiser(call, quantiser)
+    placed = call.native.Quantiser._zeros(
+        space=place_space(call, space), gain=gain, parts=space.parts, part_width=space.part_width
+    )
     copy = call.native.CompressedRows(kind=kind or "rows", quantiser=placed, data=rows.data)
-    row_bytes = vectors[:1].nbytes
+    row_bytes, centres = vectors[:1].nbytes, None
+    if quantiser is not None:
+        copy = _with_codebook(call, copy, quantiser)
+        centres = call.held[-1]
     if vectors.itemsize == 1 and kind in (None, "int8"):
         assert rows.data % 4 == 0
         copy = copy._replace(kind="bits" if space.metric.takes_bits else "bytes")
     elif kind is not None:
         row_bytes = call.native.compressed_row_bytes(copy)
         copy = copy._replace(data=call.allocate(count * row_bytes))
-        coder = None if quantiser is None else GpuCoder(call.runtime, quantiser)
-        size = max(1, call.budget // (8 * space.columns))
-        for first in range(0, count, size):
-            part = part_of(rows, first, size)
-            if coder is None:
-                points = project(call, placed.space, part)
-                address, coded = call.runtime.pointer(points), call.native.Codes._zeros()
-            else:
-                codes = coder.encode(vectors[first : first + size])
-                address, coded = 0, view_codes(call.runtime, codes)
-            call.native.compress_rows(copy, part, points=address, codes=coded, stream=call.stream)
+        call.budget = workspace_budget()  # Many rows' normalisers would have used it up.
+        size = max(1, call.budget // (8 * space.columns + 16))
+        for batch in track_rows(count, size, "compressing"):
+            with call.temporaries():
+                _fill_copy(call, copy, part_of(rows, batch.start, size), centres)
+            if size < count:
+                call.finish()
     nbytes, held = sum(array.nbytes for array in call.held), (*call.held, vectors, edges)
-    return Compressed(space.metric, rows, view_edges(call, edges), copy, row_bytes, nbytes, held)
+    view = view_edges(call, edges)
+    return Compressed(space.metric, rows, view, copy, centres, row_bytes, nbytes, held)
+
+
+def _with_codebook(call: Call, copy: CompressedRows, quantiser: Quantiser) -> CompressedRows:
+    """Round the codewords to int8. The centres are the last that ``call`` holds."""
+    assert quantiser.codebooks is not None
+    codebook = quantiser.codebooks[0].astype(np.float32)
+    gain, words = 127 / max(float(np.abs(codebook).max()), 1), np.zeros((len(codebook), 4), np.int8)
+    words[:, : codebook.shape[1]] = np.rint(gain * codebook)
+    return copy._replace(
+        codewords=call.upload(words, np.int8),
+        coded_length=gain * ops.CODED_LENGTH,
+        quantiser=copy.quantiser._replace(centres=call.upload(quantiser.centres, np.float32)),
+    )
+
+
+def _fill_copy(call: Call, copy: CompressedRows, rows: Matrix, centres: Array | None) -> None:
+    points, labels = project(call, copy.quantiser.space, rows), 0
+    if centres is not None:
+        labels, gaps = call.allocate(rows.count, np.int64), call.allocate(rows.count, np.float32)
+        nearest = call.native.Answers(distances=gaps, indices=labels, k=1)
+        find_nearest(call, call.view(points), call.view(centres), _EUCLIDEAN, "exact", nearest)
+        call.drop_workspace()
+    address = call.runtime.pointer(points)
+    call.native.compress_rows(copy, rows, points=address, labels=labels, stream=call.stream)
 
 
 @functools.lru_cache(maxsize=256)
@@ -93,7 +119,7 @@ def _sized_plan(
     space = blank_space(runtime, shape.width, shape.columns, shape.rotated)
     job = native.GraphSearch._zeros(
         copy=native.CompressedRows._zeros(quantiser=native.Quantiser._zeros(space=space)),
-        entry_points=matrix_at(runtime, 0, shape.n_entries, shape.columns),
+        entry_points=matrix_at(runtime, 0, shape.n_entries + shape.n_centres, shape.columns),
         queries=matrix_at(runtime, 0, plan.batch, shape.width, REAL_OF_SIZE[search.itemsize]),
     )
     return (plan, converted), native.search_graph_bytes(job, converted)
@@ -110,13 +136,18 @@ class GpuGraph:
         points = subset_of(shared.vectors, numbers, count)
         if not shared.metric.takes_bits:
             self._held.append(project(call, space, points))
-            points = matrix_at(runtime, runtime.pointer(self._held[-1]), count, space.columns)
+            if shared.centres is not None:
+                both = runtime.empty((count + len(shared.centres), space.columns), np.float32)
+                both[:count], both[count:] = self._held[-1], shared.centres
+                self._held[-1] = both
+            points = call.view(self._held[-1])
         call.finish()  # any stream may use the graph from here on
         self.nbytes = shared.nbytes + sum(array.nbytes for array in self._held)
         self._job = call.native.GraphSearch(  # the part that stays the same
             copy=shared.copy,
             edges=shared.edges,
             entries=numbers,
+            n_entries=count,
             entry_points=points,
             vectors=shared.vectors,
             min_contrast=ops.CONTRASTS[0],
@@ -131,6 +162,7 @@ class GpuGraph:
             row_bytes=shared.row_bytes,
             query_bytes=_QUERY_ITEMSIZE[shared.copy.kind] * space.columns,
             has_bits=shared.metric.takes_bits,
+            n_centres=points.count - count,
         )
 
     def with_entries(self, entries: np.ndarray) -> GpuGraph:
