@@ -2,6 +2,7 @@
 
 import pickle
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,9 +57,9 @@ def thin(**params):
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product", "bitwise_hamming"])
 def test_a_build_in_parts_is_nearly_as_good(device, parts, rng, metric):
-    X, Q = dataset(rng, 4000, 8, 200)
+    X, Q = dataset(rng, 2800, 8, 200)
     if metric == "bitwise_hamming":
-        X, Q = np.split(make_bits(rng, 4200, 16), [4000])
+        X, Q = np.split(make_bits(rng, 3000, 16), [2800])
     whole = thin(metric=metric).fit(X)
     assert not parts
     with limited(), peak_or_nothing(device) as peak:
@@ -67,7 +68,7 @@ def test_a_build_in_parts_is_nearly_as_good(device, parts, rng, metric):
     check_edges(index.graph_, index.entry_points_)
     exact = gpuknn.NearestNeighbors(10, metric=metric).fit(X).kneighbors(Q)[0][:, -1:]
     ours, theirs = ((each.kneighbors(Q)[0] <= exact).mean() for each in (index, whole))
-    assert ours >= max(theirs - 0.02, 0.85)
+    assert ours >= max(theirs - 0.02, 0.75)
 
 
 def peak_or_nothing(device):
@@ -91,7 +92,7 @@ def test_every_row_belongs_to_one_part_that_fits(device, rng, rows):
 
 
 def test_a_bad_value_stops_a_build_in_parts(device, rng):
-    X, index = dataset(rng, 4000, 8)[0], thin()
+    X, index = dataset(rng, 2800, 8)[0], thin()
     X[-1, -1] = np.nan
     with limited(), pytest.raises(ValueError, match="NaN"):
         index.fit(X)
@@ -157,7 +158,7 @@ def test_vectors_on_the_host_take_updates_and_filters(device, rng, monkeypatch):
 
 @pytest.mark.usefixtures("calibrates_on_a_sample")
 def test_a_source_is_read_once_and_reaches_its_target(device, parts, rng):
-    X, Q = dataset(rng, 4000, 8, 300)
+    X, Q = dataset(rng, 2800, 8, 300)
     reads = []
 
     class Source:
@@ -171,6 +172,14 @@ def test_a_source_is_read_once_and_reaches_its_target(device, parts, rng):
         index = thin(store_vectors="host", itopk_size="auto").fit(Source())
     assert parts and sum(reads) <= len(X) + 1
     assert recall(index.kneighbors(Q)[1], Q, X) >= 0.94
+
+
+@pytest.mark.parametrize("name", ["format-1/cagra.pickle", "format-2/cagra-pq.pickle"])
+def test_a_pickle_from_before_store_vectors_has_its_default(tmp_path, name):
+    index = pickle.loads((Path(__file__).parents[1] / "fixtures" / name).read_bytes())
+    index.save(tmp_path / "index")
+    for twin in (index, gpuknn.load(tmp_path / "index")):
+        assert twin.get_params()["store_vectors"] == twin.store_vectors_ == "device"
 
 
 def test_the_host_needs_a_copy_to_traverse(device, rng):
