@@ -126,7 +126,7 @@ def test_an_index_grows_until_it_is_refused(rng, scale, name):
     "name, remedy", [("flat", "fit an IVFPQIndex"), ("graph", "At most .* such rows would fit")]
 )
 def test_a_fit_that_is_refused_leaves_the_model(rng, scale, name, remedy):
-    X, Q = scale.rows(rng, 6)
+    X, Q = scale.rows(rng, 24 if name == "graph" else 6)  # Its vectors could stay on the host.
     with bounded(scale.limit):
         index = scale.make(name).fit(X[: scale.n_rows // 2])
         before = index.kneighbors(Q)
