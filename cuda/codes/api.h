@@ -13,12 +13,16 @@ struct Space {
   double scale;
   const int* features;    // of each column, or -1; null if each feature stays in its own column
   const float* rotation;  // if any: minus its rows, each at its column's place
+  const float* signs;     // if any: kMixingRounds of them for each column
 };
+
+constexpr int kMixingRounds = 3;
 
 // What turns a query's cost among the points back into its metric's terms.
 struct QueryScale {
   double unit, shift;
-  float step;  // under inner product: see Space.steps in gpuknn/_engines/codes/types.py
+  // Under inner product: see Space.steps in gpuknn/_engines/codes/types.py; and its point's length.
+  float step, length;
 };
 
 // With `scales`, the rows are queries. A rotation needs a float of `scratch` for each value.
@@ -34,6 +38,7 @@ struct Quantiser {
   int bits;               // 0 for flat lists, whose code is the residual in fp16
   const void* books;      // laid out as the codec says
   bool in_place = false;  // whether flat lists read narrow rows, and keep no residuals
+  bool scalar = false;    // whether the bits are of each column, and not of each part
 };
 
 struct Codes {

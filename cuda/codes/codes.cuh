@@ -19,12 +19,14 @@
 //
 // A decoder's Row is RowWords, but for the one that reads rows in place, which only lists can use.
 // As an operand of the tile loop, the chunks of a residual are followed by one with half its norm,
-// as the high and low parts of core/bound.cuh.
+// as the high and low parts of core/bound.cuh. Scalar codes have no Decoder, as they are multiplied
+// in int8: see ivf/scalar_source.cuh.
 #pragma once
 
 #include "codes/flat.cuh"
 #include "codes/in_place.cuh"
 #include "codes/product.cuh"
+#include "codes/scalar.cuh"
 #include "core/bound.cuh"
 
 namespace gpuknn {
@@ -33,6 +35,7 @@ namespace gpuknn {
 template <class Body>
 auto with_codec(const Quantiser& quantiser, Body body) {
   if (quantiser.in_place) return body(InPlaceCodec{});
+  if (quantiser.scalar) return body(ScalarCodec{});
   return quantiser.bits ? body(ProductCodec{}) : body(FlatCodec{});
 }
 

@@ -31,16 +31,8 @@ struct FlatCodec {
   template <class Query>
   __device__ static float dot(const Quantiser& quantiser, const Coding&, const Query& query,
                               const RowWords& row, bool stored, float* table) {
-    const int columns = quantiser.space.columns;
     float sum = 0;
-    for (int first = 0; first < columns; first += kTableSize) {
-      const int count = min(kTableSize, columns - first);
-      for (int i = threadIdx.x; i < count; i += blockDim.x) {
-        float value[1], centre[1];
-        query.load(first + i, value, centre);
-        table[i] = value[0];
-      }
-      __syncthreads();
+    for_each_table(quantiser, query, table, [&](int first, int count) {
 #pragma unroll 16
       for (int i = 0; i < (stored ? count : 0); i += 2) {
         const uint32_t word = row[(first + i) / 2];
@@ -48,8 +40,7 @@ struct FlatCodec {
         sum = fmaf(values.x, __half2float(__ushort_as_half(word & 0xffff)), sum);
         sum = fmaf(values.y, __half2float(__ushort_as_half(word >> 16)), sum);
       }
-      __syncthreads();
-    }
+    });
     return sum;
   }
 };

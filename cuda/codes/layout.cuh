@@ -2,7 +2,8 @@
 //
 // A row is a few 32-bit words: its codes, as one stream of bits, and last its norm as a float. A
 // tile of `height` rows is stored as [word][row], so that a run of words is one contiguous copy.
-// Padding rows have an infinite norm. Decoding goes by chunks of eight columns, in fp16.
+// Padding rows have an infinite norm. Decoding goes by chunks of 16 bytes: eight columns in fp16,
+// or sixteen of scalar codes in int8.
 #pragma once
 
 #include "codes/api.h"
@@ -17,8 +18,9 @@ struct Coding {
   int bits, chunk_bits;
   int code_bytes, words;
   int book_bytes;  // of one chunk
+  bool is_scalar = false;  // then no chunk has the norm
 
-  __host__ __device__ int steps() const { return chunks / 2 + 1; }
+  __host__ __device__ int steps() const { return chunks / 2 + !is_scalar; }
 
   __device__ int first_bit(int chunk) const {
     return (part_chunks == 1 ? chunk : chunk / part_chunks) * chunk_bits;
@@ -89,5 +91,22 @@ __device__ inline uint4 chunk_of(__half first, __half second) {
 
 // The floats of shared memory that a codec's `dot` may use.
 constexpr int kTableSize = 8192;
+
+// For a codec whose table is the query itself: calls body(first, count) with those columns in it.
+template <class Query, class Body>
+__device__ __forceinline__ void for_each_table(const Quantiser& quantiser, const Query& query,
+                                               float* table, Body body) {
+  for (int first = 0; first < quantiser.space.columns; first += kTableSize) {
+    const int count = min(kTableSize, quantiser.space.columns - first);
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      float value[1], centre[1];
+      query.load(first + i, value, centre);
+      table[i] = value[0];
+    }
+    __syncthreads();
+    body(first, count);
+    __syncthreads();
+  }
+}
 
 }  // namespace gpuknn

@@ -23,7 +23,7 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
 
   // Under inner product a query is not centred, and its length changes no ranking.
   const bool centred = !scales || space.metric != Metric::inner_product;
-  double scale = space.scale, shift = 0, step = 1;
+  double scale = space.scale, shift = 0, step = 1, own = 0;
   if (!centred) {
     Real largest = std::numeric_limits<Real>::min();
     for (int i = lane; i < rows.width; i += lanes) {
@@ -31,7 +31,7 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
     }
     scale = ldexp(1.0, -ilogb(fmin(team_max(largest, lanes), kMaxFinite<Real>)));
     shift = team_sum(shift, lanes);
-    double own = 0, mean = 0, product = 0;
+    double mean = 0, product = 0;
     for (int i = lane; i < rows.width; i += lanes) {
       const double a = row(i) * scale, b = space.mean[i] * space.scale;
       own += a * a, mean += b * b, product += a * b;
@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
     step += 2 * fmin(fmax(sqrt(mean) - team_sum(product, lanes) / sqrt(own), 0.0), 0x1p40);
   }
   if (index >= rows.count) return;
-  if (scales && lane == 0) scales[index] = {1 / scale, shift, static_cast<float>(step)};
+  if (scales && lane == 0) scales[index] = {1 / scale, shift, static_cast<float>(step), sqrtf(static_cast<float>(own))};
 
   bool nan = false, infinity = false;
 #pragma unroll 4
@@ -59,16 +59,60 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
   if (infinity) status->has_infinity = true;
 }
 
+// Mixes points in place, as gpuknn/_engines/codes/mixing.py says. A warp takes a point, and a lane
+// every 32nd column, which it keeps in shared memory if there is any.
+__global__ __launch_bounds__(kThreads) void mix_kernel(Space space, int count, bool in_shared,
+                                                       float* points) {
+  follow_earlier_kernel();
+  const int64_t row = global_thread() / kWarp;
+  if (row >= count) return;
+  const int lane = threadIdx.x % kWarp, groups = space.columns / kWarp;
+  float* const point = points + row * space.columns + lane;
+  float* const values = in_shared ? reinterpret_cast<float*>(dynamic_shared()) +
+                                        threadIdx.x / kWarp * space.columns + lane
+                                  : point;
+  for (int round = 0; round < kMixingRounds; ++round) {
+    const float* const from = round == 0 ? point : values;
+    const float* const signs = space.signs + round * space.columns + lane;
+#pragma unroll 4
+    for (int at = 0; at < space.columns; at += kWarp) {
+      float value = from[at] * signs[at];
+#pragma unroll
+      for (int step = 1; step < kWarp; step *= 2)
+        value = fmaf(value, lane & step ? -1 : 1, __shfl_xor_sync(kAllLanes, value, step));
+      values[at] = value * 0.17677669529663688f;  // 1 / sqrt(32)
+    }
+    const int stride = round % 2 ? -kWarp : kWarp;
+    float* const first = values + (round % 2 ? space.columns - kWarp : 0);
+    for (int step = 1; step < groups; step *= 2) {
+      for (int high = step; high < groups; high = (high + 1) | step) {
+        const float a = first[(high - step) * stride], b = first[high * stride];
+        first[(high - step) * stride] = (a + b) * 0.70710678118654752f;
+        first[high * stride] = (a - b) * 0.70710678118654752f;
+      }
+    }
+  }
+  for (int at = 0; in_shared && at < space.columns; at += kWarp) point[at] = values[at];
+}
+
+void mix(const Space& space, int count, float* points, Stream stream) {
+  constexpr int kSharedBytes = 48 << 10;
+  const size_t row_bytes = sizeof(float) * space.columns;
+  const int fitting = static_cast<int>(std::min<size_t>(kSharedBytes / row_bytes, 4));
+  const int warps = std::max(fitting, 1);
+  launch<mix_kernel>(early({ceil_div(count, warps), warps * kWarp, fitting * row_bytes}), stream,
+                     space, count, fitting > 0, points);
+}
+
 }  // namespace
 
 void project(Space space, Matrix rows, float* points, float* scratch, QueryScale* scales,
              Status* status, Stream stream) {
   Space first = space;
   float max_coordinate = kMaxCoordinate;
-  if (space.rotation) {
-    first.columns = space.width, first.features = nullptr;
-    max_coordinate /= 2 * sqrtf(space.width);  // it can gather a row's whole length in one column
-  }
+  if (space.rotation) first.columns = space.width, first.features = nullptr;
+  // Either can gather a row's whole length in one column.
+  if (space.rotation || space.signs) max_coordinate /= 2 * sqrtf(space.width);
   const int lanes = lanes_for(ceil_div(first.columns, 4));
   const Grid grid = grid_for(int64_t{rows.count} * lanes, kThreads);
   with_stored(rows.type, [&](auto stored, auto real) {
@@ -76,6 +120,7 @@ void project(Space space, Matrix rows, float* points, float* scratch, QueryScale
         grid, stream, first, rows, lanes, max_coordinate, space.rotation ? scratch : points, scales,
         status);
   });
+  if (space.signs) mix(space, rows.count, points, stream);
   if (!space.rotation) return;
   direct_distances(matrix_of(scratch, rows.count, space.width),
                    matrix_of(space.rotation, space.columns, space.width), {Metric::inner_product},

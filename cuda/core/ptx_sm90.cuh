@@ -2,6 +2,8 @@
 // Shared memory is named by 32-bit addresses (see shared_address).
 #pragma once
 
+#include <type_traits>
+
 #include "core/ptx.cuh"
 
 namespace gpuknn::sm90 {
@@ -82,7 +84,12 @@ __device__ inline void bulk_copy(uint32_t to, const void* from, int bytes, uint3
       : "memory");
 }
 
-// Likewise, for bytes that should not push others out of the L2 cache.
+// Asks for bytes to be brought into the L2 cache. They are aligned to 16.
+__device__ inline void bulk_prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+// As bulk_copy, for bytes that should not push others out of the L2 cache.
 __device__ inline void bulk_copy_once(uint32_t to, const void* from, int bytes, uint32_t barrier) {
   asm volatile(
       "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
@@ -211,27 +218,38 @@ __device__ __forceinline__ void wgmma_integers(int (&d)[128], uint32_t a, uint32
   }
 }
 
-// As wgmma_64x256x16 with 128 columns, in the half of d from First.
-template <int First>
-__device__ __forceinline__ void wgmma_64x128x16(float (&d)[128], uint32_t a, uint32_t b,
+// clang-format off
+#define GPUKNN_WGMMA_128(instruction, options, as)                                        \
+  asm volatile(                                                                           \
+      "{ .reg .pred keep;\n"                                                              \
+      ".reg .b64 a, b;\n"                                                                 \
+      "mov.b64 a, {%64, 8};\n"                                                            \
+      "mov.b64 b, {%65, 8};\n"                                                            \
+      "setp.ne.b32 keep, %66, 0;\n"                                                       \
+      "wgmma.mma_async.sync.aligned.m64n128" instruction " {"                             \
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "            \
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "  \
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "  \
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"    \
+      "}, a, b, keep" options "; }"                                                       \
+      : GPUKNN_64(as, First)                                                              \
+      : "r"(a), "r"(b), "r"(accumulate))
+// clang-format on
+
+// As wgmma_64x256x16 with 128 columns, in the half of d from First. Integer sums are of int8.
+template <int First, class Sum>
+__device__ __forceinline__ void wgmma_half_tile(Sum (&d)[128], uint32_t a, uint32_t b,
                                                 int accumulate) {
-  asm volatile(
-      "{ .reg .pred keep;\n"
-      ".reg .b64 a, b;\n"
-      "mov.b64 a, {%64, 8};\n"
-      "mov.b64 b, {%65, 8};\n"
-      "setp.ne.b32 keep, %66, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-      "}, a, b, keep, 1, 1, 0, 0; }"
-      : GPUKNN_64("+f", First)
-      : "r"(a), "r"(b), "r"(accumulate));
+  if constexpr (std::is_same_v<Sum, int>) {
+    GPUKNN_WGMMA_128("k32.s32.s8.s8", "", "+r");
+  } else {
+    GPUKNN_WGMMA_128("k16.f32.f16.f16", ", 1, 1, 0, 0", "+f");
+  }
 }
 
-// The same with 64 columns, in the first quarter of d.
+#undef GPUKNN_WGMMA_128
+
+// As wgmma_64x256x16 with 64 columns, in the first quarter of d.
 __device__ __forceinline__ void wgmma_64x64x16(float (&d)[128], uint32_t a, uint32_t b,
                                                int accumulate) {
   asm volatile(

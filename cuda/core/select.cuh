@@ -131,6 +131,9 @@ class BlockTopK {
     __syncthreads();
   }
 
+  // Drops all but the first of the settled entries. Nothing may be offered afterwards.
+  __device__ void keep(int count) { size_ = count; }
+
   // Writes the first of the settled entries as the answer to a query.
   __device__ void write(Answers answers, int query) const {
     write_answer(entries_, min(size_, answers.k), answers, query);

@@ -63,6 +63,8 @@ struct TileFor {
   using Type = Scores;
 };
 
+struct Item;
+
 // The operand type of a source, as each consumer thread sees it. Unless it says otherwise that is
 // fp16, whose sums are the scores.
 template <class Source>
@@ -73,7 +75,7 @@ class Operands {
 
   // multiply(sums) adds up a tile, by the instruction that goes with the type of the sums.
   template <class Multiply>
-  __device__ __forceinline__ void score(Scores& scores, int, Multiply multiply) const {
+  __device__ __forceinline__ void score(Scores& scores, const Item&, int, Multiply multiply) const {
     multiply(scores.registers);
   }
 };

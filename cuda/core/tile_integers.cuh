@@ -80,61 +80,9 @@ __device__ __forceinline__ void with_instruction(const IntegerProduct& product, 
   body(std::integral_constant<Type, Type::bits>{});
 }
 
-// The operand trait of an IntegerProduct: see Operands in tile.cuh.
-template <>
-class Operands<IntegerProduct> {
- public:
-  __device__ explicit Operands(const IntegerProduct& product) : product_(product) {}
-
-  __device__ void begin(int query) {
-    factors_[0] = product_.factors[query], factors_[1] = product_.factors[query + 8];
-  }
-
-  template <class Multiply>
-  __device__ __forceinline__ void score(Scores& scores, int tile, Multiply multiply) const {
-    // They arrive during the products. Any later, each load would keep the warp waiting.
-    const RowTerms& terms = product_.terms[tile - product_.first_tile];
-    const int lane = threadIdx.x % kWarp;
-    const bool is_scaled = product_.scoring == Scoring::scaled;
-    const RowTerms::Held biases =
-        (product_.is_lower_bound ? terms.lower_biases : terms.biases)[lane];
-    const RowTerms::Held scales = is_scaled ? terms.scales[lane] : RowTerms::Held{};
-
-    add_up(scores, multiply, [&](Sums& sums) {
-      if (product_.scoring == Scoring::biased) {
-        finish<Scoring::biased>(sums, biases, scales);
-      } else if (is_scaled) {
-        finish<Scoring::scaled>(sums, biases, scales);
-      } else {
-        finish<Scoring::ratio>(sums, biases, scales);
-      }
-    });
-  }
-
-  template <class Multiply>
-  __device__ __forceinline__ void score(UnscoredSums& out, int tile, Multiply multiply) const {
-    const RowTerms::Held biases =
-        product_.terms[tile - product_.first_tile].lower_biases[threadIdx.x % kWarp];
-    add_up(out, multiply, [&](const Sums& sums) {
-      float lowest = kInfinity<float>;
-      for (const float bias : biases.at) lowest = fminf(lowest, bias);
-#pragma unroll
-      for (int first = 0; first < Scores::kEach; first += RowTerms::kEach) {
-        const int group = first / RowTerms::kEach;
-        const float bias = __shfl_sync(kAllLanes, lowest, group * 4 + threadIdx.x % 4);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          int highest = sums[Scores::index(half, first)];
-#pragma unroll
-          for (int i = 1; i < RowTerms::kEach; ++i)
-            highest = max(highest, sums[Scores::index(half, first + i)]);
-          out.bounds[half][group] = fmaf(highest, factors_[half], bias);  // No factor is positive.
-        }
-      }
-    });
-  }
-
- private:
+// What the operand traits of integers share.
+class IntegerSums {
+ protected:
   using Sums = int[2 * Scores::kEach];
 
   // The sums take the registers of the scores.
@@ -171,8 +119,66 @@ class Operands<IntegerProduct> {
     }
   }
 
-  const IntegerProduct& product_;
+  __device__ void load_factors(const float* factors, int query) {
+    factors_[0] = factors[query], factors_[1] = factors[query + 8];
+  }
+
   float factors_[2];
+};
+
+// The operand trait of an IntegerProduct: see Operands in tile.cuh.
+template <>
+class Operands<IntegerProduct> : IntegerSums {
+ public:
+  __device__ explicit Operands(const IntegerProduct& product) : product_(product) {}
+  __device__ void begin(int query) { load_factors(product_.factors, query); }
+
+  template <class Multiply>
+  __device__ __forceinline__ void score(Scores& scores, const Item&, int tile, Multiply multiply) const {
+    // They arrive during the products. Any later, each load would keep the warp waiting.
+    const RowTerms& terms = product_.terms[tile - product_.first_tile];
+    const int lane = threadIdx.x % kWarp;
+    const bool is_scaled = product_.scoring == Scoring::scaled;
+    const RowTerms::Held biases =
+        (product_.is_lower_bound ? terms.lower_biases : terms.biases)[lane];
+    const RowTerms::Held scales = is_scaled ? terms.scales[lane] : RowTerms::Held{};
+
+    add_up(scores, multiply, [&](Sums& sums) {
+      if (product_.scoring == Scoring::biased) {
+        finish<Scoring::biased>(sums, biases, scales);
+      } else if (is_scaled) {
+        finish<Scoring::scaled>(sums, biases, scales);
+      } else {
+        finish<Scoring::ratio>(sums, biases, scales);
+      }
+    });
+  }
+
+  template <class Multiply>
+  __device__ __forceinline__ void score(UnscoredSums& out, const Item&, int tile, Multiply multiply) const {
+    const RowTerms::Held biases =
+        product_.terms[tile - product_.first_tile].lower_biases[threadIdx.x % kWarp];
+    add_up(out, multiply, [&](const Sums& sums) {
+      float lowest = kInfinity<float>;
+      for (const float bias : biases.at) lowest = fminf(lowest, bias);
+#pragma unroll
+      for (int first = 0; first < Scores::kEach; first += RowTerms::kEach) {
+        const int group = first / RowTerms::kEach;
+        const float bias = __shfl_sync(kAllLanes, lowest, group * 4 + threadIdx.x % 4);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          int highest = sums[Scores::index(half, first)];
+#pragma unroll
+          for (int i = 1; i < RowTerms::kEach; ++i)
+            highest = max(highest, sums[Scores::index(half, first + i)]);
+          out.bounds[half][group] = fmaf(highest, factors_[half], bias);  // No factor is positive.
+        }
+      }
+    });
+  }
+
+ private:
+  const IntegerProduct& product_;
 };
 
 }  // namespace gpuknn

@@ -204,15 +204,15 @@ __device__ __forceinline__ void issue_group(int steps, Issue issue) {
 
 // ptxas refuses an instruction that needs more registers than a thread starts with, so a block of
 // more than three warpgroups takes a tile in halves.
-template <int Rows, class Source>
-__device__ __forceinline__ void issue_steps(const Source&, float (&sums)[128], uint32_t a,
+template <int Rows, class Source, class Sum>
+__device__ __forceinline__ void issue_steps(const Source&, Sum (&sums)[128], uint32_t a,
                                             int height, uint32_t b, int steps, int accumulate) {
   issue_group(steps, [&](int i) {
     const uint32_t queries = a + i * (step_bytes(1) / 16) * height,
                    rows = b + i * step_bytes(Rows) / 16;
     if constexpr (Rows == kRowTile && kThreads<Source> > 3 * kWarpgroup) {
-      wgmma_64x128x16<0>(sums, queries, rows, i > 0 || accumulate);
-      wgmma_64x128x16<64>(sums, queries, rows + 128, i > 0 || accumulate);
+      wgmma_half_tile<0>(sums, queries, rows, i > 0 || accumulate);
+      wgmma_half_tile<64>(sums, queries, rows + 128, i > 0 || accumulate);
     } else if constexpr (Rows == kRowTile) {
       wgmma_64x256x16(sums, queries, rows, i > 0 || accumulate);
     } else {
@@ -322,7 +322,7 @@ __global__ __launch_bounds__(kThreads<Source>,
                          : stages.buffers + plan.stage_steps * step_bytes(Epilogue::kRows);
     if (group == 1 && plan.lead) give_turn(1);
     typename TileFor<Epilogue>::Type scores{};
-    for_each_item(source, plan, [&](const Item& item) {
+    for_each_item(source, plan, [&](const auto& item) {
       if (!item.has_queries(4 * group)) return skip_item(item, source.steps, plan, stages);
       // A warp past the end of a short tile multiplies whatever lies there, and ignores the result.
       const bool busy = item.has_queries(warp);
@@ -330,7 +330,7 @@ __global__ __launch_bounds__(kThreads<Source>,
       if (busy) operands.begin(item.query_of(warp)), epilogue.begin(item.query_of(warp));
       if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-        operands.score(scores, tile, [&](auto& sums) {
+        operands.score(scores, item, tile, [&](auto& sums) {
           multiply_tile<Epilogue::kRows>(source, sums, plan, stages,
                                          queries + slots.slot * (slots.bytes / 16), item.height,
                                          rows, group);

@@ -19,13 +19,14 @@ struct InvertedLists {
 };
 
 int words_per_row(Quantiser quantiser);
-void count_labels(Codes batch, int* sizes, Stream stream);
-// `cursors` start as zeros, and `ids` as -1. The batch's rows are numbered from `first`.
-void place_rows(InvertedLists lists, Codes batch, int first, const int* sizes, int* cursors,
-                Stream stream);
-// `batches` is on the device, and the count of each is the number of its first row.
+void count_labels(const int* labels, int count, int* sizes, Stream stream);
+// `cursors` start as zeros, and `ids` as -1. These rows are numbered from `first`.
+void place_rows(InvertedLists lists, const int* labels, int count, int first, const int* sizes,
+                int* cursors, Stream stream);
+// Writes the words of the placed rows from `first` up to `end`. `batches` is on the device, and the
+// count of each is the number of its first row.
 void fill_lists(Quantiser quantiser, InvertedLists lists, const Codes* batches, int n_batches,
-                Stream stream);
+                int first, int end, Stream stream);
 // Row i goes to places[i] or, if that is null, to i - first, if `out` has such a place. Its codes
 // may be null.
 void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int first, Codes out,
@@ -82,6 +83,7 @@ struct ListSearch {
   Margin margin = {};
   const float* spreads = nullptr;  // with a margin
   float blur = 0;                  // see Lists.attempt; with 0, no answer is doubtful
+  float deviations = 0;  // likewise, for scalar codes; with 0, all candidates are measured
 };
 
 // A query gets kUnanswered if too many rows pass its threshold, and this if its lists hold too few.

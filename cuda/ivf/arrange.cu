@@ -21,26 +21,27 @@ __device__ int run_of(int value, int count, StartOf start_of) {
   return low;
 }
 
-__global__ void count_kernel(Codes batch, int* sizes) {
-  if (global_thread() < batch.count) atomicAdd(sizes + batch.labels[global_thread()], 1);
+__global__ void count_kernel(const int* labels, int count, int* sizes) {
+  if (global_thread() < count) atomicAdd(sizes + labels[global_thread()], 1);
 }
 
 // Multiplying by a prime shuffles a list, which makes its first tile a fair sample.
-__global__ void place_kernel(InvertedLists lists, Codes batch, int first, const int* sizes,
+__global__ void place_kernel(InvertedLists lists, const int* labels, int count, int first, const int* sizes,
                              int* cursors) {
-  if (global_thread() >= batch.count) return;
-  const int list = batch.labels[global_thread()];
+  if (global_thread() >= count) return;
+  const int list = labels[global_thread()];
   const int64_t rank = atomicAdd(cursors + list, 1) * int64_t{2654435761} % sizes[list];
   lists.ids[lists.tile_starts[lists.first_tiles[list]] + rank] = first + global_thread();
 }
 
 // A block for each tile.
 __global__ __launch_bounds__(kRowTile) void fill_kernel(Coding coding, InvertedLists lists,
-                                                        const Codes* batches, int n_batches) {
+                                                        const Codes* batches, int n_batches, int first, int end) {
   const int start = lists.tile_starts[blockIdx.x],
             height = lists.tile_starts[blockIdx.x + 1] - start;
   if (threadIdx.x >= height) return;
   const int id = lists.ids[start + threadIdx.x];
+  if (max(id, 0) < first || id >= end) return;  // Padding gets the codes of row 0.
   const Codes batch = batches[run_of(id, n_batches, [&](int i) { return batches[i].count; })];
   const int64_t row = id < 0 ? 0 : id - batch.count;
   const uint8_t* const from = batch.codes + row * coding.code_bytes;
@@ -146,20 +147,20 @@ __global__ void mask_kernel(InvertedLists lists, int n_lists, TileMask mask, dou
 
 int words_per_row(Quantiser quantiser) { return coding_of(quantiser).words; }
 
-void count_labels(Codes batch, int* sizes, Stream stream) {
-  launch<count_kernel>(grid_for(batch.count, kThreads), stream, batch, sizes);
+void count_labels(const int* labels, int count, int* sizes, Stream stream) {
+  launch<count_kernel>(grid_for(count, kThreads), stream, labels, count, sizes);
 }
 
-void place_rows(InvertedLists lists, Codes batch, int first, const int* sizes, int* cursors,
-                Stream stream) {
-  launch<place_kernel>(grid_for(batch.count, kThreads), stream, lists, batch, first, sizes,
+void place_rows(InvertedLists lists, const int* labels, int count, int first, const int* sizes,
+                int* cursors, Stream stream) {
+  launch<place_kernel>(grid_for(count, kThreads), stream, lists, labels, count, first, sizes,
                        cursors);
 }
 
 void fill_lists(Quantiser quantiser, InvertedLists lists, const Codes* batches, int n_batches,
-                Stream stream) {
+                int first, int end, Stream stream) {
   launch<fill_kernel>({lists.n_tiles, kRowTile}, stream, coding_of(quantiser), lists, batches,
-                      n_batches);
+                      n_batches, first, end);
 }
 
 void read_lists(Quantiser quantiser, InvertedLists lists, const int* places, int first, Codes out,

@@ -130,8 +130,8 @@ __global__ __launch_bounds__(kMaxThreads,
   const float square = fmaxf(best.bound().value, __uint_as_float(farthest));
   const float reach = quantiser.gain * sqrtf(dot ? 4.f * quantiser.space.width : square);
   // Under inner product no norm is multiplied by the shrink, so it may enlarge as well.
-  work.shrinks[query] =
-      dot || reach > 0x1p14f ? ldexpf(1, 13 - ilogbf(fminf(reach, kMaxFinite<float>))) : 1;
+  const bool shrinks = !quantiser.scalar && (dot || reach > 0x1p14f);
+  work.shrinks[query] = shrinks ? ldexpf(1, 13 - ilogbf(fminf(reach, kMaxFinite<float>))) : 1;
   work.passing.sizes[query] = work.tables.used[query] = 0;
 }
 

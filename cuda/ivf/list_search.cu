@@ -101,9 +101,40 @@ class BlurJudge {
   float gap_;
 };
 
+// How many of the first candidates to measure: up to the last that its error bound lets be as near
+// as the k-th. `list` has the `size` rows that they were chosen from.
+template <class Real>
+__device__ int within_bound(const ListSearch& job, const ListWork& work, const Coding& coding,
+                            const BlockTopK<Real>& best, const Entry<float>* list, int size) {
+  __shared__ int count;
+  if (threadIdx.x == 0) count = job.answers.k;
+  __syncthreads();
+  const Entry<Real>* const candidates = best.entries();
+  const Real kth = candidates[job.answers.k - 1].value, last = candidates[best.size() - 1].value;
+  float farthest = -kInfinity<float>;
+  for (int i = threadIdx.x; i < size; i += blockDim.x) {
+    const Entry<float> entry = list[i];
+    if (entry.value < kth || entry.value > last) continue;
+    const int* const starts = job.lists.tile_starts + entry.row / kRowTile;
+    const RowWords row{job.lists.words + int64_t{starts[0]} * coding.words + entry.row % kRowTile,
+                       starts[1] - starts[0], 0};
+    const float reach = job.quantiser.space.metric == Metric::inner_product
+                            ? job.quantiser.gain * work.scales[blockIdx.x].length
+                            : sqrtf(fmaxf(2 * entry.value, 0));
+    if (entry.value - kth <= job.deviations * ScalarCodec::deviation(coding, row, reach))
+      farthest = fmaxf(farthest, entry.value);
+  }
+  farthest = team_max(farthest);
+  for (int i = threadIdx.x % kWarp; i < best.size(); i += kWarp) {
+    if (candidates[i].value == farthest) atomicMax(&count, i + 1);
+  }
+  __syncthreads();
+  return count;
+}
+
 template <class Real>
 __global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
-    ListSearch job, ListWork work, ListPlan plan, Status* status) {
+    ListSearch job, ListWork work, ListPlan plan, Coding coding, Status* status) {
   follow_earlier_kernel();
   const int number = row_number(job.queries, blockIdx.x), n_probes = work.runs[blockIdx.x].count;
   if (n_probes == 0) {  // Its note says why. The host must find no mark here.
@@ -136,7 +167,8 @@ __global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish
   const Row<Real> query(job.queries, number);
   Entry<Real>* const candidates = best.entries();
   if (job.vectors.data) {
-    // With fewer candidates than were wanted, every probed row is one.
+    if (job.deviations > 0) best.keep(within_bound(job, work, coding, best, list, size));
+    // With fewer candidates than were wanted, no other probed row can be a neighbour.
     const bool judges = job.blur > 0 && best.size() == plan.n_candidates && threadIdx.x < kWarp;
     BlurJudge<Real> judge(best.size());
     if (judges) judge.see_estimates(job, work, query, candidates);
@@ -185,7 +217,7 @@ void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status
   with_real(job.queries.type, [&](auto real) {
     using Real = decltype(real);
     launch<finish_kernel<Real>>(early(select_grid<Real>(job.queries.count, plan.finish.select)),
-                                stream, job, work, plan, status);
+                                stream, job, work, plan, coding_of(job.quantiser), status);
   });
   if (job.mask && job.min_allowed > 0 && plan.min_probes < job.quantiser.n_lists)
     launch<allowed_kernel>({job.queries.count, kWarp}, stream, job, work, status);

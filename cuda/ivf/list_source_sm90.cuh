@@ -57,12 +57,12 @@ struct Producer<ListSource> {
       } else if (threadIdx.x % kWarpgroup == 0) {
         source.is_in_place() ? load_piece_books(source, codes) : load_codes(source, codes, base);
       } else if (threadIdx.x % kWarpgroup == kWarp) {
-        load_queries(source, stages);
+        load_queries(source, stages, kSteps);
       }
     }
   }
 
- private:
+ protected:
   // Within a buffer of pieces; the plan must agree.
   static constexpr int kPieceWords = RowGather::kPieceBytes * sizeof(float);
   static constexpr int kPieceRows = kPieceWords + 2 * 4 * kRowTile;
@@ -90,14 +90,14 @@ struct Producer<ListSource> {
     });
   }
 
-  __device__ static void load_queries(const ListSource& source, Ring stages) {
+  __device__ static void load_queries(const ListSource& source, Ring stages, int stage_steps) {
     for_each_tile(source, [&](const ListItem& item, int) {
       const char* from = item.queries(source, 0);
 #pragma unroll 1
-      for (int step = 0; step < source.steps; step += kSteps) {
-        const int bytes = min(kSteps, source.steps - step) * step_bytes(item.height);
+      for (int step = 0; step < source.steps; step += stage_steps) {
+        const int bytes = min(stage_steps, source.steps - step) * step_bytes(item.height);
         stages.claim(bytes);
-        bulk_copy(stages.buffer() + kSteps * step_bytes(kRowTile), from, bytes, stages.full());
+        bulk_copy(stages.buffer() + stage_steps * step_bytes(kRowTile), from, bytes, stages.full());
         stages.advance(), from += bytes;
       }
     });

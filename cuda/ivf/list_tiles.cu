@@ -1,7 +1,7 @@
 // Scans lists for many queries, on the tile loop.
 //
 //   1. Give each pair a slot among those of its list, and cut the lists' work into items.
-//   2. Pack each pair's v in fp16. A list's slots make tiles of up to 128.
+//   2. Pack each pair's v in fp16, or in int8 for scalar codes. A list's slots make tiles of up to 128.
 //   3. Tile loop over the first tiles of every probed list: the lowest cost in every 8 rows.
 //   4. A block for each query: a threshold that enough of those minima reach.
 //   5. Tile loop over the whole lists: list the rows within it.
@@ -11,8 +11,9 @@
 #include "core/tile_loop.cuh"
 #include "ivf/api.h"
 #include "ivf/list_work.cuh"
+#include "ivf/scalar_source.cuh"
 #ifndef GPUKNN_EMULATOR
-#include "ivf/list_source_sm90.cuh"
+#include "ivf/scalar_source_sm90.cuh"
 #endif
 
 namespace gpuknn {
@@ -101,7 +102,75 @@ __global__ __launch_bounds__(kThreads) void assign_kernel(InvertedLists lists, i
   }
 }
 
+// Combines the values of the four lanes that share a slot.
+template <class Combine>
+__device__ float across_slot(float value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(kAllLanes, value, 8));
+  return combine(value, __shfl_xor_sync(kAllLanes, value, 16));
+}
+
+// Writes -v, and the chunk that multiplies a norm. Returns v.v, or v.centre under inner product.
+__device__ __forceinline__ float pack_halves(const QueryResidual& residual, const Coding& coding,
+                                             uint4* out, int height) {
+  const int lane = threadIdx.x % kWarp / 8;
+  float offset = 0;
+#pragma unroll 4
+  for (int chunk = lane; chunk < coding.chunks; chunk += 4) {
+    float values[8], centre[8];
+    residual.load(8 * chunk, values, centre);
+    Vector<__half> halves;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      halves.at[i] = __float2half_rn(fminf(fmaxf(-values[i], -65504.f), 65504.f));
+      offset = fmaf(values[i], residual.centred ? values[i] : centre[i], offset);
+    }
+    reinterpret_cast<Vector<__half>*>(out)[chunk * height] = halves;
+  }
+  if (const int chunk = coding.chunks + lane; chunk < 2 * coding.steps()) {
+    const float shrink = lane == 0 ? fminf(residual.shrink, 1) : 0;
+    out[chunk * height] =
+        chunk_of(__float2half_rn(shrink * kHighUnit), __float2half_rn(shrink * kLowUnit));
+  }
+  return across_slot(offset, [](float a, float b) { return a + b; });
+}
+
+// Likewise, writes v as the int8 in which 127 stands for `reach`. If that is a poor guess, or 0, it
+// becomes the largest column, and a second pass writes them.
+__device__ __forceinline__ float pack_int8(const QueryResidual& residual, const Coding& coding,
+                                               bool is_used, float& reach, uint4* out, int height) {
+  float offset = 0, largest = 0;
+  const auto pass = [&](bool measures, bool writes) {
+    const float scale = 127 / fmaxf(reach, 0x1p-100f);
+#pragma unroll 2
+    for (int chunk = threadIdx.x % kWarp / 8; chunk < coding.chunks; chunk += 4) {
+      Vector<uint32_t> words;
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        float values[4], centre[4];
+        residual.load(16 * chunk + 4 * word, values, centre);
+        words.at[word] = 0;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float rounded = fmaf(fminf(fmaxf(values[i], -reach), reach), scale, 0x1.8p23f);
+          words.at[word] |= (__float_as_uint(rounded) & 0xff) << 8 * i;
+          if (!measures) continue;
+          largest = fmaxf(largest, fabsf(values[i]));
+          offset = fmaf(values[i], residual.centred ? values[i] : centre[i], offset);
+        }
+      }
+      if (writes) reinterpret_cast<Vector<uint32_t>*>(out)[chunk * height] = words;
+    }
+  };
+  pass(true, reach > 0 || !is_used);
+  largest = across_slot(largest, [](float a, float b) { return fmaxf(a, b); });
+  offset = across_slot(offset, [](float a, float b) { return a + b; });
+  if (is_used && !(largest < 1.125f * reach && largest > reach / 2))
+    reach = largest, pass(false, true);
+  return offset;
+}
+
 // A warp takes eight slots, four chunks at a time, so that it reads and writes whole cache lines.
+template <bool Scalar>
 __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Coding coding,
                                                         InvertedLists lists, ListWork all,
                                                         int sample_tiles) {
@@ -117,25 +186,16 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Cod
   const int pair = rank < count ? work.owners[slot].number : -1;
   const QueryResidual residual(quantiser, all, rank < count ? work.slot_queries[slot] : 0, list);
 
-  float offset = 0;
-#pragma unroll 4
-  for (int chunk = lane; chunk < coding.chunks; chunk += 4) {
-    float values[8], centre[8];
-    residual.load(8 * chunk, values, centre);
-    Vector<__half> halves;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      halves.at[i] = __float2half_rn(fminf(fmaxf(-values[i], -65504.f), 65504.f));
-      offset = fmaf(values[i], residual.centred ? values[i] : centre[i], offset);
-    }
-    reinterpret_cast<Vector<__half>*>(out)[chunk * height] = halves;
-  }
-  offset += __shfl_xor_sync(kAllLanes, offset, 8);
-  offset += __shfl_xor_sync(kAllLanes, offset, 16);
-  if (const int chunk = coding.chunks + lane; chunk < 2 * coding.steps()) {
-    const float shrink = lane == 0 ? fminf(residual.shrink, 1) : 0;
-    out[chunk * height] =
-        chunk_of(__float2half_rn(shrink * kHighUnit), __float2half_rn(shrink * kLowUnit));
+  float offset;
+  if constexpr (Scalar) {
+    // Mixed columns are about normal, so those of a wide v seldom reach past 4 deviations.
+    const bool guesses = pair >= 0 && residual.centred && quantiser.space.columns > 256;
+    const float square = guesses ? fmaxf(all.probes[pair].value, 0) / quantiser.space.columns : 0;
+    float reach = 4 * quantiser.gain * sqrtf(square);
+    offset = pack_int8(residual, coding, pair >= 0, reach, out, height);
+    if (lane == 0) work.factors[slot] = -reach / 127;
+  } else {
+    offset = pack_halves(residual, coding, out, height);
   }
   if (lane == 0) {
     work.owners[slot] = {
@@ -206,6 +266,29 @@ __global__ __launch_bounds__(kMaxSelectThreads, 2) void threshold_kernel(Inverte
   }
 }
 
+// Steps 2 to 5.
+template <class Source>
+void scan_source(Source source, const ListSearch& job, const ListWork& all, const ListPlan& plan,
+                 Stream stream) {
+  const TileWork& work = all.tiles;
+  const auto of_pass = [&](int pass) {
+    source.items = work.items[pass];
+    source.n_items = work.item_starts[pass] + job.quantiser.n_lists;
+    return source;
+  };
+  launch<pack_kernel<std::is_same_v<Source, ScalarListSource>>>(
+      early({ceil_div(work.max_slots, kThreads / 4), kThreads}), stream, job.quantiser,
+      source.coding, job.lists, all, plan.sample_tiles);
+  run_tile_loop<StoreMinima>(
+      of_pass(0), plan.tiles,
+      {work.minima, work.max_slots, plan.sample_tiles, plan.sample_tiles * kTileMinima, true,
+       all.passing.mask, work.owners, work.kept},
+      stream);
+  launch<threshold_kernel>(early(select_grid<float>(all.n_queries, plan.threshold.select)), stream,
+                           job.lists, all, plan);
+  run_tile_loop<AppendPassing>(of_pass(1), plan.tiles, all.passing, stream);
+}
+
 }  // namespace
 
 void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& plan,
@@ -217,31 +300,21 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
   const int warps = std::max(all.n_queries, n_lists);
   launch<assign_kernel>(early({ceil_div(warps, kThreads / kWarp), kThreads}), stream, job.lists,
                         n_lists, all, plan);
-  launch<pack_kernel>(early({ceil_div(work.max_slots, kThreads / 4), kThreads}), stream,
-                      job.quantiser, coding, job.lists, all, plan.sample_tiles);
-
-  const auto source = [&](int pass) {
-    return ListSource{work.packed,
-                      coding.steps(),
-                      work.items[pass],
-                      work.item_starts[pass] + n_lists,
-                      coding,
-                      job.lists.words,
-                      static_cast<const char*>(job.quantiser.books),
-                      plan.code_stages,
-                      plan.books_resident,
-                      job.lists.vectors,
-                      job.lists.ids,
-                      work.group_lists};
-  };
-  run_tile_loop<StoreMinima>(
-      source(0), plan.tiles,
-      {work.minima, work.max_slots, plan.sample_tiles, plan.sample_tiles * kTileMinima, true,
-       all.passing.mask, work.owners, work.kept},
-      stream);
-  launch<threshold_kernel>(early(select_grid<float>(all.n_queries, plan.threshold.select)), stream,
-                           job.lists, all, plan);
-  run_tile_loop<AppendPassing>(source(1), plan.tiles, all.passing, stream);
+  const ListSource source{work.packed,
+                          coding.steps(),
+                          nullptr,
+                          nullptr,
+                          coding,
+                          job.lists.words,
+                          static_cast<const char*>(job.quantiser.books),
+                          plan.code_stages,
+                          plan.books_resident,
+                          job.lists.vectors,
+                          job.lists.ids,
+                          work.group_lists};
+  if (!coding.is_scalar) return scan_source(source, job, all, plan, stream);
+  scan_source(ScalarListSource{source, work.factors, plan.tiles.stage_steps}, job, all, plan,
+              stream);
 }
 
 }  // namespace gpuknn

@@ -2,7 +2,8 @@
 //
 // A pair is a query and one of its probes. Let v = shrink * gain * (query - centre), with no centre
 // under inner product. A row with residual r then costs offset + shrink * |r|^2 / 2 - v.r, where
-// the offset is the centre's own cost. The shrink is a power of two that keeps v within fp16.
+// the offset is the centre's own cost. The shrink is a power of two that keeps v within fp16,
+// and 1 for scalar codes, whose v has a factor of its own.
 #pragma once
 
 #include "core/epilogues.cuh"
@@ -40,6 +41,7 @@ struct TileWork {
   int* slot_queries;
   Owner* owners;  // numbered by pair for the sample, and then by query
   char* packed;
+  float* factors;  // of each slot's integers, under scalar codes
   float* minima;  // of each pair's sample
   float4* kept;   // the scores behind them, if the plan keeps those
 };
@@ -106,6 +108,7 @@ struct ListWork {
       passing.owners = tiles.owners = arena.take<Owner>(slots);
       passing.thresholds = arena.take<float>(slots);
       tiles.packed = arena.take<char>(slots * coding_of(quantiser).steps() * step_bytes(1));
+      tiles.factors = arena.take<float>(quantiser.scalar ? slots : 0);
       tiles.minima = arena.take<float>(pairs * plan.sample_tiles * kTileMinima);
       tiles.kept = plan.keeps_sample ? arena.take<float4>(pairs * plan.sample_tiles * kRowTile / 4)
                                      : nullptr;
