@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -12,26 +13,27 @@ import workloads as w
 
 
 class Generated:
-    """Rows shaped like learned embeddings, as `workloads.manifold` makes them."""
+    """A source of rows shaped like learned embeddings, as `workloads.manifold` makes them."""
 
     BLOCK = w.scaled(500_000)
 
     def __init__(self, n_rows: int, width: int, latent: int, dtype: torch.dtype) -> None:
-        self.shape, self._dtype = (w.scaled(n_rows), width), dtype
+        self.shape, self.dtype = (w.scaled(n_rows), width), dtype
         self._topics = w.normal(2000, latent, seed=1)
         self._fold = w.normal(latent, 256, seed=2) / latent**0.5
         lift = w.normal(256, width, seed=3) * torch.arange(1, 257, device=w.DEVICE)[:, None] ** -0.3
         self._lift = lift / lift.norm(dim=0).mean()
+        self._block = functools.lru_cache(maxsize=1)(self._make_block)
         self.queries = self._block(-1)[: w.N_QUERIES].clone()
 
-    def _block(self, number: int) -> Tensor:
+    def _make_block(self, number: int) -> Tensor:
         seed, n = 20 + 3 * number, self.BLOCK
         draw = torch.special.ndtr(w.normal(n, seed=seed))
         z = self._topics[(draw**2 * 1999).long()] + w.normal(n, len(self._fold), seed=seed + 1)
         x = torch.tanh(z @ self._fold) @ self._lift + 0.1 * w.normal(
             n, self.shape[1], seed=seed + 2
         )
-        return normalize(x + 0.25).to(self._dtype)
+        return normalize(x + 0.25).to(self.dtype)
 
     def __getitem__(self, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(self.shape[0])

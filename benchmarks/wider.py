@@ -28,6 +28,7 @@ from measure import once, tensor, timed
 K = 10
 GRADED = 2000
 """The queries whose true neighbours are computed, since all would take too long."""
+GRADED_AT_SCALE = 500
 INDEXES = ("IVFFlatIndex", "IVFPQIndex", "CAGRAIndex")
 STAMP = {
     "card": torch.cuda.get_device_name() if w.DEVICE == "cuda" else "cpu",
@@ -150,7 +151,47 @@ def types(data: Sequence[str]) -> None:
             out |= search(make("NearestNeighbors"), array(source[:]), queries, grade)
 
 
-SUITES = {"unlike": unlike, "types": types}
+def codes(data: Sequence[str]) -> None:
+    """Indexes that search short codes, with and without their vectors."""
+    models: dict[str, tuple[str, dict[str, Any]]] = {
+        "IVFRaBitQIndex": ("IVFRaBitQIndex", {}),
+        "IVFRaBitQIndex codes only": ("IVFRaBitQIndex", {"store_vectors": None}),
+        "IVFPQIndex codes only": ("IVFPQIndex", {"store_vectors": None}),
+        "CAGRAIndex pq": ("CAGRAIndex", {"compression": "pq"}),
+    }
+    for name in data or ("embed", "sift"):
+        x, q = w.load(name)
+        grade = grader(x, q)
+        for label, (index, params) in models.items():
+            with case(f"codes {name} {label}") as out:
+                out |= search(make(index, **params), array(x), array(q), grade)
+
+
+def at_scale(name: str, source: Generated, index: str, **params: Any) -> None:
+    w.load.cache_clear()
+    with case(f"{name} {index}") as out:
+        model, queries = make(index, **params), array(source.queries)
+        out |= search(model, source, queries, source.grader(GRADED_AT_SCALE, K))
+        out["one_query_ms"] = timed(lambda: model.kneighbors(queries[:1]))[0]
+
+
+def hundred(indexes: Sequence[str]) -> None:
+    """100 million rows from a source."""
+    if not indexes or "IVFRaBitQIndex" in indexes:
+        source = Generated(10**8, 96, 20, torch.float32)
+        at_scale("hundred", source, "IVFRaBitQIndex", store_vectors=None)
+    if not indexes or "CAGRAIndex" in indexes:
+        source = Generated(10**8, 96, 20, torch.float16)
+        at_scale("hundred", source, "CAGRAIndex", graph_degree=32, intermediate_graph_degree=64)
+
+
+def billion(_: Sequence[str]) -> None:
+    """A billion rows from a source, as codes alone."""
+    source = Generated(10**9, 96, 20, torch.float32)
+    at_scale("billion", source, "IVFRaBitQIndex", bits=4, store_vectors=None, target_recall=0.87)
+
+
+SUITES = {suite.__name__: suite for suite in (unlike, types, codes, hundred, billion)}
 
 if __name__ == "__main__":
     if len(sys.argv) < 3:

@@ -48,6 +48,8 @@ struct Codes {
   int64_t count;
 };
 
+// Of one row. A flat list's code is the residual in fp16, or else the row's factor.
+int code_bytes(Quantiser quantiser);
 void residual_parts(Quantiser quantiser, const float* points, const int* labels, int count,
                     float* parts, Stream stream);
 // Fills in codes and norms. `nearest` has the codeword of each of the rows' residual parts.

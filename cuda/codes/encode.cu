@@ -215,6 +215,8 @@ void start_parts(Quantiser quantiser, const float* points, const int* labels, in
 
 }  // namespace
 
+int code_bytes(Quantiser quantiser) { return coding_of(quantiser).code_bytes; }
+
 void residual_parts(Quantiser quantiser, const float* points, const int* labels, int count,
                     float* parts, Stream stream) {
   start_parts(quantiser, points, labels, count, parts, stream);

@@ -40,7 +40,8 @@ __global__ __launch_bounds__(kThreads) void project_kernel(Space space, Matrix r
     step += 2 * fmin(fmax(sqrt(mean) - team_sum(product, lanes) / sqrt(own), 0.0), 0x1p40);
   }
   if (index >= rows.count) return;
-  if (scales && lane == 0) scales[index] = {1 / scale, shift, static_cast<float>(step), sqrtf(static_cast<float>(own))};
+  if (scales && lane == 0)
+    scales[index] = {1 / scale, shift, static_cast<float>(step), sqrtf(static_cast<float>(own))};
 
   bool nan = false, infinity = false;
 #pragma unroll 4
@@ -82,13 +83,14 @@ __global__ __launch_bounds__(kThreads) void mix_kernel(Space space, int count, b
         value = fmaf(value, lane & step ? -1 : 1, __shfl_xor_sync(kAllLanes, value, step));
       values[at] = value * 0.17677669529663688f;  // 1 / sqrt(32)
     }
-    const int stride = round % 2 ? -kWarp : kWarp;
-    float* const first = values + (round % 2 ? space.columns - kWarp : 0);
+    const auto group = [&, start = round * groups / kMixingRounds](int i) -> float& {
+      return values[(i + start - (i + start < groups ? 0 : groups)) * kWarp];
+    };
     for (int step = 1; step < groups; step *= 2) {
       for (int high = step; high < groups; high = (high + 1) | step) {
-        const float a = first[(high - step) * stride], b = first[high * stride];
-        first[(high - step) * stride] = (a + b) * 0.70710678118654752f;
-        first[high * stride] = (a - b) * 0.70710678118654752f;
+        const float a = group(high - step), b = group(high);
+        group(high - step) = (a + b) * 0.70710678118654752f;
+        group(high) = (a - b) * 0.70710678118654752f;
       }
     }
   }

@@ -9,6 +9,8 @@ namespace gpuknn::sm90 {
 
 template <>
 struct Producer<ScalarListSource> : Producer<ListSource> {
+  static constexpr int kConsumerRegisters = 184;
+
   static int shared_bytes(const ScalarListSource& source) {
     return kBarrierBytes + source.code_stages * buffer_bytes(source);
   }
@@ -22,7 +24,7 @@ struct Producer<ScalarListSource> : Producer<ListSource> {
     const uint32_t base = shared_address(own);
     const Ring codes{base, base + kBarrierBytes, source.code_stages, buffer_bytes(source)};
     if (warp < kDecoderWarps) {
-      shrink_registers<48>();
+      shrink_registers<40>();
       with_bits(source.coding.bits, [&](auto bits) { decode<bits>(source, codes, stages, own); });
     } else {
       shrink_registers<32>();
@@ -42,7 +44,8 @@ struct Producer<ScalarListSource> : Producer<ListSource> {
       const int height = item.rows_in(tile);
 #pragma unroll 1
       for (int step = 0; step < source.steps; step += source.stage_steps) {
-        const int words = min(source.stage_steps, source.steps - step) * source.coding.bits * height;
+        const int words =
+            min(source.stage_steps, source.steps - step) * source.coding.bits * height;
         codes.claim(4 * words);
         bulk_copy(codes.buffer(), from, 4 * words, codes.full());
         codes.advance(), from += words;

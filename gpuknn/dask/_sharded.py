@@ -49,7 +49,7 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
 
     Parameters
     ----------
-    estimator : NearestNeighbors, IVFFlatIndex, IVFPQIndex or CAGRAIndex
+    estimator : NearestNeighbors, IVFFlatIndex, IVFPQIndex, IVFRaBitQIndex or CAGRAIndex
         Each shard is a clone of it. Its ``n_neighbors`` and its search parameters take effect with
         no refit, as through ``set_params(estimator__n_probes=32)``.
 

@@ -4,6 +4,7 @@ from ._cagra import CAGRAIndex
 from ._classification import KNeighborsClassifier
 from ._ivf_flat import IVFFlatIndex
 from ._ivf_pq import IVFPQIndex
+from ._ivf_rabitq import IVFRaBitQIndex
 from ._ragged import RaggedArray
 from ._regression import KNeighborsRegressor
 from ._transformer import KNeighborsTransformer
@@ -13,6 +14,7 @@ __all__ = [
     "CAGRAIndex",
     "IVFFlatIndex",
     "IVFPQIndex",
+    "IVFRaBitQIndex",
     "KNeighborsClassifier",
     "KNeighborsRegressor",
     "KNeighborsTransformer",

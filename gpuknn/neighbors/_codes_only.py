@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -47,14 +48,25 @@ class CodesOnlyMixin(BaseIVF):
     suit. Other rows wait in the tail, whole, until codes can be trained for them."""
 
     @abstractmethod
-    def _larger_layout(self) -> Layout | None:
-        """Return the next size of codes, unless the present one was asked for or is the largest."""
+    def _code_size(self) -> int:
+        """Return the value of the parameter that sizes the codes."""
+
+    @abstractmethod
+    def _sizes_codes(self) -> bool:
+        """Whether that is left to the index, and it has another value to try."""
+
+    @abstractmethod
+    def _resized_layout(self, losses: Mapping[int, float]) -> Layout | None:
+        """Return the codes to try next, or None to keep the present ones.
+
+        Each size that has been tried has the recall that it loses, over what it may lose.
+        """
 
     def _finish_fit(self, X: Any, sampler: RowSampler, random_state: np.random.RandomState) -> None:
         if self._fitted.vectors is not None:
             return super()._finish_fit(X, sampler, random_state)
         backend, history = self._fitted.placed(self._backend_after_pickle)[0], History()
-        if self._is_automatic() or self._larger_layout():
+        if self._is_automatic() or self._sizes_codes():
             exam = self._exam(X, self._held_out, self._levels())
             recall = self._size_codes(backend, X, [exam], 1.0, sampler, random_state)
             history = history._replace(code_recall=recall)
@@ -73,7 +85,7 @@ class CodesOnlyMixin(BaseIVF):
         sampler: RowSampler,
         random_state: np.random.RandomState,
     ) -> float:
-        """Enlarge the codes until they allow the target, and return the highest that they do.
+        """Size the codes for the target, and return the highest target that they allow.
 
         ``before`` is the highest that ``X`` itself allows, if it has been decoded.
         """
@@ -85,16 +97,18 @@ class CodesOnlyMixin(BaseIVF):
             # Errors are independent, and each loses recall in proportion to its size.
             return max(0.0, 1 - math.hypot(1 - before, 1 - highest_target(recalls, kinds)))
 
-        while (recall := min(map(highest, exams))) < self._wanted_code_recall():
-            if (layout := self._larger_layout()) is None:
-                break
+        losses: dict[int, float] = {}
+        while True:
+            recall = min(map(highest, exams))
+            losses[self._code_size()] = (1 - recall) / self._allowed_code_loss()
+            if not self._sizes_codes() or (layout := self._resized_layout(losses)) is None:
+                return recall
             metric, origin = self._fitted.metric, self._fitted.origin
             del self._fitted  # Its memory may be needed.
             self._build_lists(backend, X, metric, origin, None, layout, sampler, random_state)
-        return recall
 
-    def _wanted_code_recall(self) -> float:
-        return 1 - _CODES_SHARE * (1 - float(self.target_recall))
+    def _allowed_code_loss(self) -> float:
+        return max(_CODES_SHARE * (1 - float(self.target_recall)), 1e-9)
 
     def _errors(
         self, backend: Backend, X: Any, slots: np.ndarray, new: JoinedRows | None = None
@@ -202,7 +216,7 @@ class CodesOnlyMixin(BaseIVF):
         if (ratio := errors.ratio_to(usual)) <= _HARMLESS_RATIO:
             return history._replace(code_errors=usual)
         recall = 1 - max(ratio * max(1 - history.code_recall, _MIN_LOSS), errors.means()[1])
-        if recall < self._wanted_code_recall():
+        if 1 - recall > self._allowed_code_loss():
             return None
         return history._replace(code_errors=errors.means(), code_recall=recall)
 
@@ -219,7 +233,7 @@ class CodesOnlyMixin(BaseIVF):
         if n_new < _RETRAINED_SHARE * n_old:
             raise _MisfitError
         sampler = RowSampler(len(rows), random_state)
-        layout = self._layout(self._count_lists(len(rows)), rows.shape[1])
+        layout = self._layout(self._count_lists(len(rows)), rows.shape[1], None)
         layout = layout._replace(parts=max(layout.parts, old.quantiser.space.parts))
         self._build_lists(
             backend, rows, old.metric, old.origin, None, layout, sampler, random_state

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
-from .._core.files.schema import Array, Choice, Let, Record, Schema
+from .._core.files.schema import Array, Choice, Let, Record, Schema, Scope
 from .._core.rows.interchange import Origin
 from .._engines.codes import Codes, Quantiser, make_coder
 from .._engines.filters import Subset, make_subset
 from .._engines.ivf import DecodedRows, Lists, Store, restore_lists
 from ._fitted import Fitted
-from ._schemas import INDEX_STRUCTURE, SPACE, quantiser_field
+from ._schemas import INDEX_STRUCTURE, SCALAR_QUANTISER, SPACE, quantiser_field
 
+_MAX_FACTOR = 2.0**24
+"""Far more than any residual needs, and too little to overflow a score."""
 _CODES: Schema = {
-    "code_bytes": Let(lambda s: -(-s.quantiser.space.parts * s.quantiser.bits // 8)),
+    "code_bytes": Let("quantiser.code_bytes"),
     "labels": Array([np.int32], ("n_slots",), below="n_lists_"),
     "codes": Array([np.uint8], ("n_slots", "code_bytes")),
     "norms": Array([np.float32], ("n_slots",), minimum=0),
@@ -123,3 +126,19 @@ class FittedLists(Fitted[Lists]):
         lists, vectors = restore_lists(backend, self.quantiser, codes, self.vectors, self.store)
         self.vectors, self._pickled_codes = vectors, None
         return lists
+
+
+def _have_usable_factors(codes: Codes, s: Scope) -> bool:
+    factors = s.quantiser.codec.factors(codes.codes)
+    return bool(factors.min() >= 0 and factors.max() <= _MAX_FACTOR)
+
+
+class FittedScalarLists(FittedLists):
+    """Those of scalar codes, which a file stores with other fields."""
+
+    schema = FittedLists.schema | {
+        "quantiser": SCALAR_QUANTISER,
+        "codes": replace(
+            FittedLists.schema["codes"], must={"have factors in range": _have_usable_factors}
+        ),
+    }

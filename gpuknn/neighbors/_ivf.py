@@ -15,8 +15,9 @@ from .._core.device.backend import Backend
 from .._core.rows.interchange import Origin
 from .._core.rows.joined import JoinedRows
 from .._core.rows.sampling import RowSampler
+from .._core.rows.sources import Source
 from .._core.rows.validation import storage_dtype, working_dtype
-from .._engines.codes import Layout, train_quantiser, usual_lists
+from .._engines.codes import Layout, train_quantiser, training_rows, usual_lists
 from .._engines.filters import Subset
 from .._engines.index import (
     DECLINED,
@@ -47,6 +48,7 @@ from .._engines.updates import Effort, Search
 from ._fitted_lists import FittedLists
 from ._growing import GrowingIndex
 from ._index import BaseIndex, Rules
+from ._tuning import seen_rows
 
 _SCANS_PER_CANDIDATE = 32
 """The rows that are scanned in the time that it takes to select one and measure it exactly."""
@@ -68,12 +70,14 @@ class BaseIVF(GrowingIndex):
     _rules: ClassVar[Rules] = BaseIndex._rules | {"n_lists": (rules.int_from(1), rules.AUTO)}
     _search_rules: ClassVar[Rules] = {"n_probes": (rules.int_from(1), rules.AUTO)}
 
+    _structure: ClassVar[type[FittedLists]] = FittedLists
+
     n_lists: int | str
     n_probes: int | str
     _fitted: FittedLists
 
     @abstractmethod
-    def _layout(self, n_lists: int, width: int) -> Layout:
+    def _layout(self, n_lists: int, width: int, store: Store) -> Layout:
         """Return how the rows are encoded."""
 
     @abstractmethod
@@ -101,7 +105,10 @@ class BaseIVF(GrowingIndex):
         sampler: RowSampler,
         random_state: np.random.RandomState,
     ) -> None:
-        layout = self._layout(self._count_lists(X.shape[0]), X.shape[1])
+        layout = self._layout(self._count_lists(X.shape[0]), X.shape[1], store)
+        if isinstance(X, Source):  # One pass serves every sample.
+            samples = training_rows(X.shape, layout, sampler), sampler.held_out(), seen_rows(len(X))
+            X.remember(backend, np.concatenate(samples))
         self._build_lists(backend, X, metric, origin, store, layout, sampler, random_state)
 
     def _count_lists(self, n_rows: int) -> int:
@@ -122,7 +129,7 @@ class BaseIVF(GrowingIndex):
         quantiser = train_quantiser(backend, X, dtype, metric, layout, sampler, random_state)
         store = choose_store(backend, quantiser, X, dtype, store)
         filled = fill_lists(backend, quantiser, X, dtype, store)
-        self._fitted = FittedLists(backend, quantiser, *filled, store, working_dtype(X), origin)
+        self._fitted = self._structure(backend, quantiser, *filled, store, working_dtype(X), origin)
 
     def _can_extend(self, n_rows: int, drops_rows: bool) -> bool:
         wanted = self.n_lists_ if self.n_lists == "auto" else int(self.n_lists)
@@ -138,7 +145,7 @@ class BaseIVF(GrowingIndex):
     ) -> None:
         old = self._fitted
         filled = extend_lists(backend, old.quantiser, old.lists, rows, kept, n_new, old.store)
-        self._fitted = FittedLists(
+        self._fitted = self._structure(
             backend, old.quantiser, *filled, old.store, old.dtype, old.origin
         )
 
@@ -162,6 +169,10 @@ class BaseIVF(GrowingIndex):
         """Return the ``blur`` of `Lists.attempt`."""
         return BLUR
 
+    def _deviations(self) -> float:
+        """Likewise, its ``deviations``."""
+        return 0.0
+
     def _first_tier(
         self,
         fitted: FittedLists,
@@ -184,7 +195,15 @@ class BaseIVF(GrowingIndex):
         minimum = min(tuned.get("n_probes", 1), n_lists)
         candidates, blur = (None, 0.0) if candidates is None else (candidates + spare, self._blur())
         tier = list_tier(
-            structure, k + spare, minimum, candidates, margin, blur, allowed, n_allowed
+            structure,
+            k + spare,
+            minimum,
+            candidates,
+            margin,
+            blur,
+            allowed,
+            n_allowed,
+            self._deviations(),
         )
         return tier, Effort("lists", usual * n_rows // n_lists, usual)
 

@@ -7,7 +7,7 @@ import numpy as np
 from .._core.files.schema import Integer, Let
 from .._engines.codes import Layout
 from .._engines.index import Setting
-from .._engines.ivf import min_candidates
+from .._engines.ivf import Store, min_candidates
 from ._fitted_lists import FittedLists
 from ._ivf import BaseIVF
 from ._schemas import index_schema
@@ -101,7 +101,7 @@ class IVFFlatIndex(BaseIVF):
         self.n_jobs = n_jobs
         self.device = device
 
-    def _layout(self, n_lists: int, width: int) -> Layout:
+    def _layout(self, n_lists: int, width: int, store: Store) -> Layout:
         return Layout(n_lists)
 
     def _candidates(self, k: int, tuned: Setting) -> int:

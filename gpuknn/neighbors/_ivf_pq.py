@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-import operator
+from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -11,24 +10,14 @@ import numpy as np
 from .._core.base import parameters as rules
 from .._core.files.schema import Integer, Let
 from .._engines.codes import Layout, usual_parts
-from .._engines.index import Setting, Tunable, setting_at
-from .._engines.ivf import BLUR, Store, min_candidates
-from ._codes_only import CodesOnlyMixin
+from .._engines.ivf import Store
 from ._fitted_lists import FittedLists
 from ._index import Rules
-from ._ivf import BaseIVF
+from ._ivf_coded import CodedIVF
 from ._schemas import index_schema
 
-_USUAL_RATIO = 4
-_MIN_USUAL_CANDIDATES = 32
-_MAX_RATIO = 64
-_MAX_CANDIDATES = 4096
-"""Calibration stops at the larger of these two: codes that need more are too coarse to use."""
-_CANDIDATE_COST = {"device": 100.0, "host": 1000.0}
-"""About how many rows can be scanned in the time that it takes to fetch and measure a vector."""
 
-
-class IVFPQIndex(CodesOnlyMixin):
+class IVFPQIndex(CodedIVF):
     """Approximate nearest neighbours, from an inverted file of product codes.
 
     Balanced k-means divides the rows among lists, and each row's offset from its list's centre is
@@ -112,14 +101,10 @@ class IVFPQIndex(CodesOnlyMixin):
     (array([[3., 4.]]), array([[0, 1]]))
     """
 
-    _recall_parameters = operator.attrgetter("target_recall", "n_probes", "refine_ratio")
-    _rules: ClassVar[Rules] = BaseIVF._rules | {
+    _size_parameters = "pq_dim or pq_bits"
+    _rules: ClassVar[Rules] = CodedIVF._rules | {
         "pq_dim": (rules.int_from(1), rules.AUTO),
         "pq_bits": (rules.int_between(4, 8),),
-        "store_vectors": (rules.one_of(["device", "host"]), rules.NONE),
-    }
-    _search_rules: ClassVar[Rules] = BaseIVF._search_rules | {
-        "refine_ratio": (rules.AUTO, rules.NONE, rules.float_from(1.0))
     }
     _schema = index_schema(
         FittedLists, ["n_probes", "n_candidates"], n_lists_=Integer(1), has_codes=Let(True)
@@ -161,80 +146,20 @@ class IVFPQIndex(CodesOnlyMixin):
         """The codes of a row."""
         return self._fitted.quantiser.space.parts
 
-    @property
-    def store_vectors_(self) -> Store:
-        """Where the rows themselves are kept."""
-        return self._fitted.store
-
-    @property
-    def refine_ratio_(self) -> float | None:
-        """The candidates for each neighbour in a query for ``n_neighbors``."""
-        n_rows = self._fitted.n_slots
-        k = min(self.n_neighbors, n_rows)
-        candidates = self._candidates(k, setting_at(self._schedule, k))
-        return None if candidates is None else min(candidates, n_rows) / k
-
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        self._check_refinable(self.store_vectors)
-
-    def _check_search_parameters(self) -> None:
-        super()._check_search_parameters()
-        self._check_refinable(self._fitted.store)
-
-    def _check_refinable(self, store: Store) -> None:
-        if store is None and self.refine_ratio not in ("auto", None):
-            raise ValueError(
-                f"refine_ratio={self.refine_ratio} needs the rows to measure candidates against, "
-                "and store_vectors=None keeps only their codes. Set refine_ratio=None, or fit with "
-                "store_vectors='device' or 'host'."
-            )
-
-    def _wanted_store(self) -> Store:
-        return self.store_vectors
-
-    def _layout(self, n_lists: int, width: int) -> Layout:
+    def _layout(self, n_lists: int, width: int, store: Store) -> Layout:
         parts = usual_parts(width) if self.pq_dim == "auto" else min(int(self.pq_dim), width)
         return Layout(n_lists, parts, int(self.pq_bits))
 
-    def _larger_layout(self) -> Layout | None:
+    def _sizes_codes(self) -> bool:
+        return self.pq_dim == "auto" and self.pq_dim_ < self.n_features_in_
+
+    def _resized_layout(self, losses: Mapping[int, float]) -> Layout | None:
         """Parts of two features or of one need no padding."""
-        parts, width = self.pq_dim_, self.n_features_in_
-        if self.pq_dim != "auto" or parts == width:
+        if losses[self.pq_dim_] <= 1:
             return None
-        half = -(-width // 2)
-        return Layout(self.n_lists_, half if parts < half else width, int(self.pq_bits))
+        half = -(-self.n_features_in_ // 2)
+        parts = half if self.pq_dim_ < half else self.n_features_in_
+        return Layout(self.n_lists_, parts, int(self.pq_bits))
 
-    def _blur(self) -> float:
-        return BLUR if self.refine_ratio == "auto" else 0.0
-
-    def _tunables(self, k: int) -> dict[str, Tunable]:
-        tunables, store = super()._tunables(k), self._fitted.store
-        if self.refine_ratio == "auto" and store is not None:
-            maximum = min(max(_MAX_RATIO * k, _MAX_CANDIDATES), self._fitted.n_slots)
-            minimum = min(min_candidates(k), maximum)
-            # Too few probes lose the farthest neighbours, but too few candidates lose any of them,
-            # even a query's own row.
-            tunables["n_candidates"] = Tunable(
-                minimum, maximum, _CANDIDATE_COST[store], generous=True
-            )
-        return tunables
-
-    def _candidates(self, k: int, tuned: Setting) -> int | None:
-        ratio = self.refine_ratio
-        if ratio is None or self._fitted.store is None:
-            return None
-        if not isinstance(ratio, str):
-            return math.ceil(min(float(ratio), self.n_samples_fit_) * k - 1e-9)
-        if self.n_probes == "auto" and "n_candidates" in tuned:
-            return max(k, tuned["n_candidates"])
-        return max(_USUAL_RATIO * k, _MIN_USUAL_CANDIDATES, tuned.get("n_candidates", 0))
-
-    def _advice(self) -> str:
-        if self.n_probes != "auto":
-            return super()._advice()
-        if self._fitted.store is None:
-            return "Raise pq_dim or pq_bits, or keep the rows to re-rank with store_vectors='host'."
-        if self.refine_ratio == "auto":
-            return "Raise pq_dim or pq_bits, or use IVFFlatIndex."
-        return "Raise refine_ratio, or set it to 'auto'."
+    def _code_size(self) -> int:
+        return self.pq_dim_

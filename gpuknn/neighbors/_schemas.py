@@ -14,7 +14,7 @@ from .._core.base.types import BIT_METRICS, Metric
 from .._core.files import schema
 from .._core.files.schema import Array, Choice, Depends, Derived, Integer, Let, Real, Record, Scope
 from .._core.rows.ownership import MappedFile
-from .._engines.codes import ProductCodec, Quantiser, Space
+from .._engines.codes import GROUP, ROUNDS, ProductCodec, Quantiser, ScalarCodec, Space
 from .._engines.index import MARGIN, USUAL, History
 from .._engines.updates import Changes
 from ._base import BaseNeighbors
@@ -146,23 +146,45 @@ SPACE = Record(Space, _SPACE)
 """It follows ``has_codes``: whether its points are given product codes."""
 
 
+_SIGNS = Array(
+    [np.int8],
+    (ROUNDS, lambda s: -(-s.width // GROUP) * GROUP),
+    must={"hold only 1 and -1": lambda signs, _: (np.abs(signs) == 1).all()},
+)
+
+
+def _lists_schema(space: schema.Field, n_lists: str | None) -> schema.Schema:
+    return {
+        "space": space,
+        "centres": Array(
+            [np.float32], (n_lists, "space.columns"), magnitude=_MAX_CENTRE, nonempty=True
+        ),
+        "gain": Real(2.0**-60, 2.0**12),
+    }
+
+
 def quantiser_field(
     space: schema.Field, n_lists: str | None, bits: Iterable[int], when: Any = True
 ) -> Record:
-    """Return the field of a `Quantiser`."""
-    centres = n_lists, "space.columns"
-    codebooks = "space.parts", [2**count for count in bits], "space.part_width"
-    fields = {
-        "space": space,
-        "centres": Array([np.float32], centres, magnitude=_MAX_CENTRE, nonempty=True),
-        "gain": Real(2.0**-60, 2.0**12),
-        "codebooks": Array([np.float16], codebooks, when="has_codes"),
-    }
-    return Record(_quantiser, fields, when=when)
+    """Return the field of a `Quantiser` with product codes, or with none."""
+    shape = "space.parts", [2**count for count in bits], "space.part_width"
+    codebooks = Array([np.float16], shape, when="has_codes")
+    return Record(_quantiser, _lists_schema(space, n_lists) | {"codebooks": codebooks}, when=when)
 
 
 def _quantiser(codebooks: np.ndarray | None, **others: Any) -> Quantiser:
     return Quantiser(codec=None if codebooks is None else ProductCodec(codebooks), **others)
+
+
+SCALAR_QUANTISER = Record(
+    lambda bits, **others: Quantiser(codec=ScalarCodec(bits), **others),
+    _lists_schema(
+        Record(Space, _SPACE | {"parts": Derived(1), "rotation": Derived(None), "signs": _SIGNS}),
+        "n_lists_",
+    )
+    | {"bits": Integer(1, 8)},
+)
+"""The field of a `Quantiser` with scalar codes."""
 
 
 class FittedField(Record):

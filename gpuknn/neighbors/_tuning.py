@@ -17,7 +17,7 @@ from .._core.base.memory_limit import holding
 from .._core.base.progress import Stage
 from .._core.base.types import Array, BadValueError
 from .._core.rows.interchange import origin_of
-from .._core.rows.sampling import RowSampler, gather
+from .._core.rows.sampling import MAX_HELD_OUT, RowSampler, gather
 from .._core.rows.validation import check_rows, query_dtype, reworded, storage_dtype
 from .._engines.index import (
     MARGIN,
@@ -39,6 +39,7 @@ from ._updates import IndexMixin
 
 _NEW_ROWS = 2
 """The kind of query, in an exam, that is the first of the `make_stand_ins`."""
+_MAX_SEEN_ROWS = others_for(MAX_HELD_OUT)
 
 
 def warn(message: str) -> None:
@@ -47,6 +48,11 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuknn."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def seen_rows(n_rows: int, count: int = _MAX_SEEN_ROWS) -> np.ndarray:
+    """Return rows for an exam that training may have seen. Fewer are the first of more."""
+    return RowSampler(n_rows, np.random.RandomState(0)).draw(min(count, n_rows))
 
 
 class TuningMixin(IndexMixin):
@@ -210,7 +216,7 @@ class TuningMixin(IndexMixin):
         backend, dtype = fitted.placed(self._backend_after_pickle)[0], fitted.dtype
         n_rows, count = X.shape[0], others_for(min(len(slots), max(counts.values())))
         # Training flatters the rows that it has seen in some ways, and slights them in others.
-        seen = RowSampler(n_rows, np.random.RandomState(0)).draw(min(count, n_rows))
+        seen = seen_rows(n_rows, count)
         both = backend.to_numpy(gather(backend, X, np.concatenate([slots, seen]), dtype))
         questions: list[Questions] = []
         for rows, own in zip(np.split(both, [len(slots)]), (slots, seen), strict=True):

@@ -4,6 +4,7 @@ Like ``oracle``, the model gives each estimate an interval, so that ties and nea
 either way and nothing else may.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy.spatial.distance import cdist
 
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.select import select_backend
-from gpuknn._engines.codes import ProductCodec
+from gpuknn._engines.codes import ProductCodec, ScalarCodec
 from gpuknn._engines.codes.ops import make_coder
 from gpuknn._engines.codes.types import Codes, Quantiser, Space
 from gpuknn._engines.filters.ops import make_subset
@@ -22,6 +23,8 @@ from tests.helpers.oracle import check_neighbors, distance_dtype
 # Of a product whose operands were rounded to fp16, relative to the product of their lengths.
 FP16_ERROR = 2e-3
 FLOAT32_ERROR = 1e-5
+# Likewise for a query in int8, times the root of the columns: over 5 standard deviations.
+INT8_ERROR = 0.05
 
 
 class Case(NamedTuple):
@@ -49,8 +52,9 @@ def make_case(
     rotate=False,
     offset=1.0,
     spread=3.0,
+    scalar=False,
 ):
-    """``bits=0`` makes flat lists, which have one part."""
+    """``bits=0`` makes flat lists, which have one part, as ``scalar`` ones do."""
     labels = rng.permutation(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
     anchors = offset * rng.normal(size=width) + spread * rng.normal(size=(len(sizes), width))
     anchors += 8 * spread * (dtype == "uint8")
@@ -64,12 +68,13 @@ def make_case(
         mean=features(X, metric).mean(axis=0),
         scale=4.0 if metric == "cosine" else power_of_two(1 / spread),
         rotation=np.linalg.qr(rng.normal(size=(width, width)))[0].astype("f4") if rotate else None,
-        parts=parts if bits else 1,
+        parts=parts if bits and not scalar else 1,
+        signs=rng.choice(np.int8([-1, 1]), (3, -(-width // 32) * 32)) if scalar else None,
     )
     centres = points(space, anchors).astype(np.float32)
     usual = np.linalg.norm(points(space, X) - centres[labels], axis=1).mean()
-    codec = None
-    if bits:
+    codec = ScalarCodec(bits) if scalar else None
+    if bits and not scalar:
         used = np.isin(np.arange(parts * space.part_width), space.places()).reshape(parts, 1, -1)
         codebooks = rng.normal(size=(parts, 2**bits, space.part_width)) * used * 64 / width**0.5
         codec = ProductCodec(codebooks.astype(np.float16))
@@ -91,7 +96,43 @@ def features(X, metric):
 def oriented(space, vectors):
     result = np.zeros((len(vectors), space.columns))
     result[:, space.places()] = vectors if space.rotation is None else vectors @ space.rotation.T
-    return result
+    return result if space.signs is None else mixed(space.signs, result)
+
+
+def mixed(signs, vectors):
+    """One level of butterflies at a time, on columns."""
+    columns = np.arange(signs.shape[1])
+    for turn, flips in enumerate(signs):
+        vectors = vectors * flips
+        order = np.roll(columns, -32 * (turn * len(columns) // 96))
+        for step in 2 ** np.arange((len(columns) - 1).bit_length()):
+            places = columns[columns & step > 0]
+            low, high = vectors[:, order[places - step]], vectors[:, order[places]]
+            vectors[:, order[places - step]] = (low + high) / 2**0.5
+            vectors[:, order[places]] = (low - high) / 2**0.5
+    return vectors
+
+
+@functools.cache
+def _scalar_places(bits):
+    """For each of 32 columns, where each bit of its code is among a step's, highest first."""
+    widths = [4] * (bits // 4) + [2] * (bits // 2 % 2) + [1] * (bits % 2)
+    places = []
+    for word, byte in np.ndindex(8, 4):
+        first = 0
+        for width in widths:
+            stored, shift = divmod(word * width, 8)
+            places += [32 * (first + stored) + 8 * byte + shift + i for i in range(width)][::-1]
+            first += width
+    return np.reshape(places, (32, bits))
+
+
+def scalar_residuals(codes, bits):
+    """Decode scalar codes bit by bit."""
+    stream = np.unpackbits(codes[:, :-4], axis=1, bitorder="little").reshape(-1, 32 * bits)
+    weights = np.array([-128, 64, 32, 16, 8, 4, 2, 1, 0])
+    integers = stream[:, _scalar_places(bits)] @ weights[:bits] + weights[bits]
+    return integers.reshape(len(codes), -1) * codes[:, -4:].copy().view("<f4").astype(float)
 
 
 def points(space, X):
@@ -115,6 +156,8 @@ def unpack(codes, parts, bits):
 def decoded(quantiser, X, codes):
     """The residuals that host ``codes`` stand for. Flat lists stand for the rows themselves."""
     space, codebooks = quantiser.space, quantiser.codebooks
+    if space.signs is not None:
+        return scalar_residuals(codes.codes, quantiser.bits)
     if codebooks is None:
         return residuals(quantiser, X, codes.labels)
     words = codebooks[np.arange(space.parts), unpack(codes.codes, space.parts, quantiser.bits)]
@@ -125,7 +168,7 @@ def decoded(quantiser, X, codes):
 def to_host(backend, quantiser, codes):
     """Flat codes are a backend's own affair, so they are left out."""
     labels, norms = backend.to_numpy(codes.labels), backend.to_numpy(codes.norms)
-    if quantiser.codebooks is None:
+    if quantiser.codec is None:
         return Codes(labels, np.empty((len(labels), 0), np.uint8), norms)
     return Codes(labels, backend.to_numpy(codes.codes), norms)
 
@@ -144,6 +187,11 @@ class Index:
         self.lists = arrange_lists(backend, coder, [codes], rows if vectors else None)
         self.codes = to_host(backend, case.quantiser, codes)
         self._residuals = decoded(case.quantiser, case.X, self.codes) / case.quantiser.gain
+        # An estimate from scalar codes takes the true residual's length, and not the decoded one's.
+        self._excess = 0
+        if case.quantiser.space.signs is not None:
+            true = residuals(case.quantiser, case.X, case.labels) / case.quantiser.gain
+            self._excess = (np.square(self._residuals) - np.square(true)).sum(axis=1)
 
     def search(self, Q, k, n_probes, n_candidates, mask=None, min_allowed=0):
         filtering = () if mask is None else (make_subset(self.backend, mask), min_allowed)
@@ -212,19 +260,23 @@ class Index:
         """Bound the estimate for each row. Under both euclidean metrics it is squared."""
         space, centres, _, codec = self.quantiser
         point, centres = self._point(query), centres[self.codes.labels].astype(np.float64)
-        fp16_error = 0 if self.backend.name == "cpu" else FP16_ERROR
+        rounding = 0 if self.backend.name == "cpu" else FP16_ERROR
+        if rounding and space.signs is not None:
+            rounding = (
+                INT8_ERROR / space.columns**0.5 * (1 if self.metric == "inner_product" else 2)
+            )
         q, c, r = (np.linalg.norm(A, axis=-1) for A in (point, centres, self._residuals))
         if self.metric == "inner_product":
             shifts = query[0] * space.mean
             values = -(centres + self._residuals) @ point / space.scale - shifts.sum()
-            slack = q * (fp16_error * r + FLOAT32_ERROR * (c + r)) / space.scale
+            slack = q * (rounding * r + FLOAT32_ERROR * (c + r)) / space.scale
             slack += np.finfo(np.float32).eps * 4 * np.abs(shifts).sum()
             return values - slack, values + slack
         if self.metric == "cosine" and not query.any():
             return np.ones((2, len(centres)))
         a = np.linalg.norm(point - centres, axis=1)
-        values = np.square(point - centres - self._residuals).sum(axis=1)
-        slack = fp16_error * r * (a + (r / 2 if codec is None else 0))
+        values = np.square(point - centres - self._residuals).sum(axis=1) - self._excess
+        slack = rounding * r * (a + (r / 2 if codec is None else 0))
         slack += FLOAT32_ERROR * (a + r) * (a + r + (q + c) / 8)
         unit = space.scale**2
         if self.metric == "cosine":

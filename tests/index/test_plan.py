@@ -8,7 +8,7 @@ from gpuknn._core.device.card import Overrides
 from gpuknn._engines.graph.gpu import search as graph_gpu
 from gpuknn._engines.graph.ops import Beam
 from gpuknn._engines.graph.plan import BeamSearch, GraphShape, plan_beam_search
-from gpuknn._engines.ivf import gpu as ivf_gpu
+from gpuknn._engines.ivf.gpu import lists as ivf_gpu
 from gpuknn._engines.ivf.plan import ListScan, ListShape, plan_lists
 from gpuknn._engines.kmeans.plan import NearestCentre, plan_nearest
 from tests.helpers.cards import CARDS, H100, WORKSPACE, sized_plan
@@ -35,7 +35,12 @@ def test_list_workspace_stays_within_its_budget(card, budget):
         shapes, [1, 300, 10**6], [1, 50], [10, 1000], ["tables", "tiles"], [False, True]
     ):
         search = scan(
-            shape, n_queries, n_probes, k, by_tiles=route == "tiles" if again else None, roomy=again
+            shape,
+            n_queries,
+            n_probes,
+            k,
+            by_tiles=route == "tiles" if again else None,
+            room=again * shape.n_rows,
         )
         plan, size = sized_plan(ivf_gpu, search, card, Overrides(lists=route), budget)
         assert size <= budget or plan.batch == 1, (search, plan)

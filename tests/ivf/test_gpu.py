@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import gpuknn
 from gpuknn import planning
 from gpuknn._engines.graph import build as graph
-from gpuknn._engines.ivf import gpu as lists
+from gpuknn._engines.ivf.gpu import lists
 from tests.helpers.approximate import check_answer, dataset, degrees, make
 
 
@@ -43,7 +43,7 @@ def test_a_query_whose_list_overflows_is_searched_again(fitted, route):
 
     def cramped(scan, *others):
         plan = plan_lists(scan, *others)
-        if not scan.roomy:
+        if not scan.room:
             return plan._replace(capacity=scan.n_candidates + 1)
         again.append(scan.n_queries)
         return plan
@@ -87,7 +87,14 @@ def test_a_graph_is_built_in_the_memory_that_pruning_takes_later(rng, monkeypatc
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", ["tables", "tiles"])
 @pytest.mark.parametrize(
-    "name, width", [("IVFFlatIndex", 100), ("IVFPQIndex", 100), ("IVFPQIndex", 900)]
+    "name, width",
+    [
+        ("IVFFlatIndex", 100),
+        ("IVFPQIndex", 100),
+        ("IVFPQIndex", 900),
+        ("IVFRaBitQIndex", 100),
+        ("IVFRaBitQIndex", 900),
+    ],
 )
 def test_an_answer_does_not_depend_on_its_batch(rng, name, width, route):
     cupy = pytest.importorskip("cupy")

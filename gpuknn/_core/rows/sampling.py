@@ -13,7 +13,7 @@ from ..device.backend import Backend
 from .batches import needs_no_copy, row_batches
 
 _BLOCK = 16384
-_MAX_HELD_OUT = 2000
+MAX_HELD_OUT = 2000
 _HOLD_OUT_FROM = 1024
 """Fewer rows have none to spare."""
 
@@ -31,7 +31,7 @@ class RowSampler:
         self._stride = round(n_rows * (math.sqrt(5) - 1) / 2)
         while math.gcd(self._stride, n_rows) != 1:
             self._stride += 1
-        self._n_held_out = min(n_rows // 4, _MAX_HELD_OUT) if n_rows >= _HOLD_OUT_FROM else 0
+        self._n_held_out = min(n_rows // 4, MAX_HELD_OUT) if n_rows >= _HOLD_OUT_FROM else 0
 
     def training(self, maximum: int, minimum: int = 1) -> np.ndarray:
         """Return distinct row numbers. They include held-out ones only to make up ``minimum``."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..._core.device.gpu.views import matrix_at, part_of
 from ..._core.tile import ceil_div
 from ..kmeans.gpu import find_nearest, find_nearest_in_groups
 from . import ops
+from .scalar import ScalarCodec
 from .types import Codes, Quantiser, Space
 
 if TYPE_CHECKING:
@@ -43,13 +45,14 @@ def place_space(call: Call, space: Space) -> _native.Space:
         scale=space.scale,
         features=features,
         rotation=rotation,
+        signs=0 if space.signs is None else call.upload(space.signs, np.float32),
     )
 
 
 def place_quantiser(call: Call, quantiser: Quantiser) -> _native.Quantiser:
     """The same for a quantiser."""
     space, centres, gain, codec = quantiser
-    books = 0 if codec is None else call.upload(codec.kernel_tables(space), np.float16)
+    tables = None if codec is None else codec.kernel_tables(space)
     return call.native.Quantiser(
         space=place_space(call, space),
         centres=call.upload(centres, np.float32),
@@ -58,7 +61,8 @@ def place_quantiser(call: Call, quantiser: Quantiser) -> _native.Quantiser:
         parts=space.parts,
         part_width=space.part_width,
         bits=quantiser.bits,
-        books=books,
+        books=0 if tables is None else call.upload(tables, np.float16),
+        scalar=isinstance(codec, ScalarCodec),
     )
 
 
@@ -126,46 +130,63 @@ class GpuCoder:
         origins = call.upload(_origins(self.quantiser), np.float32)
         return self.view._replace(in_place=True, books=origins)
 
+    def label(self, rows: Array) -> Array:
+        labels = self._runtime.empty(len(rows), np.int32)
+        with Call(self._runtime) as call:
+            for first, part in self._parts(call, rows):
+                place = self._runtime.pointer(labels) + 4 * first
+                self._label(call, project(call, self.view.space, part), place)
+        return labels
+
     def encode(self, rows: Array, labels: np.ndarray | None = None) -> Codes:
         runtime, count = self._runtime, len(rows)
         view = self.view._replace(in_place=self.quantiser.reads_in_place(rows.dtype))
-        columns = view.space.columns
-        code_bytes = bytes_of_code(view)
+        code_bytes = runtime.native.code_bytes(view)
         codes = empty_codes(runtime, count, code_bytes)
         if labels is not None:
             codes = codes._replace(labels=runtime.upload(labels[:, None], np.int32).reshape(-1))
         out = view_codes(runtime, codes)
         with Call(runtime) as call:
-            matrix = call.view(rows, self.metric)
-            # A row's point, its residual parts and their codewords' numbers.
-            maximum = max(256, call.budget // (8 * columns + 8 * view.parts))
-            size = ceil_div(count, ceil_div(count, maximum))
-            for first in range(0, count, size):
-                part = part_of(matrix, first, size)
+            for first, part in self._parts(call, rows):
                 place = call.native.Codes(
                     labels=out.labels + 4 * first,
                     codes=out.codes + code_bytes * first,
                     norms=out.norms + 4 * first,
                     count=part.count,
                 )
-                with call.temporaries():
-                    self._encode(call, view, part, place, labels is not None)
-            call.finish()
+                self._encode(call, view, part, place, labels is not None)
         return codes
+
+    def _parts(self, call: Call, rows: Array) -> Iterator[tuple[int, Matrix]]:
+        """Yield as many rows at a time as there is room to encode, and then finish the call."""
+        matrix, count = call.view(rows, self.metric), len(rows)
+        # A row's point, its residual parts and their codewords' numbers.
+        maximum = max(256, call.budget // (8 * self.view.space.columns + 8 * self.view.parts))
+        size = ceil_div(count, ceil_div(count, maximum))
+        for first in range(0, count, size):
+            with call.temporaries():
+                yield first, part_of(matrix, first, size)
+        call.finish()
+
+    def _label(self, call: Call, points: Array, labels: int) -> None:
+        view, count = self.view, len(points)
+        centres = matrix_at(call.runtime, view.centres, view.n_lists, view.space.columns)
+        with call.temporaries():
+            nearest = call.allocate(count, np.int64)
+            # The distances are of no use, and the labels take their place.
+            answers = call.native.Answers(distances=labels, indices=nearest, k=1)
+            find_nearest(call, call.view(points, _EUCLIDEAN), centres, _EUCLIDEAN, "exact", answers)
+            call.native.narrow(from_=nearest, to=labels, count=count, stream=call.stream)
+        call.drop_workspace()
 
     def _encode(
         self, call: Call, view: _native.Quantiser, rows: Matrix, out: _native.Codes, labelled: bool
     ) -> None:
-        count, points = rows.count, project(call, view.space, rows)
-        nearest = call.allocate(count * view.parts, np.int64)
+        points, nearest = project(call, view.space, rows), 0
         if not labelled:
-            centres = matrix_at(call.runtime, view.centres, view.n_lists, view.space.columns)
-            # The norms are written later.
-            answers = call.native.Answers(distances=out.norms, indices=nearest, k=1)
-            find_nearest(call, call.view(points, _EUCLIDEAN), centres, _EUCLIDEAN, "exact", answers)
-            call.native.narrow(from_=nearest, to=out.labels, count=count, stream=call.stream)
-            call.drop_workspace()
+            self._label(call, points, out.labels)
         if self._codewords is not None:
+            nearest = call.allocate(rows.count * view.parts, np.int64)
             parts = residual_parts(call, view, points, out.labels)
             runs = call.view(parts, _EUCLIDEAN), call.view(self._codewords, _EUCLIDEAN)
             find_nearest_in_groups(call, *runs, view.parts, nearest)
@@ -173,13 +194,6 @@ class GpuCoder:
         call.native.write_codes(
             view, rows, points=address, nearest=nearest, out=out, stream=call.stream
         )
-
-
-def bytes_of_code(quantiser: _native.Quantiser) -> int:
-    """Of one row. A flat list's code is the residual in fp16, or else the row's factor."""
-    if quantiser.in_place:
-        return 4
-    return ceil_div(quantiser.parts * quantiser.bits, 8) or 2 * quantiser.space.columns
 
 
 def empty_codes(runtime: Runtime, count: int, code_bytes: int) -> Codes:

@@ -15,6 +15,9 @@ from .types import Codes, Quantiser, Space
 class Coder(Protocol):
     """A `Quantiser` in a backend's memory."""
 
+    def label(self, rows: Array) -> Array:
+        """Return just the labels that `encode` would give, or raise as it would."""
+
     def encode(self, rows: Array, labels: np.ndarray | None = None) -> Codes:
         """Encode rows, into these lists if any are given on the host.
 

@@ -30,6 +30,9 @@ class ProductCodec:
         self.codebooks = codebooks
         self.bits = int(codebooks.shape[1]).bit_length() - 1
 
+    def code_bytes(self, space: Space) -> int:
+        return -(-space.parts * self.bits // 8)
+
     def encode(self, space: Space, residuals: np.ndarray, workers: Workers) -> np.ndarray:
         runs = frame_runs(np.ascontiguousarray(space.split(residuals)))
         labels = label_runs(runs, self.codebooks.astype(np.float32), workers)
@@ -50,6 +53,9 @@ class ProductCodec:
         if used < space.columns:
             return np.hstack([residuals, np.zeros((len(codes), space.columns - used))])
         return residuals
+
+    def norms(self, space: Space, residuals: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        return np.square(self.decode(space, codes)).sum(axis=1)
 
     def kernel_tables(self, space: Space) -> np.ndarray:
         parts, size, part_width = self.codebooks.shape

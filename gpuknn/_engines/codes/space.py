@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._core.base.types import BadValueError, Metric
 from ..distances.cpu import unit_vectors
+from .mixing import unmix
 from .types import Space
 
 _ROWS_FOR_MEDIAN = 33
@@ -72,7 +73,7 @@ def features_of(space: Space, rows: np.ndarray) -> np.ndarray:
 
 def rows_of(space: Space, points: np.ndarray) -> np.ndarray:
     """Map points back to float64 rows, which under cosine are about unit vectors."""
-    features = points[:, space.places()]
+    features = (points if space.signs is None else unmix(space.signs, points))[:, space.places()]
     if space.rotation is not None:
         features = features @ space.rotation
     return features.astype(np.float64) / space.scale + space.mean

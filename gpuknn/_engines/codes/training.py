@@ -14,8 +14,10 @@ from ..._core.device.backend import Backend
 from ..._core.rows.batches import row_batches
 from ..._core.rows.sampling import RowSampler, gather
 from ..kmeans import Dataset, balanced_kmeans
+from .mixing import GROUP, draw_signs
 from .ops import project_rows
 from .product import TRAINING_ROWS, train_product_codec
+from .scalar import ScalarCodec
 from .space import choose_space, even_rotation, is_worth_rotating, power_of_two_for
 from .types import Quantiser, Space
 
@@ -27,6 +29,8 @@ _ROWS_FOR_GAIN = 1024
 _ROWS_PER_LIST = 256
 _MIN_ROWS_PER_CENTRE = 16
 _SAMPLE_BYTES = 512 << 20
+_ROWS_PER_SAMPLED = 400
+"""An index of many more rows than that holds has room for a larger sample."""
 _LIST_STEPS = 8
 
 _USUAL_RESIDUAL = 64.0
@@ -40,6 +44,8 @@ class Layout(NamedTuple):
     n_lists: int
     parts: int = 1
     bits: int = 0
+    is_scalar: bool = False
+    """Whether each column has a code of its own, in a mixed space."""
 
 
 def usual_lists(n_rows: int) -> int:
@@ -50,6 +56,12 @@ def usual_lists(n_rows: int) -> int:
 def usual_parts(width: int) -> int:
     """Return a number of parts that needs little padding: wide rows bear more compression."""
     return -(-width // (1 if width < 8 else 2 if width <= 128 else 4))
+
+
+def training_rows(shape: tuple[int, ...], layout: Layout, sampler: RowSampler) -> np.ndarray:
+    """Return the numbers of all the rows that `train_quantiser` may gather."""
+    count = max(_sample_size(shape, layout), _ROWS_FOR_ROTATION)
+    return sampler.training(count, minimum=layout.n_lists)
 
 
 def train_quantiser(
@@ -63,7 +75,9 @@ def train_quantiser(
 ) -> Quantiser:
     """Learn from a sample of ``X`` as ``dtype``. Raises `BadValueError` if it is not finite."""
     space = _train_space(backend, X, dtype, metric, layout, sampler)
-    numbers = sampler.training(_sample_size(layout, space), minimum=layout.n_lists)
+    if layout.is_scalar:
+        space = space._replace(signs=draw_signs(X.shape[1], random_state))
+    numbers = sampler.training(_sample_size(X.shape, layout), minimum=layout.n_lists)
     points = _project(backend, X, dtype, space, numbers)
 
     data = Dataset(backend, points, None, _EUCLIDEAN, "exact")
@@ -76,6 +90,8 @@ def train_quantiser(
     quantiser = Quantiser(space, data.partition.centres(), _choose_gain(data), None)
     if not layout.bits:
         return quantiser
+    if layout.is_scalar:
+        return quantiser._replace(codec=ScalarCodec(layout.bits))
     labels = data.partition.labels()
     del data
     codec = train_product_codec(backend, quantiser, points, labels, layout.bits)
@@ -96,11 +112,15 @@ def _train_space(
     return space._replace(rotation=even_rotation(space, features, layout.bits))
 
 
-def _sample_size(layout: Layout, space: Space) -> int:
-    wanted = max(_ROWS_PER_LIST * layout.n_lists, TRAINING_ROWS if layout.bits else 0)
-    room = share_of_limit(BATCH_SHARE, _SAMPLE_BYTES)
-    minimum = _MIN_ROWS_PER_CENTRE * max(layout.n_lists, 2**layout.bits)
-    return max(minimum, min(wanted, room // (4 * space.columns)))
+def _sample_size(shape: tuple[int, ...], layout: Layout) -> int:
+    n_rows, width = shape
+    columns = Space(_EUCLIDEAN, np.empty(width), 1.0, None, layout.parts).columns
+    columns = -(-width // GROUP) * GROUP if layout.is_scalar else columns
+    n_codewords = 2**layout.bits if layout.bits and not layout.is_scalar else 0
+    wanted = max(_ROWS_PER_LIST * layout.n_lists, TRAINING_ROWS if n_codewords else 0)
+    size = max(_SAMPLE_BYTES, n_rows // _ROWS_PER_SAMPLED * 4 * columns)
+    minimum = _MIN_ROWS_PER_CENTRE * max(layout.n_lists, n_codewords)
+    return max(minimum, min(wanted, share_of_limit(BATCH_SHARE, size) // (4 * columns)))
 
 
 def _project(backend: Backend, X: Any, dtype: np.dtype, space: Space, numbers: np.ndarray) -> Array:

@@ -15,6 +15,7 @@ class Space(NamedTuple):
 
     A row, made a unit vector under cosine, becomes the point ``rotation @ (row - mean) * scale``.
     The features are then shared out among ``parts`` runs of columns, each padded with zeros.
+    With ``signs``, the padded point is then mixed: see mixing.py.
     """
 
     metric: Metric
@@ -27,6 +28,8 @@ class Space(NamedTuple):
     """float32 and orthogonal, of shape (width, width)."""
     parts: int
     """From 1 to the width."""
+    signs: np.ndarray | None = None
+    """As `draw_signs` gives them. Such a space has one part, and no other rotation."""
 
     @property
     def part_width(self) -> int:
@@ -36,7 +39,9 @@ class Space(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """The width of a point: its parts, and zeros up to a multiple of 8."""
+        """The width of a point: its parts, and zeros up to a multiple of 8, or of 32 if mixed."""
+        if self.signs is not None:
+            return int(self.signs.shape[1])
         return -(-self.parts * self.part_width // 8) * 8
 
     @np.errstate(all="ignore")
@@ -66,10 +71,13 @@ class Codec(Protocol):
     """How a residual is stored in few bytes. Lists and graphs know their codes only by this."""
 
     bits: int
-    """Of each part's code."""
+    """Of each part's code or, in a mixed space, of each column's."""
     codebooks: Any
     """float16, of shape (parts, 2**bits, part_width), if a code is the nearest of some codewords.
     Otherwise None."""
+
+    def code_bytes(self, space: Space) -> int:
+        """Return the size of a row's codes."""
 
     def encode(self, space: Space, residuals: np.ndarray, workers: Workers) -> np.ndarray:
         """Return the packed codes of float32 residuals, on the CPU."""
@@ -77,7 +85,10 @@ class Codec(Protocol):
     def decode(self, space: Space, codes: np.ndarray) -> np.ndarray:
         """Return the float64 residuals, of shape (n, columns), that codes on the host stand for."""
 
-    def kernel_tables(self, space: Space) -> np.ndarray:
+    def norms(self, space: Space, residuals: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """Return the squared lengths that estimates take for residuals with these codes."""
+
+    def kernel_tables(self, space: Space) -> np.ndarray | None:
         """Return what kernels decode with, in float16 and laid out as cuda/codes says."""
 
 
@@ -98,8 +109,13 @@ class Quantiser(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """The bits of a part's code, or 0 for flat lists."""
+        """See `Codec.bits`. It is 0 for flat lists."""
         return 0 if self.codec is None else self.codec.bits
+
+    @property
+    def code_bytes(self) -> int:
+        """See `Codec.code_bytes`. It is 0 for flat lists."""
+        return 0 if self.codec is None else self.codec.code_bytes(self.space)
 
     @property
     def codebooks(self) -> np.ndarray | None:
@@ -118,8 +134,8 @@ class Codes(NamedTuple):
     labels: Array
     """int32, of shape (n,): each row's list."""
     codes: Array
-    """uint8, of shape (n, ceil(parts * bits / 8)): as `Codec.encode` gives them. For flat lists,
+    """uint8, of shape (n, code_bytes): as `Codec.encode` gives them. For flat lists,
     whatever the backend that made them needs for rows of that type."""
     norms: Array
-    """float32, of shape (n,): the squared length of the decoded residual. A zero row under cosine
+    """float32, of shape (n,): as `Codec.norms` gives them. A zero row under cosine
     has ``(gain * scale)**2`` more, which puts it at distance 1. All 0 under inner product."""

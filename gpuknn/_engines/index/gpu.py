@@ -12,7 +12,7 @@ from ..._core.device.gpu.call import Call
 from ..._core.device.gpu.runtime import Runtime
 from ..._core.device.gpu.views import subset_of
 from ..distances.plan import ProductPlan
-from .margins import Attempt, Margin
+from .margins import DECLINED, Attempt, Margin
 
 if TYPE_CHECKING:
     from ..._core.device.gpu import _native
@@ -47,15 +47,22 @@ class Notes:
         """Describe a margin that is noted here."""
         return call.native.Margin(share=share, notes_all=self._counts, notes=self._address)
 
-    def take_deferred(self, call: Call, queries: Matrix) -> tuple[Matrix, int] | None:
-        """Return those of all the queries that were deferred, and their mean effort, if any."""
+    def take_deferred(
+        self, call: Call, queries: Matrix, maximum: int
+    ) -> tuple[Matrix, int, int] | None:
+        """Return those of all the queries that were deferred, or declined though their effort is
+        within ``maximum``, if there are any. With them come their mean and largest efforts."""
         if not np.count_nonzero(self._notes):
             return None
-        if not len(places := np.flatnonzero(self._notes & 3 == call.native.Verdict["deferred"])):
+        verdicts, efforts = self._notes & 3, self._notes >> 2
+        is_left = (verdicts == DECLINED) & (efforts <= maximum)
+        if not len(
+            places := np.flatnonzero(is_left | (verdicts == call.native.Verdict["deferred"]))
+        ):
             return None
-        effort = int((self._notes[places] >> 2).mean()) + 1
-        self._notes[places] = 0
-        return subset_of(queries, call.upload(places, np.int32), len(places)), effort
+        self._notes[places], efforts = 0, efforts[places]
+        left = subset_of(queries, call.upload(places, np.int32), len(places))
+        return left, int(efforts.mean()) + 1, int(efforts.max())
 
     def attempt(self, distances: Array, indices: Array) -> Attempt:
         """Return the answers with these notes."""

@@ -66,19 +66,57 @@ def find_truths(
     ``own`` has the number of each query that is a row of ``X``, and -1 for any other. Such a query
     does not find itself.
     """
-    nearest: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    # A query is searched once, for the most neighbours that any level wants of it.
+    groups, first = [], 0
+    for k in sorted(counts, reverse=True):
+        if counts[k] > first:
+            groups.append(_Nearest(queries[first : counts[k]], _kept(k)))
+            first = counts[k]
     # Merging on the host takes longer than searching does, so resident rows are not cut.
     is_resident = backend.name != "cpu" and needs_no_copy(X, dtype)
     whole = [(slice(0, None), backend.asarray(X, dtype))] if is_resident else None
     for batch, rows in whole or stream_batches(backend, X, dtype, "finding true neighbours"):
-        for k, count in counts.items():
-            kept = k + k // 4 + 8
-            distances, indices = _search(backend, rows, metric, queries[:count], kept)
-            answer = distances, indices + batch.start
-            nearest[k] = _merge(nearest[k], answer, kept) if k in nearest else answer
-    if own is not None:
-        nearest = {k: without_own(*nearest[k], own[:count]) for k, count in counts.items()}
-    return {k: Truth(k, *answer) for k, answer in nearest.items()}
+        for group in groups:
+            group.add(*_search(backend, rows, metric, group.queries, group.k), batch.start)
+    truths = {}
+    for k, count in counts.items():
+        parts = [group.merged() for group in groups if group.k >= _kept(k)]
+        distances, indices = (
+            np.vstack([each[:, : _kept(k)] for each in arrays])[:count]
+            for arrays in zip(*parts, strict=True)
+        )
+        if own is not None:
+            distances, indices = without_own(distances, indices, own[:count])
+        truths[k] = Truth(k, distances, indices)
+    return truths
+
+
+def _kept(k: int) -> int:
+    return k + k // 4 + 8
+
+
+class _Nearest:
+    """Some queries' ``k`` nearest rows, of the batches so far. Of a late batch, few are."""
+
+    def __init__(self, queries: Any, k: int) -> None:
+        self.queries, self.k = queries, k
+        self._parts: list[Found] = []
+        self._limits: np.ndarray | None = None
+
+    def add(self, distances: np.ndarray, indices: np.ndarray, first_row: int) -> None:
+        if self._limits is not None:
+            width = np.count_nonzero((distances < self._limits).any(axis=0))
+            distances, indices = distances[:, :width].copy(), indices[:, :width]
+        self._parts.append((distances, indices + first_row))
+        if sum(part[0].shape[1] for part in self._parts) >= 2 * self.k:
+            self._limits = self.merged()[0][:, -1:]
+
+    def merged(self) -> Found:
+        if len(self._parts) > 1:
+            distances, indices = map(np.hstack, zip(*self._parts, strict=True))
+            order = np.argsort(distances, axis=1, kind="stable")[:, : self.k]
+            self._parts = [tuple(np.take_along_axis(a, order, 1) for a in (distances, indices))]
+        return self._parts[0]
 
 
 def _search(backend: Backend, rows: Array, metric: Metric, queries: Any, k: int) -> Found:
@@ -101,11 +139,3 @@ def without_own(
     is_after = np.arange(indices.shape[1] - 1) >= is_own.argmax(axis=1)[:, None]
     distances, indices = (np.where(is_after, a[:, 1:], a[:, :-1]) for a in (distances, indices))
     return distances, indices
-
-
-def _merge(
-    earlier: tuple[np.ndarray, np.ndarray], later: tuple[np.ndarray, np.ndarray], k: int
-) -> tuple[np.ndarray, np.ndarray]:
-    distances, indices = (np.hstack(pair) for pair in zip(earlier, later, strict=True))
-    order = np.argsort(distances, axis=1, kind="stable")[:, :k]
-    return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)

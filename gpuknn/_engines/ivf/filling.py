@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,7 +13,9 @@ from ..._core.base.types import Array
 from ..._core.device.backend import Backend
 from ..._core.rows.batches import row_batches, stream_batches
 from ..._core.rows.joined import JoinedRows
+from ..._core.rows.ownership import check_host_room
 from ..._core.rows.residence import check_limit, fits
+from ..._core.rows.sources import Source
 from ..codes import Codes, Quantiser, make_coder, rows_of
 from .ops import Lists, arrange_lists
 
@@ -29,8 +32,7 @@ def listed_bytes(quantiser: Quantiser, dtype: np.dtype) -> int:
     """Return what a row takes in the lists. A flat list's code is a float, or else the residual."""
     if quantiser.reads_in_place(dtype):
         return 12
-    space = quantiser.space
-    return -(-(space.parts * quantiser.bits or 16 * space.columns) // 32) * 4 + 8
+    return -(-(quantiser.code_bytes or 2 * quantiser.space.columns) // 4) * 4 + 8
 
 
 def _check_limit(
@@ -49,15 +51,16 @@ def _check_limit(
     elif store == "device":
         what, remedy = "vectors and codes", "fit with store_vectors='host'"
     else:
-        what, remedy = "codes", "fit with a lower pq_dim or pq_bits"
+        size = "pq_dim or pq_bits" if quantiser.codebooks is not None else "number of bits"
+        what, remedy = "codes", f"fit with a lower {size}"
     check_limit(backend, count * each, f"The {what} of {count:,} rows", remedy)
 
 
 def choose_store(
     backend: Backend, quantiser: Quantiser, X: Any, dtype: np.dtype, store: Store
 ) -> Store:
-    """Return ``"host"`` for rows that come from there and do not fit beside their product codes."""
-    if store != "device" or not quantiser.bits or not isinstance(X, np.ndarray):
+    """Return ``"host"`` for rows that come from there and do not fit beside their codes."""
+    if store != "device" or not quantiser.bits or not isinstance(X, np.ndarray | Source):
         return store
     size = len(X) * (X.shape[1] * dtype.itemsize + 2 * listed_bytes(quantiser, dtype))
     return store if fits(backend, size) else "host"
@@ -79,15 +82,23 @@ def fill_lists(
     _check_limit(backend, quantiser, X.shape, dtype, store)
     coder = make_coder(backend, quantiser)
     vectors = None if store is None else _allocate(backend, X.shape, dtype, store)
-    # Arranging holds the codes twice, unless one copy waits on the host.
-    encoded, spills = [], not fits(backend, 3 * len(X) * listed_bytes(quantiser, dtype))
-    for batch, rows in stream_batches(backend, X, dtype, "encoding"):
-        if vectors is not None:
-            _keep(backend, rows, vectors, batch, store)
-        codes = coder.encode(rows, None if labels is None else labels[batch])
-        encoded.append(Codes(*map(backend.to_numpy, codes)) if spills else codes)
-    del rows, codes
-    return arrange_lists(backend, coder, encoded, vectors), vectors
+
+    def read(stage: str) -> Iterator[tuple[slice, Array]]:
+        for batch, rows in stream_batches(backend, X, dtype, stage):
+            if vectors is not None:
+                _keep(backend, rows, vectors, batch, store)
+            yield batch, rows
+
+    parts = read("encoding")
+    # Lists need their sizes first. With no room to keep the codes until then, read the rows twice.
+    if labels is None and not fits(backend, 3 * len(X) * listed_bytes(quantiser, dtype)):
+        labels = np.empty(len(X), np.int32)
+        for batch, rows in read("finding lists"):
+            backend.to_numpy(coder.label(rows), out=labels[batch])
+        del rows
+        parts = stream_batches(backend, X if vectors is None else vectors, dtype, "encoding")
+    encoded = (coder.encode(rows, None if labels is None else labels[at]) for at, rows in parts)
+    return arrange_lists(backend, coder, encoded, vectors, labels), vectors
 
 
 def extend_lists(
@@ -133,7 +144,9 @@ def restore_lists(
     shape = len(codes.labels), len(quantiser.space.mean)
     _check_limit(backend, quantiser, shape, np.dtype("f4") if rows is None else rows.dtype, store)
     if rows is None:
-        return arrange_lists(backend, make_coder(backend, quantiser), [codes], None), None
+        return arrange_lists(
+            backend, make_coder(backend, quantiser), [codes], None, codes.labels
+        ), None
     if quantiser.codec is None:
         return fill_lists(backend, quantiser, rows, rows.dtype, store, codes.labels)
     if store == "device":
@@ -141,11 +154,16 @@ def restore_lists(
     else:
         vectors = backend.host_empty(rows.shape, rows.dtype)
         vectors[...] = rows
-    return arrange_lists(backend, make_coder(backend, quantiser), [codes], vectors), vectors
+    return arrange_lists(
+        backend, make_coder(backend, quantiser), [codes], vectors, codes.labels
+    ), vectors
 
 
 def _allocate(backend: Backend, shape: tuple[int, int], dtype: np.dtype, store: Store) -> Array:
-    return backend.empty(shape, dtype) if store == "device" else backend.host_empty(shape, dtype)
+    if store == "device":
+        return backend.empty(shape, dtype)
+    check_host_room(math.prod(shape) * dtype.itemsize, "Fit with store_vectors=None.")
+    return backend.host_empty(shape, dtype)
 
 
 def _keep(backend: Backend, rows: Array, vectors: Array, batch: slice, store: Store) -> None:
@@ -176,6 +194,6 @@ class DecodedRows:
         rows = rows_of(space, centres[labels] + residuals / np.float32(gain))
         if space.metric.name == "cosine":  # The error in a zero row would give it a direction.
             excess = norms - np.einsum("ij,ij->i", residuals, residuals)
-            rows[excess > (gain * space.scale) ** 2 / 2] = 0
+            rows[excess > (gain * space.scale) ** 2 / 8] = 0
         largest = np.finfo(self.dtype).max
         return rows.clip(-largest, largest, out=rows).astype(self.dtype, copy=False)

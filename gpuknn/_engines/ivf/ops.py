@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
@@ -79,6 +79,7 @@ class Lists(Protocol):
         margin: Margin,
         blur: float = 0.0,
         allowed: Subset | None = None,
+        deviations: float = 0.0,
     ) -> Attempt:
         """As `search`, and probe every other list within a margin that has an allowed row.
 
@@ -92,16 +93,26 @@ class Lists(Protocol):
         The noise of a query's estimates is the standard deviation of their errors, over up to 32
         evenly spaced candidates. An answer is doubtful if that is over half the standard deviation
         of their true distances, and the last estimate is within ``blur`` times it of the k-th.
+
+        ``deviations`` is for scalar codes, whose errors are known. Candidates are then measured up
+        to the last whose estimate is within so many of its standard deviations of the k-th. If
+        that leaves any out, the answer is not doubtful.
         """
 
 
 @operation
 def arrange_lists(
-    backend: Backend, coder: Any, batches: Sequence[Codes], vectors: Array | None
+    backend: Backend,
+    coder: Any,
+    batches: Iterable[Codes],
+    vectors: Array | None,
+    labels: np.ndarray | None = None,
 ) -> Lists:
     """Group encoded rows, which are numbered through the batches.
 
-    Product codes may be on the host. The lists keep a reference to ``vectors``, the rows
-    themselves: an `Array`, or one from `Backend.host_empty`. Flat lists need them, in the type that
-    they were encoded from.
+    Codes that are not flat may be on the host. Given all the ``labels`` beforehand, a GPU takes a
+    few batches at a time and drops them, so that it never holds the codes twice.
+
+    The lists keep a reference to ``vectors``, the rows themselves: an `Array`, or one from
+    `Backend.host_empty`. Flat lists need them, in the type that they were encoded from.
     """

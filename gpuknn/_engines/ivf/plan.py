@@ -28,6 +28,7 @@ _STEP_COST = 480
 _LISTED_COST = 70
 _TURN_COST = 350
 _LOOKUP_COST = 0.25
+_SCALAR_COST = 1 / 25
 _BYTE_COST = 1 / 25
 _TABLE_BLOCK_COST = 8000
 _TILE_LAUNCHES = 130_000
@@ -51,15 +52,22 @@ class ListShape(NamedTuple):
     bits: int
     in_place: bool = False
     """Whether a scan gathers narrow rows, and has no codes to read."""
+    scalar: bool = False
+    """Whether the codes are scalar, and so are multiplied in int8."""
 
     @property
     def steps(self) -> int:
-        return self.columns // STEP + 1
+        return self.columns // (2 * STEP) if self.scalar else self.columns // STEP + 1
+
+    @property
+    def timed_steps(self) -> float:
+        """What a tile takes, in `_STEP_COST`. Integers are quick to decode, but slow to score."""
+        return 0.7 * self.steps + 2.5 if self.scalar else self.steps
 
     @property
     def book_bytes(self) -> int:
         """Of all the codebooks."""
-        return 2 * self.columns << self.bits if self.bits else 0
+        return 2 * self.columns << self.bits if self.bits and not self.scalar else 0
 
 
 class ListScan(NamedTuple):
@@ -75,8 +83,8 @@ class ListScan(NamedTuple):
     itemsize: int = 4
     by_tiles: bool | None = None
     """For queries that a first plan left unanswered, the route that it took."""
-    roomy: bool = False
-    """Whether a query must have room to list every row that it probes."""
+    room: int = 0
+    """For queries that listed too many rows, how many each must now have room for."""
     probe_range: tuple[int, int] | None = None
     """With a margin, the minimum and the maximum of a query's probes."""
 
@@ -173,8 +181,7 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
         room = workspace - batch * (lasting + max(4 * lists.columns, 8 * capacity))
         route = _plan_tile_scan(scan._replace(n_queries=batch), card, sample, room)
     else:
-        capacity = min(_probed_rows(scan), 4 * n_candidates + 4096)
-        capacity = _probed_rows(scan) if scan.roomy else capacity
+        capacity = min(_probed_rows(scan), max(scan.room, 4 * n_candidates + 4096))
         coarse = 4 * lists.n_lists + 16 + 4 * lists.width * lists.rotated
         each = lasting + max(4 * lists.columns, 8 * capacity)
         each += max(coarse, scan.max_tiles * (4 * ROW_TILE + 36))
@@ -186,7 +193,7 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
 
 def _room_for_probes(scan: ListScan) -> int:
     """Enough that a batch of usual queries seldom defers one, however few they are."""
-    if scan.roomy:
+    if scan.room:
         return scan.max_probes
     return min(math.ceil(scan.n_probes * (1.1 + 2 / math.sqrt(scan.n_queries))), scan.max_probes)
 
@@ -204,15 +211,13 @@ def _sample_choices(lists: ListShape, kept: bool | None) -> list[Sample]:
 
 def _tile_batching(scan: ListScan, sample: Sample, lasting: int, workspace: int) -> _Batching:
     """The largest even batches that fit."""
-    lists, capacity = scan.lists, _probed_rows(scan)
-    if not scan.roomy:
-        # A list that is longer than usual has a thinner sample, and counts vary by chance.
-        longer = (lists.usual + min(lists.largest, 3 * lists.usual)) // 2
-        narrowest = scan._replace(n_probes=scan.min_probes)
-        listed = max(_listed(each, sample.tiles, longer) for each in (scan, narrowest))
-        listed *= 1.1 + 5 / math.sqrt(scan.n_candidates)
-        capacity = min(capacity, max(math.ceil(listed), _MIN_CAPACITY))
-    slot = 2 * STEP * lists.steps + 17
+    # A list that is longer than usual has a thinner sample, and counts vary by chance.
+    lists, narrowest = scan.lists, scan._replace(n_probes=scan.min_probes)
+    longer = (lists.usual + min(lists.largest, 3 * lists.usual)) // 2
+    listed = max(_listed(each, sample.tiles, longer) for each in (scan, narrowest))
+    listed *= 1.1 + 5 / math.sqrt(scan.n_candidates)
+    capacity = min(_probed_rows(scan), max(math.ceil(listed), _MIN_CAPACITY, scan.room))
+    slot = 2 * STEP * lists.steps + 17 + 4 * lists.scalar
     scores = 4 * sample.tiles * (_TILE_MINIMA + ROW_TILE * sample.kept)
     pair = slot + scores + 32 * ceil_div(lists.largest, ROW_TILE) / QUERY_TILE
     each = lasting + max(4 * lists.columns, 8 * capacity) + 4 * lists.width * lists.rotated
@@ -239,7 +244,9 @@ def _whole_cost(scan: ListScan, batching: _Batching, card: Card) -> float:
     of_warp = 16 * ROW_TILE * listed / (scan.n_probes * lists.usual)
     query = listed * (_LISTED_COST + _TURN_COST * min(1, 16 / of_warp)) / warps
     # In steps. The stores of a wide tile's scores hide behind the next one's products.
-    sampled = max(10, 30 - lists.steps) if kept else (lists.steps + 1) * (8 / warps + 0.4)
+    sampled = (
+        max(10, 30 - lists.timed_steps) if kept else (lists.timed_steps + 1) * (8 / warps + 0.4)
+    )
     query += scan.n_probes * sample_tiles * sampled * _STEP_COST / QUERY_TILE
     batches = ceil_div(scan.n_queries, batch) * _tile_cost(scan._replace(n_queries=batch), card)
     return batches + scan.n_queries * query / card.multiprocessors
@@ -271,6 +278,7 @@ def _table_cost(scan: ListScan, card: Card) -> float:
     lists = scan.lists
     blocks = scan.n_probes * max(1, lists.usual / (4 * ROW_TILE) + 0.5)
     row = lists.parts * _LOOKUP_COST if lists.bits else 4 * lists.columns * _BYTE_COST
+    row = lists.columns * _SCALAR_COST if lists.scalar else row
     query = blocks * (_TABLE_BLOCK_COST + lists.book_bytes * _BYTE_COST)
     query += scan.n_probes * lists.usual * row + 4 * lists.n_lists * lists.columns * _BYTE_COST
     return scan.n_queries * query / card.multiprocessors
@@ -289,7 +297,7 @@ def _tile_cost(scan: ListScan, card: Card) -> float:
     lists = scan.lists
     products = _query_tiles(scan) * (lists.usual / ROW_TILE + 0.5)
     step = _STEP_COST * (1 if card.wgmma else 4)
-    return _TILE_LAUNCHES + (products / card.multiprocessors + 1) * lists.steps * step
+    return _TILE_LAUNCHES + (products / card.multiprocessors + 1) * lists.timed_steps * step
 
 
 def _plan_table_scan(scan: ListScan, card: Card) -> TableScan:
@@ -316,26 +324,35 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> Ti
     # the work out evenly, and keep what is in flight within the L2 cache.
     products = _query_tiles(scan) * ceil_div(lists.usual, ROW_TILE)
     span = max(1, min(64 // lists.steps, int(products / card.multiprocessors / 16)))
-    stages, code_stages, resident = _share_out_memory(lists, card)
+    steps = _stage_steps(lists)
+    stages, code_stages, resident = _share_out_memory(lists, card, steps)
     if code_stages:
-        tiles = TilePlan(
-            True, ROW_TILE, card.multiprocessors, 1, span, 1, stages, _STAGE_STEPS, 0, 0
-        )
+        tiles = TilePlan(True, ROW_TILE, card.multiprocessors, 1, span, 1, stages, steps, 0, 0)
     else:
         tiles = plan_tiles(card._replace(wgmma=False), QUERY_TILE, 1, lists.steps)
         tiles = tiles._replace(blocks=card.multiprocessors, span=span)
     spans = ceil_div(lists.largest, span * ROW_TILE)
-    first_tiles = min(lists.n_tiles, scan.n_queries * scan.max_tiles)
+    first_tiles = min(
+        lists.n_tiles // span + lists.n_lists, lists.n_tiles, scan.n_queries * scan.max_tiles
+    )
     max_items = (pairs + _SLOT_PADDING) // QUERY_TILE * spans + first_tiles
     return TileScan(coarse, sample, max_items, code_stages, resident, tiles)
 
 
-def _share_out_memory(lists: ListShape, card: Card) -> tuple[int, int, bool]:
+def _stage_steps(lists: ListShape) -> int:
+    """Of each of Hopper's stages. Scalar codes take any number, and narrow rows a stage each."""
+    if not lists.scalar:
+        return _STAGE_STEPS
+    return 4 if lists.steps == 4 and lists.bits <= 6 else min(lists.steps, 3)
+
+
+def _share_out_memory(lists: ListShape, card: Card, steps: int) -> tuple[int, int, bool]:
     """Hopper's stages, its buffers for codes, and whether the codebooks stay; or no buffers."""
-    chunks = 2 * _STAGE_STEPS
+    chunks = 2 * steps
     chunk_bits = max(1, 8 // lists.part_width) * lists.bits or 128
-    stage = 2 * STEP * _STAGE_STEPS * (ROW_TILE + QUERY_TILE)
-    codes = 4 * ROW_TILE * (ceil_div(chunks * chunk_bits, 32) + 2)
+    stage = 2 * STEP * steps * (ROW_TILE + QUERY_TILE)
+    words = steps * lists.bits if lists.scalar else ceil_div(chunks * chunk_bits, 32) + 2
+    codes = 4 * ROW_TILE * words
     room = card.shared_memory - RESERVED_BYTES - 256
     if lists.in_place:  # One buffer is being read while two fill.
         stages = (room - 3 * _PIECE_BUFFER) // stage

@@ -30,6 +30,7 @@ def list_tier(
     blur: float,
     allowed: Subset | None,
     n_rows: int,
+    deviations: float = 0.0,
     rounds: int = _MORE_CANDIDATE_ROUNDS,
 ) -> Tier:
     """A query that the codes leave in doubt gets more candidates, of ``n_rows`` allowed ones."""
@@ -37,13 +38,15 @@ def list_tier(
         n_candidates, blur = n_rows, 0.0
 
     def attempt(queries: Array) -> Attempt:
-        return lists.attempt(queries, k, n_probes, n_candidates, margin, blur, allowed)
+        return lists.attempt(queries, k, n_probes, n_candidates, margin, blur, allowed, deviations)
 
     def harder(_: int) -> Tier | None:
         if not rounds or n_candidates is None:
             return None
         more = GROWTH * n_candidates
-        return list_tier(lists, k, n_probes, more, margin, blur, allowed, n_rows, rounds - 1)
+        return list_tier(
+            lists, k, n_probes, more, margin, blur, allowed, n_rows, deviations, rounds - 1
+        )
 
     return Tier(attempt, harder)
 

@@ -34,22 +34,28 @@ class CpuCoder:
         ]
         return joined_codes(batches)
 
+    def label(self, rows: np.ndarray) -> np.ndarray:
+        return self._label(project_rows(self._backend, self.quantiser.space, rows))
+
+    def _label(self, points: np.ndarray) -> np.ndarray:
+        centres, metric = self.quantiser.centres, Metric("sqeuclidean")
+        return nearest_centres(self._backend, points, centres, metric, "exact")[1].astype(np.int32)
+
     @np.errstate(all="ignore")
     def _encode(self, rows: np.ndarray, labels: np.ndarray | None) -> Codes:
-        space, centres, gain, codec = self.quantiser
+        space, _, gain, codec = self.quantiser
         points = project_rows(self._backend, space, rows)
-        if labels is None:
-            _, labels = nearest_centres(
-                self._backend, points, centres, Metric("sqeuclidean"), "exact"
-            )
-        decoded = residuals(self.quantiser, points, labels)
-        codes = np.empty((len(rows), 0), np.uint8)
+        labels = self._label(points) if labels is None else labels
+        gaps = residuals(self.quantiser, points, labels)
+        codes, norms = np.empty((len(rows), 0), np.uint8), np.zeros(len(rows))
         if codec is not None:
-            codes = codec.encode(space, decoded, Workers(self._n_threads))
-            decoded = codec.decode(space, codes)
-        norms = np.zeros(len(rows))
+            codes = codec.encode(space, gaps, Workers(self._n_threads))
         if space.metric.name != "inner_product":
-            norms += np.square(decoded, dtype=np.float64).sum(axis=1)
+            norms += (
+                np.square(gaps, dtype=float).sum(axis=1)
+                if codec is None
+                else codec.norms(space, gaps, codes)
+            )
         if space.metric.name == "cosine":
             norms[~rows.any(axis=1)] += (gain * space.scale) ** 2
         return Codes(labels.astype(np.int32), codes, norms.astype(np.float32))

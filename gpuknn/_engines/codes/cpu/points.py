@@ -12,6 +12,7 @@ from ...._core.device.cpu.checks import check_finite
 from ...._core.device.cpu.parallel import Workers, pass_work, slices
 from ...distances.cpu import unit_vectors
 from .. import ops
+from ..mixing import mix
 from ..types import Quantiser, Space
 
 _LARGEST_POINT = 2.0**40
@@ -35,6 +36,10 @@ def project(space: Space, rows: np.ndarray) -> np.ndarray:
 
 def orient(space: Space, features: np.ndarray) -> np.ndarray:
     """Rotate float64 vectors, and return them in the columns of float32 points."""
+    if space.signs is not None:
+        return mix(space.signs, features.clip(-_LARGEST_OPERAND, _LARGEST_OPERAND)).astype(
+            np.float32
+        )
     if space.rotation is not None:
         # In float64, what BLAS does differently from one batch to the next is rounded away.
         features = features.clip(-_LARGEST_OPERAND, _LARGEST_OPERAND) @ space.rotation.T
@@ -63,7 +68,7 @@ def project_rows(backend: CpuBackend, space: Space, rows: np.ndarray) -> np.ndar
     def project_tile(tile: slice) -> None:
         points[tile] = project(space, rows[tile])
 
-    rotates = space.rotation is not None
+    rotates = space.rotation is not None or space.signs is not None
     work = 2 * pass_work(*points.shape) + rotates * 2 * rows.size * rows.shape[1]
     tiles = slices(len(rows), max(1, _PROJECTED_VALUES // space.columns))
     Workers(backend.n_threads).map(project_tile, tiles, work, uses_blas=rotates)

@@ -21,6 +21,9 @@ from ...distances.cpu import split_exponents
 class Estimates(Protocol):
     """A block of queries, ready to be scored."""
 
+    per_product: int
+    """How many times a score has the product of a query and a residual."""
+
     def score(
         self, ids: np.ndarray, label: int, residuals: np.ndarray, norms: np.ndarray
     ) -> np.ndarray:
@@ -29,12 +32,17 @@ class Estimates(Protocol):
     def distances(self, scores: np.ndarray) -> np.ndarray:
         """Turn a row of scores for every query into float64 distances."""
 
+    def reaches(self, scores: np.ndarray) -> np.ndarray:
+        """Likewise, into how far at most the query is from the line of each residual."""
+
 
 class GapEstimates:
     """Scores ``|a|^2 + |r|^2 - 2 a.r`` for the residuals ``a`` of a query and ``r`` of a row.
 
     The constant is ``|a|^2`` in the ``nearest`` list, so that a far query keeps its resolution.
     """
+
+    per_product = 2
 
     def __init__(
         self, quantiser: Quantiser, queries: np.ndarray, points: np.ndarray, nearest: np.ndarray
@@ -65,6 +73,9 @@ class GapEstimates:
             return squares
         return np.where(self._aimless[:, None], 1, np.minimum(squares / 2, 2))
 
+    def reaches(self, scores: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.maximum(scores + self._constants[:, None], 0))
+
     def _residuals(self, points: np.ndarray, labels: np.ndarray | int) -> np.ndarray:
         centres = self._quantiser.centres[labels]
         return self._quantiser.gain * np.subtract(points, centres, dtype=np.float64)
@@ -75,6 +86,8 @@ class ProductEstimates:
 
     The constant is the query's product with the mean.
     """
+
+    per_product = 1
 
     def __init__(self, quantiser: Quantiser, queries: np.ndarray, points: np.ndarray) -> None:
         self._quantiser, self._queries, self._points = quantiser, queries, points
@@ -94,6 +107,9 @@ class ProductEstimates:
         products = np.ldexp(scores.astype(np.float64), -_exponent(gain) - _exponent(space.scale))
         products -= (mantissas * space.mean).sum(axis=1, keepdims=True)
         return np.ldexp(products, exponents[:, None])
+
+    def reaches(self, scores: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(self._points, axis=1, keepdims=True)
 
 
 def directions(quantiser: Quantiser, queries: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ and its row make one integer key, so a plain selection among keys is by (estimat
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from ...._core.device.backend import Backend
 from ...._core.device.cpu.backend import CpuBackend
 from ...._core.device.cpu.parallel import Workers, balanced_slices, pair_work, pass_work, slices
-from ...codes import Codes, Quantiser
+from ...codes import Codes, Quantiser, ScalarCodec
 from ...codes.cpu import CpuCoder, joined_codes, project, residuals
 from ...distances.cpu import paired_distances
 from ...filters import Subset
@@ -73,6 +73,10 @@ class CpuLists:
         labels = codes.labels.astype(np.min_scalar_type(len(self.sizes)))  # sorts by radix
         self._rows = np.argsort(labels, kind="stable").astype(np.uint32)
         self._codes, self._norms = backend.take(codes.codes, self._rows), codes.norms[self._rows]
+        codec = quantiser.codec
+        self._factors = (
+            codec.factors(codes.codes) if isinstance(codec, ScalarCodec) else np.empty(0)
+        )
 
         lengths = np.bincount(codes.labels, np.sqrt(codes.norms), len(self.sizes))
         spreads = np.square(lengths / np.maximum(self.sizes, 1) / quantiser.gain)
@@ -80,7 +84,7 @@ class CpuLists:
 
     @property
     def nbytes(self) -> int:
-        return self._rows.nbytes + self._codes.nbytes + self._norms.nbytes
+        return self._rows.nbytes + self._codes.nbytes + self._norms.nbytes + self._factors.nbytes
 
     def order(self) -> np.ndarray:
         return self._rows.astype(np.int64)
@@ -136,6 +140,7 @@ class CpuLists:
         margin: Margin,
         blur: float = 0.0,
         allowed: Subset | None = None,
+        deviations: float = 0.0,
     ) -> Attempt:
         self._count_allowed(k, allowed)
         n_probes = min(n_probes, len(self.sizes))
@@ -150,12 +155,12 @@ class CpuLists:
         for block in np.unique(blocks[full]):
             mine = blocks == block
             distances[mine], indices[mine], is_blurred = self._search_probed(
-                queries[mine], probes.where(mine), members, k, n_candidates, blur
+                queries[mine], probes.where(mine), members, k, n_candidates, blur, deviations
             )
             verdicts[mine] = DOUBTFUL * is_blurred
         if (short := ~full & (verdicts == SURE)).any():
             wider = self.attempt(
-                queries[short], k, 2 * n_probes, n_candidates, margin, blur, allowed
+                queries[short], k, 2 * n_probes, n_candidates, margin, blur, allowed, deviations
             )
             for array, values in zip((distances, indices, verdicts, efforts), wider, strict=True):
                 array[short] = values
@@ -203,6 +208,7 @@ class CpuLists:
         k: int,
         n_candidates: int | None,
         blur: float = 0.0,
+        deviations: float = 0.0,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the answers, and which of them are doubtful."""
         estimates: Estimates
@@ -216,11 +222,26 @@ class CpuLists:
         if n_candidates is None:
             distances = estimates.distances(scores).astype(queries.dtype)
         else:
-            distances = self._measure(queries, rows, keys != _NO_KEY, workers)
+            wanted = keys != _NO_KEY
+            if deviations:
+                wanted &= self._within_bound(estimates, scores, rows * wanted, k, deviations)
+            distances = self._measure(queries, rows, wanted, workers)
             if blur and keys.shape[1] == n_candidates:
                 is_blurred = _are_blurred(estimates.distances(scores), distances, k, blur)
+                is_blurred &= wanted.all(axis=1)
         first = np.arange(len(rows))[:, None], np.lexsort((rows, distances))[:, :k]
         return distances[first], rows[first], is_blurred
+
+    def _within_bound(
+        self, estimates: Estimates, scores: np.ndarray, rows: np.ndarray, k: int, deviations: float
+    ) -> np.ndarray:
+        """Return which candidates to measure: see `Lists.attempt`. Missing ones score NaN."""
+        space, _, _, codec = self._quantiser
+        assert isinstance(codec, ScalarCodec)
+        kth = np.partition(scores, k - 1, axis=1)[:, k - 1 : k]
+        errors = codec.deviations(space, self._factors[rows], estimates.reaches(scores))
+        may_beat = scores - kth <= deviations * estimates.per_product * errors
+        return scores <= np.where(may_beat, scores, kth).max(axis=1, keepdims=True)
 
     def _scan(
         self,
@@ -341,7 +362,11 @@ def _flip_negatives(bits: np.ndarray) -> np.ndarray:
 
 @ops.arrange_lists.on_cpu
 def arrange_lists(
-    backend: CpuBackend, coder: CpuCoder, batches: Sequence[Codes], vectors: np.ndarray | None
+    backend: CpuBackend,
+    coder: CpuCoder,
+    batches: Iterable[Codes],
+    vectors: np.ndarray | None,
+    labels: np.ndarray | None = None,
 ) -> CpuLists:
-    codes = joined_codes(batches)
+    codes = joined_codes(list(batches))
     return CpuLists(backend, coder.quantiser, codes, vectors, backend.n_threads)

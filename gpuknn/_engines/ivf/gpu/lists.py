@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._core.base.elements import REAL_OF_SIZE
-from ..._core.base.types import Array, Found, Metric
-from ..._core.device.card import Overrides, current_overrides
-from ..._core.device.gpu.backend import GpuBackend
-from ..._core.device.gpu.call import Call, check_count, check_numbers, workspace_budget
-from ..._core.device.gpu.runtime import Runtime
-from ..._core.device.gpu.views import matrix_at, part_of, real_of
-from ..._core.tile import ROW_TILE, ceil_div
-from ..codes import Codes
-from ..codes.gpu import GpuCoder, blank_space, bytes_of_code, empty_codes, view_codes
-from ..exact.gpu import Leftovers
-from ..filters.gpu import GpuSubset
-from ..index import Attempt, Margin
-from ..index.gpu import Notes, coarse_plan
-from . import ops
-from .ops import FAIR_SHARE, min_anchor_size
-from .plan import ListPlan, ListScan, ListShape, TileScan, plan_lists
+from ...._core.base.elements import REAL_OF_SIZE
+from ...._core.base.types import Array, Found, Metric
+from ...._core.device.card import Overrides, current_overrides
+from ...._core.device.gpu.backend import GpuBackend
+from ...._core.device.gpu.call import Call, check_numbers, workspace_budget
+from ...._core.device.gpu.runtime import Runtime
+from ...._core.device.gpu.views import matrix_at, part_of, real_of
+from ...._core.tile import ROW_TILE, ceil_div
+from ...codes import Codes
+from ...codes.gpu import GpuCoder, blank_space, empty_codes, view_codes
+from ...exact.gpu import Leftovers
+from ...filters.gpu import GpuSubset
+from ...index import Attempt, Margin
+from ...index.gpu import Notes, coarse_plan
+from .. import ops
+from .arranging import arrange
+from ..ops import FAIR_SHARE, min_anchor_size
+from ..plan import ListPlan, ListScan, ListShape, TileScan, plan_lists
 
 if TYPE_CHECKING:
-    from ..._core.device.gpu import _native
-    from ..._core.device.gpu._native import InvertedLists, Matrix
+    from ...._core.device.gpu import _native
+    from ...._core.device.gpu._native import Matrix
 
 # Each batch of queries decodes every list that it probes, so batches must be large to cost the same
 # for each query.
 _MAX_WORKSPACE = 1000 << 20
+_LISTS_PER_WORKSPACE = 16
+"""Larger lists may take this part of their own bytes."""
+_MAX_RESERVED_TILES = 1 << 16
+"""By tables, a query has room for all the costs that it may need. Few need more than this."""
+_RESERVED_PER_USUAL = 8
+_ROOMY_CAPACITY = 1 << 20
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,6 +61,7 @@ def _sized_plan(
         parts=shape.parts,
         part_width=shape.part_width,
         bits=shape.bits,
+        scalar=shape.scalar,
     )
     batch = matrix_at(runtime, 0, plan.batch, shape.width, REAL_OF_SIZE[scan.itemsize])
     return plan, runtime.native.search_lists_bytes(quantiser, batch, plan)
@@ -66,12 +75,13 @@ class GpuLists:
         call: Call,
         quantiser: _native.Quantiser,
         metric: Metric,
-        batches: Sequence[Codes],
+        batches: Iterable[Codes],
         vectors: Array | None,
+        labels: np.ndarray | None,
     ) -> None:
         self._runtime, self._quantiser, self._metric = call.runtime, quantiser, metric
         borrowed = len(call.held)
-        self.sizes, self._ids, self._view = _arrange(call, quantiser, batches)
+        self.sizes, self._ids, self._view = arrange(call, quantiser, batches, labels)
         self._spreads = call.allocate(quantiser.n_lists, np.float32)
         call.native.measure_spreads(
             quantiser,
@@ -81,6 +91,7 @@ class GpuLists:
             stream=call.stream,
         )
         self.nbytes = sum(array.nbytes for array in (self._ids, *call.held[borrowed:]))
+        self._budget = max(_MAX_WORKSPACE, self.nbytes // _LISTS_PER_WORKSPACE)
         # The parts of a search that stay the same.
         lists = (
             self._view._replace(vectors=call.view(vectors)) if quantiser.in_place else self._view
@@ -94,6 +105,7 @@ class GpuLists:
 
         sizes, space = np.sort(self.sizes)[::-1], quantiser.space
         self._max_tiles = (-(-sizes // ROW_TILE)).cumsum().tolist()
+        self._reserved_probes = max(1, bisect.bisect(self._max_tiles, _MAX_RESERVED_TILES))
         self._shape = ListShape(
             n_lists=len(sizes),
             n_rows=int(sizes.sum()),
@@ -107,6 +119,7 @@ class GpuLists:
             part_width=quantiser.part_width,
             bits=quantiser.bits,
             in_place=bool(quantiser.in_place),
+            scalar=bool(quantiser.scalar),
         )
 
     def order(self) -> np.ndarray:
@@ -115,7 +128,7 @@ class GpuLists:
 
     def codes(self) -> Codes:
         runtime, count = self._runtime, self._shape.n_rows
-        code_bytes = ceil_div(self._shape.parts * self._shape.bits, 8)
+        code_bytes = runtime.native.code_bytes(self._quantiser) if self._shape.bits else 0
         codes = np.empty((count, code_bytes), np.uint8)
         result = Codes(np.empty(count, np.int32), codes, np.empty(count, np.float32))
         with Call(runtime) as call:
@@ -140,7 +153,7 @@ class GpuLists:
                 of_row, count = np.full(count, -1, np.int32), len(rows)
                 of_row[rows] = np.arange(count)
                 places = call.upload(of_row, np.int32)
-            codes = empty_codes(runtime, count, bytes_of_code(self._quantiser))
+            codes = empty_codes(runtime, count, call.native.code_bytes(self._quantiser))
             out = view_codes(runtime, codes)
             call.native.read_lists(
                 self._quantiser, self._view, places=places, first=0, out=out, stream=call.stream
@@ -157,7 +170,7 @@ class GpuLists:
         min_allowed: int = 0,
         spare_bytes: int = 0,
     ) -> Found:
-        with Call(self._runtime, max(_MAX_WORKSPACE, spare_bytes)) as call:
+        with Call(self._runtime, max(self._budget, spare_bytes)) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             mask = 0 if allowed is None else self._mask(call, allowed)
             job = self._estimating if n_candidates is None else self._measuring
@@ -174,8 +187,9 @@ class GpuLists:
         margin: Margin,
         blur: float = 0.0,
         allowed: Any = None,
+        deviations: float = 0.0,
     ) -> Attempt:
-        with Call(self._runtime, _MAX_WORKSPACE) as call:
+        with Call(self._runtime, self._budget) as call:
             distances, indices, answers = call.new_answers(len(queries), k, queries.dtype)
             notes, mask, spreads = Notes(call, margin, len(queries)), 0, self._spreads
             if allowed is not None:
@@ -193,12 +207,24 @@ class GpuLists:
                 )
             job = self._estimating if n_candidates is None else self._measuring
             noted = notes.view(call, margin.share)
-            job = job._replace(answers=answers, mask=mask, margin=noted, spreads=spreads, blur=blur)
-            matrix = call.view(queries, self._metric)
-            by_tiles = self._answer(call, matrix, job, n_probes, n_candidates, margin)
-            while deferred := notes.take_deferred(call, matrix):
-                wider = margin._replace(usual=deferred[1])
-                self._answer(call, deferred[0], job, n_probes, n_candidates, wider, by_tiles)
+            job = job._replace(
+                answers=answers,
+                mask=mask,
+                margin=noted,
+                spreads=spreads,
+                blur=blur,
+                deviations=deviations,
+            )
+            matrix, first = call.view(queries, self._metric), margin
+            if margin.maximum > self._reserved_probes:
+                reserved = max(self._reserved_probes, _RESERVED_PER_USUAL * margin.usual)
+                first = margin._replace(maximum=min(reserved, margin.maximum))
+            by_tiles: bool | None = self._answer(call, matrix, job, n_probes, n_candidates, first)
+            while deferred := notes.take_deferred(call, matrix, max(margin.maximum, n_probes)):
+                left, usual, largest = deferred
+                by_tiles = by_tiles if largest <= first.maximum else None
+                wider = margin._replace(usual=usual, maximum=max(largest, first.maximum))
+                self._answer(call, left, job, n_probes, n_candidates, wider, by_tiles)
         return notes.attempt(distances, indices)
 
     def _answer(
@@ -219,8 +245,10 @@ class GpuLists:
             by_tiles = _run_plan(call, left, job, scan)
             if not call.finish():
                 return by_tiles
-            if (crowded := Leftovers(call, left, answers).queries).count:
-                scan = scan._replace(n_queries=crowded.count, by_tiles=by_tiles, roomy=True)
+            for room in (_ROOMY_CAPACITY, self._shape.n_rows):
+                if not (crowded := Leftovers(call, left, answers).queries).count:
+                    break
+                scan = scan._replace(n_queries=crowded.count, by_tiles=by_tiles, room=room)
                 _run_plan(call, crowded, job, scan)
                 call.finish()
             if not (left := Leftovers(call, left, answers, call.native.kTooFewRows).queries).count:
@@ -233,7 +261,7 @@ class GpuLists:
         """Return the plan that a search for float32 queries would follow."""
         scan, budget = (
             self._scan(n_queries, n_probes, n_candidates),
-            workspace_budget(_MAX_WORKSPACE),
+            workspace_budget(self._budget),
         )
         return plan_lists(scan, self._runtime.card, current_overrides(), budget)
 
@@ -251,7 +279,7 @@ class GpuLists:
             maximum = max(n_probes, min(margin.maximum, self._shape.n_lists))
             usual, probe_range = max(n_probes, min(margin.usual, maximum)), (n_probes, maximum)
         sizes = n_queries, usual, n_candidates, self._max_tiles[maximum - 1]
-        return ListScan(self._shape, *sizes, itemsize, by_tiles, False, probe_range)
+        return ListScan(self._shape, *sizes, itemsize, by_tiles, 0, probe_range)
 
     def _mask(self, call: Call, allowed: GpuSubset) -> int:
         view = self._view
@@ -275,63 +303,15 @@ def _run_plan(call: Call, queries: Matrix, job: _native.ListSearch, scan: ListSc
     return plan.by_tiles
 
 
-def _arrange(
-    call: Call, quantiser: _native.Quantiser, batches: Sequence[Codes]
-) -> tuple[np.ndarray, Array, InvertedLists]:
-    """Return the lists' sizes, the row at each position, and a layout that ``call`` holds."""
-    runtime, native, stream, n_lists = call.runtime, call.native, call.stream, quantiser.n_lists
-
-    def placed(array: Array) -> Array:
-        if runtime.is_resident(array):
-            return array
-        if not is_large:
-            return runtime.upload(array.reshape(len(array), -1), array.dtype)
-        pinned = runtime.host_empty(array.shape, array.dtype)  # The kernels read it only once.
-        pinned[...] = array
-        return pinned
-
-    size = sum(array.nbytes for batch in batches for array in batch)
-    is_large = 2 * size > call.budget
-    batches = [Codes(*map(placed, batch)) for batch in batches if len(batch.labels)]
-    views = [view_codes(runtime, batch) for batch in batches]
-    counters = runtime.empty((2, n_lists), np.int32)
-    counts = runtime.pointer(counters)
-    native.fill_bytes(memory=counts, value=0, bytes=counters.nbytes, stream=stream)
-    for view in views:
-        native.count_labels(view, sizes=counts, stream=stream)
-    sizes = runtime.download(counters)[0].astype(np.int64)
-
-    padded, tiles = -(-sizes // 4) * 4, -(-sizes // ROW_TILE)
-    starts, first_tiles = (np.concatenate([[0], runs.cumsum()]) for runs in (padded, tiles))
-    n_positions, n_tiles = int(starts[-1]), int(first_tiles[-1])
-    check_count(n_tiles * ROW_TILE)
-    tile_starts = np.repeat(starts[:-1] - ROW_TILE * first_tiles[:-1], tiles)
-    tile_starts += ROW_TILE * np.arange(n_tiles)
-    ids = runtime.empty(n_positions, np.int32)
-    lists = native.InvertedLists(
-        first_tiles=call.upload(first_tiles, np.int32),
-        tile_starts=call.upload(np.append(tile_starts, n_positions), np.int32),
-        n_tiles=n_tiles,
-        ids=runtime.pointer(ids),
-        words=call.allocate(n_positions * native.words_per_row(quantiser), np.uint32),
-    )
-    native.fill_bytes(memory=lists.ids, value=0xFF, bytes=4 * n_positions, stream=stream)
-    first, table, cursors = 0, b"", counts + 4 * n_lists
-    for view in views:
-        native.place_rows(lists, view, first=first, sizes=counts, cursors=cursors, stream=stream)
-        table += bytes(view._replace(count=first))
-        first += view.count
-    with call.temporaries():
-        address = call.upload(np.frombuffer(table, np.uint64), np.uint64)
-        native.fill_lists(quantiser, lists, batches=address, n_batches=len(views), stream=stream)
-    if is_large:
-        native.wait_for(stream)  # Pinned memory is freed at once.
-    return sizes, ids, lists
-
-
 @ops.arrange_lists.on_gpu
 def arrange_lists(
-    backend: GpuBackend, coder: GpuCoder, batches: Sequence[Codes], vectors: Array | None
+    backend: GpuBackend,
+    coder: GpuCoder,
+    batches: Iterable[Codes],
+    vectors: Array | None,
+    labels: np.ndarray | None = None,
 ) -> GpuLists:
     with Call(backend.runtime) as call:
-        return GpuLists(call, coder.view_for_lists(call, vectors), coder.metric, batches, vectors)
+        return GpuLists(
+            call, coder.view_for_lists(call, vectors), coder.metric, batches, vectors, labels
+        )

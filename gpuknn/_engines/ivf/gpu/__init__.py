@@ -1,0 +1,3 @@
+"""Inverted lists on the GPU."""
+
+from .lists import GpuLists
