@@ -53,7 +53,7 @@ class Operands<ScalarListSource> : IntegerSums {
   template <class Multiply>
   __device__ __forceinline__ void score(Scores& scores, const ListItem& item, int tile,
                                         Multiply multiply) const {
-    const bool busy = item.has_queries(threadIdx.x / kWarp);
+    const bool busy = item.has_queries(warp_);
     const int height = item.rows_in(tile);
     const float* const factors = reinterpret_cast<const float*>(source_.words_of(item, tile)) +
                                  (source_.coding.words - 2) * height;
@@ -80,6 +80,7 @@ class Operands<ScalarListSource> : IntegerSums {
 
  private:
   const ScalarListSource& source_;
+  const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // known to be uniform
 };
 
 }  // namespace gpuknn
