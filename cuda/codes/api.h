@@ -1,4 +1,4 @@
-// The native interface of the encoding of rows (project.cu, encode.cu), under the rules of
+// The native interface of the encoding of rows (project.cu, encode*.cu), under the rules of
 // core/api.h.
 #pragma once
 

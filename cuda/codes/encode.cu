@@ -2,22 +2,12 @@
 // and norms that follow from their answers. Neighbouring lanes take neighbouring rows.
 #include "codes/api.h"
 #include "codes/codes.cuh"
+#include "codes/residual.cuh"
 
 namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 256;
-
-// Eight columns of a row's residual.
-__device__ void load_residual(const Quantiser& quantiser, const float* points, int64_t row,
-                              int list, int chunk, float (&values)[8]) {
-  const int columns = quantiser.space.columns;
-  float centre[8];
-  Row<float>(matrix_of(points, 0, columns), row).load_raw(values, 8 * chunk);
-  Row<float>(matrix_of(quantiser.centres, 0, columns), list).load_raw(centre, 8 * chunk);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) values[i] = clamped((values[i] - centre[i]) * quantiser.gain);
-}
 
 // A block takes 32 rows, and each of its warps every eighth chunk.
 template <int Width>
@@ -29,8 +19,8 @@ __global__ __launch_bounds__(kThreads) void parts_kernel(Quantiser quantiser, co
   const int list = labels[row];
   for (int chunk = threadIdx.x / kWarp; chunk < quantiser.space.columns / 8;
        chunk += kThreads / kWarp) {
-    float values[8];
-    load_residual(quantiser, points, row, list, chunk, values);
+    float values[8], centre[8];
+    load_residual(quantiser, points, row, list, chunk, values, centre);
 #pragma unroll
     for (int i = 0; i < 8 / Width; ++i) {
       const int slice = chunk * (8 / Width) + i, part = Width == 8 ? slice / slices : slice;
@@ -42,14 +32,6 @@ __global__ __launch_bounds__(kThreads) void parts_kernel(Quantiser quantiser, co
           out)[(int64_t{part} * count + row) * slices + slice - part * slices] = mine;
     }
   }
-}
-
-__device__ float stored_norm(const Quantiser& quantiser, const Matrix& rows, int row,
-                             float square) {
-  if (quantiser.space.metric == Metric::inner_product) return 0;
-  if (!has_no_direction(rows, row)) return square;
-  const double unit = quantiser.gain * quantiser.space.scale;
-  return static_cast<float>(fmin(square + unit * unit, 0x1p100));
 }
 
 // A thread for each row.
@@ -96,8 +78,8 @@ __global__ __launch_bounds__(kThreads) void flat_codes_kernel(Quantiser quantise
   const int chunks = row < out.count ? quantiser.space.columns / 8 : 0;
   float square = 0;
   for (int chunk = threadIdx.x % lanes; chunk < chunks; chunk += lanes) {
-    float values[8];
-    load_residual(quantiser, points, row, out.labels[row], chunk, values);
+    float values[8], centre[8];
+    load_residual(quantiser, points, row, out.labels[row], chunk, values, centre);
     Vector<__half> halves;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -114,92 +96,6 @@ __global__ __launch_bounds__(kThreads) void flat_codes_kernel(Quantiser quantise
   const double factor = rows.normalisers ? rows.normalisers[row_number(rows, row)].factor : 1;
   reinterpret_cast<Factor*>(out.codes)[row] =
       Factor::of(factor * quantiser.space.scale * quantiser.gain, square);
-}
-
-// The integer on the grid of these bits that is nearest to a value.
-class ScalarGrid {
- public:
-  __device__ explicit ScalarGrid(int bits)
-      : spacing_(256 >> bits), offset_(0x80 >> bits), inverse_(1 / spacing_) {}
-
-  __device__ float operator()(float value) const {
-    const float steps = (fminf(fmaxf(value, offset_ - 128), 128 - spacing_ + offset_) - offset_);
-    return fmaf(fmaf(steps, inverse_, 0x1.8p23f) - 0x1.8p23f, spacing_, offset_);
-  }
-
- private:
-  float spacing_, offset_, inverse_;
-};
-
-// A team of lanes for each row, and a step for each lane at a time. ScalarCodec.encode, in
-// gpuknn/_engines/codes/scalar.py, says how the grid is chosen.
-__global__ __launch_bounds__(kThreads) void scalar_codes_kernel(Quantiser quantiser, Coding coding,
-                                                                Matrix rows, const float* points,
-                                                                int lanes, Codes out) {
-  constexpr int kTries = 8;
-  const int64_t row = team_of(global_thread(), lanes);
-  const int steps = row < out.count ? coding.steps() : 0, lane = lane_in(lanes);
-  const int list = steps ? out.labels[row] : 0, bits = coding.bits;
-  const auto for_each_value = [&](int step, auto body) {
-#pragma unroll
-    for (int chunk = 0; chunk < kScalarStep / 8; ++chunk) {
-      float values[8];
-      load_residual(quantiser, points, row, list, step * (kScalarStep / 8) + chunk, values);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) body(8 * chunk + i, values[i]);
-    }
-  };
-  float square = 0, largest = 0;
-  for (int step = lane; step < steps; step += lanes) {
-    for_each_value(step, [&](int, float value) {
-      square = fmaf(value, value, square), largest = fmaxf(largest, fabsf(value));
-    });
-  }
-  square = team_sum(square, lanes), largest = team_max(largest, lanes);
-  const float usual = (1.3f + bits / 3.f) * sqrtf(square / quantiser.space.columns);
-  const float reach = fmaxf(fminf(usual, largest), 0x1p-40f), spread = 0.16f * exp2f(-bits / 2.f);
-  const auto scale_of = [&](int i) { return 128 / (reach * (1 + (i - 3.5f) * spread)); };
-
-  // Errors are summed, and not products, which would all be the same to within float32's rounding.
-  const ScalarGrid grid(bits);
-  float scales[kTries], errors[kTries] = {}, along[kTries] = {};
-#pragma unroll
-  for (int i = 0; i < kTries; ++i) scales[i] = scale_of(i);
-  for (int step = lane; step < steps; step += lanes) {
-    for_each_value(step, [&](int, float value) {
-#pragma unroll
-      for (int i = 0; i < kTries; ++i) {
-        const float error = fmaf(-value, scales[i], grid(value * scales[i]));
-        errors[i] = fmaf(error, error, errors[i]), along[i] = fmaf(error, value, along[i]);
-      }
-    });
-  }
-  float scale = scales[0], factor = 0, lowest = kInfinity<float>;
-#pragma unroll
-  for (int i = 0; i < kTries; ++i) {
-    const float shift = team_sum(along[i], lanes) / square, unit = 1 / (scales[i] + shift);
-    const float across = (team_sum(errors[i], lanes) - shift * shift * square) * unit * unit;
-    if (across < lowest && unit > 0) lowest = across, scale = scales[i], factor = unit;
-  }
-
-  uint32_t* const words = reinterpret_cast<uint32_t*>(out.codes + row * coding.code_bytes);
-  for (int step = lane; step < steps; step += lanes) {
-    uint32_t integers[8] = {};
-    for_each_value(step, [&](int i, float value) {
-      integers[i / 4] |= (__float_as_uint(grid(value * scale) + 0x1.8p23f) & 0xff) << i % 4 * 8;
-    });
-    with_bits(bits, [&](auto count) {
-      uint32_t stored[count] = {};
-      for_each_field<count>([&](int word, int to, int i, int from, uint32_t mask) {
-        stored[word] |= (integers[i] >> from & mask) << to;
-      });
-#pragma unroll
-      for (int i = 0; i < count; ++i) words[step * count + i] = stored[i];
-    });
-  }
-  if (steps == 0 || lane != 0) return;
-  words[coding.words - 2] = __float_as_uint(factor);
-  out.norms[row] = stored_norm(quantiser, rows, row, square);
 }
 
 template <int Width = 1>
@@ -233,14 +129,6 @@ void FlatCodec::encode(const Quantiser& quantiser, Matrix rows, const float* poi
   const int lanes = lanes_for(layout(quantiser).chunks);
   launch<flat_codes_kernel>(grid_for(out.count * lanes, kThreads), stream, quantiser, rows, points,
                             lanes, out);
-}
-
-void ScalarCodec::encode(const Quantiser& quantiser, Matrix rows, const float* points,
-                         const int64_t*, Codes out, Stream stream) {
-  const Coding coding = layout(quantiser);
-  const int lanes = lanes_for(coding.steps());
-  launch<scalar_codes_kernel>(grid_for(out.count * lanes, kThreads), stream, quantiser, coding,
-                              rows, points, lanes, out);
 }
 
 void InPlaceCodec::encode(const Quantiser& quantiser, Matrix rows, const float* points,

@@ -84,12 +84,7 @@ __device__ inline void bulk_copy(uint32_t to, const void* from, int bytes, uint3
       : "memory");
 }
 
-// Asks for bytes to be brought into the L2 cache. They are aligned to 16.
-__device__ inline void bulk_prefetch(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
-
-// As bulk_copy, for bytes that should not push others out of the L2 cache.
+// Likewise, for bytes that should not push others out of the L2 cache.
 __device__ inline void bulk_copy_once(uint32_t to, const void* from, int bytes, uint32_t barrier) {
   asm volatile(
       "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"

@@ -74,8 +74,10 @@ class Operands {
   __device__ void begin(int) {}  // as an epilogue's
 
   // multiply(sums) adds up a tile, by the instruction that goes with the type of the sums.
+  // The scores matter only if this warp is busy, and has queries.
   template <class Multiply>
-  __device__ __forceinline__ void score(Scores& scores, const Item&, int, Multiply multiply) const {
+  __device__ __forceinline__ void score(Scores& scores, const Item&, int, bool,
+                                        Multiply multiply) const {
     multiply(scores.registers);
   }
 };
@@ -142,6 +144,7 @@ struct Item {
   int first_tile, last_tile;
 
   __device__ bool has_queries(int warp) const { return height == kQueryTile || warp * 16 < height; }
+  __device__ unsigned turn_of(int tile) const { return tile; }  // goes up by one for each
   __device__ int query_of(int warp) const {
     return first_query + warp * 16 + threadIdx.x % kWarp / 4;
   }

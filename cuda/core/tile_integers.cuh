@@ -97,25 +97,17 @@ class IntegerSums {
     for (int i = 0; i < 2 * Scores::kEach; ++i) scores.registers[i] = __int_as_float(sums[i]);
   }
 
+  // Turns sum i of both queries into a score.
   template <Scoring Kind>
-  __device__ __forceinline__ void finish(Sums& sums, const RowTerms::Held& biases,
-                                         const RowTerms::Held& scales) const {
+  __device__ __forceinline__ void finish_one(Sums& sums, int i, float bias, float scale) const {
 #pragma unroll
-    for (int i = 0; i < Scores::kEach; ++i) {
-      const auto handed = [&](const RowTerms::Held& held) {
-        return __shfl_sync(kAllLanes, held.at[i % RowTerms::kEach],
-                           i / RowTerms::kEach * 4 + threadIdx.x % 4);
-      };
-      const float bias = handed(biases), scale = Kind == Scoring::scaled ? handed(scales) : 1;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        int& place = sums[Scores::index(half, i)];
-        const float sum = static_cast<float>(place), total = bias + factors_[half];
-        place = __float_as_int(Kind == Scoring::ratio
-                                   ? fmaf(sum, -2, total) * approximate_inverse(fmaxf(total, 1))
-                                   : fmaf(sum * scale, factors_[half], bias));
-        asm volatile("" : "+r"(place));  // or ptxas gives the scores registers of their own
-      }
+    for (int half = 0; half < 2; ++half) {
+      int& place = sums[Scores::index(half, i)];
+      const float sum = static_cast<float>(place), total = bias + factors_[half];
+      place = __float_as_int(Kind == Scoring::ratio
+                                 ? fmaf(sum, -2, total) * approximate_inverse(fmaxf(total, 1))
+                                 : fmaf(sum * scale, factors_[half], bias));
+      asm volatile("" : "+r"(place));  // or ptxas gives the scores registers of their own
     }
   }
 
@@ -134,7 +126,8 @@ class Operands<IntegerProduct> : IntegerSums {
   __device__ void begin(int query) { load_factors(product_.factors, query); }
 
   template <class Multiply>
-  __device__ __forceinline__ void score(Scores& scores, const Item&, int tile, Multiply multiply) const {
+  __device__ __forceinline__ void score(Scores& scores, const Item&, int tile, bool,
+                                        Multiply multiply) const {
     // They arrive during the products. Any later, each load would keep the warp waiting.
     const RowTerms& terms = product_.terms[tile - product_.first_tile];
     const int lane = threadIdx.x % kWarp;
@@ -155,7 +148,8 @@ class Operands<IntegerProduct> : IntegerSums {
   }
 
   template <class Multiply>
-  __device__ __forceinline__ void score(UnscoredSums& out, const Item&, int tile, Multiply multiply) const {
+  __device__ __forceinline__ void score(UnscoredSums& out, const Item&, int tile, bool,
+                                        Multiply multiply) const {
     const RowTerms::Held biases =
         product_.terms[tile - product_.first_tile].lower_biases[threadIdx.x % kWarp];
     add_up(out, multiply, [&](const Sums& sums) {
@@ -178,6 +172,20 @@ class Operands<IntegerProduct> : IntegerSums {
   }
 
  private:
+  template <Scoring Kind>
+  __device__ __forceinline__ void finish(Sums& sums, const RowTerms::Held& biases,
+                                         const RowTerms::Held& scales) const {
+#pragma unroll
+    for (int i = 0; i < Scores::kEach; ++i) {
+      const auto handed = [&](const RowTerms::Held& held) {
+        return __shfl_sync(kAllLanes, held.at[i % RowTerms::kEach],
+                           i / RowTerms::kEach * 4 + threadIdx.x % 4);
+      };
+      const float bias = handed(biases), scale = Kind == Scoring::scaled ? handed(scales) : 1;
+      finish_one<Kind>(sums, i, bias, scale);
+    }
+  }
+
   const IntegerProduct& product_;
 };
 

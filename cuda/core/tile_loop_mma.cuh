@@ -64,8 +64,8 @@ __device__ __forceinline__ void multiply_step(const Source&, float* sums, const 
 }
 
 template <int Rows, class Source>
-__device__ __forceinline__ void multiply_step(const Source& source, int* sums,
-                                              const char* queries, int height, const char* rows) {
+__device__ __forceinline__ void multiply_step(const Source& source, int* sums, const char* queries,
+                                              int height, const char* rows) {
   with_instruction(source, [&](auto type) {
     multiply_fragments<Rows>(sums, queries, height, rows, [](auto&&... operands) {
       mma_integers<decltype(type)::value>(operands...);
@@ -105,7 +105,7 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Source source, TilePlan
     int stage = 0;
     for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
       typename TileFor<Epilogue>::Type scores{};
-      operands.score(scores, item, tile, [&](auto& sums) {
+      operands.score(scores, item, tile, busy, [&](auto& sums) {
         for (int step = 0; step < source.steps; step += plan.stage_steps) {
           wait_copies<kStages - 2>();
           __syncthreads();  // this stage has arrived, and the one before it is free

@@ -2,7 +2,8 @@
 //
 // A producer fills a ring of stages. Two consumer warpgroups, with 64 queries each, multiply from
 // it and take turns (ping-pong), so that one runs its epilogue while the other keeps the tensor
-// cores busy. In a cluster of two, each block fetches half of every stage of rows for both.
+// cores busy. If an item has queries for only one, both take those, and each takes every other
+// tile. In a cluster of two, each block fetches half of every stage of rows for both.
 //
 // Shared memory: barriers, the epilogues' scratch, query_slots whole query tiles, the stages, then
 // the producer's own. With no slots the queries follow the rows in each stage.
@@ -205,8 +206,8 @@ __device__ __forceinline__ void issue_group(int steps, Issue issue) {
 // ptxas refuses an instruction that needs more registers than a thread starts with, so a block of
 // more than three warpgroups takes a tile in halves.
 template <int Rows, class Source, class Sum>
-__device__ __forceinline__ void issue_steps(const Source&, Sum (&sums)[128], uint32_t a,
-                                            int height, uint32_t b, int steps, int accumulate) {
+__device__ __forceinline__ void issue_steps(const Source&, Sum (&sums)[128], uint32_t a, int height,
+                                            uint32_t b, int steps, int accumulate) {
   issue_group(steps, [&](int i) {
     const uint32_t queries = a + i * (step_bytes(1) / 16) * height,
                    rows = b + i * step_bytes(Rows) / 16;
@@ -244,16 +245,16 @@ __device__ __forceinline__ void issue_steps(const IntegerProduct& product, int (
 template <int Rows, class Source, class Sum>
 __device__ __forceinline__ void multiply_tile(const Source& source, Sum (&sums)[128],
                                               const TilePlan& plan, Ring& stages, uint32_t queries,
-                                              int height, uint32_t rows, int group) {
+                                              int height, uint32_t rows, int group, int lead) {
   const int lane = threadIdx.x % kWarp;
   uint32_t in_use = 0;
-  int step = 0, until_turn = plan.lead;
+  int step = 0, until_turn = lead;
   pin<Rows / 2>(sums);
   do {
     const uint32_t stage = stages.slot * (stages.bytes / 16);
     const uint32_t a = queries + (plan.query_slots ? step * (kQueryStepBytes / 16) : stage);
     barrier_wait(stages.full(), stages.parity);
-    if (step == 0 && plan.lead) wait_turn(1 + group);
+    if (step == 0 && lead) wait_turn(1 + group);
     issue_steps<Rows>(source, sums, a, height, rows + stage,
                       min(plan.stage_steps, source.steps - step), step);
     if (--until_turn == 0) give_turn(2 - group);
@@ -268,16 +269,13 @@ __device__ __forceinline__ void multiply_tile(const Source& source, Sum (&sums)[
   if (lane < plan.cluster) barrier_arrive_at(in_use, lane);
 }
 
-// Lets an item's stages go by, for a warpgroup that has none of its queries.
-__device__ inline void skip_item(const Item& item, int all_steps, const TilePlan& plan,
-                                 Ring& stages) {
-  for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-    for (int step = 0; step < all_steps; step += plan.stage_steps) {
-      barrier_wait(stages.full(), stages.parity);
-      __syncwarp();
-      if (threadIdx.x % kWarp == 0) barrier_arrive(stages.empty());
-      stages.advance();
-    }
+// Lets a tile's stages go by.
+__device__ inline void skip_tile(int all_steps, const TilePlan& plan, Ring& stages) {
+  for (int step = 0; step < all_steps; step += plan.stage_steps) {
+    barrier_wait(stages.full(), stages.parity);
+    __syncwarp();
+    if (threadIdx.x % kWarp == 0) barrier_arrive(stages.empty());
+    stages.advance();
   }
 }
 
@@ -323,17 +321,22 @@ __global__ __launch_bounds__(kThreads<Source>,
     if (group == 1 && plan.lead) give_turn(1);
     typename TileFor<Epilogue>::Type scores{};
     for_each_item(source, plan, [&](const auto& item) {
-      if (!item.has_queries(4 * group)) return skip_item(item, source.steps, plan, stages);
+      const bool is_shared = !item.has_queries(4);
+      const int place = is_shared ? warp % 4 : warp;
       // A warp past the end of a short tile multiplies whatever lies there, and ignores the result.
-      const bool busy = item.has_queries(warp);
-      const uint32_t queries = describe(first_queries + group * 64 * 16, item.height * 16);
-      if (busy) operands.begin(item.query_of(warp)), epilogue.begin(item.query_of(warp));
+      const bool busy = item.has_queries(place);
+      const uint32_t queries = describe(first_queries + place / 4 * 64 * 16, item.height * 16);
+      if (busy) operands.begin(item.query_of(place)), epilogue.begin(item.query_of(place));
       if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-        operands.score(scores, item, tile, [&](auto& sums) {
+        if (is_shared && item.turn_of(tile) % 2 != group) {
+          skip_tile(source.steps, plan, stages);
+          continue;
+        }
+        operands.score(scores, item, tile, busy, [&](auto& sums) {
           multiply_tile<Epilogue::kRows>(source, sums, plan, stages,
                                          queries + slots.slot * (slots.bytes / 16), item.height,
-                                         rows, group);
+                                         rows, group, is_shared ? 0 : plan.lead);
           if (plan.query_slots && tile == item.last_tile - 1) {
             if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
             slots.advance();

@@ -11,6 +11,10 @@ constexpr int kSlotGroup = 16;  // a consumer warp's queries
 
 struct ListItem : Item {
   int first_position, positions;
+  int tiles_before = 0;  // in this block's earlier items
+
+  // It counts all the tiles that a block takes.
+  __device__ unsigned turn_of(int tile) const { return tiles_before + tile - first_tile; }
 
   __device__ int start_of(int tile) const {
     return first_position + (tile - first_tile) * kRowTile;
@@ -63,8 +67,9 @@ __device__ __forceinline__ void for_each_item(const ListSource& source, const Ti
   const int count = *source.n_items;
   if (blockIdx.x >= count) return;
   StoredItem next = source.items[blockIdx.x];
-  for (int i = blockIdx.x; i < count;) {
-    const ListItem item = next.open();
+  for (int i = blockIdx.x, tiles = 0; i < count;) {
+    ListItem item = next.open();
+    item.tiles_before = tiles, tiles += item.last_tile - item.first_tile;
     i += gridDim.x;
     if (i < count) next = source.items[i];
     body(item);

@@ -1,7 +1,8 @@
 // Scans lists for many queries, on the tile loop.
 //
 //   1. Give each pair a slot among those of its list, and cut the lists' work into items.
-//   2. Pack each pair's v in fp16, or in int8 for scalar codes. A list's slots make tiles of up to 128.
+//   2. Pack each pair's v in fp16, or in int8 for scalar codes. A list's slots make tiles of up to
+//   128.
 //   3. Tile loop over the first tiles of every probed list: the lowest cost in every 8 rows.
 //   4. A block for each query: a threshold that enough of those minima reach.
 //   5. Tile loop over the whole lists: list the rows within it.
@@ -137,7 +138,7 @@ __device__ __forceinline__ float pack_halves(const QueryResidual& residual, cons
 // Likewise, writes v as the int8 in which 127 stands for `reach`. If that is a poor guess, or 0, it
 // becomes the largest column, and a second pass writes them.
 __device__ __forceinline__ float pack_int8(const QueryResidual& residual, const Coding& coding,
-                                               bool is_used, float& reach, uint4* out, int height) {
+                                           bool is_used, float& reach, uint4* out, int height) {
   float offset = 0, largest = 0;
   const auto pass = [&](bool measures, bool writes) {
     const float scale = 127 / fmaxf(reach, 0x1p-100f);
@@ -164,7 +165,7 @@ __device__ __forceinline__ float pack_int8(const QueryResidual& residual, const 
   pass(true, reach > 0 || !is_used);
   largest = across_slot(largest, [](float a, float b) { return fmaxf(a, b); });
   offset = across_slot(offset, [](float a, float b) { return a + b; });
-  if (is_used && !(largest < 1.125f * reach && largest > reach / 2))
+  if (is_used && !(largest < 1.125f * reach && largest > reach / 3))
     reach = largest, pass(false, true);
   return offset;
 }
@@ -188,8 +189,10 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(Quantiser quantiser, Cod
 
   float offset;
   if constexpr (Scalar) {
-    // Mixed columns are about normal, so those of a wide v seldom reach past 4 deviations.
-    const bool guesses = pair >= 0 && residual.centred && quantiser.space.columns > 256;
+    // Mixed columns are about normal, so they seldom reach past 4 deviations. Few of them stop well
+    // short of that, which is worth a second pass only beside fine codes.
+    const bool guesses =
+        pair >= 0 && residual.centred && (quantiser.space.columns > 256 || coding.bits <= 5);
     const float square = guesses ? fmaxf(all.probes[pair].value, 0) / quantiser.space.columns : 0;
     float reach = 4 * quantiser.gain * sqrtf(square);
     offset = pack_int8(residual, coding, pair >= 0, reach, out, height);

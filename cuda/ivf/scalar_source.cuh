@@ -17,6 +17,25 @@ __device__ __forceinline__ void with_instruction(const ScalarListSource&, Body b
   body(std::integral_constant<OperandType, OperandType::int8>{});
 }
 
+// A row's score is bias + scale * the query's factor * their sum.
+struct alignas(8) ScalarTerms {
+  float bias, scale;
+};
+
+// Those of a tile's rows, which the thread that decodes a row leaves in shared memory. They are
+// read after the tile's stages have been released, so there is room for a tile more than those.
+__device__ inline ScalarTerms* terms_of(const ListItem& item, int tile) {
+  constexpr int kMaxStages = 4;  // the plan must agree
+  __shared__ __align__(16) ScalarTerms terms[kMaxStages + 1][kRowTile];
+  return terms[item.turn_of(tile) % (kMaxStages + 1)];
+}
+
+// `words` are those of a row after its last step.
+__device__ inline ScalarTerms read_terms(const uint32_t* words, int height, bool stored) {
+  if (!stored) return {kInfinity<float>, 0};
+  return {__uint_as_float(words[height]) / 2, __uint_as_float(words[0])};
+}
+
 // Writes some steps of a row into a stage.
 template <int Bits>
 __device__ __forceinline__ void decode_steps(const uint32_t* words, int height, int steps,
@@ -36,10 +55,15 @@ __device__ void fetch_rows(const ScalarListSource& source, const ListItem& item,
                            int steps, char* to) {
   static_assert(Rows == kConsumerWarps * kWarp);
   const int height = item.rows_in(tile);
+  const uint32_t* const words = source.words_of(item, tile) + threadIdx.x;
+  if (step == 0) {
+    terms_of(item, tile)[threadIdx.x] =
+        read_terms(words + (source.coding.words - 2) * height, height, threadIdx.x < height);
+  }
   if (threadIdx.x >= height) return;
   with_bits(source.coding.bits, [&](auto bits) {
-    decode_steps<bits>(source.words_of(item, tile) + step * bits * height + threadIdx.x, height,
-                       steps, reinterpret_cast<uint4*>(to) + threadIdx.x);
+    decode_steps<bits>(words + step * bits * height, height, steps,
+                       reinterpret_cast<uint4*>(to) + threadIdx.x);
   });
 }
 
@@ -51,36 +75,24 @@ class Operands<ScalarListSource> : IntegerSums {
   __device__ void begin(int query) { load_factors(source_.factors, query); }
 
   template <class Multiply>
-  __device__ __forceinline__ void score(Scores& scores, const ListItem& item, int tile,
+  __device__ __forceinline__ void score(Scores& scores, const ListItem& item, int tile, bool busy,
                                         Multiply multiply) const {
-    const bool busy = item.has_queries(warp_);
-    const int height = item.rows_in(tile);
-    const float* const factors = reinterpret_cast<const float*>(source_.words_of(item, tile)) +
-                                 (source_.coding.words - 2) * height;
-    RowTerms::Held biases, scales;  // They arrive during the products.
-#pragma unroll
-    for (int i = 0; i < RowTerms::kEach; i += 2) {
-      using Pair = Vector<float, 2>;
-      const int row = RowTerms::row_of(threadIdx.x % kWarp, i);
-      Pair factor{}, norm{{kInfinity<float>, kInfinity<float>}};
-      if (busy && row < height) {
-        factor = *reinterpret_cast<const Pair*>(factors + row);
-        norm = *reinterpret_cast<const Pair*>(factors + height + row);
-      }
-#pragma unroll
-      for (int j = 0; j < 2; ++j) scales.at[i + j] = factor.at[j], biases.at[i + j] = norm.at[j];
-    }
     add_up(scores, multiply, [&](Sums& sums) {
       if (!busy) return;
+      const auto* const pairs = reinterpret_cast<const Vector<ScalarTerms, 2>*>(
+          terms_of(item, tile) + Scores::first_row());
 #pragma unroll
-      for (float& bias : biases.at) bias /= 2;
-      finish<Scoring::scaled>(sums, biases, scales);
+      for (int i = 0; i < Scores::kEach; i += 2) {
+        const Vector<ScalarTerms, 2> pair = pairs[Scores::row_offset(i) / 2];
+#pragma unroll
+        for (int j = 0; j < 2; ++j)
+          finish_one<Scoring::scaled>(sums, i + j, pair.at[j].bias, pair.at[j].scale);
+      }
     });
   }
 
  private:
   const ScalarListSource& source_;
-  const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // known to be uniform
 };
 
 }  // namespace gpuknn

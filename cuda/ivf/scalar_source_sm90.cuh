@@ -1,5 +1,6 @@
 // Feeds Hopper's tile loop from lists of scalar codes. The warps have the roles that
 // list_source_sm90.cuh gives them. Its shared memory is the barriers, then the ring of codes.
+// A tile's last buffer ends with the rows' factors and norms.
 #pragma once
 
 #include "ivf/list_source_sm90.cuh"
@@ -35,7 +36,7 @@ struct Producer<ScalarListSource> : Producer<ListSource> {
 
  private:
   __host__ __device__ static int buffer_bytes(const ScalarListSource& source) {
-    return source.stage_steps * source.coding.bits * 4 * kRowTile;
+    return (source.stage_steps * source.coding.bits + 2) * 4 * kRowTile;
   }
 
   __device__ static void load_codes(const ScalarListSource& source, Ring codes) {
@@ -44,13 +45,13 @@ struct Producer<ScalarListSource> : Producer<ListSource> {
       const int height = item.rows_in(tile);
 #pragma unroll 1
       for (int step = 0; step < source.steps; step += source.stage_steps) {
+        const int end = step + source.stage_steps, bits = source.coding.bits;
         const int words =
-            min(source.stage_steps, source.steps - step) * source.coding.bits * height;
+            ((end < source.steps ? end * bits : source.coding.words) - step * bits) * height;
         codes.claim(4 * words);
         bulk_copy(codes.buffer(), from, 4 * words, codes.full());
         codes.advance(), from += words;
       }
-      bulk_prefetch(from, 2 * 4 * height);  // the factors and norms, which the consumers read
     });
   }
 
@@ -64,9 +65,14 @@ struct Producer<ScalarListSource> : Producer<ListSource> {
       for (int step = 0; step < source.steps; step += source.stage_steps) {
         barrier_wait(codes.full(), codes.parity);
         barrier_wait(stages.empty(), stages.parity ^ 1);
+        const auto* const words =
+            reinterpret_cast<const uint32_t*>(pointer(own, codes.buffer())) + row;
+        const int steps = min(source.stage_steps, source.steps - step);
+        if (step + steps == source.steps)
+          terms_of(item, tile)[row] =
+              read_terms(words + steps * Bits * height, height, row < height);
         if (row < height) {
-          decode_steps<Bits>(reinterpret_cast<const uint32_t*>(pointer(own, codes.buffer())) + row,
-                             height, min(source.stage_steps, source.steps - step),
+          decode_steps<Bits>(words, height, steps,
                              reinterpret_cast<uint4*>(pointer(own, stages.buffer())) + row);
         }
         hand_over(stages);

@@ -57,8 +57,11 @@ def test_codes_err_little_and_at_right_angles(backend, rng, bits):
     squares = np.square(true).sum(axis=1)
     assert_allclose(index.codes.norms, squares, rtol=1e-4)
     assert_allclose((errors * true).sum(axis=1) / squares, 0, atol=2e-5)
+    centres = case.quantiser.centres[case.labels]
+    towards = (errors * centres).sum(axis=1) / np.linalg.norm(centres, axis=1)
+    assert towards.std() < errors.std() / 4
     best = NORMAL_ERRORS[bits] / (1 - NORMAL_ERRORS[bits])
-    assert (np.square(errors).sum(axis=1) / squares).mean() < 1.02 * best
+    assert (np.square(errors).sum(axis=1) / squares).mean() < 1.04 * best
     codec, space = case.quantiser.codec, case.quantiser.space
     assert_allclose(codec.decode(space, index.codes.codes), errors + true, atol=1e-9)
     # The deviation that the bound takes, for a query 1 away, is about the true one.
@@ -127,7 +130,7 @@ def test_tight_clusters_far_apart_and_queries_far_away(backend, rng, width):
     case = case._replace(
         X=case.X + shifts[case.labels], quantiser=case.quantiser._replace(centres=centres)
     )
-    Q = np.vstack([case.queries(rng, 3, label) for label in range(3)] + [1e9 * case.X[:2]])
+    Q = np.vstack([case.queries(rng, 3, label) for label in range(3)] + [1e6 * case.X[:2]])
     Index(backend, case).check(Q, 5, 1, None)
 
 

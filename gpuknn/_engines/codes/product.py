@@ -33,7 +33,9 @@ class ProductCodec:
     def code_bytes(self, space: Space) -> int:
         return -(-space.parts * self.bits // 8)
 
-    def encode(self, space: Space, residuals: np.ndarray, workers: Workers) -> np.ndarray:
+    def encode(
+        self, space: Space, residuals: np.ndarray, centres: np.ndarray, workers: Workers
+    ) -> np.ndarray:
         runs = frame_runs(np.ascontiguousarray(space.split(residuals)))
         labels = label_runs(runs, self.codebooks.astype(np.float32), workers)
         numbers = labels.T.astype(np.uint8, order="C")

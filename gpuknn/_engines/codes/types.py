@@ -79,8 +79,10 @@ class Codec(Protocol):
     def code_bytes(self, space: Space) -> int:
         """Return the size of a row's codes."""
 
-    def encode(self, space: Space, residuals: np.ndarray, workers: Workers) -> np.ndarray:
-        """Return the packed codes of float32 residuals, on the CPU."""
+    def encode(
+        self, space: Space, residuals: np.ndarray, centres: np.ndarray, workers: Workers
+    ) -> np.ndarray:
+        """Return the packed codes of float32 residuals from these centres, on the CPU."""
 
     def decode(self, space: Space, codes: np.ndarray) -> np.ndarray:
         """Return the float64 residuals, of shape (n, columns), that codes on the host stand for."""

@@ -19,6 +19,9 @@ _SLOT_PADDING = 15
 _STAGE_STEPS = 2
 _PIECE_BUFFER = 512 + (8 + 144) * ROW_TILE
 """What Hopper gathers rows into: see cuda/ivf/list_source_sm90.cuh."""
+_MAX_SCALAR_STAGES = 4
+_SCALAR_TERMS_BYTES = (_MAX_SCALAR_STAGES + 1) * 8 * ROW_TILE
+"""See cuda/ivf/scalar_source.cuh."""
 _MIN_CAPACITY = 768
 _MAX_COARSE_BYTES = 192 << 20
 
@@ -324,10 +327,15 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> Ti
     # the work out evenly, and keep what is in flight within the L2 cache.
     products = _query_tiles(scan) * ceil_div(lists.usual, ROW_TILE)
     span = max(1, min(64 // lists.steps, int(products / card.multiprocessors / 16)))
-    steps = _stage_steps(lists)
-    stages, code_stages, resident = _share_out_memory(lists, card, steps)
-    if code_stages:
-        tiles = TilePlan(True, ROW_TILE, card.multiprocessors, 1, span, 1, stages, steps, 0, 0)
+    card = card._replace(shared_memory=card.shared_memory - lists.scalar * _SCALAR_TERMS_BYTES)
+    for steps in _stage_steps(lists):
+        stages, code_stages, resident = _share_out_memory(lists, card, steps)
+        if code_stages:
+            lead = _lead(lists, steps)
+            tiles = TilePlan(
+                True, ROW_TILE, card.multiprocessors, 1, span, 1, stages, steps, 0, lead
+            )
+            break
     else:
         tiles = plan_tiles(card._replace(wgmma=False), QUERY_TILE, 1, lists.steps)
         tiles = tiles._replace(blocks=card.multiprocessors, span=span)
@@ -339,11 +347,15 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> Ti
     return TileScan(coarse, sample, max_items, code_stages, resident, tiles)
 
 
-def _stage_steps(lists: ListShape) -> int:
-    """Of each of Hopper's stages. Scalar codes take any number, and narrow rows a stage each."""
+def _stage_steps(lists: ListShape) -> list[int]:
+    """Of each of Hopper's stages, the best first. Only scalar codes have a choice."""
     if not lists.scalar:
-        return _STAGE_STEPS
-    return 4 if lists.steps == 4 and lists.bits <= 6 else min(lists.steps, 3)
+        return [_STAGE_STEPS]
+    return [4, 2] if lists.steps == 4 else [min(lists.steps, 3), _STAGE_STEPS]
+
+
+def _lead(lists: ListShape, stage_steps: int) -> int:
+    return int(lists.scalar)
 
 
 def _share_out_memory(lists: ListShape, card: Card, steps: int) -> tuple[int, int, bool]:
@@ -351,7 +363,7 @@ def _share_out_memory(lists: ListShape, card: Card, steps: int) -> tuple[int, in
     chunks = 2 * steps
     chunk_bits = max(1, 8 // lists.part_width) * lists.bits or 128
     stage = 2 * STEP * steps * (ROW_TILE + QUERY_TILE)
-    words = steps * lists.bits if lists.scalar else ceil_div(chunks * chunk_bits, 32) + 2
+    words = 2 + (steps * lists.bits if lists.scalar else ceil_div(chunks * chunk_bits, 32))
     codes = 4 * ROW_TILE * words
     room = card.shared_memory - RESERVED_BYTES - 256
     if lists.in_place:  # One buffer is being read while two fill.
@@ -362,7 +374,7 @@ def _share_out_memory(lists: ListShape, card: Card, steps: int) -> tuple[int, in
         room -= lists.book_bytes
     else:
         codes += lists.book_bytes // (lists.columns // 8) * chunks
-    stages = min(room // (stage + codes), 8)
+    stages = min(room // (stage + codes), _MAX_SCALAR_STAGES if lists.scalar else 8)
     if not card.wgmma or stages < 3:
         return 0, 0, False
     return stages, min((room - stages * stage) // codes, 12), resident

@@ -43,13 +43,13 @@ class CpuCoder:
 
     @np.errstate(all="ignore")
     def _encode(self, rows: np.ndarray, labels: np.ndarray | None) -> Codes:
-        space, _, gain, codec = self.quantiser
+        space, centres, gain, codec = self.quantiser
         points = project_rows(self._backend, space, rows)
         labels = self._label(points) if labels is None else labels
         gaps = residuals(self.quantiser, points, labels)
         codes, norms = np.empty((len(rows), 0), np.uint8), np.zeros(len(rows))
         if codec is not None:
-            codes = codec.encode(space, gaps, Workers(self._n_threads))
+            codes = codec.encode(space, gaps, centres[labels], Workers(self._n_threads))
         if space.metric.name != "inner_product":
             norms += (
                 np.square(gaps, dtype=float).sum(axis=1)
