@@ -162,7 +162,6 @@ def test_k_means_is_that_of_the_array(device, X, kind, weights):
     assert ours.score(Strict(X), None, weights) == pytest.approx(-theirs.inertia_, rel=1e-5)
 
 
-@small
 def test_predict_never_holds_all_the_rows(device, rng):
     X = rng.random((6000, 64), np.float32)
     model, source = KMeans(2, init=X[:2], max_iter=1).fit(X[:50]), Strict(X)

@@ -167,6 +167,8 @@ class Source(Sliced):
         self._remembered = None
         ascending = np.sort(numbers).astype(np.int64, copy=False)
         if len(ascending := ascending[np.diff(ascending, prepend=-1) > 0]):
+            size = len(ascending) * self.shape[1] * ELEMENTS[self.dtype].stored.itemsize
+            check_host_room(size, "Free some memory.", "a sample of the rows")
             self._remembered = ascending, self._picked_to_host(backend, ascending)
 
     def only(self, backend: Backend, ascending: np.ndarray) -> Source:
@@ -189,10 +191,8 @@ class Source(Sliced):
             return self._picked_to_host(self._checker, ascending)[places]
 
     def _picked_to_host(self, backend: Backend, ascending: np.ndarray) -> np.ndarray:
-        shape, dtype = (len(ascending), self.shape[1]), ELEMENTS[self.dtype].stored
-        check_host_room(math.prod(shape) * dtype.itemsize, "Free some.", "a sample of the rows")
-        rows = np.empty(shape, dtype)
-        for batch, part in self._picked(backend, ascending, dtype):
+        rows = np.empty((len(ascending), self.shape[1]), ELEMENTS[self.dtype].stored)
+        for batch, part in self._picked(backend, ascending, rows.dtype):
             if self.is_on_host:
                 rows[batch] = part
             else:
