@@ -46,6 +46,12 @@ def readme(s):
     assert_neighbours((s.distances, s.rows), true, 0.93)
 
 
+def source(s):
+    X = s.Waves()[0:5000]
+    assert_neighbours(s.model.kneighbors(X[:100]), cdist(X[:100], X), 0.999)
+    assert_clustered(X, s.labels, 8)
+
+
 def settings(s):
     assert gpuknn.get_config()["progress"] is False
     assert gpuknn.get_config()["precision"] == "exact"
@@ -159,7 +165,7 @@ def bits(s):
 
 CHECKS = {
     "README.md": [readme],
-    "doc/devices.md": [settings],
+    "doc/devices.md": [source, settings],
     "doc/files.md": [loaded],
     "doc/indexes.md": [approximate, outliers],
     "doc/kmeans.md": [k_means],
