@@ -2,22 +2,12 @@
 // and norms that follow from their answers. Neighbouring lanes take neighbouring rows.
 #include "codes/api.h"
 #include "codes/codes.cuh"
+#include "codes/residual.cuh"
 
 namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 256;
-
-// Eight columns of a row's residual.
-__device__ void load_residual(const Quantiser& quantiser, const float* points, int64_t row,
-                              int list, int chunk, float (&values)[8]) {
-  const int columns = quantiser.space.columns;
-  float centre[8];
-  Row<float>(matrix_of(points, 0, columns), row).load_raw(values, 8 * chunk);
-  Row<float>(matrix_of(quantiser.centres, 0, columns), list).load_raw(centre, 8 * chunk);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) values[i] = clamped((values[i] - centre[i]) * quantiser.gain);
-}
 
 // A block takes 32 rows, and each of its warps every eighth chunk.
 template <int Width>
@@ -29,8 +19,8 @@ __global__ __launch_bounds__(kThreads) void parts_kernel(Quantiser quantiser, co
   const int list = labels[row];
   for (int chunk = threadIdx.x / kWarp; chunk < quantiser.space.columns / 8;
        chunk += kThreads / kWarp) {
-    float values[8];
-    load_residual(quantiser, points, row, list, chunk, values);
+    float values[8], centre[8];
+    load_residual(quantiser, points, row, list, chunk, values, centre);
 #pragma unroll
     for (int i = 0; i < 8 / Width; ++i) {
       const int slice = chunk * (8 / Width) + i, part = Width == 8 ? slice / slices : slice;
@@ -42,14 +32,6 @@ __global__ __launch_bounds__(kThreads) void parts_kernel(Quantiser quantiser, co
           out)[(int64_t{part} * count + row) * slices + slice - part * slices] = mine;
     }
   }
-}
-
-__device__ float stored_norm(const Quantiser& quantiser, const Matrix& rows, int row,
-                             float square) {
-  if (quantiser.space.metric == Metric::inner_product) return 0;
-  if (!has_no_direction(rows, row)) return square;
-  const double unit = quantiser.gain * quantiser.space.scale;
-  return static_cast<float>(fmin(square + unit * unit, 0x1p100));
 }
 
 // A thread for each row.
@@ -96,8 +78,8 @@ __global__ __launch_bounds__(kThreads) void flat_codes_kernel(Quantiser quantise
   const int chunks = row < out.count ? quantiser.space.columns / 8 : 0;
   float square = 0;
   for (int chunk = threadIdx.x % lanes; chunk < chunks; chunk += lanes) {
-    float values[8];
-    load_residual(quantiser, points, row, out.labels[row], chunk, values);
+    float values[8], centre[8];
+    load_residual(quantiser, points, row, out.labels[row], chunk, values, centre);
     Vector<__half> halves;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -128,6 +110,8 @@ void start_parts(Quantiser quantiser, const float* points, const int* labels, in
 }
 
 }  // namespace
+
+int code_bytes(Quantiser quantiser) { return coding_of(quantiser).code_bytes; }
 
 void residual_parts(Quantiser quantiser, const float* points, const int* labels, int count,
                     float* parts, Stream stream) {

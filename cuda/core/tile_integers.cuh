@@ -80,18 +80,54 @@ __device__ __forceinline__ void with_instruction(const IntegerProduct& product, 
   body(std::integral_constant<Type, Type::bits>{});
 }
 
-// The operand trait of an IntegerProduct: see Operands in tile.cuh.
-template <>
-class Operands<IntegerProduct> {
- public:
-  __device__ explicit Operands(const IntegerProduct& product) : product_(product) {}
+// What the operand traits of integers share.
+class IntegerSums {
+ protected:
+  using Sums = int[2 * Scores::kEach];
 
-  __device__ void begin(int query) {
-    factors_[0] = product_.factors[query], factors_[1] = product_.factors[query + 8];
+  // The sums take the registers of the scores.
+  template <class Multiply, class Finish>
+  __device__ __forceinline__ static void add_up(Scores& scores, Multiply multiply, Finish finish) {
+    Sums sums;
+#pragma unroll
+    for (int i = 0; i < 2 * Scores::kEach; ++i) sums[i] = __float_as_int(scores.registers[i]);
+    multiply(sums);
+    finish(sums);
+#pragma unroll
+    for (int i = 0; i < 2 * Scores::kEach; ++i) scores.registers[i] = __int_as_float(sums[i]);
   }
 
+  // Turns sum i of both queries into a score.
+  template <Scoring Kind>
+  __device__ __forceinline__ void finish_one(Sums& sums, int i, float bias, float scale) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int& place = sums[Scores::index(half, i)];
+      const float sum = static_cast<float>(place), total = bias + factors_[half];
+      place = __float_as_int(Kind == Scoring::ratio
+                                 ? fmaf(sum, -2, total) * approximate_inverse(fmaxf(total, 1))
+                                 : fmaf(sum * scale, factors_[half], bias));
+      asm volatile("" : "+r"(place));  // or ptxas gives the scores registers of their own
+    }
+  }
+
+  __device__ void load_factors(const float* factors, int query) {
+    factors_[0] = factors[query], factors_[1] = factors[query + 8];
+  }
+
+  float factors_[2];
+};
+
+// The operand trait of an IntegerProduct: see Operands in tile.cuh.
+template <>
+class Operands<IntegerProduct> : IntegerSums {
+ public:
+  __device__ explicit Operands(const IntegerProduct& product) : product_(product) {}
+  __device__ void begin(int query) { load_factors(product_.factors, query); }
+
   template <class Multiply>
-  __device__ __forceinline__ void score(Scores& scores, int tile, Multiply multiply) const {
+  __device__ __forceinline__ void score(Scores& scores, const Item&, int tile, bool,
+                                        Multiply multiply) const {
     // They arrive during the products. Any later, each load would keep the warp waiting.
     const RowTerms& terms = product_.terms[tile - product_.first_tile];
     const int lane = threadIdx.x % kWarp;
@@ -112,7 +148,8 @@ class Operands<IntegerProduct> {
   }
 
   template <class Multiply>
-  __device__ __forceinline__ void score(UnscoredSums& out, int tile, Multiply multiply) const {
+  __device__ __forceinline__ void score(UnscoredSums& out, const Item&, int tile, bool,
+                                        Multiply multiply) const {
     const RowTerms::Held biases =
         product_.terms[tile - product_.first_tile].lower_biases[threadIdx.x % kWarp];
     add_up(out, multiply, [&](const Sums& sums) {
@@ -135,20 +172,6 @@ class Operands<IntegerProduct> {
   }
 
  private:
-  using Sums = int[2 * Scores::kEach];
-
-  // The sums take the registers of the scores.
-  template <class Multiply, class Finish>
-  __device__ __forceinline__ static void add_up(Scores& scores, Multiply multiply, Finish finish) {
-    Sums sums;
-#pragma unroll
-    for (int i = 0; i < 2 * Scores::kEach; ++i) sums[i] = __float_as_int(scores.registers[i]);
-    multiply(sums);
-    finish(sums);
-#pragma unroll
-    for (int i = 0; i < 2 * Scores::kEach; ++i) scores.registers[i] = __int_as_float(sums[i]);
-  }
-
   template <Scoring Kind>
   __device__ __forceinline__ void finish(Sums& sums, const RowTerms::Held& biases,
                                          const RowTerms::Held& scales) const {
@@ -159,20 +182,11 @@ class Operands<IntegerProduct> {
                            i / RowTerms::kEach * 4 + threadIdx.x % 4);
       };
       const float bias = handed(biases), scale = Kind == Scoring::scaled ? handed(scales) : 1;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        int& place = sums[Scores::index(half, i)];
-        const float sum = static_cast<float>(place), total = bias + factors_[half];
-        place = __float_as_int(Kind == Scoring::ratio
-                                   ? fmaf(sum, -2, total) * approximate_inverse(fmaxf(total, 1))
-                                   : fmaf(sum * scale, factors_[half], bias));
-        asm volatile("" : "+r"(place));  // or ptxas gives the scores registers of their own
-      }
+      finish_one<Kind>(sums, i, bias, scale);
     }
   }
 
   const IntegerProduct& product_;
-  float factors_[2];
 };
 
 }  // namespace gpuknn
