@@ -216,13 +216,13 @@ def test_offsets_past_32_bits(rng):
         ops.add_reverse_edges(backend, edges)
         expected = pruned(ring(size, degree), degree)
         assert_array_equal(edges[first:].get() - first, expected)
+        assert_array_equal(ops.unreachable(backend, edges, np.array([first])), np.arange(first))
 
         vectors = cupy.zeros((n, 128), np.float16)
         vectors[first:] = cupy.asarray(last)
         edges = ops.descend(backend, vectors, EUCLIDEAN, edges)
         expected = ops.descend(select_backend("cpu"), last, EUCLIDEAN, expected)
         assert (edges[first:].get() - first == expected).mean() > 0.95  # Ties go by the numbers.
-        assert_array_equal(ops.unreachable(backend, edges, np.array([first]))[-1], first - 1)
 
         members = np.arange(first, n)
         ops.splice(backend, edges, members, backend.asarray(ring(size, degree), np.int32), 0)

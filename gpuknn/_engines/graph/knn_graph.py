@@ -148,13 +148,14 @@ class _Sample:
 
 
 def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: int) -> Array:
+    neighbors = backend.empty((len(vectors), degree), np.int32)  # before a screen takes the room
     index = prepare_index(backend, vectors, metric)
 
     def search(rows: Array) -> Array:
         return knn(backend, index, rows, degree + 1, "exact")[1]
 
     maximum = max_exact_queries(backend, vectors.shape, metric)
-    return _fill(backend, vectors, metric, degree, np.arange(len(vectors)), search, maximum)
+    return _fill(backend, vectors, metric, neighbors, np.arange(len(vectors)), search, maximum)
 
 
 def _search_lists(
@@ -181,8 +182,9 @@ def _search_lists(
     maximum = max_index_queries(backend, "lists", n_scanned, vectors.shape[1])
     # In the lists' order, the rows of a batch probe few lists between them.
     metric, order = quantiser.space.metric, lists.order()
+    neighbors = backend.empty((len(vectors), degree), np.int32)
     return _fill(
-        backend, vectors, metric, degree, order, lambda rows: search(rows, n_probes), maximum
+        backend, vectors, metric, neighbors, order, lambda rows: search(rows, n_probes), maximum
     )
 
 
@@ -201,20 +203,20 @@ def _fill(
     backend: Backend,
     vectors: Array,
     metric: Metric,
-    degree: int,
+    neighbors: Array,
     order: np.ndarray,
     search: Callable[[Array], Array],
     max_queries: int,
 ) -> Array:
-    """Make a graph from a search for ``degree + 1`` rows, which takes the rows in this order."""
+    """Fill a graph from a search for one more than its degree. It takes the rows in this order."""
     (n_rows, width), dtype = vectors.shape, query_dtype(metric, vectors)
-    row_bytes = query_bytes(width, dtype, degree + 1)
+    row_bytes = query_bytes(width, dtype, neighbors.shape[1] + 1)
     size = batch_size(
         n_rows, row_bytes, min(min(_BATCH_ROWS, max_queries) * row_bytes, _BATCH_BYTES)
     )
-    neighbors = backend.empty((n_rows, degree), np.int32)
     for batch in track_rows(n_rows, size, "finding neighbours"):
         numbers = order[batch]
         found = search(gather(backend, vectors, numbers, dtype))
         keep_neighbors(backend, neighbors, numbers, found)
+        del found  # The next batch needs its room.
     return neighbors
