@@ -12,20 +12,15 @@ from .._core.base import parameters as rules
 from .._core.base.types import Array, Metric
 from .._core.device.backend import Backend
 from .._core.files.schema import Choice, Integer
-from .._core.rows.batches import stream_batches
 from .._core.rows.interchange import Origin
 from .._core.rows.joined import JoinedRows
-from .._core.rows.ownership import check_host_room
-from .._core.rows.residence import fits, resident_room
 from .._core.rows.sampling import RowSampler
-from .._core.rows.validation import query_dtype, storage_dtype
+from .._core.rows.validation import query_dtype
 from .._engines.filters import Subset
 from .._engines.graph import (
     MAX_DEGREE,
-    MAX_ROWS,
     Beam,
     BuildAlgo,
-    Footprint,
     Graph,
     Recipe,
     build_graph,
@@ -54,14 +49,13 @@ from .._engines.index import (
 from .._engines.ivf import Store
 from .._engines.updates import Effort, Search, exact_is_cheaper
 from ._fitted_graph import FittedGraph
+from ._graph_memory import choose_footprint, is_on_gpu, own_copy
 from ._growing import GrowingIndex
 from ._index import BaseIndex, Rules
 from ._schemas import INDEX_METRICS, index_schema
 
 _METRICS = ("bitwise_hamming", *INDEX_METRICS)
 _FOR_BITS = {"build_algo": ("auto", "brute_force", "nn_descent"), "compression": ("auto", None)}
-_MIN_USEFUL_DEGREE = 8
-_IF_THE_HOST_IS_FULL = "Use a narrower type, or an index that keeps only codes."
 
 
 class CAGRAIndex(GrowingIndex):
@@ -308,18 +302,18 @@ class CAGRAIndex(GrowingIndex):
         )
         degrees = self.graph_degree_, self.intermediate_graph_degree_
         recipe = Recipe(*degrees, self.build_algo_, self.compression)
-        footprint = _choose_footprint(backend, X, recipe, store)
+        footprint = choose_footprint(backend, X, recipe, store)
         size, store = (
             footprint.part_size(backend, n_rows),
             "host" if footprint.on_host else "device",
         )
-        vectors = _own_copy(backend, X, store)
+        vectors = own_copy(backend, X, store)
         built = build_graph(backend, vectors, metric, footprint, size, sampler, random_state)
         self._fitted = FittedGraph(backend, *built, store, query_dtype(metric, X), origin)
 
     def _finish_fit(self, X: Any, sampler: RowSampler, random_state: np.random.RandomState) -> None:
         """Vectors on the host are quicker to read than anything but an array on the GPU."""
-        super()._finish_fit(X if _is_on_gpu(X) else self._fitted.vectors, sampler, random_state)
+        super()._finish_fit(X if is_on_gpu(X) else self._fitted.vectors, sampler, random_state)
 
     def _can_extend(self, n_rows: int, drops_rows: bool) -> bool:
         return not drops_rows and self.graph_degree_ == min(int(self.graph_degree), n_rows - 1)
@@ -332,7 +326,7 @@ class CAGRAIndex(GrowingIndex):
         n_new: int,
         random_state: np.random.RandomState,
     ) -> None:
-        old, vectors = self._fitted, _own_copy(backend, rows, self._fitted.store)
+        old, vectors = self._fitted, own_copy(backend, rows, self._fitted.store)
         backend.check_finite(vectors[old.n_slots :])
         _, graph = old.placed(self._backend_after_pickle)
         grown = insert_rows(backend, graph, old.parts(), vectors, random_state, self.compression)
@@ -429,60 +423,3 @@ class CAGRAIndex(GrowingIndex):
             lambda queries: structure.search(queries, k, beam, allowed=allowed),
             Effort("graph", size * fitted.edges.shape[1], size),
         )
-
-
-def _is_on_gpu(X: Any) -> bool:
-    return hasattr(X, "__cuda_array_interface__")
-
-
-def _own_copy(backend: Backend, X: Any, store: Store) -> Array:
-    """Return the rows in the backend's memory, or on the host where it can read them."""
-    dtype, is_joined = storage_dtype(X), isinstance(X, JoinedRows)
-    if store == "device":
-        return X.copy() if is_joined else backend.asarray(X, dtype, copy=True)
-    check_host_room(math.prod(X.shape) * dtype.itemsize, _IF_THE_HOST_IS_FULL)
-    vectors = backend.host_empty(X.shape, dtype)
-    if is_joined:
-        return X.copy_to_host(vectors)
-    for batch, rows in stream_batches(backend, X, dtype, "reading"):
-        backend.to_numpy(rows, out=vectors[batch])
-    return vectors
-
-
-def _choose_footprint(backend: Backend, X: Any, recipe: Recipe, store: Store) -> Footprint:
-    """Decide where the vectors go, or raise MemoryError with what would fit.
-
-    Rows that are their own codes stay on the device, and others that do not fit there on the host.
-    """
-    (n_rows, width), dtype = X.shape, storage_dtype(X)
-    if backend.name != "cpu" and n_rows > MAX_ROWS:
-        raise ValueError(f"A graph on the GPU has at most {MAX_ROWS:,} rows; got {n_rows:,}.")
-    wanted = Footprint(width, dtype, recipe, on_host=False)
-    hosted = wanted._replace(on_host=wanted.copied > 0)
-    may_move = not _is_on_gpu(X) and not isinstance(X, JoinedRows)
-    choices = [hosted] if store == "host" else [wanted, hosted] if may_move else [wanted]
-    for footprint in choices:
-        if fits(backend, footprint.needed(n_rows)):
-            return footprint
-    room = resident_room(backend) or 0
-    remedies = [f"At most {footprint.max_rows(room):,} such rows would fit"]
-    changes: list[dict[str, Any]] = [{}, {"compression": "pq"}] if dtype.itemsize > 1 else [{}]
-    for degree in (recipe.degree >> halvings for halvings in (1, 2, 3)):
-        if degree >= _MIN_USEFUL_DEGREE:
-            changes.append({"degree": degree, "intermediate_degree": 2 * degree})
-    for change in changes:
-        if hosted._replace(recipe=recipe._replace(**change)).needed(n_rows) <= room:
-            if hosted.on_host > footprint.on_host:
-                change["store_vectors"] = "host"
-            settings = (
-                f"{name.replace('degree', 'graph_degree')}={value!r}"
-                for name, value in change.items()
-            )
-            remedies.append(f"or all with {' and '.join(settings)}")
-            break
-    raise MemoryError(
-        f"CAGRAIndex needs {footprint.needed(n_rows):,} bytes on {backend.name} for a graph of "
-        f"{n_rows:,} rows, and the free memory and memory_limit leave it {room:,}. "
-        f"{', '.join(remedies)}. IVFPQIndex takes less for a row, and gpuknn.dask.ShardedIndex "
-        "spreads a graph over several GPUs."
-    )
