@@ -18,6 +18,7 @@ __device__ int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 
 template <class Stored, class Real>
 __global__ void check_finite_kernel(const Stored* values, int64_t count, Status* status) {
+  follow_earlier_kernel();
   bool nan = false, infinity = false;
 #pragma unroll 8
   for (int64_t i = global_thread(); i < count; i += grid_threads()) {
@@ -118,8 +119,8 @@ void check_finite(Matrix matrix, Status* status, Stream stream) {
         const int64_t count = int64_t{matrix.count} * matrix.width;
         const Stored* values =
             static_cast<const Stored*>(matrix.data) + int64_t{matrix.first} * matrix.width;
-        launch<check_finite_kernel<Stored, decltype(real)>>(looping_grid(count), stream, values,
-                                                            count, status);
+        launch<check_finite_kernel<Stored, decltype(real)>>(early(looping_grid(count)), stream,
+                                                            values, count, status);
       });
 }
 

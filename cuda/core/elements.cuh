@@ -2,7 +2,8 @@
 //
 // A value is stored as one type and computed in another, its Real: float or double. Most kernels
 // are compiled for each Real (with_real), and read rows of any stored type through a Row. The few
-// that only stream rows are compiled for each stored type (with_stored).
+// that only stream rows are compiled for each stored type (with_stored), and those that a Row's
+// test of the type would slow are compiled once more for float32 (with_float32_apart).
 #pragma once
 
 #include <cstring>
@@ -86,6 +87,19 @@ __host__ __device__ constexpr bool is_packed(Element type) {
 template <class Body>
 auto with_real(Element type, Body body) {
   return real_type(type) != Element::float32 ? body(double{}) : body(float{});
+}
+
+// Returns body(Real{}, std::bool_constant<IsFloat32>{}), for a kernel that calls fix_type.
+template <class Body>
+auto with_float32_apart(Element type, Body body) {
+  if (type == Element::float32) return body(float{}, std::true_type{});
+  return with_real(type, [&](auto real) { return body(real, std::false_type{}); });
+}
+
+// Makes the type a constant, so that the compiler drops the loads of all other types.
+template <bool IsFloat32>
+__device__ void fix_type(Matrix& matrix) {
+  if (IsFloat32) matrix.type = Element::float32;
 }
 
 __host__ __device__ constexpr int stored_size(Element type) {

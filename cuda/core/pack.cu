@@ -78,9 +78,10 @@ __global__ __launch_bounds__(kPackingThreads) void pack_rows_kernel(Packing job,
                        half_above(y.error)});
 }
 
-template <class Real>
+template <class Real, bool IsFloat32>
 __global__ __launch_bounds__(kPackingThreads) void pack_queries_kernel(Packing job, float caution,
                                                                        QueryBound* bounds) {
+  fix_type<IsFloat32>(job.source);
   const bool valid = job.is_valid();
   const Row<Real> query(job.source, job.number());
   const bool centred = job.metric != Metric::inner_product;
@@ -141,8 +142,9 @@ void pack_queries(Matrix queries, int padded, const Screen& screen, float cautio
                   QueryBound* bounds, Stream stream) {
   const Packing job(queries, screen, packed, kLanes);
   const Grid grid = job.grid(padded);
-  with_real(queries.type, [&](auto real) {
-    launch<pack_queries_kernel<decltype(real)>>(grid, stream, job, caution, bounds);
+  with_float32_apart(queries.type, [&](auto real, auto is_float32) {
+    launch<pack_queries_kernel<decltype(real), is_float32.value>>(grid, stream, job, caution,
+                                                                  bounds);
   });
 }
 

@@ -165,6 +165,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<Op, Real>) void distances
   constexpr bool kAny = std::is_same_v<Op, AnyOperator>;
   constexpr int kPass = kIsLean<Op> ? kStretch / 4 : kStretch;
   __shared__ B block;
+  follow_earlier_kernel();
   const Matrix &queries = job.queries, &rows = job.rows;
   const Metric metric = kIsLean<Op> ? Metric::manhattan : job.formula.metric;
   const int query_tiles = ceil_div(queries.count, kPanel);
@@ -267,7 +268,7 @@ template <class Op, class Real>
 void start(const Job& job, Stream stream) {
   const int64_t blocks = int64_t{ceil_div(job.queries.count, kPanel)} *
                          ceil_div(job.rows.count, Block<Real>::kColumns);
-  launch<distances_kernel<Op, Real>>({blocks, kThreads}, stream, job);
+  launch<distances_kernel<Op, Real>>(early({blocks, kThreads}), stream, job);
 }
 
 void run(const Job& job, Stream stream) {

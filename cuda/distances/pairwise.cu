@@ -138,6 +138,7 @@ __global__ __launch_bounds__(Marks::kRegionRows) void repair_sparse_kernel(Pairw
                                                                            Marks marks) {
   __shared__ int2 pairs[Marks::kMaxSparse];
   __shared__ int count;
+  follow_earlier_kernel();
   const int row_regions = ceil_div(job.rows.count, Marks::kRegionRows);
   const int first_query = blockIdx.x / row_regions * Marks::kRegionQueries;
   const int first_row = blockIdx.x % row_regions * Marks::kRegionRows;
@@ -229,7 +230,7 @@ void repair_distances(Pairwise job, ProductPlan plan, void* workspace, Stream st
   const Marks marks = Workspace(workspace, job, plan).marks;
   const int64_t regions = int64_t{ceil_div(job.queries.count, Marks::kRegionQueries)} *
                           ceil_div(job.rows.count, Marks::kRegionRows);
-  launch<repair_sparse_kernel>({regions, Marks::kRegionRows}, stream, job, marks);
+  launch<repair_sparse_kernel>(early({regions, Marks::kRegionRows}), stream, job, marks);
   repair_crowded(job.queries, job.rows, job.metric, job.out, marks, stream);
 }
 

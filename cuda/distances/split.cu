@@ -55,7 +55,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void operands_kernel(const __grid_c
   const int index = is_row ? column_at(position) : position;
   const bool valid = index < side.source.count;
   const Row<float> row(side.source, row_number(side.source, valid ? index : 0));
-  const Row<float> centre(job.centre, 0);
+  const Row<float> centre(matrix_of(job.centre.data, 1, row.width()), 0);
   const int lane = threadIdx.x / job.rows_per_block, length = round_up(row.width(), 8);
   const auto for_each_eight = [&](auto body) {
     for (int first = 8 * lane; first < length; first += 8 * (blockDim.x / job.rows_per_block)) {

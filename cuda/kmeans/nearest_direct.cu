@@ -117,9 +117,10 @@ void start(Nearest job, void* distances, Stream stream) {
 }
 
 // A team of lanes for each point.
-template <class Real>
+template <class Real, bool IsFloat32>
 __global__ __launch_bounds__(kThreads) void known_distances_kernel(Nearest job, int lanes,
                                                                    Real* distances) {
+  fix_type<IsFloat32>(job.points), fix_type<IsFloat32>(job.centres);
   const int64_t i = team_of(global_thread(), lanes);
   const int number = row_number(job.points, min(i, int64_t{job.points.count - 1}));
   const int64_t centre = max(job.out[number], int64_t{0});
@@ -140,9 +141,10 @@ void nearest_direct(Nearest job, void* distances, Stream stream) {
 void nearest_distances(Nearest job, void* distances, Stream stream) {
   const int lanes = lanes_for(ceil_div(job.points.width, kRun));
   const Grid grid = grid_for(int64_t{job.points.count} * lanes, kThreads);
-  with_real(job.points.type, [&](auto real) {
+  with_float32_apart(job.points.type, [&](auto real, auto is_float32) {
     using Real = decltype(real);
-    launch<known_distances_kernel<Real>>(grid, stream, job, lanes, static_cast<Real*>(distances));
+    launch<known_distances_kernel<Real, is_float32.value>>(grid, stream, job, lanes,
+                                                           static_cast<Real*>(distances));
   });
 }
 

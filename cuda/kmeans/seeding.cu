@@ -247,9 +247,11 @@ __device__ double try_candidate(const Trials& trials, int slot, int block) {
 using Slots = Few<int, 32>;
 
 // The trials take turns over the points, so that they share them in the cache.
-template <class Real>
+template <class Real, bool IsFloat32>
 __global__ __launch_bounds__(kTrialThreads) void gains_kernel(Trials trials, int first, int count,
                                                               const __grid_constant__ Slots slots) {
+  follow_earlier_kernel();
+  fix_type<IsFloat32>(trials.job.points);
   const int trial = blockIdx.x % count, block = blockIdx.x / count;
   const double gain = block_sum(try_candidate<false, Real>(trials, slots.at[trial], block));
   if (threadIdx.x != 0) return;
@@ -260,6 +262,7 @@ __global__ __launch_bounds__(kTrialThreads) void gains_kernel(Trials trials, int
 // One block, with a warp for each trial. Moves the best trial's slot to the front, and reports it.
 __global__ __launch_bounds__(1024) void pick_kernel(Trials trials, int count, Status* status) {
   __shared__ Entry<double> best_of_warp[kWarp];
+  follow_earlier_kernel();
   const int lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
   Entry<double> best = Entry<double>::last();
   for (int trial = threadIdx.x / kWarp; trial < count; trial += warps) {
@@ -277,8 +280,10 @@ __global__ __launch_bounds__(1024) void pick_kernel(Trials trials, int count, St
     status->report[0] = trials.slots[0] = trials.slots[best.row < count ? best.row : 0];
 }
 
-template <class Real>
+template <class Real, bool IsFloat32>
 __global__ __launch_bounds__(kTrialThreads) void commit_kernel(Trials trials) {
+  follow_earlier_kernel();
+  fix_type<IsFloat32>(trials.job.points);
   try_candidate<true, Real>(trials, trials.slots[0], blockIdx.x);
 }
 
@@ -356,18 +361,19 @@ void choose_candidate(Seeding job, const int* slots, int count, void* marks, voi
   trials.blocks = ceil_div(job.points.count, kTrialThreads * trials.per_lane);
   trials.slots = arena.take<int>(count);
   trials.gains = arena.take<double>(0);
-  with_real(job.costs.type, [&](auto real) {
+  with_float32_apart(job.points.type, [&](auto real, auto is_float32) {
     using Real = decltype(real);
+    constexpr bool kIsFloat32 = is_float32.value;
     for (int first = 0; first < count; first += Slots::kMax) {
       Slots some{};
       const int size = std::min(count - first, Slots::kMax);
       std::copy_n(slots + first, size, some.at);
-      launch<gains_kernel<Real>>({int64_t{size} * trials.blocks, kTrialThreads}, stream, trials,
-                                 first, size, some);
+      launch<gains_kernel<Real, kIsFloat32>>(early({int64_t{size} * trials.blocks, kTrialThreads}),
+                                             stream, trials, first, size, some);
     }
-    launch<pick_kernel>({1, kWarp * std::min(count, kWarp)}, stream, trials, count, status);
+    launch<pick_kernel>(early({1, kWarp * std::min(count, kWarp)}), stream, trials, count, status);
     const Event picked(stream);
-    launch<commit_kernel<Real>>({trials.blocks, kTrialThreads}, stream, trials);
+    launch<commit_kernel<Real, kIsFloat32>>({trials.blocks, kTrialThreads}, stream, trials);
     picked.wait();
   });
 }
