@@ -42,7 +42,7 @@ class _Carrier(int):
     sender: object
     settings: dict[str, Any]
     exists = False
-    """Whether one has been made or unpickled. Until then, no query need look for one."""
+    """Whether one has been made or unpickled. Until then, every thread has the defaults."""
 
     def __new__(cls, value: int = 0) -> _Carrier:
         cls.exists = True
@@ -70,7 +70,7 @@ def _carry(carrier: object) -> None:
 
 
 def get_setting(name: str) -> Any:
-    return (_current() if _Carrier.exists else _thread.settings)[name]
+    return (_current() if _Carrier.exists else _DEFAULTS)[name]
 
 
 def get_config() -> dict[str, Any]:

@@ -69,7 +69,7 @@ def _view(estimator: Any, state: dict[str, Any]) -> Any:
 def _as_query(method: Callable[..., Any]) -> Callable[..., Any]:
     def query(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         view = _view(self, self.__dict__)
-        if get_setting("memory_limit") is None:  # This is the path of a single quick query.
+        if get_setting("memory_limit") is None:
             result = method(view, *args, **kwargs)
         else:
             with charging(self):

@@ -12,9 +12,10 @@ from ..._core.device.gpu.call import Call
 from ..._core.device.gpu.runtime import Runtime
 from ..._core.device.gpu.views import part_of, real_of
 from . import ops
-from .plan import Pairwise, ProductPlan, plan_pairwise
+from .plan import Pairwise, plan_pairwise
 
 if TYPE_CHECKING:
+    from ..._core.device.gpu import _native
     from ..._core.device.gpu._native import Formula, Matrix
 
 
@@ -27,13 +28,15 @@ def max_workspace(X: Array, Y: Array) -> int:
 @functools.lru_cache(maxsize=256)
 def _sized_plan(
     runtime: Runtime, shape: Pairwise, overrides: Overrides, budget: int
-) -> tuple[ProductPlan | None, int]:
-    plan = plan_pairwise(shape, runtime.card, overrides, budget)
+) -> tuple[_native.ProductPlan | None, int]:
+    if (planned := plan_pairwise(shape, runtime.card, overrides, budget)) is None:
+        return None, 0
     native = runtime.native
+    plan = native.ProductPlan(**planned._asdict())
     size_of = (
         native.bit_distances_bytes if shape.metric.takes_bits else native.product_distances_bytes
     )
-    return plan, size_of(width=shape.width, plan=plan) if plan else 0
+    return plan, size_of(width=shape.width, plan=plan)
 
 
 def queue_direct(call: Call, queries: Matrix, rows: Matrix, metric: Metric, out: int) -> None:

@@ -52,7 +52,7 @@ class GpuSeeding:
         self._closest = points.new_distances()
         self._costs = points.costs(self._closest)
         self._candidates: Array = runtime.empty(ROW_TILE, np.int32)
-        self._workspace: Array = runtime.empty(0)
+        self._slots = np.empty(0, np.int32)
 
         # The chosen row is the only centre, and every point's label is 0.
         zeros = runtime.empty(matrix.count, np.int64)
@@ -69,7 +69,13 @@ class GpuSeeding:
         self._plan = points.plan(ROW_TILE)
         self.max_candidates = max_candidates(matrix)
         self._marks: Array | None = None
-        self._marked = False
+        self._job = native.Seeding(
+            points=matrix,
+            metric=points.metric.name,
+            costs=self._costs,
+            candidates=runtime.pointer(self._candidates),
+        )
+        self._marked = 0  # the address of the marks, if the last draw made them
         if self._plan.kernel == "tensor" and (self.max_candidates or current_overrides().nearest):
             self._marks = runtime.empty(native.mark_candidates_bytes(matrix))
 
@@ -78,9 +84,11 @@ class GpuSeeding:
         count = len(fractions)
         if count > len(self._candidates):
             self._candidates = runtime.empty(count, np.int32)
-        job = self._job()
+            self._job = self._job._replace(candidates=runtime.pointer(self._candidates))
+        job = self._job
         drawn = draw_candidates(self._call, job, fractions)
-        self._marked = self._marks is not None and count <= ROW_TILE
+        is_marked = self._marks is not None and count <= ROW_TILE
+        self._marked = runtime.pointer(self._marks) if is_marked else 0
         if self._marked:
             assert self._plan.tiles is not None
             native.mark_candidates(
@@ -89,33 +97,25 @@ class GpuSeeding:
                 frame=self._points.screen.frame,
                 packed_points=self._points.screen.packed,
                 plan=self._plan.tiles,
-                marks=runtime.pointer(self._marks),
+                marks=self._marked,
                 stream=stream,
             )
         return drawn
 
     def choose(self, slots: np.ndarray) -> int:
         call, pointer = self._call, self._call.runtime.pointer
-        size = call.native.choose_candidate_bytes(points=self._costs.count, trials=len(slots))
-        if size > len(self._workspace):
-            self._workspace = call.runtime.empty(size)
-        slots = np.ascontiguousarray(slots, np.int32)
+        if len(slots) != len(self._slots):  # The card waits for the host between two choices.
+            size = call.native.choose_candidate_bytes(points=self._costs.count, trials=len(slots))
+            self._workspace, self._slots = call.runtime.empty(size), np.empty(len(slots), np.int32)
+            self._slots_at: int = self._slots.ctypes.data
+        self._slots[:] = slots
         call.native.choose_candidate(
-            self._job(),
-            slots=slots.ctypes.data,
+            self._job,
+            slots=self._slots_at,
             count=len(slots),
-            marks=pointer(self._marks) if self._marked else 0,
+            marks=self._marked,
             workspace=pointer(self._workspace),
             status=call.status,
             stream=call.stream,
         )
         return int(call.report()[0])
-
-    def _job(self) -> _native.Seeding:
-        points, candidates = self._points, self._call.runtime.pointer(self._candidates)
-        return self._call.native.Seeding(
-            points=points.matrix,
-            metric=points.metric.name,
-            costs=self._costs,
-            candidates=candidates,
-        )
