@@ -16,8 +16,8 @@ from .._core.rows.interchange import on_host, origin_of
 from .._core.rows.validation import for_scikit_learn, query_dtype, reworded, storage_dtype
 from .._engines.distances import sparse_euclidean
 from .._engines.exact import kneighbors, prepare_index
-from .._engines.kmeans import nearest_rows
-from ._operands import check_pair, packed_pair, resolve_arguments
+from .._engines.kmeans import nearest_centres, nearest_rows
+from ._operands import are_ready, check_pair, packed_pair, resolve_arguments
 
 _AXIS = rules.Rule("0 or 1", lambda v: rules.INT.accepts(v) and v in (0, 1))
 _METRIC_KWARGS = (rules.NONE, rules.instance_of(dict))
@@ -136,8 +136,9 @@ def _nearest(
     device: str,
     n_jobs: int | None,
 ) -> tuple[Any, Any]:
-    rules.check_parameter(owner, "axis", axis, _AXIS)
-    rules.check_parameter(owner, "metric_kwargs", metric_kwargs, *_METRIC_KWARGS)
+    if type(axis) is not int or axis != 1 or metric_kwargs is not None:
+        rules.check_parameter(owner, "axis", axis, _AXIS)
+        rules.check_parameter(owner, "metric_kwargs", metric_kwargs, *_METRIC_KWARGS)
     options = metric_kwargs or {}
     resolved = resolve_arguments(owner, X, Y, metric, precision, device, n_jobs, **options)
     of_x, of_y = origin_of(X), origin_of(Y)
@@ -156,6 +157,14 @@ def _nearest(
     backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)
     asking, other = (X, Y) if axis == 1 else (Y, X)  # The results belong to the first's stream.
     with backend.scope(other if origin.gpu is None else asking):
+        if are_ready(backend, asking, other, resolved):
+            try:
+                found = nearest_centres(
+                    backend, asking, other, resolved, resolve_precision(precision)
+                )
+            except BadValueError as error:
+                raise reworded(error, None, X.dtype, resolved, name="") from None
+            return found[1], found[0]
         X, Y = check_pair(owner, X, Y, of_x, of_y, resolved)
         X, Y, resolved = packed_pair(backend, X, Y, resolved)
         queries, rows = (X, Y) if axis == 1 else (Y, X)

@@ -6,13 +6,17 @@ import functools
 from typing import Any
 
 from .._core.base import parameters as rules
+from .._core.base.elements import FLOAT32
 from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric, why_no_kernel
 from .._core.base.types import Metric
 from .._core.device.backend import Backend
 from .._core.device.select import allow_delegation
+from .._core.device.streams import receive
 from .._core.rows.booleans import packing
 from .._core.rows.integers import NO_CODES, encode, find_rounded, refuse_rounded
 from .._core.rows.interchange import Origin
+from .._core.rows.pacing import max_exact_queries
+from .._core.rows.ready import is_ready
 from .._core.rows.validation import check_matrix
 
 _RULES = {
@@ -70,6 +74,19 @@ def _resolve(owner: str, kinds: tuple[type, type], *arguments: Any, **options: A
 
 
 _remembered = functools.lru_cache(maxsize=64, typed=True)(_resolve)
+
+
+def are_ready(backend: Backend, X: Any, Y: Any, metric: Metric) -> bool:
+    """Whether both arrays `is_ready`, and an operation may measure them in one batch."""
+    if not (is_ready(backend, X) and is_ready(backend, Y)) or metric.takes_bits:
+        return False
+    (count, width), shape, dtype = X.shape, Y.shape, X.dtype
+    if width != shape[1] or dtype != Y.dtype:
+        return False
+    check_width(metric, width)
+    receive(X)
+    receive(Y)
+    return count <= max_exact_queries(backend, shape, metric, by_product=dtype == FLOAT32)
 
 
 def packed_pair(backend: Backend, X: Any, Y: Any, metric: Metric) -> tuple[Any, Any, Metric]:

@@ -11,8 +11,8 @@ from .._core.base.types import BadValueError
 from .._core.device.select import select_backend
 from .._core.rows.interchange import on_host, origin_of
 from .._core.rows.validation import for_scikit_learn, query_dtype, reworded
-from .._engines.distances import distance_matrix, sparse_euclidean
-from ._operands import check_pair, packed_pair, resolve_arguments
+from .._engines.distances import distance_matrix, pairwise, sparse_euclidean
+from ._operands import are_ready, check_pair, packed_pair, resolve_arguments
 
 
 def pairwise_distances(
@@ -79,6 +79,12 @@ def pairwise_distances(
     of_x, of_y = origin_of(X), origin_of(Y)
     backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)
     with backend.scope(Y if of_x.gpu is None else X):
+        if are_ready(backend, X, Y, resolved):
+            try:
+                first = 0 if X is Y else None
+                return pairwise(backend, X, Y, resolved, resolve_precision(precision), first)
+            except BadValueError as error:
+                raise reworded(error, None, X.dtype, resolved, name="") from None
         X, Y = check_pair(owner, X, Y, of_x, of_y, resolved)
         X, Y, resolved = packed_pair(backend, X, Y, resolved)
         dtype = query_dtype(resolved, X, Y)

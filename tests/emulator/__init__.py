@@ -69,6 +69,9 @@ class EmulatedRuntime:
     def is_resident(self, X):
         return isinstance(X, DeviceArray)
 
+    def is_plain(self, X):
+        return type(X) is DeviceArray and X.flags.c_contiguous and X.flags.aligned
+
     def upload(self, X, dtype):
         array = self.empty(X.shape, dtype)
         array[...] = X

@@ -12,4 +12,4 @@ from .ops import (
     prepare_index,
 )
 from .radius import join, radius_neighbors
-from .search import kneighbors, max_queries_of, search_in_batches
+from .search import is_one_batch, kneighbors, max_queries_of, search_in_batches

@@ -37,14 +37,7 @@ def kneighbors(
     if queries is not None and queries.shape[0] == 1 and not to_host:  # It needs no batching.
         return knn(backend, index, backend.asarray(queries, dtype), k, precision)
     source = index.rows if queries is None else queries
-    answers = 3 if isinstance(index.rows, HostRows) else 1  # so far, in one part, and in both
-    room = share_of_limit(BATCH_SHARE, _BATCH_BYTES)
-    size = max(1, room // query_bytes(source.shape[1], dtype, answers * k))
-    if source.shape[0] > FEW_QUERIES:
-        size = min(size, max_queries_of(backend, index))
-    if size > 256:
-        size -= size % 256  # whole tiles
-    drop_self = queries is None
+    size, drop_self = _batch_size(backend, index, source.shape, dtype, k), queries is None
 
     def search(part: Array) -> tuple[Array, Array]:
         return knn(backend, index, part, k + drop_self, precision)
@@ -52,6 +45,23 @@ def kneighbors(
     return search_in_batches(
         backend, search, source, dtype, k, size, drop_self=drop_self, to_host=to_host
     )
+
+
+def is_one_batch(backend: Backend, index: ExactIndex, queries: Array, k: int) -> bool:
+    """Whether `kneighbors` would give all these queries to `knn` at once."""
+    count = len(queries)
+    return count == 1 or count <= _batch_size(backend, index, queries.shape, queries.dtype, k)
+
+
+def _batch_size(
+    backend: Backend, index: ExactIndex, shape: tuple[int, int], dtype: np.dtype, k: int
+) -> int:
+    answers = 3 if isinstance(index.rows, HostRows) else 1  # so far, in one part, and in both
+    room = share_of_limit(BATCH_SHARE, _BATCH_BYTES)
+    size = max(1, room // query_bytes(shape[1], dtype, answers * k))
+    if shape[0] > FEW_QUERIES:
+        size = min(size, max_queries_of(backend, index))
+    return size - size % 256 if size > 256 else size  # whole tiles
 
 
 def search_in_batches(

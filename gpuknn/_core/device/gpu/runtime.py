@@ -184,6 +184,15 @@ class Runtime:
         """Whether a NumPy or CuPy array is in this card's memory."""
         return not isinstance(X, np.ndarray) and X.data.device_id == self.ordinal
 
+    def is_plain(self, X: Any) -> bool:
+        """Whether ``X`` is like an array from `empty`, in class, place and layout."""
+        return (
+            type(X) is self._cupy.ndarray
+            and (data := X.data).device_id == self.ordinal
+            and not data.ptr % X.itemsize
+            and X.flags.c_contiguous
+        )
+
     def upload(self, X: Any, dtype: DTypeLike) -> Array:
         """Bring an array from the host as ``dtype``, or from another card as it is."""
         if not isinstance(X, np.ndarray):
