@@ -31,13 +31,21 @@ from .._core.rows.validation import (
     reworded,
     storage_dtype,
 )
-from .._engines.exact import ExactIndex, kneighbors, knn, max_queries_of, prepare_index
+from .._engines.exact import (
+    ExactIndex,
+    is_one_batch,
+    kneighbors,
+    knn,
+    max_queries_of,
+    prepare_index,
+)
 from .._engines.filters import Subset
 from .._engines.updates import Effort, Search
 from ._base import BaseNeighbors
 from ._delegate import DELEGATE, Delegate, why_delegated
 from ._filtered import search_filtered
 from ._fitted import FittedRows
+from ._ready import are_ready, search_ready
 from ._schemas import FittedField
 
 
@@ -174,7 +182,12 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
             distances, indices = map(np.concatenate, zip(*parts, strict=True))
             return distances, indices
         precision = self._resolve_precision()
-        backend, _ = fitted.placed(self._backend_after_pickle)
+        backend, index = fitted.placed(self._backend_after_pickle)
+        is_usual = filter is None and not as_numpy and are_ready(self, backend, fitted, X)
+        if is_usual and is_one_batch(backend, index, X, k):
+            return search_ready(
+                self, backend, fitted, X, lambda X: knn(backend, index, X, k, precision)
+            )
         with backend.scope(X), holding(fitted.device_bytes):
             fitted, X, dtype = self._queries(backend, fitted, X, origin)
             index, to_host = fitted.index, as_numpy or origin.gpu is None

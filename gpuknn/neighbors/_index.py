@@ -39,6 +39,7 @@ from .._engines.updates import Effort, Search
 from ._base import BaseNeighbors
 from ._filtered import search_filtered
 from ._fitted import Fitted
+from ._ready import are_ready, search_ready
 from ._schemas import INDEX_METRICS
 from ._tuning import TuningMixin
 
@@ -234,6 +235,9 @@ class BaseIndex(
             search = None
             self._check_search_parameters()
         backend, structure = fitted.placed(self._backend_after_pickle)
+        is_usual = search is not None and filter is None and not as_numpy
+        if is_usual and are_ready(self, backend, fitted, X) and len(X) <= FEW_QUERIES:
+            return search_ready(self, backend, fitted, X, search)
         origin = fitted.origin if drop_self else origin_of(X)
         with backend.scope(X), holding(fitted.device_bytes):
             if drop_self:
