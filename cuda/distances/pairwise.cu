@@ -3,10 +3,9 @@
 // The epilogue finishes each product and stores it from its registers, 16 bytes a lane. Where the
 // form cancels too far it leaves a mark (marks.cuh), and repair_distances recomputes those
 // entries by direct subtraction: one by one if they are few, and otherwise a region at a time.
-#include <optional>
+#include <atomic>
 
 #include "core/distance.cuh"
-#include "core/event.cuh"
 #include "core/tile_loop.cuh"
 #include "distances/api.h"
 #include "distances/marks.cuh"
@@ -24,10 +23,11 @@ struct StoreArguments {
   Output out;
   Marks marks;
   Status* status;
-  int self;               // see Pairwise
-  float twice;            // the factor of the product
-  float share, floor;     // an entry under share * norms + floor is marked
-  float lowest, highest;  // the metric's range
+  volatile double* started;  // if not null, is set once the operands are packed
+  int self;                  // see Pairwise
+  float twice;               // the factor of the product
+  float share, floor;        // an entry under share * norms + floor is marked
+  float lowest, highest;     // the metric's range
   bool root;
 };
 
@@ -38,7 +38,9 @@ class StoreDistances {
   using Arguments = StoreArguments;
   struct Scratch {};
 
-  __device__ StoreDistances(const Arguments& arguments, Scratch&) : job_(arguments) {}
+  __device__ StoreDistances(const Arguments& arguments, Scratch&) : job_(arguments) {
+    if (job_.started && blockIdx.x == 0 && threadIdx.x == 0) *job_.started = 1;
+  }
   __device__ void end() {}
 
   __device__ void begin(int query) {
@@ -191,6 +193,20 @@ struct Workspace {
   }
 };
 
+// Waits for a kernel to set a number in pinned memory, and clears it. An event would take the host
+// as long as a launch, and would keep the next kernel from starting early.
+void take_signal(volatile double* signal, Stream stream) {
+  for (unsigned spins = 1; *signal == 0; ++spins) {
+    if (spins % (1 << 16) != 0) continue;
+    const cudaError_t state = cudaStreamQuery(static_cast<cudaStream_t>(stream));
+    if (state == cudaErrorNotReady) continue;
+    check(state);
+    break;
+  }
+  std::atomic_thread_fence(std::memory_order_acquire);
+  *signal = 0;
+}
+
 }  // namespace
 
 size_t product_distances_bytes(int width, ProductPlan plan) {
@@ -206,8 +222,6 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   if (!dot) choose_centre(job.all_rows, work.centre, stream);
   const Matrix centre = matrix_of(dot ? nullptr : work.centre, 1, job.rows.width);
   pack_operands(work.queries, work.rows, centre, job.metric, plan.split, status, stream);
-  std::optional<Event> packed;
-  if (status) packed.emplace(stream);
 
   constexpr float kEndless = kInfinity<float>;
   const Product product =
@@ -215,6 +229,7 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
                      product_steps(job.rows.width, plan.split), plan.tiles);
   StoreArguments arguments{work.queries, work.rows, job.out, work.marks};
   arguments.status = plan.reports ? status : nullptr;
+  arguments.started = status ? status->report : nullptr;
   arguments.self = dot ? kNoSelf : job.self;
   arguments.twice = dot || cosine ? -1 : -2;
   arguments.share = cosine ? kMinCosineShare : kMinShare;
@@ -223,7 +238,7 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   arguments.highest = cosine ? 2 : kEndless;
   arguments.root = job.metric == Metric::euclidean;
   run_either_tile_loop<StoreDistances>(product, plan.tiles, arguments, stream);
-  if (packed) packed->wait();
+  if (status) take_signal(arguments.started, stream);
 }
 
 void repair_distances(Pairwise job, ProductPlan plan, void* workspace, Stream stream) {

@@ -90,6 +90,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void operands_kernel(const __grid_c
   if (__any_sync(kAllLanes, valid && !usable) && threadIdx.x % kWarp == 0 && lane == 0 &&
       job.status) {
     job.status->has_unanswered = true;
+    __threadfence_system();  // the host reads it on a signal from the next kernel
   }
 
   const int tile = side.tile;

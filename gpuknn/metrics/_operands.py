@@ -25,6 +25,8 @@ _RULES = {
     "device": (rules.DEVICE,),
     "n_jobs": (rules.INT, rules.NONE),
 }
+_QUICK_TERMS = 1 << 32
+"""So many are one batch under any metric."""
 _OPTIONS = {"minkowski": ["p"], "euclidean": ["squared"], "l2": ["squared"]}
 _NUMBERS = frozenset(name for names in _OPTIONS.values() for name in names)
 _UNREAD = ("X_norm_squared", "Y_norm_squared")
@@ -86,7 +88,9 @@ def are_ready(backend: Backend, X: Any, Y: Any, metric: Metric) -> bool:
     check_width(metric, width)
     receive(X)
     receive(Y)
-    return count <= max_exact_queries(backend, shape, metric, by_product=dtype == FLOAT32)
+    if count * shape[0] * width <= _QUICK_TERMS:
+        return True
+    return bool(count <= max_exact_queries(backend, shape, metric, by_product=dtype == FLOAT32))
 
 
 def packed_pair(backend: Backend, X: Any, Y: Any, metric: Metric) -> tuple[Any, Any, Metric]:
