@@ -2,12 +2,12 @@
 # the repository's root, and sets OUT, PYTHON, PYTHON_INCLUDE and SANITIZE.
 
 HERE := tests/emulator
-FLAGS := -std=c++17 -g1 -fPIC -ffp-contract=off -fno-strict-aliasing -fcf-protection=none -MMD -MP \
-	-DGPUKNN_EMULATOR -I$(HERE)/include -Icuda
-# `bounds` covers the arrays that `address` puts no guard after: members of a struct, and
-# `__shared__` arrays that belong to an inline function or are aligned to more than 64 bytes.
+FLAGS := -std=c++17 -g1 -fPIC -march=native -fno-plt -fno-math-errno -ffp-contract=off \
+	-fno-strict-aliasing -fcf-protection=none -MMD -MP -DGPUKNN_EMULATOR -I$(HERE)/include -Icuda
+# `bounds` covers the arrays that `address` puts no guard after: members of a struct, `__shared__`
+# arrays that belong to an inline function or are aligned to more than 64 bytes, and a thread's own.
 CHECKS := -fsanitize=address,alignment,bounds -fno-sanitize-recover=all \
-	-fno-sanitize-address-use-after-scope
+	--param=asan-stack=0 -fno-sanitize-address-use-after-scope
 KERNEL_FLAGS := -O1 -fvisibility=hidden $(if $(SANITIZE),$(CHECKS))
 
 ENGINE := $(OUT)/scheduler.o $(OUT)/tensor_core.o
@@ -28,6 +28,9 @@ $(OUT)/precompiled.h.gch: $(HERE)/precompiled.h $(HERE)/Makefile
 $(OUT)/%.cu.o: %.cu $(OUT)/precompiled.h.gch
 	mkdir -p $(@D)
 	g++ $(FLAGS) $(KERNEL_FLAGS) -I$(OUT) -I$(HERE) -include precompiled.h -x c++ -c $< -o $@
+
+# Elsewhere, compiling would lose as much time as running gains.
+$(OUT)/cuda/distances/distances.cu.o: private KERNEL_FLAGS += -O2
 
 $(OUT)/%.o: $(HERE)/%.cpp $(HERE)/Makefile
 	g++ $(FLAGS) -O3 -fvisibility=hidden -Wall -c $< -o $@

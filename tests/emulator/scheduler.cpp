@@ -25,8 +25,11 @@ emulator::Index threadIdx, blockIdx, blockDim, gridDim;
 
 extern "C" __attribute__((weak)) void __asan_unpoison_memory_region(const volatile void*, size_t);
 
-// Pushes the callee-saved registers, stores the stack pointer in *from, and resumes the stack `to`.
-extern "C" __attribute__((visibility("hidden"))) void switch_stack(void** from, void* to);
+// Pushes the callee-saved registers, stores the stack pointer in *from, and resumes the stack `to`,
+// whose own call then returns `result`. On x86 it jumps there: lanes resume at the same place one
+// after another, which a processor foresees for a jump and not for a return.
+extern "C" __attribute__((visibility("hidden"))) uint64_t switch_stack(void** from, void* to,
+                                                                       uint64_t result);
 
 #if defined(__x86_64__)
 constexpr int kFrameWords = 8, kReturnWord = 6;
@@ -37,7 +40,9 @@ switch_stack:
   mov %rsp, (%rdi)
   mov %rsi, %rsp
   pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  ret
+  mov %rdx, %rax
+  pop %rcx
+  jmp *%rcx
   .popsection
 )");
 #elif defined(__aarch64__)
@@ -50,7 +55,8 @@ switch_stack:
   stp x19, x20, [sp, 0];  stp x21, x22, [sp, 16];  stp x23, x24, [sp, 32]
   stp x25, x26, [sp, 48]; stp x27, x28, [sp, 64];  stp x29, x30, [sp, 80]
   stp d8, d9, [sp, 96];   stp d10, d11, [sp, 112]; stp d12, d13, [sp, 128]; stp d14, d15, [sp, 144]
-  mov x2, sp; str x2, [x0]
+  mov x3, sp; str x3, [x0]
+  mov x0, x2
   mov sp, x1
   ldp x19, x20, [sp, 0];  ldp x21, x22, [sp, 16];  ldp x23, x24, [sp, 32]
   ldp x25, x26, [sp, 48]; ldp x27, x28, [sp, 64];  ldp x29, x16, [sp, 80]
@@ -111,12 +117,12 @@ char* stack_bottom(int thread) {
 }
 
 // Switches to the next lane of the round, or after the last one back to the host.
-inline void run_next_lane(void** from, int warp) {
-  if (!yet_to_run) return switch_stack(from, host_stack_pointer);
+inline uint64_t run_next_lane(void** from, int warp) {
+  if (!yet_to_run) return switch_stack(from, host_stack_pointer, 0);
   const int lane = reverse ? 31 - __builtin_clz(yet_to_run) : __builtin_ctz(yet_to_run);
   yet_to_run ^= 1u << lane;
   threadIdx.x = warp * 32 + lane;
-  switch_stack(from, threads[threadIdx.x].stack_pointer);
+  return switch_stack(from, threads[threadIdx.x].stack_pointer, operands[threadIdx.x].out);
 }
 
 void thread_main() {
@@ -265,8 +271,7 @@ uint64_t meet(const Collective& collective, Site site, uint64_t in0, uint64_t in
   threads[self].waits_at = &collective;
   threads[self].site = site;
   operands[self] = {{in0, in1}, source, target, 0};
-  run_next_lane(&threads[self].stack_pointer, self / 32);
-  return operands[self].out;
+  return run_next_lane(&threads[self].stack_pointer, self / 32);
 }
 
 int sync_block(bool vote, Site site) { return meet(kSyncBlock, site, vote); }

@@ -26,7 +26,8 @@ enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidValue,
   cudaErrorMemoryAllocation,
-  cudaErrorInvalidConfiguration
+  cudaErrorInvalidConfiguration,
+  cudaErrorNotReady
 };
 enum cudaMemcpyKind {
   cudaMemcpyHostToDevice,
@@ -40,6 +41,7 @@ inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorName(cudaError_t) { return "cudaError"; }
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
+inline cudaError_t cudaStreamQuery(cudaStream_t) { return cudaSuccess; }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 
 using cudaEvent_t = void*;
@@ -84,7 +86,7 @@ EMULATOR_VECTOR4(uint4, unsigned)
 namespace emulator {
 
 template <class To, class From>
-To bit_cast(From from) {
+inline To bit_cast(From from) {
   To to{};
   memcpy(static_cast<void*>(&to), &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
   return to;
@@ -98,7 +100,8 @@ inline int lane() { return threadIdx.x % 32; }
 
 // A source outside the caller's group of `width` lanes gives the caller its own value.
 template <class T>
-T shuffle_within(unsigned mask, T value, int source, int width, Site site) {
+__attribute__((always_inline)) inline T shuffle_within(unsigned mask, T value, int source,
+                                                       int width, Site site) {
   static_assert(sizeof(T) <= 8);
   if ((source & -width) != (lane() & -width)) source = lane();
   return bit_cast<T>(shuffle(mask, bit_cast<uint64_t>(value), source, site));
@@ -119,6 +122,7 @@ inline void __syncwarp(unsigned mask = ~0u, emulator::Site site = {}) {
   emulator::sync_warp(mask, site);
 }
 inline void __threadfence() {}
+inline void __threadfence_system() {}
 
 inline unsigned __ballot_sync(unsigned mask, int vote, emulator::Site site = {}) {
   return emulator::warp_or(mask, unsigned{vote != 0} << emulator::lane(), site);
@@ -130,11 +134,12 @@ inline int __all_sync(unsigned mask, int vote, emulator::Site site = {}) {
   return __ballot_sync(mask, !vote, site) == 0;
 }
 
-#define EMULATOR_SHUFFLE(name, source)                                              \
-  template <class T>                                                                \
-  T name(unsigned mask, T value, int n, int width = 32, emulator::Site site = {}) { \
-    const int lane = emulator::lane();                                              \
-    return emulator::shuffle_within(mask, value, source, width, site);              \
+#define EMULATOR_SHUFFLE(name, source)                                                        \
+  template <class T>                                                                          \
+  __attribute__((always_inline)) inline T name(unsigned mask, T value, int n, int width = 32, \
+                                               emulator::Site site = {}) {                    \
+    const int lane = emulator::lane();                                                        \
+    return emulator::shuffle_within(mask, value, source, width, site);                        \
   }
 
 EMULATOR_SHUFFLE(__shfl_sync, (lane & -width) | (n & (width - 1)))
@@ -145,11 +150,11 @@ EMULATOR_SHUFFLE(__shfl_down_sync, lane + n)
 // Arithmetic.
 
 template <class A, class B, class T = std::common_type_t<A, B>>
-T min(A a, B b) {
+inline T min(A a, B b) {
   return a != a || T(b) < T(a) ? b : a;  // a NaN loses, as in fmin
 }
 template <class A, class B, class T = std::common_type_t<A, B>>
-T max(A a, B b) {
+inline T max(A a, B b) {
   return a != a || T(b) > T(a) ? b : a;
 }
 

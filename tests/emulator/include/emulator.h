@@ -50,4 +50,4 @@ uint16_t round_to_half(double value, double (*round_to_integer)(double));
 
 }  // namespace emulator
 
-extern emulator::Index threadIdx, blockIdx, blockDim, gridDim;
+extern __attribute__((visibility("hidden"))) emulator::Index threadIdx, blockIdx, blockDim, gridDim;
