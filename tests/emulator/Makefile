@@ -29,9 +29,6 @@ $(OUT)/%.cu.o: %.cu $(OUT)/precompiled.h.gch
 	mkdir -p $(@D)
 	g++ $(FLAGS) $(KERNEL_FLAGS) -I$(OUT) -I$(HERE) -include precompiled.h -x c++ -c $< -o $@
 
-# Elsewhere, compiling would lose as much time as running gains.
-$(OUT)/cuda/distances/distances.cu.o: private KERNEL_FLAGS += -O2
-
 $(OUT)/%.o: $(HERE)/%.cpp $(HERE)/Makefile
 	g++ $(FLAGS) -O3 -fvisibility=hidden -Wall -c $< -o $@
 

@@ -92,6 +92,7 @@ def test_row_is_not_its_own_neighbour_among_copies(name):
 
 
 @pytest.mark.parametrize("name", INDEXES)
+@pytest.mark.usefixtures("calibrates_on_a_sample")
 def test_thousands_of_neighbours(name):
     """Large k: selection stops working above a fixed limit such as 1024 or 2048."""
     rng = np.random.default_rng(104)

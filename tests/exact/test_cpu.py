@@ -26,6 +26,7 @@ EUCLIDEAN = Metric("euclidean")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("metric", PRODUCT_METRICS)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.spread
 def test_cutting_up_the_work_changes_no_bit(monkeypatch, case, metric, dtype):
     Q, X = make_data(case, 900, 5, dtype)
     model = NearestNeighbors(n_neighbors=3, metric=metric, device="cpu", n_jobs=2).fit(X)
@@ -110,6 +111,7 @@ def cluster(X, weights, metric, n_threads, n_clusters=6):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.spread
 def test_threads_change_no_bit_of_kmeans(monkeypatch, rng, case, metric, dtype):
     _, X = make_data(case, 700, 5, dtype)
     weights = rng.random(len(X))

@@ -74,6 +74,7 @@ def test_hostile_data_under_correlation(device, case):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.spread
 def test_hostile_data_of_random_shape(device, case, seed):
     rng = np.random.default_rng([CASES.index(case), seed])
     n_rows, width = rng.integers(300, 5000), rng.choice([1, 2, 3, 7, 33, 64, 130])
@@ -86,6 +87,7 @@ def test_hostile_data_of_random_shape(device, case, seed):
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.spread
 def test_screening_changes_no_bit(device, case, metric):
     """With k = n nothing is discarded, so a smaller k must give the start of that answer."""
     Q, X = make_data(case, 700, 9, "float32")
@@ -98,6 +100,7 @@ def test_screening_changes_no_bit(device, case, metric):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("case", [ordinary, outlying_queries, tight_distant_clusters, near_copies])
+@pytest.mark.spread
 def test_answer_does_not_depend_on_the_batch(route, case, metric, dtype):
     Q, X = make_data(case, 3000, 37, dtype)
     model = NearestNeighbors(n_neighbors=8, metric=metric).fit(X)

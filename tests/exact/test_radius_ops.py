@@ -119,6 +119,7 @@ def test_widths(backend, rng, width, dtype):
 
 @pytest.mark.parametrize("width", [1, 4, 129, 771])
 @pytest.mark.parametrize("metric", [*METRICS, "manhattan", "chebyshev"])
+@pytest.mark.spread
 def test_several_blocks_of_queries(backend, rng, metric, width):
     Q, X = (rng.normal(size=(n, width)).astype("f4") for n in (530 if width < 9 else 140, 600))
     rows = Rows(backend, X, metric)
@@ -322,6 +323,7 @@ def test_check_finite(device, shape, dtype):
 
 @pytest.mark.parametrize("metric", [*PRODUCT_METRICS, "manhattan"])
 @pytest.mark.parametrize("case", [hostile.lattice, hostile.tight_distant_clusters])
+@pytest.mark.spread
 def test_cpu_tiles_and_shards(monkeypatch, case, metric):
     monkeypatch.setattr(scans, "_TILE_SCORES", 3000)
     monkeypatch.setattr(scans, "_TILE_DISTANCES", 3000)

@@ -28,11 +28,17 @@ CONFIG = {
 
 
 @contextmanager
-def two_workers(folder):
-    with dask.config.set(CONFIG):  # Importing takes seconds, which each worker would spend again.
+def quick_workers():
+    """Importing takes seconds, so the clusters of this block fork their workers after that."""
+    with dask.config.set(CONFIG):
         distributed.utils.get_mp_context().set_forkserver_preload(["distributed", "gpuknn.dask"])
+        yield
+
+
+@contextmanager
+def two_workers(folder):
     with (
-        dask.config.set(CONFIG),
+        quick_workers(),
         distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=2,

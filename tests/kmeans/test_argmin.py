@@ -51,6 +51,7 @@ def test_hostile_data(device, case, dtype):
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
 @pytest.mark.parametrize("case", hostile.CASES)
+@pytest.mark.spread
 def test_hostile_data_of_random_shape(device, case, metric):
     rng = np.random.default_rng([hostile.CASES.index(case), len(metric)])
     shape = rng.integers(300, 2000), rng.choice(COUNTS[2:]), rng.choice(WIDTHS)

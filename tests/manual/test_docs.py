@@ -90,6 +90,7 @@ SNIPPETS = [snippet for page in PAGES for snippet in snippets(page)]
 
 
 @pytest.mark.parametrize("page", sorted({s.page for s in SNIPPETS if not s.note}), ids=name_of)
+@pytest.mark.usefixtures("calibrates_on_a_sample")
 def test_a_page_runs_from_top_to_bottom(device, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.random.seed(0)  # noqa: NPY002 (for the snippets that give no random_state)

@@ -6,6 +6,7 @@ import importlib.util
 import re
 import runpy
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,12 @@ def test_example_runs(script, tmp_path, monkeypatch, capsys):
         skip_without_model(runpy.run_path(str(script))["MODEL"])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(script), "--size", str(SIZES.get(script.name, 2000))])
-    runpy.run_path(str(script), run_name="__main__")
+    with ExitStack() as stack:
+        if NEEDS.get(script.name) == "distributed":
+            from tests.helpers.dask_cluster import quick_workers
+
+            stack.enter_context(quick_workers())
+        runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out
 
 
