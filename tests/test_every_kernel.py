@@ -16,7 +16,7 @@ from gpuknn._core.device.select import select_backend
 from gpuknn._engines.filters.ops import make_subset
 from gpuknn._engines.graph.ops import Beam, descend
 from gpuknn._engines.index.margins import Margin
-from tests.helpers.approximate import dataset, degrees
+from tests.helpers.approximate import dataset, degrees, recall
 
 pytestmark = pytest.mark.gpu
 
@@ -172,6 +172,29 @@ def test_lists(rng, forced, width, parts, bits, dtype, metric):
     built_on = "cuda" if forced["lists"] == "tables" and bits < 8 else "cpu"
     with planning.override(**forced):
         check_index(index, X, Q, metric, built_on)
+
+
+@pytest.mark.parametrize(
+    "forced, width, bits, n_queries",
+    [
+        ({"lists": "tables"}, 70, 3, 3),
+        ({"lists": "tiles", "keeps_sample": False}, 70, 7, 140),
+        ({"lists": "tiles", "keeps_sample": True}, 300, 2, 40),
+        ({"lists": "tiles", "tile_loop": "mma"}, 130, 4, 140),
+    ],
+    ids=["tables", "tiles", "kept", "mma"],
+)
+def test_scalar_lists(rng, forced, width, bits, n_queries):
+    X, Q = dataset(rng, 1501, width, n_queries)
+    index = gpuknn.IVFRaBitQIndex(n_lists=2, n_probes=2, bits=bits, refine_ratio=30)
+    with planning.override(**forced):
+        check_index(index, X, Q, "euclidean", "cuda" if forced["lists"] == "tables" else "cpu")
+        index = pickle.loads(pickle.dumps(index)).set_params(device="cuda")
+        backend, lists = index._fitted.placed(index._backend_after_pickle)
+        with backend.scope(None):
+            queries = backend.asarray(Q, Q.dtype)
+            found = lists.attempt(queries, 5, 1, 150, Margin(1.0, 2, 2), 0.4, None, 4.0)
+            assert recall(backend.to_numpy(found.indices), Q, X) > 0.9
 
 
 @pytest.mark.parametrize(

@@ -245,16 +245,16 @@ __device__ __forceinline__ void issue_steps(const IntegerProduct& product, int (
 template <int Rows, class Source, class Sum>
 __device__ __forceinline__ void multiply_tile(const Source& source, Sum (&sums)[128],
                                               const TilePlan& plan, Ring& stages, uint32_t queries,
-                                              int height, uint32_t rows, int group, int lead) {
+                                              int height, uint32_t rows, int group) {
   const int lane = threadIdx.x % kWarp;
   uint32_t in_use = 0;
-  int step = 0, until_turn = lead;
+  int step = 0, until_turn = plan.lead;
   pin<Rows / 2>(sums);
   do {
     const uint32_t stage = stages.slot * (stages.bytes / 16);
     const uint32_t a = queries + (plan.query_slots ? step * (kQueryStepBytes / 16) : stage);
     barrier_wait(stages.full(), stages.parity);
-    if (step == 0 && lead) wait_turn(1 + group);
+    if (step == 0 && plan.lead) wait_turn(1 + group);
     issue_steps<Rows>(source, sums, a, height, rows + stage,
                       min(plan.stage_steps, source.steps - step), step);
     if (--until_turn == 0) give_turn(2 - group);
@@ -321,7 +321,7 @@ __global__ __launch_bounds__(kThreads<Source>,
     if (group == 1 && plan.lead) give_turn(1);
     typename TileFor<Epilogue>::Type scores{};
     for_each_item(source, plan, [&](const auto& item) {
-      const bool is_shared = !item.has_queries(4);
+      const bool is_shared = !item.has_queries(4);  // A plan with such items has no turns.
       const int place = is_shared ? warp % 4 : warp;
       // A warp past the end of a short tile multiplies whatever lies there, and ignores the result.
       const bool busy = item.has_queries(place);
@@ -336,7 +336,7 @@ __global__ __launch_bounds__(kThreads<Source>,
         operands.score(scores, item, tile, busy, [&](auto& sums) {
           multiply_tile<Epilogue::kRows>(source, sums, plan, stages,
                                          queries + slots.slot * (slots.bytes / 16), item.height,
-                                         rows, group, is_shared ? 0 : plan.lead);
+                                         rows, group);
           if (plan.query_slots && tile == item.last_tile - 1) {
             if (threadIdx.x % kWarp == 0) barrier_arrive(slots.empty());
             slots.advance();

@@ -42,8 +42,8 @@ struct TileWork {
   Owner* owners;  // numbered by pair for the sample, and then by query
   char* packed;
   float* factors;  // of each slot's integers, under scalar codes
-  float* minima;  // of each pair's sample
-  float4* kept;   // the scores behind them, if the plan keeps those
+  float* minima;   // of each pair's sample
+  float4* kept;    // the scores behind them, if the plan keeps those
 };
 
 struct ListWork {
@@ -133,6 +133,17 @@ __device__ void for_each_within(const float* values, int count, float threshold,
       within |= uint32_t{values[first + j * blockDim.x] <= threshold} << j;
     for (; within != 0; within &= within - 1) body(first + (__ffs(within) - 1) * blockDim.x);
   }
+}
+
+// BlockTopK::bound_by_folds, for values that are aligned to 16 bytes. Its loads set the pace, so
+// where there are plenty it takes four at a time.
+__device__ inline void bound_by_folds(BlockTopK<float>& best, int folds, const float* values,
+                                      int count) {
+  if (count < 8 * folds) return best.bound_by_folds(folds, count, [&](int i) { return values[i]; });
+  best.bound_by_folds(folds, count / 4, [&](int i) {
+    const Vector<float> four = reinterpret_cast<const Vector<float>*>(values)[i];
+    return fminf(fminf(four.at[0], four.at[1]), fminf(four.at[2], four.at[3]));
+  });
 }
 
 // The v of a pair.

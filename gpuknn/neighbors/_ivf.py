@@ -153,7 +153,8 @@ class BaseIVF(GrowingIndex):
         """The unit of cost is the scan of one row."""
         if not self._is_automatic():
             return {}
-        return {MARGIN: tunable_margin(_PROBES_PER_MARGIN * self._fitted.n_slots / self.n_lists_)}
+        cost = _PROBES_PER_MARGIN * self._fitted.n_slots / self.n_lists_
+        return {MARGIN: tunable_margin(cost, has_ceiling=self._candidates(k, {}) is None)}
 
     def _completed(self, found: Setting, efforts: np.ndarray) -> Setting:
         """With very few lists, a GPU would get no useful threshold from their first tiles."""

@@ -79,7 +79,9 @@ def test_filters(grid, rng):
         index.kneighbors(np.full((1, 4), np.nan), filter=numbers < 0)
 
 
-@pytest.mark.parametrize("kind", [gpuknn.IVFFlatIndex, gpuknn.IVFPQIndex, gpuknn.CAGRAIndex])
+@pytest.mark.parametrize(
+    "kind", [gpuknn.IVFFlatIndex, gpuknn.IVFPQIndex, gpuknn.IVFRaBitQIndex, gpuknn.CAGRAIndex]
+)
 def test_approximate_shards(X, rng, tmp_path, kind):
     index = ShardedIndex(kind(n_neighbors=5, random_state=0)).fit(chunked(X, SIZES))
     exact = gpuknn.NearestNeighbors(5).fit(X)

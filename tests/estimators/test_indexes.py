@@ -10,7 +10,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from gpuknn import CAGRAIndex, IVFFlatIndex, IVFPQIndex
+from gpuknn import CAGRAIndex, IVFFlatIndex, IVFPQIndex, IVFRaBitQIndex
 from tests.helpers.approximate import (
     both_indexes,
     check_answer,
@@ -34,6 +34,8 @@ every_storage = pytest.mark.parametrize(
         ("IVFPQIndex", {"pq_bits": 5}),
         ("IVFPQIndex", {"store_vectors": "host", "metric": "inner_product"}),
         ("IVFPQIndex", {"store_vectors": None, "n_probes": 12}),
+        ("IVFRaBitQIndex", {"store_vectors": "host", "metric": "cosine"}),
+        ("IVFRaBitQIndex", {"store_vectors": None, "n_probes": 12}),
     ],
     ids=str,
 )
@@ -49,7 +51,7 @@ def data(rng):
     return dataset(rng, 500, 8, 40)
 
 
-@parametrize_with_checks([IVFFlatIndex(), IVFPQIndex(), CAGRAIndex()])
+@parametrize_with_checks([IVFFlatIndex(), IVFPQIndex(), IVFRaBitQIndex(), CAGRAIndex()])
 def test_scikit_learn_checks(device, estimator, check):
     check(estimator)
 
@@ -61,6 +63,8 @@ def test_defaults():
     codes = {"pq_dim": "auto", "pq_bits": 8, "refine_ratio": "auto", "store_vectors": "device"}
     assert IVFFlatIndex().get_params().items() >= lists.items()
     assert IVFPQIndex().get_params().items() >= (lists | codes).items()
+    codes = {"bits": "auto", "refine_ratio": "auto", "store_vectors": "device"}
+    assert IVFRaBitQIndex().get_params() == lists | codes
     graph = shared | {"graph_degree": 64, "intermediate_graph_degree": 128, "build_algo": "auto"}
     graph |= dict.fromkeys(["itopk_size", "search_width", "search_algo", "compression"], "auto")
     assert CAGRAIndex().get_params().items() >= graph.items()
@@ -121,6 +125,7 @@ BAD_CODE_PARAMETERS = [
     "name, parameter, value, valid",
     [("IVFFlatIndex", *case) for case in BAD_PARAMETERS + BAD_LIST_PARAMETERS]
     + [("IVFPQIndex", *case) for case in BAD_PARAMETERS + BAD_LIST_PARAMETERS + BAD_CODE_PARAMETERS]
+    + [("IVFRaBitQIndex", "bits", value, r"\[1, 8\]") for value in (0, 9, 2.0)]
     + [("CAGRAIndex", *case) for case in BAD_PARAMETERS + BAD_GRAPH_PARAMETERS],
 )
 def test_bad_parameters_name_themselves_and_their_range(data, name, parameter, value, valid):

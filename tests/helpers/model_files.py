@@ -26,6 +26,10 @@ MODELS = {
     "ivf-flat": gpuknn.IVFFlatIndex(n_lists=3, metric="cosine", random_state=0),
     "ivf-pq": gpuknn.IVFPQIndex(**_CODES),
     "ivf-pq-codes": gpuknn.IVFPQIndex(n_probes=3, store_vectors=None, **_CODES),
+    "ivf-rabitq": gpuknn.IVFRaBitQIndex(n_lists=3, random_state=0),
+    "ivf-rabitq-codes": gpuknn.IVFRaBitQIndex(
+        n_lists=3, n_probes=3, bits=7, store_vectors=None, metric="cosine", random_state=0
+    ),
     "cagra": gpuknn.CAGRAIndex(compression="int8", **_GRAPH),
     "cagra-pq": gpuknn.CAGRAIndex(compression="pq", metric="inner_product", **_GRAPH),
     "nearest-updated": gpuknn.NearestNeighbors(),

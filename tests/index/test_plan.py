@@ -69,6 +69,16 @@ def test_list_tiles_fit_the_card(card):
 
 
 @every_card
+def test_tiles_of_scalar_codes_fit_the_card(card):
+    for columns, bits in itertools.product([32, 96, 128, 160, 960], range(1, 9)):
+        shape = lists(columns=columns, bits=0)._replace(bits=bits, scalar=True)
+        route = plan_lists(scan(shape, 10_000), card, Overrides(lists="tiles"), WORKSPACE).scan
+        assert route.tiles.wgmma == card.wgmma and 3 <= route.tiles.stages <= 4
+        codes = route.code_stages * 1024 * (route.tiles.stage_steps * bits + 2) + 256 * card.wgmma
+        assert route.tiles.shared_bytes(shape.steps) + codes + 5 * 2048 <= card.shared_memory
+
+
+@every_card
 def test_tables_give_way_to_tiles_once(card):
     sizes = sorted({round(1.3**power) for power in range(45)})
     routes = [plan_lists(scan(lists(), n), card, Overrides(), WORKSPACE).by_tiles for n in sizes]

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import gpuknn
 from gpuknn import planning
 from gpuknn._engines.graph import build as graph
+from gpuknn._engines.index import Margin
 from gpuknn._engines.ivf.gpu import lists
 from tests.helpers.approximate import check_answer, dataset, degrees, make
 
@@ -111,3 +112,21 @@ def test_an_answer_does_not_depend_on_its_batch(rng, name, width, route):
         for rows in (np.s_[:1], np.s_[77:300], np.s_[::-3]):
             assert_same(search(Q[rows]), [part[rows] for part in whole])
     check_answer([part[:100] for part in whole], Q[:100], X, 10, min_recall=0.8)
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("route", ["tables", "tiles"])
+def test_queries_that_want_more_lists_than_were_reserved_get_them(gpu_device, rng, route):
+    X, Q = dataset(rng, 900, 16, 6)
+    index = make("IVFRaBitQIndex", n_lists=30, n_probes=2, bits=5, store_vectors=None).fit(X)
+    backend, structure = index._fitted.placed(None)
+
+    def attempt():
+        with backend.scope(None), planning.override(lists=route):
+            queries, margin = backend.asarray(Q, Q.dtype), Margin(3.0, 30, 1, True)
+            *found, verdicts, efforts = structure.attempt(queries, 5, 1, None, margin)
+            assert not verdicts.any() and efforts.max() > 8
+            return [backend.to_numpy(each) for each in found]
+
+    expected, structure._reserved_probes = attempt(), 2
+    assert_same(attempt(), expected)

@@ -53,11 +53,14 @@ class Tunable(NamedTuple):
     """If any, it stays at its minimum until the others have been set for all other kinds."""
     guess: int = 0
     """Where the search for its value begins, if that is above ``minimum``."""
+    has_ceiling: bool = False
+    """Whether even ``maximum`` may fall short. If a first step does, that is tried next: a query
+    that has reached what it finds there is not asked again, and no goal is higher."""
 
 
-def tunable_margin(cost: float) -> Tunable:
+def tunable_margin(cost: float, *, has_ceiling: bool = False) -> Tunable:
     """Return the parameter `MARGIN`. At its end, any query is searched exhaustively."""
-    return Tunable(20, 20 << 16, cost, resolution=1.02, guess=160)
+    return Tunable(20, 20 << 16, cost, resolution=1.02, guess=160, has_ceiling=has_ceiling)
 
 
 class Calibration(NamedTuple):
@@ -160,6 +163,11 @@ def _summary(recalls: np.ndarray, kinds: np.ndarray) -> _Recall:
     return _Recall(mean.tolist(), assured, mean + _UNLIKE_SHORTFALL * (np.arange(len(mean)) > 0))
 
 
+def _within(goals: np.ndarray, best: np.ndarray) -> np.ndarray:
+    """Lower the goals that are out of reach."""
+    return np.where(best >= goals, goals, best - _NEAR_BEST)
+
+
 class _Trials:
     """The settings that have been tried for one k."""
 
@@ -199,10 +207,12 @@ class _Trials:
     def _settled(self, start: Setting, names: list[str], goals: np.ndarray) -> Setting:
         """Raise some parameters until the goals are met, then lower each as far as they hold."""
         path = [start]
+        ends = {name: each.maximum for name, each in self._tunables.items() if each.has_ceiling}
         while not self._meets(path[-1], goals) and (wider := self._widened(path[-1], names)):
             path.append(wider)
-        best = np.max([self.recall(setting).assured for setting in path], axis=0)
-        goals = np.where(best >= goals, goals, best - _NEAR_BEST)
+            if ends and not self._meets(wider, goals):
+                goals = _within(goals, self.recall(wider | ends).assured)
+        goals = _within(goals, np.max([self.recall(setting).assured for setting in path], axis=0))
         setting = next((each for each in path if self._meets(each, goals)), path[-1])
         for name in sorted(names, key=lambda name: -setting[name] * self._tunables[name].cost):
             setting = self._trimmed(setting, name, goals)

@@ -331,10 +331,7 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> Ti
     for steps in _stage_steps(lists):
         stages, code_stages, resident = _share_out_memory(lists, card, steps)
         if code_stages:
-            lead = _lead(lists, steps)
-            tiles = TilePlan(
-                True, ROW_TILE, card.multiprocessors, 1, span, 1, stages, steps, 0, lead
-            )
+            tiles = TilePlan(True, ROW_TILE, card.multiprocessors, 1, span, 1, stages, steps, 0, 0)
             break
     else:
         tiles = plan_tiles(card._replace(wgmma=False), QUERY_TILE, 1, lists.steps)
@@ -352,10 +349,6 @@ def _stage_steps(lists: ListShape) -> list[int]:
     if not lists.scalar:
         return [_STAGE_STEPS]
     return [4, 2] if lists.steps == 4 else [min(lists.steps, 3), _STAGE_STEPS]
-
-
-def _lead(lists: ListShape, stage_steps: int) -> int:
-    return int(lists.scalar)
 
 
 def _share_out_memory(lists: ListShape, card: Card, steps: int) -> tuple[int, int, bool]:

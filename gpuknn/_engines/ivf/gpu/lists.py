@@ -16,7 +16,7 @@ from ...._core.device.gpu.backend import GpuBackend
 from ...._core.device.gpu.call import Call, check_numbers, workspace_budget
 from ...._core.device.gpu.runtime import Runtime
 from ...._core.device.gpu.views import matrix_at, part_of, real_of
-from ...._core.tile import ROW_TILE, ceil_div
+from ...._core.tile import ROW_TILE
 from ...codes import Codes
 from ...codes.gpu import GpuCoder, blank_space, empty_codes, view_codes
 from ...exact.gpu import Leftovers
@@ -24,9 +24,9 @@ from ...filters.gpu import GpuSubset
 from ...index import Attempt, Margin
 from ...index.gpu import Notes, coarse_plan
 from .. import ops
-from .arranging import arrange
 from ..ops import FAIR_SHARE, min_anchor_size
 from ..plan import ListPlan, ListScan, ListShape, TileScan, plan_lists
+from .arranging import arrange
 
 if TYPE_CHECKING:
     from ...._core.device.gpu import _native
@@ -219,10 +219,9 @@ class GpuLists:
             if margin.maximum > self._reserved_probes:
                 reserved = max(self._reserved_probes, _RESERVED_PER_USUAL * margin.usual)
                 first = margin._replace(maximum=min(reserved, margin.maximum))
-            by_tiles: bool | None = self._answer(call, matrix, job, n_probes, n_candidates, first)
+            by_tiles = self._answer(call, matrix, job, n_probes, n_candidates, first)
             while deferred := notes.take_deferred(call, matrix, max(margin.maximum, n_probes)):
                 left, usual, largest = deferred
-                by_tiles = by_tiles if largest <= first.maximum else None
                 wider = margin._replace(usual=usual, maximum=max(largest, first.maximum))
                 self._answer(call, left, job, n_probes, n_candidates, wider, by_tiles)
         return notes.attempt(distances, indices)
