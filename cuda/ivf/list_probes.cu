@@ -81,7 +81,7 @@ __global__ __launch_bounds__(kMaxThreads,
   };
   if (threadIdx.x == 0) n_further = n_written = farthest = 0;
   BlockTopK<float> best(min_probes, plan.probe.select, work.spilled);
-  if (n_lists > plan.probe.folds) best.bound_by_folds(plan.probe.folds, n_lists, distance);
+  if (n_lists > plan.probe.folds) bound_by_folds(best, plan.probe.folds, distances, n_lists);
   best.offer_few(n_lists, [&](int list) { return Entry<float>{distance(list), list}; });
   best.settle();
 
@@ -130,8 +130,8 @@ __global__ __launch_bounds__(kMaxThreads,
   const float square = fmaxf(best.bound().value, __uint_as_float(farthest));
   const float reach = quantiser.gain * sqrtf(dot ? 4.f * quantiser.space.width : square);
   // Under inner product no norm is multiplied by the shrink, so it may enlarge as well.
-  work.shrinks[query] =
-      dot || reach > 0x1p14f ? ldexpf(1, 13 - ilogbf(fminf(reach, kMaxFinite<float>))) : 1;
+  const bool shrinks = !quantiser.scalar && (dot || reach > 0x1p14f);
+  work.shrinks[query] = shrinks ? ldexpf(1, 13 - ilogbf(fminf(reach, kMaxFinite<float>))) : 1;
   work.passing.sizes[query] = work.tables.used[query] = 0;
 }
 

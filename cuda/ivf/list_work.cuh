@@ -2,7 +2,8 @@
 //
 // A pair is a query and one of its probes. Let v = shrink * gain * (query - centre), with no centre
 // under inner product. A row with residual r then costs offset + shrink * |r|^2 / 2 - v.r, where
-// the offset is the centre's own cost. The shrink is a power of two that keeps v within fp16.
+// the offset is the centre's own cost. The shrink is a power of two that keeps v within fp16,
+// and 1 for scalar codes, whose v has a factor of its own.
 #pragma once
 
 #include "core/epilogues.cuh"
@@ -40,8 +41,9 @@ struct TileWork {
   int* slot_queries;
   Owner* owners;  // numbered by pair for the sample, and then by query
   char* packed;
-  float* minima;  // of each pair's sample
-  float4* kept;   // the scores behind them, if the plan keeps those
+  float* factors;  // of each slot's integers, under scalar codes
+  float* minima;   // of each pair's sample
+  float4* kept;    // the scores behind them, if the plan keeps those
 };
 
 struct ListWork {
@@ -106,6 +108,7 @@ struct ListWork {
       passing.owners = tiles.owners = arena.take<Owner>(slots);
       passing.thresholds = arena.take<float>(slots);
       tiles.packed = arena.take<char>(slots * coding_of(quantiser).steps() * step_bytes(1));
+      tiles.factors = arena.take<float>(quantiser.scalar ? slots : 0);
       tiles.minima = arena.take<float>(pairs * plan.sample_tiles * kTileMinima);
       tiles.kept = plan.keeps_sample ? arena.take<float4>(pairs * plan.sample_tiles * kRowTile / 4)
                                      : nullptr;
@@ -130,6 +133,17 @@ __device__ void for_each_within(const float* values, int count, float threshold,
       within |= uint32_t{values[first + j * blockDim.x] <= threshold} << j;
     for (; within != 0; within &= within - 1) body(first + (__ffs(within) - 1) * blockDim.x);
   }
+}
+
+// BlockTopK::bound_by_folds, for values that are aligned to 16 bytes. Its loads set the pace, so
+// where there are plenty it takes four at a time.
+__device__ inline void bound_by_folds(BlockTopK<float>& best, int folds, const float* values,
+                                      int count) {
+  if (count < 8 * folds) return best.bound_by_folds(folds, count, [&](int i) { return values[i]; });
+  best.bound_by_folds(folds, count / 4, [&](int i) {
+    const Vector<float> four = reinterpret_cast<const Vector<float>*>(values)[i];
+    return fminf(fminf(four.at[0], four.at[1]), fminf(four.at[2], four.at[3]));
+  });
 }
 
 // The v of a pair.

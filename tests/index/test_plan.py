@@ -8,7 +8,7 @@ from gpuknn._core.device.card import Overrides
 from gpuknn._engines.graph.gpu import search as graph_gpu
 from gpuknn._engines.graph.ops import Beam
 from gpuknn._engines.graph.plan import BeamSearch, GraphShape, plan_beam_search
-from gpuknn._engines.ivf import gpu as ivf_gpu
+from gpuknn._engines.ivf.gpu import lists as ivf_gpu
 from gpuknn._engines.ivf.plan import ListScan, ListShape, plan_lists
 from gpuknn._engines.kmeans.plan import NearestCentre, plan_nearest
 from tests.helpers.cards import CARDS, H100, WORKSPACE, sized_plan
@@ -35,7 +35,12 @@ def test_list_workspace_stays_within_its_budget(card, budget):
         shapes, [1, 300, 10**6], [1, 50], [10, 1000], ["tables", "tiles"], [False, True]
     ):
         search = scan(
-            shape, n_queries, n_probes, k, by_tiles=route == "tiles" if again else None, roomy=again
+            shape,
+            n_queries,
+            n_probes,
+            k,
+            by_tiles=route == "tiles" if again else None,
+            room=again * shape.n_rows,
         )
         plan, size = sized_plan(ivf_gpu, search, card, Overrides(lists=route), budget)
         assert size <= budget or plan.batch == 1, (search, plan)
@@ -61,6 +66,16 @@ def test_list_tiles_fit_the_card(card):
             )
             size += 256 + books + route.code_stages * 1024 * words
         assert size <= card.shared_memory
+
+
+@every_card
+def test_tiles_of_scalar_codes_fit_the_card(card):
+    for columns, bits in itertools.product([32, 96, 128, 160, 960], range(1, 9)):
+        shape = lists(columns=columns, bits=0)._replace(bits=bits, scalar=True)
+        route = plan_lists(scan(shape, 10_000), card, Overrides(lists="tiles"), WORKSPACE).scan
+        assert route.tiles.wgmma == card.wgmma and 3 <= route.tiles.stages <= 4
+        codes = route.code_stages * 1024 * (route.tiles.stage_steps * bits + 2) + 256 * card.wgmma
+        assert route.tiles.shared_bytes(shape.steps) + codes + 5 * 2048 <= card.shared_memory
 
 
 @every_card

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -47,25 +47,51 @@ class Metric(NamedTuple):
         return self.name in ("hellinger", "jensenshannon")
 
 
+class Sliced:
+    """Rows that exist only a slice at a time. `Backend.asarray` and `Backend.stream` take them."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    is_on_host: bool
+    """Whether the slices are NumPy's arrays, and not CuPy's."""
+    origin: Any
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def slices(self, size: int) -> Iterator[Any]:
+        """Yield all the rows, ``size`` at a time or, on the host, a multiple of that."""
+        raise NotImplementedError
+
+    def copy(self, backend: Any, dtype: np.dtype) -> Array:
+        """Return all the rows in a new `Array`."""
+        raise NotImplementedError
+
+    def parts(self, size: int) -> Iterator[Any]:
+        """Yield all the rows, ``size`` at a time."""
+        for rows in self.slices(size):
+            yield from (rows[first : first + size] for first in range(0, len(rows), size))
+
+
 class HostRows:
     """Rows too large for a GPU's memory, left in a host array of any type and layout.
 
     `prepare_index` and `make_partition` accept them in place of an `Array`, and convert them
     to ``dtype`` a part at a time. A `Partition` of them gives NumPy arrays. `Backend.take` and
     `Backend.asarray` accept them too. If others can change the array, ``check`` raises once they
-    have.
+    have. For as long as k-means fits, the array may be a `Source`.
     """
 
     MAX_PART_BYTES = 256 << 20
 
     def __init__(
-        self, array: np.ndarray, dtype: np.dtype, check: Callable[[], None] | None = None
+        self, array: Any, dtype: np.dtype, check: Callable[[], None] | None = None
     ) -> None:
         self._array, self.dtype, self.shape = array, dtype, (len(array), int(array.shape[1]))
         self.check = check or (lambda: None)
 
     @property
-    def array(self) -> np.ndarray:
+    def array(self) -> Any:
         """The host array, once it is checked."""
         self.check()
         return self._array
@@ -73,7 +99,7 @@ class HostRows:
     @property
     def nbytes(self) -> int:
         """Of the host array."""
-        return self._array.nbytes
+        return int(self._array.nbytes)
 
     def __len__(self) -> int:
         return self.shape[0]
