@@ -154,8 +154,10 @@ def test_rows_from_the_host_need_not_fit(rng, scale, name):
 @pytest.mark.parametrize("name", [*INDEXES, "classifier"])
 def test_loading_is_bounded(rng, scale, tmp_path, name):
     X, Q = scale.rows(rng, 7)
-    model = scale.make(name).fit(X[:-9], np.arange(len(X) - 9) % 3)
-    expected = (model.add(X[-9:]) if name in INDEXES else model).predict(Q)
+    with gpuknn.config_context(device="cpu" if EMULATED else "cuda"):  # whichever is quick
+        model = scale.make(name).fit(X[:-9], np.arange(len(X) - 9) % 3)
+        model = model.add(X[-9:]) if name in INDEXES else model
+    expected = copy.deepcopy(model).predict(Q)
     model.save(tmp_path / "model")
     for load in (lambda: gpuknn.load(tmp_path / "model"), lambda: copy.deepcopy(model)):
         loaded = load()
