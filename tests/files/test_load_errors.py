@@ -348,10 +348,12 @@ def mutate(parts, draw):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [*MODELS, *OLD_FILES])
-def test_any_mutation_gives_an_error_or_a_model_that_works(device, files, path, name):
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.spread
+def test_any_mutation_gives_an_error_or_a_model_that_works(device, files, path, name, seed):
     source = FIXTURES / f"{name}.gpuknn" if name in OLD_FILES else files / name
-    original, draw, n_working = Parts(source), random.Random(name), 0
-    for _ in range(100):
+    original, draw, n_working = Parts(source), random.Random(f"{name} {seed}"), 0
+    for _ in range(50):
         mutate(parts := copy.deepcopy(original), draw)
         try:
             model = gpuknn.load(parts.write(path))
@@ -367,4 +369,4 @@ def test_any_mutation_gives_an_error_or_a_model_that_works(device, files, path, 
         assert all(len(values) == len(QUERIES) for values in found.values())
         for line in found.get("indices", []):
             assert len(set(line) & set(range(48))) == 3
-    assert 0 < n_working < 100
+    assert 0 < n_working < 50

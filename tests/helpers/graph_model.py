@@ -128,6 +128,8 @@ def distance_table(Q, X, metric):
 def nearest_edges(table, width):
     """The int32 k-NN graph of a square table."""
     table = np.where(np.eye(len(table), dtype=bool), np.inf, table)
+    last = min(width, len(table) - 1)  # Sorting is far quicker with the others all alike.
+    table[table > np.partition(table, last, axis=1)[:, last, None]] = np.inf
     return np.argsort(table, axis=1, kind="stable")[:, :width].astype(np.int32)
 
 
