@@ -67,12 +67,13 @@ struct ScalarCodec {
     return __uint_as_float(row[coding.words - 2]);
   }
 
-  // The standard deviation of the error in a row's product with a query, which is at most `reach`
-  // from the row's line. A code's error is at right angles to that line, and about a third of the
-  // grid's spacing in each column. The last term is for the query's own rounding.
-  __device__ static float deviation(const Coding& coding, const RowWords& row, float reach) {
-    const float unit = factor(coding, row);
-    return unit * (256 >> coding.bits) / 3 * (reach + unit * sqrtf(16.f * coding.chunks));
+  // So many standard deviations of the error in a row's product with a query, which seems to be
+  // `reach` from the row's line. A code's error is at right angles to that line, and about a third
+  // of the grid's spacing in each column. The reach has that error too, and the query is rounded.
+  __device__ static float error_bound(const Coding& coding, const RowWords& row, float reach,
+                                      float deviations) {
+    const float unit = factor(coding, row), error = deviations * unit * (256 >> coding.bits) / 3;
+    return error * (reach + 2 * error + unit * sqrtf(16.f * coding.chunks));
   }
 
   // The table is the query itself.

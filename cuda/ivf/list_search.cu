@@ -85,7 +85,8 @@ class BlurJudge {
   __device__ bool is_blurred(float blur, const Entry<Real>* candidates) const {
     const Real distance = candidates[watched_].value;
     const float noise = variance(distance - estimate_), spread = variance(distance);
-    return 4 * noise > spread && gap_ * gap_ < blur * blur * noise;
+    const float reach = 2 * noise > spread ? blur : 4 * noise > spread ? blur / 4 : 0;
+    return gap_ * gap_ < reach * reach * noise;
   }
 
  private:
@@ -101,12 +102,14 @@ class BlurJudge {
   float gap_;
 };
 
-// How many of the first candidates to measure: up to the last that its error bound lets be as near
-// as the k-th. `list` has the `size` rows that they were chosen from.
+// Judges scalar codes, whose errors are known: see Lists.attempt. Returns how many of the first
+// candidates to measure. `list` has the `size` rows that they were chosen from.
 template <class Real>
 __device__ int within_bound(const ListSearch& job, const ListWork& work, const Coding& coding,
-                            const BlockTopK<Real>& best, const Entry<float>* list, int size) {
+                            const BlockTopK<Real>& best, const Entry<float>* list, int size,
+                            bool judges) {
   __shared__ int count;
+  bool is_blurred = false;
   if (threadIdx.x == 0) count = job.answers.k;
   __syncthreads();
   const Entry<Real>* const candidates = best.entries();
@@ -121,14 +124,19 @@ __device__ int within_bound(const ListSearch& job, const ListWork& work, const C
     const float reach = job.quantiser.space.metric == Metric::inner_product
                             ? job.quantiser.gain * work.scales[blockIdx.x].length
                             : sqrtf(fmaxf(2 * entry.value, 0));
-    if (entry.value - kth <= job.deviations * ScalarCodec::deviation(coding, row, reach))
-      farthest = fmaxf(farthest, entry.value);
+    const float bound = ScalarCodec::error_bound(coding, row, reach, job.deviations);
+    if (entry.value - kth <= bound) farthest = fmaxf(farthest, entry.value);
+    if (judges && entry.value == last && (last - kth) * job.deviations < job.blur * bound)
+      is_blurred = true;
   }
   farthest = team_max(farthest);
   for (int i = threadIdx.x % kWarp; i < best.size(); i += kWarp) {
     if (candidates[i].value == farthest) atomicMax(&count, i + 1);
   }
-  __syncthreads();
+  if (__syncthreads_or(is_blurred) && threadIdx.x == 0) {
+    note(job.margin, row_number(job.queries, blockIdx.x), work.runs[blockIdx.x].count,
+         Verdict::doubtful);
+  }
   return count;
 }
 
@@ -167,9 +175,10 @@ __global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish
   const Row<Real> query(job.queries, number);
   Entry<Real>* const candidates = best.entries();
   if (job.vectors.data) {
-    if (job.deviations > 0) best.keep(within_bound(job, work, coding, best, list, size));
-    // With fewer candidates than were wanted, no other probed row can be a neighbour.
-    const bool judges = job.blur > 0 && best.size() == plan.n_candidates && threadIdx.x < kWarp;
+    // With fewer candidates than were wanted, every probed row is one.
+    const bool may_doubt = job.blur > 0 && best.size() == plan.n_candidates;
+    if (job.deviations > 0) best.keep(within_bound(job, work, coding, best, list, size, may_doubt));
+    const bool judges = may_doubt && job.deviations == 0 && threadIdx.x < kWarp;
     BlurJudge<Real> judge(best.size());
     if (judges) judge.see_estimates(job, work, query, candidates);
     __syncthreads();

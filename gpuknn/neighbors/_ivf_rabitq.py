@@ -12,7 +12,7 @@ import numpy as np
 from .._core.base import parameters as rules
 from .._core.files.schema import Integer, Let
 from .._engines.codes import Layout
-from .._engines.ivf import Store
+from .._engines.ivf import SCALAR_BLUR, Store
 from ._fitted_lists import FittedScalarLists
 from ._index import Rules
 from ._ivf_coded import CodedIVF
@@ -176,6 +176,9 @@ class IVFRaBitQIndex(CodedIVF):
         bits = self.bits_ + math.ceil(math.log(loss, _MAX_GAIN_OF_A_BIT if loss > 1 else 1.9))
         bits = min(max(bits, low), high)
         return None if bits == self.bits_ else Layout(self.n_lists_, 1, bits, is_scalar=True)
+
+    def _blur(self) -> float:
+        return SCALAR_BLUR if self.refine_ratio == "auto" else 0.0
 
     def _deviations(self) -> float:
         """The bound is on the difference of two estimates, whose errors are independent."""

@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 
 import gpuknn
 from gpuknn._engines.ivf import tiers
-from tests.helpers.approximate import dataset, degrees, effort, every_index, make, recall
+from tests.helpers.approximate import dataset, degrees, effort, make, recall
 from tests.helpers.oracle import assert_same_bits
 
 pytestmark = [
@@ -20,6 +20,11 @@ pytestmark = [
 
 N_ROWS, N_QUERIES, WIDTH = 3000, 400, 24
 MIN_RECALL = 0.93
+NAMES = ["IVFFlatIndex", "IVFPQIndex", "CAGRAIndex"]
+# Scalar codes share all but their error bound with product codes. With no GPU, only that is tested.
+every_index = pytest.mark.parametrize(
+    "name", [*NAMES, pytest.param("IVFRaBitQIndex", marks=pytest.mark.gpu)]
+)
 
 
 def index_for(name, **params):
@@ -116,7 +121,7 @@ def test_zero_rows_under_cosine(rng, name):
     )
 
 
-@every_index
+@pytest.mark.parametrize("name", [*NAMES, "IVFRaBitQIndex"])
 def test_a_small_tight_cluster(rng, name):
     """It is too small to show in the calibration, and too tight for any codes."""
     X = topics(N_ROWS, 1)
@@ -204,3 +209,17 @@ def test_a_remembered_search_follows_the_parameters_and_frees_its_index(name):
     structure = weakref.ref(index._fitted)
     del index
     assert structure() is None
+
+
+@pytest.mark.parametrize("name", ["IVFPQIndex", "IVFRaBitQIndex"])
+def test_small_clusters_of_any_tightness(rng, name):
+    """Between those that codes blur wholly and those that they resolve are some that mislead."""
+    X, spreads = topics(N_ROWS, 1), [1e-3, 5e-3, 1e-2, 3e-2, 0.1]
+    queries = []
+    for first, spread in zip(range(0, 200, 40), spreads, strict=True):
+        cluster = X[first] + spread * rng.normal(size=(190, WIDTH)).astype(np.float32)
+        X[first : first + 40] = cluster[:40]
+        queries.append(cluster[40:])
+    index = make(name).fit(X)
+    for spread, Q in zip(spreads, queries, strict=True):
+        assert recall(index.kneighbors(Q)[1], Q, X) >= MIN_RECALL, spread

@@ -65,7 +65,7 @@ def test_codes_err_little_and_at_right_angles(backend, rng, bits):
     codec, space = case.quantiser.codec, case.quantiser.space
     assert_allclose(codec.decode(space, index.codes.codes), errors + true, atol=1e-9)
     # The deviation that the bound takes, for a query 1 away, is about the true one.
-    claimed = codec.deviations(space, codec.factors(index.codes.codes), 1e6) / 1e6
+    claimed = codec.error_bounds(space, codec.factors(index.codes.codes), 1e6, 1) / 1e6
     assert 0.75 < (errors.std(axis=1) / claimed).mean() < 1.05
     for ours, theirs in zip(index.lists.codes(), index.codes, strict=True):
         assert_array_equal(ours, theirs)

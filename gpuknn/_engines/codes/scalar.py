@@ -71,10 +71,13 @@ class ScalarCodec:
         """Return what each row's integers are multiplied by."""
         return np.ascontiguousarray(codes[:, -4:]).view(np.float32)[:, 0]
 
-    def deviations(self, space: Space, factors: np.ndarray, reaches: np.ndarray) -> np.ndarray:
-        """Return the standard deviations of the errors in rows' products with queries that are
-        within ``reaches`` of the rows' lines: see cuda/codes/scalar.cuh."""
-        return factors * (self._spacing / 3) * (reaches + factors * space.columns**0.5)
+    def error_bounds(
+        self, space: Space, factors: np.ndarray, reaches: np.ndarray, deviations: float
+    ) -> np.ndarray:
+        """Return so many standard deviations of the errors in rows' products with queries, which
+        seem to be within ``reaches`` of the rows' lines: see cuda/codes/scalar.cuh."""
+        errors = deviations * factors * (self._spacing / 3)
+        return errors * (reaches + 2 * errors + factors * space.columns**0.5)
 
     @np.errstate(all="ignore")
     def _round(self, residuals: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

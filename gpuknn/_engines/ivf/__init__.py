@@ -13,4 +13,4 @@ from .filling import (
     restore_lists,
 )
 from .ops import Lists
-from .tiers import BLUR, list_tier, max_probes, widened_scan
+from .tiers import BLUR, SCALAR_BLUR, list_tier, max_probes, widened_scan

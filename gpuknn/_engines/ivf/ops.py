@@ -91,12 +91,13 @@ class Lists(Protocol):
         the query's direction. A query with more than ``margin.maximum`` lists is declined.
 
         The noise of a query's estimates is the standard deviation of their errors, over up to 32
-        evenly spaced candidates. An answer is doubtful if that is over half the standard deviation
-        of their true distances, and the last estimate is within ``blur`` times it of the k-th.
+        evenly spaced candidates. An answer is doubtful if that is over 0.71 of the standard
+        deviation of their true distances, and the last estimate is within ``blur`` times it of the
+        k-th; or if it is over half, and that is within a quarter as much.
 
         ``deviations`` is for scalar codes, whose errors are known. Candidates are then measured up
-        to the last whose estimate is within so many of its standard deviations of the k-th. If
-        that leaves any out, the answer is not doubtful.
+        to the last whose estimate is within so many of its standard deviations of the k-th, and an
+        answer is doubtful if the last candidate is within ``blur`` of them.
         """
 
 

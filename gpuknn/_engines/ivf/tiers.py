@@ -9,8 +9,10 @@ from ..filters import Subset
 from ..index import GROWTH, Attempt, Margin, Tier
 from .ops import Lists
 
-BLUR = 0.4
-"""The ``blur`` of `Lists.attempt`, below which candidates are little better than a random draw."""
+BLUR = 1.6
+"""The ``blur`` of `Lists.attempt`, below which the candidates may well lack some neighbours."""
+SCALAR_BLUR = 0.7
+"""Likewise with ``deviations``, which are larger than the noise that is measured."""
 _MORE_CANDIDATE_ROUNDS = 2
 _LISTS_PER_EXACT_SEARCH = 3
 _MIN_DECLINED_LISTS = 48

@@ -222,26 +222,29 @@ class CpuLists:
         if n_candidates is None:
             distances = estimates.distances(scores).astype(queries.dtype)
         else:
-            wanted = keys != _NO_KEY
+            wanted, may_doubt = keys != _NO_KEY, blur > 0 and keys.shape[1] == n_candidates
             if deviations:
-                wanted &= self._within_bound(estimates, scores, rows * wanted, k, deviations)
+                gaps = self._gaps_to_kth(estimates, scores, rows * wanted, k, deviations)
+                wanted &= scores <= np.where(gaps <= 1, scores, -np.inf).max(axis=1, keepdims=True)
+                is_last = scores == scores.max(axis=1, keepdims=True)
+                is_blurred = (is_last & (gaps < blur / deviations)).any(axis=1) & may_doubt
             distances = self._measure(queries, rows, wanted, workers)
-            if blur and keys.shape[1] == n_candidates:
+            if may_doubt and not deviations:
                 is_blurred = _are_blurred(estimates.distances(scores), distances, k, blur)
-                is_blurred &= wanted.all(axis=1)
         first = np.arange(len(rows))[:, None], np.lexsort((rows, distances))[:, :k]
         return distances[first], rows[first], is_blurred
 
-    def _within_bound(
+    def _gaps_to_kth(
         self, estimates: Estimates, scores: np.ndarray, rows: np.ndarray, k: int, deviations: float
     ) -> np.ndarray:
-        """Return which candidates to measure: see `Lists.attempt`. Missing ones score NaN."""
+        """Return how far each is behind, in its error bounds. Missing candidates score NaN."""
         space, _, _, codec = self._quantiser
         assert isinstance(codec, ScalarCodec)
         kth = np.partition(scores, k - 1, axis=1)[:, k - 1 : k]
-        errors = codec.deviations(space, self._factors[rows], estimates.reaches(scores))
-        may_beat = scores - kth <= deviations * estimates.per_product * errors
-        return scores <= np.where(may_beat, scores, kth).max(axis=1, keepdims=True)
+        errors = codec.error_bounds(
+            space, self._factors[rows], estimates.reaches(scores), deviations
+        )
+        return np.where(scores <= kth, 0, (scores - kth) / (estimates.per_product * errors))
 
     def _scan(
         self,
@@ -332,7 +335,8 @@ def _are_blurred(estimates: np.ndarray, distances: np.ndarray, k: int, blur: flo
     estimates, true = estimates[ranked] / unit, distances[ranked] / unit
     some = np.arange(min(count, 32)) * count // min(count, 32)
     noise, spread = ((each - each[:, :1])[:, some].std(axis=1) for each in (true - estimates, true))
-    return (2 * noise > spread) & (estimates[:, -1] - estimates[:, k - 1] < blur * noise)
+    reach = np.select([2**0.5 * noise > spread, 2 * noise > spread], [blur, blur / 4])
+    return estimates[:, -1] - estimates[:, k - 1] < reach * noise
 
 
 def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
