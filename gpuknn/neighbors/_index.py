@@ -239,7 +239,12 @@ class BaseIndex(
             self._check_search_parameters()
         backend, structure = fitted.placed(self._backend_after_pickle)
         is_usual = search is not None and filter is None and not as_numpy
-        if is_usual and are_ready(self, backend, fitted, X) and len(X) <= FEW_QUERIES:
+        if (
+            is_usual
+            and X is not None
+            and are_ready(self, backend, fitted, X)
+            and len(X) <= FEW_QUERIES
+        ):
             return search_ready(self, backend, fitted, X, search)
         origin = fitted.origin if drop_self else origin_of(X)
         with backend.scope(X), holding(fitted.device_bytes):
