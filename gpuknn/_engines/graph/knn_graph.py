@@ -38,6 +38,8 @@ _PROBE_CAPS = 8, 32
 """That share of the lists is the most that a row probes, kept within this range."""
 _MAX_SCANNED = 45_000
 """Rows for each row, so that the time grows hardly faster than their number."""
+_PROBES_OF_LONG_LISTS = 4
+"""That a row may have even so. One more would take as long as a round of NN-descent."""
 _PROBE_STEP = 1.25
 _SCANNED_PER_NEIGHBOR = 4
 """The fewest rows that are scanned, so that a row's last neighbours are near it too."""
@@ -146,13 +148,14 @@ class _Sample:
 
 
 def _search_exactly(backend: Backend, vectors: Array, metric: Metric, degree: int) -> Array:
+    neighbors = backend.empty((len(vectors), degree), np.int32)  # before a screen takes the room
     index = prepare_index(backend, vectors, metric)
 
     def search(rows: Array) -> Array:
         return knn(backend, index, rows, degree + 1, "exact")[1]
 
     maximum = max_exact_queries(backend, vectors.shape, metric)
-    return _fill(backend, vectors, metric, degree, np.arange(len(vectors)), search, maximum)
+    return _fill(backend, vectors, metric, neighbors, np.arange(len(vectors)), search, maximum)
 
 
 def _search_lists(
@@ -179,15 +182,16 @@ def _search_lists(
     maximum = max_index_queries(backend, "lists", n_scanned, vectors.shape[1])
     # In the lists' order, the rows of a batch probe few lists between them.
     metric, order = quantiser.space.metric, lists.order()
+    neighbors = backend.empty((len(vectors), degree), np.int32)
     return _fill(
-        backend, vectors, metric, degree, order, lambda rows: search(rows, n_probes), maximum
+        backend, vectors, metric, neighbors, order, lambda rows: search(rows, n_probes), maximum
     )
 
 
 def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
     """Return the numbers of probes that are worth trying, ascending."""
     cap = min(max(round(_PROBED_SHARE * n_lists), _PROBE_CAPS[0]), _PROBE_CAPS[1], n_lists)
-    cap = min(cap, max(_MAX_SCANNED * n_lists // n_rows, _PROBE_CAPS[0]))
+    cap = min(cap, max(_MAX_SCANNED * n_lists // n_rows, _PROBES_OF_LONG_LISTS))
     # With one probe, no edge would leave its list.
     choices = [min(max(math.ceil(_SCANNED_PER_NEIGHBOR * degree * n_lists / n_rows), 2), n_lists)]
     while choices[-1] < cap:
@@ -199,20 +203,20 @@ def _fill(
     backend: Backend,
     vectors: Array,
     metric: Metric,
-    degree: int,
+    neighbors: Array,
     order: np.ndarray,
     search: Callable[[Array], Array],
     max_queries: int,
 ) -> Array:
-    """Make a graph from a search for ``degree + 1`` rows, which takes the rows in this order."""
+    """Fill a graph from a search for one more than its degree. It takes the rows in this order."""
     (n_rows, width), dtype = vectors.shape, query_dtype(metric, vectors)
-    row_bytes = query_bytes(width, dtype, degree + 1)
+    row_bytes = query_bytes(width, dtype, neighbors.shape[1] + 1)
     size = batch_size(
         n_rows, row_bytes, min(min(_BATCH_ROWS, max_queries) * row_bytes, _BATCH_BYTES)
     )
-    neighbors = backend.empty((n_rows, degree), np.int32)
     for batch in track_rows(n_rows, size, "finding neighbours"):
         numbers = order[batch]
         found = search(gather(backend, vectors, numbers, dtype))
         keep_neighbors(backend, neighbors, numbers, found)
+        del found  # The next batch needs its room.
     return neighbors
