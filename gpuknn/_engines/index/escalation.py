@@ -56,7 +56,7 @@ def escalating(tier: Tier, exact: Exact, target: float) -> Search:
 
 def _settle(tier: Tier, exact: Exact, n_spared: int, queries: Array) -> Found:
     distances, indices, verdicts, _ = tier.attempt(queries)
-    if verdicts is None:
+    if verdicts is None or (np.count_nonzero(verdicts) <= n_spared and verdicts.max() < DECLINED):
         return distances, indices
     found = distances, indices
     declined, doubtful = np.flatnonzero(verdicts == DECLINED), np.flatnonzero(verdicts == DOUBTFUL)

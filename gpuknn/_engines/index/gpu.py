@@ -42,6 +42,7 @@ class Notes:
                 _of_thread.buffer = buffer
         self._notes, self._address, self._counts = buffer[0][:count], buffer[1], margin.counts
         self._notes.fill(0)
+        self._is_blank = False
 
     def view(self, call: Call, share: float) -> _native.Margin:
         """Describe a margin that is noted here."""
@@ -52,21 +53,25 @@ class Notes:
     ) -> tuple[Matrix, int, int] | None:
         """Return those of all the queries that were deferred, or declined though their effort is
         within ``maximum``, if there are any. With them come their mean and largest efforts."""
-        if not np.count_nonzero(self._notes):
+        # A large batch has a few notes as a rule, and each pass over them all shows in its time.
+        places = (self._notes != 0).nonzero()[0]
+        self._is_blank = not len(places)
+        if self._is_blank or not ((notes := self._notes[places]) & 3 >= DECLINED).any():
             return None
-        verdicts, efforts = self._notes & 3, self._notes >> 2
-        is_left = (verdicts == DECLINED) & (efforts <= maximum)
-        if not len(
-            places := np.flatnonzero(is_left | (verdicts == call.native.Verdict["deferred"]))
-        ):
+        verdicts, efforts = notes & 3, notes >> 2
+        is_left = (verdicts == call.native.Verdict["deferred"]) | (
+            (verdicts == DECLINED) & (efforts <= maximum)
+        )
+        if not is_left.any():
             return None
-        self._notes[places], efforts = 0, efforts[places]
+        places, efforts = places[is_left], efforts[is_left]
+        self._notes[places] = 0
         left = subset_of(queries, call.upload(places, np.int32), len(places))
         return left, int(efforts.mean()) + 1, int(efforts.max())
 
     def attempt(self, distances: Array, indices: Array) -> Attempt:
         """Return the answers with these notes."""
-        if not self._counts and not np.count_nonzero(self._notes):
+        if not self._counts and (self._is_blank or not np.count_nonzero(self._notes)):
             return Attempt(distances, indices, None, None)
         efforts = self._notes >> 2 if self._counts else None
         return Attempt(distances, indices, self._notes & 3, efforts)
