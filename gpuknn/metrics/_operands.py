@@ -6,13 +6,17 @@ import functools
 from typing import Any
 
 from .._core.base import parameters as rules
+from .._core.base.elements import FLOAT32
 from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric, why_no_kernel
 from .._core.base.types import Metric
 from .._core.device.backend import Backend
 from .._core.device.select import allow_delegation
+from .._core.device.streams import receive
 from .._core.rows.booleans import packing
 from .._core.rows.integers import NO_CODES, encode, find_rounded, refuse_rounded
 from .._core.rows.interchange import Origin
+from .._core.rows.pacing import max_exact_queries
+from .._core.rows.ready import is_ready
 from .._core.rows.validation import check_matrix
 
 _RULES = {
@@ -21,6 +25,8 @@ _RULES = {
     "device": (rules.DEVICE,),
     "n_jobs": (rules.INT, rules.NONE),
 }
+_QUICK_TERMS = 1 << 32
+"""So many are one batch under any metric."""
 _OPTIONS = {"minkowski": ["p"], "euclidean": ["squared"], "l2": ["squared"]}
 _NUMBERS = frozenset(name for names in _OPTIONS.values() for name in names)
 _UNREAD = ("X_norm_squared", "Y_norm_squared")
@@ -70,6 +76,21 @@ def _resolve(owner: str, kinds: tuple[type, type], *arguments: Any, **options: A
 
 
 _remembered = functools.lru_cache(maxsize=64, typed=True)(_resolve)
+
+
+def are_ready(backend: Backend, X: Any, Y: Any, metric: Metric) -> bool:
+    """Whether both arrays `is_ready`, and an operation may measure them in one batch."""
+    if not (is_ready(backend, X) and is_ready(backend, Y)) or metric.takes_bits:
+        return False
+    (count, width), shape, dtype = X.shape, Y.shape, X.dtype
+    if width != shape[1] or dtype != Y.dtype:
+        return False
+    check_width(metric, width)
+    receive(X)
+    receive(Y)
+    if count * shape[0] * width <= _QUICK_TERMS:
+        return True
+    return bool(count <= max_exact_queries(backend, shape, metric, by_product=dtype == FLOAT32))
 
 
 def packed_pair(backend: Backend, X: Any, Y: Any, metric: Metric) -> tuple[Any, Any, Metric]:

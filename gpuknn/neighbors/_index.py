@@ -40,6 +40,7 @@ from .._engines.updates import Effort, Search
 from ._base import BaseNeighbors
 from ._filtered import search_filtered
 from ._fitted import Fitted
+from ._ready import are_ready, search_ready
 from ._schemas import INDEX_METRICS
 from ._tuning import TuningMixin
 
@@ -237,6 +238,14 @@ class BaseIndex(
             search = None
             self._check_search_parameters()
         backend, structure = fitted.placed(self._backend_after_pickle)
+        is_usual = search is not None and filter is None and not as_numpy
+        if (
+            is_usual
+            and X is not None
+            and are_ready(self, backend, fitted, X)
+            and len(X) <= FEW_QUERIES
+        ):
+            return search_ready(self, backend, fitted, X, search)
         origin = fitted.origin if drop_self else origin_of(X)
         with backend.scope(X), holding(fitted.device_bytes):
             if drop_self:
