@@ -200,12 +200,14 @@ def test_calibration_of_any_graph_has_a_beam_that_fits_the_smallest_card():
 
 
 @pytest.mark.gpu
-def test_offsets_past_32_bits(rng):
+def test_offsets_past_32_bits(rng, request):
     """The rows form separate rings of 128, so the last can be checked alone."""
     cupy = pytest.importorskip("cupy")
     backend, n, size, degree = select_backend("cuda"), 2**26 + 2**20, 128, 64
     first, last = n - size, rng.normal(size=(size, 128)).astype(np.float16)
-    cupy.get_default_memory_pool().free_all_blocks()
+    release = cupy.get_default_memory_pool().free_all_blocks  # Other processes share the card.
+    request.addfinalizer(release)
+    release()
     with backend.scope(None):
         if backend.free_bytes() < 60 << 30:
             pytest.skip("needs 60 GiB of GPU memory")
@@ -213,6 +215,7 @@ def test_offsets_past_32_bits(rng):
         neighbors = (starts + cupy.asarray(ring(size, degree), np.int32)).reshape(n, degree)
         edges = ops.direct_edges(backend, neighbors, degree)
         del neighbors
+        release()
         ops.add_reverse_edges(backend, edges)
         expected = pruned(ring(size, degree), degree)
         assert_array_equal(edges[first:].get() - first, expected)

@@ -38,6 +38,8 @@ _PROBE_CAPS = 8, 32
 """That share of the lists is the most that a row probes, kept within this range."""
 _MAX_SCANNED = 45_000
 """Rows for each row, so that the time grows hardly faster than their number."""
+_PROBES_OF_LONG_LISTS = 4
+"""That a row may have even so."""
 _PROBE_STEP = 1.25
 _SCANNED_PER_NEIGHBOR = 4
 """The fewest rows that are scanned, so that a row's last neighbours are near it too."""
@@ -189,7 +191,7 @@ def _search_lists(
 def _probe_choices(n_rows: int, n_lists: int, degree: int) -> list[int]:
     """Return the numbers of probes that are worth trying, ascending."""
     cap = min(max(round(_PROBED_SHARE * n_lists), _PROBE_CAPS[0]), _PROBE_CAPS[1], n_lists)
-    cap = min(cap, max(_MAX_SCANNED * n_lists // n_rows, _PROBE_CAPS[0]))
+    cap = min(cap, max(_MAX_SCANNED * n_lists // n_rows, _PROBES_OF_LONG_LISTS))
     # With one probe, no edge would leave its list.
     choices = [min(max(math.ceil(_SCANNED_PER_NEIGHBOR * degree * n_lists / n_rows), 2), n_lists)]
     while choices[-1] < cap:
