@@ -11,9 +11,14 @@ import numpy as np
 from sklearn.datasets import load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
 
-from gpuknn import CAGRAIndex, IVFFlatIndex, IVFPQIndex, NearestNeighbors
+from gpuknn import CAGRAIndex, IVFFlatIndex, IVFPQIndex, IVFRaBitQIndex, NearestNeighbors
 
-KNOBS = {IVFFlatIndex: "n_probes", IVFPQIndex: "n_probes", CAGRAIndex: "itopk_size"}
+EFFORTS = {
+    IVFRaBitQIndex: "n_probes",
+    IVFFlatIndex: "n_probes",
+    IVFPQIndex: "n_probes",
+    CAGRAIndex: "itopk_size",
+}
 N_NEIGHBORS = 10
 N_QUERIES = 1000
 MAX_SIZE = 500_000  # The two photographs hold little more than this many patches.
@@ -37,15 +42,15 @@ def main() -> None:
     X, queries = np.split(load_patches(size + N_QUERIES), [size])
     exact, _ = NearestNeighbors(n_neighbors=N_NEIGHBORS).fit(X).kneighbors(queries)
 
-    print(f"{'index':<14}{'target':>8}{'setting':>16}{'expected':>10}{'found':>8}")
-    for kind, knob in KNOBS.items():
+    print(f"{'index':<15}{'target':>8}{'setting':>16}{'expected':>10}{'found':>8}")
+    for kind, effort in EFFORTS.items():
         for target in (0.9, 0.99):
             index = kind(n_neighbors=N_NEIGHBORS, target_recall=target, random_state=0).fit(X)
             distances, _ = index.kneighbors(queries)
             # Many patches are equally distant, so compare distances, not row numbers.
             recall = np.mean(distances <= exact[:, -1:] * (1 + 1e-6))
-            tuned = f"{knob}={getattr(index, knob + '_')}"
-            print(f"{kind.__name__:<14}{target:>8}{tuned:>16}{index.recall_:>10.3f}{recall:>8.3f}")
+            tuned = f"{effort}={getattr(index, effort + '_')}"
+            print(f"{kind.__name__:<15}{target:>8}{tuned:>16}{index.recall_:>10.3f}{recall:>8.3f}")
             assert recall >= target - 0.02
 
 
