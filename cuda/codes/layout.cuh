@@ -17,7 +17,7 @@ struct Coding {
   int part_chunks;  // the chunks that share a code
   int bits, chunk_bits;
   int code_bytes, words;
-  int book_bytes;  // of one chunk
+  int book_bytes;          // of one chunk
   bool is_scalar = false;  // then no chunk has the norm
 
   __host__ __device__ int steps() const { return chunks / 2 + !is_scalar; }

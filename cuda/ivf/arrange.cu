@@ -26,8 +26,8 @@ __global__ void count_kernel(const int* labels, int count, int* sizes) {
 }
 
 // Multiplying by a prime shuffles a list, which makes its first tile a fair sample.
-__global__ void place_kernel(InvertedLists lists, const int* labels, int count, int first, const int* sizes,
-                             int* cursors) {
+__global__ void place_kernel(InvertedLists lists, const int* labels, int count, int first,
+                             const int* sizes, int* cursors) {
   if (global_thread() >= count) return;
   const int list = labels[global_thread()];
   const int64_t rank = atomicAdd(cursors + list, 1) * int64_t{2654435761} % sizes[list];
@@ -36,7 +36,8 @@ __global__ void place_kernel(InvertedLists lists, const int* labels, int count, 
 
 // A block for each tile.
 __global__ __launch_bounds__(kRowTile) void fill_kernel(Coding coding, InvertedLists lists,
-                                                        const Codes* batches, int n_batches, int first, int end) {
+                                                        const Codes* batches, int n_batches,
+                                                        int first, int end) {
   const int start = lists.tile_starts[blockIdx.x],
             height = lists.tile_starts[blockIdx.x + 1] - start;
   if (threadIdx.x >= height) return;
