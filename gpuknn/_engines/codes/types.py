@@ -68,7 +68,7 @@ class Space(NamedTuple):
 
 
 class Codec(Protocol):
-    """How a residual is stored in few bytes. Lists and graphs know their codes only by this."""
+    """How a residual is stored in few bytes. Lists know their codes only by this."""
 
     bits: int
     """Of each part's code or, in a mixed space, of each column's."""
