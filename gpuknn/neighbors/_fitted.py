@@ -48,7 +48,7 @@ class Fitted(ABC, Generic[Structure]):
     """The `query_dtype` of all the rows."""
     file: MappedFile | None = None
     """The pickle's, if ``joblib.load`` has mapped its arrays."""
-    last_search: tuple[tuple[Any, ...], Any] = ((), None)
+    last_search: tuple[tuple[Any, ...], Any, int] = ((), None, 0)
     """What an index's last search was planned from, and that plan. It must not refer to this."""
 
     def __init__(

@@ -21,7 +21,7 @@ from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.rows.batches import batch_size, needs_no_copy, query_bytes
 from .._core.rows.interchange import Origin, origin_of
-from .._core.rows.pacing import FEW_QUERIES, max_index_queries
+from .._core.rows.pacing import max_index_queries
 from .._core.rows.sampling import RowSampler
 from .._core.rows.sources import as_source
 from .._core.rows.validation import check_rows, query_dtype, reworded, unchanged_on_failure
@@ -233,18 +233,13 @@ class BaseIndex(
     ) -> tuple[Any, Any]:
         fitted, drop_self = self._fitted, X is None
         # Checking and planning again would take a tenth of the time of one query.
-        asked, (planned_for, search) = self._asked(k, drop_self), fitted.last_search
+        asked, (planned_for, search, max_queries) = self._asked(k, drop_self), fitted.last_search
         if search is None or not all(map(operator.is_, asked, planned_for)):
             search = None
             self._check_search_parameters()
         backend, structure = fitted.placed(self._backend_after_pickle)
-        is_usual = search is not None and filter is None and not as_numpy
-        if (
-            is_usual
-            and X is not None
-            and are_ready(self, backend, fitted, X)
-            and len(X) <= FEW_QUERIES
-        ):
+        is_usual = search is not None and filter is None and not as_numpy and X is not None
+        if is_usual and are_ready(self, backend, fitted, X) and len(X) <= max_queries:
             return search_ready(self, backend, fitted, X, search)
         origin = fitted.origin if drop_self else origin_of(X)
         with backend.scope(X), holding(fitted.device_bytes):
@@ -263,21 +258,20 @@ class BaseIndex(
                         search, _ = self._plan(
                             backend, fitted, structure, tuned, k, None, drop_self
                         )
-                        fitted.last_search = asked, search
+                        max_queries = self._max_queries(backend, fitted, k, tuned)
+                        fitted.last_search = asked, search, max_queries
                     queries: Any = fitted.source() if drop_self else X
                     size, width = queries.shape
                     # A GPU is fastest when it sees all the queries, and bounds its own workspace.
                     if size > 1 and (to_host or not needs_no_copy(queries, dtype)):
                         size = batch_size(size, query_bytes(width, dtype, k))
-                    if size > FEW_QUERIES:
-                        size = min(size, self._max_queries(backend, fitted, k, tuned))
                     found = search_in_batches(
                         backend,
                         search,
                         queries,
                         dtype,
                         k,
-                        size,
+                        min(size, max_queries),
                         drop_self=drop_self,
                         to_host=to_host,
                     )

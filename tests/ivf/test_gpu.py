@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from gpuknn import planning
-from gpuknn._engines.graph import build as graph
+from gpuknn._engines.graph import Footprint
 from gpuknn._engines.index import Margin
 from gpuknn._engines.ivf.gpu import lists
 from tests.helpers.approximate import check_answer, dataset, degrees, make
@@ -59,7 +59,7 @@ def test_a_query_whose_list_overflows_is_searched_again(fitted, route):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("algo", ["nn_descent", "ivf_pq"])
-def test_a_graph_is_built_in_the_memory_that_pruning_takes_later(rng, monkeypatch, algo):
+def test_a_graph_is_built_in_large_batches(rng, monkeypatch, algo):
     X, _ = dataset(rng, 30_000, 16)
     sized_plan = lists._sized_plan
 
@@ -78,7 +78,7 @@ def test_a_graph_is_built_in_the_memory_that_pruning_takes_later(rng, monkeypatc
 
     monkeypatch.setattr(lists, "_MAX_WORKSPACE", 2 << 20)
     edges, batch, size = build()
-    monkeypatch.setattr(graph, "_spare_bytes", lambda *_: 0)
+    monkeypatch.setattr(Footprint, "spare", lambda *_: 0)
     cramped_edges, cramped_batch, _ = build()
     assert_array_equal(edges, cramped_edges)
     assert batch > 2 * cramped_batch

@@ -18,7 +18,7 @@ from .knn_graph import BuildAlgo
 _MIN_PART_SHARE = 1 / 64
 _MIN_PART_PER_NEIGHBOR = 8
 """Smaller parts would cut through too many neighbourhoods."""
-_SPARE_PER_EDGE = 8
+_SPARE_PER_EDGE, _SPARE_PER_FEATURE = 8, 2
 _MAX_SPARE_BYTES = 8 << 30
 
 
@@ -78,7 +78,8 @@ class Footprint(NamedTuple):
         More rows have more lists, whose tiles of queries only larger batches fill.
         """
         room = (resident_room(backend) or 0) - n_rows * self._stages[0]
-        return min(n_rows * _SPARE_PER_EDGE * self.recipe.degree, _MAX_SPARE_BYTES, room)
+        each = max(_SPARE_PER_EDGE * self.recipe.degree, _SPARE_PER_FEATURE * self.width)
+        return min(n_rows * each, _MAX_SPARE_BYTES, room)
 
     def _min_part(self, n_rows: int) -> int:
         for_neighbors = _MIN_PART_PER_NEIGHBOR * (self.recipe.intermediate_degree + 1)

@@ -42,7 +42,7 @@ class Notes:
                 _of_thread.buffer = buffer
         self._notes, self._address, self._counts = buffer[0][:count], buffer[1], margin.counts
         self._notes.fill(0)
-        self._is_blank = False
+        self._places: np.ndarray | None = None  # of the notes, if those are known to be final
 
     def view(self, call: Call, share: float) -> _native.Margin:
         """Describe a margin that is noted here."""
@@ -53,10 +53,8 @@ class Notes:
     ) -> tuple[Matrix, int, int] | None:
         """Return those of all the queries that were deferred, or declined though their effort is
         within ``maximum``, if there are any. With them come their mean and largest efforts."""
-        # A large batch has a few notes as a rule, and each pass over them all shows in its time.
-        places = (self._notes != 0).nonzero()[0]
-        self._is_blank = not len(places)
-        if self._is_blank or not ((notes := self._notes[places]) & 3 >= DECLINED).any():
+        places = self._places = self._noted()
+        if not len(places) or ((notes := self._notes[places]) & 3).max() < DECLINED:
             return None
         verdicts, efforts = notes & 3, notes >> 2
         is_left = (verdicts == call.native.Verdict["deferred"]) | (
@@ -65,13 +63,20 @@ class Notes:
         if not is_left.any():
             return None
         places, efforts = places[is_left], efforts[is_left]
-        self._notes[places] = 0
+        self._notes[places], self._places = 0, None
         left = subset_of(queries, call.upload(places, np.int32), len(places))
         return left, int(efforts.mean()) + 1, int(efforts.max())
 
     def attempt(self, distances: Array, indices: Array) -> Attempt:
         """Return the answers with these notes."""
-        if not self._counts and (self._is_blank or not np.count_nonzero(self._notes)):
+        if self._counts:
+            return Attempt(distances, indices, self._notes & 3, self._notes >> 2)
+        if not len(places := self._noted() if self._places is None else self._places):
             return Attempt(distances, indices, None, None)
-        efforts = self._notes >> 2 if self._counts else None
-        return Attempt(distances, indices, self._notes & 3, efforts)
+        verdicts = np.zeros(len(self._notes), np.int8)
+        verdicts[places] = self._notes[places] & 3
+        return Attempt(distances, indices, verdicts, None)
+
+    def _noted(self) -> np.ndarray:
+        """A large batch has a few notes as a rule, and each pass over all shows in its time."""
+        return self._notes.astype(bool).nonzero()[0]
