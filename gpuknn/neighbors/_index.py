@@ -238,8 +238,9 @@ class BaseIndex(
             search = None
             self._check_search_parameters()
         backend, structure = fitted.placed(self._backend_after_pickle)
-        is_usual = search is not None and filter is None and not as_numpy and X is not None
-        if is_usual and are_ready(self, backend, fitted, X) and len(X) <= max_queries:
+        is_usual = search is not None and filter is None and not as_numpy
+        is_ready = is_usual and are_ready(self, backend, fitted, X)
+        if is_ready and X is not None and len(X) <= max_queries:
             return search_ready(self, backend, fitted, X, search)
         origin = fitted.origin if drop_self else origin_of(X)
         with backend.scope(X), holding(fitted.device_bytes):
