@@ -29,6 +29,12 @@ __device__ inline void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Counts as so many arrivals.
+__device__ inline void barrier_arrive(uint32_t barrier, int count) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(count)
+               : "memory");
+}
+
 // Arrives at the same barrier in block `rank` of the cluster.
 __device__ inline void barrier_arrive_at(uint32_t barrier, int rank) {
   asm volatile(

@@ -11,6 +11,7 @@ namespace gpuknn::sm90 {
 template <>
 struct Producer<ScalarListSource> : Producer<ListSource> {
   static constexpr int kConsumerRegisters = 184;
+  static constexpr int kWriters = kRowTile + 1;
 
   static int shared_bytes(const ScalarListSource& source) {
     return kBarrierBytes + source.code_stages * buffer_bytes(source);
@@ -75,9 +76,15 @@ struct Producer<ScalarListSource> : Producer<ListSource> {
           decode_steps<Bits>(words, height, steps,
                              reinterpret_cast<uint4*>(pointer(own, stages.buffer())) + row);
         }
-        hand_over(stages);
-        if (threadIdx.x % kWarp == 0) barrier_arrive(codes.empty());
-        codes.advance();
+        publish_stores();
+        // One lane could speak for its warp every time, but racecheck follows no such chain.
+        if (step + steps == source.steps) barrier_arrive(stages.full());
+        __syncwarp();
+        if (threadIdx.x % kWarp == 0) {
+          if (step + steps < source.steps) barrier_arrive(stages.full(), kWarp);
+          barrier_arrive(codes.empty());
+        }
+        stages.advance(), codes.advance();
       }
     });
   }

@@ -11,10 +11,11 @@ from sklearn.base import clone
 
 import gpuknn
 from gpuknn import KMeans, NearestNeighbors
-from gpuknn._core.base.types import HostRows
+from gpuknn._core.base.types import HostRows, Metric
 from gpuknn._core.device.gpu import runtime, staging
 from gpuknn._core.device.select import select_backend
 from gpuknn._engines.exact.plan.stream import plan_stream
+from gpuknn._engines.kmeans import make_partition
 from tests.helpers.approximate import check_answer, dataset, make
 from tests.helpers.memory import MIB, limited, mapped, peak_memory
 from tests.helpers.oracle import assert_same_bits
@@ -227,3 +228,23 @@ def test_large_arrays_go_there_and_back(gpu_device, rng, dtype, target):
     for view in X, np.asfortranarray(X), X[:, 1:], X.reshape(1, -1):
         back = backend.to_numpy(backend.asarray(view, target))
         assert back.dtype == target and np.array_equal(back, view)
+
+
+@small
+def test_streamed_labels_are_read_only_once_their_kernels_have_ended(gpu_device, monkeypatch, rng):
+    backend, X, calls = select_backend(gpu_device), rng.random((300, 8), np.float32), []
+    native = backend.runtime.native
+
+    def record(name):
+        function = getattr(native, name)
+        monkeypatch.setattr(native, name, lambda *a, **k: calls.append(name) or function(*a, **k))
+
+    for name in ("update_sums", "copy_bytes", "wait_for"):
+        record(name)
+    with backend.scope(None):
+        partition = make_partition(
+            backend, HostRows(X, X.dtype), None, Metric("euclidean"), "exact"
+        )
+        partition.place(X[:3])
+        assert_array_equal(partition.labels()[:3], [0, 1, 2])
+    assert "update_sums" in calls and calls[-1] == "wait_for"

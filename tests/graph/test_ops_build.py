@@ -247,13 +247,14 @@ def test_keep_neighbors(backend, rng, width):
 
 
 @small
-def test_steps_over_ranges_of_rows_change_nothing(gpu_device, backend, rng, monkeypatch):
+def test_steps_over_ranges_of_rows_change_nothing(gpu_device, rng, monkeypatch):
     monkeypatch.setattr(gpu_edges, "_STEP_READS", 13_000)  # Some 10 to 30 rows.
     monkeypatch.setattr(gpu_edges, "pulse", (shares := []).append)
     X, neighbors = make_rows(rng, 100, 5), random_edges(rng, 100, 20)
-    check_descend(backend, X, "euclidean", neighbors)
-    assert len(shares) > 9 and shares == sorted(shares) and shares[-1] == 1
-    check_prune(backend, neighbors, 9)
+    with (backend := select_backend(gpu_device)).scope(None):
+        check_descend(backend, X, "euclidean", neighbors)
+        assert len(shares) > 9 and shares == sorted(shares) and shares[-1] == 1
+        check_prune(backend, neighbors, 9)
 
 
 @small

@@ -182,6 +182,7 @@ class StreamedPartition:
                     bytes=kept.nbytes,
                     stream=call.stream,
                 )
+        call.native.wait_for(call.stream)  # The host reads the labels and distances in place.
         self._is_labelled = True
 
 
