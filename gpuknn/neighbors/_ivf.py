@@ -188,11 +188,7 @@ class BaseIVF(GrowingIndex):
         n_allowed = n_rows if allowed is None else allowed.count
         if n_allowed < n_rows:  # The k nearest of some rows are about as far as this many of all.
             tuned = setting_at(self._schedule, math.ceil(k * n_rows / n_allowed))
-        # Vectors on the host would take longer to search than all the lists do.
-        may_decline = candidates is not None and fitted.store == "device"
-        maximum = max_probes(n_lists) if may_decline else n_lists
-        usual = min(tuned.get(USUAL, _PROBES_IN_A_TRIAL), maximum)
-        margin = Margin(tuned[MARGIN] * MARGIN_UNIT, maximum, usual, counts)
+        margin = self._margin(fitted, tuned, counts)
         minimum = min(tuned.get("n_probes", 1), n_lists)
         candidates, blur = (None, 0.0) if candidates is None else (candidates + spare, self._blur())
         tier = list_tier(
@@ -206,7 +202,14 @@ class BaseIVF(GrowingIndex):
             n_allowed,
             self._deviations(),
         )
-        return tier, Effort("lists", usual * n_rows // n_lists, usual)
+        return tier, Effort("lists", margin.usual * n_rows // n_lists, margin.usual)
+
+    def _margin(self, fitted: FittedLists, tuned: Setting, counts: bool = False) -> Margin:
+        # Vectors on the host would take longer to search than all the lists do.
+        may_decline = self._candidates(1, tuned) is not None and fitted.store == "device"
+        maximum = max_probes(self.n_lists_) if may_decline else self.n_lists_
+        usual = min(tuned.get(USUAL, _PROBES_IN_A_TRIAL), maximum)
+        return Margin(tuned[MARGIN] * MARGIN_UNIT, maximum, usual, counts)
 
     def _trial(
         self, queries: Array, k: int, spare: int, tuned: Setting, hidden: np.ndarray | None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from .._core.files.schema import Integer, Let
 from .._engines.codes import Layout
-from .._engines.index import Setting
+from .._engines.index import Exam, Measure, Setting
 from .._engines.ivf import Store, min_candidates
+from .._engines.ivf.cpu import CpuLists
 from ._fitted_lists import FittedLists
 from ._ivf import BaseIVF
 from ._schemas import index_schema
@@ -106,3 +109,15 @@ class IVFFlatIndex(BaseIVF):
 
     def _candidates(self, k: int, tuned: Setting) -> int:
         return min_candidates(k)
+
+    def _measure(self, exam: Exam) -> Measure:
+        """The CPU ranks a list's rows exactly, so a neighbour is found if its list is probed."""
+        fitted = self._fitted
+        if not (self._is_automatic() and isinstance(lists := fitted.lists, CpuLists)):
+            return super()._measure(exam)
+        labels = lists.encoded().labels
+
+        def reach(queries: np.ndarray, rows: np.ndarray, k: int, tuned: Setting) -> np.ndarray:
+            return lists.reach(queries, labels[rows], k, 1, self._margin(fitted, tuned))
+
+        return partial(exam.reached, reach)

@@ -25,6 +25,7 @@ from .._engines.index import (
     Answered,
     Exam,
     History,
+    Measure,
     Questions,
     Schedule,
     Setting,
@@ -233,11 +234,14 @@ class TuningMixin(IndexMixin):
             questions = [asked, *questions[1:], questions[0]] if self._is_automatic() else [asked]
         return Exam(backend, X, (storage_dtype(X), dtype), fitted.metric, questions, counts)
 
+    def _measure(self, exam: Exam) -> Measure:
+        return partial(exam.recalls, self._trial)
+
     def _calibration(
         self, exam: Exam, target: float, *, is_asked: bool = False, warns: bool = True
     ) -> tuple[Schedule, float]:
         """Return the settings, and the recall to report: of real queries, if any ``is_asked``."""
-        measure = partial(exam.recalls, self._trial)
+        measure = self._measure(exam)
         schedule, recalls, reached = calibrate(exam.kinds, self._tunables, measure, target)
         for k, setting in schedule.items():
             if MARGIN in setting:

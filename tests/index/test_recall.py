@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 from tests.helpers import approximate
 from tests.helpers.approximate import (
@@ -172,3 +173,13 @@ def test_refine_ratio_changes_without_a_refit(rng):
     ]
     assert (np.diff(found) > 0).all() and found[-1] == 1
     assert recall(index.set_params(refine_ratio=None).kneighbors(Q)[1], Q, X) == found[0]
+
+
+@pytest.mark.parametrize("metric, n_lists", [("euclidean", 30), ("inner_product", 300)])
+def test_flat_lists_on_the_cpu_calibrate_as_searches_would(rng, metric, n_lists):
+    X = dataset(rng, 600, 12)[0].repeat(rng.integers(1, 3, 600), axis=0)
+    index = make("IVFFlatIndex", metric=metric, n_lists=n_lists, device="cpu").fit(X)
+    exam, places = index._exam(X, index._held_out, {10: 100}), np.arange(300)
+    for margin in (20, 150, 600):
+        searched = exam.recalls(index._trial, 10, {"margin": margin}, places)
+        assert_allclose(index._measure(exam)(10, {"margin": margin}, places), searched)

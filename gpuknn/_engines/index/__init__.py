@@ -4,6 +4,7 @@ from .calibration import (
     MARGIN,
     MARGIN_UNIT,
     USUAL,
+    Measure,
     Schedule,
     Setting,
     Tunable,

@@ -44,6 +44,9 @@ class Answered(NamedTuple):
 Trial: TypeAlias = Callable[[Array, int, int, Setting, np.ndarray | None], Answered]
 """Searches for k rows and some spare ones, with a slot or -1 to hide from each query, if given."""
 
+Reach: TypeAlias = Callable[[Array, np.ndarray, int, Setting], np.ndarray]
+"""Says which of each query's rows a search for k would meet, for an index that ranks exactly."""
+
 
 class Exam:
     """Queries of several kinds, mixed so that any beginning of them has its share of each."""
@@ -96,6 +99,12 @@ class Exam:
                 found = self._truths[k].recalls(distances, indices, places[part])
                 recalls[part] = found if passed_on is None else np.where(passed_on, 1, found)
         return recalls
+
+    def reached(self, reach: Reach, k: int, setting: Setting, places: np.ndarray) -> np.ndarray:
+        """As `recalls`, with no search."""
+        queries = gather(self._backend, self._queries, places, self._queries.dtype)
+        truth, spare = self._truths[k], int(self._has_spare.any())
+        return truth.share_among(reach(queries, truth.indices[places], k + spare, setting), places)
 
     def efforts(self, trial: Trial, k: int, setting: Setting) -> np.ndarray:
         """Return what the queries of kind 0 take at a setting that has a margin."""

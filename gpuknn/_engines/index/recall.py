@@ -33,14 +33,22 @@ class Truth(NamedTuple):
         The answers are to the queries at ``places``. Without true ``distances``, the rows are
         looked up among the nearest.
         """
-        last = self.distances[places, self.k - 1 : self.k]
-        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-            limits = np.fmax(last, last + _TIE * np.finfo(last.dtype).eps * np.abs(last))
+        limits = self._limits(places)
         if distances is not None:
             return (distances <= limits).mean(axis=1)
         wanted = np.where(self.distances[places] <= limits, self.indices[places], -1)
         both = np.sort(np.hstack([wanted, indices]), axis=1)
         return ((both[:, 1:] == both[:, :-1]) & (both[:, 1:] >= 0)).sum(axis=1) / self.k
+
+    def share_among(self, is_met: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Return the `recalls` of an exact search of some rows. ``is_met`` marks those here."""
+        is_near = self.distances[places] <= self._limits(places)
+        return np.count_nonzero(is_met & is_near, axis=1).clip(max=self.k) / self.k
+
+    def _limits(self, places: Any) -> np.ndarray:
+        last = self.distances[places, self.k - 1 : self.k]
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            return np.fmax(last, last + _TIE * np.finfo(last.dtype).eps * np.abs(last))
 
     def misses(self, distances: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """Count the nearest rows that each answer lacks, though they beat its last entry.

@@ -1,3 +1,3 @@
 """Inverted files on the CPU."""
 
-from . import lists
+from .lists import CpuLists
