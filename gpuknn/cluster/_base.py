@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from scipy.sparse import issparse
 from sklearn.base import (
     BaseEstimator,
     ClassNamePrefixFeaturesOutMixin,
@@ -27,6 +26,7 @@ from .._core.device.select import select_backend
 from .._core.files import SaveMixin
 from .._core.files.schema import REALS, Array, Choice, Depends, Derived, Field, Instance, Integer
 from .._core.rows.batches import batch_size, stream_batches
+from .._core.rows.columns import as_rows, is_sparse
 from .._core.rows.integers import find_rounded, refuse_rounded
 from .._core.rows.interchange import Origin, on_host, origin_of
 from .._core.rows.ownership import check_host_room
@@ -35,6 +35,7 @@ from .._core.rows.validation import (
     check_matrix,
     check_rows,
     check_sparse,
+    dense,
     dense_batches,
     for_scikit_learn,
     forget,
@@ -185,7 +186,7 @@ class BaseKMeans(
         labels : int32 array of shape (n_samples,)
             Of the same library, and on the same device, as ``X``.
         """
-        if issparse(X):
+        if is_sparse(X):
             if self._fitted_sparse:
                 return _sparse.nearest(*self._sparse_query(X))[0]
             return np.concatenate([self.predict(part) for part in dense_batches(X, self)])
@@ -207,7 +208,7 @@ class BaseKMeans(
         distances : array of shape (n_samples, n_clusters)
             Of the same library, and on the same device, as ``X``.
         """
-        if not issparse(X):
+        if not is_sparse(X):
             return self._distances(X)
         if self._fitted_sparse:
             return sparse_euclidean.distance_matrix(*self._sparse_query(X))
@@ -234,7 +235,7 @@ class BaseKMeans(
         -------
         score : float
         """
-        if issparse(X):
+        if is_sparse(X):
             return -self._sparse_inertia(X, check_weights(sample_weight, X.shape[0]))
         with self._querying(X) as (backend, _, X, centres, metric, precision):
             weights = check_weights(sample_weight, len(X))
@@ -255,9 +256,13 @@ class BaseKMeans(
         return inertia
 
     def _sparse_query(self, X: Any) -> tuple[Any, np.ndarray]:
-        X = check_sparse(for_scikit_learn(X, "euclidean"), self)
-        X = validate_data(self, X, reset=False, skip_check_array=True)
-        return X, check_centres(self.cluster_centers_, "cluster_centers_")
+        rows = check_sparse(for_scikit_learn(X, "euclidean"), self)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        return rows, check_centres(self.cluster_centers_, "cluster_centers_")
+
+    def _is_delegated(self, X: Any) -> bool:
+        """scikit-learn has no spherical k-means, for which sparse rows are made dense."""
+        return is_sparse(X) and self.metric != "cosine"
 
     def _fit_sparse(self, kind: type, method: str, X: Any, sample_weight: Any) -> Any:
         """Start afresh with a method of scikit-learn's estimator, and return that estimator."""
@@ -280,7 +285,7 @@ class BaseKMeans(
         With ``at_once``, all the rows will be labelled by all the centres.
         """
         rules.check_parameters(self, self._rules)
-        origin = origin_of(X := as_source(X))
+        origin = origin_of(X := as_source(dense(X, self) if is_sparse(X) else X))
         backend = select_backend(self.device, origin.gpu)
         stage = Stage(f"{type(self).__name__}.fit", quiet=bool(self.verbose))
         with unchanged_on_failure(self), backend.scope(X), stage:
@@ -342,7 +347,7 @@ class BaseKMeans(
             try:
                 yield _Query(backend, origin, X, centres, metric, resolve_precision(self.precision))
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, centres.dtype, metric) from None
+                raise reworded(error, type(self).__name__, centres.dtype, metric, X=X) from None
 
     def _fitted_backend(self, origin: Origin) -> Backend:
         if self._fitted_sparse:
@@ -360,7 +365,7 @@ class BaseKMeans(
         elif isinstance(X, Source):  # The centres were assigned, and never fitted.
             X.metric = self.metric
         else:
-            given, X = X, check_matrix(X, origin, self)
+            X = check_matrix(given := as_rows(X), origin, self)
             refuse_rounded(find_rounded(given, X), self.metric)
         if X.shape[1] != width:
             raise ValueError(f"X has {X.shape[1]} features, but cluster_centers_ has {width}.")
@@ -368,7 +373,7 @@ class BaseKMeans(
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = self.metric == "euclidean" and not getattr(self, "balanced", False)
+        tags.input_tags.sparse = self.metric == "cosine" or not getattr(self, "balanced", False)
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 

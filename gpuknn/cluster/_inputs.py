@@ -15,6 +15,7 @@ from .._core.base.host_memory import available_bytes
 from .._core.base.types import Array, BadValueError, HostRows, Metric
 from .._core.device.backend import Backend
 from .._core.rows.batches import row_batches, stream_batches
+from .._core.rows.columns import as_rows
 from .._core.rows.interchange import Origin, on_host
 from .._core.rows.residence import admit
 from .._core.rows.sampling import gather
@@ -75,7 +76,7 @@ def load_dataset(
         arguments = weighing.weights, metric, resolve_precision(precision), n_centres
         return Loaded(X, Dataset(backend, rows, *arguments), weighing)
     except BadValueError as error:
-        raise reworded(error, owner, dtype, metric) from None
+        raise reworded(error, owner, dtype, metric, X=X) from None
 
 
 def admit_weighted(backend: Backend, X: Any, weighing: Weighing, dtype: np.dtype) -> Array:
@@ -114,7 +115,7 @@ def check_centres(centres: Any, name: str) -> np.ndarray:
     # check_array takes as long as a step of a small fit, so it runs only with something to do.
     is_plain = type(centres) is np.ndarray and centres.ndim == 2 and centres.size > 0
     if not (is_plain and centres.dtype.kind == "f" and np.isfinite(centres).all()):
-        centres = check_array(centres, input_name=name)
+        centres = check_array(as_rows(centres, name), input_name=name)
     return np.ascontiguousarray(centres, working_dtype(centres))
 
 

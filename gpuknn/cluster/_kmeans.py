@@ -6,7 +6,6 @@ import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.sparse import issparse
 from sklearn import cluster
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
@@ -139,7 +138,7 @@ class KMeans(BaseKMeans, cluster.KMeans):
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Rows on the host or on a GPU, or a source of them. C-ordered float32 or float64 rows
             that are already on the device are not copied. Sparse rows are left to scikit-learn, on
-            the CPU.
+            the CPU, or made dense under ``metric="cosine"``.
         y : None
             Ignored.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -150,7 +149,7 @@ class KMeans(BaseKMeans, cluster.KMeans):
         -------
         self : KMeans
         """
-        if issparse(X):
+        if self._is_delegated(X):
             self._fit_sparse(cluster.KMeans, "fit", X, sample_weight)
             return self
         with self._fitting(X, sample_weight, at_once=not self.balanced) as (rows, seeder, origin):

@@ -7,14 +7,14 @@ import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.sparse import issparse
 from sklearn import cluster
 from sklearn.utils import check_random_state
 
 from .._core.base import parameters as rules
 from .._core.files.schema import Array, Instance, Integer
+from .._core.rows.columns import is_sparse
 from .._core.rows.interchange import Origin
-from .._core.rows.validation import check_sparse, forget, unchanged_on_failure
+from .._core.rows.validation import dense, forget, unchanged_on_failure
 from .._engines.kmeans import (
     Learner,
     RunningMeans,
@@ -170,7 +170,8 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Rows on the host or on a GPU, or a source of them. They all go to the device if they
-            fit. Sparse rows are left to scikit-learn, on the CPU.
+            fit. Sparse rows are left to scikit-learn, on the CPU, or made dense under
+            ``metric="cosine"``.
         y : None
             Ignored.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -180,7 +181,7 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
         -------
         self : MiniBatchKMeans
         """
-        if issparse(X):
+        if self._is_delegated(X):
             self._delegate = self._fit_sparse(cluster.MiniBatchKMeans, "fit", X, sample_weight)
             return self
         with self._fitting(X, sample_weight) as (rows, seeder, origin):
@@ -224,9 +225,9 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
                 _sparse.run(self, model, "partial_fit", X, sample_weight)
             self._delegate = model
             return self
-        if issparse(X):
-            if hasattr(self, "cluster_centers_"):
-                return self.partial_fit(check_sparse(X, self).toarray(), None, sample_weight)
+        if is_sparse(X):
+            if hasattr(self, "cluster_centers_") or not self._is_delegated(X):
+                return self.partial_fit(dense(X, self), None, sample_weight)
             kind = cluster.MiniBatchKMeans
             self._delegate = self._fit_sparse(kind, "partial_fit", X, sample_weight)
             return self

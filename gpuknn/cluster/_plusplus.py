@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from scipy.sparse import issparse
 from sklearn import cluster
 from sklearn.utils import check_random_state
 
 from .._core.base import parameters as rules
 from .._core.base.types import Metric
 from .._core.device.select import select_backend
+from .._core.rows.columns import as_rows, is_sparse
 from .._core.rows.integers import find_rounded, refuse_rounded
 from .._core.rows.interchange import origin_of
-from .._core.rows.validation import check_matrix, check_sparse, for_scikit_learn, working_dtype
+from .._core.rows.validation import (
+    check_matrix,
+    check_sparse,
+    dense,
+    for_scikit_learn,
+    working_dtype,
+)
 from .._engines.distances import far_offset, shifted
 from .._engines.kmeans import plusplus_rows
 from ._inputs import METRIC, check_enough_rows, deliver, load_dataset
@@ -78,7 +84,9 @@ def kmeans_plusplus(
     rules.check_parameter(owner, "metric", metric, METRIC)
     rules.check_parameter(owner, "precision", precision, rules.PRECISION, rules.NONE)
     rules.check_parameter(owner, "device", device, rules.DEVICE)
-    if issparse(X):
+    if is_sparse(X := as_rows(X)) and metric == "cosine":
+        X = dense(X, owner)
+    if is_sparse(X):
         allow_sparse(device, metric)
         X = check_sparse(for_scikit_learn(X, metric), owner)
         weighing = _weigh(X, n_clusters, sample_weight, x_squared_norms)

@@ -13,11 +13,17 @@ from .._core.base.types import Array, BadValueError, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.rows.interchange import on_host, origin_of
-from .._core.rows.validation import for_scikit_learn, query_dtype, reworded, storage_dtype
+from .._core.rows.validation import (
+    for_scikit_learn,
+    naming_rows,
+    query_dtype,
+    reworded,
+    storage_dtype,
+)
 from .._engines.distances import sparse_euclidean
 from .._engines.exact import kneighbors, prepare_index
 from .._engines.kmeans import nearest_centres, nearest_rows
-from ._operands import are_ready, check_pair, packed_pair, resolve_arguments
+from ._operands import are_ready, as_operands, check_pair, packed_pair, resolve_arguments
 
 _AXIS = rules.Rule("0 or 1", lambda v: rules.INT.accepts(v) and v in (0, 1))
 _METRIC_KWARGS = (rules.NONE, rules.instance_of(dict))
@@ -140,6 +146,7 @@ def _nearest(
         rules.check_parameter(owner, "axis", axis, _AXIS)
         rules.check_parameter(owner, "metric_kwargs", metric_kwargs, *_METRIC_KWARGS)
     options = metric_kwargs or {}
+    X, Y = as_operands(owner, X, Y, metric)
     resolved = resolve_arguments(owner, X, Y, metric, precision, device, n_jobs, **options)
     of_x, of_y = origin_of(X), origin_of(Y)
     origin = of_x if axis == 1 else of_y
@@ -150,9 +157,10 @@ def _nearest(
             numbers, distances = sparse_euclidean.nearest(*((x, y) if axis == 1 else (y, x)))
             distances = distances**2 if options.get("squared") else distances
             return origin.deliver(numbers), origin.deliver(distances)
-        numbers, distances = metrics.pairwise_distances_argmin_min(
-            x, y, axis=axis, metric=metric, metric_kwargs=options
-        )
+        with naming_rows(X=x, Y=y):
+            numbers, distances = metrics.pairwise_distances_argmin_min(
+                x, y, axis=axis, metric=metric, metric_kwargs=options
+            )
         return origin.deliver(numbers), origin.deliver(distances)
     backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)
     asking, other = (X, Y) if axis == 1 else (Y, X)  # The results belong to the first's stream.
@@ -183,5 +191,5 @@ def _nearest(
                 to_host=origin.gpu is None,
             )
         except BadValueError as error:
-            raise reworded(error, None, dtype, resolved, name="") from None
+            raise reworded(error, None, dtype, resolved, name="", X=X, Y=Y) from None
         return origin.deliver(numbers), origin.deliver(distances)

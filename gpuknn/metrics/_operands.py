@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
+
 from .._core.base import parameters as rules
 from .._core.base.elements import FLOAT32
 from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric, why_no_kernel
@@ -13,11 +15,12 @@ from .._core.device.backend import Backend
 from .._core.device.select import allow_delegation
 from .._core.device.streams import receive
 from .._core.rows.booleans import packing
+from .._core.rows.columns import as_rows, is_sparse
 from .._core.rows.integers import NO_CODES, encode, find_rounded, refuse_rounded
-from .._core.rows.interchange import Origin
+from .._core.rows.interchange import Origin, is_array_type
 from .._core.rows.pacing import max_exact_queries
 from .._core.rows.ready import is_ready
-from .._core.rows.validation import check_matrix
+from .._core.rows.validation import as_matrix, check_matrix, dense
 
 _RULES = {
     "metric": METRIC_RULES,
@@ -76,6 +79,21 @@ def _resolve(owner: str, kinds: tuple[type, type], *arguments: Any, **options: A
 
 
 _remembered = functools.lru_cache(maxsize=64, typed=True)(_resolve)
+
+
+def as_operands(owner: str, X: Any, Y: Any, metric: Any) -> tuple[Any, Any]:
+    """Make matrices of columns of vectors, and of sparse frames. One object stays one."""
+    x = _as_operand(owner, X, metric, "X")
+    return x, x if Y is X else _as_operand(owner, Y, metric, "Y")
+
+
+def _as_operand(owner: str, X: Any, metric: Any, name: str) -> Any:
+    kind: type = type(X)
+    if X is None or (kind is not np.ndarray and is_array_type(kind)):
+        return X
+    if is_sparse(X):
+        return dense(X, owner) if metric == "inner_product" else as_matrix(X)
+    return X if callable(metric) else as_rows(X, name)
 
 
 def are_ready(backend: Backend, X: Any, Y: Any, metric: Metric) -> bool:

@@ -10,9 +10,9 @@ from .._core.base.config import resolve_precision
 from .._core.base.types import BadValueError
 from .._core.device.select import select_backend
 from .._core.rows.interchange import on_host, origin_of
-from .._core.rows.validation import for_scikit_learn, query_dtype, reworded
+from .._core.rows.validation import for_scikit_learn, naming_rows, query_dtype, reworded
 from .._engines.distances import distance_matrix, pairwise, sparse_euclidean
-from ._operands import are_ready, check_pair, packed_pair, resolve_arguments
+from ._operands import are_ready, as_operands, check_pair, packed_pair, resolve_arguments
 
 
 def pairwise_distances(
@@ -65,6 +65,7 @@ def pairwise_distances(
            [5., 0.]])
     """
     owner = "pairwise_distances"
+    X, Y = as_operands(owner, X, Y, metric)
     resolved = resolve_arguments(owner, X, Y, metric, precision, device, n_jobs, **kwds)
     if resolved is None:
         options = {name: on_host(value) for name, value in kwds.items()}
@@ -72,9 +73,9 @@ def pairwise_distances(
         if not kwds.keys() - {"squared"} and sparse_euclidean.applies(metric, x, y):
             distances = sparse_euclidean.distance_matrix(x, y)
             return origin_of(X).deliver(distances**2 if kwds.get("squared") else distances)
-        return origin_of(X).deliver(
-            metrics.pairwise_distances(x, y, metric, n_jobs=n_jobs, **options)
-        )
+        with naming_rows(X=x, Y=y):
+            distances = metrics.pairwise_distances(x, y, metric, n_jobs=n_jobs, **options)
+        return origin_of(X).deliver(distances)
     Y = X if Y is None else Y
     of_x, of_y = origin_of(X), origin_of(Y)
     backend = select_backend(device, of_y.gpu if of_x.gpu is None else of_x.gpu, n_jobs)
@@ -99,5 +100,5 @@ def pairwise_distances(
                 to_host=of_x.gpu is None,
             )
         except BadValueError as error:
-            raise reworded(error, None, dtype, resolved, name="") from None
+            raise reworded(error, None, dtype, resolved, name="", X=X, Y=Y) from None
         return of_x.deliver(distances)

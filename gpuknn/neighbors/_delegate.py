@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, Self
 
 import numpy as np
-from scipy.sparse import issparse
+from scipy.sparse import csr_matrix, issparse
 from sklearn.neighbors import NearestNeighbors
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
@@ -17,10 +17,11 @@ from .._core.base.metrics import why_no_kernel
 from .._core.device.select import allow_delegation
 from .._core.files.errors import CorruptedError
 from .._core.files.schema import REALS, Array, Depends, Field, Instance, Record, Schema, Scope
+from .._core.rows.columns import as_rows, is_sparse
 from .._core.rows.interchange import HOST, Origin, origin_of
 from .._core.rows.ownership import MappedFile, own
 from .._core.rows.sources import Source
-from .._core.rows.validation import canonical, for_scikit_learn
+from .._core.rows.validation import as_matrix, canonical, for_scikit_learn, naming_rows
 from .._engines.distances import sparse_euclidean
 from .._engines.exact import Within
 
@@ -30,7 +31,7 @@ _SHARED = ("n_neighbors", "algorithm", "leaf_size", "metric", "p", "metric_param
 def why_delegated(estimator: Any, X: Any) -> str | None:
     """Name what keeps an exact estimator from fitting these rows itself."""
     options = {k: v for k, v in (estimator.metric_params or {}).items() if k != "p"}
-    if reason := why_no_kernel(estimator.metric, options, type(X)):
+    if reason := why_no_kernel(estimator.metric, options, csr_matrix if is_sparse(X) else type(X)):
         return reason
     # Under "brute", scikit-learn takes such rows, and refuses only the queries.
     if (estimator.metric, estimator.algorithm) == ("haversine", "brute") and np.shape(X)[1:] != (
@@ -60,7 +61,8 @@ class Delegate:
             self._file = None
         else:
             rows, self._file = (rows.copy(), None) if issparse(rows) else own(rows)
-        self.model.fit(rows)
+        with naming_rows(X=rows):
+            self.model.fit(rows)
         owner.device_ = "cpu"
         for name in ("effective_metric_", "effective_metric_params_", "n_samples_fit_"):
             setattr(owner, name, getattr(self.model, name))
@@ -77,7 +79,8 @@ class Delegate:
     def search(self, owner: Any, X: Any | None, k: int, *, as_numpy: bool) -> tuple[Any, Any]:
         """As an estimator's ``_search``."""
         self._check_file()
-        distances, indices = self.model.kneighbors(queries := _checked(owner, X), k)
+        with naming_rows(X=(queries := _checked(owner, X))):
+            distances, indices = self.model.kneighbors(queries, k)
         for query, exact, numbers in self._measured_again(queries, distances[:, -1]):
             near = np.flatnonzero(exact <= np.partition(exact, k - 1)[k - 1])
             nearest = near[exact[near].argsort(kind="stable")[:k]]
@@ -89,7 +92,8 @@ class Delegate:
         """Return the rows within a radius, on the host."""
         self._check_file()
         queries = _checked(owner, X)
-        distances, indices = self.model.radius_neighbors(queries, radius, sort_results=sort)
+        with naming_rows(X=queries):
+            distances, indices = self.model.radius_neighbors(queries, radius, sort_results=sort)
         for query, exact, numbers in self._measured_again(queries, radius):
             found = np.flatnonzero(exact <= radius)
             found = found[exact[found].argsort(kind="stable")] if sort else found
@@ -161,11 +165,11 @@ def _checked(owner: Any, X: Any | None, *, reset: bool = False) -> Any:
     if X is None and not reset:
         return None
     metric = owner.metric if reset else owner.effective_metric_
-    X = for_scikit_learn(X, metric)
+    X = for_scikit_learn(as_rows(X), metric)
     if callable(metric) and owner.algorithm != "brute":  # A tree would hand it floats.
         for_scikit_learn(X, None)
     if metric == "precomputed" and not reset:
-        X = X if issparse(X) else check_array(X, input_name="X")
+        X = as_matrix(X) if is_sparse(X) else check_array(X, input_name="X")
         if X.shape[1:] == (owner.n_features_in_,):
             return X  # Its columns are rows, whose names need not match.
     return validate_data(owner, X, reset=reset, accept_sparse=True, ensure_all_finite=False)

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, MultiOutputMixin
 from sklearn.neighbors import VALID_METRICS, BallTree, KDTree
 
@@ -21,11 +20,13 @@ from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files.schema import Let
 from .._core.rows.booleans import pack_booleans, packing, unpacked
+from .._core.rows.columns import as_rows, is_sparse
 from .._core.rows.interchange import Origin, origin_of
 from .._core.rows.residence import admit, fits_search
 from .._core.rows.sources import as_source
 from .._core.rows.validation import (
     check_rows,
+    dense,
     dense_batches,
     forget,
     query_dtype,
@@ -83,7 +84,9 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
     def _fit_rows(self, X: Any) -> None:
         """Check the parameters and fit. The caller undoes this if it raises."""
         rules.check_parameters(self, self._rules)
-        X = as_source(_rows_of(X))
+        X = as_source(as_rows(_rows_of(X)))
+        if self.metric == "inner_product" and is_sparse(X):
+            X = dense(X, self)
         forget(self, "_fitted", "_delegate")
         if reason := why_delegated(self, X):
             self._delegate = Delegate(self, X, reason)
@@ -100,7 +103,7 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
                 rows = admit(backend, X, storage_dtype(X), copy=True, fit=fits_search)
                 index = prepare_index(backend, rows, metric)
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, metric) from None
+                raise reworded(error, type(self).__name__, dtype, metric, X=X) from None
         self._fitted = FittedRows(backend, index, origin, dtype)
         self.device_ = backend.name
         self.effective_metric_ = metric.name
@@ -160,7 +163,7 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
         """Return where the answers to these queries go."""
         return (self._delegate or self._fitted).origin if X is None else origin_of(X)
 
-    def _dense_batches(self, X: Any) -> Iterator[np.ndarray]:
+    def _dense_batches(self, X: Any) -> Iterator[Any]:
         if self.algorithm.endswith("_tree"):
             raise ValueError(
                 f"{self.algorithm} does not work with sparse matrices. Densify the data, or set "
@@ -177,7 +180,7 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
             return self._delegate.search(self, X, k, as_numpy=as_numpy)
         fitted = self._fitted
         origin = fitted.origin if X is None else origin_of(X)
-        if origin.gpu is None and issparse(X):
+        if origin.gpu is None and is_sparse(X):
             batches = self._dense_batches(X)
             parts = [self._search(part, k, as_numpy=True, filter=filter) for part in batches]
             distances, indices = map(np.concatenate, zip(*parts, strict=True))
@@ -202,7 +205,7 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
                         backend, fitted, plan, maximum, X, dtype, k, filter, to_host=to_host
                     )
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, index.metric) from None
+                raise reworded(error, type(self).__name__, dtype, index.metric, X=X) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
 
     def __sklearn_tags__(self) -> Any:

@@ -156,7 +156,7 @@ class BaseIndex(
             try:
                 self._build(backend, X, metric, origin, self._wanted_store(), sampler, random_state)
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, metric) from None
+                raise reworded(error, type(self).__name__, dtype, metric, X=X) from None
             self._held_out = self._fit_as_queries(sampler.held_out())
             with holding(self._fitted.device_bytes):
                 self._finish_fit(X, sampler, random_state)
@@ -283,7 +283,7 @@ class BaseIndex(
                         backend, fitted, plan, maximum, X, dtype, k, filter, to_host=to_host
                     )
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
+                raise reworded(error, type(self).__name__, dtype, fitted.metric, X=X) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
 
     def _asked(self, k: int, drop_self: bool) -> tuple[Any, ...]:

@@ -7,12 +7,12 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 from sklearn.utils.validation import check_is_fitted
 
 from .._core.base.types import BadValueError
+from .._core.rows.columns import is_sparse
 from .._core.rows.interchange import HOST, Origin, on_host
-from .._core.rows.validation import check_sparse, reworded
+from .._core.rows.validation import reworded
 from .._engines.exact import Within, join, radius_neighbors
 from ._base import check_mode, csr_graph, spread_starts
 from ._drop_in import DropIn
@@ -106,8 +106,8 @@ class BaseRadius(DropIn):
         radius = self._checked_radius(self.radius if radius is None else radius)
         if self._delegate is not None:
             return self._delegate.within(self, X, radius, sort=sort).converted(origin.deliver)
-        if issparse(X):
-            return self._within_sparse(check_sparse(X, self), radius, sort, with_distances)
+        if is_sparse(X):
+            return self._within_sparse(X, radius, sort, with_distances)
         backend, fitted, numbers = self._settled()
         with backend.scope(X):
             fitted, X, dtype = self._queries(backend, fitted, X, self._origin_for(X))
@@ -131,7 +131,7 @@ class BaseRadius(DropIn):
                     with_distances=with_distances,
                 )
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, index.metric) from None
+                raise reworded(error, type(self).__name__, dtype, index.metric, X=X) from None
             return found.converted(origin.deliver)
 
     def _within_sparse(

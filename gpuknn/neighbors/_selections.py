@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def check_filter(mask: Any, n_numbers: int) -> Any:
 
 def check_numbers(rows: Any, n_numbers: int) -> np.ndarray:
     """Return distinct row numbers that have been handed out: int64, ascending and on the host."""
-    origin = origin_of(rows)
+    origin = origin_of(rows := list(rows) if isinstance(rows, Set) else rows)
     rows = unwrap(rows, origin)
     numbers = np.ravel(rows if origin.gpu is None else rows.get())
     if not numbers.size:

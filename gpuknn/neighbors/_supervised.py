@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from scipy.sparse import issparse
 from sklearn.utils import check_array
 
 from .._core.base import parameters as rules
@@ -15,8 +14,10 @@ from .._core.base.types import Array, BadValueError, Metric
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files.schema import Derived
+from .._core.rows.columns import is_sparse
 from .._core.rows.interchange import Origin, on_host, origin_of, unwrap
 from .._core.rows.validation import (
+    as_matrix,
     check_matrix,
     reworded,
     unchanged_on_failure,
@@ -105,6 +106,7 @@ class BaseSupervised(DropIn):
     def _checked_y(self, y: Any, origin: Origin) -> Any:
         y = unwrap(y, origin)
         if origin.gpu is None:
+            y = as_matrix(y).toarray() if is_sparse(y) else y
             y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=self)
             y = y if y.dtype.isnative else y.astype(y.dtype.newbyteorder())
         else:
@@ -144,7 +146,7 @@ class BaseSupervised(DropIn):
             if self._targets_on is None:  # after a pickle
                 self._keep(backend, [backend.asarray(part, part.dtype) for part in self._targets])
             # A function gets all the distances at once, as in scikit-learn.
-            if self._delegate is not None or callable(self.weights) or issparse(X):
+            if self._delegate is not None or callable(self.weights) or is_sparse(X):
                 voters, dtype = self._all_voters(X, k, origin)
                 count = len(voters.indices)
                 batches = place_voters(backend, voters, dtype, result_bytes)
@@ -161,7 +163,7 @@ class BaseSupervised(DropIn):
                     backend, batches, count, lambda v: decide(backend, v), to_host=to_host
                 )
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, index.metric) from None
+                raise reworded(error, type(self).__name__, dtype, index.metric, X=X) from None
             return results if as_numpy else [origin.deliver(result) for result in results]
 
     def _check_weighting(self) -> None:

@@ -11,12 +11,19 @@ from .._core.base import parameters as rules
 from .._core.base.types import Array, HostRows
 from .._core.device.backend import Backend
 from .._core.files.schema import Let
+from .._core.rows.columns import as_rows, is_sparse
 from .._core.rows.integers import NO_CODES, find_rounded
 from .._core.rows.interchange import origin_of
 from .._core.rows.joined import JoinedRows
 from .._core.rows.residence import fits_search
 from .._core.rows.sources import Source, as_source, check_room_for, read_whole
-from .._core.rows.validation import check_columns, query_dtype, unchanged_on_failure
+from .._core.rows.validation import (
+    check_columns,
+    dense,
+    has_no_rows,
+    query_dtype,
+    unchanged_on_failure,
+)
 from .._engines.exact import prepare_index
 from .._engines.updates import Changes
 from ._fitted import FittedRows
@@ -136,7 +143,10 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
         return self
 
     def add(self, X: Any) -> Self:
-        if getattr(self, "effective_metric_", None) != "hamming":
+        metric = getattr(self, "effective_metric_", None)
+        if metric == "inner_product" and is_sparse(X) and X.shape[0]:
+            X = dense(X, self)
+        if metric != "hamming" or has_no_rows(X := as_rows(X)):
             return super().add(X)
         if isinstance(X := as_source(X), Source) and X.has_long_integers:
             X = read_whole(X)

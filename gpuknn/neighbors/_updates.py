@@ -15,12 +15,13 @@ from .._core.base.memory_limit import holding
 from .._core.base.progress import Stage
 from .._core.base.types import BadValueError, HostRows
 from .._core.device.backend import Backend
+from .._core.rows.columns import as_rows
 from .._core.rows.interchange import origin_of
 from .._core.rows.joined import JoinedRows, Piece
 from .._core.rows.ownership import check_host_room
 from .._core.rows.residence import exact_bytes, fits
 from .._core.rows.sources import as_source
-from .._core.rows.validation import check_rows, reworded, working_dtype
+from .._core.rows.validation import check_rows, has_no_rows, reworded, working_dtype
 from .._engines.updates import MAX_DEAD, Changes, Tail, check_values
 from ._base import KNeighborsMixin
 from ._fitted import Fitted
@@ -75,13 +76,16 @@ class IndexMixin(KNeighborsMixin):
             ``n_samples_fit_`` on. If a type of 8 or 16 bits cannot hold them exactly, all the rows
             are widened. An approximate index goes no further than float32, to which it rounds, and
             refuses values beyond that type's range. `NearestNeighbors` rounds nothing, and may go
-            to float64.
+            to float64. With no rows, nothing changes.
 
         Returns
         -------
         self : object
         """
-        backend, origin = self._backend_for("add"), origin_of(X := as_source(X))
+        backend = self._backend_for("add")
+        if has_no_rows(X := as_rows(X)):
+            return self
+        origin = origin_of(X := as_source(X))
         with backend.scope(X), self._draft("add") as draft:
             X = check_rows(self, X, origin, reset=False)
             try:
@@ -89,7 +93,7 @@ class IndexMixin(KNeighborsMixin):
             except BadValueError as error:
                 fitted = self._fitted
                 dtype = working_dtype(X, fitted)
-                raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
+                raise reworded(error, type(self).__name__, dtype, fitted.metric, X=X) from None
         return self
 
     def remove(self, rows: Any) -> Self:
@@ -97,7 +101,7 @@ class IndexMixin(KNeighborsMixin):
 
         Parameters
         ----------
-        rows : int or array-like of int
+        rows : int, or array-like or set of int
             Row numbers, on the host or on a GPU. One that is unknown, given twice or already
             removed raises ``ValueError``, and nothing is removed.
 

@@ -99,11 +99,11 @@ def test_cuda_refuses_sparse_input_everywhere(X, call):
 
 def test_what_neither_library_can_do_is_refused(X):
     rows = sparse.csr_array(X)
-    with pytest.raises(ValueError, match="The inner_product metric does not take sparse input"):
-        NearestNeighbors(metric="inner_product").fit(rows)
+    with pytest.raises(ValueError, match="The hellinger metric does not take sparse input"):
+        NearestNeighbors(metric="hellinger").fit(rows)
     with pytest.raises(ValueError, match="The hellinger metric does not take the metric param"):
         gpuknn.pairwise_distances(X, metric="hellinger", w=WEIGHTS)
-    for model in (KMeans(metric="cosine"), KMeans(balanced=True), gpuknn.IVFFlatIndex()):
+    for model in (KMeans(balanced=True), gpuknn.IVFFlatIndex()):
         with pytest.raises(TypeError, match="dense data is required"):
             model.fit(rows)
 

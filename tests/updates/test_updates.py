@@ -143,10 +143,10 @@ def test_a_refused_update_changes_nothing(data, kind):
             bad[-1, -1] = value
             with pytest.raises(ValueError, match=message):
                 index.add(bad)
-    for bad, message in [(X[:5, 1:], "has 7 features"), (X[0], "2D array"), (X[:0], "0 sample")]:
+    for bad, message in [(X[:5, 1:], "has 7 features"), (X[0], "2D array")]:
         with pytest.raises(ValueError, match=message):
             index.add(bad)
-    index.remove([])
+    index.add(X[:0]).remove([])
     assert vars(index).keys() == state.keys()
     assert all(vars(index)[name] is value for name, value in state.items())
     assert_same_bits(index.kneighbors(Q), before)

@@ -20,6 +20,7 @@ from ..device.gpu.backend import GpuBackend
 from ..device.gpu.runtime import UnusableGpuError
 from ..device.streams import borrow
 from .batches import batch_size, stream_batches
+from .columns import as_rows
 from .integers import find_rounded, refuse_rounded
 from .interchange import is_array, is_array_type, origin_of, rows_on_host, view_of, wait_for_card
 from .ownership import check_host_room
@@ -45,10 +46,12 @@ class _UnlikeSourceError(SourceError):
 
 
 def as_source(X: Any) -> Any:
-    """Return a `Source` if ``X`` is one, for which this reads a row, and otherwise ``X``."""
+    """Return a `Source` if ``X`` is one, for which this reads a row, and else `as_rows`."""
     kind: type = type(X)
     if not _may_be_source(kind):
         return X
+    if (rows := as_rows(X)) is not X:
+        return rows
     is_table = hasattr(kind, "columns") and hasattr(kind, "__array__")
     if is_table or not (hasattr(X, "shape") and hasattr(X, "dtype")) or issparse(X) or is_array(X):
         return X

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import re
+import sys
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,12 +17,18 @@ from sklearn.utils.validation import validate_data
 from ..base.elements import BFLOAT16, ELEMENTS, FLOAT32, FLOAT64, UINT8
 from ..base.types import BadValueError, Metric
 from .batches import row_batches
+from .columns import RaggedError, as_rows, in_own_type, is_sparse
 from .integers import NO_CODES, encode, find_rounded, refuse_rounded
 from .interchange import Origin, on_host, view_of
+from .ownership import check_host_room
 from .sources import Source, as_source, read_whole
 
 # The first is what anything else becomes. The backends convert the rest as they copy them.
 _DTYPES = [FLOAT64, *ELEMENTS]
+_IF_TOO_SPARSE = (
+    "Keep fewer features, as with TruncatedSVD or max_features. Rows stay sparse under Euclidean "
+    "k-means and cosine neighbours."
+)
 
 
 def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
@@ -33,7 +42,7 @@ def check_matrix(X: Any, origin: Origin, owner: Any, name: str = "X") -> Any:
         return X
     if origin.gpu is not None:
         _refuse_device_array(X, owner, name)
-    X = read_whole(X)
+    X = in_own_type(read_whole(as_rows(X, name)))
     if isinstance(X, np.ndarray) and not X.dtype.isnative:
         X = X.astype(X.dtype.newbyteorder())
     return check_array(X, dtype=_DTYPES, ensure_all_finite=False, estimator=owner, input_name=name)
@@ -45,7 +54,9 @@ def check_rows(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any:
     Under the hamming metric, those that float64 does not hold become the estimator's codes.
     A `Source` checks its values as they are read.
     """
-    rows = check_columns(estimator, X, origin, reset=reset)
+    if origin.gpu is None:
+        X = as_rows(X)
+    rows = _check_columns(estimator, X, origin, reset)
     if X is rows and rows.itemsize < 8:
         return rows
     if type(rows) is Source:
@@ -73,6 +84,10 @@ def check_columns(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any
 
     A source is returned as a `Source`, and is not read whole.
     """
+    return _check_columns(estimator, as_rows(X), origin, reset)
+
+
+def _check_columns(estimator: Any, X: Any, origin: Origin, reset: bool) -> Any:
     # validate_data takes as long as a small search, so it runs only with something to say.
     if origin.gpu is None and hasattr(X, "columns"):
         validate_data(estimator, X, reset=reset, skip_check_array=True)
@@ -88,15 +103,42 @@ def check_columns(estimator: Any, X: Any, origin: Origin, *, reset: bool) -> Any
     return rows
 
 
-def dense_batches(X: Any, owner: Any) -> Iterator[np.ndarray]:
+def has_no_rows(X: Any) -> bool:
+    """Whether an array, a table, a source or a list is empty."""
+    if hasattr(X, "shape"):
+        return tuple(X.shape)[:1] == (0,)
+    return isinstance(X, Sized) and not isinstance(X, str) and not len(X)
+
+
+def dense_batches(X: Any, owner: Any) -> Iterator[Any]:
     """Make sparse queries dense a batch at a time, for a model that was fitted on dense rows."""
-    X = check_sparse(X, owner)
-    return (X[batch].toarray() for batch in row_batches(X.shape, FLOAT64))
+    rows = check_sparse(X, owner)
+    return (_named_like(X, rows[batch].toarray()) for batch in row_batches(X.shape, FLOAT64))
+
+
+def dense(X: Any, owner: Any) -> Any:
+    """Make sparse rows dense, for what scikit-learn cannot do with them either."""
+    rows = check_sparse(X, owner)
+    size, advice = math.prod(rows.shape) * rows.dtype.itemsize, _IF_TOO_SPARSE
+    check_host_room(size, advice, "the sparse rows, made dense")
+    return _named_like(X, rows.toarray())
+
+
+def _named_like(X: Any, rows: np.ndarray) -> Any:
+    return (
+        rows if issparse(X) else sys.modules["pandas"].DataFrame(rows, None, X.columns, copy=False)
+    )
 
 
 def check_sparse(X: Any, owner: Any) -> Any:
     """Return a sparse matrix as `canonical` CSR, once its shape and values are checked."""
-    return check_array(canonical(X), accept_sparse="csr", estimator=owner, input_name="X")
+    with naming_rows(X=X):
+        return check_array(canonical(X), accept_sparse="csr", estimator=owner, input_name="X")
+
+
+def as_matrix(X: Any) -> Any:
+    """Return what `is_sparse` as SciPy's matrix."""
+    return X if issparse(X) else X.sparse.to_coo().tocsr()
 
 
 def canonical(X: Any, *, is_graph: bool = False) -> Any:
@@ -118,9 +160,13 @@ def canonical(X: Any, *, is_graph: bool = False) -> Any:
 
 def for_scikit_learn(X: Any, metric: Any) -> Any:
     """Return input on the host, in a form that scikit-learn measures rightly."""
-    X = canonical(on_host(read_whole(X)), is_graph=metric == "precomputed")
+    try:
+        X = canonical(on_host(read_whole(as_rows(X))), is_graph=metric == "precomputed")
+    except RaggedError:
+        if not callable(metric):  # A function may measure sequences of any length.
+            raise
     if X is not None and not callable(metric):  # A function gets the values as they are.
-        values = X.tocsr().data if issparse(X) else X
+        values = as_matrix(X).tocsr().data if is_sparse(X) else X
         refuse_rounded(find_rounded(values, np.asarray(values)), metric)
     return X
 
@@ -163,18 +209,59 @@ def storage_dtype(X: Any) -> np.dtype:
 
 
 def reworded(
-    error: BadValueError, owner: str | None, dtype: np.dtype, metric: Metric, name: str = "X"
+    error: BadValueError,
+    owner: str | None,
+    dtype: np.dtype,
+    metric: Metric,
+    name: str = "X",
+    **inputs: Any,
 ) -> ValueError:
-    """Return scikit-learn's error for the value that a backend refused."""
+    """Return scikit-learn's error for the value that a backend refused.
+
+    It names the first such row of the ``inputs``, if they are on the host.
+    """
     if error.kind == "negative":
         return ValueError(f"Negative values in data passed to the {metric.name} metric.")
     try:
         value = np.array([np.nan if error.kind == "nan" else np.inf], dtype)
         assert_all_finite(value, estimator_name=owner, input_name=name)
     except ValueError as worded:
-        return worded.with_traceback(None)
+        return _with_row(worded, inputs).with_traceback(None)
     # scikit-learn is configured to assume that input is finite.
-    return ValueError(f"Input contains {'NaN' if error.kind == 'nan' else 'infinity'}.")
+    what = "NaN" if error.kind == "nan" else "infinity"
+    return _with_row(ValueError(f"Input contains {what}."), inputs)
+
+
+@contextmanager
+def naming_rows(**inputs: Any) -> Iterator[None]:
+    """Add the row to scikit-learn's error, if that refuses NaN or infinity in the ``inputs``."""
+    try:
+        yield
+    except ValueError as error:
+        _with_row(error, inputs)
+        raise
+
+
+def _with_row(error: ValueError, inputs: dict[str, Any]) -> ValueError:
+    first, *rest = str(error).split("\n")
+    if refused := re.match(r"Input (?:\w+ )?contains (NaN|infinity).*(?<!of [XY])\.$", first):
+        for name, X in inputs.items():
+            if (row := _first_row(X, np.isnan if refused[1] == "NaN" else np.isinf)) is not None:
+                error.args = ("\n".join([f"{first} The first is in row {row} of {name}.", *rest]),)
+                break
+    return error
+
+
+def _first_row(X: Any, is_bad: np.ufunc) -> int | None:
+    if is_sparse(X):
+        entries = as_matrix(X).tocoo()
+        rows = entries.row[is_bad(entries.data)]
+        return int(rows.min()) if len(rows) else None
+    if isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype in ELEMENTS:
+        for batch in row_batches(X.shape, X.dtype):
+            if (found := is_bad(X[batch]).any(axis=1)).any():
+                return int(batch.start + found.argmax())
+    return None
 
 
 @contextmanager
