@@ -188,6 +188,8 @@ def _from_polars(X: Any, name: str) -> Any:
         return _from_sequence(X.to_list(), name)
     if X.dtype not in (polars.List, polars.Array):
         return None
+    if (element := X.dtype.inner).is_nested():
+        raise ValueError(f"Input {name} must hold vectors of numbers, and not of {element}.")
     lengths = (X.list if X.dtype == polars.List else X.arr).len()
     if not (width := _width_of(lengths.cast(polars.Int64).fill_null(-1).to_numpy(), name)):
         return np.empty((len(X), 0))

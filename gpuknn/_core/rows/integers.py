@@ -55,6 +55,7 @@ def find_rounded(given: Any, rows: Any) -> Rounded | None:
     if kind == "f":
         # A DataFrame would give NumPy its columns' common type.
         objects = given.astype(object) if hasattr(given, "astype") else given
+        objects = given.rows() if hasattr(given, "iter_rows") else objects  # as polars has
         magnitudes = _magnitudes(np.asarray(objects, object)[where])
     else:
         magnitudes = np.abs(rows[where]).astype(np.uint64)
