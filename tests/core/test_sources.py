@@ -286,9 +286,10 @@ def test_other_input_is_not_mistaken_for_a_source(X, tmp_path):
     np.save(tmp_path / "X.npy", X)
     table = pytest.importorskip("pandas").DataFrame(X[:, :2], columns=["dtype", "shape"])
     lazy = pytest.importorskip("dask.array").from_array(X, chunks=300)
-    others = [X, X.tolist(), Rows(), np.load(tmp_path / "X.npy", mmap_mode="r"), table, lazy]
+    others = [X, Rows(), np.load(tmp_path / "X.npy", mmap_mode="r"), table, lazy]
     for other in [*others, scipy.sparse.csr_array(X), scipy.sparse.lil_matrix(X[:2])]:
         assert as_source(other) is other
+    assert_array_equal(as_source(X.tolist()), X)
     assert NearestNeighbors(1).fit(Rows()).predict(lazy[7:8]) == [7]
 
 
