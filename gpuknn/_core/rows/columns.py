@@ -100,7 +100,7 @@ def _is_vector(kind: type) -> bool:
 
 
 def _length_of(value: Any) -> int:
-    return len(value) if _is_vector(type(value)) and getattr(value, "ndim", 1) else -1
+    return len(value) if _is_vector(type(value)) and getattr(value, "ndim", None) != 0 else -1
 
 
 def _from_sequence(X: Sequence[Any], name: str) -> Any:
