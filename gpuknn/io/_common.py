@@ -9,6 +9,8 @@ import numpy as np
 
 from .._core.base.elements import BFLOAT16
 
+_MOST_LISTED = 40
+
 
 class BadFileError(ValueError):
     """A file does not hold what its suffix promises. The message is a clause that says why."""
@@ -21,6 +23,14 @@ def check_matrix(shape: tuple[int, ...] | None, dtype: np.dtype, subject: str = 
         raise BadFileError(f"{subject} holds {held}, and not real numbers")
     if shape is None or len(shape) != 2 or not shape[1]:
         raise BadFileError(f"{subject} has the shape {shape}, and not that of rows of values")
+
+
+def abridged(items: list[str]) -> str:
+    """Join the choices for a message, without the middle of a long list."""
+    if (extra := len(items) - _MOST_LISTED) > 1:
+        half = _MOST_LISTED // 2
+        items = [*items[:half], f"... {extra:,} more ...", *items[-half:]]
+    return ", ".join(items)
 
 
 def import_optional(name: str, kind: str) -> ModuleType:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from ._formats import SUFFIXES, reader_of
 
 _NOT_DATA = ".", "_"
 """How the names of markers, checksums and unfinished work begin, as Spark and Hadoop write them."""
+_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
+"""What ``datasets`` leaves beside the shards after ``map`` or ``filter``."""
 
 
 def list_shards(paths: list[str]) -> list[str]:
@@ -45,10 +49,29 @@ def _shards_in(folder: str) -> list[str]:
 def _files_in(folder: str, above: tuple[str, ...]) -> Iterator[str]:
     if (real := os.path.realpath(folder)) in above:
         raise ValueError(f"Cannot read {folder!r}: it is a link to a folder that holds it.")
-    for name in sorted(os.listdir(folder), key=_natural_order):
-        if not name.startswith(_NOT_DATA):
-            path = os.path.join(folder, name)
-            yield from _files_in(path, (*above, real)) if os.path.isdir(path) else [path]
+    for name in _names_in(folder):
+        path = os.path.join(folder, name)
+        yield from _files_in(path, (*above, real)) if os.path.isdir(path) else [path]
+
+
+def _names_in(folder: str) -> list[str]:
+    """A folder that ``datasets`` saved lists its shards, and may hold others as its cache."""
+    names = sorted(os.listdir(folder), key=_natural_order)
+    if "dataset_dict.json" in names:
+        splits = [name for name in names if os.path.isfile(Path(folder, name, "state.json"))]
+        if len(splits) > 1:
+            raise ValueError(
+                f"Cannot read {folder!r}: it holds the splits {splits}. Pass the folder of one, "
+                "or a list of those folders."
+            )
+    if {"state.json", "dataset_info.json"} <= set(names):
+        path = Path(folder, "state.json")
+        try:
+            files = json.loads(path.read_bytes())["_data_files"]
+            return [os.path.basename(file["filename"]) for file in files]
+        except (ValueError, LookupError, TypeError):
+            raise ValueError(f"Cannot read {str(path)!r}: it does not list the shards.") from None
+    return [name for name in names if not (name.startswith(_NOT_DATA) or _CACHE.fullmatch(name))]
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:

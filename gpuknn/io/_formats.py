@@ -11,11 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.files.archive import LFS_POINTER, LFS_START
+from ._arrays import NpzRows, TensorRows, read_npz, read_safetensors
+from ._arrow import ArrowRows
 from ._binary import read_bin, read_npy, read_vecs
+from ._columns import Wanted
 from ._common import BadFileError
 from ._hdf5 import Hdf5Rows, read_hdf5
-from ._parquet import ParquetRows, read_parquet
+from ._parquet import ParquetRows
 
+read_parquet, read_arrow = ParquetRows.read, ArrowRows.read
 _READERS: dict[str, Callable[..., np.ndarray]] = {
     ".npy": read_npy,
     ".fvecs": partial(read_vecs, dtype=np.dtype("<f4")),
@@ -30,8 +35,20 @@ _READERS: dict[str, Callable[..., np.ndarray]] = {
     ".h5": read_hdf5,
     ".parquet": read_parquet,
     ".pq": read_parquet,
+    ".arrow": read_arrow,
+    ".arrows": read_arrow,
+    ".feather": read_arrow,
+    ".ipc": read_arrow,
+    ".npz": read_npz,
+    ".safetensors": read_safetensors,
 }
-_IN_SLICES: dict[Any, Callable[..., Any]] = {read_hdf5: Hdf5Rows, read_parquet: ParquetRows}
+_IN_SLICES: dict[Any, Callable[..., Any]] = {
+    read_hdf5: Hdf5Rows,
+    read_parquet: ParquetRows,
+    read_arrow: ArrowRows,
+    read_npz: NpzRows,
+    read_safetensors: TensorRows,
+}
 SUFFIXES = ", ".join(_READERS)
 
 
@@ -54,7 +71,7 @@ class VectorFile(NamedTuple):
 
     path: str
     dataset: str | None
-    column: str | None
+    column: Wanted
 
     def open(self, max_rows: int | None, *, in_slices: bool = False) -> Any:
         """Return the matrix or, with ``in_slices``, perhaps what decodes it as it is sliced."""
@@ -62,17 +79,25 @@ class VectorFile(NamedTuple):
         if (reader := reader_of(path)) is None:
             suffix = PurePath(path).suffix
             raise ValueError(f"Cannot read {path!r}: its suffix {suffix!r} is none of {SUFFIXES}.")
-        for name, value, taker, kind in [
-            ("dataset", self.dataset, read_hdf5, "HDF5"),
-            ("column", self.column, read_parquet, "Parquet"),
+        for name, value, takers, kind in [
+            (
+                "dataset",
+                self.dataset,
+                (read_hdf5, read_npz, read_safetensors),
+                "HDF5, .npz and safetensors",
+            ),
+            ("column", self.column, (read_parquet, read_arrow), "Parquet and Arrow"),
         ]:
-            if reader is taker:
+            if reader in takers:
                 options["wanted"] = value
             elif value is not None:
                 raise ValueError(f"{name}={value!r} is for {kind} files, and {path!r} is not one.")
         with naming(path), open(path, "rb") as file:
             if not os.fstat(file.fileno()).st_size:
                 raise BadFileError("it is empty")
+            if file.read(len(LFS_START)) == LFS_START:
+                raise BadFileError(f"it is {LFS_POINTER}")
+            file.seek(0)
             if in_slices and reader in _IN_SLICES:
                 return _IN_SLICES[reader](file, **options)
             vectors = reader(file, max_rows, **options)

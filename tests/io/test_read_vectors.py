@@ -149,8 +149,8 @@ def test_a_header_of_64_bit_sizes(write, suffix, shape):
 
 def test_bad_arguments(write, tmp_path):
     path = write(".fbin", encoded(matrix(), ".fbin"))
-    assert_refused(path, "is for HDF5 files", dataset="train")
-    assert_refused(path, "is for Parquet files", column="emb")
+    assert_refused(path, "is for HDF5, .npz and safetensors files", dataset="train")
+    assert_refused(path, "is for Parquet and Arrow files", column="emb")
     with pytest.raises(ValueError, match="'max_rows' parameter"):
         read_vectors(path, max_rows=-1)
     with pytest.raises(FileNotFoundError):
@@ -198,7 +198,15 @@ def test_any_damage_gives_an_error_or_exactly_what_the_file_holds(write, suffix)
     assert 0 < n_read < 300
 
 
-@pytest.mark.parametrize(("suffix", "package"), [(".h5", "h5py"), (".parquet", "pyarrow")])
+@pytest.mark.parametrize(
+    ("suffix", "package"),
+    [
+        (".h5", "h5py"),
+        (".parquet", "pyarrow"),
+        (".arrow", "pyarrow"),
+        (".safetensors", "safetensors"),
+    ],
+)
 def test_a_missing_package_names_the_extra(write, monkeypatch, suffix, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf"needs {package}.*gpuknn\[io\]"):

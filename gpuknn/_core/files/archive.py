@@ -22,6 +22,9 @@ FORMAT = 2
 ARRAY_KINDS = "biufUSMm"
 """Of the dtypes whose values are plain bytes."""
 
+LFS_START = b"version https://git-lfs"
+LFS_POINTER = "a Git LFS pointer, and not the file that it stands for: run git lfs pull"
+
 _FOLDER = "gpuknn/"
 """Of every member, so that even the first bytes of a file show whose it is."""
 _HEADER, _DIGEST = "header.json", "header.sha256"
@@ -39,8 +42,9 @@ _FOREIGN = {
     (npy.MAGIC_PREFIX,): "a .npy array, which gpuknn.io.read_vectors opens",
     (b"\x89HDF",): "an HDF5 file, whose vectors gpuknn.io.read_vectors opens",
     (b"PAR1",): "a Parquet file, whose vectors gpuknn.io.read_vectors opens",
+    (b"ARROW1",): "an Arrow file, whose vectors gpuknn.io.read_vectors opens",
     (b"IxF", b"IxP", b"IxM", b"IxS", b"IxR", b"IwF", b"IwP", b"IwS", b"IHN", b"INS"): _FAISS,
-    (b"version https://git-lfs",): "a Git LFS pointer: run git lfs pull",
+    (LFS_START,): LFS_POINTER,
     (b"\x1f\x8b",): "a gzip file: decompress it first",
     (_ZIP_START, _ZIP_END): f"another kind of zip, such as a .npz, with no {_FOLDER}{_HEADER}",
 }
@@ -89,9 +93,12 @@ def _digest(text: bytes) -> bytes:
 def read_archive(file: BinaryIO) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Return the header and the arrays, which together take no more memory than the file's size.
 
-    Raises `UnreadableError` or `CorruptedError`.
+    The model is all of the file, or all from its position on. Raises `UnreadableError` or
+    `CorruptedError`.
     """
-    size = file.seek(0, os.SEEK_END)
+    position = file.tell()
+    file.seek(0, os.SEEK_END)
+    size = file.tell()
     try:
         archive = zipfile.ZipFile(file)
         archive.getinfo(_FOLDER + _HEADER)
@@ -101,9 +108,14 @@ def read_archive(file: BinaryIO) -> tuple[dict[str, Any], dict[str, np.ndarray]]
         with archive, Stage("loading MiB", size // _CHUNK) as stage:
             reader = _Reader(archive, size, stage)
             header = reader.header()
-            return header, {name: reader.array(name, crc) for name, crc in header["crc32"].items()}
+            arrays = {name: reader.array(name, crc) for name, crc in header["crc32"].items()}
     except (*_ZIP_ERRORS, UnicodeDecodeError) as error:
         raise CorruptedError(f"its zip structure is damaged ({error})") from None
+    if (start := min(member.header_offset for member in archive.infolist())) not in (0, position):
+        raise UnreadableError(
+            f"has {start:,} other bytes before its last model. Save each model to a file of its own"
+        )
+    return header, arrays
 
 
 def _why_no_header(file: BinaryIO, size: int) -> ValueError:

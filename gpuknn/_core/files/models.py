@@ -17,9 +17,9 @@ from ..base.threads import AtomicMixin
 from ..rows.interchange import on_host
 from . import format1, schema
 from .archive import FORMAT, read_archive, write_archive
-from .atomic import replacing
 from .errors import CorruptedError, UnreadableError
 from .schema import CHECKED, Array, Choice, Derived, Instance, Integer, Let, Record, Schema
+from .streams import Readable, Writable, name_of, reading, writing
 from .tree import Decoder, Encoder, NeedsCodeError
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -57,22 +57,25 @@ class SaveMixin(AtomicMixin):
     }
     """What `fit` sets. An attribute that is None is not restored, so the class must have it."""
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: StrPath | Writable) -> None:
         """Write the fitted estimator to one file, which `gpuknn.load` opens on any machine.
 
-        The file holds the parameters, the fitted state and checksums, and no code. It takes the
-        place of an older file only once it is complete, so a failure leaves that one whole.
+        The file holds the parameters, the fitted state and checksums, and no code. At a path, it
+        replaces an older file only once it is complete, so a failure leaves that one whole.
 
         Parameters
         ----------
-        path : str or path-like
-            The file's name, which is used as it is. Its folder must exist.
+        path : str, path-like or binary file object
+            The file's name, which is used as it is. Its folder must exist. A file object need not
+            seek: it is written from its position, flushed and left open.
 
         Raises
         ------
         ValueError
             If the estimator is not fitted, or needs code to be restored: it is of a subclass, or a
             parameter is a function. Those can be pickled.
+        TypeError
+            If a file object is in text mode.
         OSError
             If the file cannot be written.
         """
@@ -98,7 +101,7 @@ class SaveMixin(AtomicMixin):
             ) from None
         except CorruptedError as error:
             raise ValueError(f"This {name} cannot be saved, because {error}.") from None
-        with replacing(os.fsdecode(path)) as file:
+        with writing(path) as file:
             write_archive(file, header, encoder.arrays)
             self._check_files()  # One may have changed while it was copied.
 
@@ -131,7 +134,7 @@ class SaveMixin(AtomicMixin):
         super().__setstate__(others | self._restored(state, schema.TRUSTED))  # type: ignore[misc]
 
 
-def load(path: StrPath, *, device: str | None = None) -> Any:
+def load(path: StrPath | Readable, *, device: str | None = None) -> Any:
     """Open a file that an estimator's ``save`` wrote.
 
     Nothing is rebuilt, no code from the file runs, and no GPU is touched: the model goes to its
@@ -139,8 +142,9 @@ def load(path: StrPath, *, device: str | None = None) -> Any:
 
     Parameters
     ----------
-    path : str or path-like
-        The file.
+    path : str, path-like or binary file object
+        The file. A file object is left open. One that cannot seek is first copied, to a temporary
+        file if it is large.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default=None
         Replaces the estimator's ``device`` parameter. One that was made with ``"cuda"`` goes on
         insisting on a GPU, so give ``"auto"`` or ``"cpu"`` to use it on a machine without one.
@@ -155,6 +159,8 @@ def load(path: StrPath, *, device: str | None = None) -> Any:
     ValueError
         If the file is truncated, corrupted, from a newer gpuknn, or not gpuknn's at all. The
         message says which.
+    TypeError
+        If a file object is in text mode.
 
     Examples
     --------
@@ -167,20 +173,19 @@ def load(path: StrPath, *, device: str | None = None) -> Any:
     >>> model.kneighbors([[3, 3]])
     (array([[1.]]), array([[1]]))
     """
-    path = os.fsdecode(path)
     rules.check_parameter("load", "device", device, rules.DEVICE, rules.NONE)
     header: dict[str, Any] = {}
     try:
-        with open(path, "rb") as file:
+        with reading(path) as file:
             header, arrays = read_archive(file)
         estimator = _read(header, arrays)
     except UnreadableError as error:
-        raise ValueError(f"{path!r} {error}.") from None
+        raise ValueError(f"{name_of(path)} {error}.") from None
     except CorruptedError as error:
         problem, version = "is corrupted", header.get("version")
         if isinstance(version, str) and version != __version__:
             problem += f", or uses something newer than gpuknn {__version__} ({version} saved it)"
-        raise ValueError(f"{path!r} {problem}: {error}.") from None
+        raise ValueError(f"{name_of(path)} {problem}: {error}.") from None
     return estimator if device is None else estimator.set_params(device=device)
 
 
