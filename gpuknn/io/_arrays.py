@@ -68,9 +68,11 @@ class NpzRows:
 
 
 def _header_of(archive: zipfile.ZipFile, member: str) -> NpyHeader:
+    if not 0 <= (entry := archive.getinfo(member)).header_offset < archive.start_dir:
+        raise ValueError(f"{member} lies outside it")
     with archive.open(member) as stream:
         header = read_npy_header(stream)
-    if not header.dtype.hasobject and header.file_size != archive.getinfo(member).file_size:
+    if not header.dtype.hasobject and header.file_size != entry.file_size:
         raise ValueError(f"the size of {member} does not fit its shape {header.shape}")
     return header
 

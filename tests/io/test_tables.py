@@ -1,4 +1,4 @@
-"""`gpuknn.io.read_vectors` reads Parquet and Arrow as pyarrow, pandas, polars and datasets write."""
+"""`read_vectors` reads Parquet and Arrow as pyarrow, pandas, polars and datasets write."""
 
 import pickle
 import random
