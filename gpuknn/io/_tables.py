@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
+from .._core.rows.columns import RaggedError, as_rows
 from ._columns import Wanted, choose_columns
 from ._common import BadFileError, import_optional
 
@@ -88,7 +89,7 @@ class TableRows(ABC):
         batch, column = self._batch.slice(row - self._first, most), self._columns[0]
         if column.is_vector:
             lists = column.of(batch)
-            return _as_rows(getattr(lists, "storage", lists), column.name, row, self.shape[1])
+            return _as_vectors(getattr(lists, "storage", lists), column.name, row, self.shape[1])
         return np.stack([_as_feature(each.of(batch), each.name, row) for each in self._columns]).T
 
     @contextmanager
@@ -103,33 +104,39 @@ class TableRows(ABC):
             raise BadFileError(f"it is not valid {self.kind} ({error})") from None
 
 
+def _first_null(array: Any) -> int:
+    return int(array.is_null().index(True).as_py())
+
+
 def _as_feature(numbers: Any, name: str, first: int) -> np.ndarray:
     if numbers.null_count:
-        row = first + numbers.is_null().index(True).as_py()
+        row = first + _first_null(numbers)
         raise BadFileError(f"row {row:,} of its column {name!r} is null or NaN")
     return np.asarray(numbers.to_numpy(zero_copy_only=False))
 
 
-def _as_rows(lists: Any, name: str, first: int, width: int | None) -> np.ndarray:
-    """Return a batch that starts at row ``first``, whose rows must be as wide as any before."""
-
-    def first_null(array: Any) -> int:
-        return int(array.is_null().to_numpy(zero_copy_only=False).argmax())
-
-    if lists.null_count:
-        raise BadFileError(f"row {first + first_null(lists):,} of its column {name!r} is null")
-    widths = lists.value_lengths().to_numpy()
-    width = width or int(widths[0])
-    if (differs := widths != width).any():
-        row = int(differs.argmax())
-        raise BadFileError(
-            f"its column {name!r} is ragged: row {first + row:,} has {widths[row]:,} values, and "
-            f"row 0 has {width:,}"
-        )
-    if not width:
+def _as_vectors(lists: Any, name: str, first: int, width: int) -> np.ndarray:
+    """Convert a batch that starts at row ``first``. ``width`` is that of row 0, if it is known."""
+    try:
+        rows: np.ndarray = as_rows(lists)
+    except RaggedError:  # It counts from the batch's start, and knows no other batch's width.
+        raise _misfit(lists, name, first, width) from None
+    if width and rows.shape[1] != width:
+        raise _misfit(lists, name, first, width)
+    if not rows.shape[1]:
         raise BadFileError(f"row 0 of its column {name!r} has no values")
     if (values := lists.flatten()).null_count:
-        row = first + first_null(values) // width
+        row = first + _first_null(values) // rows.shape[1]
         raise BadFileError(f"row {row:,} of its column {name!r} holds a null value")
-    rows: np.ndarray = values.to_numpy(zero_copy_only=False).reshape(-1, width)
     return rows
+
+
+def _misfit(lists: Any, name: str, first: int, width: int) -> BadFileError:
+    if lists.null_count:
+        return BadFileError(f"row {first + _first_null(lists):,} of its column {name!r} is null")
+    widths = lists.value_lengths().to_numpy()
+    row = int((widths != width).argmax())
+    return BadFileError(
+        f"its column {name!r} is ragged: row {first + row:,} has {widths[row]:,} values, and "
+        f"row 0 has {width:,}"
+    )

@@ -151,7 +151,7 @@ def test_errors_name_the_callers_path(model, tmp_path):
     assert pipe.is_fifo()
     with pytest.raises(FileNotFoundError):
         gpuknn.load(missing)
-    with pytest.raises(TypeError, match="PathLike"):
+    with pytest.raises(TypeError, match="must be a path or"):
         model.save(3)
 
 

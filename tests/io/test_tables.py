@@ -165,6 +165,11 @@ def test_a_bad_row_is_named(table):
     assert_refused(table(emb=[*rows, [1.0, None]]), "row 9 of its column 'emb' holds a null")
     assert_refused(table(f0=[1.0] * 10, f1=[*[1.0] * 9, None]), "row 9 of its column 'f1' ")
     assert_refused(table(emb=pa.array([], pa.list_(pa.float32()))), "no rows")
+    assert_refused(table(emb=[*rows[:7], [1.0], [1.0]]), "ragged: row 7 has 1 ")
+    path = table(emb=[*rows, [1.0, np.nan]])
+    for given in path, [path]:
+        with pytest.raises(ValueError, match=r"(?s)(?=.*NaN).*row 9\b"):
+            gpuknn.NearestNeighbors().fit(read_vectors(given))
 
 
 @pytest.mark.parametrize("suffix", [".arrow", ".arrows"])
