@@ -19,6 +19,7 @@ from .._core.base.progress import Stage
 from .._core.base.types import Metric
 from .._core.files import StrPath
 from .._core.files.schema import Derived
+from .._core.files.streams import Writable
 from .._core.rows.validation import forget, unchanged_on_failure, working_dtype
 from .._engines.kmeans import absolute_tolerance, best_of, count_occupied, run_lloyd
 from ..cluster._inputs import check_centres, check_enough_rows, check_start
@@ -213,13 +214,13 @@ class KMeans(cluster.KMeans):
             model.init = "k-means++"
         return model
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: StrPath | Writable) -> None:
         """Write `to_local` to one file, which `gpuknn.load` opens on any machine.
 
         Parameters
         ----------
-        path : str or path-like
-            The file's name, on the client.
+        path : str, path-like or binary file object
+            The file, on the client.
         """
         self.to_local().save(path)
 

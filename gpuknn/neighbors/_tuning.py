@@ -153,7 +153,9 @@ class TuningMixin(IndexMixin):
                 exam = self._exam(fitted.vectors, self._held_out, counts, asked)
                 schedule, recall = self._calibration(exam, float(target), is_asked=True)
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
+                raise reworded(
+                    error, type(self).__name__, dtype, fitted.metric, X=queries
+                ) from None
             history = fitted.history._replace(
                 target=float(target), floor=schedule, n_floor=fitted.n_slots
             )
