@@ -81,7 +81,7 @@ __global__ __launch_bounds__(kMaxThreads,
   };
   if (threadIdx.x == 0) n_further = n_written = farthest = 0;
   BlockTopK<float> best(min_probes, plan.probe.select, work.spilled);
-  if (n_lists > plan.probe.folds) bound_by_folds(best, plan.probe.folds, distances, n_lists);
+  if (n_lists > plan.probe.folds) best.bound_by_folds(plan.probe.folds, n_lists, distance);
   best.offer_few(n_lists, [&](int list) { return Entry<float>{distance(list), list}; });
   best.settle();
 

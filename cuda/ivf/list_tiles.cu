@@ -257,7 +257,7 @@ __global__ __launch_bounds__(kMaxSelectThreads, 2) void threshold_kernel(Inverte
   const int each = plan.sample_tiles * kTileMinima, count = run.count * each;
   const float* const minima = work.minima + int64_t{run.first} * each;
   BlockTopK<float> best(plan.n_candidates, plan.threshold.select, all.spilled);
-  bound_by_folds(best, plan.threshold.folds, minima, count);
+  best.bound_by_folds(plan.threshold.folds, count, [&](int i) { return minima[i]; });
   const float threshold = fminf(best.bound().value, kMaxFinite<float>);
   if (plan.keeps_sample) list_sample(lists, all, plan, run, threshold);
   for (int i = threadIdx.x; i < run.count; i += blockDim.x) {

@@ -135,17 +135,6 @@ __device__ void for_each_within(const float* values, int count, float threshold,
   }
 }
 
-// BlockTopK::bound_by_folds, for values that are aligned to 16 bytes. Its loads set the pace, so
-// where there are plenty it takes four at a time.
-__device__ inline void bound_by_folds(BlockTopK<float>& best, int folds, const float* values,
-                                      int count) {
-  if (count < 8 * folds) return best.bound_by_folds(folds, count, [&](int i) { return values[i]; });
-  best.bound_by_folds(folds, count / 4, [&](int i) {
-    const Vector<float> four = reinterpret_cast<const Vector<float>*>(values)[i];
-    return fminf(fminf(four.at[0], four.at[1]), fminf(four.at[2], four.at[3]));
-  });
-}
-
 // The v of a pair.
 class QueryResidual {
  public:
