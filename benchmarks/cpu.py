@@ -1,10 +1,11 @@
 """Time the CPU backend against scikit-learn.
 
-    python benchmarks/cpu.py [knn | kmeans | kmeans++ | argmin] [--scale 8] [--repeats 5]
+    python benchmarks/cpu.py [knn | drop-in | kmeans | kmeans++ | argmin] [--scale 8] [--repeats 5]
 
 ``knn`` is ``fit`` plus ``kneighbors`` against brute force, ``kmeans`` is ``KMeans.fit`` for 20
 iterations from given centres, ``kmeans++`` is ``kmeans_plusplus``, and ``argmin`` is
-``pairwise_distances_argmin_min``.
+``pairwise_distances_argmin_min``. ``drop-in`` leaves both libraries at their defaults, so that
+scikit-learn uses its trees: ``fit`` plus a search on few features, and then searches alone.
 
 The two libraries take turns, and the table shows the best time of each, so that a busy machine
 does not favour either. Both use every core. If ``OPENBLAS_CORETYPE`` is set, unset it (together
@@ -55,7 +56,7 @@ class Case(NamedTuple):
     """Two calls that do the same work, and return values that agree within ``tolerance``."""
 
     rows: np.ndarray
-    sizes: dict[str, int]
+    sizes: dict[str, int | str]
     ours: Callable[[], object]
     theirs: Callable[[], object]
     tolerance: float = 1e-4
@@ -76,6 +77,47 @@ def knn_cases(scale: int) -> Iterator[Case]:
             )
             calls = (partial(search, model, rows, queries) for model in models)
             yield Case(rows, {"Queries": n_queries, "k": k}, *calls)
+
+
+def drop_in_cases(scale: int) -> Iterator[Case]:
+    def own_neighbors(model, rows):
+        return model.fit(rows).kneighbors()[0]
+
+    def within(model, queries):
+        return [len(found) for found in model.radius_neighbors(queries)[1]]
+
+    def nearest(model, queries):
+        return model.kneighbors(queries)[0]
+
+    def models(**parameters):
+        return (module.NearestNeighbors(**parameters) for module in (gpuknn, sklearn.neighbors))
+
+    rng = np.random.default_rng(0)
+    places = rng.uniform((-1, -np.pi), (1, np.pi), (scale * 20_000, 2))
+    plane, space, wider = (rng.standard_normal((scale * 30_000, width)) for width in (2, 3, 5))
+    for metric, rows, parameters in (
+        ("haversine", places, {}),
+        ("euclidean", plane, {}),
+        ("euclidean", np.round(20 * plane), {}),  # Copies and ties.
+        ("euclidean", wider.astype(np.float32), {}),
+        ("manhattan", space, {}),
+        ("chebyshev", space, {}),
+        ("minkowski", space, {"p": 3}),
+    ):
+        calls = (partial(own_neighbors, m, rows) for m in models(metric=metric, **parameters))
+        yield Case(rows, {"Metric": metric, "Queries": len(rows), "Call": "fit, k=5"}, *calls)
+    for metric, rows, radius in (
+        ("haversine", places, 0.01),
+        ("haversine", places, 0.05),
+        ("euclidean", plane, 0.05),
+    ):
+        fitted = (model.fit(rows) for model in models(metric=metric, radius=radius))
+        calls = (partial(within, model, rows[:5000]) for model in fitted)
+        yield Case(rows, {"Metric": metric, "Queries": 5000, "Call": f"r={radius}"}, *calls)
+    for width, metric in itertools.product((128, 384), ("euclidean", "cosine")):
+        rows, query = (rng.standard_normal((n, width), np.float32) for n in (scale * 20_000, 1))
+        calls = (partial(nearest, model.fit(rows), query) for model in models(metric=metric))
+        yield Case(rows, {"Metric": metric, "Queries": 1, "Call": "k=5"}, *calls)
 
 
 def rows_and_centres(scale: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -119,6 +161,7 @@ def argmin_cases(scale: int) -> Iterator[Case]:
 
 COMPARISONS = {
     "knn": knn_cases,
+    "drop-in": drop_in_cases,
     "kmeans": kmeans_cases,
     "kmeans++": seeding_cases,
     "argmin": argmin_cases,
@@ -176,7 +219,10 @@ def main() -> None:
             "Rows": f"{len(case.rows):,}",
             "Width": str(case.rows.shape[1]),
             "Type": str(case.rows.dtype),
-            **{name: f"{size:,}" for name, size in case.sizes.items()},
+            **{
+                name: size if isinstance(size, str) else f"{size:,}"
+                for name, size in case.sizes.items()
+            },
             "gpuknn ms": f"{ours * 1e3:.1f}",
             "scikit-learn ms": f"{theirs * 1e3:.1f}",
             "Ratio": f"{ours / theirs:.2f}",

@@ -72,6 +72,14 @@ def split_search(
     return Tasks(_even_slices(n_queries, n_blocks), _even_slices(n_rows, n_shards), n_workers)
 
 
+def split_queries(n_queries: int, n_rows: int, k: int, n_threads: int | None) -> Tasks:
+    """Split a search that reads few of the rows for each query, and so gains nothing by shards."""
+    n_lanes = max(1, min(n_queries // _MIN_BLOCK, n_threads or _usable_cores()))
+    largest_block = max(1, min(4 * _MAX_BLOCK, _MAX_BLOCK_NEIGHBORS // k))
+    n_blocks = min(n_queries, n_lanes * math.ceil(n_queries / (n_lanes * largest_block)))
+    return Tasks(_even_slices(n_queries, n_blocks), [slice(n_rows)], n_lanes if n_lanes > 1 else 0)
+
+
 def map_row_ranges(
     function: Callable[[slice], Result], shape: tuple[int, ...], n_threads: int | None
 ) -> list[Result]:

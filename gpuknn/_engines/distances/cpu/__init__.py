@@ -1,7 +1,7 @@
 """Distances on the CPU."""
 
 from . import matrix
-from .direct import fill_directly
+from .direct import fill_directly, paired_directly
 from .paired import (
     distances_to_centres,
     distances_to_row,
@@ -11,6 +11,7 @@ from .paired import (
 )
 from .screens import (
     FLOAT32_MAX_WIDTH,
+    NORMED_METRICS,
     Frame,
     Screen,
     choose_frame,
@@ -20,6 +21,7 @@ from .screens import (
     median_row,
     returned_range,
     sample_rows,
+    scores_in_place,
     squared_norms,
     tightest_screen,
     underflow,

@@ -41,6 +41,27 @@ def fill_directly(out: np.ndarray, X: np.ndarray, Y: np.ndarray, metric: Metric)
         out[:, chunk] = formula(A, _operand(Y[chunk], metric))
 
 
+def paired_directly(
+    queries: np.ndarray,
+    rows: np.ndarray,
+    query_ids: np.ndarray,
+    row_ids: np.ndarray,
+    metric: Metric,
+) -> np.ndarray:
+    """As `paired_distances`, under haversine and the norms, with the bits of `fill_directly`."""
+    result = np.empty(len(query_ids), queries.dtype)
+    step = max(1, _CHUNK_VALUES // rows.shape[1])
+    for start in range(0, len(result), step):
+        chunk = slice(start, start + step)
+        A = _operand(queries.take(query_ids[chunk], axis=0), metric)
+        B = _operand(rows.take(row_ids[chunk], axis=0), metric)
+        if metric.name == "haversine":
+            result[chunk] = _haversine(A, B)
+        else:
+            result[chunk] = _formula(metric)(np.zeros_like(A[:1]), B - A)[0]
+    return result
+
+
 def _formula(metric: Metric) -> _Formula:
     if metric.name == "minkowski":
         return partial(_broadcast, partial(_minkowski, p=metric.p))

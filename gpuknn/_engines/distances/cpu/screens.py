@@ -47,6 +47,9 @@ _FEW_QUERIES = 16
 # Beyond this width the error bound of a float32 product is too wide to discard much.
 FLOAT32_MAX_WIDTH = 2**15
 
+NORMED_METRICS = ("euclidean", "sqeuclidean", "cosine", "inner_product")
+"""Those whose screens save a pass over rows whose `squared_norms` are known."""
+
 
 class Frame(NamedTuple):
     """``(x - centre) * 2**exponent`` is of moderate size for a typical row.
@@ -116,13 +119,27 @@ def fastest_screen(queries: np.ndarray, rows: np.ndarray, metric: Metric, frame:
     if width > FLOAT32_MAX_WIDTH:
         return tightest_screen(queries, metric, frame)
     dtype = widened(rows[:0]).dtype
-    harmless_offset = math.sqrt(_HARMLESS_ERROR / gamma(width, dtype))
     as_given = Frame(np.zeros_like(frame.centre), 0)
-    if n_queries <= _FEW_QUERIES and frame.exponent == 0 and frame.offset <= harmless_offset:
+    if _needs_no_frame(n_queries, width, dtype, frame):
         return _make_screen(queries, metric, as_given, dtype)
     if frame.exponent == 0 and frame.offset <= _NEGLIGIBLE_OFFSET:
         frame = as_given
     return _make_screen(queries, metric, frame, np.dtype(np.float32))
+
+
+def scores_in_place(n_queries: int, rows: np.ndarray, metric: Metric, frame: Frame) -> bool:
+    """Whether the `fastest_screen` multiplies by the rows as they are, given their norms."""
+    return (
+        metric.name in NORMED_METRICS
+        and rows.itemsize >= 4
+        and rows.shape[1] <= FLOAT32_MAX_WIDTH
+        and _needs_no_frame(n_queries, rows.shape[1], rows.dtype, frame)
+    )
+
+
+def _needs_no_frame(n_queries: int, width: int, dtype: np.dtype, frame: Frame) -> bool:
+    harmless_offset = math.sqrt(_HARMLESS_ERROR / gamma(width, dtype))
+    return n_queries <= _FEW_QUERIES and frame.exponent == 0 and frame.offset <= harmless_offset
 
 
 def tightest_screen(queries: np.ndarray, metric: Metric, frame: Frame) -> Screen:
@@ -216,11 +233,19 @@ class _CosineScreen:
 
     def score(self, rows: np.ndarray, norms: np.ndarray | None, out: np.ndarray) -> np.ndarray:
         vectors = rows.astype(out.dtype, copy=False)
-        norms = squared_norms(vectors)
+        if norms is None or norms.dtype != out.dtype:
+            norms = squared_norms(vectors)
+        unsafe = np.flatnonzero(~(norms > np.sqrt(np.finfo(out.dtype).tiny)))
+        if len(out) <= _FEW_QUERIES:  # Scaling the scores is cheaper than scaling the rows.
+            np.matmul(self._queries[:, :-1], vectors.T, out=out)
+            out /= np.sqrt(norms)
+            if unsafe.size:
+                out[:, unsafe] = self._queries[:, :-1] @ unit_vectors(rows[unsafe]).T
+            out += 1
+            return self._margin
         tile = np.empty((len(rows), rows.shape[1] + 1), out.dtype)
         np.multiply(vectors, 1 / np.sqrt(norms)[:, None], out=tile[:, :-1])
         tile[:, -1] = 1
-        unsafe = np.flatnonzero(~(norms > np.sqrt(np.finfo(out.dtype).tiny)))
         if unsafe.size:
             tile[unsafe, :-1] = unit_vectors(rows[unsafe])
         np.matmul(self._queries, tile.T, out=out)
@@ -269,7 +294,8 @@ class _InnerProductScreen:
         if self._exponent:
             rows = np.multiply(rows, 2.0**self._exponent, dtype=np.result_type(rows, out))
         vectors = rows.astype(out.dtype, copy=False)
-        norms = squared_norms(vectors)
+        if norms is None or norms.dtype != out.dtype or self._exponent:
+            norms = squared_norms(vectors)
         np.matmul(self._queries, vectors.T, out=out)
         out[:, np.isnan(norms)] = np.nan
         longest = np.sqrt(np.fmax.reduce(norms) + underflow(rows.shape[1], out.dtype))

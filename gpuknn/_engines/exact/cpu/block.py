@@ -71,7 +71,7 @@ def _measure_and_rank(queries: np.ndarray, scan: Scan, k: int, metric: Metric) -
         else:
             wanted = distances <= np.partition(distances, k - 1, axis=1)[:, k - 1, None]
         pairs = Pairs.at(np.flatnonzero(wanted), numbers, distances)
-        best = [_smallest(concatenate([*best, pairs]), k)]
+        best = [smallest(concatenate([*best, pairs]), k)]
     return best[0]
 
 
@@ -86,7 +86,8 @@ def _screen_and_rank(
     rows, n_rows = scan.rows, len(scan.numbers)
     budget = n_rows + len(queries) * (4 * k + n_rows // RANKING_COST)
     screen = fastest_screen(queries, rows, metric, frame)
-    survivors = _survivors(screen, len(queries), scan, k, skip_copies=False)
+    in_place = scan.is_scored_in_place(len(queries), metric, frame)
+    survivors = _survivors(screen, len(queries), scan, k, skip_copies=False, in_place=in_place)
     with suppress(_TooManySurvivorsError):
         return _rank(survivors, queries, rows, k, metric, budget)
     screen = tightest_screen(queries, metric, frame)
@@ -109,11 +110,11 @@ def _rank(
         if budget < 0:
             raise _TooManySurvivorsError
         distances = paired_distances(queries, rows, pairs.queries, pairs.rows, metric)
-        best = [_smallest(concatenate([*best, pairs._replace(values=distances)]), k)]
+        best = [smallest(concatenate([*best, pairs._replace(values=distances)]), k)]
     return best[0]
 
 
-def _smallest(pairs: Pairs, k: int) -> Pairs:
+def smallest(pairs: Pairs, k: int) -> Pairs:
     """Keep each query's ``k`` smallest values, sorted by (query, value, row)."""
     order = np.lexsort((pairs.values, pairs.queries))
     counts = np.bincount(pairs.queries)
@@ -122,10 +123,10 @@ def _smallest(pairs: Pairs, k: int) -> Pairs:
 
 
 def _survivors(
-    screen: Screen, n_queries: int, scan: Scan, k: int, skip_copies: bool
+    screen: Screen, n_queries: int, scan: Scan, k: int, skip_copies: bool, in_place: bool = False
 ) -> Iterator[Pairs]:
     """Yield, in bounded batches, the pairs that the screen cannot rule out."""
-    step = scan.screening_step(n_queries)
+    step = scan.screening_step(n_queries, in_place)
     workspace = np.empty(n_queries * step, screen.dtype)
     cutoff = _Cutoff(screen, n_queries, k)
     waiting = _WaitingList(cutoff, capacity=max(_WAITING_PAIRS, 4 * n_queries * k))

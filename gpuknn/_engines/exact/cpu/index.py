@@ -12,31 +12,51 @@ from ...._core.base.elements import widened
 from ...._core.base.types import Found, Metric, Precision
 from ...._core.device.cpu.backend import CpuBackend
 from ...._core.device.cpu.checks import check_values
-from ...._core.device.cpu.parallel import map_row_ranges, map_tasks, slices, split_search
-from ...distances.cpu import Frame, choose_frame, sample_rows, squared_norms
+from ...._core.device.cpu.parallel import (
+    Tasks,
+    map_row_ranges,
+    map_tasks,
+    slices,
+    split_queries,
+    split_search,
+)
+from ...distances.cpu import NORMED_METRICS, Frame, choose_frame, sample_rows, squared_norms
 from ...filters import Subset
 from ...filters.cpu import as_subset
 from .. import ops
 from ..ops import Within, check_max_entries
 from .block import merge_answers, search
 from .radius import in_order, pairs_within
-from .scans import TILE_VALUES, Pairs, Scan
+from .scans import IN_PLACE_VALUES, TILE_VALUES, Pairs, Scan
+from .tree import LazyTree, Tree, suits_tree
 
 Result = TypeVar("Result")
 
 
 class CpuIndex(NamedTuple):
-    """Rows and the frame that they are screened in. It holds no second copy of them."""
+    """Rows and the frame that they are screened in. Only a tree may hold a second copy of them."""
 
     rows: np.ndarray
     metric: Metric
     frame: Frame
     norms: np.ndarray | None
-    """The rows' `squared_norms`, under the euclidean metrics."""
+    """The rows' `squared_norms`, under the metrics that use them."""
+    lazy_tree: LazyTree | None = None
 
     @property
     def nbytes(self) -> int:
-        return 0 if self.norms is None else self.norms.nbytes
+        tree = None if self.lazy_tree is None else self.lazy_tree.built
+        return sum(part.nbytes for part in (self.norms, tree) if part is not None)
+
+    def tree_for(self, n_queries: int, k: int) -> Tree | None:
+        return None if self.lazy_tree is None else self.lazy_tree.for_search(n_queries, k)
+
+    def pairs_within(
+        self, queries: np.ndarray, shard: Scan, tree: Tree | None, radius: float
+    ) -> Iterator[Pairs]:
+        if tree is not None:
+            return tree.pairs_within(queries, radius)
+        return pairs_within(queries, shard, radius, self.metric, self.frame)
 
     def scan(self, numbers: np.ndarray | None = None) -> Scan:
         return Scan(self.rows, self.norms, range(len(self.rows)) if numbers is None else numbers)
@@ -55,6 +75,8 @@ def knn(
     check_values(queries, index.metric, backend.n_threads)
 
     def search_shard(block: slice, shard: Scan) -> Found:
+        if tree is not None:
+            return tree.search(queries[block], k)
         return search(queries[block], shard, k, index.metric, index.frame)
 
     distances = np.empty((len(queries), k), index.metric.distance_dtype(queries.dtype))
@@ -62,7 +84,9 @@ def knn(
     scan = index.scan(None if allowed is None else as_subset(allowed).numbers)
     if k > len(scan.numbers):
         raise ValueError(f"Cannot find k={k} rows among {len(scan.numbers)}.")
-    with _map_blocks(backend, search_shard, len(queries), scan, k, index.metric) as blocks:
+    tree = index.tree_for(len(queries), k) if allowed is None else None
+    split = _split(backend, index, len(queries), scan, k, tree)
+    with _map_blocks(search_shard, scan, split) as blocks:
         for block, answers in blocks:
             distances[block], indices[block] = merge_answers(answers)
     return distances, indices
@@ -81,7 +105,7 @@ def rows_within(
     check_values(queries, index.metric, backend.n_threads)
 
     def search_shard(block: slice, shard: Scan) -> Pairs:
-        batches = list(pairs_within(queries[block], shard, radius, index.metric, index.frame))
+        batches = list(index.pairs_within(queries[block], shard, tree, radius))
         if first is not None:
             batches = [_without_own(pairs, first + block.start) for pairs in batches]
         return in_order(batches)
@@ -89,8 +113,9 @@ def rows_within(
     starts = np.zeros(len(queries) + 1, np.int64)
     distances = [np.empty(0, index.metric.distance_dtype(queries.dtype))]
     indices = [np.empty(0, np.int64)]
-    scan = index.scan()
-    with _map_blocks(backend, search_shard, len(queries), scan, 1, index.metric) as blocks:
+    scan, tree = index.scan(), index.tree_for(len(queries), 1)
+    split = _split(backend, index, len(queries), scan, 1, tree)
+    with _map_blocks(search_shard, scan, split) as blocks:
         for block, answers in blocks:
             pairs = answers[0] if len(answers) == 1 else in_order(answers)
             starts[1:][block] = _counts(pairs, block)
@@ -110,29 +135,38 @@ def count_within(backend: CpuBackend, index: Any, queries: np.ndarray, radius: f
     check_values(queries, index.metric, backend.n_threads)
 
     def count_in_shard(block: slice, shard: Scan) -> np.ndarray | int:
-        batches = pairs_within(queries[block], shard, radius, index.metric, index.frame)
+        batches = index.pairs_within(queries[block], shard, tree, radius)
         return sum(_counts(pairs, block) for pairs in batches)
 
     counts, scan = np.empty(len(queries), np.int64), index.scan()
-    with _map_blocks(backend, count_in_shard, len(queries), scan, 1, index.metric) as blocks:
+    tree = index.tree_for(len(queries), 1)
+    split = _split(backend, index, len(queries), scan, 1, tree)
+    with _map_blocks(count_in_shard, scan, split) as blocks:
         for block, parts in blocks:
             counts[block] = sum(parts)
     return counts
 
 
+def _split(
+    backend: CpuBackend, index: CpuIndex, n_queries: int, scan: Scan, k: int, tree: Tree | None
+) -> Tasks:
+    """Cut a search into blocks of queries, and shards of at least ``k`` rows."""
+    n_rows, width = len(scan.numbers), scan.rows.shape[1]
+    if tree is not None:
+        return split_queries(n_queries, n_rows, k, backend.n_threads)
+    in_place = scan.is_scored_in_place(n_queries, index.metric, index.frame)
+    if in_place and n_rows * width <= IN_PLACE_VALUES and backend.n_threads is None:
+        # One product takes less time than starting threads. BLAS may use its own.
+        return Tasks([slice(0, n_queries)], [slice(n_rows)], 0)
+    return split_search(n_queries, n_rows, width, k, index.metric, backend.n_threads)
+
+
 @contextmanager
 def _map_blocks(
-    backend: CpuBackend,
-    function: Callable[[slice, Scan], Result],
-    n_queries: int,
-    scan: Scan,
-    k: int,
-    metric: Metric,
+    function: Callable[[slice, Scan], Result], scan: Scan, split: Tasks
 ) -> Iterator[Iterator[tuple[slice, list[Result]]]]:
-    """Give each block of queries in turn, with its results from shards of at least ``k`` rows."""
-    blocks, shards, n_workers = split_search(
-        n_queries, len(scan.numbers), scan.rows.shape[1], k, metric, backend.n_threads
-    )
+    """Give each block of queries in turn, with its results from each shard."""
+    blocks, shards, n_workers = split
 
     def run(task: tuple[slice, Scan]) -> Result:
         with np.errstate(all="ignore"):
@@ -161,13 +195,15 @@ def prepare_index(
     backend: CpuBackend, rows: np.ndarray, metric: Metric, n_finite: int = 0
 ) -> CpuIndex:
     norms = None
-    if metric.name in ("euclidean", "sqeuclidean"):
+    if metric.name in NORMED_METRICS:
         norms = np.concatenate(
             map_row_ranges(lambda part: _norms(rows[part]), rows.shape, backend.n_threads)
         )
     if norms is None or np.isnan(norms).any():  # Finite norms save a pass over the rows.
         check_values(rows, metric, backend.n_threads)
-    return CpuIndex(rows, metric, choose_frame(rows, metric), norms)
+    frame = choose_frame(rows, metric)
+    lazy_tree = LazyTree(rows, metric, frame) if suits_tree(rows, metric) else None
+    return CpuIndex(rows, metric, frame, norms, lazy_tree)
 
 
 @ops.knn_among.on_cpu

@@ -10,12 +10,15 @@ import numpy as np
 from ...._core.base.elements import widened
 from ...._core.base.types import Metric
 from ...._core.device.cpu.parallel import checkpoint
-from ...distances.cpu import Screen, fill_directly
+from ...distances.cpu import Frame, Screen, fill_directly, scores_in_place
 
 # A tile is large enough that its few dozen NumPy calls leave the GIL free most of the time.
 _TILE_SCORES = 2**21
 TILE_VALUES = 2**19
 _TILE_DISTANCES = 2**18
+
+IN_PLACE_VALUES = 2**24
+"""The most in a tile that is not converted, and so need not fit the cache."""
 
 RANKING_COST = 64
 """Measuring one pair takes about as long as screening this many in float64."""
@@ -50,7 +53,7 @@ class Scan(NamedTuple):
     rows: np.ndarray
     """All of the index's."""
     norms: np.ndarray | None
-    """Their `squared_norms`, which save a euclidean search a pass over them."""
+    """Their `squared_norms`, which save a search a pass over them."""
     numbers: range | np.ndarray
     """Those to read, ascending."""
 
@@ -62,9 +65,15 @@ class Scan(NamedTuple):
             checkpoint()
             yield self.part(slice(at, at + step))
 
-    def screening_step(self, n_queries: int) -> int:
+    def is_scored_in_place(self, n_queries: int, metric: Metric, frame: Frame) -> bool:
+        """Whether there is one query, whose fastest screen neither gathers nor converts rows."""
+        is_ready = n_queries == 1 and self.norms is not None and isinstance(self.numbers, range)
+        return is_ready and scores_in_place(n_queries, self.rows, metric, frame)
+
+    def screening_step(self, n_queries: int, in_place: bool = False) -> int:
         """The rows in a tile that is to be scored."""
-        maximum = min(_TILE_SCORES // n_queries, TILE_VALUES // self.rows.shape[1])
+        values = IN_PLACE_VALUES if in_place else TILE_VALUES
+        maximum = min(_TILE_SCORES // n_queries, values // self.rows.shape[1])
         return max(1, min(len(self.numbers), maximum))
 
     def row_numbers(self) -> np.ndarray:
