@@ -39,8 +39,8 @@ def any_scale(rng, n, width, dtype):
 @pytest.fixture
 def built(monkeypatch):
     """The trees that have been built."""
-    trees, build = [], tree.cKDTree
-    monkeypatch.setattr(tree, "cKDTree", lambda points: trees.append(build(points)) or trees[-1])
+    trees, build = [], tree.Tree
+    monkeypatch.setattr(tree, "Tree", lambda *args: trees.append(build(*args)) or trees[-1])
     return trees
 
 
@@ -69,6 +69,8 @@ def test_the_tree_gives_the_bits_of_a_scan(monkeypatch, rng, built, metric, dtyp
                 rows_within(backend, index, Q, radius, 3), expected, strict=True
             ):
                 np.testing.assert_array_equal(ours, theirs, strict=True)
+        within = rows_within(backend, index, Q, float(distances[1, 5]))
+        np.testing.assert_array_equal(within.indices, indices[distances <= distances[1, 5]])
         counts = count_within(backend, index, Q, float(distances[1, 5]))
         np.testing.assert_array_equal(counts, (distances <= distances[1, 5]).sum(axis=1))
     assert len(built) > len(cases) // 2

@@ -31,9 +31,16 @@ def pairs_within(
 
 
 def in_order(batches: list[Pairs]) -> Pairs:
-    """Sort the pairs from consecutive ranges of rows by (query, distance, row)."""
+    """Sort the pairs, which may be in any order, by (query, distance, row)."""
     pairs = concatenate(batches)
-    return pairs.take(np.lexsort((pairs.values, pairs.queries)))
+    order = pairs.values.argsort()  # Several times as fast as a stable sort.
+    pairs = pairs.take(order.take(pairs.queries.take(order).argsort(kind="stable")))
+    queries, rows, values = pairs
+    differs = (values[1:] != values[:-1]) | (queries[1:] != queries[:-1])
+    if not differs.all():  # Each run of ties gets a range of keys of its own.
+        offsets = np.append(0, differs.cumsum()) * (rows.max() + 1)
+        rows[:] = np.sort(offsets + rows) - offsets
+    return pairs
 
 
 def _screen_and_measure(

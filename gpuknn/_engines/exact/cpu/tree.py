@@ -11,6 +11,7 @@ import math
 import threading
 from collections.abc import Iterator
 from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 from scipy.spatial import cKDTree
@@ -31,7 +32,8 @@ _MAX_WIDTH = 16
 _SCAN_COSTS = {"haversine": 50, "minkowski": 50, "manhattan": 6, "chebyshev": 6}
 _SCREEN_COST = 2
 _BUILD_COST = 300
-_CANDIDATE_COST = 100
+_CANDIDATE_COST = 25
+_ROWS_PER_LISTED = 2
 _QUERIES_PER_PASS = 4
 """Going through the rows at all costs as much as scanning them for this many queries."""
 
@@ -47,6 +49,10 @@ _CHORD_ERROR = 2.0**-36
 
 _MAX_PAIRS = 2**17
 _SAMPLE_STEP = 64
+_QUERIES_PER_LEAF = 4
+
+_Reached: TypeAlias = tuple[np.ndarray, np.ndarray]
+"""Pairs of a point's place and a row in its reach."""
 
 
 class LazyTree:
@@ -106,15 +112,17 @@ class Tree:
         clear = lengths[:, room] > reach
         wanted = lengths[clear, :room] <= reach[clear, None]
         answer(ids[clear], *self._rank(queries, ids[clear], nearest[clear, :room], wanted, k))
-        for done, pairs in self._balls(queries, ids[~clear], points[~clear], reach[~clear]):
-            best = smallest(pairs, k)
-            answer(done, best.values, best.rows)
+        ids, points, reach = ids[~clear], points[~clear], reach[~clear]
+        for batch, _ in self._batches(points, reach):
+            found = self._listed(points[batch], reach[batch], by_row=True)
+            best = smallest(self._pairs(queries, ids[batch], *found), k)
+            answer(ids[batch], best.values, best.rows)
         if (ids := np.flatnonzero(left)).size:
             answer(ids, *search(queries[ids], self._scan, k, self._metric, self._frame))
         return distances, indices
 
     def pairs_within(self, queries: np.ndarray, radius: float) -> Iterator[Pairs]:
-        """As the scan's `pairs_within`, in batches of queries."""
+        """As the scan's `pairs_within`, in batches of queries and in no order."""
         radius = float(queries.dtype.type(radius))
         length = max(radius, 0)
         if self._metric.name == "sqeuclidean":
@@ -122,10 +130,15 @@ class Tree:
         elif self._metric.name == "haversine":
             length = 2 * math.sin(min(length, math.pi) / 2)
         ids, points = self._in_range(queries)
-        reach = self._widen(np.full(len(ids), length, np.float64), queries.dtype)
+        reach = float(self._widen(np.array(length, np.float64), queries.dtype))
         left = np.ones(len(queries), bool)
-        for done, pairs in self._balls(queries, ids, points, reach):
-            left[done] = False
+        for batch, count in self._batches(points, reach):
+            left[ids[batch]] = False
+            if count * _ROWS_PER_LISTED < self._tree.n:
+                found = self._listed(points[batch], reach, by_row=False)
+            else:
+                found = self._joined(points[batch], reach)
+            pairs = self._pairs(queries, ids[batch], *found)
             yield pairs.take(np.flatnonzero(pairs.values <= radius))
         if (ids := np.flatnonzero(left).astype(np.uint16)).size:
             for pairs in pairs_within(queries[ids], self._scan, radius, self._metric, self._frame):
@@ -180,25 +193,34 @@ class Tree:
             table[mixed, :k] = np.take_along_axis(table[mixed], order, axis=1)
         return distances[:, :k], rows[:, :k]
 
-    def _balls(
-        self, queries: np.ndarray, ids: np.ndarray, points: np.ndarray, reach: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, Pairs]]:
-        """Yield batches of queries with all the rows in their reach, but for the crowded ones."""
-        if not ids.size:
-            return
+    def _batches(
+        self, points: np.ndarray, reach: np.ndarray | float
+    ) -> Iterator[tuple[np.ndarray, int]]:
+        """Yield batches of the points that are not crowded, and how many rows they reach."""
         counts = self._tree.query_ball_point(points, reach, self._power, return_length=True)
         few = np.flatnonzero(counts <= self._max_candidates)
-        if not few.size:
-            return
         for batch in np.split(few, np.flatnonzero(np.diff(counts[few].cumsum() // _MAX_PAIRS)) + 1):
             checkpoint()
-            lists = self._tree.query_ball_point(
-                points[batch], reach[batch], self._power, return_sorted=True
-            )
-            owners = ids[batch].repeat(counts[batch])
-            rows = np.fromiter(chain.from_iterable(lists), np.int64, len(owners))
-            distances = self._measure(queries, owners, rows)
-            yield ids[batch], Pairs(owners.astype(np.uint16), rows, distances)
+            if batch.size:
+                yield batch, int(counts[batch].sum())
+
+    def _listed(self, points: np.ndarray, reach: np.ndarray | float, by_row: bool) -> _Reached:
+        lists = self._tree.query_ball_point(points, reach, self._power, return_sorted=by_row)
+        places = np.arange(len(points)).repeat(list(map(len, lists)))
+        return places, np.fromiter(chain.from_iterable(lists), np.int64, len(places))
+
+    def _joined(self, points: np.ndarray, reach: float) -> _Reached:
+        """This makes no Python integers, but may go through all of the tree."""
+        near = cKDTree(points, _QUERIES_PER_LEAF).sparse_distance_matrix(
+            self._tree, reach, self._power, output_type="ndarray"
+        )
+        return near["i"], near["j"].astype(np.int64)
+
+    def _pairs(
+        self, queries: np.ndarray, ids: np.ndarray, places: np.ndarray, rows: np.ndarray
+    ) -> Pairs:
+        owners = ids.take(places)
+        return Pairs(owners.astype(np.uint16), rows, self._measure(queries, owners, rows))
 
     def _measure(self, queries: np.ndarray, owners: np.ndarray, rows: np.ndarray) -> np.ndarray:
         measure = paired_distances if self._metric.has_product_form else paired_directly
