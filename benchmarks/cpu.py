@@ -86,8 +86,8 @@ def drop_in_cases(scale: int) -> Iterator[Case]:
     def within(model, queries):
         return [len(found) for found in model.radius_neighbors(queries)[1]]
 
-    def nearest(model, queries):
-        return model.kneighbors(queries)[0]
+    def one_by_one(model, queries):
+        return [model.kneighbors(query[None])[0] for query in queries]
 
     def models(**parameters):
         return (module.NearestNeighbors(**parameters) for module in (gpuknn, sklearn.neighbors))
@@ -115,9 +115,9 @@ def drop_in_cases(scale: int) -> Iterator[Case]:
         calls = (partial(within, model, rows[:5000]) for model in fitted)
         yield Case(rows, {"Metric": metric, "Queries": 5000, "Call": f"r={radius}"}, *calls)
     for width, metric in itertools.product((128, 384), ("euclidean", "cosine")):
-        rows, query = (rng.standard_normal((n, width), np.float32) for n in (scale * 20_000, 1))
-        calls = (partial(nearest, model.fit(rows), query) for model in models(metric=metric))
-        yield Case(rows, {"Metric": metric, "Queries": 1, "Call": "k=5"}, *calls)
+        rows, queries = (rng.standard_normal((n, width), np.float32) for n in (scale * 20_000, 10))
+        calls = (partial(one_by_one, model.fit(rows), queries) for model in models(metric=metric))
+        yield Case(rows, {"Metric": metric, "Queries": 10, "Call": "one by one"}, *calls)
 
 
 def rows_and_centres(scale: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -1,5 +1,6 @@
 """The CPU backend's tiles, shards and workspace, which data of a test's size would not strain."""
 
+import itertools
 import threading
 import tracemalloc
 
@@ -36,6 +37,15 @@ def test_cutting_up_the_work_changes_no_bit(monkeypatch, case, metric, dtype):
     monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
     assert_same_bits(model.kneighbors(Q), (distances[:, :3], indices[:, :3]))
     assert_same_bits(model.kneighbors(Q[:6]), (distances[:6, :3], indices[:6, :3]))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
+def test_one_query_has_the_bits_that_it_has_in_a_batch(metric):
+    for case, dtype in itertools.product(CASES, DTYPES):
+        Q, X = make_data(case, 300, 20, dtype)
+        model = NearestNeighbors(n_neighbors=3, metric=metric, device="cpu").fit(X)
+        distances, indices = model.kneighbors(Q)
+        assert_same_bits(model.kneighbors(Q[:1]), (distances[:1], indices[:1]))
 
 
 @pytest.mark.parametrize("k", [1, 4, 150])

@@ -123,6 +123,8 @@ def _squared_lengths(X: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     """Return each row's squared length as ``sums``, or as ``sums[unsafe] * 4**exponents``."""
     sums, unsafe = _sum_products(X, X)
     exponents = np.empty(0, np.intc)
+    if unsafe.size and not X.take(unsafe, axis=0).any():  # Copies are common, and need no repair.
+        unsafe = unsafe[:0]
     if unsafe.size:
         mantissas, exponents = split_exponents(X[unsafe])
         sums[unsafe] = _dots(mantissas, mantissas)

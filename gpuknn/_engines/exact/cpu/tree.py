@@ -255,6 +255,6 @@ def _scan_cost(metric: Metric) -> int:
 def _beats_scan(shape: tuple[int, ...], metric: Metric, k: int) -> bool:
     """Compare one query's costs on rows that fill all their dimensions, which suit a tree least."""
     n_rows, width = shape
-    growth = 2.4 if metric.name == "manhattan" else 2
+    growth = {"manhattan": 2.4, "chebyshev": 1.8}.get(metric.name, 2)
     visiting = math.pow(growth, width) * k**0.4 * (400 if metric.name == "minkowski" else 100)
     return 4 * k < n_rows and 500 + visiting < n_rows * _scan_cost(metric)
