@@ -166,6 +166,11 @@ def map_tasks(
     if n_workers == 0:
         yield map(function, tasks)
         return
+    if len(tasks) == 1:  # BLAS's own threads would wait for a core whenever the machine is busy.
+        with _single_threaded_blas:
+            result = function(tasks[0])
+        yield iter([result])
+        return
 
     abandoned = threading.Event()
 

@@ -155,10 +155,9 @@ def _split(
     if tree is not None:
         return split_queries(n_queries, n_rows, k, backend.n_threads)
     in_place = scan.is_scored_in_place(n_queries, index.metric, index.frame)
-    if in_place and n_rows * width <= IN_PLACE_VALUES and backend.n_threads is None:
-        # One product takes less time than starting threads. BLAS may use its own.
-        return Tasks([slice(0, n_queries)], [slice(n_rows)], 0)
-    return split_search(n_queries, n_rows, width, k, index.metric, backend.n_threads)
+    # One product of this size takes less time than starting threads.
+    n_threads = 1 if in_place and n_rows * width <= IN_PLACE_VALUES else backend.n_threads
+    return split_search(n_queries, n_rows, width, k, index.metric, n_threads)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ _TILE_SCORES = 2**21
 TILE_VALUES = 2**19
 _TILE_DISTANCES = 2**18
 
-IN_PLACE_VALUES = 2**24
+IN_PLACE_VALUES = 2**23
 """The most in a tile that is not converted, and so need not fit the cache."""
 
 RANKING_COST = 64
