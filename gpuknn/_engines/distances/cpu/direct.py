@@ -17,7 +17,7 @@ from scipy.spatial.distance import cdist
 from ...._core.base.types import Metric
 from ...._core.device.cpu.parallel import checkpoint
 from .bits import fill_by_counting
-from .paired import split_exponents
+from .paired import measure_pairs, split_exponents
 
 _Formula: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -49,17 +49,14 @@ def paired_directly(
     metric: Metric,
 ) -> np.ndarray:
     """As `paired_distances`, under haversine and the norms, with the bits of `fill_directly`."""
-    result = np.empty(len(query_ids), queries.dtype)
-    step = max(1, _CHUNK_VALUES // rows.shape[1])
-    for start in range(0, len(result), step):
-        chunk = slice(start, start + step)
-        A = _operand(queries.take(query_ids[chunk], axis=0), metric)
-        B = _operand(rows.take(row_ids[chunk], axis=0), metric)
+
+    def distance(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+        A, B = _operand(A, metric), _operand(B, metric)
         if metric.name == "haversine":
-            result[chunk] = _haversine(A, B)
-        else:
-            result[chunk] = _formula(metric)(np.zeros_like(A[:1]), B - A)[0]
-    return result
+            return _haversine(A, B)
+        return _formula(metric)(np.zeros_like(A[:1]), B - A)[0]
+
+    return measure_pairs(distance, queries, rows, query_ids, row_ids)
 
 
 def _formula(metric: Metric) -> _Formula:

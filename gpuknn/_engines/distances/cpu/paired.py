@@ -39,13 +39,24 @@ def paired_distances(
     The result has the type of the queries.
     """
     distance = _DISTANCES[metric.name]
+    return measure_pairs(lambda A, B: distance(A, widened(B)), queries, rows, query_ids, row_ids)
+
+
+def measure_pairs(
+    distance: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    queries: np.ndarray,
+    rows: np.ndarray,
+    query_ids: np.ndarray,
+    row_ids: np.ndarray,
+) -> np.ndarray:
+    """Gather a few pairs at a time for ``distance``, which gets the queries in float64."""
     result = np.empty(len(query_ids), queries.dtype)
     queries = queries.astype(np.float64, copy=False)
     step = max(1, _CHUNK_VALUES // rows.shape[1])
     for start in range(0, len(result), step):
         chunk = slice(start, start + step)
         result[chunk] = distance(
-            queries.take(query_ids[chunk], axis=0), widened(rows.take(row_ids[chunk], axis=0))
+            queries.take(query_ids[chunk], axis=0), rows.take(row_ids[chunk], axis=0)
         )
     return result
 
