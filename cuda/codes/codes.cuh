@@ -1,5 +1,5 @@
-// The interface between the indexes and their quantisers. A codec is a header beside this one, and
-// a case in with_codec and with_decoder:
+// The interface between the inverted files and their quantisers. A codec is a header beside this
+// one, and a case in with_codec and with_decoder:
 //
 //   struct Codec {
 //     static Coding layout(const Quantiser&);
@@ -17,7 +17,7 @@
 //     static bool is_regular(const Coding&);  // whether offsets can be known to the compiler
 //   };
 //
-// A decoder's Row is RowWords, but for the one that reads rows in place, which only lists can use.
+// A decoder's Row is RowWords, but for the one that reads rows in place.
 // As an operand of the tile loop, the chunks of a residual are followed by one with half its norm,
 // as the high and low parts of core/bound.cuh. Scalar codes have no Decoder, as they are multiplied
 // in int8: see ivf/scalar_source.cuh.
