@@ -32,6 +32,18 @@ size_t nearest_tensor_bytes(int points, int centres, int width);
 void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePlan plan,
                     bool trusting, void* workspace, Stream stream);
 
+// Bounds on the distances from each of an array's points to the centres: see notes.cuh.
+struct Notes {
+  void* lanes;         // notes_bytes
+  float* uppers;       // may be null
+  const float* norms;  // from find_norms
+  int count;
+};
+
+// The same search on tiles of 256, which also takes notes. With no `out`, that is all that it does.
+void nearest_noting(Nearest job, Frame frame, const void* packed_points, TilePlan plan, Notes notes,
+                    void* workspace, Stream stream);
+
 // nearest_int8.cu, for as many. It gives the distances too, and needs a status.
 size_t nearest_int8_bytes(int points, int centres, int width, TilePlan plan);
 void nearest_int8(Nearest job, Frame frame, TilePlan plan, void* distances, void* workspace,
@@ -69,6 +81,24 @@ void move_centres(Clusters job, bool unit, const void* from, void* to, Status* s
 // A row for each cluster: its sums from `first_feature` on, then its weight.
 // It raises has_unanswered if an update has left points out.
 void read_sums(Clusters job, int first_feature, double* out, Status* status, Stream stream);
+
+// How far the centres have moved since the points' notes were last brought up to date.
+struct Drifts {
+  float* of_centres;
+  float* longest;  // of all, and of those that are not movers
+  int* movers;     // the centres that moved most, in any order
+  int n_movers;    // fewer than all
+  void* notes;     // the lanes of new notes on the movers alone
+  int* listed;     // the points that prune has left as they were
+  int* n_listed;
+};
+
+// pruning.cu, for whole arrays of points and centres, under euclidean or cosine.
+size_t notes_bytes(int points);
+void find_norms(Matrix points, Frame frame, float* norms, Stream stream);
+void measure_drifts(Nearest job, Matrix before, Frame frame, Drifts drifts, Stream stream);
+// Updates `out` and the notes, or lists the point.
+void prune(Nearest job, Frame frame, Notes notes, Drifts drifts, Stream stream);
 
 // A point costs its weight times its distance, or its squared distance.
 struct Costs {

@@ -5,25 +5,18 @@
 // column and its group are within the error of the best, so at the end each lane has a code for
 // those columns and groups. Four codes nearly always name one centre, which is the answer. The
 // other points are listed as close calls, and a second kernel measures their candidates.
-#include "core/bound.cuh"
-#include "core/epilogues.cuh"
 #include "core/tile_loop.cuh"
 #include "kmeans/api.h"
+#include "kmeans/notes.cuh"
 
 namespace gpuknn {
 namespace {
 
-// A group is 8 of the 32 centres from 32 * group: those that one lane sees.
-constexpr int kCentresPerGroup = 4 * kGroup;
 constexpr size_t kCachedBytes = 32 << 20;
 
 // They are taken two at a time.
 __host__ __device__ int groups_of(int centres) {
   return round_up(ceil_div(centres, kCentresPerGroup), 2);
-}
-
-__device__ int centre_at(int group, int lane, int column) {
-  return group * kCentresPerGroup + 2 * lane + Scores::row_offset(column & (kGroup - 1));
 }
 
 // The candidates that one lane found: each of some columns, in none, one, two or all of the groups.
@@ -117,25 +110,32 @@ struct FindArguments {
   float error_share;  // twice the bound, from lower to upper; next to nothing if trusting
   float relative;     // the error of a distance computed directly, with room to spare
   double min_square, max_square;  // squared distances that round to 0 and to infinity
+  Notes notes;
 };
 
 // Lifted scores are positive, so they compare as integers, which Hopper does three at a time. A
 // lower bound can be negative after all, and such scores come in the wrong order; but they come
 // before all others, and every one of them is a candidate.
-template <int Rows>
-class FindCandidates {
+template <int Rows, bool IsNoting>
+class RankCentres {
  public:
   static constexpr int kRows = Rows;
   using Arguments = FindArguments;
   struct Scratch {};
 
-  __device__ FindCandidates(const Arguments& arguments, Scratch&) : job_(arguments) {
+  __device__ RankCentres(const Arguments& arguments, Scratch&) : job_(arguments) {
     const double scale = *job_.scale;
     min_ = __double2float_ru(job_.min_square * scale * scale);
     max_ = static_cast<float>(job_.max_square * scale * scale / 4);
+    if constexpr (IsNoting) {
+      const Nearest& job = job_.nearest;
+      reaches_ = job.centres.type == Element::float64
+                     ? Reaches::of<double>(job.metric, job.points.width, scale)
+                     : Reaches::of<float>(job.metric, job.points.width, scale);
+    }
   }
 
-  __device__ ~FindCandidates() {
+  __device__ ~RankCentres() {
     if (threadIdx.x % kWarp == 0) job_.close_calls.sizes[list()] = listed_;
   }
 
@@ -146,6 +146,11 @@ class FindCandidates {
       own_[half] = BoundColumns(job_.packed_points, point + 8 * half, kQueryTile, job_.steps);
       for (int& lowest : columns_[half]) lowest = INT_MAX;
       for (int& lowest : groups_[half]) lowest = INT_MAX;
+      if constexpr (IsNoting) {
+        const Matrix& points = job_.nearest.points;
+        numbers_[half] = row_number(points, min(point + 8 * half, points.count - 1));
+        norms_[half] = job_.notes.norms[numbers_[half]];
+      }
     }
   }
 
@@ -178,13 +183,43 @@ class FindCandidates {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) columns[half] |= (columns_[half][i] <= max_score) << i;
       for (const int low : groups_[half]) groups[half] += low <= (max_score | job_.group_mask);
+      if constexpr (IsNoting) note(half, max_score);
     }
+    if (IsNoting && !job_.nearest.out) return;
     if (const uint32_t open = answer(columns, groups)) list_close_calls(open, columns, groups);
   }
 
  private:
   __device__ static int list() { return blockIdx.x * kConsumerWarps + threadIdx.x / kWarp; }
   __device__ int group(int half, int rank) const { return groups_[half][rank] & job_.group_mask; }
+
+  __device__ __forceinline__ void note(int half, int max_score) const {
+    if (point_ + 8 * half >= job_.nearest.points.count) return;
+    int low[3] = {INT_MAX, INT_MAX, INT_MAX};  // of the columns, each with its number
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      const int score = (columns_[half][i] & -kGroup) | i;
+      low[2] = min(low[2], max(low[1], score));
+      low[1] = min(low[1], max(low[0], score));
+      low[0] = min(low[0], score);
+    }
+    const auto place = [&](int rank) -> uint32_t {
+      return group(half, rank) * kGroup + (low[rank] & (kGroup - 1));
+    };
+    const bool is_bounded = max_score != INT_MAX && low[0] >= 0;
+    const auto bound = [&](int rank) {
+      const int column = low[rank] & -kGroup;
+      const int score = rank ? min(column, groups_[half][rank] & ~job_.group_mask) : column;
+      return is_bounded ? reaches_.below(__int_as_float(score), own_[half], norms_[half]) : 0;
+    };
+    const Notes& notes = job_.notes;
+    const int lane = threadIdx.x % kNoteLanes;
+    static_cast<Note*>(notes.lanes)[int64_t{lane} * notes.count + numbers_[half]] = {
+        place(0) | place(1) << 16, bound(0), bound(1), bound(2)};
+    if (lane == 0 && notes.uppers)
+      notes.uppers[numbers_[half]] =
+          reaches_.above(__int_as_float(max_score), own_[half], norms_[half]);
+  }
 
   // Answers for the points that have just one candidate. The first two of each four lanes take a
   // point each, and the result has their bits for the points that are left.
@@ -262,7 +297,14 @@ class FindCandidates {
   int point_, listed_ = 0;
   BoundColumns own_[2];
   int columns_[2][kGroup], groups_[2][3];
+  Reaches reaches_;
+  int numbers_[2];
+  float norms_[2];
 };
+
+template <int Rows>
+using FindCandidates = RankCentres<Rows, false>;
+using NoteCandidates = RankCentres<kRowTile, true>;
 
 constexpr int kThreadsPerList = 128;
 // Large blocks even out the lists, and the rare point with hundreds of candidates.
@@ -354,14 +396,8 @@ struct Workspace {
   }
 };
 
-}  // namespace
-
-size_t nearest_tensor_bytes(int points, int centres, int width) {
-  return Workspace(nullptr, points, centres, width).bytes;
-}
-
-void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePlan plan,
-                    bool trusting, void* workspace, Stream stream) {
+void rank_centres(Nearest job, Frame frame, const void* packed_points, TilePlan plan, bool trusting,
+                  Notes notes, void* workspace, Stream stream) {
   const int width = job.points.width, steps = screen_steps(width);
   const Workspace work(workspace, job.points.count, job.centres.count, width, plan.blocks);
   pack_rows(job.centres, job.metric, frame, work.packed, stream, plan.row_tile);
@@ -376,6 +412,7 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
       packed_product(packed_points, job.points.count, work.packed, job.centres.count, steps, plan);
   product.is_streamed = packed_rows_bytes(job.points.count, width) > kCachedBytes;
   product.has_zero_half_step = width <= (steps - 1) * kStep;
+  arguments.notes = notes;
   arguments.error_share = trusting ? 0x1p-10f : 2.001f;
   with_real(job.points.type, [&](auto real) {
     using Real = decltype(real);
@@ -383,11 +420,29 @@ void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePla
     arguments.relative = trusting ? 0 : static_cast<float>(3 * direct_error<Real>(width) + 0x1p-21);
     arguments.min_square = squared ? 2.0 * std::numeric_limits<Real>::denorm_min() : 0;
     arguments.max_square = squared ? kMaxFinite<Real> : kInfinity<double>;
-    run_either_tile_loop<FindCandidates>(product, plan, arguments, stream);
+    notes.lanes ? run_tile_loop<NoteCandidates>(product, plan, arguments, stream)
+                : run_either_tile_loop<FindCandidates>(product, plan, arguments, stream);
+    if (!job.out) return;
     const Grid grid{work.close_calls.lists * kThreadsPerList / kResolveThreads<Real>,
                     kResolveThreads<Real>};
     launch<resolve_kernel<Real>>(early(grid), stream, job, work.close_calls);
   });
+}
+
+}  // namespace
+
+size_t nearest_tensor_bytes(int points, int centres, int width) {
+  return Workspace(nullptr, points, centres, width).bytes;
+}
+
+void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePlan plan,
+                    bool trusting, void* workspace, Stream stream) {
+  rank_centres(job, frame, packed_points, plan, trusting, {}, workspace, stream);
+}
+
+void nearest_noting(Nearest job, Frame frame, const void* packed_points, TilePlan plan, Notes notes,
+                    void* workspace, Stream stream) {
+  rank_centres(job, frame, packed_points, plan, false, notes, workspace, stream);
 }
 
 }  // namespace gpuknn

@@ -50,6 +50,8 @@ class Overrides(NamedTuple):
     """Whether a scan by tiles stores the scores of its sample."""
     operand: str | None = None
     """``"int8"`` or ``"float16"``: what a screen multiplies first. It must hold in ``fit``."""
+    prunes: bool | None = None
+    """Whether Lloyd's iteration keeps bounds, wherever it runs the ``"tensor"`` kernel."""
 
     def restrict(self, card: Card) -> Card:
         """Return the card without what these overrides take from it."""
@@ -98,6 +100,8 @@ def override(**choices: Any) -> Iterator[None]:
         Lookup tables or tensor cores, for the lists of an inverted-file index.
     keeps_sample : bool, optional
         Whether tensor cores store the scores that they take thresholds from. It changes no answer.
+    prunes : bool, optional
+        Whether k-means skips the rows that its bounds settle. It changes no result.
     tile_loop : {"mma"}, optional
         The portable tile loop, even on Hopper.
     shared_memory : int, optional

@@ -32,6 +32,8 @@ _INT8_WIDTHS = range(704, 1 << 16)
 """Narrower rows take longer to rank than to multiply, and wider ones could overflow a sum."""
 _MIN_INT8_CENTRES = 4096
 """With fewer, the products take less time than measuring int8's candidates."""
+_CHANGED_AT_BREAK_EVEN = 0.3
+"""The share of points that change cluster grows about as the cube of the share that is listed."""
 _BESIDE_AN_INT8_POINT = 196
 """The bytes of its bound, its factor and its keys."""
 
@@ -71,6 +73,23 @@ class NearestPlan(NamedTuple):
     def fused(self) -> bool:
         """Whether one kernel both measures and reduces."""
         return self.kernel in _FUSED
+
+
+class PruningPlan(NamedTuple):
+    """When and how Lloyd's iteration keeps bounds. The limits are shares of the points."""
+
+    max_changed: float
+    """Bounds are kept once no more than this changed cluster in a step."""
+    max_listed: float
+    """A step that leaves more to the tile loop has cost more than a plain one."""
+    max_gathered: float
+    """More are not worth packing again."""
+    n_movers: int
+    """The centres that moved most, which are measured against every point."""
+    batch: int
+    """Listed points at a time."""
+    is_slow: bool
+    """Whether a labelling takes so long that a wait before it costs nothing."""
 
 
 class _Rates(NamedTuple):
@@ -118,6 +137,41 @@ def plan_nearest(
     row_tile = SHORT_TILE if shape.n_centres <= SHORT_TILE else ROW_TILE
     tiles = plan_tiles(card, batch, row_tiles, steps, whole_rows=True, row_tile=row_tile)
     return NearestPlan(kernel, batch, tiles)
+
+
+def plan_whole_rows(card: Card, n_points: int, n_centres: int, width: int) -> TilePlan:
+    """Plan the tile loop for an epilogue that takes only tiles of 256 centres."""
+    row_tiles = ceil_div(n_centres, ROW_TILE)
+    return plan_tiles(card, n_points, row_tiles, screen_steps(width), whole_rows=True)
+
+
+def plan_pruning(
+    shape: NearestCentre, card: Card, overrides: Overrides, workspace: int
+) -> PruningPlan | None:
+    """Plan the bounds for the ``"tensor"`` kernel, or return None if they would not pay."""
+    n_points, n_centres, width = shape[:3]
+    if shape.trusting or overrides.prunes is False:
+        return None
+    columns = STEP * screen_steps(width)
+    batch = _batch(shape, workspace // (2 * columns))
+    n_movers = round(n_centres / 16 / ROW_TILE) * ROW_TILE
+    if overrides.prunes:
+        return PruningPlan(1, 1, 0.9, n_movers or n_centres // 64 * 8, batch, is_slow=False)
+
+    # In cycles for each point.
+    rates = _RATES.get(card.capability, _CONSUMER)
+    products = _WGMMA_PRODUCTS if overrides.restrict(card).wgmma else rates.products
+    each = max(columns / products, 3 / 64)
+    row = shape.real.itemsize * width / rates.memory
+    plain, packing = n_centres * each, row + 2 * columns / rates.memory
+    upkeep = (160 + 128 * bool(n_movers)) / rates.memory + row / 2 + n_movers * each
+    fixed = 12 * _LAUNCH * card.multiprocessors / n_points
+    max_listed = (plain - upkeep - fixed) / (1.1 * plain + packing)
+    if max_listed < 0.15:
+        return None
+    is_slow = n_points * plain > 400 * _LAUNCH * card.multiprocessors
+    max_changed = _CHANGED_AT_BREAK_EVEN * max_listed**3
+    return PruningPlan(max_changed, max_listed, plain / (plain + packing), n_movers, batch, is_slow)
 
 
 def tries_int8(shape: NearestCentre, card: Card, overrides: Overrides) -> bool:

@@ -6,6 +6,7 @@ whether to go on and queues the next step, so the card is never idle.
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..ops import Step
 from ..plan import NearestPlan, plan_sums
 from .nearest import find_nearest_in_groups, search_centres, settle_nearest
 from .points import Points, total_cost
+from .pruning import Pruner
 from .seeding import GpuSeeding
 
 if TYPE_CHECKING:
@@ -39,6 +41,10 @@ class _Centres:
         self.workspace = runtime.empty(size) if self.screen else None
         self.clusters: Clusters | None = None
         self.held: list[Array] = []
+        self.pruning = points.pruning_plan(count) if self.screen else None
+        self.pruner: Pruner | None = None
+        self.changed = math.inf
+        """The share of the points that changed cluster in the last step."""
 
 
 class GpuPartition:
@@ -70,13 +76,15 @@ class GpuPartition:
             self._settle(exactly=False)
         unit = centres.normalisers is not None
         move_centres(call, self._updated_clusters(), unit, centres.current, centres.spare)
+        is_early = centres.plan.fused and not (centres.pruning and centres.pruning.is_slow)
         with call.before():
-            if centres.plan.fused:
+            if is_early:
                 self._swap_centres()
         changed, shift, n_empty, left_out = call.report()
+        centres.changed = changed / self._points.matrix.count
 
         stands = not (n_empty or left_out)
-        if stands != centres.plan.fused:  # label by the new centres only now, or take them back
+        if stands != is_early:  # label by the new centres only now, or take them back
             self._swap_centres()
         if left_out:
             self._needs_checks = True
@@ -144,13 +152,16 @@ class GpuPartition:
             self._native.nearest_direct(job, distances=0, stream=stream)
         elif screen := self._centres.screen:
             assert plan.tiles is not None
+            workspace = self._runtime.pointer(self._centres.workspace)
+            if (pruner := self._pruner()) and pruner.label(job, workspace):
+                return
             self._native.nearest_tensor(
                 job,
                 screen.frame,
                 packed_points=screen.packed,
                 plan=plan.tiles,
                 trusting=trusting,
-                workspace=self._runtime.pointer(self._centres.workspace),
+                workspace=workspace,
                 stream=stream,
             )
         else:
@@ -160,6 +171,20 @@ class GpuPartition:
             search_centres(
                 self._call, plan, job.points, job.centres, points.metric, "exact", answers
             )
+
+    def _pruner(self) -> Pruner | None:
+        """Return the bounds, if the centres have slowed down enough and there is room."""
+        centres = self._centres
+        if centres.pruning is None or centres.changed > centres.pruning.max_changed:
+            if centres.pruner:
+                centres.pruner.forget()
+            return None
+        if centres.pruner is None:
+            try:
+                centres.pruner = Pruner(self._points, centres.count, centres.pruning)
+            except MemoryError:
+                centres.pruning = None
+        return centres.pruner
 
     def _settle(self, exactly: bool = True) -> None:
         """Find the centres that a fused kernel left open. Only steps may use unproven ones."""

@@ -14,9 +14,9 @@ import numpy as np
 from ...._core.base.elements import FLOAT32, KEPT
 from ...._core.base.types import Array, Metric, Precision
 from ...._core.device.card import current_overrides
-from ...._core.device.gpu.call import Call
+from ...._core.device.gpu.call import Call, workspace_budget
 from ...exact.gpu import choose_frame
-from ..plan import NearestCentre, NearestPlan
+from ..plan import NearestCentre, NearestPlan, PruningPlan, plan_pruning
 from .nearest import sized_plan
 
 if TYPE_CHECKING:
@@ -51,9 +51,16 @@ class Points:
 
     def plan(self, n_centres: int) -> NearestPlan:
         """The plan for all the points at once, since their 16-bit copy is kept."""
-        count, width = self.rows.shape
-        shape = NearestCentre(count, n_centres, width, self.real, self.metric)
+        shape = self._shape(n_centres)
         return sized_plan(self.call.runtime, shape, current_overrides(), sys.maxsize)[0]
+
+    def pruning_plan(self, n_centres: int) -> PruningPlan | None:
+        shape = self._shape(n_centres)._replace(trusting=self.trusting)
+        return plan_pruning(shape, self.call.runtime.card, current_overrides(), workspace_budget())
+
+    def _shape(self, n_centres: int) -> NearestCentre:
+        count, width = self.rows.shape
+        return NearestCentre(count, n_centres, width, self.real, self.metric)
 
     def screen_for(self, plan: NearestPlan) -> Screen | None:
         return self.screen if plan.kernel == "tensor" else None

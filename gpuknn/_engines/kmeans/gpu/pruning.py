@@ -1,0 +1,132 @@
+"""Labelling that skips what the centres' moves cannot have changed: see cuda/kmeans/pruning.cu."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...._core.base.types import Array
+from ...._core.device.card import current_overrides
+from ...._core.device.gpu.views import part_of, subset_of
+from ..plan import PruningPlan, plan_whole_rows
+from .points import Points
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import Nearest, Notes
+
+_SPARE_BYTES = 32
+"""For each point, what a fit may still need once the bounds have their memory."""
+
+
+class Pruner:
+    """The bounds of some points, for one number of centres. Raises MemoryError if they do not fit."""
+
+    def __init__(self, points: Points, n_centres: int, plan: PruningPlan) -> None:
+        self._points, self._call, self._plan = points, points.call, plan
+        runtime, native, (count, width) = points.call.runtime, points.call.native, points.rows.shape
+        self._held: list[Array] = []
+
+        def allocate(size: int) -> int:
+            self._held.append(runtime.empty(size))
+            return runtime.pointer(self._held[-1])
+
+        self._notes = native.Notes(
+            lanes=allocate(native.notes_bytes(count)),
+            uppers=allocate(4 * count),
+            norms=allocate(4 * count),
+            count=count,
+        )
+        self._drifts = native.Drifts(
+            of_centres=allocate(4 * n_centres),
+            longest=allocate(8),
+            movers=allocate(4 * plan.n_movers + 4),
+            n_movers=plan.n_movers,
+            notes=allocate(native.notes_bytes(count)) if plan.n_movers else 0,
+            listed=allocate(4 * count),
+            n_listed=allocate(4),
+        )
+        self._packed = allocate(native.packed_rows_bytes(count=plan.batch, width=width))
+        self._centre_bytes = n_centres * width * points.real.itemsize
+        self._before = allocate(self._centre_bytes), allocate(16 * n_centres)
+        runtime.empty(_SPARE_BYTES * count, np.uint8)
+        native.find_norms(
+            points.matrix, points.screen.frame, norms=self._notes.norms, stream=points.call.stream
+        )
+        self._has_notes = False
+        self._rests = self._next_rests = 0
+
+    def label(self, job: Nearest, workspace: int) -> bool:
+        """Queue what ``nearest_tensor`` would, or return False if the caller had better run that."""
+        if self._rests:
+            self._rests -= 1
+            return False
+        count = self._prune(job, workspace) if self._has_notes else job.points.count
+        if self._has_notes:
+            # Each failure in a row waits twice as long for the moves to shorten.
+            has_failed = count > self._plan.max_listed * job.points.count
+            self._rests = self._next_rests if has_failed else 0
+            self._next_rests = max(1, 2 * self._next_rests) if has_failed else 0
+        if count <= self._plan.max_gathered * job.points.count:
+            self._label_listed(job, count, workspace)
+        elif self._rests:
+            self._has_notes, self._rests = False, self._rests - 1
+            return False
+        else:
+            self._note(job, self._points.screen.packed, self._notes, workspace)
+        self._has_notes = not self._rests
+        self._remember(job)
+        return True
+
+    def forget(self) -> None:
+        """Call this if anything else has labelled the points by other centres."""
+        self._has_notes = False
+
+    def _prune(self, job: Nearest, workspace: int) -> int:
+        """Relabel the points that the bounds settle, and return how many others are listed."""
+        native, stream, screen = self._call.native, self._call.stream, self._points.screen
+        drifts, (data, normalisers) = self._drifts, self._before
+        before = job.centres._replace(
+            data=data, normalisers=job.centres.normalisers and normalisers
+        )
+        native.measure_drifts(job, before, screen.frame, drifts, stream=stream)
+        if drifts.n_movers:
+            movers = subset_of(job.centres, drifts.movers, drifts.n_movers)
+            notes = self._notes._replace(lanes=drifts.notes, uppers=0)
+            self._note(job._replace(centres=movers, out=0), screen.packed, notes, workspace)
+        native.prune(job, screen.frame, self._notes, drifts, stream=stream)
+        return native.read_count(count=drifts.n_listed, stream=stream)
+
+    def _label_listed(self, job: Nearest, count: int, workspace: int) -> None:
+        call, frame = self._call, self._points.screen.frame
+        listed = subset_of(job.points, self._drifts.listed, count)
+        for first in range(0, count, self._plan.batch):
+            batch = part_of(listed, first, self._plan.batch)
+            call.native.pack_points(
+                batch, metric=job.metric, frame=frame, packed=self._packed, stream=call.stream
+            )
+            self._note(job._replace(points=batch), self._packed, self._notes, workspace)
+
+    def _note(self, job: Nearest, packed: int, notes: Notes, workspace: int) -> None:
+        call, points = self._call, job.points
+        card = current_overrides().restrict(call.runtime.card)
+        call.native.nearest_noting(
+            job,
+            self._points.screen.frame,
+            packed_points=packed,
+            plan=plan_whole_rows(card, points.count, job.centres.count, points.width),
+            notes=notes,
+            workspace=workspace,
+            stream=call.stream,
+        )
+
+    def _remember(self, job: Nearest) -> None:
+        copy, stream, centres = self._call.native.copy_bytes, self._call.stream, job.centres
+        copy(from_=centres.data, to=self._before[0], bytes=self._centre_bytes, stream=stream)
+        if centres.normalisers:
+            copy(
+                from_=centres.normalisers,
+                to=self._before[1],
+                bytes=16 * centres.count,
+                stream=stream,
+            )
