@@ -113,25 +113,41 @@ struct Seeding {
   Matrix points;
   Metric metric;
   Costs costs;
-  int* candidates;
 };
 
-// seeding.cu. `fractions` and `slots` are on the host.
+// seeding.cu
 int cost_sums_count(int points);
 void sum_costs(Costs costs, double* sums, Stream stream);
 // Row t of `out` gets the lower of `closest` and row t of `trials`, and row t of `sums` what
 // sum_costs gives for that.
 void try_costs(Costs closest, const void* trials, int count, Output out, double* sums,
                Stream stream);
-void draw_candidates(Seeding job, const double* fractions, int count, double* sums, double* drawn,
+// Each row is the first at which the running sum of costs reaches that fraction of the total.
+void draw_candidates(Costs costs, const double* fractions, int count, double* sums, int* rows,
                      Stream stream);
-// For up to 256 candidates.
-size_t mark_candidates_bytes(Matrix points);
-void mark_candidates(Seeding job, int count, Frame frame, const void* packed_points, TilePlan plan,
-                     void* marks, Stream stream);
-// Reports the slot that it chose, and returns once it has. `marks` may be null.
-size_t choose_candidate_bytes(int points, int trials);
-void choose_candidate(Seeding job, const int* slots, int count, void* marks, void* workspace,
-                      Status* status, Stream stream);
+// Chooses `count` rows in turn, each the best of the next `trials` draws, and lowers the costs.
+size_t choose_in_turn_bytes(Seeding job, int trials);
+void choose_in_turn(Seeding job, const double* fractions, int count, int trials, int* chosen,
+                    void* workspace, Stream stream);
+
+// Draws by cost: first the candidates, and then the sample.
+struct Round {
+  int n_candidates, n_sample;
+  const double* fractions;  // below 1: one for each candidate, and one for the whole sample
+  int* rows;
+  void* distances;
+};
+
+struct Trial {
+  Matrix sample, candidates;
+  Metric metric;
+  Costs costs;     // of the sample
+  int64_t* gains;  // for each candidate, the sum of the shares of those costs that it would save
+};
+
+// seeding_rounds.cu. The plan is for one tile of candidates.
+void draw_round(Costs costs, Round round, double* sums, Stream stream);
+size_t add_gains_bytes(int n_sample, int n_candidates, int width);
+void add_gains(Trial job, TilePlan plan, void* workspace, Stream stream);
 
 }  // namespace gpuknn

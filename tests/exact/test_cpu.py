@@ -97,9 +97,7 @@ def cluster(X, weights, metric, n_threads, n_clusters=6):
     rng = np.random.default_rng(0)
     partition = make_partition(CpuBackend(n_threads), X, weights, Metric(metric), "exact")
     seeding, chosen = partition.seeding(0), [0]
-    while len(chosen) < n_clusters:
-        rows, _ = seeding.draw(rng.random(4))
-        chosen.append(rows[seeding.choose(np.arange(4))])
+    chosen.extend(seeding.choose_each(rng.random((n_clusters - 1, 4))))
     del seeding
     partition.place(X[chosen])
     steps = [partition.step() for _ in range(4)]

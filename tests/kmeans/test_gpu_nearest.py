@@ -49,14 +49,14 @@ def test_every_caller_runs_the_planned_kernel_alone(calls, rng, kernel):
             assert calls & set(KERNELS.values()) == {KERNELS[kernel]}
 
 
-def test_seeding_follows_the_planner_and_picks_the_same_rows(calls, rng):
-    X = rng.normal(size=(1500, 10)).astype(np.float32)
+def test_seeding_in_rounds_picks_the_same_rows_on_any_kernel(calls, rng):
+    X = rng.normal(size=(300, 10)).astype(np.float32)
     picks = []
     for kernel in ("direct", "tensor"):
         calls.clear()
-        with planning.override(nearest=kernel):
-            picks.append(gpuknn.kmeans_plusplus(X, 12, random_state=0)[1])
-        assert ("mark_candidates" in calls) == (kernel == "tensor")
+        with planning.override(nearest=kernel, seeding="rounds"):
+            picks.append(gpuknn.kmeans_plusplus(X, 6, random_state=0)[1])
+        assert {"add_gains", KERNELS[kernel]} <= calls
     assert_array_equal(*picks)
 
 

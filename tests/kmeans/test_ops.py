@@ -325,20 +325,17 @@ def check_seeding(backend, rng, X, weights, metric, n_choices, tolerance):
     seeding = partition_of(backend, X, weights, metric).seeding(3)
     w = np.ones(len(X)) if weights is None else weights
     current = costs(X, X[[3]], metric)[:, 0]
-    slots = np.array([4, 0, 2, 1])
-    for _ in range(n_choices):
-        fractions = rng.random(5)
-        rows, drawn = seeding.draw(fractions)
-        assert_allclose(drawn, current[rows], rtol=tolerance)
-        running = np.cumsum(np.append(0, w * current)) / (w @ current)
-        assert (running[rows] < fractions + tolerance).all()
-        assert (running[rows + 1] > fractions - tolerance).all()
-        assert (w[rows] * current[rows] > 0).all()
-        lowered = np.minimum(current[:, None], costs(X, X[rows], metric))
-        slot = seeding.choose(slots)
-        assert slot in slots
-        assert w @ lowered[:, slot] <= (w @ lowered[:, slots]).min() * (1 + tolerance)
-        current = lowered[:, slot]
+    fractions = rng.random((n_choices, 4))
+    for some, row in zip(fractions, seeding.choose_each(fractions), strict=True):
+        running = np.cumsum(w * current) / (w @ current)
+        first, last = (
+            running.searchsorted(some + slack).clip(max=len(X) - 1)
+            for slack in (-tolerance, tolerance)
+        )
+        assert ((first <= row) & (row <= last)).any() and w[row] * current[row] > 0
+        lowered = np.minimum(current[:, None], costs(X, X[[row, *first[first == last]]], metric))
+        assert w @ lowered[:, 0] <= (w @ lowered).min() * (1 + tolerance)
+        current = lowered[:, 0]
 
 
 @every_variant
@@ -367,25 +364,19 @@ def test_seeding_on_large_and_hostile_data(backend, rng, case, n_rows, width, dt
 @small
 def test_draw_takes_the_first_row_that_reaches_the_fraction(backend):
     X = np.array([[0], [1], [0], [-1], [2], [3]], np.float32)
-    seeding = partition_of(backend, X, np.array([1.0, 2, 1, 2, 1, 0])).seeding(0)
-    rows, drawn = seeding.draw(np.array([0.01, 0.25, 0.26, 0.5, 0.51, 1]))
-    assert_array_equal(rows, [1, 1, 3, 3, 4, 4])
-    assert_array_equal(drawn, [1, 1, 1, 1, 4, 4])
+    partition = partition_of(backend, X, np.array([1.0, 2, 1, 2, 1, 0]))
+    for fraction, row in {0.01: 1, 0.25: 1, 0.26: 3, 0.5: 3, 0.51: 4, 1.0: 4}.items():
+        assert partition.seeding(0).choose_each(np.array([[fraction]])) == [row]
 
 
 @small
-@pytest.mark.parametrize("slots", [[0, 1, 2], [1, 0], [2, 0]])
-def test_choose_takes_the_first_of_equals(backend, slots):
+@pytest.mark.parametrize("fractions, row", [([0.2, 0.9, 0.3], 1), ([0.9, 0.2], 2)])
+def test_choose_takes_the_first_of_equals(backend, fractions, row):
     seeding = partition_of(backend, np.array([[0], [-2], [2]], np.float32)).seeding(0)
-    rows, _ = seeding.draw(np.array([0.2, 0.9, 0.3]))
-    assert_array_equal(rows, [1, 2, 1])
-    assert seeding.choose(np.array(slots)) == slots[0]
+    assert seeding.choose_each(np.array([fractions])) == [row]
 
 
 @small
 def test_seeding_goes_on_when_no_cost_is_left(backend):
     seeding = partition_of(backend, np.ones((5, 2), np.float32)).seeding(2)
-    rows, drawn = seeding.draw(np.array([0.3, 0.8]))
-    assert_array_equal(rows, [0, 0])
-    assert_array_equal(drawn, [0, 0])
-    assert seeding.choose(np.arange(2)) == 0
+    assert_array_equal(seeding.choose_each(np.array([[0.3, 0.8], [0.5, 0.1]])), [0, 0])

@@ -1,18 +1,16 @@
-"""k-means++ picks scikit-learn's rows, and pools of candidates leave its distribution alone."""
+"""k-means++ picks scikit-learn's rows, or in rounds others that are as good."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from scipy.spatial.distance import cdist
-from scipy.stats import ttest_ind
 from sklearn import cluster
 from sklearn.preprocessing import normalize
 
-from gpuknn import kmeans_plusplus
+from gpuknn import config_context, kmeans_plusplus, planning
 from gpuknn._core.base.types import Metric
-from gpuknn._core.device.cpu.backend import CpuBackend
+from gpuknn._core.device.select import select_backend
 from gpuknn._engines.kmeans.dataset import Dataset
-from gpuknn._engines.kmeans.seeding import plusplus_rows
 
 
 def cost(X, centres):
@@ -102,73 +100,64 @@ def test_bad_arguments_are_refused(device, options, message):
         kmeans_plusplus(**{"X": np.eye(3), "n_clusters": 2} | options)
 
 
-class Pooling:
-    """The CPU's seeding, asking for pools as a GPU's does on a large problem."""
-
-    def __init__(self, X, max_candidates, weights=None, metric="euclidean"):
-        self.max_candidates = max_candidates
-        self.pool_sizes = []
-        self.data = Dataset(CpuBackend(1), X, weights, Metric(metric), "exact")
-        self._partition, self.data.partition = self.data.partition, self
-
-    def seeding(self, first):
-        self._seeding = self._partition.seeding(first)
-        return self
-
-    def draw(self, fractions):
-        self.pool_sizes.append(len(fractions))
-        return self._seeding.draw(fractions)
-
-    def choose(self, slots):
-        return self._seeding.choose(slots)
-
-    def rows(self, count, seed, trials=None):
-        return plusplus_rows(self.data, count, np.random.RandomState(seed), trials)
+@pytest.fixture
+def in_rounds(gpu_device):
+    with planning.override(seeding="rounds"):
+        yield
 
 
+@pytest.mark.small
+@pytest.mark.parametrize("metric, dtype", [("euclidean", "f4"), ("cosine", "f8")])
+def test_a_round_draws_by_cost_and_estimates_the_gains(in_rounds, rng, metric, dtype):
+    X, weights = normalize(rng.normal(size=(1300, 5))).astype(dtype), rng.choice([0, 1, 3.0], 1300)
+    squares, backend = cdist(X, X, "sqeuclidean"), select_backend("cuda")
+    with backend.scope(None):
+        data = Dataset(backend, backend.asarray(X, X.dtype), weights, Metric(metric), "exact")
+        rounds = data.partition.seeding(0).rounds(9)
+        rounds.add(X[1:8])
+        numbers, distances, gains = rounds.draw(rng.random(301), 1200)
+    costs = squares[:8].min(axis=0)
+    drawn = 2 * distances if metric == "cosine" else distances**2
+    np.testing.assert_allclose(drawn, costs[numbers], rtol=1e-4)
+    chances = weights * costs / (weights @ costs)
+    assert chances[numbers].all()
+    assert chances[numbers].mean() == pytest.approx(chances @ chances, rel=0.1)
+    saved = np.maximum(costs - squares[numbers], 0) @ weights
+    np.testing.assert_allclose(gains / gains.sum(), saved / saved.sum(), atol=0.25 / 300)
+
+
+@pytest.mark.small
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_pools_save_draws_and_never_return_to_a_group(rng, metric):
-    pooling = Pooling(far_groups(rng, 200, 5, 8), 256, metric=metric)
-    assert_array_equal(np.sort(pooling.rows(200, 0) // 5), np.arange(200))
-    assert len(pooling.pool_sizes) < 50
-    assert max(pooling.pool_sizes) == 256 // 7 * 7
+def test_rounds_never_return_to_a_group(in_rounds, rng, metric):
+    numbers = kmeans_plusplus(far_groups(rng, 20, 5, 8), 20, metric=metric, random_state=0)[1]
+    assert_array_equal(np.sort(numbers // 5), np.arange(20))
 
 
-def test_pool_too_small_for_two_choices_is_the_plain_draw(rng):
-    X = rng.normal(size=(200, 3))
-    for maximum in (3, 9):
-        assert_array_equal(Pooling(X, maximum).rows(20, 0, 5), Pooling(X, 0).rows(20, 0, 5))
+@pytest.mark.small
+def test_rounds_outlast_the_distinct_rows(in_rounds, rng):
+    X = rng.normal(size=(5, 3))[rng.integers(5, size=60)]
+    numbers = kmeans_plusplus(X, 12, random_state=0)[1]
+    assert len(numbers) == 12
+    assert cost(X, X[numbers[:5]]) == 0
 
 
-def test_pools_outlast_the_distinct_rows(rng):
-    X = rng.normal(size=(12, 3))[rng.integers(12, size=300)]
-    numbers = Pooling(X, 256).rows(60, 0)
-    assert len(numbers) == 60
-    assert cost(X, X[numbers[:12]]) == 0
+@pytest.mark.gpu
+@pytest.mark.parametrize("metric, dtype", [("euclidean", "u1"), ("cosine", "f4")])
+def test_rounds_pick_the_same_rows_when_streamed(in_rounds, rng, metric, dtype):
+    X, weights = rng.integers(0, 200, (120_000, 40)).astype(dtype), rng.random(120_000)
+    options = {"sample_weight": weights, "metric": metric, "random_state": 0}
+    expected = kmeans_plusplus(X, 300, **options)[1]
+    with config_context(memory_limit=4 << 20):
+        assert_array_equal(kmeans_plusplus(X, 300, **options)[1], expected)
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_pooled_choices_have_the_distribution_of_k_means_plus_plus(rng, metric):
-    """A wrong rule for rejection takes too many, or too few, rows whose cost has just fallen."""
-    X, weights = normalize(rng.normal(size=(300, 8))), rng.uniform(0.2, 2, 300)
-    squares = cdist(X, X, "sqeuclidean")  # twice the cosine distances
-    pooling, surplus, variance = Pooling(X, 256, weights, metric), 0, 0
-    for seed in range(40):
-        numbers = pooling.rows(100, seed, trials=1)
-        costs = np.minimum.accumulate(squares[numbers])
-        for choice in range(4, len(numbers)):
-            now, earlier = costs[choice - 1], costs[choice * 2 // 3 - 1]
-            fallen = now < earlier
-            chance = np.average(fallen, weights=weights * now)
-            surplus += fallen[numbers[choice]] - chance
-            variance += chance * (1 - chance)
-    assert abs(surplus) < 3.3 * np.sqrt(variance)
-
-
-def test_pooled_greedy_seeding_costs_what_the_plain_kind_does(rng):
-    X = rng.normal(size=(300, 2))
-    plain, pooled = (
-        [cost(X, X[pooling.rows(40, seed)]) for seed in range(30)]
-        for pooling in (Pooling(X, 0), Pooling(X, 256))
-    )
-    assert ttest_ind(plain, pooled).pvalue > 1e-3
+@pytest.mark.gpu
+@pytest.mark.parametrize("width, spread", [(2, 0), (2, 300), (32, 0), (32, 3)])
+def test_rounds_cost_what_choices_in_turn_do(gpu_device, rng, width, spread):
+    means = spread * rng.normal(size=(300, width))
+    X = (means[rng.integers(300, size=30_000)] + rng.normal(size=(30_000, width))).astype("f4")
+    costs = []
+    for seeding in ("rounds", "turns"):
+        with planning.override(seeding=seeding):
+            costs.append(sum(cost(X, kmeans_plusplus(X, 300, random_state=i)[0]) for i in range(6)))
+    assert costs[0] < 1.05 * costs[1]

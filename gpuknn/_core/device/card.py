@@ -14,6 +14,7 @@ _CHOICES = {
     "tile_loop": ("mma",),
     "nearest": ("direct", "tensor", "unfused", "search"),
     "lists": ("tables", "tiles"),
+    "seeding": ("rounds", "turns"),
 }
 _MIN_SHARED_MEMORY = 48 << 10
 
@@ -52,6 +53,8 @@ class Overrides(NamedTuple):
     """``"int8"`` or ``"float16"``: what a screen multiplies first. It must hold in ``fit``."""
     prunes: bool | None = None
     """Whether Lloyd's iteration keeps bounds, wherever it runs the ``"tensor"`` kernel."""
+    seeding: str | None = None
+    """Whether k-means++ chooses its rows in ``"rounds"`` of many, or in ``"turns"``."""
 
     def restrict(self, card: Card) -> Card:
         """Return the card without what these overrides take from it."""
@@ -102,6 +105,8 @@ def override(**choices: Any) -> Iterator[None]:
         Whether tensor cores store the scores that they take thresholds from. It changes no answer.
     prunes : bool, optional
         Whether k-means skips the rows that its bounds settle. It changes no result.
+    seeding : {"rounds", "turns"}, optional
+        Whether k-means++ chooses many rows for each pass, or one. A seed then picks other rows.
     tile_loop : {"mma"}, optional
         The portable tile loop, even on Hopper.
     shared_memory : int, optional

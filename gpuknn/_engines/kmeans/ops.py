@@ -22,22 +22,38 @@ class Step(NamedTuple):
     """Clusters with no weight. If there are any, the step has moved nothing."""
 
 
+class Candidates(NamedTuple):
+    """What `Rounds.draw` found, on the host."""
+
+    numbers: np.ndarray
+    distances: np.ndarray
+    """From each to the nearest of the rows chosen so far."""
+    gains: np.ndarray
+    """In proportion to an estimate of what choosing each alone would take off the total."""
+
+
+class Rounds(Protocol):
+    """Choices of many rows at once."""
+
+    def draw(self, fractions: np.ndarray, n_sample: int) -> Candidates:
+        """Draw a candidate for each fraction but the last, which draws the rows that judge them."""
+
+    def add(self, points: np.ndarray) -> None:
+        """Lower the costs to those of these chosen rows."""
+
+
 class Seeding(Protocol):
     """The cost of each row to the nearest of the rows chosen so far, for k-means++."""
 
-    @property
-    def max_candidates(self) -> int:
-        """How many candidates are worth drawing at once, or 0 to draw for one choice at a time."""
+    def choose_each(self, fractions: np.ndarray) -> np.ndarray:
+        """Choose a row for each row of ``fractions`` in turn, and return their numbers.
 
-    def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Replace the candidates, and return their row numbers and their unweighted costs.
-
-        Each is the first row at which the running sum of weight times cost reaches that fraction of
-        the total.
+        A fraction draws the first row at which the running sum of weight times cost reaches that
+        share of the total. The first of those candidates that lowers the total most is chosen.
         """
 
-    def choose(self, slots: np.ndarray) -> int:
-        """Choose the first of these candidates that lowers the total most, and return its slot."""
+    def rounds(self, n_centres: int) -> Rounds | None:
+        """Return None if that many rows are better chosen one by one."""
 
 
 class Partition(Protocol):

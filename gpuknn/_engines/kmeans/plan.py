@@ -174,6 +174,13 @@ def plan_pruning(
     return PruningPlan(max_changed, max_listed, plain / (plain + packing), n_movers, batch, is_slow)
 
 
+def seeds_in_rounds(n_points: int, n_centres: int, width: int, overrides: Overrides) -> bool:
+    """Whether k-means++ makes many choices for each pass, and not scikit-learn's one by one."""
+    if overrides.seeding:
+        return overrides.seeding == "rounds"
+    return n_points * width * max(n_centres, 256) >= 1 << 32
+
+
 def tries_int8(shape: NearestCentre, card: Card, overrides: Overrides) -> bool:
     """Whether points that are used once are screened on int8 before ``"tensor"``."""
     if shape.trusting or shape.width >= _INT8_WIDTHS.stop or overrides.operand == "float16":

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -12,10 +11,20 @@ import numpy as np
 from ..._core.base.progress import Stage
 from ..distances import pairwise
 from .dataset import Dataset
-from .ops import Seeding
+from .ops import Rounds
 
 Seeder: TypeAlias = Callable[[Dataset, int, np.random.RandomState], np.ndarray]
 """Returns that many starting centres, as `Dataset.as_centres` makes them."""
+
+_GROWTH = 1 / 2
+"""A round adds at most this share to the chosen rows, so most costs outlast it."""
+_MAX_ROUND = 1024
+_MAX_CANDIDATES = 1 << 16
+_SAMPLE_PER_CENTRE = 24
+_MIN_SAMPLE = 4096
+_MAX_SAMPLED_VALUES = 1 << 26
+_MAX_IN_TURN = 128
+_VALUES_PER_REPORT = 1 << 24
 
 
 def random_centres(data: Dataset, count: int, random_state: np.random.RandomState) -> np.ndarray:
@@ -33,8 +42,8 @@ def plusplus_rows(
 ) -> np.ndarray:
     """Return the numbers of the ``count`` rows that greedy k-means++ chooses.
 
-    Each is the best of ``trials`` candidates, which are drawn by weight times cost. Where a draw
-    serves one choice, a random state picks the rows that it picks in scikit-learn.
+    Each is the best of ``trials`` candidates, which are drawn by weight times cost. Where they are
+    chosen one by one, a random state picks the rows that it picks in scikit-learn.
     """
     trials = 2 + int(math.log(count)) if trials is None else trials
     chosen = [int(data.draw(1, random_state)[0])]
@@ -42,39 +51,40 @@ def plusplus_rows(
         return np.array(chosen, np.int64)
     with Stage("seeding", count) as stage:
         seeding = data.partition.seeding(chosen[0])
-        max_choices = seeding.max_candidates // trials
-        while len(chosen) < count:
-            # Early choices change most costs, so a large pool would be mostly rejected.
-            size = trials * max(1, min(len(chosen) // 2, max_choices))
-            choices = _choose_from_pool(data, seeding, size, trials, random_state)
-            chosen.extend(islice(choices, count - len(chosen)))
+        rounds = seeding.rounds(count)
+        in_turn = max(1, min(_VALUES_PER_REPORT // math.prod(data.rows.shape), _MAX_IN_TURN))
+        while left := count - len(chosen):
+            if rounds is None:
+                rows = seeding.choose_each(random_state.random_sample((min(left, in_turn), trials)))
+            else:
+                rows = _choose_round(data, rounds, len(chosen), left, trials, random_state)
+            chosen.extend(rows.tolist())
             stage.advance(len(chosen) - stage.done)
     return np.array(chosen, np.int64)
 
 
-def _choose_from_pool(
-    data: Dataset, seeding: Seeding, size: int, trials: int, random_state: np.random.RandomState
-) -> Iterator[int]:
-    """Draw ``size`` candidates, and make as many choices as they allow: at least one.
+def _choose_round(
+    data: Dataset,
+    rounds: Rounds,
+    done: int,
+    left: int,
+    trials: int,
+    random_state: np.random.RandomState,
+) -> np.ndarray:
+    """Make from 1 to ``left`` choices from the same costs.
 
-    A choice lowers costs, which leaves the rest of the pool drawn from a stale distribution.
-    Accepting a candidate with probability (cost now) / (cost when drawn) corrects that exactly.
-    So each gets a random limit below its cost, and is rejected once a chosen row is nearer.
+    A choice is dropped if an earlier one would have lowered its cost, and so changed its chances.
     """
-    numbers, costs = seeding.draw(random_state.random_sample(size))
-    waiting = np.arange(size)
-    if size == trials:
-        yield int(numbers[seeding.choose(waiting)])
-        return
-    limits = costs * (1 - random_state.random_sample(size))
-    spares = _distances_among(data, numbers) >= (limits if data.is_spherical else np.sqrt(limits))
-    while len(waiting) >= trials:
-        slot = seeding.choose(waiting[:trials])
-        yield int(numbers[slot])
-        waiting = waiting[trials:]
-        waiting = waiting[spares[slot].take(waiting)]
-
-
-def _distances_among(data: Dataset, numbers: np.ndarray) -> np.ndarray:
-    pool = data.take(numbers)
-    return data.backend.to_numpy(pairwise(data.backend, pool, pool, data.metric, "exact", 0))
+    size = max(1, min(int(_GROWTH * done), 2 * left, _MAX_ROUND, _MAX_CANDIDATES // trials))
+    n_sample = min(_SAMPLE_PER_CENTRE * done, _MAX_SAMPLED_VALUES // data.rows.shape[1])
+    n_sample = min(max(n_sample, _MIN_SAMPLE), len(data))
+    drawn = rounds.draw(random_state.random_sample(size * trials + 1), n_sample)
+    best = trials * np.arange(size) + drawn.gains.reshape(size, trials).argmax(axis=1)
+    points = data.take(drawn.numbers[best])
+    gaps = data.backend.to_numpy(pairwise(data.backend, points, points, data.metric, "exact", 0))
+    is_closer = gaps < drawn.distances[best, None]
+    is_crowded = is_closer.any(axis=1) & (is_closer.argmax(axis=1) < np.arange(size))
+    kept = np.flatnonzero(~is_crowded)[:left]
+    if len(kept) < left:
+        rounds.add(data.backend.to_numpy(points)[kept])
+    return drawn.numbers[best[kept]]

@@ -40,8 +40,6 @@ class _Outcome(NamedTuple):
 class CpuSeeding:
     """See `Seeding`. Euclidean costs are kept in the units of the frame, where they fit a float."""
 
-    max_candidates = 0
-
     def __init__(self, framed: FramedRows, weights: np.ndarray | None, first: int) -> None:
         self._framed, self._weights = framed, weights
         self._cosine = framed.metric.name == "cosine"
@@ -55,18 +53,25 @@ class CpuSeeding:
 
         framed.workers.map(measure, self._tiles, 4 * pass_work(*framed.rows.shape))
 
-    def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def choose_each(self, fractions: np.ndarray) -> np.ndarray:
+        return np.array([self.draw(some)[self.choose(np.arange(len(some)))] for some in fractions])
+
+    def rounds(self, n_centres: int) -> None:
+        return None
+
+    def draw(self, fractions: np.ndarray) -> np.ndarray:
+        """Replace the candidates, and return their row numbers."""
         with np.errstate(all="ignore"):
             running = np.cumsum(
                 self._costs if self._weights is None else self._costs * self._weights
             )
             rows = np.searchsorted(running, fractions * running[-1])
             self._candidates = np.minimum(rows, len(running) - 1)
-            costs = np.ldexp(self._costs[self._candidates], -2 * self._exponent)
-        return self._candidates.copy(), costs
+        return self._candidates.copy()
 
     @np.errstate(all="ignore")
     def choose(self, slots: np.ndarray) -> int:
+        """Choose the best of these candidates, and return its slot."""
         # A row that was drawn twice counts at its first position.
         rows, positions = np.unique(self._candidates[slots], return_index=True)
         prospects = self._prospects(rows)

@@ -62,7 +62,7 @@ class GpuPartition:
         self._needs_checks = False  # whether a fused kernel has ever left a point without one
 
     def seeding(self, first: int) -> GpuSeeding:
-        return GpuSeeding(self._points, first)
+        return GpuSeeding(self._points, first, lambda: GpuPartition(self._points))
 
     def place(self, centres: np.ndarray) -> None:
         if not hasattr(self, "_centres") or self._centres.count != len(centres):

@@ -20,7 +20,7 @@ _SPARE_BYTES = 32
 
 
 class Pruner:
-    """The bounds of some points, for one number of centres. Raises MemoryError if they do not fit."""
+    """The bounds of some points, for one number of centres. Raises MemoryError if need be."""
 
     def __init__(self, points: Points, n_centres: int, plan: PruningPlan) -> None:
         self._points, self._call, self._plan = points, points.call, plan
@@ -57,7 +57,7 @@ class Pruner:
         self._rests = self._next_rests = 0
 
     def label(self, job: Nearest, workspace: int) -> bool:
-        """Queue what ``nearest_tensor`` would, or return False if the caller had better run that."""
+        """Queue what ``nearest_tensor`` would, or return False if that is the quicker way."""
         if self._rests:
             self._rests -= 1
             return False

@@ -1,58 +1,97 @@
-"""`Seeding` on the GPU: see cuda/kmeans/seeding.cu."""
+"""`Seeding` on the GPU: see cuda/kmeans/seeding.cu and seeding_rounds.cu."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...._core.base.types import Array
+from ...._core.base.types import Array, Metric
 from ...._core.device.card import current_overrides
-from ...._core.device.gpu.call import Call
-from ...._core.tile import ROW_TILE
+from ...._core.device.gpu.call import Call, workspace_budget
+from ...._core.device.gpu.views import part_of, real_of, subset_of
+from ...._core.tile import ROW_TILE, screen_row_bytes
+from ..ops import Candidates, Partition
+from ..plan import plan_whole_rows, seeds_in_rounds
 from .points import Points
 
 if TYPE_CHECKING:
-    from ...._core.device.gpu import _native
-    from ...._core.device.gpu._native import Matrix
+    from ...._core.device.gpu._native import Costs, Matrix
 
-_POOLED_VALUES = 1 << 24
-"""Below this many values, a draw is cheap enough to make for each choice, as scikit-learn does."""
-
-
-def max_candidates(points: Matrix) -> int:
-    return ROW_TILE if points.count * points.width >= _POOLED_VALUES else 0
+Gathered = Callable[[int, int], "Matrix"]
+"""Gives a run of the drawn rows, from its start and its length."""
 
 
-def draw_candidates(
-    call: Call, job: _native.Seeding, fractions: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """See `Seeding.draw`."""
-    runtime, fractions = call.runtime, np.ascontiguousarray(fractions, np.float64)
-    sums = runtime.empty(call.native.cost_sums_count(job.points.count), np.float64)
-    drawn = runtime.empty((len(fractions), 2), np.float64)
-    call.native.draw_candidates(
-        job,
-        fractions=fractions.ctypes.data,
-        count=len(fractions),
-        sums=runtime.pointer(sums),
-        drawn=runtime.pointer(drawn),
-        stream=call.stream,
-    )
-    rows, costs = runtime.download(drawn).T
-    return rows.astype(np.int64), costs
+class SeedingInRounds(ABC):
+    """`Rounds`, for rows on the card or on the host."""
+
+    def __init__(self, call: Call, matrix: Matrix, metric: Metric, costs: Costs) -> None:
+        self._call, self._matrix, self._metric, self._costs = call, matrix, metric, costs
+
+    @abstractmethod
+    def add(self, points: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _gather(self, numbers: Array) -> Gathered: ...
+
+    def rounds(self, n_centres: int) -> SeedingInRounds | None:
+        shape = self._matrix.count, n_centres, self._matrix.width
+        return self if seeds_in_rounds(*shape, current_overrides()) else None
+
+    def draw(self, fractions: np.ndarray, n_sample: int) -> Candidates:
+        call, count, real = self._call, len(fractions) - 1, real_of(self._matrix)
+        runtime, native, pointer = call.runtime, call.native, call.runtime.pointer
+        numbers, gains = runtime.empty(count + n_sample, np.int32), runtime.empty(count, np.int64)
+        distances = runtime.empty(count + n_sample, real)
+        with call.temporaries():
+            drawn = native.Round(
+                n_candidates=count,
+                n_sample=n_sample,
+                fractions=call.upload(fractions, np.float64),
+                rows=pointer(numbers),
+                distances=pointer(distances),
+            )
+            sums = call.allocate(native.cost_sums_count(self._costs.count), np.float64)
+            native.draw_round(self._costs, drawn, sums=sums, stream=call.stream)
+        native.fill_bytes(memory=pointer(gains), value=0, bytes=gains.nbytes, stream=call.stream)
+
+        width, gathered = self._matrix.width, self._gather(numbers)
+        row_bytes = width * real.itemsize + screen_row_bytes(width) + 48
+        batch = max(1, workspace_budget() // (2 * row_bytes * ROW_TILE)) * ROW_TILE
+        for first in range(count, len(numbers), batch):
+            with call.temporaries():
+                sample = gathered(first, min(batch, len(numbers) - first))
+                at = pointer(distances) + first * real.itemsize
+                costs = self._costs._replace(distances=at, count=sample.count, weights=0)
+                for start in range(0, count, batch):
+                    with call.temporaries():
+                        candidates = gathered(start, min(batch, count - start))
+                        self._add_gains(sample, costs, candidates, pointer(gains) + 8 * start)
+        found = (runtime.download(array[:count]) for array in (numbers, distances, gains))
+        return Candidates(next(found).astype(np.int64), *found)
+
+    def _add_gains(self, sample: Matrix, costs: Costs, candidates: Matrix, gains: int) -> None:
+        call, native = self._call, self._call.native
+        job = native.Trial(
+            sample=sample, candidates=candidates, metric=self._metric.name, costs=costs, gains=gains
+        )
+        card = current_overrides().restrict(call.runtime.card)
+        plan = plan_whole_rows(card, sample.count, ROW_TILE, sample.width)
+        size = native.add_gains_bytes(
+            n_sample=sample.count, n_candidates=candidates.count, width=sample.width
+        )
+        native.add_gains(job, plan, workspace=call.allocate(size), stream=call.stream)
 
 
-class GpuSeeding:
-    """See `Seeding`."""
+class GpuSeeding(SeedingInRounds):
+    """See `Seeding`. ``partition`` makes one of the same points."""
 
-    def __init__(self, points: Points, first: int) -> None:
-        self._points, self._call = points, points.call
+    def __init__(self, points: Points, first: int, partition: Callable[[], Partition]) -> None:
         runtime, native, matrix = points.call.runtime, points.call.native, points.matrix
-        self._closest = points.new_distances()
-        self._costs = points.costs(self._closest)
-        self._candidates: Array = runtime.empty(ROW_TILE, np.int32)
-        self._slots = np.empty(0, np.int32)
+        self._closest, self._partition = points.new_distances(), partition
+        super().__init__(points.call, matrix, points.metric, points.costs(self._closest))
 
         # The chosen row is the only centre, and every point's label is 0.
         zeros = runtime.empty(matrix.count, np.int64)
@@ -64,58 +103,42 @@ class GpuSeeding:
         )
         job = native.Nearest(points=matrix, centres=centre, metric=points.metric.name, out=labels)
         native.nearest_distances(job, distances=self._costs.distances, stream=stream)
-        del zeros
 
-        self._plan = points.plan(ROW_TILE)
-        self.max_candidates = max_candidates(matrix)
-        self._marks: Array | None = None
-        self._job = native.Seeding(
-            points=matrix,
-            metric=points.metric.name,
-            costs=self._costs,
-            candidates=runtime.pointer(self._candidates),
-        )
-        self._marked = 0  # the address of the marks, if the last draw made them
-        if self._plan.kernel == "tensor" and (self.max_candidates or current_overrides().nearest):
-            self._marks = runtime.empty(native.mark_candidates_bytes(matrix))
-
-    def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        runtime, native, stream = self._call.runtime, self._call.native, self._call.stream
-        count = len(fractions)
-        if count > len(self._candidates):
-            self._candidates = runtime.empty(count, np.int32)
-            self._job = self._job._replace(candidates=runtime.pointer(self._candidates))
-        job = self._job
-        drawn = draw_candidates(self._call, job, fractions)
-        is_marked = self._marks is not None and count <= ROW_TILE
-        self._marked = runtime.pointer(self._marks) if is_marked else 0
-        if self._marked:
-            assert self._plan.tiles is not None
-            native.mark_candidates(
+    def choose_each(self, fractions: np.ndarray) -> np.ndarray:
+        call, native, (count, trials) = self._call, self._call.native, fractions.shape
+        job = native.Seeding(points=self._matrix, metric=self._metric.name, costs=self._costs)
+        chosen = call.runtime.empty(count, np.int32)
+        with call.temporaries():
+            native.choose_in_turn(
                 job,
+                fractions=call.upload(fractions, np.float64),
                 count=count,
-                frame=self._points.screen.frame,
-                packed_points=self._points.screen.packed,
-                plan=self._plan.tiles,
-                marks=self._marked,
-                stream=stream,
+                trials=trials,
+                chosen=call.runtime.pointer(chosen),
+                workspace=call.allocate(native.choose_in_turn_bytes(job, trials=trials)),
+                stream=call.stream,
             )
-        return drawn
+        return call.runtime.download(chosen).astype(np.int64)
 
-    def choose(self, slots: np.ndarray) -> int:
-        call, pointer = self._call, self._call.runtime.pointer
-        if len(slots) != len(self._slots):  # The card waits for the host between two choices.
-            size = call.native.choose_candidate_bytes(points=self._costs.count, trials=len(slots))
-            self._workspace, self._slots = call.runtime.empty(size), np.empty(len(slots), np.int32)
-            self._slots_at: int = self._slots.ctypes.data
-        self._slots[:] = slots
-        call.native.choose_candidate(
-            self._job,
-            slots=self._slots_at,
-            count=len(slots),
-            marks=self._marked,
-            workspace=pointer(self._workspace),
-            status=call.status,
-            stream=call.stream,
-        )
-        return int(call.report()[0])
+    def add(self, points: np.ndarray) -> None:
+        partition = self._partition()
+        partition.place(points)
+        distances = partition.distances()
+        lower_costs(self._call, self._costs, self._call.runtime.pointer(distances))
+
+    def _gather(self, numbers: Array) -> Gathered:
+        drawn = subset_of(self._matrix, self._call.runtime.pointer(numbers), len(numbers))
+        return lambda start, count: part_of(drawn, start, count)
+
+
+def lower_costs(call: Call, costs: Costs, distances: int) -> None:
+    """Queue the replacing of each distance in ``costs`` by the lower of it and another."""
+    sums = call.runtime.empty(call.native.cost_sums_count(costs.count), np.float64)
+    call.native.try_costs(
+        costs,
+        trials=distances,
+        count=1,
+        out=call.native.Output(data=costs.distances, stride=0),
+        sums=call.runtime.pointer(sums),
+        stream=call.stream,
+    )

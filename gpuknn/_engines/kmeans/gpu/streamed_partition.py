@@ -26,10 +26,10 @@ from ..plan import plan_sums
 from .nearest import find_nearest
 from .partition import GpuPartition, GroupedPartition, move_centres, read_sums
 from .points import Points, describing, shrink_of, total_cost, variance_of
-from .seeding import draw_candidates, max_candidates
+from .seeding import Gathered, SeedingInRounds, lower_costs
 
 if TYPE_CHECKING:
-    from ...._core.device.gpu._native import Clusters, Costs, Matrix
+    from ...._core.device.gpu._native import Answers, Clusters, Costs, Matrix
 
 
 class StreamedPoints:
@@ -68,6 +68,17 @@ class StreamedPoints:
 
     def parts(self) -> Iterator[tuple[int, Matrix]]:
         return parts_of(self.call, self.rows, self.metric)
+
+    def nearest(self, part: Matrix, centres: Matrix) -> Answers:
+        """Find a part's nearest centres, in memory that goes with the part."""
+        call = self.call
+        found = call.native.Answers(
+            distances=call.allocate(part.count, self.real),
+            indices=call.allocate(part.count, np.int64),
+            k=1,
+        )
+        find_nearest(call, part, centres, self.metric, "exact", found)
+        return found
 
     def per_row(self, dtype: np.dtype | type) -> np.ndarray:
         return self.call.runtime.host_empty((len(self.rows),), dtype)
@@ -157,16 +168,11 @@ class StreamedPartition:
     def _label(self) -> None:
         if self._is_labelled:
             return
-        call, points, dtype = self._call, self._points, self._distances.dtype
+        call, points = self._call, self._points
         with call.temporaries():
             centres = call.view(self._centres, points.metric)
             for first, part in points.parts():
-                found = call.native.Answers(
-                    distances=call.allocate(part.count, dtype),
-                    indices=call.allocate(part.count, np.int64),
-                    k=1,
-                )
-                find_nearest(call, part, centres, points.metric, "exact", found)
+                found = points.nearest(part, centres)
                 own = self._clusters._replace(
                     points=part,
                     weights=points.weights_from(first),
@@ -185,38 +191,62 @@ class StreamedPartition:
         self._is_labelled = True
 
 
-class StreamedSeeding:
-    """See `Seeding`. A choice takes a pass, which keeps every trial's outcome on the host."""
+class StreamedSeeding(SeedingInRounds):
+    """See `Seeding`. A round takes a pass, and so does a choice that is made alone."""
 
     def __init__(self, points: StreamedPoints, first: int) -> None:
-        self._points, self._call = points, points.call
-        self.max_candidates = max_candidates(points.matrix)
-        self._closest = points.per_row(points.real)
+        self._points, self._closest = points, points.per_row(points.real)
+        super().__init__(points.call, points.matrix, points.metric, points.costs(self._closest))
         self._closest[:] = np.inf
         self._outcomes: np.ndarray = np.empty((0, 0))
-        self._candidates = np.array([first])
-        self.choose(np.array([0]))
+        self._choose(np.array([first]))
 
-    def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        call, points = self._call, self._points
+    def choose_each(self, fractions: np.ndarray) -> np.ndarray:
+        return np.array([self._choose(self._candidates(some)) for some in fractions])
+
+    def add(self, points: np.ndarray) -> None:
+        call, streamed = self._call, self._points
         with call.temporaries():
-            job = call.native.Seeding(
-                points=points.matrix,
-                metric=points.metric.name,
-                costs=points.costs(self._closest),
-                candidates=call.allocate(len(fractions), np.int32),
-            )
-            self._candidates, costs = draw_candidates(call, job, fractions)
-        return self._candidates, costs
+            centres = call.view(chosen := call.runtime.upload(points, streamed.real), self._metric)
+            call.held.append(chosen)
+            for first, part in streamed.parts():
+                costs = streamed.costs(self._closest, first, part.count)
+                lower_costs(call, costs, streamed.nearest(part, centres).distances)
+        call.finish()
 
-    def choose(self, slots: np.ndarray) -> int:
-        call, points, native, count = self._call, self._points, self._call.native, len(slots)
+    def _gather(self, numbers: Array) -> Gathered:
+        call, rows = self._call, self._points.rows
+        drawn = rows.array[call.runtime.download(numbers)]
+
+        def gathered(start: int, count: int) -> Matrix:
+            call.held.append(call.runtime.upload(drawn[start : start + count], rows.dtype))
+            return call.view(call.held[-1], self._metric)
+
+        return gathered
+
+    def _candidates(self, fractions: np.ndarray) -> np.ndarray:
+        call = self._call
+        numbers = call.runtime.empty(len(fractions), np.int32)
+        with call.temporaries():
+            call.native.draw_candidates(
+                self._costs,
+                fractions=call.upload(fractions, np.float64),
+                count=len(fractions),
+                sums=call.allocate(call.native.cost_sums_count(self._costs.count), np.float64),
+                rows=call.runtime.pointer(numbers),
+                stream=call.stream,
+            )
+        return call.runtime.download(numbers)
+
+    def _choose(self, candidates: np.ndarray) -> int:
+        """Keep every candidate's outcome on the host, and then the best one's."""
+        call, points, native, count = self._call, self._points, self._call.native, len(candidates)
         rows, n_rows = points.rows, len(points.rows)
         if len(self._outcomes) < count:
             self._outcomes = call.runtime.host_empty((count, n_rows), points.real)
         totals = np.zeros(count)
         with call.temporaries():
-            trials = call.runtime.upload(rows.array[self._candidates[slots]], points.real)
+            trials = call.runtime.upload(rows.array[candidates], points.real)
             queries = call.view(trials, points.metric)
             for first, part in points.parts():
                 distances = call.allocate(count * part.count, points.real)
@@ -234,7 +264,7 @@ class StreamedSeeding:
                     totals += call.runtime.download(sums).sum(axis=1)
         best = int(totals.argmin())
         self._closest[:] = self._outcomes[best]
-        return int(slots[best])
+        return int(candidates[best])
 
 
 @ops.make_partition.on_gpu
