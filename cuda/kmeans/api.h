@@ -150,4 +150,25 @@ void draw_round(Costs costs, Round round, double* sums, Stream stream);
 size_t add_gains_bytes(int n_sample, int n_candidates, int width);
 void add_gains(Trial job, TilePlan plan, void* workspace, Stream stream);
 
+// A step of mini-batch k-means. The means are in double, and `centres` gets them rounded.
+struct Averaging {
+  Matrix batch;
+  const int64_t* nearest;  // for each row of the batch's array
+  int count;               // of the centres
+  const double* before;
+  double* after;
+  void* centres;
+  double* weights;  // those before, and then room for those after
+  double* shifts;   // shifts_count parts of the squared move
+};
+
+// running_means.cu. The first gives each row's first lowest entry.
+void row_minima(const void* matrix, Element type, int rows, int columns, Answers answers,
+                Stream stream);
+int shifts_count(int centres, int width);
+void average_batch(Averaging job, Stream stream);
+// For steps whose weights, shifts and costs follow each other, a row of: the cost, the squared
+// move, the least weight and the greatest.
+void summarise_batches(Averaging first, Costs costs, double* out, Stream stream);
+
 }  // namespace gpuknn

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 from sklearn import cluster
 
-from gpuknn import KMeans, MiniBatchKMeans
+from gpuknn import KMeans, MiniBatchKMeans, planning
 from tests.helpers.clusters import blobs
 
 KINDS = (MiniBatchKMeans, cluster.MiniBatchKMeans)
@@ -53,6 +53,28 @@ def test_fit_matches_scikit_learn(device, rng, params, weighted):
     model, reference = (kind(6, **params).fit(X, sample_weight=weights) for kind in KINDS)
     assert_alike(model, reference)
     assert model.n_iter_ == reference.n_iter_
+
+
+@pytest.mark.small
+@pytest.mark.parametrize(
+    "metric, dtype, width, kernel",
+    [("euclidean", "u1", 131, None), ("cosine", "f8", 5, None), ("euclidean", "f4", 5, "tensor")],
+)
+def test_runs_of_batches_end_and_reassign_as_single_ones_do(
+    gpu_device, rng, metric, dtype, width, kernel
+):
+    X = (30 * rng.exponential(size=(200, width))).clip(max=255).astype(dtype)
+    options = {"batch_size": 20, "reassignment_ratio": 0.3, "max_no_improvement": 4, "tol": 1e-9}
+    states = np.random.RandomState(0), np.random.RandomState(0)
+    model, reference = (
+        MiniBatchKMeans(5, init=X[:5], metric=metric, random_state=state, device=device, **options)
+        for state, device in zip(states, ("cuda", "cpu"), strict=True)
+    )
+    with planning.override(nearest=kernel):
+        model.fit(X)
+    assert model.n_steps_ == reference.fit(X).n_steps_ > 5
+    assert_allclose(model.cluster_centers_, reference.cluster_centers_, rtol=1e-6)
+    assert states[0].random_sample() == states[1].random_sample()
 
 
 @pytest.mark.small

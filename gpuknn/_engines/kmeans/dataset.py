@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -153,20 +152,6 @@ class Dataset:
             return (fractions * len(self)).astype(np.int64)
         return self._running_shares.searchsorted(fractions, side="right")
 
-    def batches(
-        self, size: int, count: int, random_state: np.random.RandomState
-    ) -> Iterator[Dataset]:
-        """Yield ``count`` subsets that are each a `draw` of rows, in which those count alike."""
-        if not isinstance(source := self.source, Source):
-            for _ in range(count):
-                yield self.subset(self.draw(size, random_state), weighted=False)
-            return
-        at_once = max(1, _POOL_BYTES // (size * (source.shape[1] * source.itemsize + 32)))
-        for done in range(0, count, at_once):
-            pool = self.draw(size * min(at_once, count - done), random_state)
-            source.remember(self.backend, pool)
-            yield from (self.subset(numbers, weighted=False) for numbers in pool.reshape(-1, size))
-
     def draw_distinct(self, count: int, random_state: np.random.RandomState) -> np.ndarray:
         """Draw row numbers by weight, without replacement."""
         if self.weights is not None:
@@ -186,3 +171,34 @@ class Dataset:
         assert self.weights is not None
         sums = self.weights.cumsum()
         return sums / sums[-1]
+
+
+class Batches:
+    """Up to ``count`` draws of ``size`` rows. Those that are only looked at leave no trace."""
+
+    def __init__(
+        self, data: Dataset, size: int, count: int, random_state: np.random.RandomState
+    ) -> None:
+        self._data, self._size, self._left, self._random_state = data, size, count, random_state
+        self._ahead = np.empty((0, size), np.int64)
+        self._state: Any = {}
+
+    def look(self, count: int) -> np.ndarray:
+        """Return a row of row numbers for each of the next batches: from 1 to ``count``."""
+        data, size, count = self._data, self._size, min(count, self._left)
+        if not isinstance(source := data.source, Source):
+            self._state = self._random_state.get_state(legacy=False) if count > 1 else {}
+            self._ahead = data.draw(size * count, self._random_state).reshape(-1, size)
+        elif not len(self._ahead):
+            at_once = max(1, _POOL_BYTES // (size * (source.shape[1] * source.itemsize + 32)))
+            pool = data.draw(size * min(at_once, self._left), self._random_state)
+            source.remember(data.backend, pool)
+            self._ahead = pool.reshape(-1, size)
+        return self._ahead[:count]
+
+    def use(self, count: int) -> None:
+        """Count the first of those as drawn."""
+        if self._state and count < len(self._ahead):
+            self._random_state.set_state(self._state)
+            self._random_state.random_sample(count * self._size)
+        self._ahead, self._left = self._ahead[count:], self._left - count

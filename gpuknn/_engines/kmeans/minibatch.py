@@ -8,13 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.base.progress import track
+from ..._core.base.memory_limit import WORKSPACE_SHARE, share_of_limit
+from ..._core.base.progress import Stage, track
 from ..distances.cpu import unit_vectors
-from .dataset import Dataset
+from .cpu import merged_means
+from .dataset import Batches, Dataset
+from .ops import average_batches
 from .seeding import Seeder
 
 _ROWS_PER_REASSIGNMENT = 10
 """How many rows for each cluster go by between two looks for centres that attract too little."""
+_MAX_RUN = 64
+_RUN_BYTES = 64 << 20
 
 
 class RunningMeans(NamedTuple):
@@ -66,28 +71,37 @@ class Learner:
             held = np.ldexp(means.weights, means.exponent - unit)
             gained = np.ldexp(batch.partition.weights(), exponent - unit)
             sums = np.ldexp(batch.partition.sums(), exponent - unit)
-        points, weights, moving = means.points.copy(), held + gained, gained > 0
-        kept = (held[moving] / weights[moving])[:, None]
-        points[moving] = kept * points[moving] + sums[moving] / weights[moving, None]
-        waited = means.rows_since_reassignment + self.batch_size
-        if held.all() and waited < _ROWS_PER_REASSIGNMENT * len(points):
-            return RunningMeans(points, weights, unit, waited)
-        self._reassign(points, weights, batch)
-        return RunningMeans(points, weights, unit, 0)
+        points, weights = merged_means(means.points, held, sums, gained)
+        waited = self.wait(means.rows_since_reassignment, len(points), bool(held.all()))
+        if not waited:
+            starved, numbers = self.reassign(weights, len(batch))
+            if len(starved):
+                points[starved] = batch.as_centres(batch.fetch(numbers))
+        return RunningMeans(points, weights, unit, waited)
 
-    def _reassign(self, centres: np.ndarray, weights: np.ndarray, batch: Dataset) -> None:
-        """Move the centres that have attracted little weight to random rows of the batch."""
-        starved = weights < min(self.reassignment_ratio, 1) * weights.max()
-        if starved.sum() > len(batch) // 2:
-            starved[np.argsort(weights)[len(batch) // 2 :]] = False
-        if not (count := int(starved.sum())):
-            return
+    def wait(self, waited: int, n_clusters: int, all_have_weight: bool) -> int:
+        """Count one more batch since the last reassignment, or return 0 if one is due after it."""
+        waited += self.batch_size
+        return waited if all_have_weight and waited < _ROWS_PER_REASSIGNMENT * n_clusters else 0
+
+    def min_weight(self, heaviest: float) -> float:
+        return min(self.reassignment_ratio, 1) * heaviest
+
+    def reassign(self, weights: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the centres that have attracted little, and rows of the batch to move them to.
+
+        Their weights are raised in place.
+        """
+        starved = weights < self.min_weight(weights.max())
+        if starved.sum() > size // 2:
+            starved[np.argsort(weights)[size // 2 :]] = False
+        if not len(moved := np.flatnonzero(starved)):
+            return moved, moved
         if self.verbose:
-            print(f"[MiniBatchKMeans] Reassigning {count} cluster centers.")
-        numbers = self.random_state.choice(len(batch), count, replace=False)
-        centres[starved] = batch.as_centres(batch.fetch(numbers))
+            print(f"[MiniBatchKMeans] Reassigning {len(moved)} cluster centers.")
         # Any less, and they would move again before they had a chance to attract rows.
         weights[starved] = weights[~starved].min()
+        return moved, self.random_state.choice(size, len(moved), replace=False)
 
 
 def seed_from_sample(
@@ -122,6 +136,44 @@ def best_start(
     return min(starts, key=lambda start: start[0])[1]
 
 
+class _Judge:
+    """scikit-learn's rules for the end of a fit."""
+
+    def __init__(
+        self, learner: Learner, n_rows: int, max_steps: int, tolerance: float, patience: int | None
+    ) -> None:
+        self._size, self._report = learner.batch_size, print if learner.verbose else None
+        self._rate = min(1, 2 * self._size / (n_rows + 1))
+        self._max_steps, self._tolerance, self._patience = max_steps, tolerance, patience
+        self._lowest, self._stalled = math.inf, 0
+        self.step, self.smoothed = 0, math.nan
+
+    def ends(self, total_cost: float, shift: float) -> bool:
+        """Take in one more step."""
+        self.step += 1
+        cost, rate = total_cost / self._size, self._rate
+        # The first cost is that of the start, and would swamp the average.
+        self.smoothed = cost if self.step <= 2 else (1 - rate) * self.smoothed + rate * cost
+        reason = self._reason(shift) if self.step > 1 else None
+        if self._report:
+            where = f"step {self.step}/{self._max_steps}"
+            average = f", ewa inertia: {self.smoothed}" if self.step > 1 else ""
+            self._report(f"Minibatch {where}: mean batch inertia: {cost}{average}")
+            if reason:
+                self._report(f"Converged ({reason}) at {where}")
+        return reason is not None or self.step == self._max_steps
+
+    def _reason(self, shift: float) -> str | None:
+        if self._tolerance and shift <= self._tolerance:
+            return "small centers change"
+        is_lower = self.smoothed < self._lowest
+        self._lowest = self.smoothed if is_lower else self._lowest
+        self._stalled = 0 if is_lower else self._stalled + 1
+        if self._patience is not None and self._stalled >= self._patience:
+            return "lack of improvement in inertia"
+        return None
+
+
 def learn_from_batches(
     data: Dataset,
     centres: np.ndarray,
@@ -134,27 +186,48 @@ def learn_from_batches(
 
     Batches are drawn by weight. They end once the centres move by at most ``tolerance``, if that is
     not 0, or once ``patience`` of them in a row have not lowered the smoothed cost.
+
+    A GPU takes a run of batches for each wait. If the fit ends or a centre is reassigned part of
+    the way through, the run is taken again up to there.
     """
-    report = print if learner.verbose else lambda message: None
-    means, size = RunningMeans.starting_at(centres), learner.batch_size
-    rate = min(1, 2 * size / (len(data) + 1))
-    smoothed, lowest, stalled = math.nan, math.inf, 0
-    batches = data.batches(size, max_steps, learner.random_state)
-    for step in track(range(1, max_steps + 1), "mini-batches", may_end_early=True):
-        batch = next(batches)
-        before, means = means.points, learner.learn(means, batch)
-        cost, where = batch.partition.inertia() / size, f"step {step}/{max_steps}"
-        # The first cost is that of the start, and would swamp the average.
-        smoothed = cost if step <= 2 else (1 - rate) * smoothed + rate * cost
-        if step == 1:
-            report(f"Minibatch {where}: mean batch inertia: {cost}")
-            continue
-        report(f"Minibatch {where}: mean batch inertia: {cost}, ewa inertia: {smoothed}")
-        if tolerance and np.square(means.points - before).sum() <= tolerance:
-            report(f"Converged (small centers change) at {where}")
-            break
-        lowest, stalled = (smoothed, 0) if smoothed < lowest else (lowest, stalled + 1)
-        if patience is not None and stalled >= patience:
-            report(f"Converged (lack of improvement in inertia) at {where}")
-            break
-    return means, step, smoothed
+    backend, size, count = data.backend, learner.batch_size, len(centres)
+    judge = _Judge(learner, len(data), max_steps, tolerance, patience)
+    batches = Batches(data, size, max_steps, learner.random_state)
+    points, weights = backend.asarray(centres, np.float64, copy=True), np.zeros(count)
+    batch_bytes = size * (data.rows.shape[1] * data.dtype.itemsize + 32) + 16 * count
+    room = share_of_limit(WORKSPACE_SHARE, _RUN_BYTES)
+    max_run = 1 if backend.name == "cpu" else max(1, min(_MAX_RUN, room // batch_bytes))
+    period = math.ceil(_ROWS_PER_REASSIGNMENT * count / size)
+    waited, length, has_ended = 0, 1, False
+    with Stage("mini-batches", max_steps, may_end_early=True) as stage:
+        while not has_ended:
+            numbers = batches.look(min(length, max_run))
+            rows = backend.take(data.rows, numbers.ravel())
+            run = average_batches(backend, rows, size, points, weights, data.metric)
+            used, all_have_weight = 0, bool(weights.all())
+            for cost, shift, lightest, heaviest in run.reports.tolist():
+                used, waited = used + 1, learner.wait(waited, count, all_have_weight)
+                all_have_weight = lightest > 0
+                is_starved = not waited and lightest < learner.min_weight(heaviest)
+                if is_starved or (has_ended := judge.ends(cost, shift)):
+                    break
+            batches.use(used)
+            if used < len(numbers):
+                run = average_batches(
+                    backend, rows[: used * size], size, points, weights, data.metric
+                )
+            points, weights = run.points, run.weights
+            if is_starved:
+                starved, places = learner.reassign(weights, size)
+                if len(starved):
+                    moved = data.as_centres(data.fetch(numbers[used - 1, places]))
+                    backend.put(points, starved, moved.astype(np.float64))
+                if tolerance:
+                    shift = np.square(backend.to_numpy(points) - backend.to_numpy(run.before)).sum()
+                has_ended = judge.ends(cost, shift)
+            # Runs end where a reassignment is due, and pass more of those the rarer they are.
+            ahead = 0 if is_starved else min(2 * used, max_run) // period - 1
+            due = period - math.ceil(waited / size) + max(ahead, 0) * period
+            length = due if weights.all() or not is_starved else 1
+            stage.advance(used)
+    return RunningMeans(backend.to_numpy(points), weights, 0, waited), judge.step, judge.smoothed

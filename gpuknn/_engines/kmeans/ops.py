@@ -22,6 +22,17 @@ class Step(NamedTuple):
     """Clusters with no weight. If there are any, the step has moved nothing."""
 
 
+class Averaged(NamedTuple):
+    """What `average_batches` leaves. The means are in the backend, and the rest on the host."""
+
+    before: Array
+    """The means before the last batch."""
+    points: Array
+    weights: np.ndarray
+    reports: np.ndarray
+    """For each batch: its cost, the means' squared move, and the least and the greatest weight."""
+
+
 class Candidates(NamedTuple):
     """What `Rounds.draw` found, on the host."""
 
@@ -109,6 +120,17 @@ def nearest_centres(
 
     ``Y`` has the type that ``X`` is computed in. Both results are 1-D, and equal those of `knn`
     with ``k=1``. Raises `BadValueError` if the metric cannot take a value.
+    """
+
+
+@operation
+def average_batches(
+    backend: Backend, rows: Array, size: int, points: Array, weights: np.ndarray, metric: Metric
+) -> Averaged:
+    """Take finite rows into running means, ``size`` at a time, each row into the nearest.
+
+    The means are float64 ``points`` that stand for ``weights`` rows, and are left as they are.
+    Under cosine, rows count as unit vectors. The same batches give the same bits in any run.
     """
 
 

@@ -181,6 +181,15 @@ def seeds_in_rounds(n_points: int, n_centres: int, width: int, overrides: Overri
     return n_points * width * max(n_centres, 256) >= 1 << 32
 
 
+def stores_batch_distances(
+    size: int, n_centres: int, width: int, overrides: Overrides, workspace: int
+) -> bool:
+    """Whether a mini-batch measures every pair, which is quicker than a wait for a fused kernel."""
+    pairs = size * n_centres
+    is_small = pairs * (width + 16) <= 1 << 30 and 16 * pairs <= workspace
+    return is_small and overrides.nearest in (None, "unfused")
+
+
 def tries_int8(shape: NearestCentre, card: Card, overrides: Overrides) -> bool:
     """Whether points that are used once are screened on int8 before ``"tensor"``."""
     if shape.trusting or shape.width >= _INT8_WIDTHS.stop or overrides.operand == "float16":

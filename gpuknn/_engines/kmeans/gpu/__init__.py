@@ -1,4 +1,4 @@
 """k-means on the GPU."""
 
-from . import streamed_partition
+from . import running_means, streamed_partition
 from .nearest import find_nearest, find_nearest_in_groups
