@@ -126,7 +126,7 @@ def test_an_index_grows_until_it_is_refused(rng, scale, name):
     "name, remedy", [("flat", "fit an IVFPQIndex"), ("graph", "At most .* such rows would fit")]
 )
 def test_a_fit_that_is_refused_leaves_the_model(rng, scale, name, remedy):
-    X, Q = scale.rows(rng, 6)
+    X, Q = scale.rows(rng, 24 if name == "graph" else 6)  # Its vectors could stay on the host.
     with bounded(scale.limit):
         index = scale.make(name).fit(X[: scale.n_rows // 2])
         before = index.kneighbors(Q)
@@ -154,8 +154,10 @@ def test_rows_from_the_host_need_not_fit(rng, scale, name):
 @pytest.mark.parametrize("name", [*INDEXES, "classifier"])
 def test_loading_is_bounded(rng, scale, tmp_path, name):
     X, Q = scale.rows(rng, 7)
-    model = scale.make(name).fit(X[:-9], np.arange(len(X) - 9) % 3)
-    expected = (model.add(X[-9:]) if name in INDEXES else model).predict(Q)
+    with gpuknn.config_context(device="cpu" if EMULATED else "cuda"):  # whichever is quick
+        model = scale.make(name).fit(X[:-9], np.arange(len(X) - 9) % 3)
+        model = model.add(X[-9:]) if name in INDEXES else model
+    expected = copy.deepcopy(model).predict(Q)
     model.save(tmp_path / "model")
     for load in (lambda: gpuknn.load(tmp_path / "model"), lambda: copy.deepcopy(model)):
         loaded = load()
