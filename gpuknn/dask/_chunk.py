@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
+from .._core.base.config import config_context, get_config
 from .._core.base.types import Array, BadValueError, HostRows, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
@@ -26,6 +29,9 @@ from .._engines.kmeans import (
 from ..cluster._inputs import admit_weighted
 from ..cluster._weights import Weighing, check_weights
 from ._arrays import check_block, checksum
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Problem(NamedTuple):
@@ -49,11 +55,58 @@ class Summary(NamedTuple):
     checksum: int = 0
 
 
+class _Card:
+    """The one thread on which a GPU's chunks work, since a `Partition` belongs to one."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1, "gpuknn-chunks")
+        self.prepared: weakref.WeakKeyDictionary[Chunk, Dataset] = weakref.WeakKeyDictionary()
+        self.crowded: weakref.WeakSet[Chunk] = weakref.WeakSet()
+        """The chunks that took part in running out of memory, and now keep nothing."""
+
+
+_cards: dict[str, _Card] = {}
+
+
+def _on_device(method: Callable[Concatenate[Chunk, P], R]) -> Callable[Concatenate[Chunk, P], R]:
+    """Run a method in its backend's scope. If memory runs out, drop what is kept and try again."""
+
+    @functools.wraps(method)
+    def call(chunk: Chunk, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        backend, settings = chunk.backend, get_config()
+
+        def attempt() -> R:
+            with config_context(**settings), backend.scope(None):
+                return method(chunk, *args, **kwargs)
+
+        def run() -> R:
+            try:
+                return attempt()
+            except BaseException as error:
+                card.prepared.pop(chunk, None)
+                if (
+                    not isinstance(error, MemoryError)
+                    or (chunk in card.crowded
+                    and not card.prepared)
+                ):
+                    raise
+            card.crowded.update([chunk, *card.prepared])
+            card.prepared.clear()
+            return attempt()
+
+        if backend.name == "cpu":
+            return attempt()
+        card = _cards.setdefault(backend.name, _Card())
+        return card.thread.submit(run).result()
+
+    return call
+
+
 class Chunk:
     """The checked rows that have weight. They never change, so any thread may call any method.
 
-    A `Partition` belongs to one thread, and would be state that no task graph could restore. So
-    each call makes its own, from rows that are already on the device, if they fit there.
+    No result depends on an earlier call, since no task graph could restore such state. But a GPU
+    keeps the chunk's `Dataset` between calls, with its packed rows and weights, if it has room.
     """
 
     def __init__(self, block: Any, weights: Any, problem: Problem) -> None:
@@ -100,56 +153,67 @@ class Chunk:
         arguments = rows, self._weights, self._problem._replace(exponent=0)
         return Chunk, arguments, {"_summary": self._summary}
 
-    @contextmanager
-    def _data(
-        self, centres: np.ndarray | None = None, *, weighted: bool = True
-    ) -> Iterator[Dataset]:
+    @property
+    def backend(self) -> Backend:
+        assert self._placed is not None
+        return self._placed[0]
+
+    def _data(self, centres: np.ndarray | None = None, *, weighted: bool = True) -> Dataset:
         assert self._placed is not None
         (backend, rows), problem = self._placed, self._problem
-        with backend.scope(None):
-            weights = self._weights if weighted else None
-            data = Dataset(backend, rows, weights, problem.metric, problem.precision)
-            if centres is not None:
-                data.partition.place(centres)
-            yield data
+        weights, card = self._weights if weighted else None, _cards.get(backend.name)
+        is_kept = card is not None and weights is self._weights and self not in card.crowded
+        kept = card.prepared if card and is_kept else {}
+        if (data := kept.get(self)) is None:
+            data = kept[self] = Dataset(backend, rows, weights, problem.metric, problem.precision)
+        if centres is not None:
+            data.partition.place(centres)
+        return data
 
     def summary(self) -> Summary:
         return self._summary
 
+    @_on_device
     def moments(self) -> tuple[np.ndarray, float]:
         """Return the unweighted mean, and `Partition.variance`."""
-        with self._data(np.ones((1, self._problem.width)), weighted=False) as data:
-            return data.partition.sums()[0] / len(data), data.partition.variance
+        data = self._data(np.ones((1, self._problem.width)), weighted=False)
+        return data.partition.sums()[0] / len(data), data.partition.variance
 
+    @_on_device
     def sums(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple[int, int]]:
         """Return each cluster's weighted sum and weight, and the rows' number and checksum."""
-        with self._data(centres) as data:
-            source = len(data), self._summary.checksum
-            return data.partition.sums(), data.partition.weights(), source
+        data = self._data(centres)
+        source = len(data), self._summary.checksum
+        return data.partition.sums(), data.partition.weights(), source
 
+    @_on_device
     def weights(self, centres: np.ndarray, weighted: bool) -> np.ndarray:
         """Return each cluster's weight, or else its number of rows."""
-        with self._data(centres, weighted=weighted) as data:
-            return data.partition.weights()
+        data = self._data(centres, weighted=weighted)
+        return data.partition.weights()
 
+    @_on_device
     def inertia(self, centres: np.ndarray) -> float:
-        with self._data(centres) as data:
-            return data.partition.inertia()
+        data = self._data(centres)
+        return data.partition.inertia()
 
+    @_on_device
     def outliers(self, centres: np.ndarray, count: int) -> Outliers:
-        with self._data(centres) as data:
-            return data.outliers(count, len(centres))
+        data = self._data(centres)
+        return data.outliers(count, len(centres))
 
+    @_on_device
     def label_pairs(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Return the distinct values of ``k * label + other label`` under two sets of k centres.
 
         More than k show that the two divide the rows differently, so at most k + 1 are returned.
         """
-        with self._data(first) as data:
-            pairs = data.host_labels().astype(np.int64) * len(first)
-            data.partition.place(second)
-            return np.unique(pairs + data.host_labels())[: len(first) + 1]
+        data = self._data(first)
+        pairs = data.host_labels().astype(np.int64) * len(first)
+        data.partition.place(second)
+        return np.unique(pairs + data.host_labels())[: len(first) + 1]
 
+    @_on_device
     def draw(
         self, seed: int, count: int, centres: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -159,7 +223,8 @@ class Chunk:
         chunks are then a sample without replacement (Efraimidis and Spirakis), in one pass. With no
         centres, all costs are 1.
         """
-        with self._data(centres) as data, np.errstate(divide="ignore", invalid="ignore"):
+        data = self._data(centres)
+        with np.errstate(divide="ignore", invalid="ignore"):
             keys = np.log(np.random.default_rng(seed).standard_exponential(len(data)))
             if data.weights is not None:
                 keys -= np.log(data.weights)
@@ -172,18 +237,17 @@ class Chunk:
                 return keys[:0], np.empty((0, self._problem.width), self._problem.dtype)
             return keys[drawn], data.fetch(drawn)
 
+    @_on_device
     def condense(
         self, points: np.ndarray, weights: np.ndarray, count: int, seed: int
     ) -> np.ndarray:
         """Return ``count`` centres for other, weighted points, on this chunk's backend."""
-        assert self._placed is not None
-        backend, problem = self._placed[0], self._problem
-        with backend.scope(None):
-            rows = backend.asarray(points, problem.dtype)
-            data = Dataset(backend, rows, weights, problem.metric, problem.precision)
-            start = plusplus_centres(data, count, np.random.RandomState(seed))
-            run_lloyd(data, start, max_iter=30, tolerance=absolute_tolerance(data, 1e-4))
-            return data.partition.centres()
+        backend, problem = self.backend, self._problem
+        rows = backend.asarray(points, problem.dtype)
+        data = Dataset(backend, rows, weights, problem.metric, problem.precision)
+        start = plusplus_centres(data, count, np.random.RandomState(seed))
+        run_lloyd(data, start, max_iter=30, tolerance=absolute_tolerance(data, 1e-4))
+        return data.partition.centres()
 
 
 def score_block(

@@ -1,6 +1,7 @@
 """k-means on a real cluster, beside the same fit on one machine."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
 import numpy as np
@@ -13,8 +14,10 @@ import gpuknn
 
 pytest.importorskip("distributed")
 
+from gpuknn._core.base.types import Metric
+from gpuknn._engines.kmeans import Dataset
 from gpuknn.dask import KMeans
-from gpuknn.dask._chunk import Chunk
+from gpuknn.dask._chunk import Chunk, Problem
 from gpuknn.dask._cluster import Residents
 from tests.helpers.dask_cluster import SIZES, assert_same_fit, chunked, holders, traffic, wait_until
 
@@ -187,3 +190,24 @@ def test_a_chunk_that_comes_back_with_other_rows_is_refused(X, monkeypatch):
     model.fit(chunked(X.copy(), SIZES))
     with pytest.raises(RuntimeError, match="computed again and now has other rows"):
         model.fit(chunked(changed, SIZES))
+
+
+@pytest.mark.small
+def test_a_gpu_prepares_a_chunk_once_while_it_has_room(gpu_device, rng, monkeypatch):
+    X, weights, made = rng.normal(size=(200, 5)), rng.random(200), []
+
+    def prepare(*arguments):
+        made.append(arguments)
+        if len(made) == 2:
+            raise MemoryError
+        return Dataset(*arguments)
+
+    monkeypatch.setattr("gpuknn.dask._chunk.Dataset", prepare)
+    problem = Problem(5, X.dtype, Metric("euclidean"), "exact", "cuda")
+    first, second = Chunk(X, weights, problem), Chunk(X, weights, problem)
+    with ThreadPoolExecutor(3) as threads:
+        sums = [found[0] for found in threads.map(first.sums, [X[:4], X[4:8], X[8:12]])]
+    assert len(made) == 1
+    assert_array_equal(second.sums(X[8:12])[0], sums[2])
+    assert_array_equal(first.sums(X[4:8])[0], sums[1])
+    assert len(made) == 4
