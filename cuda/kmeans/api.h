@@ -93,9 +93,10 @@ struct Drifts {
   int* n_listed;
 };
 
-// pruning.cu, for whole arrays of points and centres, under euclidean or cosine.
-size_t notes_bytes(int points);
+// pruning.cu. Each row's Euclidean distance from the frame's centre, in its scale; NaN if unknown.
 void find_norms(Matrix points, Frame frame, float* norms, Stream stream);
+// The others take whole arrays of points and centres, under euclidean or cosine.
+size_t notes_bytes(int points);
 void measure_drifts(Nearest job, Matrix before, Frame frame, Drifts drifts, Stream stream);
 // Updates `out` and the notes, or lists the point.
 void prune(Nearest job, Frame frame, Notes notes, Drifts drifts, Stream stream);

@@ -23,12 +23,12 @@ __global__ __launch_bounds__(kThreads) void norms_kernel(Matrix points, Frame fr
                                                          float* norms) {
   const int64_t i = team_of(global_thread(), lanes);
   const Matrix centre = matrix_of(frame.centre, 1, points.width, real_type(points.type));
-  const Real distance = team_distance<Real>(
-      Metric::euclidean, {points, min(i, int64_t{points.count - 1})}, {centre, 0}, lanes);
+  const Row<Real> row(points, row_number(points, min(i, int64_t{points.count - 1})));
+  const Real distance = team_distance<Real>(Metric::euclidean, row, {centre, 0}, lanes);
   if (i >= points.count || lane_in(lanes) != 0) return;
   // A subnormal distance is too coarse, and NaN leaves the point with no bounds.
   const bool is_coarse = distance > 0 && distance < std::numeric_limits<Real>::min();
-  norms[i] = is_coarse || !(distance <= kMaxFinite<Real>)
+  norms[i] = is_coarse || row.has_no_direction() || !(distance <= kMaxFinite<Real>)
                  ? std::numeric_limits<float>::quiet_NaN()
                  : static_cast<float>(distance * *frame.scale);
 }

@@ -6,7 +6,10 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from gpuknn import planning
+from gpuknn._core.base.types import Metric
 from gpuknn._core.device.gpu import runtime
+from gpuknn._core.device.select import select_backend
+from gpuknn._engines.kmeans import Dataset
 
 pytestmark = pytest.mark.small
 
@@ -86,6 +89,25 @@ def test_tight_clusters_take_the_next_tier_within_a_fit(calls, rng, metric, n_ro
     assert tier in calls and ("direct_search" in calls) == (tier == "direct_search")
     for ours, expected in zip(*results, strict=True):
         assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_tight_clusters_keep_their_regions_while_centres_come_and_go(calls, rng, metric):
+    X = (rng.normal(size=(700, 8)) + 3000 * rng.choice([-1, 1], (700, 1))).astype(np.float32)
+    X[-9:] = 5000 * rng.normal(size=(9, 8))
+    X[-1], backend = 0, select_backend("cuda")
+    with backend.scope(None), planning.override(nearest="tensor"):
+        data = Dataset(backend, backend.asarray(X, X.dtype), None, Metric(metric), "exact")
+        data.partition.place(X[:200])
+        data.partition.weights()
+        for centres in (X[-200:], np.vstack([X[X[:, 0] > 0][:30], X[-5:]])):
+            calls.clear()
+            data.partition.place(centres)
+            labels = data.host_labels()
+            assert "find_norms" in calls and not {"list_within", "pack_points"} & calls
+            with planning.override(nearest="unfused"):
+                expected = gpuknn.pairwise_distances_argmin(X, centres, metric=metric)
+            assert_array_equal(labels, expected)
 
 
 def test_sums_include_the_points_that_the_tensor_cores_left_out(calls, rng):

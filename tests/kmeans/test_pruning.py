@@ -99,7 +99,7 @@ def test_bounds_hold_under_any_moves(listed, rng, kind, metric):
 
 @pytest.mark.small
 def test_a_fit_goes_on_without_bounds_that_do_not_fit(listed, rng, monkeypatch):
-    monkeypatch.setattr("gpuknn._engines.kmeans.gpu.pruning._SPARE_BYTES", 1 << 40)
+    monkeypatch.setattr("gpuknn._engines.kmeans.gpu.points._SPARE_BYTES", 1 << 40)
     assert_same_fits(rows(rng, "plain", 100, 8), 4, max_iter=4)
     assert not listed
 

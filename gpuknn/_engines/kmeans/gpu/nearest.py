@@ -179,16 +179,26 @@ def _run_tensor_plan(
 
 
 def settle_nearest(
-    call: Call, job: Nearest, frame: Frame | None, metric: Metric, distances: int
+    call: Call,
+    job: Nearest,
+    frame: Frame | None,
+    metric: Metric,
+    distances: int,
+    regions: list[Array] | None = None,
 ) -> bool:
     """Label the points that a fused kernel, in ``frame`` if it has one, left unanswered.
 
-    Returns whether any of them still lack their entry in ``distances``.
+    Returns whether any of them still lack their entry in ``distances``. A list of ``regions`` gets
+    the row numbers of each crowd of them that took a frame of its own.
     """
     points, centres = job.points, job.centres
     answers = call.native.Answers(distances=distances, indices=job.out, k=1)
 
     def label_region(near: Matrix, rows: Matrix) -> None:
+        if regions is not None:
+            regions.append(call.runtime.empty(near.count, np.int32))
+            to, size = call.runtime.pointer(regions[-1]), 4 * near.count
+            call.native.copy_bytes(from_=near.ids, to=to, bytes=size, stream=call.stream)
         region = job._replace(points=near, centres=rows, status=0)
         _run_tensor_plan(
             call, region, *_tensor_plan(call, region, metric), choose_frame(call, rows)

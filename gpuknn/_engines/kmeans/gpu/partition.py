@@ -7,6 +7,7 @@ whether to go on and queues the next step, so the card is never idle.
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,10 +21,15 @@ from ..plan import NearestPlan, plan_sums
 from .nearest import find_nearest_in_groups, search_centres, settle_nearest
 from .points import Points, total_cost
 from .pruning import Pruner
+from .regions import Regions
 from .seeding import GpuSeeding
 
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Clusters, Nearest
+
+_MIN_CROWDED = 1 / 8
+"""The share of the points that must need regions, for those to be kept."""
+_MAX_REGIONS = 256
 
 
 class _Centres:
@@ -60,6 +66,7 @@ class GpuPartition:
         self._settled = False  # whether every point is known to have a centre in _nearest
         self._trusted = False  # whether _nearest comes from one product, with no proof
         self._needs_checks = False  # whether a fused kernel has ever left a point without one
+        self._regions: Regions | None = None
 
     def seeding(self, first: int) -> GpuSeeding:
         return GpuSeeding(self._points, first, lambda: GpuPartition(self._points))
@@ -153,6 +160,8 @@ class GpuPartition:
         elif screen := self._centres.screen:
             assert plan.tiles is not None
             workspace = self._runtime.pointer(self._centres.workspace)
+            if self._regions and not trusting:
+                return self._regions.label(job, workspace)
             if (pruner := self._pruner()) and pruner.label(job, workspace):
                 return
             self._native.nearest_tensor(
@@ -194,7 +203,16 @@ class GpuPartition:
             points, scratch = self._points, self._points.new_distances()
             frame = screen.frame if (screen := self._centres.screen) else None
             address = self._runtime.pointer(scratch)
-            settle_nearest(self._call, self._job(), frame, points.metric, address)
+            crowds: list[Array] = []
+            is_new = self._needs_checks and self._regions is None and not points.trusting
+            settle_nearest(
+                self._call, self._job(), frame, points.metric, address, crowds if is_new else None
+            )
+            is_most = sum(map(len, crowds)) > _MIN_CROWDED * points.matrix.count
+            if is_most and len(crowds) <= _MAX_REGIONS:
+                self._centres.pruner = None
+                with suppress(MemoryError):
+                    self._regions = Regions(points, crowds)
             self._settled = True
 
     def _updated_clusters(self) -> Clusters:

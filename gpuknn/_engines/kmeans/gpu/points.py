@@ -22,6 +22,9 @@ from .nearest import sized_plan
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Costs, Matrix, Screen
 
+_SPARE_BYTES = 32
+"""For each point, what a fit may still need for its sums, labels and distances."""
+
 
 class Points:
     """Weighted rows. They belong to one thread and one stream, those of ``call``."""
@@ -77,6 +80,10 @@ class Points:
             matrix, metric=metric, frame=frame, packed=packed, stream=call.stream
         )
         return call.native.Screen(rows=matrix, metric=metric, frame=frame, packed=packed)
+
+    def check_room(self) -> None:
+        """Raise MemoryError if what was taken only for speed leaves too little to end a fit."""
+        self.call.runtime.empty(_SPARE_BYTES * self.matrix.count)
 
     def new_distances(self) -> Array:
         return self.call.runtime.empty(self.matrix.count, self.real)

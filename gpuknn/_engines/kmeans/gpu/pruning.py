@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ...._core.base.types import Array
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.views import part_of, subset_of
@@ -14,9 +12,6 @@ from .points import Points
 
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Nearest, Notes
-
-_SPARE_BYTES = 32
-"""For each point, what a fit may still need once the bounds have their memory."""
 
 
 class Pruner:
@@ -49,7 +44,7 @@ class Pruner:
         self._packed = allocate(native.packed_rows_bytes(count=plan.batch, width=width))
         self._centre_bytes = n_centres * width * points.real.itemsize
         self._before = allocate(self._centre_bytes), allocate(16 * n_centres)
-        runtime.empty(_SPARE_BYTES * count, np.uint8)
+        points.check_room()
         native.find_norms(
             points.matrix, points.screen.frame, norms=self._notes.norms, stream=points.call.stream
         )
