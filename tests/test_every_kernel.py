@@ -125,6 +125,23 @@ def test_kmeans_on_tensor_cores(tensor_cores, rng):
     assert_array_equal(ours, theirs)
 
 
+@pytest.mark.parametrize("dtype, metric", [("f4", "cosine"), ("f8", "euclidean"), ("f2", "cosine")])
+def test_kmeans_in_rounds_with_bounds_and_in_batches(tensor_cores, rng, dtype, metric):
+    X = (rng.normal(size=(701, 3)) @ rng.normal(size=(3, 21))).astype(dtype)
+    with planning.override(seeding="rounds", prunes=True):
+        model = gpuknn.KMeans(70, max_iter=4, metric=metric, random_state=0).fit(X)
+    assert_array_equal(model.labels_, model.predict(X))
+    model = gpuknn.MiniBatchKMeans(5, batch_size=99, max_iter=1, metric=metric, random_state=0)
+    with planning.override(nearest=None):
+        assert_allclose(*on_both(lambda: model.fit(X).inertia_), rtol=1e-3)
+
+
+def test_kmeans_in_regions(tensor_cores, rng):
+    X = (rng.normal(size=(900, 8)) + 3000 * rng.choice([-1, 1], (900, 1))).astype("f4")
+    model = gpuknn.KMeans(200, init=X[:200], max_iter=2, tol=0).fit(X)
+    assert_array_equal(model.labels_, model.predict(X))
+
+
 def test_points_too_many_for_the_cache(rng):
     X = rng.standard_normal((62_000, 256), "f4")
     with planning.override(nearest="tensor"):
