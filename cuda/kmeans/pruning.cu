@@ -98,6 +98,16 @@ struct Bounds {
   Note notes[kNoteLanes];
   int last_centre;
 
+  __device__ Bounds(const Note* from, int64_t stride, int centres) : last_centre(centres - 1) {
+#pragma unroll
+    for (int lane = 0; lane < kNoteLanes; ++lane) notes[lane] = from[lane * stride];
+  }
+
+  __device__ void store(Note* to, int64_t stride) const {
+#pragma unroll
+    for (int lane = 0; lane < kNoteLanes; ++lane) to[lane * stride] = notes[lane];
+  }
+
   __device__ int centre(int lane, int cell) const {
     return min(notes[lane].centre(lane, cell), last_centre);
   }
@@ -110,7 +120,7 @@ struct Bounds {
     return found;
   }
 
-  // Loosens the cells' bounds, and returns the rest's.
+  // Loosens the bounds, and returns the rest's.
   __device__ float follow(const Drifts& drifts, int point, int points) {
     float rest = kInfinity<float>;
 #pragma unroll
@@ -130,7 +140,9 @@ struct Bounds {
       movers = fminf(movers, fminf(is_cell ? note.others : note.first, note.rest));
     }
     movers = fmaxf(movers, Reaches::lowered(rest, drifts.longest[0]));
-    return fminf(movers, Reaches::lowered(rest, drifts.longest[1]));
+    rest = fminf(movers, Reaches::lowered(rest, drifts.longest[1]));
+    for (Note& note : notes) note.rest = rest;
+    return rest;
   }
 
   // A bit for each cell that may be within the limit, but none for the point's own first cell.
@@ -180,6 +192,7 @@ __global__ __launch_bounds__(kThreads, IsFloat32 ? 3 : 1) void prune_kernel(Near
                                                                             Drifts drifts) {
   __shared__ Entry<Real> measured[kMaxMeasured];
   __shared__ unsigned char owners[kMaxMeasured];
+  __shared__ Note parked[kNoteLanes * kThreads];  // which frees the registers for measuring
   __shared__ int n_own, n_cells, n_listed, first_listed;
   fix_type<IsFloat32>(job.points), fix_type<IsFloat32>(job.centres);
   if (threadIdx.x == 0) n_own = n_cells = n_listed = 0;
@@ -199,12 +212,10 @@ __global__ __launch_bounds__(kThreads, IsFloat32 ? 3 : 1) void prune_kernel(Near
 
   const Reaches reaches = Reaches::of<Real>(job.metric, job.points.width, *frame.scale);
   Note* const notes = static_cast<Note*>(kept.lanes) + point;
-  Bounds bounds;
-  bounds.last_centre = job.centres.count - 1;
-#pragma unroll
-  for (int lane = 0; lane < kNoteLanes; ++lane) bounds.notes[lane] = notes[int64_t{lane} * points];
+  Bounds bounds(notes, points, job.centres.count);
+  const auto unpark = [&] { return Bounds(parked + threadIdx.x, kThreads, job.centres.count); };
   const int own = static_cast<int>(job.out[point]);
-  float upper = Reaches::raised(kept.uppers[point], __ldg(drifts.of_centres + max(own, 0)));
+  const float upper = Reaches::raised(kept.uppers[point], __ldg(drifts.of_centres + max(own, 0)));
   const float rest = bounds.follow(drifts, point, points);
   float nearest = kInfinity<float>;
   for (const Note& note : bounds.notes) nearest = fminf(nearest, fminf(note.first, note.others));
@@ -212,11 +223,14 @@ __global__ __launch_bounds__(kThreads, IsFloat32 ? 3 : 1) void prune_kernel(Near
   bool is_listed = valid && (own < 0 || !(rest > fmaxf(nearest, 0)));
   const float loose = reaches.widened(upper);
   const bool is_open = valid && !is_listed && (!(rest > loose) || bounds.cells_within(loose, own));
+  if (valid && !is_listed && !is_open) bounds.store(notes, points), kept.uppers[point] = upper;
+  bounds.store(parked + threadIdx.x, kThreads);
   int place = claim_slot(&n_own, is_open);
   if (is_open) owners[place] = threadIdx.x, measured[place].row = own;
   __syncthreads();
   measure(0, n_own);
 
+  bounds = unpark();
   Entry<Real> best{};
   unsigned cells = 0;
   if (is_open) {
@@ -240,18 +254,11 @@ __global__ __launch_bounds__(kThreads, IsFloat32 ? 3 : 1) void prune_kernel(Near
   measure(n_own, min(n_own + n_cells, kMaxMeasured));
 
   if (is_listed) drifts.listed[first_listed + rank] = point;
-  if (is_listed || !valid) return;
-  if (is_open) {
-    best = bounds.learn(cells, measured + place, best, reaches);
-    upper = reaches.above(best.value);
-    if (best.row != own) job.out[point] = best.row;
-  }
-  kept.uppers[point] = upper;
-#pragma unroll
-  for (int lane = 0; lane < kNoteLanes; ++lane) {
-    bounds.notes[lane].rest = rest;
-    notes[int64_t{lane} * points] = bounds.notes[lane];
-  }
+  if (is_listed || !is_open) return;
+  bounds = unpark();
+  best = bounds.learn(cells, measured + place, best, reaches);
+  bounds.store(notes, points), kept.uppers[point] = reaches.above(best.value);
+  if (best.row != own) job.out[point] = best.row;
 }
 
 }  // namespace
