@@ -141,13 +141,13 @@ def test_kmeans_refills_an_empty_cluster(passes, rng, metric):
 
 
 @pytest.mark.gpu
-def test_kmeans_converges_alike_from_pooled_candidates(passes, rng):
+def test_kmeans_converges_alike_from_rounds_of_seeding(passes, rng):
     X = dataset(rng, 140_000, 128)[0]
     model = KMeans(40, tol=1e-3, random_state=0)
     resident = clone(model).fit(X)
     with limited(X.nbytes // 4):
         assert_same_clusters(model.fit(X), resident)
-    assert 3 < model.n_iter_ < 300 and len(passes) == 1 + 40 + model.n_iter_ + 1
+    assert 3 < model.n_iter_ < 300 and 10 < len(passes) - model.n_iter_ < 25
 
 
 @small
