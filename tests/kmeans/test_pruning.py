@@ -3,7 +3,7 @@
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuknn import KMeans, planning
+from gpuknn import KMeans, config_context, planning
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.card import Card, Overrides
 from gpuknn._core.device.select import select_backend
@@ -99,8 +99,9 @@ def test_bounds_hold_under_any_moves(listed, rng, kind, metric):
 
 @pytest.mark.small
 def test_a_fit_goes_on_without_bounds_that_do_not_fit(listed, rng, monkeypatch):
-    monkeypatch.setattr("gpuknn._engines.kmeans.gpu.points._SPARE_BYTES", 1 << 40)
-    assert_same_fits(rows(rng, "plain", 100, 8), 4, max_iter=4)
+    monkeypatch.setattr("gpuknn._engines.kmeans.gpu.points._SPARE_BYTES", 1 << 20)
+    with config_context(memory_limit=1 << 26):
+        assert_same_fits(rows(rng, "plain", 100, 8), 4, max_iter=4)
     assert not listed
 
 
