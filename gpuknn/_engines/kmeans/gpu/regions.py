@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _ROUNDING = 1 + 2**-10
 _UNDERFLOW = 2**-60
+_FRINGE = 1.25
+"""A crowd takes in the other points within this many of its radii."""
 
 
 class _Region(NamedTuple):
@@ -39,10 +41,23 @@ class Regions:
         self._held: list[Array] = []
         is_left, groups = np.ones(points.matrix.count, bool), []
         for crowd in map(points.call.runtime.download, crowds):
-            groups.append(crowd[is_left[crowd]])
-            is_left[crowd] = False
-        groups.append(np.flatnonzero(is_left))
-        self._regions = [self._pack(numbers) for numbers in groups if len(numbers)]
+            if len(crowd := crowd[is_left[crowd]]):
+                groups.append(crowd)
+                is_left[crowd] = False
+        left, self._regions = np.flatnonzero(is_left), []
+        for group in groups:
+            frame = self._frame(crowd := self._view(group))
+            radius = float(self._norms(crowd, frame).max())
+            if len(left):
+                norms = self._norms(self._view(left), frame)
+                self._held.pop()
+                joins = norms <= _FRINGE * radius
+                crowd, left = self._view(np.concatenate([group, left[joins]])), left[~joins]
+                radius = float(norms.max(where=joins, initial=radius))
+            self._regions.append(self._pack(crowd, frame, radius))
+        if len(left):
+            others = self._view(left)
+            self._regions.append(self._pack(others, self._frame(others), np.inf))
         points.check_room()
 
     def label(self, job: Nearest, workspace: int) -> None:
@@ -69,16 +84,30 @@ class Regions:
             )
             at += 4 * count
 
-    def _pack(self, numbers: np.ndarray) -> _Region:
-        runtime, native, stream = self._call.runtime, self._call.native, self._call.stream
-        count, width = len(numbers), self._points.matrix.width
-        sizes = 8 * width, 16, native.packed_rows_bytes(count=count, width=width)
-        self._held += [runtime.upload(numbers[:, None], np.int32), *map(runtime.empty, sizes)]
-        ids, centre, scale, packed = map(runtime.pointer, self._held[-4:])
-        points = subset_of(self._points.matrix, ids, count)
-        frame, norms = native.Frame(centre=centre, scale=scale), runtime.empty(count, np.float32)
-        native.choose_frame(points, frame, stream=stream)
-        metric = self._points.metric.name
-        native.pack_points(points, metric=metric, frame=frame, packed=packed, stream=stream)
-        native.find_norms(points, frame, norms=runtime.pointer(norms), stream=stream)
-        return _Region(points, frame, packed, float(runtime.download(norms).max()))
+    def _allocate(self, size: int) -> int:
+        self._held.append(self._call.runtime.empty(size))
+        return self._call.runtime.pointer(self._held[-1])
+
+    def _view(self, numbers: np.ndarray) -> Matrix:
+        runtime = self._call.runtime
+        self._held.append(runtime.upload(numbers[:, None], np.int32))
+        return subset_of(self._points.matrix, runtime.pointer(self._held[-1]), len(numbers))
+
+    def _frame(self, points: Matrix) -> Frame:
+        native = self._call.native
+        frame = native.Frame(centre=self._allocate(8 * points.width), scale=self._allocate(16))
+        native.choose_frame(points, frame, stream=self._call.stream)
+        return frame
+
+    def _norms(self, points: Matrix, frame: Frame) -> np.ndarray:
+        call, norms = self._call, self._call.runtime.empty(points.count, np.float32)
+        call.native.find_norms(points, frame, norms=call.runtime.pointer(norms), stream=call.stream)
+        return call.runtime.download(norms)
+
+    def _pack(self, points: Matrix, frame: Frame, radius: float) -> _Region:
+        native, metric = self._call.native, self._points.metric.name
+        packed = self._allocate(native.packed_rows_bytes(count=points.count, width=points.width))
+        native.pack_points(
+            points, metric=metric, frame=frame, packed=packed, stream=self._call.stream
+        )
+        return _Region(points, frame, packed, radius)
