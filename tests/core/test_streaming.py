@@ -147,7 +147,7 @@ def test_kmeans_converges_alike_from_rounds_of_seeding(passes, rng):
     resident = clone(model).fit(X)
     with limited(X.nbytes // 4):
         assert_same_clusters(model.fit(X), resident)
-    assert 3 < model.n_iter_ < 300 and 10 < len(passes) - model.n_iter_ < 25
+    assert 3 < model.n_iter_ < 300 and 6 < len(passes) - model.n_iter_ < 20
 
 
 @small

@@ -16,12 +16,11 @@ from .ops import Rounds
 Seeder: TypeAlias = Callable[[Dataset, int, np.random.RandomState], np.ndarray]
 """Returns that many starting centres, as `Dataset.as_centres` makes them."""
 
-_GROWTH = 1 / 2
-"""A round adds at most this share to the chosen rows, so most costs outlast it."""
 _MAX_ROUND = 1024
 _MAX_CANDIDATES = 1 << 16
-_SAMPLE_PER_CENTRE = 24
-_MIN_SAMPLE = 4096
+_SAMPLE_PER_CENTRE = 24, 96
+"""At least, and as far as a sample is cheap."""
+_CHEAP_SAMPLE = 4096, 1 << 17
 _MAX_SAMPLED_VALUES = 1 << 26
 _MAX_IN_TURN = 128
 _VALUES_PER_REPORT = 1 << 24
@@ -75,9 +74,10 @@ def _choose_round(
 
     A choice is dropped if an earlier one would have lowered its cost, and so changed its chances.
     """
-    size = max(1, min(int(_GROWTH * done), 2 * left, _MAX_ROUND, _MAX_CANDIDATES // trials))
-    n_sample = min(_SAMPLE_PER_CENTRE * done, _MAX_SAMPLED_VALUES // data.rows.shape[1])
-    n_sample = min(max(n_sample, _MIN_SAMPLE), len(data))
+    size = max(1, min(done, 2 * left, _MAX_ROUND, _MAX_CANDIDATES // trials))
+    least, ample = (each * done for each in _SAMPLE_PER_CENTRE)
+    n_sample = max(least, int(np.clip(ample, *_CHEAP_SAMPLE)))
+    n_sample = min(n_sample, len(data), max(256, _MAX_SAMPLED_VALUES // data.rows.shape[1]))
     drawn = rounds.draw(random_state.random_sample(size * trials + 1), n_sample)
     best = trials * np.arange(size) + drawn.gains.reshape(size, trials).argmax(axis=1)
     points = data.take(drawn.numbers[best])
