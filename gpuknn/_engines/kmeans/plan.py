@@ -32,8 +32,8 @@ _INT8_WIDTHS = range(704, 1 << 16)
 """Narrower rows take longer to rank than to multiply, and wider ones could overflow a sum."""
 _MIN_INT8_CENTRES = 4096
 """With fewer, the products take less time than measuring int8's candidates."""
-_CHANGED_AT_BREAK_EVEN = 0.3
-"""The share of points that change cluster grows about as the cube of the share that is listed."""
+_CHANGED_FOR_LISTED = 2.7
+"""The share of points that change cluster is about this times the listed share to the fourth."""
 _BESIDE_AN_INT8_POINT = 196
 """The bytes of its bound, its factor and its keys."""
 
@@ -153,7 +153,7 @@ def plan_pruning(
     if shape.trusting or overrides.prunes is False:
         return None
     columns = STEP * screen_steps(width)
-    batch = _batch(shape, workspace // (2 * columns))
+    batch = _batch(shape, min(workspace // (2 * columns), max(n_points // 4, 1 << 17)))
     n_movers = round(n_centres / 16 / ROW_TILE) * ROW_TILE
     if overrides.prunes:
         return PruningPlan(1, 1, 0.9, n_movers or n_centres // 64 * 8, batch, is_slow=False)
@@ -170,7 +170,7 @@ def plan_pruning(
     if max_listed < 0.15:
         return None
     is_slow = n_points * plain > 400 * _LAUNCH * card.multiprocessors
-    max_changed = _CHANGED_AT_BREAK_EVEN * max_listed**3
+    max_changed = _CHANGED_FOR_LISTED * max_listed**4
     return PruningPlan(max_changed, max_listed, plain / (plain + packing), n_movers, batch, is_slow)
 
 
