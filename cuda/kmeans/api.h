@@ -151,25 +151,22 @@ void draw_round(Costs costs, Round round, double* sums, Stream stream);
 size_t add_gains_bytes(int n_sample, int n_candidates, int width);
 void add_gains(Trial job, TilePlan plan, void* workspace, Stream stream);
 
-// A step of mini-batch k-means. The means are in double, and `centres` gets them rounded.
+// A run of mini-batches. Each step adds a set of means, weights and shifts after the one before.
 struct Averaging {
-  Matrix batch;
-  const int64_t* nearest;  // for each row of the batch's array
-  int count;               // of the centres
-  const double* before;
-  double* after;
-  void* centres;
-  double* weights;  // those before, and then room for those after
-  double* shifts;   // shifts_count parts of the squared move
+  Matrix rows;
+  int size;  // of a batch
+  Metric metric;
+  Answers nearest;  // for each of the rows
+  Matrix centres;   // the latest means, rounded, which each step overwrites with their normalisers
+  double *means, *weights;  // the first set is that from before the run
+  double* shifts;           // a set is shifts_count parts of the squared move
+  void* distances;          // room for a batch's to every centre; if null, `nearest` is given
 };
 
-// running_means.cu. The first gives each row's first lowest entry.
-void row_minima(const void* matrix, Element type, int rows, int columns, Answers answers,
-                Stream stream);
+// running_means.cu
 int shifts_count(int centres, int width);
-void average_batch(Averaging job, Stream stream);
-// For steps whose weights, shifts and costs follow each other, a row of: the cost, the squared
-// move, the least weight and the greatest.
-void summarise_batches(Averaging first, Costs costs, double* out, Stream stream);
+void average_batches(Averaging job, int first_step, int steps, Stream stream);
+// A row for each step: the cost, the squared move, the least weight and the greatest.
+void summarise_batches(Averaging job, double* out, Stream stream);
 
 }  // namespace gpuknn

@@ -2,6 +2,7 @@
 // bits.
 #include "core/matrix.cuh"
 #include "core/sort.cuh"
+#include "distances/api.h"
 #include "kmeans/costs.cuh"
 
 namespace gpuknn {
@@ -13,11 +14,12 @@ constexpr int kLabelsEach = 8;
 
 // A warp for each row.
 template <class Real>
-__global__ __launch_bounds__(kThreads) void row_minima_kernel(const Real* matrix, int rows,
-                                                              int columns, Answers answers) {
+__global__ __launch_bounds__(kThreads) void row_minima_kernel(Averaging job, int step) {
   follow_earlier_kernel();
   const int64_t row = global_thread() / kWarp;
-  if (row >= rows) return;
+  if (row >= job.size) return;
+  const Real* const matrix = static_cast<const Real*>(job.distances);
+  const int columns = job.centres.count;
   Entry<Real> best = Entry<Real>::last();
 #pragma unroll 8
   for (int i = threadIdx.x % kWarp; i < columns; i += kWarp) {
@@ -25,36 +27,39 @@ __global__ __launch_bounds__(kThreads) void row_minima_kernel(const Real* matrix
   }
   best = warp_argmin(best);
   if (threadIdx.x % kWarp != 0) return;
-  static_cast<Real*>(answers.distances)[row] = best.value, answers.indices[row] = best.row;
+  static_cast<Real*>(job.nearest.distances)[step * job.size + row] = best.value;
+  job.nearest.indices[step * job.size + row] = best.row;
 }
 
 // A block for each slab of each centre. Its warps look for the centre's rows among all the labels.
 template <class Real>
-__global__ __launch_bounds__(kThreads) void average_kernel(Averaging job) {
+__global__ __launch_bounds__(kThreads) void average_kernel(Averaging job, int step) {
   static_assert(kSlab == kThreads);
   __shared__ double parts[kWarps][kSlab];
   follow_earlier_kernel();
-  const int width = job.batch.width, slabs = ceil_div(width, kSlab), lane = threadIdx.x % kWarp;
+  const int width = job.rows.width, slabs = ceil_div(width, kSlab), lane = threadIdx.x % kWarp;
   const int centre = blockIdx.x / slabs, first = blockIdx.x % slabs * kSlab;
-  Matrix raw = job.batch;
+  const int first_row = step * job.size;
+  const int64_t set = int64_t{step} * job.centres.count + centre;
+  Matrix raw = job.rows;
   raw.normalisers = nullptr;
   double sums[kEach] = {};
   int count = 0;
-  for (int start = (threadIdx.x - lane) * kLabelsEach; start < job.batch.count;
+  for (int start = (threadIdx.x - lane) * kLabelsEach; start < job.size;
        start += kThreads * kLabelsEach) {
     unsigned mine = 0;
 #pragma unroll
     for (int j = 0; j < kLabelsEach; ++j) {
       const int i = start + j * kWarp + lane;
-      mine |= (i < job.batch.count && job.nearest[row_number(raw, i)] == centre) << j;
+      mine |= (i < job.size && job.nearest.indices[first_row + i] == centre) << j;
     }
     count += __popc(mine);
     for (unsigned any; (any = __ballot_sync(kAllLanes, mine != 0));) {
       const int owner = __ffs(any) - 1;
       const int j = __shfl_sync(kAllLanes, __ffs(mine) - 1, owner);
       if (lane == owner) mine &= mine - 1;
-      const int number = row_number(raw, start + j * kWarp + owner);
-      const double factor = job.batch.normalisers ? job.batch.normalisers[number].factor : 1;
+      const int number = first_row + start + j * kWarp + owner;
+      const double factor = job.rows.normalisers ? job.rows.normalisers[number].factor : 1;
       Real values[kEach];
       Row<Real>(raw, number).load_raw(values, first + kEach * lane);
 #pragma unroll
@@ -63,22 +68,24 @@ __global__ __launch_bounds__(kThreads) void average_kernel(Averaging job) {
   }
 #pragma unroll
   for (int f = 0; f < kEach; ++f) parts[threadIdx.x / kWarp][kEach * lane + f] = sums[f];
-  const double gained = block_sum(count), held = job.weights[centre], weight = held + gained;
+  const double gained = block_sum(count), held = job.weights[set], weight = held + gained;
 
   double shift = 0;
   if (first + threadIdx.x < width) {
-    const int64_t place = int64_t{centre} * width + first + threadIdx.x;
+    const int feature = first + threadIdx.x;
     double sum = 0;
     for (const auto& part : parts) sum += part[threadIdx.x];
-    const double before = job.before[place];
+    const double before = job.means[set * width + feature];
     const double after = gained > 0 ? held / weight * before + sum / weight : before;
-    job.after[place] = after, static_cast<Real*>(job.centres)[place] = static_cast<Real>(after);
+    job.means[(set + job.centres.count) * width + feature] = after;
+    static_cast<Real*>(const_cast<void*>(job.centres.data))[int64_t{centre} * width + feature] =
+        static_cast<Real>(after);
     shift = (after - before) * (after - before);
   }
   shift = block_sum(shift);
   if (threadIdx.x != 0) return;
-  job.shifts[blockIdx.x] = shift;
-  if (first == 0) job.weights[job.count + centre] = weight;
+  job.shifts[int64_t{step} * gridDim.x + blockIdx.x] = shift;
+  if (first == 0) job.weights[set + job.centres.count] = weight;
 }
 
 // A block for each step.
@@ -87,13 +94,13 @@ __global__ __launch_bounds__(kThreads) void summary_kernel(Averaging job, Costs 
                                                            double* out) {
   __shared__ double lightest[kWarps], heaviest[kWarps];
   const int64_t step = blockIdx.x;
-  const int n_shifts = job.count * ceil_div(job.batch.width, kSlab);
+  const int count = job.centres.count, n_shifts = count * ceil_div(job.rows.width, kSlab);
   double cost = 0, shift = 0, low = kInfinity<double>, high = 0;
-  for (int i = threadIdx.x; i < job.batch.count; i += kThreads)
-    cost += weighted_cost<Real>(costs, step * job.batch.count + i);
+  for (int i = threadIdx.x; i < job.size; i += kThreads)
+    cost += weighted_cost<Real>(costs, step * job.size + i);
   for (int i = threadIdx.x; i < n_shifts; i += kThreads) shift += job.shifts[step * n_shifts + i];
-  for (int i = threadIdx.x; i < job.count; i += kThreads) {
-    const double weight = job.weights[(step + 1) * job.count + i];
+  for (int i = threadIdx.x; i < count; i += kThreads) {
+    const double weight = job.weights[(step + 1) * count + i];
     low = fmin(low, weight), high = fmax(high, weight);
   }
   low = team_min(low), high = team_max(high);
@@ -108,28 +115,34 @@ __global__ __launch_bounds__(kThreads) void summary_kernel(Averaging job, Costs 
 
 }  // namespace
 
-void row_minima(const void* matrix, Element type, int rows, int columns, Answers answers,
-                Stream stream) {
-  with_real(type, [&](auto real) {
-    using Real = decltype(real);
-    launch<row_minima_kernel<Real>>(early(grid_for(int64_t{rows} * kWarp, kThreads)), stream,
-                                    static_cast<const Real*>(matrix), rows, columns, answers);
-  });
-}
-
 int shifts_count(int centres, int width) { return centres * ceil_div(width, kSlab); }
 
-void average_batch(Averaging job, Stream stream) {
-  with_real(job.batch.type, [&](auto real) {
-    launch<average_kernel<decltype(real)>>(
-        early({shifts_count(job.count, job.batch.width), kThreads}), stream, job);
-  });
+void average_batches(Averaging job, int first_step, int steps, Stream stream) {
+  Matrix batch = job.rows, raw = job.centres;
+  batch.count = job.size, raw.normalisers = nullptr;
+  for (int step = first_step; step < first_step + steps; ++step) {
+    batch.first = step * job.size;
+    with_real(job.rows.type, [&](auto real) {
+      using Real = decltype(real);
+      if (job.distances) {
+        direct_distances(batch, job.centres, {job.metric, 2}, {job.distances, raw.count}, stream);
+        launch<row_minima_kernel<Real>>(early(grid_for(int64_t{job.size} * kWarp, kThreads)),
+                                        stream, job, step);
+      }
+      launch<average_kernel<Real>>(early({shifts_count(raw.count, raw.width), kThreads}), stream,
+                                   job, step);
+    });
+    if (auto* const normalisers = const_cast<Normaliser*>(job.centres.normalisers))
+      find_normalisers(raw, Normalising::unit, normalisers, nullptr, stream);
+  }
 }
 
-void summarise_batches(Averaging first, Costs costs, double* out, Stream stream) {
+void summarise_batches(Averaging job, double* out, Stream stream) {
+  const Costs costs{job.nearest.distances, job.centres.type, job.metric == Metric::euclidean,
+                    job.rows.count, nullptr};
   with_real(costs.type, [&](auto real) {
-    launch<summary_kernel<decltype(real)>>({costs.count / first.batch.count, kThreads}, stream,
-                                           first, costs, out);
+    launch<summary_kernel<decltype(real)>>({job.rows.count / job.size, kThreads}, stream, job,
+                                           costs, out);
   });
 }
 

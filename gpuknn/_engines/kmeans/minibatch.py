@@ -18,8 +18,8 @@ from .seeding import Seeder
 
 _ROWS_PER_REASSIGNMENT = 10
 """How many rows for each cluster go by between two looks for centres that attract too little."""
-_MAX_RUN = 64
-_RUN_BYTES = 64 << 20
+_MAX_RUN = 40
+_RUN_BYTES = 128 << 20
 
 
 class RunningMeans(NamedTuple):
@@ -188,13 +188,14 @@ def learn_from_batches(
     not 0, or once ``patience`` of them in a row have not lowered the smoothed cost.
 
     A GPU takes a run of batches for each wait. If the fit ends or a centre is reassigned part of
-    the way through, the run is taken again up to there.
+    the way through, the rest of the run is dropped.
     """
     backend, size, count = data.backend, learner.batch_size, len(centres)
     judge = _Judge(learner, len(data), max_steps, tolerance, patience)
     batches = Batches(data, size, max_steps, learner.random_state)
     points, weights = backend.asarray(centres, np.float64, copy=True), np.zeros(count)
-    batch_bytes = size * (data.rows.shape[1] * data.dtype.itemsize + 32) + 16 * count
+    width = centres.shape[1]
+    batch_bytes = size * (width * data.dtype.itemsize + 32) + 16 * count * (width + 2)
     room = share_of_limit(WORKSPACE_SHARE, _RUN_BYTES)
     max_run = 1 if backend.name == "cpu" else max(1, min(_MAX_RUN, room // batch_bytes))
     period = math.ceil(_ROWS_PER_REASSIGNMENT * count / size)
@@ -212,18 +213,15 @@ def learn_from_batches(
                 if is_starved or (has_ended := judge.ends(cost, shift)):
                     break
             batches.use(used)
-            if used < len(numbers):
-                run = average_batches(
-                    backend, rows[: used * size], size, points, weights, data.metric
-                )
-            points, weights = run.points, run.weights
+            before, points = run.points[used - 1], run.points[used]
+            weights = backend.to_numpy(run.weights[used])
             if is_starved:
                 starved, places = learner.reassign(weights, size)
                 if len(starved):
                     moved = data.as_centres(data.fetch(numbers[used - 1, places]))
                     backend.put(points, starved, moved.astype(np.float64))
                 if tolerance:
-                    shift = np.square(backend.to_numpy(points) - backend.to_numpy(run.before)).sum()
+                    shift = np.square(backend.to_numpy(points) - backend.to_numpy(before)).sum()
                 has_ended = judge.ends(cost, shift)
             # Runs end where a reassignment is due, and pass more of those the rarer they are.
             ahead = 0 if is_starved else min(2 * used, max_run) // period - 1

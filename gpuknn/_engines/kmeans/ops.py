@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,12 +24,11 @@ class Step(NamedTuple):
 
 
 class Averaged(NamedTuple):
-    """What `average_batches` leaves. The means are in the backend, and the rest on the host."""
+    """What `average_batches` leaves. Only the reports are on the host."""
 
-    before: Array
-    """The means before the last batch."""
-    points: Array
-    weights: np.ndarray
+    points: Sequence[Array] | Array
+    """The means before the first batch, and after each."""
+    weights: Sequence[Array] | Array
     reports: np.ndarray
     """For each batch: its cost, the means' squared move, and the least and the greatest weight."""
 

@@ -25,7 +25,7 @@ def merged_means(
 def average_batches(
     backend: CpuBackend, rows: Array, size: int, points: Array, weights: np.ndarray, metric: Metric
 ) -> ops.Averaged:
-    reports, before = [], points
+    reports, means, all_weights = [], [points], [weights]
     for batch in np.split(rows, len(rows) // size):
         partition, before = ops.make_partition(backend, batch, None, metric, "exact"), points
         centres = unit_vectors(points) if metric.name == "cosine" else points
@@ -33,5 +33,7 @@ def average_batches(
         points, weights = merged_means(points, weights, partition.sums(), partition.weights())
         with np.errstate(over="ignore", under="ignore"):
             shift = np.square(points - before).sum()
+        means.append(points)
+        all_weights.append(weights)
         reports.append((partition.inertia(), shift, weights.min(), weights.max()))
-    return ops.Averaged(before, points, weights, np.array(reports))
+    return ops.Averaged(means, all_weights, np.array(reports))
