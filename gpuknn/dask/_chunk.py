@@ -84,10 +84,8 @@ def _on_device(method: Callable[Concatenate[Chunk, P], R]) -> Callable[Concatena
                 return attempt()
             except BaseException as error:
                 card.prepared.pop(chunk, None)
-                if (
-                    not isinstance(error, MemoryError)
-                    or (chunk in card.crowded
-                    and not card.prepared)
+                if not isinstance(error, MemoryError) or (
+                    chunk in card.crowded and not card.prepared
                 ):
                     raise
             card.crowded.update([chunk, *card.prepared])

@@ -110,6 +110,18 @@ def test_tight_clusters_keep_their_regions_while_centres_come_and_go(calls, rng,
             assert_array_equal(labels, expected)
 
 
+def test_a_region_takes_in_the_rows_that_were_settled_without_it(gpu_device, rng):
+    X = (rng.normal(size=(1200, 64)) + rng.uniform(-45, 45, (3, 64))[np.arange(1200) % 3]).astype(
+        "f4"
+    )
+    backend = select_backend("cuda")
+    with backend.scope(None), planning.override(nearest="tensor"):
+        data = Dataset(backend, backend.asarray(X, X.dtype), None, Metric("euclidean"), "exact")
+        data.partition.place(X[:300])
+        data.partition.weights()
+    assert [region.points.count for region in data.partition._regions._regions] == [400] * 3
+
+
 def test_sums_include_the_points_that_the_tensor_cores_left_out(calls, rng):
     X = (rng.normal(size=(300, 8)) + 3000 * rng.choice([-1, 1], (300, 1))).astype(np.float32)
     results = []

@@ -46,15 +46,15 @@ class Regions:
                 is_left[crowd] = False
         left, self._regions = np.flatnonzero(is_left), []
         for group in groups:
-            frame = self._frame(crowd := self._view(group))
-            radius = float(self._norms(crowd, frame).max())
+            frame = self._frame(members := self._view(group))
+            radius = float(self._norms(members, frame).max())
             if len(left):
                 norms = self._norms(self._view(left), frame)
                 self._held.pop()
                 joins = norms <= _FRINGE * radius
-                crowd, left = self._view(np.concatenate([group, left[joins]])), left[~joins]
+                members, left = self._view(np.concatenate([group, left[joins]])), left[~joins]
                 radius = float(norms.max(where=joins, initial=radius))
-            self._regions.append(self._pack(crowd, frame, radius))
+            self._regions.append(self._pack(members, frame, radius))
         if len(left):
             others = self._view(left)
             self._regions.append(self._pack(others, self._frame(others), np.inf))
