@@ -10,7 +10,7 @@ namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kGroup = 16;
+constexpr int kGroupSize = 16;
 constexpr int kStageBytes = 16 << 10;
 
 template <class Real, int Width>
@@ -54,15 +54,15 @@ __global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job, R
 
   for (int first = 0; first < job.centres.count; first += kStage) {
     // The last group is filled up with copies of the last centre.
-    const int count = min(kStage, round_up(job.centres.count - first, kGroup));
+    const int count = min(kStage, round_up(job.centres.count - first, kGroupSize));
     __syncthreads();
     for (int i = threadIdx.x; i < count; i += kThreads) stage[i] = P::of(job.centres, first + i);
     __syncthreads();
-    for (int group = 0; group < count; group += kGroup) {
+    for (int group = 0; group < count; group += kGroupSize) {
       Real lowest[kMine];
       for (Real& sum : lowest) sum = kInfinity<Real>;
-#pragma unroll(Width <= 4 ? kGroup : 4)
-      for (int i = 0; i < kGroup; ++i) {
+#pragma unroll(Width <= 4 ? kGroupSize : 4)
+      for (int i = 0; i < kGroupSize; ++i) {
         const P centre = stage[group + i];
 #pragma unroll
         for (int p = 0; p < kMine; ++p) lowest[p] = fmin(lowest[p], points[p].squared_gap(centre));
@@ -88,7 +88,7 @@ __global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job, R
     const Real tied = best[p] * (1 + 4 * std::numeric_limits<Real>::epsilon());
     int64_t nearest = kUnanswered;
 #pragma unroll 1
-    for (int i = best_group[p]; i < best_group[p] + kGroup; ++i) {
+    for (int i = best_group[p]; i < best_group[p] + kGroupSize; ++i) {
       const P centre = job.centres.count <= kStage ? stage[i] : P::of(job.centres, i);
       const Real sum = points[p].squared_gap(centre);
       if (sum > tied || distance_of(job.metric, sum, false) != distance) continue;

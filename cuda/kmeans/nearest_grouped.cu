@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kMaxCentres = 256;
-constexpr int kRun = 16;
+constexpr int kCentreRun = 16;
 
 template <int Width>
 constexpr int kPoints = Width <= 4 ? 8 : 32 / Width;
@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kThreads) void grouped_kernel(Nearest job, int bloc
   const int64_t group = blockIdx.x / blocks_each;
   const int first = blockIdx.x % blocks_each * kThreads * kMine + threadIdx.x;
   // The last run is filled up with copies of the last centre.
-  const int count = round_up(job.centres.count, kRun);
+  const int count = round_up(job.centres.count, kCentreRun);
   for (int i = threadIdx.x; i < count; i += kThreads) {
     const P centre = P::of(job.centres, group * job.centres.count + min(i, job.centres.count - 1));
     float square = 0;
@@ -59,12 +59,12 @@ __global__ __launch_bounds__(kThreads) void grouped_kernel(Nearest job, int bloc
   __syncthreads();
 
 #pragma unroll 1
-  for (int run = 0; run < count; run += kRun) {
+  for (int run = 0; run < count; run += kCentreRun) {
     float lowest[kMine];
 #pragma unroll
     for (int p = 0; p < kMine; ++p) lowest[p] = best[p];
-#pragma unroll(Width <= 4 ? kRun : 4)
-    for (int i = 0; i < kRun; ++i) {
+#pragma unroll(Width <= 4 ? kCentreRun : 4)
+    for (int i = 0; i < kCentreRun; ++i) {
       const P centre = centres[run + i];
 #pragma unroll
       for (int p = 0; p < kMine; ++p) {
@@ -86,9 +86,9 @@ __global__ __launch_bounds__(kThreads) void grouped_kernel(Nearest job, int bloc
     float min_sum = kInfinity<float>;
     int nearest = best_run[p];
 #pragma unroll 4
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kCentreRun; ++i) {
       // Lanes start at different places, since all runs begin in the same bank.
-      const int at = best_run[p] + (i + threadIdx.x) % kRun;
+      const int at = best_run[p] + (i + threadIdx.x) % kCentreRun;
       const P centre = centres[at];
       float sum = 0;
 #pragma unroll
