@@ -156,7 +156,7 @@ class BaseIndex(
             try:
                 self._build(backend, X, metric, origin, self._wanted_store(), sampler, random_state)
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, metric) from None
+                raise reworded(error, type(self).__name__, dtype, metric, X=X) from None
             self._held_out = self._fit_as_queries(sampler.held_out())
             with holding(self._fitted.device_bytes):
                 self._finish_fit(X, sampler, random_state)
@@ -238,8 +238,9 @@ class BaseIndex(
             search = None
             self._check_search_parameters()
         backend, structure = fitted.placed(self._backend_after_pickle)
-        is_usual = search is not None and filter is None and not as_numpy and X is not None
-        if is_usual and are_ready(self, backend, fitted, X) and len(X) <= max_queries:
+        is_usual = search is not None and filter is None and not as_numpy
+        is_ready = is_usual and are_ready(self, backend, fitted, X)
+        if is_ready and X is not None and len(X) <= max_queries:
             return search_ready(self, backend, fitted, X, search)
         origin = fitted.origin if drop_self else origin_of(X)
         with backend.scope(X), holding(fitted.device_bytes):
@@ -282,7 +283,7 @@ class BaseIndex(
                         backend, fitted, plan, maximum, X, dtype, k, filter, to_host=to_host
                     )
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
+                raise reworded(error, type(self).__name__, dtype, fitted.metric, X=X) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
 
     def _asked(self, k: int, drop_self: bool) -> tuple[Any, ...]:

@@ -25,6 +25,7 @@ from .._engines.index import (
     Answered,
     Exam,
     History,
+    Measure,
     Questions,
     Schedule,
     Setting,
@@ -152,7 +153,9 @@ class TuningMixin(IndexMixin):
                 exam = self._exam(fitted.vectors, self._held_out, counts, asked)
                 schedule, recall = self._calibration(exam, float(target), is_asked=True)
             except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, fitted.metric) from None
+                raise reworded(
+                    error, type(self).__name__, dtype, fitted.metric, X=queries
+                ) from None
             history = fitted.history._replace(
                 target=float(target), floor=schedule, n_floor=fitted.n_slots
             )
@@ -233,11 +236,14 @@ class TuningMixin(IndexMixin):
             questions = [asked, *questions[1:], questions[0]] if self._is_automatic() else [asked]
         return Exam(backend, X, (storage_dtype(X), dtype), fitted.metric, questions, counts)
 
+    def _measure(self, exam: Exam) -> Measure:
+        return partial(exam.recalls, self._trial)
+
     def _calibration(
         self, exam: Exam, target: float, *, is_asked: bool = False, warns: bool = True
     ) -> tuple[Schedule, float]:
         """Return the settings, and the recall to report: of real queries, if any ``is_asked``."""
-        measure = partial(exam.recalls, self._trial)
+        measure = self._measure(exam)
         schedule, recalls, reached = calibrate(exam.kinds, self._tunables, measure, target)
         for k, setting in schedule.items():
             if MARGIN in setting:
