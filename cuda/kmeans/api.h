@@ -32,6 +32,18 @@ size_t nearest_tensor_bytes(int points, int centres, int width);
 void nearest_tensor(Nearest job, Frame frame, const void* packed_points, TilePlan plan,
                     bool trusting, void* workspace, Stream stream);
 
+// Bounds on the distances from each of an array's points to the centres: see notes.cuh.
+struct Notes {
+  void* lanes;         // notes_bytes
+  float* uppers;       // may be null
+  const float* norms;  // from find_norms
+  int count;
+};
+
+// The same search on tiles of 256, which also takes notes. With no `out`, that is all that it does.
+void nearest_noting(Nearest job, Frame frame, const void* packed_points, TilePlan plan, Notes notes,
+                    void* workspace, Stream stream);
+
 // nearest_int8.cu, for as many. It gives the distances too, and needs a status.
 size_t nearest_int8_bytes(int points, int centres, int width, TilePlan plan);
 void nearest_int8(Nearest job, Frame frame, TilePlan plan, void* distances, void* workspace,
@@ -70,6 +82,25 @@ void move_centres(Clusters job, bool unit, const void* from, void* to, Status* s
 // It raises has_unanswered if an update has left points out.
 void read_sums(Clusters job, int first_feature, double* out, Status* status, Stream stream);
 
+// How far the centres have moved since the points' notes were last brought up to date.
+struct Drifts {
+  float* of_centres;
+  float* longest;  // of all, and of those that are not movers
+  int* movers;     // the centres that moved most, in any order
+  int n_movers;    // fewer than all
+  void* notes;     // the lanes of new notes on the movers alone
+  int* listed;     // the points that prune has left as they were
+  int* n_listed;
+};
+
+// pruning.cu. Each row's Euclidean distance from the frame's centre, in its scale; NaN if unknown.
+void find_norms(Matrix points, Frame frame, float* norms, Stream stream);
+// The others take whole arrays of points and centres, under euclidean or cosine.
+size_t notes_bytes(int points);
+void measure_drifts(Nearest job, Matrix before, Frame frame, Drifts drifts, Stream stream);
+// Updates `out` and the notes, or lists the point.
+void prune(Nearest job, Frame frame, Notes notes, Drifts drifts, Stream stream);
+
 // A point costs its weight times its distance, or its squared distance.
 struct Costs {
   void* distances;
@@ -83,25 +114,59 @@ struct Seeding {
   Matrix points;
   Metric metric;
   Costs costs;
-  int* candidates;
 };
 
-// seeding.cu. `fractions` and `slots` are on the host.
+// seeding.cu
 int cost_sums_count(int points);
 void sum_costs(Costs costs, double* sums, Stream stream);
 // Row t of `out` gets the lower of `closest` and row t of `trials`, and row t of `sums` what
 // sum_costs gives for that.
 void try_costs(Costs closest, const void* trials, int count, Output out, double* sums,
                Stream stream);
-void draw_candidates(Seeding job, const double* fractions, int count, double* sums, double* drawn,
+// Each row is the first at which the running sum of costs reaches that fraction of the total.
+void draw_candidates(Costs costs, const double* fractions, int count, double* sums, int* rows,
                      Stream stream);
-// For up to 256 candidates.
-size_t mark_candidates_bytes(Matrix points);
-void mark_candidates(Seeding job, int count, Frame frame, const void* packed_points, TilePlan plan,
-                     void* marks, Stream stream);
-// Reports the slot that it chose, and returns once it has. `marks` may be null.
-size_t choose_candidate_bytes(int points, int trials);
-void choose_candidate(Seeding job, const int* slots, int count, void* marks, void* workspace,
-                      Status* status, Stream stream);
+// Chooses `count` rows in turn, each the best of the next `trials` draws, and lowers the costs.
+size_t choose_in_turn_bytes(Seeding job, int trials);
+void choose_in_turn(Seeding job, const double* fractions, int count, int trials, int* chosen,
+                    void* workspace, Stream stream);
+
+// Draws by cost: first the candidates, and then the sample.
+struct Round {
+  int n_candidates, n_sample;
+  const double* fractions;  // below 1: one for each candidate, and one for the whole sample
+  int* rows;
+  void* distances;
+};
+
+struct Trial {
+  Matrix sample, candidates;
+  Metric metric;
+  Costs costs;     // of the sample
+  int64_t* gains;  // for each candidate, the sum of the shares of those costs that it would save
+};
+
+// seeding_rounds.cu. The plan is for one tile of candidates.
+void draw_round(Costs costs, Round round, double* sums, Stream stream);
+size_t add_gains_bytes(int n_sample, int n_candidates, int width);
+void add_gains(Trial job, TilePlan plan, void* workspace, Stream stream);
+
+// A run of mini-batches. Each step adds a set of means, weights and shifts after the one before.
+struct Averaging {
+  Matrix rows;
+  int size;  // of a batch
+  Metric metric;
+  Answers nearest;  // for each of the rows
+  Matrix centres;   // the latest means, rounded, which each step overwrites with their normalisers
+  double *means, *weights;  // the first set is that from before the run
+  double* shifts;           // a set is shifts_count parts of the squared move
+  void* distances;          // room for a batch's to every centre; if null, `nearest` is given
+};
+
+// running_means.cu
+int shifts_count(int centres, int width);
+void average_batches(Averaging job, int first_step, int steps, Stream stream);
+// A row for each step: the cost, the squared move, the least weight and the greatest.
+void summarise_batches(Averaging job, double* out, Stream stream);
 
 }  // namespace gpuknn
