@@ -21,6 +21,7 @@ from torch.nn.functional import normalize
 
 import gpuknn
 import workloads as w
+from clusters import clusters
 from generated import Generated
 from libraries import array
 from measure import once, tensor, timed
@@ -191,7 +192,10 @@ def billion(_: Sequence[str]) -> None:
     at_scale("billion", source, "IVFRaBitQIndex", bits=4, store_vectors=None, target_recall=0.87)
 
 
-SUITES = {suite.__name__: suite for suite in (unlike, types, codes, hundred, billion)}
+SUITES: dict[str, Callable[[Sequence[str]], None]] = {
+    **{suite.__name__: suite for suite in (unlike, types, codes, hundred, billion)},
+    "clusters": partial(clusters, case),
+}
 
 if __name__ == "__main__":
     if len(sys.argv) < 3:
