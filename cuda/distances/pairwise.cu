@@ -3,9 +3,8 @@
 // The epilogue finishes each product and stores it from its registers, 16 bytes a lane. Where the
 // form cancels too far it leaves a mark (marks.cuh), and repair_distances recomputes those
 // entries by direct subtraction: one by one if they are few, and otherwise a region at a time.
-#include <atomic>
-
 #include "core/distance.cuh"
+#include "core/signal.cuh"
 #include "core/tile_loop.cuh"
 #include "distances/api.h"
 #include "distances/marks.cuh"
@@ -192,20 +191,6 @@ struct Workspace {
     bytes = arena.bytes();
   }
 };
-
-// Waits for a kernel to set a number in pinned memory, and clears it. An event would take the host
-// as long as a launch, and would keep the next kernel from starting early.
-void take_signal(volatile double* signal, Stream stream) {
-  for (unsigned spins = 1; *signal == 0; ++spins) {
-    if (spins % (1 << 16) != 0) continue;
-    const cudaError_t state = cudaStreamQuery(static_cast<cudaStream_t>(stream));
-    if (state == cudaErrorNotReady) continue;
-    check(state);
-    break;
-  }
-  std::atomic_thread_fence(std::memory_order_acquire);
-  *signal = 0;
-}
 
 }  // namespace
 

@@ -8,6 +8,7 @@
 #include "core/tile_loop.cuh"
 #include "kmeans/api.h"
 #include "kmeans/notes.cuh"
+#include "kmeans/quick_distance.cuh"
 
 namespace gpuknn {
 namespace {
@@ -307,15 +308,18 @@ using FindCandidates = RankCentres<Rows, false>;
 using NoteCandidates = RankCentres<kRowTile, true>;
 
 constexpr int kThreadsPerList = 128;
+// Narrower rows gain less from quick distances than their near-ties lose by a second turn.
+constexpr int kMinQuickWidth = 256;
 // Large blocks even out the lists, and the rare point with hundreds of candidates.
 template <class Real>
 constexpr int kResolveThreads = 4096 / sizeof(Real);
 
 // A thread for each close call of a few lists. The block measures their candidates in rounds, a
 // team of lanes for each, and then each thread takes the best of its own.
-template <class Real>
+template <class Real, bool IsPlain>
 __global__ __launch_bounds__(kResolveThreads<Real>) void resolve_kernel(Nearest job,
                                                                         CloseCalls calls) {
+  fix_type<IsPlain>(job.points), fix_type<IsPlain>(job.centres);
   constexpr int kThreads = kResolveThreads<Real>, kRound = 2 * kThreads;
   __shared__ Candidates found[kThreads];
   __shared__ int numbers[kThreads], listed;
@@ -328,7 +332,34 @@ __global__ __launch_bounds__(kResolveThreads<Real>) void resolve_kernel(Nearest 
   follow_earlier_kernel();
   const int list = global_thread() / kThreadsPerList, count = calls.sizes[list];
 
-  // Candidates are numbered through the block; a thread's own are from `first` to `last`.
+  // Gives take(entry) each of this thread's `size` candidates, at distance(point, centre, lanes).
+  const auto measure = [&](int size, auto distance, auto take) {
+    // Candidates are numbered through the block; a thread's own are from `first` to `last`.
+    const int first = size > 0 ? atomicAdd(&listed, size) : 0, last = first + size;
+    __syncthreads();
+    for (int done = 0; done < listed; done += kRound) {
+      const int round = min(kRound, listed - done);
+      for (int i = max(first, done); i < min(last, done + kRound); ++i)
+        owners[i - done] = threadIdx.x, measured[i - done].row = i - first;
+      __syncthreads();
+      for (int i = threadIdx.x; i < round; i += kThreads) {
+        const Candidates of_owner = found[owners[i]];
+        measured[i].row =
+            row_number(job.centres, min(of_owner.at(measured[i].row, groups), centres - 1));
+      }
+      __syncthreads();
+      for_each_in_teams(round, job.points.width, [&](int i, int lanes, bool writes) {
+        const Real value = distance(numbers[owners[i]], measured[i].row, lanes);
+        if (writes) measured[i].value = value;
+      });
+      __syncthreads();
+      for (int i = max(first, done); i < min(last, done + kRound); ++i) take(measured[i - done]);
+      __syncthreads();
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) listed = 0;
+  };
+
   for (int call = threadIdx.x % kThreadsPerList; __syncthreads_or(call < count);
        call += kThreadsPerList) {
     int size = 0;
@@ -345,34 +376,28 @@ __global__ __launch_bounds__(kResolveThreads<Real>) void resolve_kernel(Nearest 
         job.status) {
       job.status->has_unanswered = true;
     }
-    const int first = size > 0 ? atomicAdd(&listed, size) : 0, last = first + size;
-    __syncthreads();
-    Entry<Real> best = Entry<Real>::last();
-    for (int done = 0; done < listed; done += kRound) {
-      const int round = min(kRound, listed - done);
-      for (int i = max(first, done); i < min(last, done + kRound); ++i)
-        owners[i - done] = threadIdx.x, measured[i - done].row = i - first;
-      __syncthreads();
-      for (int i = threadIdx.x; i < round; i += kThreads) {
-        const Candidates of_owner = found[owners[i]];
-        measured[i].row =
-            row_number(job.centres, min(of_owner.at(measured[i].row, groups), centres - 1));
-      }
-      __syncthreads();
-      for_each_in_teams(round, job.points.width, [&](int i, int lanes, bool writes) {
-        const Real distance = team_distance<Real>(job.metric, {job.points, numbers[owners[i]]},
-                                                  {job.centres, measured[i].row}, lanes);
-        if (writes) measured[i].value = distance;
-      });
-      __syncthreads();
-      for (int i = max(first, done); i < min(last, done + kRound); ++i) {
-        if (measured[i - done] < best) best = measured[i - done];
-      }
-      __syncthreads();
+    if (job.points.width >= kMinQuickWidth) {
+      QuickNearest<Real> nearest;
+      measure(
+          size,
+          [&](int point, int centre, int lanes) {
+            return quick_distance<Real, IsPlain>(job, point, centre, lanes);
+          },
+          [&](Entry<Real> entry) { nearest.take(entry); });
+      if (size > 0 && nearest.is_clear(job.points.width))
+        job.out[numbers[threadIdx.x]] = nearest.best().row, size = 0;
+      if (!__syncthreads_or(size)) continue;
     }
-    if (first < last) job.out[numbers[threadIdx.x]] = best.row < INT_MAX ? best.row : 0;
-    __syncthreads();
-    if (threadIdx.x == 0) listed = 0;
+    Entry<Real> best = Entry<Real>::last();
+    measure(
+        size,
+        [&](int point, int centre, int lanes) {
+          return team_distance<Real>(job.metric, {job.points, point}, {job.centres, centre}, lanes);
+        },
+        [&](Entry<Real> entry) {
+          if (entry < best) best = entry;
+        });
+    if (size > 0) job.out[numbers[threadIdx.x]] = best.row < INT_MAX ? best.row : 0;
   }
 }
 
@@ -414,7 +439,7 @@ void rank_centres(Nearest job, Frame frame, const void* packed_points, TilePlan 
   product.has_zero_half_step = width <= (steps - 1) * kStep;
   arguments.notes = notes;
   arguments.error_share = trusting ? 0x1p-10f : 2.001f;
-  with_real(job.points.type, [&](auto real) {
+  with_plain_apart(job, [&](auto real, auto is_plain) {
     using Real = decltype(real);
     const bool squared = job.metric == Metric::sqeuclidean;
     arguments.relative = trusting ? 0 : static_cast<float>(3 * direct_error<Real>(width) + 0x1p-21);
@@ -425,7 +450,7 @@ void rank_centres(Nearest job, Frame frame, const void* packed_points, TilePlan 
     if (!job.out) return;
     const Grid grid{work.close_calls.lists * kThreadsPerList / kResolveThreads<Real>,
                     kResolveThreads<Real>};
-    launch<resolve_kernel<Real>>(early(grid), stream, job, work.close_calls);
+    launch<resolve_kernel<Real, is_plain.value>>(early(grid), stream, job, work.close_calls);
   });
 }
 

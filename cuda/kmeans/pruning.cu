@@ -6,9 +6,11 @@
 // the tile loop note those movers afresh, and then only the longest of the other moves counts.
 //
 // Where the bounds overlap, the point's own centre is measured, and then the cells that could still
-// beat it. A point whose rest could do so is listed.
+// beat it. A point whose rest could do so is listed, and so is one with a near-tie.
+#include "core/signal.cuh"
 #include "kmeans/api.h"
 #include "kmeans/notes.cuh"
+#include "kmeans/quick_distance.cuh"
 
 namespace gpuknn {
 namespace {
@@ -156,15 +158,15 @@ struct Bounds {
     return cells;
   }
 
-  // Takes in the distances of those cells, and returns the nearest of them and `best`.
+  // Takes in the distances of those cells, and returns the nearest of them and the point's own.
   template <class Real>
-  __device__ Entry<Real> learn(unsigned cells, const Entry<Real>* measured, Entry<Real> best,
-                               const Reaches& reaches) {
-    const Entry<Real> own = best;
+  __device__ QuickNearest<Real> learn(unsigned cells, const Entry<Real>* measured, Entry<Real> own,
+                                      const Reaches& reaches) {
+    QuickNearest<Real> nearest;
+    nearest.take(own);
     const auto next = [&] {
-      const Entry<Real> entry = *measured++;
-      if (entry < best) best = entry;
-      return reaches.below(entry.value);
+      nearest.take(*measured);
+      return reaches.below(measured++->value);
     };
 #pragma unroll
     for (int lane = 0; lane < kNoteLanes; ++lane) {
@@ -181,84 +183,110 @@ struct Bounds {
       }
       note.make_first(lowest);
     }
-    return best;
+    return nearest;
   }
 };
 
-// A thread for each point. The block measures together: first own centres, and then cells.
-template <class Real, bool IsFloat32>
-__global__ __launch_bounds__(kThreads, IsFloat32 ? 3 : 1) void prune_kernel(Nearest job,
-                                                                            Frame frame, Notes kept,
-                                                                            Drifts drifts) {
+// A thread for each point, and then for each of those that are open. The block measures together:
+// first their own centres, and then cells.
+template <class Real, bool IsPlain>
+__global__ __launch_bounds__(kThreads, IsPlain ? 3 : 1) void prune_kernel(Nearest job, Frame frame,
+                                                                          Notes kept,
+                                                                          Drifts drifts) {
   __shared__ Entry<Real> measured[kMaxMeasured];
-  __shared__ unsigned char owners[kMaxMeasured];
+  __shared__ unsigned char owners[kMaxMeasured], listed[kThreads];
   __shared__ Note parked[kNoteLanes * kThreads];  // which frees the registers for measuring
-  __shared__ int n_own, n_cells, n_listed, first_listed;
-  fix_type<IsFloat32>(job.points), fix_type<IsFloat32>(job.centres);
-  if (threadIdx.x == 0) n_own = n_cells = n_listed = 0;
+  __shared__ Reaches reaches;
+  __shared__ int n_open, n_cells, n_listed;
+  fix_type<IsPlain>(job.points), fix_type<IsPlain>(job.centres);
+  if (threadIdx.x == 0) n_open = n_cells = n_listed = 0;
   follow_earlier_kernel();
-  __syncthreads();
   const int points = job.points.count, first = blockIdx.x * kThreads;
   const bool valid = first + threadIdx.x < points;
-  const int point = valid ? first + threadIdx.x : first;
-  const auto measure = [&](int start, int stop) {
-    for_each_in_teams(stop - start, job.points.width, [&](int i, int lanes, bool writes) {
-      const Real distance = team_distance<Real>(job.metric, {job.points, first + owners[start + i]},
-                                                {job.centres, measured[start + i].row}, lanes);
-      if (writes) measured[start + i].value = distance;
-    });
-    __syncthreads();
-  };
-
-  const Reaches reaches = Reaches::of<Real>(job.metric, job.points.width, *frame.scale);
-  Note* const notes = static_cast<Note*>(kept.lanes) + point;
-  Bounds bounds(notes, points, job.centres.count);
-  const auto unpark = [&] { return Bounds(parked + threadIdx.x, kThreads, job.centres.count); };
+  int point = valid ? first + threadIdx.x : first;
+  Note* const notes = static_cast<Note*>(kept.lanes);
+  Bounds bounds(notes + point, points, job.centres.count);
   const int own = static_cast<int>(job.out[point]);
-  const float upper = Reaches::raised(kept.uppers[point], __ldg(drifts.of_centres + max(own, 0)));
+  float upper = kept.uppers[point];
+  if (threadIdx.x == 0) reaches = Reaches::of<Real>(job.metric, job.points.width, *frame.scale);
+  __syncthreads();
+  upper = Reaches::raised(upper, __ldg(drifts.of_centres + max(own, 0)));
   const float rest = bounds.follow(drifts, point, points);
   float nearest = kInfinity<float>;
   for (const Note& note : bounds.notes) nearest = fminf(nearest, fminf(note.first, note.others));
 
-  bool is_listed = valid && (own < 0 || !(rest > fmaxf(nearest, 0)));
+  const auto list = [&](bool wanted, int owner) {
+    const int place = claim_slot(&n_listed, wanted);
+    if (wanted) listed[place] = owner;
+  };
+  const bool is_listed = valid && (own < 0 || !(rest > fmaxf(nearest, 0)));
   const float loose = reaches.widened(upper);
   const bool is_open = valid && !is_listed && (!(rest > loose) || bounds.cells_within(loose, own));
-  if (valid && !is_listed && !is_open) bounds.store(notes, points), kept.uppers[point] = upper;
-  bounds.store(parked + threadIdx.x, kThreads);
-  int place = claim_slot(&n_own, is_open);
-  if (is_open) owners[place] = threadIdx.x, measured[place].row = own;
-  __syncthreads();
-  measure(0, n_own);
-
-  bounds = unpark();
-  Entry<Real> best{};
-  unsigned cells = 0;
+  if (is_open) Row<Real>(job.points, point).prefetch_start();
+  if (valid && !is_listed && !is_open)
+    bounds.store(notes + point, points), kept.uppers[point] = upper;
+  list(is_listed, threadIdx.x);
+  int place = claim_slot(&n_open, is_open);
   if (is_open) {
-    best = measured[place];
-    const float limit = reaches.widened(reaches.above(best.value));
-    is_listed = !(rest > limit);
-    if (!is_listed) cells = bounds.cells_within(limit, own);
+    owners[place] = threadIdx.x, measured[place].row = own;
+    bounds.store(parked + place, kThreads);
   }
-  if (cells) {
-    place = n_own + atomicAdd(&n_cells, __popc(cells));
-    is_listed = place + __popc(cells) > kMaxMeasured;
-#pragma unroll
-    for (int i = 0, at = place; i < kNoteLanes * kCells; ++i) {
-      if (!(cells >> i & 1) || at >= kMaxMeasured) continue;
-      owners[at] = threadIdx.x, measured[at++].row = bounds.centre(i / kCells, i % kCells);
+  __syncthreads();
+
+  const auto measure = [&](int start, int stop) {
+    for_each_in_teams(stop - start, job.points.width, [&](int i, int lanes, bool writes) {
+      const Real distance = quick_distance<Real, IsPlain>(job, first + owners[start + i],
+                                                          measured[start + i].row, lanes);
+      if (writes) measured[start + i].value = distance;
+    });
+    __syncthreads();
+  };
+  const auto unpark = [&] { return Bounds(parked + threadIdx.x, kThreads, job.centres.count); };
+  measure(0, n_open);
+
+  bool goes_on = threadIdx.x < n_open;
+  unsigned cells = 0;
+  if (goes_on) {
+    const Bounds open = unpark();
+    const float limit = reaches.widened(reaches.above(measured[threadIdx.x].value));
+    goes_on = open.notes[0].rest > limit;
+    if (goes_on) cells = open.cells_within(limit, measured[threadIdx.x].row);
+    place = n_open + atomicAdd(&n_cells, __popc(cells));
+    goes_on &= !cells || place + __popc(cells) <= kMaxMeasured;
+    unsigned left = cells;
+    for (int at = place; left && at < kMaxMeasured; left &= left - 1, ++at) {
+      const int lane = (__ffs(left) - 1) / kCells, cell = (__ffs(left) - 1) % kCells;
+      owners[at] = owners[threadIdx.x];
+      measured[at].row =
+          min(parked[lane * kThreads + threadIdx.x].centre(lane, cell), open.last_centre);
     }
   }
-  const int rank = claim_slot(&n_listed, is_listed);
+  list(threadIdx.x < n_open && !goes_on, threadIdx.x < n_open ? owners[threadIdx.x] : 0);
   __syncthreads();
-  if (threadIdx.x == 0 && n_listed) first_listed = atomicAdd(drifts.n_listed, n_listed);
-  measure(n_own, min(n_own + n_cells, kMaxMeasured));
+  // The last warp has the least to do.
+  const bool is_last_warp = threadIdx.x >= kThreads - kWarp;
+  const int first_listed =
+      threadIdx.x == kThreads - kWarp && n_listed ? atomicAdd(drifts.n_listed, n_listed) : 0;
+  measure(n_open, min(n_open + n_cells, kMaxMeasured));
+  if (is_last_warp) {
+    int* const to = drifts.listed + __shfl_sync(kAllLanes, first_listed, 0);
+    for (int i = threadIdx.x % kWarp; i < n_listed; i += kWarp) to[i] = first + listed[i];
+  }
 
-  if (is_listed) drifts.listed[first_listed + rank] = point;
-  if (is_listed || !is_open) return;
-  bounds = unpark();
-  best = bounds.learn(cells, measured + place, best, reaches);
-  bounds.store(notes, points), kept.uppers[point] = reaches.above(best.value);
-  if (best.row != own) job.out[point] = best.row;
+  if (!goes_on) return;
+  bounds = unpark(), point = first + owners[threadIdx.x];
+  const auto found = bounds.learn(cells, measured + place, measured[threadIdx.x], reaches);
+  if (!found.is_clear(job.points.width)) {
+    drifts.listed[atomicAdd(drifts.n_listed, 1)] = point;
+    return;
+  }
+  bounds.store(notes + point, points), kept.uppers[point] = reaches.above(found.best().value);
+  if (found.best().row != measured[threadIdx.x].row) job.out[point] = found.best().row;
+}
+
+__global__ void count_listed_kernel(Drifts drifts, volatile double* signal) {
+  follow_earlier_kernel();
+  *signal = *drifts.n_listed + 1.0;
 }
 
 }  // namespace
@@ -282,11 +310,14 @@ void measure_drifts(Nearest job, Matrix before, Frame frame, Drifts drifts, Stre
   launch<movers_kernel>(early({1, kRankThreads}), stream, drifts, before.count);
 }
 
-void prune(Nearest job, Frame frame, Notes notes, Drifts drifts, Stream stream) {
-  with_float32_apart(job.points.type, [&](auto real, auto is_float32) {
-    launch<prune_kernel<decltype(real), is_float32.value>>(
+int prune(Nearest job, Frame frame, Notes notes, Drifts drifts, double* pinned, Stream stream) {
+  with_plain_apart(job, [&](auto real, auto is_plain) {
+    launch<prune_kernel<decltype(real), is_plain.value>>(
         early(grid_for(job.points.count, kThreads)), stream, job, frame, notes, drifts);
   });
+  *pinned = 0;
+  launch<count_listed_kernel>(early({1, 1}), stream, drifts, pinned);
+  return static_cast<int>(take_signal(pinned, stream) - 1);
 }
 
 }  // namespace gpuknn

@@ -44,6 +44,7 @@ class Pruner:
         self._packed = allocate(native.packed_rows_bytes(count=plan.batch, width=width))
         self._centre_bytes = n_centres * width * points.real.itemsize
         self._before = allocate(self._centre_bytes), allocate(16 * n_centres)
+        self._signal = runtime.pinned_buffer(8)
         points.check_room()
         native.find_norms(
             points.matrix, points.screen.frame, norms=self._notes.norms, stream=points.call.stream
@@ -89,8 +90,8 @@ class Pruner:
             movers = subset_of(job.centres, drifts.movers, drifts.n_movers)
             notes = self._notes._replace(lanes=drifts.notes, uppers=0)
             self._note(job._replace(centres=movers, out=0), screen.packed, notes, workspace)
-        native.prune(job, screen.frame, self._notes, drifts, stream=stream)
-        return native.read_count(count=drifts.n_listed, stream=stream)
+        pinned = self._signal.ctypes.data
+        return native.prune(job, screen.frame, self._notes, drifts, pinned=pinned, stream=stream)
 
     def _label_listed(self, job: Nearest, count: int, workspace: int) -> None:
         call, frame = self._call, self._points.screen.frame
