@@ -268,7 +268,12 @@ template <class Op, class Real>
 void start(const Job& job, Stream stream) {
   const int64_t blocks = int64_t{ceil_div(job.queries.count, kPanel)} *
                          ceil_div(job.rows.count, Block<Real>::kColumns);
-  launch<distances_kernel<Op, Real>>(early({blocks, kThreads}), stream, job);
+  // Blocks that start early crowd where the last kernel has left room. That doubles the time of a
+  // grid that would have had a multiprocessor for each.
+  const bool may_crowd =
+      !job.marks.counts && blocks > 16 && blocks <= 256 && job.rows.width > 2 * kRun;
+  const Grid grid{blocks, kThreads};
+  launch<distances_kernel<Op, Real>>(may_crowd ? grid : early(grid), stream, job);
 }
 
 void run(const Job& job, Stream stream) {

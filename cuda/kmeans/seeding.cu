@@ -60,18 +60,21 @@ __device__ int scan_to_target(int first, int last, double& target, ValueAt value
 // The same, with the block's threads adding up a stretch each. A `share` target is of the total.
 template <class ValueAt>
 __device__ int find(int count, double& target, bool share, ValueAt value_at) {
-  __shared__ double stretches[kThreads];
+  __shared__ double stretches[kThreads], of_warps[kThreads / kWarp];
   const int length = ceil_div(count, kThreads);
   double sum = 0;
   for (int i = threadIdx.x * length; i < min(count, int(threadIdx.x + 1) * length); ++i) {
     sum += value_at(i);
   }
-  const double total = block_sum(sum);
+  const double total = block_sum(sum), of_warp = team_sum(sum);
   stretches[threadIdx.x] = sum;
+  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = of_warp;
   __syncthreads();
   if (share) target *= total;
+  const int thread =
+      kWarp * scan_to_target(0, kThreads / kWarp, target, [&](int i) { return of_warps[i]; });
   const int first =
-      length * scan_to_target(0, kThreads, target, [&](int i) { return stretches[i]; });
+      length * scan_to_target(thread, thread + kWarp, target, [&](int i) { return stretches[i]; });
   return scan_to_target(first, min(first + length, count), target, value_at);
 }
 
