@@ -14,11 +14,11 @@ constexpr int kLabelsEach = 8;
 
 // A warp for each row.
 template <class Real>
-__global__ __launch_bounds__(kThreads) void row_minima_kernel(Averaging job, int step) {
+__global__ __launch_bounds__(kThreads) void row_minima_kernel(Nearest job, const Real* matrix,
+                                                              Real* distances, int* labels) {
   follow_earlier_kernel();
   const int64_t row = global_thread() / kWarp;
-  if (row >= job.size) return;
-  const Real* const matrix = static_cast<const Real*>(job.distances);
+  if (row >= job.points.count) return;
   const int columns = job.centres.count;
   Entry<Real> best = Entry<Real>::last();
 #pragma unroll 8
@@ -27,8 +27,9 @@ __global__ __launch_bounds__(kThreads) void row_minima_kernel(Averaging job, int
   }
   best = warp_argmin(best);
   if (threadIdx.x % kWarp != 0) return;
-  static_cast<Real*>(job.nearest.distances)[step * job.size + row] = best.value;
-  job.nearest.indices[step * job.size + row] = best.row;
+  const int number = row_number(job.points, row);
+  distances[number] = best.value, job.out[number] = best.row;
+  if (labels) labels[number] = best.row;
 }
 
 // A block for each slab of each centre. Its warps look for the centre's rows among all the labels.
@@ -44,7 +45,7 @@ __global__ __launch_bounds__(kThreads) void average_kernel(Averaging job, int st
   Matrix raw = job.rows;
   raw.normalisers = nullptr;
   double sums[kEach] = {};
-  int count = 0;
+  double gained = 0;
   for (int start = (threadIdx.x - lane) * kLabelsEach; start < job.size;
        start += kThreads * kLabelsEach) {
     unsigned mine = 0;
@@ -53,39 +54,44 @@ __global__ __launch_bounds__(kThreads) void average_kernel(Averaging job, int st
       const int i = start + j * kWarp + lane;
       mine |= (i < job.size && job.nearest.indices[first_row + i] == centre) << j;
     }
-    count += __popc(mine);
     for (unsigned any; (any = __ballot_sync(kAllLanes, mine != 0));) {
       const int owner = __ffs(any) - 1;
       const int j = __shfl_sync(kAllLanes, __ffs(mine) - 1, owner);
       if (lane == owner) mine &= mine - 1;
       const int number = first_row + start + j * kWarp + owner;
       const double factor = job.rows.normalisers ? job.rows.normalisers[number].factor : 1;
+      const double weight = job.row_weights ? job.row_weights[number] : 1;
+      if (lane == 0) gained += weight;
       Real values[kEach];
       Row<Real>(raw, number).load_raw(values, first + kEach * lane);
 #pragma unroll
-      for (int f = 0; f < kEach; ++f) sums[f] += values[f] * factor;
+      for (int f = 0; f < kEach; ++f) sums[f] += values[f] * factor * weight;
     }
   }
 #pragma unroll
   for (int f = 0; f < kEach; ++f) parts[threadIdx.x / kWarp][kEach * lane + f] = sums[f];
-  const double gained = block_sum(count), held = job.weights[set], weight = held + gained;
+  gained = block_sum(gained);
+  const int64_t last_set = set - job.centres.count;
+  const double held = step ? job.weights[last_set] : job.first_weights[centre];
+  const double weight = held + gained;
 
   double shift = 0;
   if (first + threadIdx.x < width) {
     const int feature = first + threadIdx.x;
     double sum = 0;
     for (const auto& part : parts) sum += part[threadIdx.x];
-    const double before = job.means[set * width + feature];
+    const double before =
+        step ? job.means[last_set * width + feature] : job.first_means[set * width + feature];
     const double after = gained > 0 ? held / weight * before + sum / weight : before;
-    job.means[(set + job.centres.count) * width + feature] = after;
+    job.means[set * width + feature] = after;
     static_cast<Real*>(const_cast<void*>(job.centres.data))[int64_t{centre} * width + feature] =
         static_cast<Real>(after);
     shift = (after - before) * (after - before);
   }
   shift = block_sum(shift);
   if (threadIdx.x != 0) return;
-  job.shifts[int64_t{step} * gridDim.x + blockIdx.x] = shift;
-  if (first == 0) job.weights[set + job.centres.count] = weight;
+  if (job.shifts) job.shifts[int64_t{step} * gridDim.x + blockIdx.x] = shift;
+  if (first == 0) job.weights[set] = weight;
 }
 
 // A block for each step.
@@ -100,7 +106,7 @@ __global__ __launch_bounds__(kThreads) void summary_kernel(Averaging job, Costs 
     cost += weighted_cost<Real>(costs, step * job.size + i);
   for (int i = threadIdx.x; i < n_shifts; i += kThreads) shift += job.shifts[step * n_shifts + i];
   for (int i = threadIdx.x; i < count; i += kThreads) {
-    const double weight = job.weights[(step + 1) * count + i];
+    const double weight = job.weights[step * count + i];
     low = fmin(low, weight), high = fmax(high, weight);
   }
   low = team_min(low), high = team_max(high);
@@ -115,6 +121,16 @@ __global__ __launch_bounds__(kThreads) void summary_kernel(Averaging job, Costs 
 
 }  // namespace
 
+void nearest_of_all(Nearest job, void* matrix, void* distances, int* labels, Stream stream) {
+  direct_distances(job.points, job.centres, {job.metric, 2}, {matrix, job.centres.count}, stream);
+  with_real(job.points.type, [&](auto real) {
+    using Real = decltype(real);
+    launch<row_minima_kernel<Real>>(early(grid_for(int64_t{job.points.count} * kWarp, kThreads)),
+                                    stream, job, static_cast<const Real*>(matrix),
+                                    static_cast<Real*>(distances), labels);
+  });
+}
+
 int shifts_count(int centres, int width) { return centres * ceil_div(width, kSlab); }
 
 void average_batches(Averaging job, int first_step, int steps, Stream stream) {
@@ -122,13 +138,12 @@ void average_batches(Averaging job, int first_step, int steps, Stream stream) {
   batch.count = job.size, raw.normalisers = nullptr;
   for (int step = first_step; step < first_step + steps; ++step) {
     batch.first = step * job.size;
+    if (job.distances) {
+      nearest_of_all({batch, job.centres, job.metric, job.nearest.indices}, job.distances,
+                     job.nearest.distances, nullptr, stream);
+    }
     with_real(job.rows.type, [&](auto real) {
       using Real = decltype(real);
-      if (job.distances) {
-        direct_distances(batch, job.centres, {job.metric, 2}, {job.distances, raw.count}, stream);
-        launch<row_minima_kernel<Real>>(early(grid_for(int64_t{job.size} * kWarp, kThreads)),
-                                        stream, job, step);
-      }
       launch<average_kernel<Real>>(early({shifts_count(raw.count, raw.width), kThreads}), stream,
                                    job, step);
     });

@@ -310,7 +310,8 @@ class BaseKMeans(
             if not callable(init):
                 return check_start(init, data, count)
             rows = deliver_rows(data, origin)
-            return check_start(init(rows, count, random_state=random_state), data, count)
+            # The function may use its array again for the next start.
+            return check_start(init(rows, count, random_state=random_state), data, count).copy()
 
         return given
 

@@ -69,12 +69,17 @@ def load_dataset(
     precision: str | None,
     owner: str | None,
     n_centres: int | None = None,
+    *,
+    lazy: bool = False,
 ) -> Loaded:
-    """Bring a matrix to the backend, unless it is there or too large, and check its values."""
+    """Bring a matrix to the backend, unless it is there or too large, and check its values.
+
+    ``n_centres`` and ``lazy`` are as for `Dataset`.
+    """
     try:
         rows = admit_weighted(backend, X, weighing, dtype)
         arguments = weighing.weights, metric, resolve_precision(precision), n_centres
-        return Loaded(X, Dataset(backend, rows, *arguments), weighing)
+        return Loaded(X, Dataset(backend, rows, *arguments, lazy=lazy), weighing)
     except BadValueError as error:
         raise reworded(error, owner, dtype, metric, X=X) from None
 
@@ -120,7 +125,7 @@ def check_centres(centres: Any, name: str) -> np.ndarray:
 
 
 def check_start(centres: Any, data: Clusterable, n_clusters: int) -> np.ndarray:
-    """Return the caller's starting centres as a new array that suits the rows."""
+    """Return the caller's starting centres as an array that suits the rows, perhaps the same."""
     start = check_centres(centres, "init")
     sizes = {"clusters": n_clusters, "features of the data": data.rows.shape[1]}
     for (name, expected), size in zip(sizes.items(), start.shape, strict=True):
@@ -130,6 +135,6 @@ def check_start(centres: Any, data: Clusterable, n_clusters: int) -> np.ndarray:
                 f"{name} {expected}."
             )
     if start.dtype == data.dtype:
-        return data.as_centres(start.copy())
+        return data.as_centres(start)
     with np.errstate(over="ignore"):  # Narrowing may leave a value infinite.
         return check_centres(data.as_centres(start), "init")

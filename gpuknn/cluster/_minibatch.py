@@ -16,9 +16,11 @@ from .._core.rows.columns import is_sparse
 from .._core.rows.interchange import Origin
 from .._core.rows.validation import dense, forget, unchanged_on_failure
 from .._engines.kmeans import (
+    Batch,
     Learner,
     RunningMeans,
     absolute_tolerance,
+    as_batch,
     best_start,
     learn_from_batches,
     seed_from_sample,
@@ -196,7 +198,7 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
                 data, start, learner, max_steps, tolerance, self.max_no_improvement
             )
             self.n_iter_ = math.ceil(self.n_steps_ * learner.batch_size / len(data))
-            self._record(means, rows, origin)
+            self._record(means, rows, as_batch(data, count), origin)
             if not self.compute_labels:
                 total = len(data) if data.weights is None else float(data.weights.sum())
                 self.inertia_ = rows.weighing.total(cost * total)
@@ -234,16 +236,16 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
         if hasattr(self, "n_steps_"):
             return self._continue(X, sample_weight)
         with self._fitting(X, sample_weight) as (rows, seeder, origin):
-            batch, exponent = rows.data, rows.weighing.exponent
-            learner, count = self._begin(len(batch)), int(self.n_clusters)
+            data, exponent = rows.data, rows.weighing.exponent
+            learner, count = self._begin(len(data)), int(self.n_clusters)
             self._count_runs(if_random=1)  # only for its warning
             if hasattr(self, "cluster_centers_"):
-                start = check_start(self.cluster_centers_, batch, count)
+                start = check_start(self.cluster_centers_, data, count)
             else:
-                size = self._sample_size(len(batch))
-                start = seed_from_sample(batch, count, size, seeder, learner.random_state)
-            means = learner.learn(RunningMeans.starting_at(start, exponent), batch, exponent)
-            self._record(means, rows, origin)
+                size = self._sample_size(len(data))
+                start = seed_from_sample(data, count, size, seeder, learner.random_state)
+            means, batch = RunningMeans.starting_at(start, exponent), as_batch(data, count)
+            self._record(learner.learn(means, data, batch, exponent), rows, batch, origin)
             self.n_steps_ = 1
         return self
 
@@ -254,7 +256,8 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
             self._querying(X) as (backend, origin, X, centres, metric, precision),
         ):
             owner, weighing = type(self).__name__, Weighing.of(check_weights(sample_weight, len(X)))
-            rows = load_dataset(backend, X, weighing, centres.dtype, metric, precision, owner)
+            arguments = weighing, centres.dtype, metric, precision, owner
+            rows = load_dataset(backend, X, *arguments, lazy=True)
             if len(centres) != len(self._counts):
                 raise ValueError(
                     f"cluster_centers_ has {len(centres)} rows, but {len(self._counts)} were "
@@ -266,7 +269,9 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
                 self._weight_exponent,
                 self._rows_since_reassignment,
             )
-            self._record(self._learner().learn(means, rows.data, weighing.exponent), rows, origin)
+            batch = as_batch(rows.data, len(centres))
+            means = self._learner().learn(means, rows.data, batch, weighing.exponent)
+            self._record(means, rows, batch, origin)
             self.n_steps_ += 1
         return self
 
@@ -293,15 +298,17 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
             )
         return min(3 * int(self.n_clusters), n_samples)
 
-    def _record(self, means: RunningMeans, rows: Loaded, origin: Origin) -> None:
-        partition, centres = rows.data.partition, rows.data.as_centres(means.points.copy())
+    def _record(self, means: RunningMeans, rows: Loaded, batch: Batch, origin: Origin) -> None:
+        centres = rows.data.as_centres(means.points)
+        if np.may_share_memory(centres, means.points):
+            centres = centres.copy()
         self.cluster_centers_ = origin.deliver(centres)
         self._means, self._weight_exponent = means.points, means.exponent
         self._counts: np.ndarray = means.weights
         self._rows_since_reassignment: int = means.rows_since_reassignment
         if self.compute_labels:
-            partition.place(centres)
-            self.labels_ = rows.labels(centres, partition.labels(), origin)
-            self.inertia_ = rows.weighing.total(partition.inertia())
+            labels, inertia = batch.label(centres)
+            self.labels_ = rows.labels(centres, labels, origin)
+            self.inertia_ = rows.weighing.total(inertia)
         else:  # Those of earlier centres would mislead.
             forget(self, "labels_", "inertia_")

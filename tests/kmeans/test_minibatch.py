@@ -86,6 +86,30 @@ def test_partial_fit_matches_scikit_learn(device, rng, ratio):
         assert_alike(*(m.partial_fit(X[batch], sample_weight=weights[batch]) for m in models))
 
 
+@pytest.mark.small
+@pytest.mark.parametrize(
+    "metric, dtype, width, scale",
+    [("euclidean", "u1", 131, None), ("cosine", "f4", 5, 1), ("euclidean", "f8", 5, 1e40)],
+)
+def test_small_batches_need_no_partition(gpu_device, rng, monkeypatch, metric, dtype, width, scale):
+    X = (30 * rng.exponential(size=(4, 40, width))).clip(max=255).astype(dtype)
+    weights = [scale and scale * rng.integers(3, size=40) for _ in range(3)] + [None]
+    options = {"init": X[0, :5], "metric": metric, "reassignment_ratio": 0.5, "random_state": 0}
+    small, large = (MiniBatchKMeans(5, **options).partial_fit(X[0]) for _ in range(2))
+    for batch, shares in zip(X, weights, strict=True):
+        with planning.override(nearest="tensor"):
+            large.partial_fit(batch, sample_weight=shares)
+        with monkeypatch.context() as patch:
+            patch.delattr("gpuknn._engines.kmeans.dataset.make_partition")
+            small.partial_fit(batch, sample_weight=shares)
+        assert_allclose(small.cluster_centers_, large.cluster_centers_, rtol=1e-13)
+        assert_array_equal(small.labels_, small.predict(batch), strict=True)
+        assert small.inertia_ == pytest.approx(large.inertia_, rel=1e-12)
+    with pytest.raises(ValueError, match="NaN"):
+        small.partial_fit(np.where(X[0] > 50, np.float32("nan"), X[0]))
+    assert small.n_steps_ == 5
+
+
 def test_verbose_prints_what_scikit_learn_prints(device, rng, capsys):
     skip_if_batches_are_drawn_differently()
     X, number, outputs = blobs(rng), r"\d+\.\d+", []

@@ -8,10 +8,11 @@ from .lloyd import Clusterable, absolute_tolerance, best_of, count_occupied, run
 from .minibatch import (
     Learner,
     RunningMeans,
+    as_batch,
     best_start,
     learn_from_batches,
     seed_from_sample,
     unrounded,
 )
-from .ops import Step, make_partition, nearest_centres
+from .ops import Batch, Step, make_partition, nearest_centres
 from .seeding import Seeder, plusplus_centres, plusplus_rows, random_centres

@@ -14,7 +14,7 @@ from ..._core.rows.residence import admit
 from ..._core.rows.sources import Source
 from ..distances.cpu import unit_vectors
 from .assignment import nearest_rows
-from .ops import make_partition
+from .ops import Partition, make_partition
 
 _POOL_BYTES = 512 << 20
 """The rows of mini-batches that one pass over a source collects on the host."""
@@ -35,7 +35,8 @@ class Dataset:
     """Weighted rows, as an `Array` or `HostRows`, with their `Partition`.
 
     ``weights`` are on the host, not negative and not all zero. None stands for ones. Raises
-    `BadValueError` if the rows are not finite. ``n_centres`` is as for `make_partition`.
+    `BadValueError` if the rows are not finite. ``n_centres`` is as for `make_partition`. If it is
+    ``lazy``, it prepares and checks the rows only once the partition is asked for.
     """
 
     def __init__(
@@ -46,6 +47,8 @@ class Dataset:
         metric: Metric,
         precision: Precision,
         n_centres: int | None = None,
+        *,
+        lazy: bool = False,
     ) -> None:
         self.backend = backend
         self.rows = rows
@@ -54,9 +57,14 @@ class Dataset:
         self.weights = weights
         self.metric = metric
         self.precision = precision
-        self.partition = make_partition(
-            backend, rows, weights, metric, precision, n_centres=n_centres
-        )
+        if not lazy:
+            self.partition = make_partition(
+                backend, rows, weights, metric, precision, n_centres=n_centres
+            )
+
+    @cached_property
+    def partition(self) -> Partition:
+        return make_partition(self.backend, self.rows, self.weights, self.metric, self.precision)
 
     def __len__(self) -> int:
         return len(self.rows)

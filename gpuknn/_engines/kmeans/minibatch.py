@@ -10,10 +10,11 @@ import numpy as np
 
 from ..._core.base.memory_limit import WORKSPACE_SHARE, share_of_limit
 from ..._core.base.progress import Stage, track
+from ..._core.base.types import Array
 from ..distances.cpu import unit_vectors
 from .cpu import merged_means
 from .dataset import Batches, Dataset
-from .ops import average_batches
+from .ops import Batch, Partition, average_batches, small_batch
 from .seeding import Seeder
 
 _ROWS_PER_REASSIGNMENT = 10
@@ -47,8 +48,35 @@ def unrounded(centres: np.ndarray, means: np.ndarray | None, *, spherical: bool)
         return centres.astype(np.float64)
     made = unit_vectors(means) if spherical else means
     with np.errstate(over="ignore"):
+        if np.array_equal(made.astype(centres.dtype, copy=False), centres):
+            return means.astype(np.float64)
         is_same = (made == centres).all(axis=1) | (made.astype(np.float32) == centres).all(axis=1)
     return np.where(is_same[:, None], means, centres).astype(np.float64, copy=False)
+
+
+class _PartitionedBatch(NamedTuple):
+    """A `Batch` of any size."""
+
+    partition: Partition
+
+    def merge(
+        self, centres: np.ndarray, points: np.ndarray, held: np.ndarray, exponent: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        self.partition.place(centres)
+        with np.errstate(under="ignore"):
+            gained = np.ldexp(self.partition.weights(), exponent)
+            sums = np.ldexp(self.partition.sums(), exponent)
+        return merged_means(points, held, sums, gained)
+
+    def label(self, centres: np.ndarray) -> tuple[Array, float]:
+        self.partition.place(centres)
+        return self.partition.labels(), self.partition.inertia()
+
+
+def as_batch(data: Dataset, n_centres: int) -> Batch:
+    """Return all the rows as one batch. A small one has no need of their partition."""
+    small = small_batch(data.backend, data.rows, data.weights, data.metric, n_centres)
+    return small or _PartitionedBatch(data.partition)
 
 
 @dataclass(frozen=True)
@@ -60,23 +88,19 @@ class Learner:
     random_state: np.random.RandomState
     verbose: bool
 
-    def learn(self, means: RunningMeans, batch: Dataset, exponent: int = 0) -> RunningMeans:
-        """Take in one batch, whose weights are in units of ``2**exponent``.
-
-        Its partition is left at the centres from before.
-        """
-        batch.partition.place(batch.as_centres(means.points))
-        unit = max(means.exponent, exponent)
+    def learn(
+        self, means: RunningMeans, data: Dataset, batch: Batch, exponent: int
+    ) -> RunningMeans:
+        """Take in the rows as one ``batch``, with their weights in units of ``2**exponent``."""
+        unit, centres = max(means.exponent, exponent), data.as_centres(means.points)
         with np.errstate(under="ignore"):
             held = np.ldexp(means.weights, means.exponent - unit)
-            gained = np.ldexp(batch.partition.weights(), exponent - unit)
-            sums = np.ldexp(batch.partition.sums(), exponent - unit)
-        points, weights = merged_means(means.points, held, sums, gained)
+        points, weights = batch.merge(centres, means.points, held, exponent - unit)
         waited = self.wait(means.rows_since_reassignment, len(points), bool(held.all()))
         if not waited:
-            starved, numbers = self.reassign(weights, len(batch))
+            starved, numbers = self.reassign(weights, len(data))
             if len(starved):
-                points[starved] = batch.as_centres(batch.fetch(numbers))
+                points[starved] = data.as_centres(data.fetch(numbers))
         return RunningMeans(points, weights, unit, waited)
 
     def wait(self, waited: int, n_clusters: int, all_have_weight: bool) -> int:
@@ -213,8 +237,8 @@ def learn_from_batches(
                 if is_starved or (has_ended := judge.ends(cost, shift)):
                     break
             batches.use(used)
-            before, points = run.points[used - 1], run.points[used]
-            weights = backend.to_numpy(run.weights[used])
+            before, points = run.points[used - 2] if used > 1 else points, run.points[used - 1]
+            weights = backend.to_numpy(run.weights[used - 1])
             if is_starved:
                 starved, places = learner.reassign(weights, size)
                 if len(starved):

@@ -27,7 +27,7 @@ class Averaged(NamedTuple):
     """What `average_batches` leaves. Only the reports are on the host."""
 
     points: Sequence[Array] | Array
-    """The means before the first batch, and after each."""
+    """The means after each batch."""
     weights: Sequence[Array] | Array
     reports: np.ndarray
     """For each batch: its cost, the means' squared move, and the least and the greatest weight."""
@@ -110,6 +110,32 @@ class Partition(Protocol):
 
     def inertia(self) -> float:
         """The sum of weight times cost, by direct subtraction."""
+
+
+class Batch(Protocol):
+    """Weighted rows that running means take in once. Centres are as for `Partition.place`."""
+
+    def merge(
+        self, centres: np.ndarray, points: np.ndarray, held: np.ndarray, exponent: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Take each row into the mean of its nearest centre, and return new means and weights.
+
+        The means are float64 ``points`` of weight ``held``. A row counts for its weight times
+        ``2**exponent``.
+        """
+
+    def label(self, centres: np.ndarray) -> tuple[Array, float]:
+        """Return `Partition.labels` and `Partition.inertia` for these centres."""
+
+
+@operation
+def small_batch(
+    backend: Backend, rows: Array, weights: np.ndarray | None, metric: Metric, n_centres: int
+) -> Batch | None:
+    """Return None unless the rows are so few that preparing a `Partition` would not pay.
+
+    `Batch.merge` raises `BadValueError` if they are not finite.
+    """
 
 
 @operation

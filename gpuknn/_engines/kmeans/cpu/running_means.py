@@ -21,11 +21,18 @@ def merged_means(
     return points, weights
 
 
+@ops.small_batch.on_cpu
+def small_batch(
+    backend: CpuBackend, rows: Array, weights: np.ndarray | None, metric: Metric, n_centres: int
+) -> None:
+    return None
+
+
 @ops.average_batches.on_cpu
 def average_batches(
     backend: CpuBackend, rows: Array, size: int, points: Array, weights: np.ndarray, metric: Metric
 ) -> ops.Averaged:
-    reports, means, all_weights = [], [points], [weights]
+    reports, means, all_weights = [], [], []
     for batch in np.split(rows, len(rows) // size):
         partition, before = ops.make_partition(backend, batch, None, metric, "exact"), points
         centres = unit_vectors(points) if metric.name == "cosine" else points
