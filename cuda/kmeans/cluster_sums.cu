@@ -302,6 +302,7 @@ __global__ void totals_kernel(Clusters job, Table table, int first, double* out,
   const int count = job.points.width + 1 - first;
   const int64_t i = global_thread();
   if (i >= int64_t{table.clusters} * count) return;
+  if (i == 0) out[int64_t{table.clusters} * count] = static_cast<double>(table.counters->changed);
   if (i == 0 && table.counters->unanswered) {
     status->has_unanswered = true, table.counters->unanswered = 0;
   }

@@ -14,6 +14,7 @@ import numpy as np
 from .._core.base.config import config_context, get_config
 from .._core.base.types import Array, BadValueError, HostRows, Metric, Precision
 from .._core.device.backend import Backend
+from .._core.device.card import current_overrides, override
 from .._core.device.select import select_backend
 from .._core.rows.integers import find_rounded, refuse_rounded
 from .._core.rows.interchange import on_host, origin_of
@@ -73,10 +74,10 @@ def _on_device(method: Callable[Concatenate[Chunk, P], R]) -> Callable[Concatena
 
     @functools.wraps(method)
     def call(chunk: Chunk, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        backend, settings = chunk.backend, get_config()
+        backend, settings, choices = chunk.backend, get_config(), current_overrides()
 
         def attempt() -> R:
-            with config_context(**settings), backend.scope(None):
+            with config_context(**settings), override(**choices._asdict()), backend.scope(None):
                 return method(chunk, *args, **kwargs)
 
         def run() -> R:
@@ -104,7 +105,8 @@ class Chunk:
     """The checked rows that have weight. They never change, so any thread may call any method.
 
     No result depends on an earlier call, since no task graph could restore such state. But a GPU
-    keeps the chunk's `Dataset` between calls, with its packed rows and weights, if it has room.
+    keeps the chunk's `Dataset` between calls, if it has room: its packed rows, its weights, and the
+    bounds that let a step skip rows.
     """
 
     def __init__(self, block: Any, weights: Any, problem: Problem) -> None:

@@ -16,6 +16,8 @@ pytest.importorskip("distributed")
 
 from gpuknn._core.base.types import Metric
 from gpuknn._engines.kmeans import Dataset
+from gpuknn._engines.kmeans.gpu.points import Points
+from gpuknn._engines.kmeans.gpu.pruning import Pruner
 from gpuknn.dask import KMeans
 from gpuknn.dask._chunk import Chunk, Problem
 from gpuknn.dask._cluster import Residents
@@ -211,3 +213,26 @@ def test_a_gpu_prepares_a_chunk_once_while_it_has_room(gpu_device, rng, monkeypa
     assert_array_equal(second.sums(X[8:12])[0], sums[2])
     assert_array_equal(first.sums(X[4:8])[0], sums[1])
     assert len(made) == 4
+
+
+@pytest.mark.small
+def test_a_gpu_prunes_a_chunk_once_few_rows_change_cluster(gpu_device, rng, monkeypatch):
+    X = (rng.normal(size=(300, 2)) @ rng.normal(size=(2, 8))).astype("f4")
+    problem, weights = Problem(8, X.dtype, Metric("euclidean"), "exact", "cuda"), rng.random(300)
+    plan, prune, listed = Points.pruning_plan, Pruner._prune, []
+    monkeypatch.setattr(
+        Points, "pruning_plan", lambda *of: (made := plan(*of)) and made._replace(max_changed=0.1)
+    )
+    monkeypatch.setattr(Pruner, "_prune", lambda *of: listed.append(prune(*of)) or listed[-1])
+    chunks, centres = [Chunk(X, weights, problem) for _ in range(2)], X[:20]
+    for step in range(8):
+        found = []
+        for chunk, prunes in zip(chunks, (False, True), strict=True):
+            with gpuknn.planning.override(nearest="tensor", prunes=prunes):
+                found.append(chunk.sums(centres))
+        (sums, totals, _), pruned = found
+        assert_array_equal(pruned[0], sums)
+        assert_array_equal(pruned[1], totals)
+        assert step > 2 or not listed
+        centres = (sums / totals[:, None]).astype("f4")
+    assert min(listed) < len(X) / 2

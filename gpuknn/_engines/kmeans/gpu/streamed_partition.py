@@ -147,11 +147,11 @@ class StreamedPartition:
 
     def weights(self) -> np.ndarray:
         self._label()
-        return read_sums(self._call, self._clusters, self._points.matrix.width)[:, 0]
+        return read_sums(self._call, self._clusters, self._points.matrix.width)[0][:, 0]
 
     def sums(self) -> np.ndarray:
         self._label()
-        return read_sums(self._call, self._clusters, 0)[:, :-1]
+        return read_sums(self._call, self._clusters, 0)[0][:, :-1]
 
     def labels(self) -> np.ndarray:
         self._label()
