@@ -83,6 +83,9 @@ _remembered = functools.lru_cache(maxsize=64, typed=True)(_resolve)
 
 def as_operands(owner: str, X: Any, Y: Any, metric: Any) -> tuple[Any, Any]:
     """Make matrices of columns of vectors, and of sparse frames. One object stays one."""
+    kind: type = type(X)
+    if kind is type(Y) and kind is not np.ndarray and is_array_type(kind):
+        return X, Y
     x = _as_operand(owner, X, metric, "X")
     return x, x if Y is X else _as_operand(owner, Y, metric, "Y")
 

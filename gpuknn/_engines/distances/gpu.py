@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+from ..._core.base.elements import FLOAT32
 from ..._core.base.types import Array, Metric, Precision
 from ..._core.device.card import Overrides
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call
 from ..._core.device.gpu.runtime import Runtime
-from ..._core.device.gpu.views import part_of, real_of
+from ..._core.device.gpu.views import NORMALISING, part_of, real_of
 from . import ops
 from .plan import Pairwise, plan_pairwise
 
@@ -39,6 +40,23 @@ def _sized_plan(
     return plan, size_of(width=shape.width, plan=plan)
 
 
+@functools.lru_cache(maxsize=256)
+def _sized_whole(
+    runtime: Runtime,
+    problem: tuple[tuple[int, int], tuple[int, int], Metric, Precision],
+    overrides: Overrides,
+    budget: int,
+) -> tuple[tuple[_native.ProductPlan, Matrix, Matrix] | None, int]:
+    """For float32 rows that are one part as they are: the plan, and views that lack their data."""
+    (n_queries, width), (n_rows, _), metric, precision = problem
+    shape = Pairwise(n_queries, n_rows, width, FLOAT32, metric, precision)
+    plan, size = _sized_plan(runtime, shape, overrides, budget)
+    if plan is None or plan.batch < n_queries or plan.chunk < n_rows or metric.name in NORMALISING:
+        return None, 0
+    rows = runtime.native.Matrix(data=0, width=width, type="float32", first=0, count=n_rows)
+    return (plan, rows._replace(count=n_queries), rows), size
+
+
 def queue_direct(call: Call, queries: Matrix, rows: Matrix, metric: Metric, out: int) -> None:
     """Queue every distance by subtraction, into a C-contiguous array."""
     call.native.direct_distances(
@@ -64,11 +82,19 @@ def fill_distances(
     out: int,
 ) -> None:
     """Queue the work that fills the array at ``out``, as `ops.pairwise` describes."""
-    native = call.native
-    rows = call.view(Y, metric)
-    queries = rows if X is Y else call.view(X, metric)
-    shape = Pairwise(queries.count, rows.count, rows.width, real_of(queries), metric, precision)
-    plan, workspace = call.workspace(_sized_plan, shape)
+    native, whole = call.native, None
+    if X.dtype == Y.dtype == FLOAT32:  # Describing a small product takes as long as its kernels.
+        whole, workspace = call.workspace(_sized_whole, (X.shape, Y.shape, metric, precision))
+    plan: _native.ProductPlan | None
+    if whole:
+        (plan, queries, rows), pointer, real = whole, call.runtime.readable_pointer, FLOAT32
+        queries, rows = queries._replace(data=pointer(X)), rows._replace(data=pointer(Y))
+    else:
+        rows = call.view(Y, metric)
+        queries = rows if X is Y else call.view(X, metric)
+        real = real_of(queries)
+        shape = Pairwise(queries.count, rows.count, rows.width, real, metric, precision)
+        plan, workspace = call.workspace(_sized_plan, shape)
     if plan is None:
         call.check_finite(queries, rows)
         with call.before():
@@ -85,7 +111,7 @@ def fill_distances(
                 all_rows=rows,
                 metric=metric.name,
                 out=native.Output(
-                    data=out + shape.real.itemsize * (i * rows.count + j), stride=rows.count
+                    data=out + real.itemsize * (i * rows.count + j), stride=rows.count
                 ),
                 self=native.kNoSelf if first is None else first + i - j,
             )
