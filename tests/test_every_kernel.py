@@ -136,6 +136,14 @@ def test_kmeans_in_rounds_with_bounds_and_in_batches(tensor_cores, rng, dtype, m
         assert_allclose(*on_both(lambda: model.fit(X).inertia_), rtol=1e-3)
 
 
+@pytest.mark.parametrize("dtype, width", [("f4", 90), ("f8", 21), ("f2", 140)])
+def test_kmeans_in_zones(tensor_cores, rng, dtype, width):
+    X = (rng.normal(size=(701, 3)) @ rng.normal(size=(3, width))).astype(dtype)
+    with planning.override(prunes="zones"):
+        model = gpuknn.KMeans(270, init=X[:270], max_iter=2, tol=0).fit(X)
+    assert_array_equal(model.labels_, model.predict(X))
+
+
 def test_kmeans_in_regions(tensor_cores, rng):
     X = (rng.normal(size=(900, 8)) + 3000 * rng.choice([-1, 1], (900, 1))).astype("f4")
     model = gpuknn.KMeans(200, init=X[:200], max_iter=2, tol=0).fit(X)

@@ -179,12 +179,12 @@ __device__ __forceinline__ void pin(int (&d)[128]) {
   GPUKNN_16(as, i), GPUKNN_16(as, i + 16), GPUKNN_16(as, i + 32), GPUKNN_16(as, i + 48)
 
 // clang-format off
-#define GPUKNN_WGMMA_256(instruction, options, as, b_layout)                                      \
+#define GPUKNN_WGMMA_256(instruction, options, as, ...)                                           \
   asm volatile(                                                                                   \
       "{ .reg .pred keep;\n"                                                                      \
       ".reg .b64 a, b;\n"                                                                         \
-      "mov.b64 a, {%128, 8};\n"                                                                   \
-      "mov.b64 b, {%129, %131};\n"                                                                \
+      "mov.b64 a, {%128, %131};\n"                                                                \
+      "mov.b64 b, {%129, %132};\n"                                                                \
       "setp.ne.b32 keep, %130, 0;\n"                                                              \
       "wgmma.mma_async.sync.aligned.m64n256" instruction " {"                                     \
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "     \
@@ -197,13 +197,14 @@ __device__ __forceinline__ void pin(int (&d)[128]) {
       "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127 "                               \
       "}, a, b, keep" options "; }"                                                               \
       : GPUKNN_64(as, 0), GPUKNN_64(as, 64)                                                       \
-      : "r"(a), "r"(b), "r"(accumulate), b_layout)
+      : "r"(a), "r"(b), "r"(accumulate), __VA_ARGS__)
 // clang-format on
 
 // d (64 x 256) = a (64 x 16) times b (16 x 256), plus d if `accumulate`.
+template <uint32_t LayoutOfA = kUnswizzled>
 __device__ __forceinline__ void wgmma_64x256x16(float (&d)[128], uint32_t a, uint32_t b,
                                                 int accumulate) {
-  GPUKNN_WGMMA_256("k16.f32.f16.f16", ", 1, 1, 0, 0", "+f", "n"(kUnswizzled));
+  GPUKNN_WGMMA_256("k16.f32.f16.f16", ", 1, 1, 0, 0", "+f", "n"(LayoutOfA), "n"(kUnswizzled));
 }
 
 // The same for the operands of mma_integers.
@@ -211,11 +212,11 @@ template <OperandType Type>
 __device__ __forceinline__ void wgmma_integers(int (&d)[128], uint32_t a, uint32_t b,
                                                uint32_t b_layout, int accumulate) {
   if constexpr (Type == OperandType::int8) {
-    GPUKNN_WGMMA_256("k32.s32.s8.s8", "", "+r", "r"(b_layout));
+    GPUKNN_WGMMA_256("k32.s32.s8.s8", "", "+r", "n"(kUnswizzled), "r"(b_layout));
   } else if constexpr (Type == OperandType::uint8) {
-    GPUKNN_WGMMA_256("k32.s32.s8.u8", "", "+r", "r"(b_layout));
+    GPUKNN_WGMMA_256("k32.s32.s8.u8", "", "+r", "n"(kUnswizzled), "r"(b_layout));
   } else {
-    GPUKNN_WGMMA_256("k256.s32.b1.b1.and.popc", "", "+r", "r"(b_layout));
+    GPUKNN_WGMMA_256("k256.s32.b1.b1.and.popc", "", "+r", "n"(kUnswizzled), "r"(b_layout));
   }
 }
 

@@ -19,7 +19,14 @@ __device__ inline void copy_block(char* to, const char* from, int bytes) {
   for (int at = threadIdx.x * 16; at < bytes; at += kThreads * 16) copy_async(to + at, from + at);
 }
 
-// This thread's share in bringing some steps of a tile of rows into a stage.
+// This thread's share in bringing some steps of an item's queries into a stage.
+template <class Source, class Item>
+__device__ void fetch_queries(const Source& source, const Item& item, int step, int steps,
+                              char* to) {
+  copy_block(to, item.queries(source, step), steps * step_bytes(item.height));
+}
+
+// The same for a tile of rows.
 template <int Rows>
 __device__ void fetch_rows(const Product& product, const Item&, int tile, int step, int steps,
                            char* to) {
@@ -90,7 +97,7 @@ __global__ __launch_bounds__(kThreads, 1) void tile_loop(Source source, TilePlan
       if (next_tile < item.last_tile) {
         const int steps = min(plan.stage_steps, source.steps - next_step);
         char* const to = ring + stage * stage_bytes(plan);
-        copy_block(to, item.queries(source, next_step), steps * step_bytes(item.height));
+        fetch_queries(source, item, next_step, steps, to);
         fetch_rows<Epilogue::kRows>(source, item, next_tile, next_step, steps, to + rows_offset);
         next_step += steps;
         if (next_step == source.steps) next_step = 0, ++next_tile;

@@ -119,11 +119,32 @@ struct Producer<Product> {
   }
 };
 
-// Packed integers are copied in the same way. Rows in place are gathered by the whole warpgroup,
-// four threads to a row, in panels of two steps. There a row's 64 bytes lie together, swizzled, so
-// that both global and shared memory serve whole requests. The plan has no cluster.
+// A whole warpgroup gathers rows, four threads to each, in panels of two steps. There a row's 64
+// bytes lie together, swizzled, so that both global and shared memory serve whole requests.
 constexpr int kPanelBytes = 2 * step_bytes(kRowTile), kPanelAlignment = 1024;
+constexpr int kPanelRowsAtOnce = kWarpgroup / 4;
 
+// Starts this thread's copies for some steps of a tile, whose rows have `size` bytes.
+template <int Each>
+__device__ __forceinline__ void gather_panels(uint32_t to, const void* rows,
+                                              const int (&numbers)[Each], int size, int step,
+                                              int steps) {
+  const int row = threadIdx.x % kWarpgroup / 4, chunk = threadIdx.x % 4;
+  const int end = min(size, (step + steps) * step_bytes(1));
+  to += row * 64 + (chunk ^ row / 2 % 4) * 16;
+#pragma unroll 1
+  for (int at = step * step_bytes(1) + chunk * 16; at < end; at += 64) {
+#pragma unroll
+    for (int i = 0; i < Each; ++i, to += kPanelRowsAtOnce * 64)
+      copy_from_row(to, static_cast<const char*>(rows) + at, numbers[i], size);
+  }
+}
+
+// Whether a source's queries come in such panels.
+template <class Source>
+constexpr bool kGathersQueries = false;
+
+// Packed integers are copied as fp16 is. Rows in place are gathered, by a plan with no cluster.
 template <>
 struct Producer<IntegerProduct> : Producer<Product> {
   __device__ static void run(const IntegerProduct& product, const TilePlan& plan, Ring stages,
@@ -134,20 +155,18 @@ struct Producer<IntegerProduct> : Producer<Product> {
   }
 
  private:
-  static constexpr int kRowsAtOnce = kWarpgroup / 4, kRowsEach = kRowTile / kRowsAtOnce;
+  static constexpr int kRowsEach = kRowTile / kPanelRowsAtOnce;
 
   __device__ static void gather(const IntegerProduct& product, const TilePlan& plan, Ring stages,
                                 Ring slots) {
-    const int thread = threadIdx.x % kWarpgroup, row = thread / 4, chunk = thread % 4;
-    const int size = row_bytes(product.gathered);
-    const uint32_t place = row * 64 + (chunk ^ row / 2 % 4) * 16;
+    const int thread = threadIdx.x % kWarpgroup, size = row_bytes(product.gathered);
     for_each_item(product, plan, [&](Item item) {
       if (plan.query_slots && thread == 0) fill_slot(product, item, slots), slots.advance();
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
         int numbers[kRowsEach];
 #pragma unroll
         for (int i = 0; i < kRowsEach; ++i)
-          numbers[i] = product.number_at(tile, row + i * kRowsAtOnce);
+          numbers[i] = product.number_at(tile, thread / 4 + i * kPanelRowsAtOnce);
         if (const int next = (tile + 1) * kRowTile + thread * 8;
             product.gathered.ids && thread < kRowTile / 8 && next < product.gathered.count) {
           prefetch_l1(product.gathered.ids + product.gathered.first + next);
@@ -162,15 +181,7 @@ struct Producer<IntegerProduct> : Producer<Product> {
                       item.queries(product, step), steps * kQueryStepBytes, stages.full());
           }
           // The queries are zeros past the end of a row, so nothing need be there.
-          uint32_t to = stages.buffer() + place;
-          const int end = min(size, (step + steps) * step_bytes(1));
-#pragma unroll 1
-          for (int at = step * step_bytes(1) + chunk * 16; at < end; at += 64, to += kPanelBytes) {
-            const char* const from = static_cast<const char*>(product.gathered.data) + at;
-#pragma unroll
-            for (int i = 0; i < kRowsEach; ++i)
-              copy_from_row(to + i * kRowsAtOnce * 64, from, numbers[i], size);
-          }
+          gather_panels(stages.buffer(), product.gathered.data, numbers, size, step, steps);
           barrier_arrive_after_copies(stages.full());
           stages.advance();
         }
@@ -208,10 +219,14 @@ __device__ __forceinline__ void issue_group(int steps, Issue issue) {
 template <int Rows, class Source, class Sum>
 __device__ __forceinline__ void issue_steps(const Source&, Sum (&sums)[128], uint32_t a, int height,
                                             uint32_t b, int steps, int accumulate) {
+  if constexpr (kGathersQueries<Source>) publish_stores();
   issue_group(steps, [&](int i) {
     const uint32_t queries = a + i * (step_bytes(1) / 16) * height,
                    rows = b + i * step_bytes(Rows) / 16;
-    if constexpr (Rows == kRowTile && kThreads<Source> > 3 * kWarpgroup) {
+    if constexpr (kGathersQueries<Source>) {
+      const uint32_t panel = a + (i / 2 * 2 * kQueryStepBytes + i % 2 * step_bytes(1)) / 16;
+      wgmma_64x256x16<kSwizzled64>(sums, panel, rows, i > 0 || accumulate);
+    } else if constexpr (Rows == kRowTile && kThreads<Source> > 3 * kWarpgroup) {
       wgmma_half_tile<0>(sums, queries, rows, i > 0 || accumulate);
       wgmma_half_tile<64>(sums, queries, rows + 128, i > 0 || accumulate);
     } else if constexpr (Rows == kRowTile) {
@@ -289,7 +304,8 @@ __global__ __launch_bounds__(kThreads<Source>,
              source.steps * kQueryStepBytes};
   Ring stages{base + 2 * 16, slots.buffers + slots.size * slots.bytes, plan.stages,
               stage_bytes(plan)};
-  if (is_gathered(source)) stages.buffers = round_up(stages.buffers, kPanelAlignment);
+  if (is_gathered(source) || kGathersQueries<Source>)
+    stages.buffers = round_up(stages.buffers, kPanelAlignment);
   char* const producer_memory =
       dynamic_shared() + (stages.buffers + stages.size * stages.bytes - base);
   if (threadIdx.x == 0) {
@@ -325,7 +341,9 @@ __global__ __launch_bounds__(kThreads<Source>,
       const int place = is_shared ? warp % 4 : warp;
       // A warp past the end of a short tile multiplies whatever lies there, and ignores the result.
       const bool busy = item.has_queries(place);
-      const uint32_t queries = describe(first_queries + place / 4 * 64 * 16, item.height * 16);
+      const uint32_t queries =
+          kGathersQueries<Source> ? describe(first_queries + place / 4 * 64 * 64, 16)
+                                  : describe(first_queries + place / 4 * 64 * 16, item.height * 16);
       if (busy) operands.begin(item.query_of(place)), epilogue.begin(item.query_of(place));
       if (plan.query_slots) barrier_wait(slots.full(), slots.parity);
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
@@ -357,7 +375,7 @@ void run(Source source, TilePlan plan, typename Epilogue::Arguments arguments, S
   const size_t shared = kBarrierBytes + kScratchBytes<Epilogue> + plan.stages * stage_bytes(plan) +
                         plan.query_slots * source.steps * kQueryStepBytes +
                         Producer<Source>::shared_bytes(source) +
-                        is_gathered(source) * kPanelAlignment;
+                        (is_gathered(source) || kGathersQueries<Source>)*kPanelAlignment;
   launch<tile_loop<Epilogue, Source>>(early({plan.blocks, kThreads<Source>, shared, plan.cluster}),
                                       stream, source, plan, arguments);
 }

@@ -101,6 +101,28 @@ void measure_drifts(Nearest job, Matrix before, Frame frame, Drifts drifts, Stre
 // Updates `out` and the notes, or lists the point.
 void prune(Nearest job, Frame frame, Notes notes, Drifts drifts, Stream stream);
 
+// Runs of centres that lie near each other, and a bound for each on its distance from each point.
+struct Zones {
+  int count;
+  int tiles;           // of centres in each
+  const int* order;    // the centres, zone by zone
+  const int* places;   // of each centre in that order
+  float* travels;      // for each zone; zeros at first
+  void* bounds;        // zone_bounds_bytes; zeros at first
+  const float* norms;  // from find_norms
+  int n_points;
+  int* n_visits;  // counts the pairs of a point and a zone that are multiplied
+};
+
+// zones.cu, under the same metrics. A labelling is measure_drifts, move_zones, and then visit_zones
+// for each batch: a run of the points from a multiple of 8. That updates `out` or lists the point.
+size_t zone_bounds_bytes(int points, int zones);
+size_t visit_zones_bytes(int batch, int centres, int width, int zones);
+void move_zones(Nearest job, Frame frame, Zones zones, Drifts drifts, void* workspace,
+                Stream stream);
+void visit_zones(Nearest job, Frame frame, const void* packed_points, TilePlan plan, Zones zones,
+                 Drifts drifts, void* workspace, Stream stream);
+
 // A point costs its weight times its distance, or its squared distance.
 struct Costs {
   void* distances;

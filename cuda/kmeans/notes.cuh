@@ -9,6 +9,7 @@
 
 #include "core/bound.cuh"
 #include "core/epilogues.cuh"
+#include "kmeans/api.h"
 
 namespace gpuknn {
 
@@ -52,6 +53,11 @@ class Reaches {
     return made;
   }
 
+  __device__ static Reaches of(const Nearest& job, double scale) {
+    return job.centres.type == Element::float64 ? of<double>(job.metric, job.points.width, scale)
+                                                : of<float>(job.metric, job.points.width, scale);
+  }
+
   // A centre with a greater reach is also farther by direct subtraction.
   __device__ float widened(float reach) const { return fmaf(reach, relative_, reach) + tiny_; }
 
@@ -65,6 +71,14 @@ class Reaches {
   }
   __device__ float below(float score, const BoundColumns& own, float norm) const {
     return narrowed(sqrtf(fmaxf(square_of(score, own, norm, -1), 0)));
+  }
+
+  // The lower bound in two parts, for a point whose gain is 1. The first is its own.
+  __device__ float offset(const BoundColumns& own, float norm) const {
+    return square_of(0, own, norm, -1);
+  }
+  __device__ float below(float score, float offset) const {
+    return narrowed(sqrtf(fmaxf(fmaf(score, 2, offset), 0)));
   }
 
   // Bounds after a move, whatever the rounding.

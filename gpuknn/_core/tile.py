@@ -112,6 +112,23 @@ def plan_tiles(
     )
 
 
+def plan_gathered(card: Card, span: int, steps: int) -> TilePlan | None:
+    """Plan items of ``span`` row tiles whose queries are gathered, if the card has room for it."""
+    plan = plan_tiles(card, QUERY_TILE, span, steps, whole_rows=True)
+    plan = plan._replace(blocks=card.multiprocessors, cluster=1)
+    if not plan.wgmma:
+        return plan
+    room = card.shared_memory - RESERVED_BYTES - _PANEL_ALIGNMENT
+    room //= 2 * STEP * ROW_TILE + _QUERY_STEP_BYTES
+    stage_steps = 4 if steps > 2 and room >= 16 else 2  # in whole panels
+    stages, each = min(room // stage_steps, _MAX_STAGES), ceil_div(steps, stage_steps)
+    if span == 1 and stages - stages % each >= 3:  # A ring of whole tiles keeps its rows.
+        stages -= stages % each
+    lead = max(1, min(each, stages - 3)) if steps > 3 else 0
+    plan = plan._replace(stages=stages, stage_steps=stage_steps, query_slots=0, lead=lead)
+    return plan if stages >= 3 else None
+
+
 def _even_stage(steps: int, maximum: int) -> int:
     """The size of the fewest equal stages, of at most ``maximum`` steps, that cover a tile."""
     return ceil_div(steps, ceil_div(steps, maximum))

@@ -1,17 +1,12 @@
 """Lloyd's iteration gives the same bits with bounds as without."""
 
 import pytest
-from numpy.testing import assert_array_equal
 
-from gpuknn import KMeans, config_context, planning
-from gpuknn._core.base.types import Metric
-from gpuknn._core.device.card import Card, Overrides
-from gpuknn._core.device.select import select_backend
-from gpuknn._engines.kmeans import Dataset
+from gpuknn import config_context
+from gpuknn._core.device.card import Overrides
 from gpuknn._engines.kmeans.gpu.pruning import Pruner
 from gpuknn._engines.kmeans.plan import NearestCentre, plan_pruning
-
-H100 = Card("H100", (9, 0), 132, 232_448, True)
+from tests.helpers.bounds import H100, assert_any_moves_are_followed, assert_same_fits, rows
 
 
 @pytest.fixture
@@ -26,30 +21,6 @@ def listed(gpu_device, monkeypatch):
 
     monkeypatch.setattr(Pruner, "_prune", spy)
     return shares
-
-
-def rows(rng, kind, count, width):
-    X = rng.normal(size=(count, 3)) @ rng.normal(size=(3, width))
-    if kind == "ties":  # and copies, which leave clusters empty
-        return rng.integers(0, 4, (count, 4)).repeat(width // 4, axis=1).astype("u1")
-    if kind == "outliers":
-        X[::97] *= 1e7
-        X[5::89] = 0
-    if kind == "tight":
-        X += 300 * rng.choice([-1, 1], (count, 1))
-    if kind == "doubles":
-        return X * 1e100 + 1e103
-    return (X * {"subnormal": 1e-42, "huge": 1e37}.get(kind, 1)).astype("f4")
-
-
-def assert_same_fits(X, n_clusters, weights=None, **params):
-    models = []
-    for prunes in (False, True):
-        with planning.override(nearest="tensor", prunes=prunes):
-            model = KMeans(n_clusters, init=X[:n_clusters], tol=0, random_state=0, **params)
-            models.append(model.fit(X, sample_weight=weights))
-    for name in ("n_iter_", "labels_", "cluster_centers_", "inertia_"):
-        assert_array_equal(*(getattr(model, name) for model in models))
 
 
 @pytest.mark.small
@@ -78,22 +49,7 @@ def test_pruned_fits_of_many_rows_are_the_plain_ones(listed, rng, n_clusters, wi
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize("kind", ["plain", "ties", "outliers", "tight", "doubles", "subnormal"])
 def test_bounds_hold_under_any_moves(listed, rng, kind, metric):
-    """Centres creep, jump, land on each other and on rows, and vanish."""
-    X, backend = rows(rng, kind, 200, 8), select_backend("cuda")
-    with backend.scope(None):
-        sets = [Dataset(backend, backend.asarray(X, X.dtype), None, Metric(metric), "exact")]
-        sets.append(Dataset(backend, sets[0].rows, None, Metric(metric), "exact"))
-        centres = X[1:76].astype(sets[0].dtype)
-        for turn in range(6):
-            for data, forced in zip(sets, ("tensor", "unfused"), strict=True):
-                with planning.override(nearest=forced, prunes=True):
-                    data.partition.place(centres)
-                    if turn == 0:
-                        data.partition.step()
-            assert_array_equal(*(data.host_labels() for data in sets))
-            shares = rng.choice([0, 0.01, 0.05], (75, 1)).astype(centres.dtype)
-            centres = centres + shares * (rng.permutation(centres) - centres)
-            centres[rng.choice(75, 3)] = centres[turn], X[rng.integers(200)], 0 * X[0]
+    assert_any_moves_are_followed(rng, kind, metric, True, 200, 75)
     assert listed
 
 

@@ -14,6 +14,7 @@ _CHOICES = {
     "tile_loop": ("mma",),
     "nearest": ("direct", "tensor", "unfused", "search"),
     "lists": ("tables", "tiles"),
+    "prunes": (False, True, "zones"),
     "seeding": ("rounds", "turns"),
 }
 _MIN_SHARED_MEMORY = 48 << 10
@@ -51,8 +52,8 @@ class Overrides(NamedTuple):
     """Whether a scan by tiles stores the scores of its sample."""
     operand: str | None = None
     """``"int8"`` or ``"float16"``: what a screen multiplies first. It must hold in ``fit``."""
-    prunes: bool | None = None
-    """Whether Lloyd's iteration keeps bounds, wherever it runs the ``"tensor"`` kernel."""
+    prunes: bool | str | None = None
+    """Whether Lloyd's iteration keeps bounds on the ``"tensor"`` kernel; or ``"zones"``, on any."""
     seeding: str | None = None
     """Whether k-means++ chooses its rows in ``"rounds"`` of many, or in ``"turns"``."""
 
@@ -103,8 +104,9 @@ def override(**choices: Any) -> Iterator[None]:
         Lookup tables or tensor cores, for the lists of an inverted-file index.
     keeps_sample : bool, optional
         Whether tensor cores store the scores that they take thresholds from. It changes no answer.
-    prunes : bool, optional
-        Whether k-means skips the rows that its bounds settle. It changes no result.
+    prunes : bool or "zones", optional
+        Whether k-means skips the rows, or the zones of centres, that its bounds settle. It changes
+        no result.
     seeding : {"rounds", "turns"}, optional
         Whether k-means++ chooses many rows for each pass, or one. A seed then picks other rows.
     tile_loop : {"mma"}, optional

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..._core.tile import (
     STEP_BYTES,
     TilePlan,
     ceil_div,
+    plan_gathered,
     plan_tiles,
     screen_row_bytes,
     screen_steps,
@@ -34,6 +36,12 @@ _MIN_INT8_CENTRES = 4096
 """With fewer, the products take less time than measuring int8's candidates."""
 _CHANGED_FOR_LISTED = 2.7
 """The share of points that change cluster is about this times the listed share to the fourth."""
+_MAX_ZONES = 256
+_MIN_ZONED_CENTRES = 8192
+"""With fewer, a point is near a third of the zones."""
+_MIN_ZONED_POINTS = 1 << 19
+"""With fewer, drawing the zones on the host takes longer than the steps that they save."""
+_ZONE_BATCH = 1 << 17
 _BESIDE_AN_INT8_POINT = 196
 """The bytes of its bound, its factor and its keys."""
 
@@ -90,6 +98,18 @@ class PruningPlan(NamedTuple):
     """Listed points at a time."""
     is_slow: bool
     """Whether a labelling takes so long that a wait before it costs nothing."""
+
+
+class ZonePlan(NamedTuple):
+    """How Lloyd's iteration keeps a bound for each zone of centres."""
+
+    count: int
+    tiles: TilePlan
+    """Its span is a zone."""
+    batch: int
+    """Points at a time."""
+    max_share: float
+    """Zones are given up once a step takes more than this share of the plain products."""
 
 
 class _Rates(NamedTuple):
@@ -172,6 +192,23 @@ def plan_pruning(
     is_slow = n_points * plain > 400 * _LAUNCH * card.multiprocessors
     max_changed = _CHANGED_FOR_LISTED * max_listed**4
     return PruningPlan(max_changed, max_listed, plain / (plain + packing), n_movers, batch, is_slow)
+
+
+def plan_zones(
+    shape: NearestCentre, card: Card, overrides: Overrides, workspace: int
+) -> ZonePlan | None:
+    """Plan the bounds for many centres, or return None if they would not pay."""
+    n_points, n_centres, width = shape[:3]
+    is_forced = overrides.prunes == "zones"
+    is_large = n_centres >= _MIN_ZONED_CENTRES and n_points >= _MIN_ZONED_POINTS
+    is_wanted = is_forced or (is_large and overrides.prunes is None)
+    if not is_wanted or shape.trusting or shape.metric.name not in ("euclidean", "cosine"):
+        return None
+    row_tiles, steps = ceil_div(n_centres, ROW_TILE), screen_steps(width)
+    span = ceil_div(row_tiles, _MAX_ZONES)
+    count, tiles = ceil_div(row_tiles, span), plan_gathered(overrides.restrict(card), span, steps)
+    batch = _batch(shape, min(_ZONE_BATCH, workspace // (16 * count + STEP_BYTES * steps + 160)))
+    return tiles and ZonePlan(count, tiles, batch, math.inf if is_forced else 0.6)
 
 
 def seeds_in_rounds(n_points: int, n_centres: int, width: int, overrides: Overrides) -> bool:

@@ -17,12 +17,14 @@ from ...._core.base.types import Array
 from ...._core.device.gpu.call import Call
 from ...._core.device.gpu.views import NORMALISING
 from ..ops import Step
-from ..plan import NearestPlan, plan_sums
+from ..plan import NearestPlan, ZonePlan, plan_sums
+from ..zoning import are_unrelated
 from .nearest import find_nearest_in_groups, search_centres, settle_nearest
 from .points import Points, total_cost
 from .pruning import Pruner
 from .regions import Regions
 from .seeding import GpuSeeding
+from .zones import Zones
 
 if TYPE_CHECKING:
     from ...._core.device.gpu._native import Clusters, Nearest
@@ -49,6 +51,10 @@ class _Centres:
         self.held: list[Array] = []
         self.pruning = points.pruning_plan(count) if self.screen else None
         self.pruner: Pruner | None = None
+        self.start: np.ndarray | None = None
+        """Those that this run began with, if it may have zones."""
+        self.zone_plan: ZonePlan | None = None
+        self.zones: Zones | None = None
         self.changed = math.inf
         """The share of the points that changed cluster in the last step."""
 
@@ -74,16 +80,23 @@ class GpuPartition:
     def place(self, centres: np.ndarray) -> None:
         if not hasattr(self, "_centres") or self._centres.count != len(centres):
             self._centres = _Centres(self._points, len(centres), self._plan(len(centres)))
-        self._centres.current = self._runtime.upload(centres, self._points.real)
+        held, plan = self._centres, self._points.zone_plan(len(centres))
+        held.current = self._runtime.upload(centres, self._points.real)
+        if plan is None or (held.start is not None and not are_unrelated(held.start, centres)):
+            return self._label()
+        held.zone_plan = held.zones = None  # A new run's first labelling has nothing to skip.
         self._label()
+        held.start, held.zone_plan = centres, plan
 
     def step(self) -> Step:
         call, centres = self._call, self._centres
+        is_zoned = self._zones() is not None  # drawn while the first labelling runs
         if self._needs_checks:
             self._settle(exactly=False)
         unit = centres.normalisers is not None
         move_centres(call, self._updated_clusters(), unit, centres.current, centres.spare)
-        is_early = centres.plan.fused and not (centres.pruning and centres.pruning.is_slow)
+        is_slow = is_zoned or (centres.pruning and centres.pruning.is_slow)
+        is_early = centres.plan.fused and not is_slow
         with call.before():
             if is_early:
                 self._swap_centres()
@@ -154,6 +167,11 @@ class GpuPartition:
         if out := job.centres.normalisers:
             raw, kind = job.centres._replace(normalisers=0), NORMALISING[points.metric.name]
             self._native.find_normalisers(raw, kind=kind, out=out, status=0, stream=stream)
+        if zones := self._zones():
+            if zones.label(job):
+                self._settled = True
+                return
+            self._centres.zone_plan = self._centres.zones = zones = None
         self._settled, self._trusted = not plan.fused, trusting and plan.kernel == "tensor"
         if plan.kernel == "direct":
             self._native.nearest_direct(job, distances=0, stream=stream)
@@ -180,6 +198,19 @@ class GpuPartition:
             search_centres(
                 self._call, plan, job.points, job.centres, points.metric, "exact", answers
             )
+
+    def _zones(self) -> Zones | None:
+        """Return the bounds for many centres, while they pay and if there is room."""
+        centres = self._centres
+        if self._regions:
+            centres.zone_plan = centres.zones = None
+        if centres.zone_plan and centres.zones is None and centres.start is not None:
+            centres.pruner = None
+            try:
+                centres.zones = Zones(self._points, centres.start, centres.zone_plan)
+            except MemoryError:
+                centres.zone_plan = None
+        return centres.zones
 
     def _pruner(self) -> Pruner | None:
         """Return the bounds, if the centres have slowed down enough and there is room."""

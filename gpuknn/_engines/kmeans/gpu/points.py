@@ -16,7 +16,7 @@ from ...._core.base.types import Array, Metric, Precision
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.call import Call, workspace_budget
 from ...exact.gpu import choose_frame
-from ..plan import NearestCentre, NearestPlan, PruningPlan, plan_pruning
+from ..plan import NearestCentre, NearestPlan, PruningPlan, ZonePlan, plan_pruning, plan_zones
 from .nearest import sized_plan
 
 if TYPE_CHECKING:
@@ -60,6 +60,10 @@ class Points:
     def pruning_plan(self, n_centres: int) -> PruningPlan | None:
         shape = self._shape(n_centres)._replace(trusting=self.trusting)
         return plan_pruning(shape, self.call.runtime.card, current_overrides(), workspace_budget())
+
+    def zone_plan(self, n_centres: int) -> ZonePlan | None:
+        shape = self._shape(n_centres)._replace(trusting=self.trusting)
+        return plan_zones(shape, self.call.runtime.card, current_overrides(), workspace_budget())
 
     def _shape(self, n_centres: int) -> NearestCentre:
         count, width = self.rows.shape
