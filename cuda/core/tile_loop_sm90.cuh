@@ -20,8 +20,27 @@ constexpr int kMaxStages = 14;
 constexpr int kMaxStageSteps = 4;
 constexpr int kBarrierBytes = 16 * (kMaxStages + 2);
 
-__host__ __device__ inline int stage_bytes(const TilePlan& plan) {
-  return plan.stage_steps * (step_bytes(plan.row_tile) + (plan.query_slots ? 0 : kQueryStepBytes));
+// Whether a source's queries come in swizzled panels (gather_panels). Such a source may keep its
+// tile of rows in the producer's memory, and then the stages hold only queries.
+template <class Source>
+constexpr bool kGathersQueries = false;
+
+template <class Source>
+__host__ __device__ bool keeps_rows(const Source& source) {
+  if constexpr (kGathersQueries<Source>) return source.keeps_rows;
+  return false;
+}
+
+// The rows' part of a stage.
+template <class Source>
+__host__ __device__ int staged_row_bytes(const Source& source, const TilePlan& plan) {
+  return keeps_rows(source) ? 0 : plan.stage_steps * step_bytes(plan.row_tile);
+}
+
+template <class Source>
+__host__ __device__ int stage_bytes(const Source& source, const TilePlan& plan) {
+  return staged_row_bytes(source, plan) +
+         (plan.query_slots ? 0 : plan.stage_steps * kQueryStepBytes);
 }
 
 // A place in a ring of buffers, each with a barrier for "full" and one for "empty".
@@ -140,10 +159,6 @@ __device__ __forceinline__ void gather_panels(uint32_t to, const void* rows,
   }
 }
 
-// Whether a source's queries come in such panels.
-template <class Source>
-constexpr bool kGathersQueries = false;
-
 // Packed integers are copied as fp16 is. Rows in place are gathered, by a plan with no cluster.
 template <>
 struct Producer<IntegerProduct> : Producer<Product> {
@@ -217,9 +232,11 @@ __device__ __forceinline__ void issue_group(int steps, Issue issue) {
 // ptxas refuses an instruction that needs more registers than a thread starts with, so a block of
 // more than three warpgroups takes a tile in halves.
 template <int Rows, class Source, class Sum>
-__device__ __forceinline__ void issue_steps(const Source&, Sum (&sums)[128], uint32_t a, int height,
-                                            uint32_t b, int steps, int accumulate) {
-  if constexpr (kGathersQueries<Source>) publish_stores();
+__device__ __forceinline__ void issue_steps(const Source& source, Sum (&sums)[128], uint32_t a,
+                                            int height, uint32_t b, int steps, int accumulate) {
+  if constexpr (kGathersQueries<Source>) {
+    if (source.fences) publish_stores();
+  }
   issue_group(steps, [&](int i) {
     const uint32_t queries = a + i * (step_bytes(1) / 16) * height,
                    rows = b + i * step_bytes(Rows) / 16;
@@ -270,7 +287,8 @@ __device__ __forceinline__ void multiply_tile(const Source& source, Sum (&sums)[
     const uint32_t a = queries + (plan.query_slots ? step * (kQueryStepBytes / 16) : stage);
     barrier_wait(stages.full(), stages.parity);
     if (step == 0 && plan.lead) wait_turn(1 + group);
-    issue_steps<Rows>(source, sums, a, height, rows + stage,
+    issue_steps<Rows>(source, sums, a, height,
+                      rows + (keeps_rows(source) ? step * (step_bytes(Rows) / 16) : stage),
                       min(plan.stage_steps, source.steps - step), step);
     if (--until_turn == 0) give_turn(2 - group);
     wgmma_wait<1>();  // the stage before this one has been read
@@ -303,7 +321,7 @@ __global__ __launch_bounds__(kThreads<Source>,
   Ring slots{base, base + kBarrierBytes + kScratchBytes<Epilogue>, plan.query_slots,
              source.steps * kQueryStepBytes};
   Ring stages{base + 2 * 16, slots.buffers + slots.size * slots.bytes, plan.stages,
-              stage_bytes(plan)};
+              stage_bytes(source, plan)};
   if (is_gathered(source) || kGathersQueries<Source>)
     stages.buffers = round_up(stages.buffers, kPanelAlignment);
   char* const producer_memory =
@@ -330,10 +348,11 @@ __global__ __launch_bounds__(kThreads<Source>,
     Epilogue epilogue(arguments, scratch[warp]);
     Operands<Source> operands(source);
     const int group = warp / 4;
-    const uint32_t rows = describe(stages.buffers, is_gathered(source) ? 16 : Epilogue::kRows * 16);
+    const uint32_t rows =
+        describe(keeps_rows(source) ? shared_address(producer_memory) : stages.buffers,
+                 is_gathered(source) ? 16 : Epilogue::kRows * 16);
     const uint32_t first_queries =
-        plan.query_slots ? slots.buffers
-                         : stages.buffers + plan.stage_steps * step_bytes(Epilogue::kRows);
+        plan.query_slots ? slots.buffers : stages.buffers + staged_row_bytes(source, plan);
     if (group == 1 && plan.lead) give_turn(1);
     typename TileFor<Epilogue>::Type scores{};
     for_each_item(source, plan, [&](const auto& item) {
@@ -372,10 +391,10 @@ __global__ __launch_bounds__(kThreads<Source>,
 
 template <class Epilogue, class Source>
 void run(Source source, TilePlan plan, typename Epilogue::Arguments arguments, Stream stream) {
-  const size_t shared = kBarrierBytes + kScratchBytes<Epilogue> + plan.stages * stage_bytes(plan) +
-                        plan.query_slots * source.steps * kQueryStepBytes +
-                        Producer<Source>::shared_bytes(source) +
-                        (is_gathered(source) || kGathersQueries<Source>)*kPanelAlignment;
+  const size_t shared =
+      kBarrierBytes + kScratchBytes<Epilogue> + plan.stages * stage_bytes(source, plan) +
+      plan.query_slots * source.steps * kQueryStepBytes + Producer<Source>::shared_bytes(source) +
+      (is_gathered(source) || kGathersQueries<Source>)*kPanelAlignment;
   launch<tile_loop<Epilogue, Source>>(early({plan.blocks, kThreads<Source>, shared, plan.cluster}),
                                       stream, source, plan, arguments);
 }

@@ -111,11 +111,14 @@ struct Zones {
   void* bounds;        // zone_bounds_bytes; zeros at first
   const float* norms;  // from find_norms
   int n_points;
-  int* n_visits;  // counts the pairs of a point and a zone that are multiplied
+  bool has_bounds;  // if not, every point visits every zone, and gets them
+  bool are_kept;    // whether a block keeps a zone, of one tile, beside its stages
+  int* n_visits;    // counts the pairs of a point and a zone that are multiplied
 };
 
 // zones.cu, under the same metrics. A labelling is measure_drifts, move_zones, and then visit_zones
-// for each batch: a run of the points from a multiple of 8. That updates `out` or lists the point.
+// for each batch: a run of up to 2^20 points from a multiple of 8. That updates `out`, or lists
+// the point.
 size_t zone_bounds_bytes(int points, int zones);
 size_t visit_zones_bytes(int batch, int centres, int width, int zones);
 void move_zones(Nearest job, Frame frame, Zones zones, Drifts drifts, void* workspace,

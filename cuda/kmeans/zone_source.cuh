@@ -11,16 +11,30 @@ namespace gpuknn {
 // A point in a zone's list.
 struct alignas(16) Visitor {
   int point;        // in the batch
-  int own;          // the place of its centre in the zones' order; -1 in padding
+  int own;          // the place of its centre in the zones' order; -1 if it gets no bound
   float threshold;  // a centre with a higher score is farther than that one
   float offset;     // see Reaches::offset
 };
 
-// `queries` is that copy. Query number zone * capacity + i is entry i of a zone's list.
+// Query number zone * 2^kListBits + i is entry i of a zone's list.
+constexpr int kListBits = 20;
+
+struct ZoneLists {
+  Visitor* entries;  // each list is padded to whole tiles
+  int stride;        // 0 if all the zones share one
+
+  __device__ Visitor* at(int query) const {
+    return entries + (query >> kListBits) * stride + (query & ((1 << kListBits) - 1));
+  }
+};
+
+// `queries` is that copy.
 struct ZoneSource : Product {
-  const Visitor* lists;  // each padded to whole tiles
-  const int* sizes;      // of the lists; after them, the tiles of them all
-  int zones, capacity;
+  ZoneLists lists;
+  const int* sizes;  // of the lists; after them, the tiles of them all
+  int zones;
+  bool keeps_rows;  // for zones of one tile, on Hopper
+  bool fences;
 };
 
 template <class Body>
@@ -31,7 +45,7 @@ __device__ __forceinline__ void for_each_item(const ZoneSource& source, const Ti
   for (int zone = 0; zone < source.zones && stop > 0; ++zone) {
     const int items = ceil_div(source.sizes[zone], kQueryTile), tile = zone * plan.span;
     for (; next < min(items, stop); ++next) {
-      body(Item{zone * source.capacity + next * kQueryTile, kQueryTile, tile,
+      body(Item{(zone << kListBits) + next * kQueryTile, kQueryTile, tile,
                 min(tile + plan.span, source.row_tiles)});
     }
     next -= items, stop -= items;
@@ -41,7 +55,7 @@ __device__ __forceinline__ void for_each_item(const ZoneSource& source, const Ti
 // For the portable loop. Two threads take a point.
 __device__ inline void fetch_queries(const ZoneSource& source, const Item& item, int step,
                                      int steps, char* to) {
-  const int row = threadIdx.x / 2, point = source.lists[item.first_query + row].point;
+  const int row = threadIdx.x / 2, point = source.lists.at(item.first_query)[row].point;
   const char* const from = source.queries + (int64_t{point} * source.steps + step) * step_bytes(1);
   for (int i = threadIdx.x % 2; i < 2 * steps; i += 2)
     copy_async(to + (i * kQueryTile + row) * 16, from + i * 16);
@@ -59,44 +73,60 @@ struct Producer<ZoneSource> {
   static constexpr int kWarpgroups = 1, kConsumerRegisters = 224;
   static constexpr int kWriters = kWarpgroup + 1;
 
-  static int shared_bytes(const ZoneSource&) { return 0; }
+  static int shared_bytes(const ZoneSource& source) {
+    return source.keeps_rows * source.steps * step_bytes(kRowTile);
+  }
   __device__ static void init(const ZoneSource&, char*) {}
 
   __device__ static void run(const ZoneSource& source, const TilePlan& plan, Ring stages, Ring,
-                             char*, int) {
+                             char* kept, int) {
     shrink_registers<56>();
     const int thread = threadIdx.x % kWarpgroup, size = source.steps * step_bytes(1);
-    const int queries = plan.stage_steps * step_bytes(kRowTile);
-    // In a ring of whole tiles, a stage already holds its centres once a tile has been round it.
-    const bool is_whole = stages.size % ceil_div(source.steps, plan.stage_steps) == 0;
-    int last_tile = -1, to_fill = 0;
+    int kept_tile = -1;
     for_each_item(source, plan, [&](Item item) {
-      const Visitor* const visitors = source.lists + item.first_query;
+      const Visitor* const visitors = source.lists.at(item.first_query);
       int points[kQueryTile / kPanelRowsAtOnce];
 #pragma unroll
       for (int i = 0; i < kQueryTile / kPanelRowsAtOnce; ++i)
         points[i] = visitors[thread / 4 + i * kPanelRowsAtOnce].point;
-      prefetch_l1(visitors + kQueryTile + thread);
+      prefetch_l1(visitors + kQueryTile + thread), prefetch_l2(visitors + 4 * kQueryTile + thread);
       for (int tile = item.first_tile; tile < item.last_tile; ++tile) {
-        if (tile != last_tile || !is_whole) last_tile = tile, to_fill = stages.size;
 #pragma unroll 1
-        for (int step = 0; step < source.steps; step += plan.stage_steps, --to_fill) {
+        for (int step = 0; step < source.steps; step += plan.stage_steps) {
           const int steps = min(plan.stage_steps, source.steps - step);
           barrier_wait(stages.empty(), stages.parity ^ 1);
-          if (thread == 0 && to_fill > 0) {
-            barrier_expect(stages.full(), steps * step_bytes(kRowTile));
-            bulk_copy(stages.buffer(), source.rows_of(tile, step, kRowTile),
-                      steps * step_bytes(kRowTile), stages.full());
-          } else if (thread == 0) {
-            barrier_arrive(stages.full());
+          if (thread == 0) {
+            if (!source.keeps_rows) {
+              copy_rows(source, tile, step, steps, stages.buffer(), stages);
+            } else if (tile != kept_tile) {
+              wait_until_empty(stages);
+              copy_rows(source, kept_tile = tile, 0, source.steps, shared_address(kept), stages);
+            } else {
+              barrier_arrive(stages.full());
+            }
           }
-          gather_panels(stages.buffer() + queries, source.queries, points, size, step, steps);
+          gather_panels(stages.buffer() + staged_row_bytes(source, plan), source.queries, points,
+                        size, step, steps);
           barrier_arrive_after_copies(stages.full());
           stages.advance();
         }
       }
     });
     wait_all_copies();
+  }
+
+ private:
+  __device__ static void copy_rows(const ZoneSource& source, int tile, int step, int steps,
+                                   uint32_t to, const Ring& stages) {
+    const int bytes = steps * step_bytes(kRowTile);
+    barrier_expect(stages.full(), bytes);
+    bulk_copy(to, source.rows_of(tile, step, kRowTile), bytes, stages.full());
+  }
+
+  // Stages are read in order, so it is enough to wait for the last one that was filled.
+  __device__ static void wait_until_empty(Ring stages) {
+    for (int i = 1; i < stages.size; ++i) stages.advance();
+    barrier_wait(stages.empty(), stages.parity ^ 1);
   }
 };
 

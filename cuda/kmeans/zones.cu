@@ -27,12 +27,16 @@ using StoredBounds = Vector<__half, kPointsEach>;
 
 int stride_of(int points) { return round_up(points, kPointsEach); }
 
+// No score is within its threshold.
+__device__ Visitor nobody() { return {0, -1, std::numeric_limits<float>::quiet_NaN(), 0}; }
+
 // What is kept for one batch.
 struct Batch {
   int capacity;
   char* centres;
   int* sizes;  // as in ZoneSource
-  Visitor *visitors, *lists;
+  Visitor* visitors;
+  ZoneLists lists;
   float* limits;  // no centre with a greater reach can win
   void* distances;
   int *n_rivals, *rivals;  // places in the zones' order, [rival][point]
@@ -45,7 +49,7 @@ struct Batch {
     centres = arena.take<char>(packed_rows_bytes(n_centres, width));
     sizes = arena.take<int>(zones + 1);
     visitors = arena.take<Visitor>(capacity);
-    lists = arena.take<Visitor>(size_t{1} * capacity * zones);
+    lists = {arena.take<Visitor>(size_t{1} * capacity * zones), capacity};
     limits = arena.take<float>(capacity);
     distances = arena.take<double>(capacity);
     n_rivals = arena.take<int>(capacity);
@@ -78,7 +82,8 @@ __global__ __launch_bounds__(kThreads) void start_kernel(Nearest job, Frame fram
   const int first = blockIdx.x * kThreads, point = first + threadIdx.x;
   const int count = min(kThreads, job.points.count - first);
   const int number = row_number(job.points, min(point, job.points.count - 1));
-  for (int i = point; i <= zones.count; i += gridDim.x * kThreads) batch.sizes[i] = 0;
+  for (int i = point; i <= zones.count; i += gridDim.x * kThreads)
+    batch.sizes[i] = i == zones.count || zones.has_bounds ? 0 : job.points.count;
   // Any centre will do for a point that has none.
   own[threadIdx.x].row = max(0, static_cast<int>(job.out[number]));
   __syncthreads();
@@ -98,7 +103,8 @@ __global__ __launch_bounds__(kThreads) void start_kernel(Nearest job, Frame fram
   const float beyond = reaches.widened(reaches.widened(limit));
   const float threshold = (beyond * beyond - offset + fabsf(offset) * 0x1p-21f) / 2;
   const bool is_bounded = columns.gain() == 1 && reaches.below(threshold, offset) > limit;
-  batch.visitors[point] = {point, zones.places[centre], threshold, offset};
+  batch.visitors[point] =
+      is_bounded ? Visitor{point, zones.places[centre], threshold, offset} : nobody();
   batch.limits[point] = is_bounded ? limit : -1;
   batch.n_rivals[point] = is_bounded ? 0 : kMaxRivals + 1;
   static_cast<Real*>(batch.distances)[point] = distance;
@@ -167,7 +173,7 @@ __global__ __launch_bounds__(kThreads) void list_kernel(Matrix points, Zones zon
   __syncthreads();
 #pragma unroll
   for (int z = 0; z < kZonesEach; ++z) {
-    Visitor* to = batch.lists + (first_zone + z) * batch.capacity + ends[z] + places[z];
+    Visitor* to = batch.lists.at((first_zone + z) << kListBits) + ends[z] + places[z];
     for (unsigned left = entering[z]; left; left &= left - 1)
       *to++ = batch.visitors[first + __ffs(left) - 1];
   }
@@ -177,10 +183,8 @@ __global__ __launch_bounds__(kThreads) void list_kernel(Matrix points, Zones zon
 __global__ __launch_bounds__(kQueryTile) void pad_kernel(Zones zones, Batch batch) {
   follow_earlier_kernel();
   const int size = batch.sizes[blockIdx.x], place = size + threadIdx.x;
-  if (place < round_up(size, kQueryTile)) {
-    batch.lists[blockIdx.x * batch.capacity + place] = {0, -1,
-                                                        std::numeric_limits<float>::quiet_NaN(), 0};
-  }
+  if (place < round_up(size, kQueryTile) && (zones.has_bounds || blockIdx.x == 0))
+    batch.lists.at(blockIdx.x << kListBits)[place] = nobody();
   if (threadIdx.x != 0) return;
   atomicAdd(&batch.sizes[zones.count], ceil_div(size, kQueryTile));
   atomicAdd(zones.n_visits, size);
@@ -196,17 +200,29 @@ class VisitZone {
     int stride;
     Batch batch;
   };
-  struct Scratch {};
+  struct Rival {
+    int point, place;
+  };
+  // Rivals wait here, so that a warp pays for one round of atomics for many of them.
+  struct Scratch {
+    int size;
+    Rival rivals[2 * kWarp];
+  };
 
-  __device__ VisitZone(const Arguments& arguments, Scratch&)
-      : in_(arguments), reaches_(Reaches::of(arguments.job, *arguments.scale)) {}
+  __device__ VisitZone(const Arguments& arguments, Scratch& scratch)
+      : in_(arguments), queue_(scratch), reaches_(Reaches::of(arguments.job, *arguments.scale)) {
+    if (threadIdx.x % kWarp == 0) queue_.size = 0;
+    __syncwarp();
+  }
+
+  __device__ ~VisitZone() { flush(0); }
 
   __device__ void begin(int query) {
-    zone_ = query / in_.batch.capacity;
+    zone_ = query >> kListBits;
     travel_ = in_.zones.travels[zone_];
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      visitors_[half] = in_.batch.lists[query + 8 * half], lowest_[half] = kInfinity<float>;
+      visitors_[half] = in_.batch.lists.at(query)[8 * half], lowest_[half] = kInfinity<float>;
   }
 
   __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
@@ -233,6 +249,7 @@ class VisitZone {
 
   // The first two of each four lanes take a point each.
   __device__ __forceinline__ void end() {
+    flush(kWarp);
     const bool half = threadIdx.x % 2;
     float lowest = fminf(half ? lowest_[1] : lowest_[0],
                          __shfl_xor_sync(kAllLanes, half ? lowest_[0] : lowest_[1], 1));
@@ -248,18 +265,39 @@ class VisitZone {
  private:
   __device__ __forceinline__ void keep_rivals(const Visitor& visitor, uint64_t passing,
                                               int row_tile) const {
-    const Batch& batch = in_.batch;
     for (; passing; passing &= passing - 1) {
       const int place =
           row_tile * kRowTile + Scores::first_row() + Scores::row_offset(__ffsll(passing) - 1);
       if (place == visitor.own) continue;
-      const int slot = atomicAdd(&batch.n_rivals[visitor.point], 1);
-      if (slot >= kMaxRivals) return;
-      batch.rivals[slot * batch.capacity + visitor.point] = place;
+      const Rival rival{visitor.point, place};
+      if (const int slot = atomicAdd(&queue_.size, 1); slot < 2 * kWarp) {
+        queue_.rivals[slot] = rival;
+      } else if (!append(rival)) {
+        return;
+      }
     }
   }
 
+  // Returns whether there was room.
+  __device__ __forceinline__ bool append(Rival rival) const {
+    const Batch& batch = in_.batch;
+    const int slot = atomicAdd(&batch.n_rivals[rival.point], 1);
+    if (slot < kMaxRivals) batch.rivals[slot * batch.capacity + rival.point] = rival.place;
+    return slot < kMaxRivals;
+  }
+
+  __device__ __forceinline__ void flush(int min_size) const {
+    __syncwarp();
+    const int size = min(queue_.size, 2 * kWarp);
+    __syncwarp();
+    if (size < min_size) return;
+    for (int i = threadIdx.x % kWarp; i < size; i += kWarp) append(queue_.rivals[i]);
+    if (threadIdx.x % kWarp == 0) queue_.size = 0;
+    __syncwarp();
+  }
+
   const Arguments& in_;
+  Scratch& queue_;
   const Reaches reaches_;
   Visitor visitors_[2];
   float lowest_[2], travel_;
@@ -319,19 +357,25 @@ void visit_zones(Nearest job, Frame frame, const void* packed_points, TilePlan p
                  Drifts drifts, void* workspace, Stream stream) {
   const int count = job.points.count, steps = screen_steps(job.points.width);
   const int stride = stride_of(zones.n_points);
-  const Batch batch(workspace, count, job.centres.count, job.points.width, zones.count);
+  Batch batch(workspace, count, job.centres.count, job.points.width, zones.count);
+  if (!zones.has_bounds) batch.lists = {batch.visitors, 0};
   const Grid each = early(grid_for(count, kThreads));
   const Grid listing{
       int64_t{ceil_div(count, kThreads * kPointsEach)} * ceil_div(zones.count, kZonesEach),
       kThreads};
   const ZoneSource source{
-      packed_product(batch.points, 0, batch.centres, job.centres.count, steps, plan), batch.lists,
-      batch.sizes, zones.count, batch.capacity};
+      packed_product(batch.points, 0, batch.centres, job.centres.count, steps, plan),
+      batch.lists,
+      batch.sizes,
+      zones.count,
+      zones.are_kept,
+      plan.band != 7};
   with_float32_apart(job.points.type, [&](auto real, auto is_float32) {
     using Real = decltype(real);
     launch<start_kernel<Real, is_float32.value>>(each, stream, job, frame, packed_points, zones,
                                                  batch);
-    launch<list_kernel>(early(listing), stream, job.points, zones, stride, batch);
+    if (zones.has_bounds)
+      launch<list_kernel>(early(listing), stream, job.points, zones, stride, batch);
     launch<pad_kernel>(early({zones.count, kQueryTile}), stream, zones, batch);
     launch<untile_kernel>(early(grid_for(2 * count, kThreads)), stream,
                           static_cast<const uint4*>(packed_points), job.points, steps,

@@ -112,21 +112,28 @@ def plan_tiles(
     )
 
 
-def plan_gathered(card: Card, span: int, steps: int) -> TilePlan | None:
-    """Plan items of ``span`` row tiles whose queries are gathered, if the card has room for it."""
+def plan_gathered(card: Card, span: int, steps: int) -> tuple[TilePlan, bool]:
+    """Plan items of ``span`` row tiles whose queries are gathered, and whether a block keeps rows.
+
+    A gather takes long to arrive, so the more queries the stages hold, the better.
+    """
+    room, row_step = card.shared_memory - RESERVED_BYTES - _PANEL_ALIGNMENT, 2 * STEP * ROW_TILE
+    keeps_rows = card.wgmma and span == 1 and 2 * steps * row_step <= room
+    if keeps_rows:
+        capacity = (room - steps * row_step) // _QUERY_STEP_BYTES
+    else:
+        capacity = room // (row_step + _QUERY_STEP_BYTES)
+    card = card._replace(wgmma=card.wgmma and capacity >= 6)
     plan = plan_tiles(card, QUERY_TILE, span, steps, whole_rows=True)
     plan = plan._replace(blocks=card.multiprocessors, cluster=1)
     if not plan.wgmma:
-        return plan
-    room = card.shared_memory - RESERVED_BYTES - _PANEL_ALIGNMENT
-    room //= 2 * STEP * ROW_TILE + _QUERY_STEP_BYTES
-    stage_steps = 4 if steps > 2 and room >= 16 else 2  # in whole panels
-    stages, each = min(room // stage_steps, _MAX_STAGES), ceil_div(steps, stage_steps)
-    if span == 1 and stages - stages % each >= 3:  # A ring of whole tiles keeps its rows.
-        stages -= stages % each
-    lead = max(1, min(each, stages - 3)) if steps > 3 else 0
-    plan = plan._replace(stages=stages, stage_steps=stage_steps, query_slots=0, lead=lead)
-    return plan if stages >= 3 else None
+        return plan, False
+    stage_steps = 4 if steps > 2 and capacity >= 16 else 2  # in whole panels
+    stages = min(capacity // stage_steps, _MAX_STAGES)
+    lead = max(1, min(ceil_div(steps, stage_steps), stages - 3)) if steps > 3 else 0
+    return plan._replace(
+        stages=stages, stage_steps=stage_steps, query_slots=0, lead=lead
+    ), keeps_rows
 
 
 def _even_stage(steps: int, maximum: int) -> int:

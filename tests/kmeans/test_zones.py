@@ -22,7 +22,7 @@ def shares(gpu_device, monkeypatch):
 
     def spy(self, count):
         share = share_of_plain(self, count)
-        seen.extend([share] * self._has_bounds)
+        seen.extend([share] * self._zones.has_bounds)
         return share
 
     monkeypatch.setattr(Zones, "_share_of_plain", spy)
@@ -68,8 +68,8 @@ def test_zones_take_more_centres_than_the_fused_kernel(shares, rng):
 @pytest.mark.gpu
 def test_zones_are_given_up_where_every_zone_is_near(shares, rng):
     X = rng.standard_normal((530_000, 100), "f4")
-    assert_same_fits(X, 8192, None, None, None, max_iter=5)
-    assert len(shares) == 1 and shares[0] > 0.6
+    assert_same_fits(X, 16384, None, None, None, max_iter=5)
+    assert len(shares) == 1 and 0.6 < shares[0] < 1.01
 
 
 @pytest.mark.small
@@ -130,4 +130,4 @@ def test_the_planner_takes_zones_for_many_centres():
     for n_centres in (16384, 65537, 10**6):
         zones = planned(10**7, n_centres, 96)
         assert zones.count <= 256 and zones.count * zones.tiles.span * 256 >= n_centres
-        assert zones.tiles.shared_bytes(7) + 1024 <= H100.shared_memory
+        assert zones.are_kept == (n_centres <= 65536)

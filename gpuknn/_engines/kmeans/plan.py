@@ -37,11 +37,11 @@ _MIN_INT8_CENTRES = 4096
 _CHANGED_FOR_LISTED = 2.7
 """The share of points that change cluster is about this times the listed share to the fourth."""
 _MAX_ZONES = 256
-_MIN_ZONED_CENTRES = 8192
-"""With fewer, a point is near a third of the zones."""
+_MIN_ZONED_CENTRES = 12_000
+"""With fewer, a point is near a quarter of the zones or more."""
 _MIN_ZONED_POINTS = 1 << 19
 """With fewer, drawing the zones on the host takes longer than the steps that they save."""
-_ZONE_BATCH = 1 << 17
+_ZONE_BATCH = 1 << 19
 _BESIDE_AN_INT8_POINT = 196
 """The bytes of its bound, its factor and its keys."""
 
@@ -106,6 +106,8 @@ class ZonePlan(NamedTuple):
     count: int
     tiles: TilePlan
     """Its span is a zone."""
+    are_kept: bool
+    """Whether a block keeps a zone's centres in shared memory."""
     batch: int
     """Points at a time."""
     max_share: float
@@ -206,9 +208,10 @@ def plan_zones(
         return None
     row_tiles, steps = ceil_div(n_centres, ROW_TILE), screen_steps(width)
     span = ceil_div(row_tiles, _MAX_ZONES)
-    count, tiles = ceil_div(row_tiles, span), plan_gathered(overrides.restrict(card), span, steps)
+    count = ceil_div(row_tiles, span)
+    tiles, are_kept = plan_gathered(overrides.restrict(card), span, steps)
     batch = _batch(shape, min(_ZONE_BATCH, workspace // (16 * count + STEP_BYTES * steps + 160)))
-    return tiles and ZonePlan(count, tiles, batch, math.inf if is_forced else 0.6)
+    return ZonePlan(count, tiles, are_kept, batch, math.inf if is_forced else 0.6)
 
 
 def seeds_in_rounds(n_points: int, n_centres: int, width: int, overrides: Overrides) -> bool:

@@ -34,6 +34,8 @@ class Zones:
             norms=moves.norms,
             n_points=count,
             n_visits=moves.allocate(4),
+            has_bounds=False,
+            are_kept=plan.are_kept,
             order=0,
             places=0,
         )
@@ -47,13 +49,12 @@ class Zones:
         self._held = [runtime.upload(each[:, None], np.int32) for each in (order, order.argsort())]
         order_at, places_at = map(runtime.pointer, self._held)
         self._zones = self._zones._replace(order=order_at, places=places_at)
-        self._has_bounds = False
 
     def label(self, job: Nearest) -> bool:
         """Relabel every point, or return False if the first batch shows that bounds do not pay."""
         native, stream, plan = self._call.native, self._call.stream, self._plan
         screen, drifts = self._points.screen, self._moves.drifts
-        if not self._has_bounds:
+        if not self._zones.has_bounds:
             self._moves.remember(job)
         self._moves.measure(job)
         self._moves.remember(job)
@@ -74,7 +75,7 @@ class Zones:
             )
             if first == 0 and self._share_of_plain(batch.count) > plan.max_share:
                 return False
-        self._has_bounds = True
+        self._zones = self._zones._replace(has_bounds=True)
         if count := native.read_count(count=drifts.n_listed, stream=stream):
             self._label_listed(job, count)
         return True
@@ -82,7 +83,9 @@ class Zones:
     def _share_of_plain(self, count: int) -> float:
         """The products that so many points took, as a share of all. The first pass is forgiven."""
         native, stream = self._call.native, self._call.stream
-        visits = self._has_bounds and native.read_count(count=self._zones.n_visits, stream=stream)
+        visits = self._zones.has_bounds and native.read_count(
+            count=self._zones.n_visits, stream=stream
+        )
         listed = native.read_count(count=self._moves.drifts.n_listed, stream=stream)
         return (visits / self._plan.count + listed) / count
 
