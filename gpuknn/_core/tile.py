@@ -112,6 +112,30 @@ def plan_tiles(
     )
 
 
+def plan_gathered(card: Card, span: int, steps: int) -> tuple[TilePlan, bool]:
+    """Plan items of ``span`` row tiles whose queries are gathered, and whether a block keeps rows.
+
+    A gather takes long to arrive, so the more queries the stages hold, the better.
+    """
+    room, row_step = card.shared_memory - RESERVED_BYTES - _PANEL_ALIGNMENT, 2 * STEP * ROW_TILE
+    keeps_rows = card.wgmma and span == 1 and 2 * steps * row_step <= room
+    if keeps_rows:
+        capacity = (room - steps * row_step) // _QUERY_STEP_BYTES
+    else:
+        capacity = room // (row_step + _QUERY_STEP_BYTES)
+    card = card._replace(wgmma=card.wgmma and capacity >= 6)
+    plan = plan_tiles(card, QUERY_TILE, span, steps, whole_rows=True)
+    plan = plan._replace(blocks=card.multiprocessors, cluster=1)
+    if not plan.wgmma:
+        return plan, False
+    stage_steps = 4 if steps > 2 and capacity >= 16 else 2  # in whole panels
+    stages = min(capacity // stage_steps, _MAX_STAGES)
+    lead = max(1, min(ceil_div(steps, stage_steps), stages - 3)) if steps > 3 else 0
+    return plan._replace(
+        stages=stages, stage_steps=stage_steps, query_slots=0, lead=lead
+    ), keeps_rows
+
+
 def _even_stage(steps: int, maximum: int) -> int:
     """The size of the fewest equal stages, of at most ``maximum`` steps, that cover a tile."""
     return ceil_div(steps, ceil_div(steps, maximum))
