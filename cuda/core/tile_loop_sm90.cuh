@@ -232,11 +232,9 @@ __device__ __forceinline__ void issue_group(int steps, Issue issue) {
 // ptxas refuses an instruction that needs more registers than a thread starts with, so a block of
 // more than three warpgroups takes a tile in halves.
 template <int Rows, class Source, class Sum>
-__device__ __forceinline__ void issue_steps(const Source& source, Sum (&sums)[128], uint32_t a,
-                                            int height, uint32_t b, int steps, int accumulate) {
-  if constexpr (kGathersQueries<Source>) {
-    if (source.fences) publish_stores();
-  }
+__device__ __forceinline__ void issue_steps(const Source&, Sum (&sums)[128], uint32_t a, int height,
+                                            uint32_t b, int steps, int accumulate) {
+  if constexpr (kGathersQueries<Source>) publish_stores();
   issue_group(steps, [&](int i) {
     const uint32_t queries = a + i * (step_bytes(1) / 16) * height,
                    rows = b + i * step_bytes(Rows) / 16;

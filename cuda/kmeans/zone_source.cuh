@@ -34,7 +34,6 @@ struct ZoneSource : Product {
   const int* sizes;  // of the lists; after them, the tiles of them all
   int zones;
   bool keeps_rows;  // for zones of one tile, on Hopper
-  bool fences;
 };
 
 template <class Body>

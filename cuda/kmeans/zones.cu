@@ -364,12 +364,8 @@ void visit_zones(Nearest job, Frame frame, const void* packed_points, TilePlan p
       int64_t{ceil_div(count, kThreads * kPointsEach)} * ceil_div(zones.count, kZonesEach),
       kThreads};
   const ZoneSource source{
-      packed_product(batch.points, 0, batch.centres, job.centres.count, steps, plan),
-      batch.lists,
-      batch.sizes,
-      zones.count,
-      zones.are_kept,
-      plan.band != 7};
+      packed_product(batch.points, 0, batch.centres, job.centres.count, steps, plan), batch.lists,
+      batch.sizes, zones.count, zones.are_kept};
   with_float32_apart(job.points.type, [&](auto real, auto is_float32) {
     using Real = decltype(real);
     launch<start_kernel<Real, is_float32.value>>(each, stream, job, frame, packed_points, zones,
