@@ -50,7 +50,11 @@ __global__ void scatter_order_kernel(Matrix rows, int stride, int* order) {
 
 __global__ void look_up_kernel(Items table, const int64_t* places, int64_t count, void* out) {
   for (int64_t i = global_thread(); i < count; i += grid_threads())
-    copy_item(table, places[i], out, i);
+    copy_item(table, max(places[i], int64_t{0}), out, i);  // A replay may meet kUnanswered.
+}
+
+__global__ void fill_bytes_kernel(char* memory, int value, int64_t bytes) {
+  for (int64_t i = global_thread(); i < bytes; i += grid_threads()) memory[i] = value;
 }
 
 template <class Word>
@@ -100,6 +104,7 @@ void fail(cudaError_t status) {
 void wait_for(Stream stream) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); }
 
 int read_count(const int* count, Stream stream) {
+  if (recorder) recorder->spoil();
   int result;
   check(cudaMemcpyAsync(&result, count, sizeof result, cudaMemcpyDeviceToHost,
                         static_cast<cudaStream_t>(stream)));
@@ -156,10 +161,15 @@ void narrow(const int64_t* from, int* to, int count, Stream stream) {
 }
 
 void copy_bytes(const void* from, void* to, size_t bytes, Stream stream) {
+  if (recorder) recorder->spoil();
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)));
 }
 
 void fill_bytes(void* memory, int value, size_t bytes, Stream stream) {
+  if (recorder) {
+    return launch<fill_bytes_kernel>(looping_grid(bytes), stream, static_cast<char*>(memory), value,
+                                     bytes);
+  }
   check(cudaMemsetAsync(memory, value, bytes, static_cast<cudaStream_t>(stream)));
 }
 

@@ -74,11 +74,8 @@ bool can_start_early() {
   return once([](int) { return attributes_of<Kernel>().ptxVersion >= 90; });
 }
 
-template <auto Kernel, class... Args>
-void launch(Grid grid, void* stream, Args... args) {
-  if (grid.blocks == 0) return;
-  if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration);
-  if (grid.shared_bytes > 0) allow_all_shared_memory<Kernel>();
+inline void start_kernel(const KernelCall& call, void* stream) {
+  const Grid& grid = call.grid;
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
@@ -91,12 +88,28 @@ void launch(Grid grid, void* stream, Args... args) {
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  if (grid.starts_early && can_start_early<Kernel>()) {
+  if (grid.starts_early) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
   }
-  check(cudaLaunchKernelEx(&config, Kernel, args...));
+  check(cudaLaunchKernelExC(&config, call.kernel, call.arguments));
+}
+
+template <auto Kernel, class... Args>
+void launch(Grid grid, void* stream, Args... args) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration);
+  if (grid.shared_bytes > 0) allow_all_shared_memory<Kernel>();
+  grid.starts_early = grid.starts_early && can_start_early<Kernel>();
+  start_with(Kernel, reinterpret_cast<const void*>(Kernel), grid, stream, args...);
+}
+
+// The card's clock, in nanoseconds.
+__device__ inline uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
 }
 
 }  // namespace gpuknn

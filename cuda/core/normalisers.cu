@@ -1,7 +1,5 @@
-// What turns each row into a unit vector, or into a distribution. A team of lanes takes a row, and
-// works in double, relative to the row's largest magnitude so that nothing overflows. Its products
-// are never fused with a sum, which the compiler might do for one stored type and not another.
-#include "core/matrix.cuh"
+// Finds the normaliser of every row: see normalisers.cuh.
+#include "core/normalisers.cuh"
 
 namespace gpuknn {
 namespace {
@@ -11,45 +9,14 @@ constexpr int kThreads = 256;
 template <class Real>
 __global__ void normalisers_kernel(Matrix matrix, Normalising kind, int lanes, Normaliser* out,
                                    Status* status) {
-  const int64_t index = global_thread() / lanes;
-  const int number = row_number(matrix, index < matrix.count ? index : 0);
-  const Row<Real> row(matrix, number);
-  const auto sum_of = [&](auto term) {
-    double sum = 0;
-    for (int i = threadIdx.x % lanes; i < matrix.width; i += lanes) sum += term(row[i]);
-    return team_sum(sum, lanes);
-  };
-  const auto inverse = [](double size) {
-    return size >= std::numeric_limits<Real>::min() ? 1 / size : 0;
-  };
-
-  Real low = row[0], high = low;
-  for (int i = threadIdx.x % lanes; i < matrix.width; i += lanes) {
-    low = fmin(low, row[i]), high = fmax(high, row[i]);
-  }
-  low = team_min(low, lanes), high = team_max(high, lanes);
-  double mean = 0;
-  if (kind == Normalising::centred_unit) {  // exact for a constant row
-    const double share = 1.0 / matrix.width;
-    mean = low + sum_of([&](double value) { return fma(value, share, __dmul_rn(-low, share)); });
-    if (low == high) mean = low;
-  }
-  const double shrink = inverse(fmax(high - mean, mean - low));
-  const bool sums = kind == Normalising::unit_sum;
-  const double sum = sum_of([&](double value) {
-    const double part = __dmul_rn(value - mean, shrink);
-    return sums ? part : __dmul_rn(part, part);
-  });
-  if (index >= matrix.count || threadIdx.x % lanes != 0) return;
-  out[number] = {mean, shrink > 0 ? shrink / (sums ? sum : sqrt(sum)) : 0};
-  if (sums && low < 0 && !status->has_negative) status->has_negative = true;
+  find_normaliser<Real>(matrix, global_thread() / lanes, kind, lanes, out, status);
 }
 
 }  // namespace
 
 void find_normalisers(Matrix matrix, Normalising kind, Normaliser* out, Status* status,
                       Stream stream) {
-  const int lanes = lanes_for(ceil_div(matrix.width, 4));
+  const int lanes = normalising_lanes(matrix.width);
   const Grid grid = grid_for(int64_t{matrix.count} * lanes, kThreads);
   with_real(matrix.type, [&](auto real) {
     launch<normalisers_kernel<decltype(real)>>(grid, stream, matrix, kind, lanes, out, status);

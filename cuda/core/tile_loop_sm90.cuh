@@ -68,8 +68,8 @@ __device__ inline void fill_slot(const Product& product, const Item& item, const
   bulk_copy(slots.buffer() + last, queries + last, kHalfStep, slots.full());
 }
 
-__device__ inline void produce(const Product& product, const TilePlan& plan, Ring stages,
-                               Ring slots) {
+template <class Source>
+__device__ void produce(const Source& product, const TilePlan& plan, Ring stages, Ring slots) {
   for_each_item(product, plan, [&](Item item) {
     if (plan.query_slots) {
       fill_slot(product, item, slots);

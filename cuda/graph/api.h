@@ -97,4 +97,29 @@ struct GraphSearch {
 size_t search_graph_bytes(GraphSearch job, BeamPlan plan);
 void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* status, Stream stream);
 
+// ---- A resident search (resident.cu) ------------------------------------------------------------
+
+// The queries of `search` are slots on the card, and its plan gives each one block. Its answers are
+// on the card too, and hold no row number out of range. Its notes have a place for each slot.
+struct ResidentJob {
+  GraphSearch search;
+  BeamPlan plan;
+  void* workspace;     // search_graph_bytes
+  const int64_t* ids;  // if any, answers hold these in place of row numbers
+  const void* asked;   // pinned: a query for each slot
+  Answers answered;    // pinned: an answer for each slot
+  void* mailboxes;     // pinned: kMailboxBytes of zeros for each slot
+};
+
+constexpr int kMailboxBytes = 128;
+
+// The space must have no rotation and no signs.
+class Resident;
+Resident* make_resident(ResidentJob job);
+// Has the queries in some slots answered, waits, and returns whether all were, beyond doubt.
+// Threads may call this at once, for different slots.
+bool ask_resident(Resident* resident, int first, int count);
+// Ends the kernel, and waits for that.
+void free_resident(Resident* resident) noexcept;
+
 }  // namespace gpuknn

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
+import os
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from .._core.base import parameters as rules
+from .._core.base.memory_limit import holding
+from .._core.base.progress import Stage
 from .._core.base.types import Array, Metric
 from .._core.device.backend import Backend
+from .._core.files.atomic import replacing
 from .._core.files.schema import Choice, Integer
 from .._core.rows.interchange import Origin
 from .._core.rows.joined import JoinedRows
@@ -32,6 +37,7 @@ from .._engines.graph import (
     max_beam_width,
     min_beam_width,
     widened_beam,
+    write_hnswlib,
 )
 from .._engines.index import (
     MARGIN,
@@ -87,9 +93,10 @@ class CAGRAIndex(GrowingIndex):
         Changing it needs no refit.
     search_width : int or "auto", default="auto"
         How many rows' edges a query follows at once. Changing it needs no refit.
-    search_algo : {"auto", "single_cta", "multi_cta"}, default="auto"
+    search_algo : {"auto", "single_cta", "multi_cta", "persistent"}, default="auto"
         Whether one block of a GPU's threads takes a query, which suits large batches, or several
-        do. Changing it needs no refit.
+        do. ``"persistent"`` gives the answers of ``"single_cta"``, and takes small calls with NumPy
+        queries to a kernel that keeps running while they keep coming. Changing it needs no refit.
     compression : {"auto", "fp16", "int8", "pq"} or None, default="auto"
         The copy of the rows that a GPU traverses. None is the rows themselves; ``"pq"`` a coarse
         quantiser with product codes of the residuals. ``"auto"`` is the smallest of ``"int8"``,
@@ -176,7 +183,7 @@ class CAGRAIndex(GrowingIndex):
     _search_rules: ClassVar[Rules] = {
         "itopk_size": (rules.int_from(1), rules.AUTO),
         "search_width": (rules.AUTO, rules.int_from(1)),
-        "search_algo": (rules.one_of(["auto", "single_cta", "multi_cta"]),),
+        "search_algo": (rules.one_of(["auto", "single_cta", "multi_cta", "persistent"]),),
     }
     _schema = index_schema(
         FittedGraph,
@@ -201,7 +208,7 @@ class CAGRAIndex(GrowingIndex):
         build_algo: BuildAlgo | Literal["auto"] = "auto",
         itopk_size: int | str = "auto",
         search_width: int | str = "auto",
-        search_algo: Literal["auto", "single_cta", "multi_cta"] = "auto",
+        search_algo: Literal["auto", "single_cta", "multi_cta", "persistent"] = "auto",
         compression: Literal["auto", "fp16", "int8", "pq"] | None = "auto",
         store_vectors: Literal["device", "host"] = "device",
         target_recall: float = 0.95,
@@ -257,6 +264,40 @@ class CAGRAIndex(GrowingIndex):
         k = min(self.n_neighbors, self._fitted.n_slots)
         usual = self._usual_effort(setting_at(self._schedule, k))
         return usual and self._beam(self._fitted, k, usual).itopk_size
+
+    def to_hnswlib(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph, its rows and their ids to a file for ``hnswlib.Index.load_index``.
+
+        Make that index with ``dim=n_features_in_``, and ``space="l2"`` for the Euclidean metrics,
+        ``"cosine"``, or ``"ip"`` for the inner product. Its ``ef`` is about ``itopk_size``. Rows
+        become float32, removed ones are left out, and this index is not changed.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file's name. An older file is replaced only once the new one is complete.
+
+        Raises
+        ------
+        ValueError
+            If the rows are bits, have all been removed, or are too large for float32.
+        """
+        backend, fitted = self._backend_for("to_hnswlib"), self._fitted
+        changes, settled = fitted.all_changes(), copy.copy(self)
+        if fitted.metric.takes_bits:
+            raise ValueError("hnswlib has no space for metric='bitwise_hamming'.")
+        if not changes.n_live:
+            raise ValueError("to_hnswlib has nothing to write, since every row has been removed.")
+        with (
+            backend.scope(None),
+            holding(fitted.device_bytes),
+            Stage(f"{type(self).__name__}.to_hnswlib"),
+            replacing(os.fspath(path)) as file,
+        ):
+            if not fitted.is_settled:
+                settled._absorb(backend, reclaim=changes.n_live < changes.n_slots)
+            fitted = settled._fitted
+            write_hnswlib(file, backend, fitted.parts(), fitted.all_changes().main.ids_at())
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

@@ -18,12 +18,17 @@ import numpy as np
 
 from gpuknn._core.base.memory_limit import within_limit
 from gpuknn._core.device.gpu import staging
+from gpuknn._core.device.gpu.recording import keep, spoil, this_thread
 
 from .toolchain import build
 
 
 class DeviceArray(np.ndarray):
     """An array in the emulated card's memory."""
+
+
+def _is_all_of_a_device_array(X):
+    return type(X.base) is DeviceArray and (X.shape, X.dtype) == (X.base.shape, X.base.dtype)
 
 
 class EmulatedRuntime:
@@ -51,7 +56,7 @@ class EmulatedRuntime:
         array = within_limit(DeviceArray, shape, dtype)
         reverse = os.environ.get("GPUKNN_EMULATOR_ORDER") == "reverse"
         ctypes.memset(self.pointer(array), 0xFF if reverse else 0xF5, array.nbytes)  # garbage
-        return array
+        return keep(array)
 
     def reserve(self, size):
         array = self.empty(size)
@@ -73,11 +78,16 @@ class EmulatedRuntime:
         return type(X) is DeviceArray and X.flags.c_contiguous and X.flags.aligned
 
     def upload(self, X, dtype):
+        # The estimators take a `DeviceArray` for the host's. While recording, it stays where it is.
+        if this_thread.recording and _is_all_of_a_device_array(X) and X.dtype == dtype:
+            return X.base
+        spoil()
         array = self.empty(X.shape, dtype)
         array[...] = X
         return array
 
     def feed(self, X, dtype, size):
+        spoil()
         return staging.feed(self, X, np.dtype(dtype), size, 0)
 
     def pinned_buffer(self, size):
@@ -87,6 +97,9 @@ class EmulatedRuntime:
         return 16 << 30
 
     def download(self, array, out=None):
+        if this_thread.recording and out is None:  # See `upload`.
+            return array
+        spoil()
         out = np.empty(array.shape, array.dtype) if out is None else out
         np.copyto(out, array, casting="no")
         return out

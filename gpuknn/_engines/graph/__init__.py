@@ -6,6 +6,7 @@ from .codebook import with_one_codebook
 from .compression import candidates_for
 from .entries import GraphParts
 from .footprint import Footprint, Recipe
+from .hnsw import write_hnswlib
 from .insertion import insert_rows
 from .knn_graph import BuildAlgo, choose_build_algo
 from .layers import group_size

@@ -49,8 +49,9 @@ class Beam(NamedTuple):
     """The first of those, from k to ``itopk_size``, that are measured exactly at the end."""
     search_width: int | None = None
     """The rows whose edges it follows at once. None leaves that to the backend."""
-    algo: Literal["auto", "single_cta", "multi_cta"] = "auto"
-    """On a GPU, whether one block or several take a query."""
+    algo: Literal["auto", "single_cta", "multi_cta", "persistent"] = "auto"
+    """On a GPU, whether one block or several take a query. The last is as ``"single_cta"``, and
+    lets a resident kernel repeat the search."""
     falls_back: bool = True
     """Whether an exact search answers the queries that a beam cannot. If not, they raise
     RuntimeError, which lets a test be sure of what ran."""

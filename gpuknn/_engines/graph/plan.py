@@ -156,6 +156,6 @@ def _blocks(search: BeamSearch, card: Card, room: int) -> int:
     idle = card.multiprocessors // search.n_queries
     # A block's share of the edges must still lead to the whole beam, in a step or two.
     spare = min(idle, degree // 4) if usual <= degree**2 // 8 else 1
-    maximum = {"single_cta": 1, "multi_cta": max(spare, 2), "auto": spare}[beam.algo]
+    maximum = {"multi_cta": max(spare, 2), "auto": spare}.get(beam.algo, 1)
     fitting = room // (2 * search.itemsize * n_written)  # their candidates are merged
     return _power_of_two_within(min(maximum, _MAX_BLOCKS, max(usual // 2, 2), fitting))

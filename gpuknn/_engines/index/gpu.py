@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._core.base.types import Array
 from ..._core.device.gpu.call import Call
+from ..._core.device.gpu.recording import this_thread
 from ..._core.device.gpu.runtime import Runtime
 from ..._core.device.gpu.views import subset_of
 from ..distances.plan import ProductPlan
@@ -35,7 +36,10 @@ class Notes:
 
     def __init__(self, call: Call, margin: Margin, count: int) -> None:
         buffer = getattr(_of_thread, "buffer", None)
-        if buffer is None or count > _KEPT_NOTES:
+        if (recording := this_thread.recording) is not None:
+            notes = recording.take_flags(4 * count).view(np.int32)
+            buffer = notes, notes.ctypes.data
+        elif buffer is None or count > _KEPT_NOTES:
             notes = call.runtime.pinned_buffer(4 * max(count, _KEPT_NOTES)).view(np.int32)
             buffer = notes, notes.ctypes.data
             if count <= _KEPT_NOTES:

@@ -14,6 +14,7 @@ from ...base.elements import KEPT
 from ...base.memory_limit import WORKSPACE_SHARE, share_of_limit
 from ...base.types import Array, BadValueError, Metric
 from ..card import Overrides, current_overrides
+from .recording import spoil, this_thread
 from .runtime import Runtime
 from .views import NORMALISING, strided_at
 
@@ -62,7 +63,11 @@ class Call:
         self.held: list[Array] = []
         self.budget = share_of_limit(WORKSPACE_SHARE, budget)
         self._workspace: Any = None
-        self.status, self._flags, self._clear = runtime.status()
+        if (recording := this_thread.recording) is None:
+            self.status, self._flags, self._clear = runtime.status()
+        else:
+            self.status, self._flags, self._clear = recording.status
+            recording.held.append(self.held)
         self._flags[:] = self._clear
 
     def __enter__(self) -> Self:
@@ -183,6 +188,7 @@ class Call:
             self.native.wait_for(self.stream)
         if self._flags == self._clear:
             return False
+        spoil()
         status = self.native.Status._frombytes(self._flags)
         has_nan, has_infinity = status.has_nan, status.has_infinity
         if has_nan or has_infinity or status.has_negative:
@@ -192,6 +198,7 @@ class Call:
 
     def report(self) -> tuple[float, ...]:
         """Take what a kernel has reported, once it is known to have finished."""
+        spoil()
         numbers = self.native.Status._frombytes(self._flags).report
         self._flags[:] = self._clear
         return numbers

@@ -29,6 +29,7 @@ from ..card import Card
 from ..streams import Turn, torch_stream
 from . import staging
 from .caches import StreamCaches
+from .recording import keep, spoil
 
 if TYPE_CHECKING:
     from ._native import Module
@@ -135,7 +136,7 @@ class Runtime:
         """Allocate from CuPy's pool and within ``memory_limit``, or raise MemoryError."""
         try:
             if get_setting("memory_limit") is None:
-                return self._cupy.ndarray(shape, dtype)
+                return keep(self._cupy.ndarray(shape, dtype))
             return within_limit(self._cupy.ndarray, shape, dtype)
         except self._cupy.cuda.memory.OutOfMemoryError:
             needed = int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize
@@ -147,7 +148,7 @@ class Runtime:
             array = self.empty(size)
             return SimpleNamespace(ptr=self.pointer(array), array=array)
         try:
-            return self._cupy.cuda.alloc(size)
+            return keep(self._cupy.cuda.alloc(size), size)
         except self._cupy.cuda.memory.OutOfMemoryError:
             raise self._shortage(size) from None
 
@@ -195,6 +196,7 @@ class Runtime:
 
     def upload(self, X: Any, dtype: DTypeLike) -> Array:
         """Bring an array from the host as ``dtype``, or from another card as it is."""
+        spoil()
         if not isinstance(X, np.ndarray):
             with X.device:
                 X = self._cupy.ascontiguousarray(X)
@@ -219,6 +221,7 @@ class Runtime:
 
     def feed(self, X: np.ndarray, dtype: DTypeLike, size: int) -> Iterator[Array]:
         """See `Backend.stream`."""
+        spoil()
         side = self._cupy.cuda.Stream(non_blocking=True)
         yield from staging.feed(self, X, np.dtype(dtype), size, side.ptr)
 
@@ -235,6 +238,7 @@ class Runtime:
 
     def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """Copy a C-contiguous array to the host, and wait for it."""
+        spoil()
         out = np.empty(array.shape, array.dtype) if out is None else out
         if array.nbytes <= staging.SMALL_BYTES or self._is_pinned(out):
             array.get(out=out)
@@ -319,6 +323,11 @@ def _libraries() -> tuple[Module, Any, int]:
     except (ImportError, RuntimeError) as error:
         raise UnusableGpuError(f"CuPy cannot be imported ({error})") from None
     return native, cupy, count
+
+
+def is_forked() -> bool:
+    """Whether a parent process has used CUDA, so that this one cannot."""
+    return _forked
 
 
 def _after_fork() -> None:

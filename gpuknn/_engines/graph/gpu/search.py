@@ -25,6 +25,7 @@ from .. import ops
 from ..ops import MAX_ROWS, Beam, Compression
 from ..plan import BeamPlan, BeamSearch, GraphShape, plan_beam_search
 from .edges import view_edges
+from .resident import offer_resident
 
 if TYPE_CHECKING:
     from ...._core.device.gpu import _native
@@ -225,6 +226,8 @@ class GpuGraph:
                     batch, converted, workspace=workspace, status=call.status, stream=call.stream
                 )
             if not call.finish():
+                if beam.algo == "persistent" and hidden is None:
+                    offer_resident(self._runtime, batch, converted, queries, allowed)
                 return
             left = Leftovers(call, matrix, answers).queries
         if not beam.falls_back:
