@@ -28,6 +28,29 @@ struct TiledRows {
 // Writes 32 bytes for each tile: see TileMask in core/tile.cuh.
 void mask_tiles(TiledRows rows, const bool* chosen, void* mask, Stream stream);
 
+// The rows of a structure and then those of its tail, which are numbered on from there, and what an
+// answer calls them. Without a table, a part's names count up from its `first`.
+struct Names {
+  const int64_t *main, *tail;
+  int64_t main_first, tail_first;
+  int64_t n_main, n_tail;
+};
+
+// answers.cu. Any other number becomes -1.
+void name_rows(Names names, const int64_t* rows, int64_t count, int64_t* out, Stream stream);
+
+// Query i may not return ids[ranges[2 * i]] up to ids[ranges[2 * i + 1]].
+struct Exclusions {
+  const int64_t* ids;
+  const int64_t* ranges;
+  int count;  // of queries
+};
+
+// Keeps the first of the other entries, padded. `skipped` gets how many came before the last of
+// those.
+void drop_excluded(Answers from, Answers to, Element type, Exclusions exclusions, int* skipped,
+                   Stream stream);
+
 // The points whose distance from `middle` is at most `ratio` times that of `reference`.
 struct Ball {
   Matrix middle, reference;  // one row each

@@ -15,7 +15,11 @@ from .._core.base.parameters import INTEGERS
 from .._core.device.backend import Backend
 from .._core.files import SaveMixin
 from .._core.files.schema import Instance, Integer
+from .._core.rows.interchange import Origin, origin_of
 from .._engines.updates import Changes
+from ._selections import Wanted, check_target
+
+_NUMBERS = Wanted(by_number=True)
 
 
 def check_mode(mode: str) -> None:
@@ -48,13 +52,17 @@ class KNeighborsMixin(ABC):
 
     @abstractmethod
     def _search(
-        self, X: Any | None, k: int, *, as_numpy: bool, filter: Any | None = None
+        self, X: Any | None, k: int, *, as_numpy: bool, wanted: Wanted | None = None
     ) -> tuple[Any, Any]:
-        """Return distances and row numbers, where ``X`` lives unless ``as_numpy``."""
+        """Return distances and ids, where ``X`` lives unless ``as_numpy``."""
 
     @abstractmethod
     def _backend_after_pickle(self) -> Backend:
         """Choose the backend of an estimator that a pickle has left without one."""
+
+    def _origin_for(self, X: Any | None) -> Origin:
+        """Return where the answers to these queries go."""
+        return vars(self)["_fitted"].origin if X is None else origin_of(X)
 
     def _changes(self) -> Changes | None:
         """Return what has been added and removed since `fit`, if anything."""
@@ -67,6 +75,10 @@ class KNeighborsMixin(ABC):
         return_distance: bool = True,
         *,
         filter: Any | None = None,
+        labels: Any | None = None,
+        include: Any | None = None,
+        exclude: Any | None = None,
+        target_recall: float | None = None,
     ) -> Any:
         """Find the nearest fitted rows of each query.
 
@@ -80,8 +92,20 @@ class KNeighborsMixin(ABC):
         return_distance : bool, default=True
             Whether to return the distances too.
         filter : boolean array of shape (`n_samples_fit_`,), default=None
-            Only the rows where it is true may be returned. It may be on the host or on a GPU. If
-            it allows too few, an answer is padded with row -1 at an infinite distance.
+            Only the row numbers where it is true may be returned. It combines with the next three,
+            and each may be on the host or on a GPU. If they allow too few rows, an answer is padded
+            with -1 at an infinite distance.
+        labels : array-like of shape (n_queries,), int or str, default=None
+            A label for each query, or one for all: it finds only rows that have this label. An
+            unknown label matches nothing.
+        include : array-like or set of int, default=None
+            The ids that all the queries may return. Unknown ones are ignored.
+        exclude : list of lists of int, 2-D array or sparse matrix, default=None
+            The ids that each query may not return: a list for each, a matrix padded with -1, or a
+            SciPy sparse matrix whose nonzero columns are those ids. Unknown ones are ignored.
+        target_recall : float, default=None
+            An approximate index's target, for this call alone. The first call that names a target
+            calibrates for it. An exact search meets any.
 
         Returns
         -------
@@ -89,14 +113,17 @@ class KNeighborsMixin(ABC):
             Ascending; only if ``return_distance``. They are float32 if the fitted rows and the
             queries are both floats of at most 32 bits, or packed bits, and otherwise float64.
         indices : int64 array of shape (n_queries, n_neighbors)
-            Row numbers; at equal distances the lowest comes first. Both arrays are of the same
-            library, and on the same device, as the queries.
+            Ids, which are the row numbers unless others were given. At equal distances the lowest
+            row number comes first. Both arrays are of the same library, and on the same device, as
+            the queries.
         """
         k = self._checked_k(X, n_neighbors)
-        if filter is None:
+        if filter is labels is include is exclude is target_recall is None:
             result = self._search(X, k, as_numpy=False)
         else:
-            result = self._search(X, k, as_numpy=False, filter=filter)
+            target = check_target("kneighbors", target_recall)
+            wanted = Wanted(filter, labels, include, exclude, target)
+            result = self._search(X, k, as_numpy=False, wanted=wanted)
         return result if return_distance else result[1]
 
     def kneighbors_graph(
@@ -106,6 +133,10 @@ class KNeighborsMixin(ABC):
         mode: str = "connectivity",
         *,
         filter: Any | None = None,
+        labels: Any | None = None,
+        include: Any | None = None,
+        exclude: Any | None = None,
+        target_recall: float | None = None,
     ) -> Any:
         """Compute the graph from each query to its nearest fitted rows.
 
@@ -117,21 +148,22 @@ class KNeighborsMixin(ABC):
             How many neighbours to find; by default, the constructor's.
         mode : {"connectivity", "distance"}, default="connectivity"
             Whether an edge holds 1 or its distance.
-        filter : boolean array of shape (`n_samples_fit_`,), default=None
-            The rows that may be returned, as for `kneighbors`.
+        filter, labels, include, exclude, target_recall : default=None
+            As for `kneighbors`.
 
         Returns
         -------
         graph : SciPy CSR matrix of shape (n_queries, `n_samples_fit_`)
-            On the host, with each row's entries in order of distance. Without ``X`` it is square,
-            and a removed row has no entries.
+            On the host, with each row's entries in order of distance. Its columns are row numbers,
+            whatever the ids. Without ``X`` it is square, and a removed row has no entries.
         """
         k = self._checked_k(X, n_neighbors)
         check_mode(mode)
         changes = self._changes() if X is None else None
-        only = {} if filter is None else {"filter": filter}
-        distances, indices = self._search(X, k, as_numpy=True, **only)
-        if filter is None and changes is None:
+        target = check_target("kneighbors_graph", target_recall)
+        wanted = Wanted(filter, labels, include, exclude, target, by_number=True)
+        distances, indices = self._search_for_numbers(X, k, wanted)
+        if not wanted.given() and changes is None:
             return self._graph(distances, indices, mode)
         is_edge = indices >= 0
         starts = np.concatenate([[0], is_edge.sum(axis=1).cumsum()])
@@ -139,6 +171,16 @@ class KNeighborsMixin(ABC):
         return csr_graph(
             values, indices[is_edge], spread_starts(starts, changes), self.n_samples_fit_
         )
+
+    def _search_for_numbers(
+        self, X: Any | None, k: int, wanted: Wanted = _NUMBERS
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return distances and row numbers, on the host."""
+        is_plain = not (wanted.given() or wanted.target_recall or self._has_ids())
+        return self._search(X, k, as_numpy=True, wanted=None if is_plain else wanted)
+
+    def _has_ids(self) -> bool:
+        return (changes := self._changes()) is not None and changes.main.has_ids
 
     def _graph(self, distances: np.ndarray, indices: np.ndarray, mode: str) -> Any:
         values = distances.ravel() if mode == "distance" else np.ones(indices.size)

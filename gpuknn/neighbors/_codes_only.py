@@ -20,6 +20,7 @@ from .._engines.ivf import CodeErrors, measure_code_errors
 from .._engines.updates import Changes, Slots
 from ._ivf import BaseIVF
 from ._tuning import warn
+from ._updates import NewRows
 
 _EVERY_LIST = {MARGIN: tunable_margin(0).maximum}
 _EXHAUSTIVE_QUERIES = 2000
@@ -132,32 +133,29 @@ class CodesOnlyMixin(BaseIVF):
         schedule, recall = self._calibration(exam, share, warns=False)
         self._adopt(schedule, maximum * recall or None, history._replace(floor=None, n_floor=0))
 
-    def _absorb(
-        self,
-        backend: Backend,
-        X: Any | None = None,
-        dtype: np.dtype | None = None,
-        *,
-        reclaim: bool,
-    ) -> None:
+    def _absorb(self, backend: Backend, new: NewRows | None = None, *, reclaim: bool) -> None:
         fitted = self._fitted
         if fitted.vectors is not None:
-            return super()._absorb(backend, X, dtype, reclaim=reclaim)
+            return super()._absorb(backend, new, reclaim=reclaim)
         main, recent, _ = fitted.all_changes()
-        count = recent.count + (0 if X is None else len(X))
+        count = recent.count + (0 if new is None else len(new.rows))
         drops_rows = reclaim and main.is_worth_reclaiming
         # Rows that were refused are judged again once as many more have come, or enough to train.
         refused, enough = fitted.history.n_refused, _RETRAINED_SHARE * main.count
         if count >= 2 * refused or refused < enough <= count or drops_rows:
             try:
                 with unchanged_on_failure(self):
-                    return super()._absorb(backend, X, dtype, reclaim=reclaim)
+                    return super()._absorb(backend, new, reclaim=reclaim)
             except _MisfitError:
                 self._fitted = fitted.replaced(history=fitted.history._replace(n_refused=count))
-        if X is not None:
-            self._keep_in_tail(backend, X)
+        if new is not None:
+            self._keep_in_tail(backend, new.rows, new.keys)
+        if (changes := self._fitted.all_changes()).recent.is_worth_reclaiming:
+            changes, history = changes.with_live_tail(backend), self._fitted.history
+            history = history._replace(n_refused=min(history.n_refused, changes.recent.count))
+            self._fitted = self._fitted.replaced(changes=changes, history=history)
         if drops_rows:
-            _, recent, tail = self._fitted.all_changes()
+            main, recent, tail = self._fitted.all_changes()
             self._fitted = self._fitted.replaced(changes=Changes(main, Slots(0, recent.first)))
             super()._absorb(backend, reclaim=True)
             self._fitted.changes = Changes(self._fitted.all_changes().main, recent, tail)

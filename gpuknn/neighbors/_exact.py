@@ -15,7 +15,7 @@ from .._core.base import parameters as rules
 from .._core.base.config import resolve_precision
 from .._core.base.memory_limit import holding
 from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric
-from .._core.base.types import Array, BadValueError, HostRows, Metric, Precision
+from .._core.base.types import BadValueError, HostRows, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files.schema import Let
@@ -49,6 +49,7 @@ from ._filtered import search_filtered
 from ._fitted import FittedRows
 from ._ready import are_ready, search_ready
 from ._schemas import FittedField
+from ._selections import Wanted
 
 
 class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
@@ -140,10 +141,10 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
         self.device_ = backend.name
         return backend
 
-    def _settled(self) -> tuple[Backend, FittedRows, Array | None]:
-        """Return all the rows in one index and, unless those are their places, their numbers."""
+    def _settled(self) -> tuple[Backend, FittedRows]:
+        """Return all the live rows in one index."""
         fitted = self._fitted
-        return fitted.placed(self._backend_after_pickle)[0], fitted, None
+        return fitted.placed(self._backend_after_pickle)[0], fitted
 
     def _queries(
         self, backend: Backend, fitted: FittedRows, X: Any | None, origin: Origin
@@ -160,7 +161,6 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
         return resolve_precision(self.precision)
 
     def _origin_for(self, X: Any | None) -> Origin:
-        """Return where the answers to these queries go."""
         return (self._delegate or self._fitted).origin if X is None else origin_of(X)
 
     def _dense_batches(self, X: Any) -> Iterator[Any]:
@@ -172,22 +172,19 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
         return dense_batches(X, self)
 
     def _search(
-        self, X: Any | None, k: int, *, as_numpy: bool, filter: Any | None = None
+        self, X: Any | None, k: int, *, as_numpy: bool, wanted: Wanted | None = None
     ) -> tuple[Any, Any]:
         if self._delegate is not None:
-            if filter is not None:
-                raise self._delegate.refuse("filter")
+            if wanted is not None and (names := wanted.given()):
+                raise self._delegate.refuse(names[0])
             return self._delegate.search(self, X, k, as_numpy=as_numpy)
         fitted = self._fitted
         origin = fitted.origin if X is None else origin_of(X)
         if origin.gpu is None and is_sparse(X):
-            batches = self._dense_batches(X)
-            parts = [self._search(part, k, as_numpy=True, filter=filter) for part in batches]
-            distances, indices = map(np.concatenate, zip(*parts, strict=True))
-            return distances, indices
+            return self._search_sparse(X, k, wanted)
         precision = self._resolve_precision()
         backend, index = fitted.placed(self._backend_after_pickle)
-        is_usual = filter is None and not as_numpy and are_ready(self, backend, fitted, X)
+        is_usual = wanted is None and not as_numpy and are_ready(self, backend, fitted, X)
         if is_usual and is_one_batch(backend, index, X, k):
             return search_ready(
                 self, backend, fitted, X, lambda X: knn(backend, index, X, k, precision)
@@ -196,17 +193,27 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
             fitted, X, dtype = self._queries(backend, fitted, X, origin)
             index, to_host = fitted.index, as_numpy or origin.gpu is None
             try:
-                if filter is None and fitted.changes is None:
+                if wanted is None and fitted.changes is None:
                     found = kneighbors(backend, index, X, dtype, k, precision, to_host=to_host)
                 else:
                     plan = partial(_plan, backend, index, precision)
                     maximum = partial(max_queries_of, backend, index)
                     found = search_filtered(
-                        backend, fitted, plan, maximum, X, dtype, k, filter, to_host=to_host
+                        backend, fitted, plan, maximum, X, dtype, k, wanted, to_host=to_host
                     )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, index.metric, X=X) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
+
+    def _search_sparse(self, X: Any, k: int, wanted: Wanted | None) -> tuple[Any, Any]:
+        batches, parts, first = self._dense_batches(X), [], 0
+        wanted = wanted and wanted.checked(X.shape[0], self.n_samples_fit_)
+        for batch in batches:
+            own = wanted and wanted.of_queries(slice(first, first + len(batch)))
+            parts.append(self._search(batch, k, as_numpy=True, wanted=own))
+            first += len(batch)
+        distances, indices = map(np.concatenate, zip(*parts, strict=True))
+        return distances, indices
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

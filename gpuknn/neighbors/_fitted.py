@@ -22,7 +22,7 @@ from .._core.rows.ownership import MappedFile
 from .._core.rows.residence import admit, fits_search
 from .._core.rows.validation import query_dtype
 from .._engines.exact import ExactIndex, prepare_index
-from .._engines.index import History
+from .._engines.index import History, Schedule
 from .._engines.ivf import Store
 from .._engines.updates import Changes, Tail
 from ._schemas import QUERY_DTYPE, STRUCTURE, rows_field
@@ -39,6 +39,10 @@ class Fitted(ABC, Generic[Structure]):
     """
 
     schema: ClassVar[Schema] = STRUCTURE
+
+    stretch: ClassVar[float] = 2
+    """The rows that a search finds for each that it may have to exclude. An index misses more of
+    the last rows of an answer than of the first, and those that are left would be the last."""
 
     vectors: Any | None
     """The row in each slot, if those are kept."""
@@ -58,6 +62,8 @@ class Fitted(ABC, Generic[Structure]):
         self.origin = origin
         self.changes: Changes | None = None
         self.history = History()
+        self.calibrations: dict[tuple[Any, ...], tuple[Schedule, History]] = {}
+        """What this structure needs for the last few targets that single calls have named."""
         self.updating = threading.RLock()
         self._placed = placed
         self._lock = threading.Lock()
@@ -138,6 +144,16 @@ class Fitted(ABC, Generic[Structure]):
         """Return the changes, even if there are none."""
         return self.changes or Changes.none(self.n_slots)
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the structure holds the live rows, and no others."""
+        changes = self.changes
+        return changes is None or (changes.tail is None and changes.n_live == self.n_slots)
+
+    def id_table(self, backend: Backend) -> Any | None:
+        """Return each slot's id, as int64 in the backend's memory, or None if that is the slot."""
+        return self.changes and self.changes.main.naming(backend).table
+
     def source(self) -> Any:
         """Return the vectors or, once placed, what can be indexed in their stead."""
         return self.vectors
@@ -169,6 +185,8 @@ class FittedRows(Fitted[ExactIndex]):
         "vectors": rows_field("n_slots"),
         "dtype": replace(QUERY_DTYPE, optional=True),
     }
+
+    stretch = 1
 
     vectors: Any
 

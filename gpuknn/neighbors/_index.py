@@ -25,7 +25,7 @@ from .._core.rows.pacing import max_index_queries
 from .._core.rows.sampling import RowSampler
 from .._core.rows.sources import as_source
 from .._core.rows.validation import check_rows, query_dtype, reworded, unchanged_on_failure
-from .._engines.exact import search_in_batches
+from .._engines.exact import Within, prepare_index, search_in_batches
 from .._engines.filters import Subset
 from .._engines.index import (
     Exact,
@@ -40,15 +40,22 @@ from .._engines.updates import Effort, Search
 from ._base import BaseNeighbors
 from ._filtered import search_filtered
 from ._fitted import Fitted
+from ._radius import RadiusMixin
 from ._ready import are_ready, search_ready
 from ._schemas import INDEX_METRICS
+from ._selections import Wanted, check_keys
 from ._tuning import TuningMixin
 
 Rules: TypeAlias = dict[str, tuple[rules.Rule, ...]]
 
 
 class BaseIndex(
-    ClassNamePrefixFeaturesOutMixin, TuningMixin, TransformerMixin, BaseNeighbors, BaseEstimator
+    ClassNamePrefixFeaturesOutMixin,
+    TuningMixin,
+    RadiusMixin,
+    TransformerMixin,
+    BaseNeighbors,
+    BaseEstimator,
 ):
     """An approximate index, over a subclass's structure and the parameters of its search."""
 
@@ -126,7 +133,9 @@ class BaseIndex(
     def _check_search_parameters(self) -> None:
         rules.check_parameters(self, self._search_rules)
 
-    def fit(self, X: Any, y: object = None) -> Self:
+    def fit(
+        self, X: Any, y: object = None, *, ids: Any | None = None, labels: Any | None = None
+    ) -> Self:
         """Build the index, and calibrate the search parameters that are ``"auto"``.
 
         Parameters
@@ -135,6 +144,12 @@ class BaseIndex(
             The rows, on the host or on a GPU, or a source of them. They are read a batch at a time.
         y : None
             Ignored.
+        ids : array-like of int, of shape (n_samples,), default=None
+            Distinct values from 0 up to 2**63 - 1, which searches return and `remove` takes. By
+            default a row's id is its number.
+        labels : array-like of shape (n_samples,), default=None
+            For each row an integer or a string, a list of those, or None. A query may then ask for
+            the rows that have one label.
 
         Returns
         -------
@@ -147,6 +162,7 @@ class BaseIndex(
         backend = select_backend(self.device, origin.gpu, self.n_jobs)
         with unchanged_on_failure(self), backend.scope(X), Stage(f"{type(self).__name__}.fit"):
             X = check_rows(self, X, origin, reset=True)
+            keys = check_keys(ids, labels, len(X))
             dtype, sampler = query_dtype(metric, X), RowSampler(len(X), random_state)
             self.device_ = backend.name
             self.effective_metric_ = metric.name
@@ -160,6 +176,7 @@ class BaseIndex(
             self._held_out = self._fit_as_queries(sampler.held_out())
             with holding(self._fitted.device_bytes):
                 self._finish_fit(X, sampler, random_state)
+            self._take_keys(keys)
         return self
 
     def _finish_fit(self, X: Any, sampler: RowSampler, random_state: np.random.RandomState) -> None:
@@ -186,7 +203,9 @@ class BaseIndex(
         self._check_transformable(self._fitted.metric.name)
         return self._graph(*self._search_for_graph(X), self.mode)
 
-    def fit_transform(self, X: Any, y: object = None) -> Any:
+    def fit_transform(
+        self, X: Any, y: object = None, *, ids: Any | None = None, labels: Any | None = None
+    ) -> Any:
         """Build the index, and compute the graph of its own rows.
 
         Parameters
@@ -195,6 +214,8 @@ class BaseIndex(
             The rows, as for `fit`.
         y : None
             Ignored.
+        ids, labels : array-like of shape (n_samples,), default=None
+            As for `fit`.
 
         Returns
         -------
@@ -204,7 +225,7 @@ class BaseIndex(
         self._check_transformable(self.metric)
         with unchanged_on_failure(self), Stage("fit_transform"):
             X = as_source(X)
-            distances, indices = self.fit(X)._search_for_graph(X)
+            distances, indices = self.fit(X, ids=ids, labels=labels)._search_for_graph(X)
         own = np.arange(len(indices))
         distances[:, 1:], indices[:, 1:] = without_own(distances, indices, own)
         distances[:, 0], indices[:, 0] = 0, own
@@ -220,7 +241,7 @@ class BaseIndex(
 
     def _search_for_graph(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         k = self._checked_k(X, self.n_neighbors + (self.mode == "distance"))
-        return self._search(X, k, as_numpy=True)
+        return self._search_for_numbers(X, k)
 
     def _backend_after_pickle(self) -> Backend:
         self._check_parameters()
@@ -229,8 +250,14 @@ class BaseIndex(
         return backend
 
     def _search(
-        self, X: Any | None, k: int, *, as_numpy: bool, filter: Any | None = None
+        self, X: Any | None, k: int, *, as_numpy: bool, wanted: Wanted | None = None
     ) -> tuple[Any, Any]:
+        if wanted is not None and wanted.target_recall is not None:
+            rest = wanted._replace(target_recall=None)
+            others = rest if rest.given() or rest.by_number else None
+            return self._aiming_at(wanted.target_recall)._search(
+                X, k, as_numpy=as_numpy, wanted=others
+            )
         fitted, drop_self = self._fitted, X is None
         # Checking and planning again would take a tenth of the time of one query.
         asked, (planned_for, search, max_queries) = self._asked(k, drop_self), fitted.last_search
@@ -238,7 +265,7 @@ class BaseIndex(
             search = None
             self._check_search_parameters()
         backend, structure = fitted.placed(self._backend_after_pickle)
-        is_usual = search is not None and filter is None and not as_numpy
+        is_usual = search is not None and wanted is None and not as_numpy
         is_ready = is_usual and are_ready(self, backend, fitted, X)
         if is_ready and X is not None and len(X) <= max_queries:
             return search_ready(self, backend, fitted, X, search)
@@ -254,7 +281,7 @@ class BaseIndex(
                 asked = self._asked(k, drop_self)
             tuned, to_host = setting_at(self._schedule, k), as_numpy or origin.gpu is None
             try:
-                if filter is None and fitted.changes is None:
+                if wanted is None and fitted.changes is None:
                     if search is None:
                         search, _ = self._plan(
                             backend, fitted, structure, tuned, k, None, drop_self
@@ -277,14 +304,45 @@ class BaseIndex(
                         to_host=to_host,
                     )
                 else:
-                    plan = partial(self._plan, backend, fitted, structure, tuned)
+                    schedule = self._schedule
+
+                    def plan(n: int, allowed: Subset | None) -> tuple[Search, Effort | None]:
+                        setting = setting_at(schedule, max(k, n - drop_self))
+                        return self._plan(backend, fitted, structure, setting, n, allowed)
+
                     maximum = partial(self._max_queries, backend, fitted, k, tuned)
                     found = search_filtered(
-                        backend, fitted, plan, maximum, X, dtype, k, filter, to_host=to_host
+                        backend, fitted, plan, maximum, X, dtype, k, wanted, to_host=to_host
                     )
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, fitted.metric, X=X) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
+
+    def _within(
+        self,
+        X: Any | None,
+        radius: Any,
+        origin: Origin,
+        sort: bool,
+        with_distances: bool,
+        wanted: Wanted,
+    ) -> Within:
+        backend, fitted = self._backend_for("radius_neighbors"), self._fitted
+        if fitted.vectors is None:
+            raise ValueError(
+                "radius_neighbors needs the rows to measure, and store_vectors=None kept only "
+                "their codes. Fit with store_vectors='device' or 'host'."
+            )
+        radius, dtype, index = self._checked_radius(radius), fitted.dtype, None
+        with backend.scope(X), holding(fitted.device_bytes):
+            if X is not None:
+                X = check_rows(self, X, origin_of(X), reset=False)
+                dtype = query_dtype(fitted.metric, X, fitted)
+            if fitted.is_settled and fitted.store == "device" and not wanted.given():
+                index = prepare_index(backend, fitted.vectors, fitted.metric, fitted.n_slots)
+            return self._search_within(
+                backend, fitted, index, X, dtype, radius, origin, sort, with_distances, wanted
+            )
 
     def _asked(self, k: int, drop_self: bool) -> tuple[Any, ...]:
         """Return all that the search of an unchanged structure depends on."""

@@ -16,7 +16,7 @@ from .._core.files.schema import Array, Choice, Depends, Derived, Integer, Let, 
 from .._core.rows.ownership import MappedFile
 from .._engines.codes import GROUP, ROUNDS, ProductCodec, Quantiser, ScalarCodec, Space
 from .._engines.index import MARGIN, USUAL, History
-from .._engines.updates import Changes
+from .._engines.updates import Changes, Labels
 from ._base import BaseNeighbors
 
 INDEX_METRICS = ("cosine", "euclidean", "inner_product", "sqeuclidean")
@@ -58,17 +58,75 @@ def rows_field(count: str | None, **options: Any) -> Array:
     return Array("row_dtypes", (count, "row_width"), "min_value", must=must, **options)
 
 
+def _ascend_in_each(rows: np.ndarray, s: Scope) -> bool:
+    return bool(np.isin(np.flatnonzero(rows[1:] <= rows[:-1]) + 1, s.starts).all())
+
+
+def _are_distinct_strings(names: np.ndarray, _: Scope) -> bool:
+    return all(type(name) is str for name in names) and bool((names[1:] > names[:-1]).all())
+
+
+def _keys_fields(prefix: str, part: str, count: str) -> schema.Schema:
+    """Return those of the ids and the labels of the slots of one ``part`` of `Changes`."""
+    labels: schema.Schema = {
+        "integers": Array([np.int64], (None,), ascending=True),
+        "strings": Array([object], (None,), must={"hold strings, in order": _are_distinct_strings}),
+        "starts": Array(
+            [np.int64],
+            (lambda s: len(s.integers) + len(s.strings) + 1,),
+            ascending=True,
+            must={"begin with 0": lambda starts, _: starts[0] == 0},
+        ),
+        "rows": Array(
+            [np.int32, np.int64],
+            (lambda s: int(s.starts[-1]),),
+            below=count,
+            must={"ascend for each label": _ascend_in_each},
+        ),
+    }
+    return {
+        f"{prefix}ids": Array([np.int64], (count,), 0, optional=True, get=f"{part}.keys.ids"),
+        f"{prefix}labels": Record(Labels, labels, optional=True, get=f"{part}.keys.labels"),
+    }
+
+
+def _first_of_tail(s: Scope) -> int:
+    return int(s.n_numbers - s.n_tail if s.tail_numbers is None else s.tail_numbers[0])
+
+
+def _has_distinct_ids(changes: Changes, _: Scope) -> bool:
+    """A live row must also be the last that has its id, which is the one that is looked for."""
+    main, recent, tail = changes
+    if recent.has_ids != (main.has_ids and tail is not None):
+        return False
+    if not main.has_ids:
+        return True
+    places = np.flatnonzero(np.append(main.live_mask(), recent.live_mask()))
+    return np.array_equal(changes.find(changes.live_ids()), places)
+
+
 _CHANGES: schema.Schema = {
     "n_numbers": Integer("n_samples_fit_", "n_samples_fit_"),
     "tail": rows_field(None, nonempty=True, optional=True, get="tail.rows"),
     "n_tail": Let(lambda s: 0 if s.tail is None else len(s.tail)),
-    "n_older": Let(lambda s: s.n_numbers - s.n_tail),
     "tail_alive": Array([bool], ("n_tail",), optional=True, get="recent.alive"),
+    "tail_numbers": Array(
+        [np.int64],
+        ("n_tail",),
+        below="n_numbers",
+        nonempty=True,
+        ascending=True,
+        optional=True,
+        get="recent.numbers",
+    ),
+    "n_older": Derived(_first_of_tail),
     "numbers": Array(
         [np.int64], (None,), below="n_older", ascending=True, optional=True, get="main.numbers"
     ),
     "n_slots": Derived(lambda s: s.n_older if s.numbers is None else len(s.numbers)),
     "alive": Array([bool], ("n_slots",), optional=True, get="main.alive"),
+    **_keys_fields("", "main", "n_slots"),
+    **_keys_fields("tail_", "recent", "n_tail"),
 }
 STRUCTURE: schema.Schema = {
     "width": Let("n_features_in_"),
@@ -83,7 +141,10 @@ STRUCTURE: schema.Schema = {
         _CHANGES,
         when="can_change",
         optional=True,
-        must={"leave the structure at least one row": lambda changes, _: changes.main.count > 0},
+        must={
+            "leave the structure at least one row": lambda changes, _: changes.main.count > 0,
+            "give each live row an id of its own, or none": _has_distinct_ids,
+        },
     ),
     "n_slots": Derived(lambda s: s.changes.main.count if s.changes else s.n_samples_fit_),
 }

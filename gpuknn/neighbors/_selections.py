@@ -1,13 +1,63 @@
-"""Checks of the arguments that pick rows: a filter, and the numbers to remove."""
+"""Checks of the arguments that name rows or pick them: ids, labels, filters and exclusions."""
 
 from __future__ import annotations
 
-from collections.abc import Set
-from typing import Any
+from collections.abc import Collection, Iterable, Set
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
-from .._core.rows.interchange import origin_of, unwrap
+from .._core.base import parameters as rules
+from .._core.rows.batches import needs_no_copy
+from .._core.rows.interchange import is_array, on_host, origin_of, unwrap
+from .._engines.updates import NO_INTEGERS, NO_STRINGS, Exclusions, Labels, Run, Tags
+
+_INT64 = np.dtype(np.int64)
+_MAX_ID = 2**63 - 1
+
+
+class Wanted(NamedTuple):
+    """What a call asks of a search, besides its queries and how far to look."""
+
+    filter: Any | None = None
+    labels: Any | None = None
+    include: Any | None = None
+    exclude: Any | None = None
+    target_recall: float | None = None
+    by_number: bool = False
+    """Whether the answer is to have row numbers in place of ids."""
+
+    def given(self) -> list[str]:
+        """Return the names of the arguments that pick rows, and are not None."""
+        return [
+            name for name, value in zip(self._fields[:4], self, strict=False) if value is not None
+        ]
+
+    def checked(self, n_queries: int, n_numbers: int) -> Wanted:
+        """Return a mask, `Tags`, int64 ids and `Exclusions`. Those may be checked again."""
+        mask, labels, include, exclude = self[:4]
+        return self._replace(
+            filter=None if mask is None else check_filter(mask, n_numbers),
+            labels=None if labels is None else _query_labels(labels, n_queries),
+            include=None if include is None else as_ids(include, "include").ravel(),
+            exclude=None if exclude is None else _exclusions(exclude, n_queries),
+        )
+
+    def of_queries(self, which: slice | np.ndarray) -> Wanted:
+        """Return what is wanted for some of the queries, once checked."""
+        labels, exclude = self.labels, self.exclude
+        return self._replace(
+            labels=labels and labels._replace(codes=labels.codes[which]),
+            exclude=exclude and exclude._replace(ranges=exclude.ranges[which]),
+        )
+
+
+def check_target(method: str, target_recall: Any) -> float | None:
+    """Return the target that a call names, if any."""
+    rules.check_parameter(method, "target_recall", target_recall, rules.SHARE, rules.NONE)
+    return None if target_recall is None else float(target_recall)
 
 
 def check_filter(mask: Any, n_numbers: int) -> Any:
@@ -28,20 +78,171 @@ def check_filter(mask: Any, n_numbers: int) -> Any:
     return mask
 
 
-def check_numbers(rows: Any, n_numbers: int) -> np.ndarray:
-    """Return distinct row numbers that have been handed out: int64, ascending and on the host."""
-    origin = origin_of(rows := list(rows) if isinstance(rows, Set) else rows)
-    rows = unwrap(rows, origin)
-    numbers = np.ravel(rows if origin.gpu is None else rows.get())
-    if not numbers.size:
-        return np.empty(0, np.int64)
-    if numbers.dtype.kind not in "iu":
-        hint = " For a mask, pass numpy.flatnonzero(mask)." if numbers.dtype == np.bool_ else ""
-        raise ValueError(f"rows must be integer row numbers. Got {numbers.dtype} instead.{hint}")
-    numbers = np.sort(numbers)
-    for number in (int(numbers[0]), int(numbers[-1])):
-        if not 0 <= number < n_numbers:
-            raise ValueError(f"There is no row {number}: the numbers are 0 to {n_numbers - 1}.")
-    if (is_repeated := numbers[1:] == numbers[:-1]).any():
-        raise ValueError(f"Row {numbers[1:][is_repeated][0]} is given more than once.")
-    return numbers.astype(np.int64)
+def as_ids(values: Any, name: str) -> np.ndarray:
+    """Return integers of any shape as int64 on the host, in what may be the caller's memory."""
+    ids = np.asarray(on_host(list(values) if isinstance(values, Set) else values))
+    if not ids.size:
+        return np.empty(ids.shape, np.int64)
+    if ids.dtype.kind in "Of" and not is_array(values):  # NumPy has no one type for some integers.
+        ids = np.asarray(list(values) if isinstance(values, Set) else values, object)
+    is_integer = ids.dtype.kind in "iu" or (ids.dtype == object and all(map(_is_int, ids.flat)))
+    if not is_integer:
+        hint = " For a mask, pass numpy.flatnonzero(mask)." if ids.dtype == np.bool_ else ""
+        kind = np.asarray(on_host(values)).dtype
+        raise ValueError(f"{name} must be integer row numbers or ids. Got {kind} instead.{hint}")
+    return _as_int64(ids, name)
+
+
+def check_distinct(ids: np.ndarray, noun: str) -> None:
+    """Raise ValueError if an id is given twice."""
+    ids = np.sort(ids)
+    if (is_repeated := ids[1:] == ids[:-1]).any():
+        raise ValueError(f"{noun} {ids[1:][is_repeated][0]} is given more than once.")
+
+
+def check_keys(ids: Any | None, labels: Any | None, n_rows: int) -> Run:
+    """Return copies of the ids and labels of new rows."""
+    if ids is not None:
+        ids = as_ids(ids, "ids").copy()
+        if ids.shape != (n_rows,):
+            raise ValueError(
+                f"ids must have shape ({n_rows},): one for each row of X. Got shape {ids.shape} "
+                "instead."
+            )
+        if ids.min(initial=0) < 0:
+            raise ValueError(f"ids must not be negative. Got {ids.min()}.")
+    run = Run(n_rows, ids, None if labels is None else _row_labels(labels, n_rows))
+    if ids is not None and len(run.in_order[0]) < n_rows:
+        check_distinct(ids, "The id")
+    return run
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _as_int64(values: np.ndarray, name: str) -> np.ndarray:
+    if values.size and not np.can_cast(values.dtype, _INT64):
+        for value in int(values.min()), int(values.max()):
+            if not -_MAX_ID - 1 <= value <= _MAX_ID:
+                raise ValueError(f"{name} must fit in int64. Got {value}.")
+    return values.astype(_INT64, copy=False)
+
+
+def _sequence(values: Any, name: str, count: int, each: str) -> Any:
+    """Return an array on the host or a list, after checking that it has an item for ``each``."""
+    if is_array(values) or hasattr(values, "__array__"):
+        values = np.asarray(on_host(values))
+    is_scalar = isinstance(values, np.ndarray) and not values.ndim
+    if (
+        is_scalar
+        or not isinstance(values, Collection)
+        or isinstance(values, str | bytes | Set | dict)
+    ):
+        raise ValueError(
+            f"{name} must be a sequence, with an item for each {each}. Got {values!r}."
+        )
+    _check_length(len(values), name, count, each)
+    return values
+
+
+def _check_length(length: int, name: str, count: int, each: str) -> None:
+    if length != count:
+        raise ValueError(f"{name} must have {count} items: one for each {each}. Got {length}.")
+
+
+def _tags(labels: Any) -> Tags:
+    """Take a 1-D array or a list of integers and strings."""
+    if isinstance(labels, np.ndarray):
+        if labels.dtype.kind in "iu":
+            return Tags(_as_int64(labels, "labels"), NO_STRINGS, np.arange(len(labels)))
+        labels = labels.tolist()
+    for kind in set(map(type, labels)):
+        if issubclass(kind, bool) or not issubclass(kind, int | np.integer | str):
+            wrong = next(label for label in labels if type(label) is kind)
+            raise ValueError(f"A label must be an integer or a string. Got {wrong!r} instead.")
+    distinct = dict.fromkeys(labels)
+    integers = [label for label in distinct if not isinstance(label, str)]
+    strings = [label for label in distinct if isinstance(label, str)]
+    places = {label: place for place, label in enumerate(integers + strings)}
+    return Tags(
+        _as_int64(np.array([int(label) for label in integers], object), "labels"),
+        np.array([str.__str__(label) for label in strings], object),
+        np.fromiter(map(places.__getitem__, labels), np.int64, len(labels)),
+    )
+
+
+def _as_list(item: Any) -> Iterable[Any]:
+    if isinstance(item, list | tuple | Set | range):
+        return item
+    if item is None:
+        return ()
+    is_many = not isinstance(item, int | str | np.generic) and is_array(item)
+    return np.ravel(on_host(item)).tolist() if is_many else (item,)
+
+
+def _flattened(items: Iterable[Any]) -> tuple[list[Any], np.ndarray]:
+    """Return the values of some lists, and how many each has. One value stands for a list."""
+    lists: list[Any] = [_as_list(item) for item in items]
+    return list(chain.from_iterable(lists)), np.fromiter(map(len, lists), np.int64, len(lists))
+
+
+def _row_labels(labels: Any, n_rows: int) -> Labels | None:
+    labels = _sequence(labels, "labels", n_rows, "row of X")
+    flat: Any
+    counts: Any
+    if isinstance(labels, np.ndarray) and labels.dtype != object:
+        if labels.ndim > 2:
+            raise ValueError(f"labels must have one or two dimensions. Got shape {labels.shape}.")
+        flat, counts = labels.ravel(), labels[:1].size
+    else:
+        flat, counts = _flattened(labels)
+    return Labels.of(_tags(flat), np.arange(n_rows).repeat(counts)) if len(flat) else None
+
+
+def _query_labels(labels: Any, n_queries: int) -> Tags:
+    if isinstance(labels, Tags):
+        return labels
+    if isinstance(labels, int | np.integer | str):
+        return _tags([labels])._replace(codes=np.zeros(n_queries, np.int64))
+    labels = _sequence(labels, "labels", n_queries, "query")
+    if isinstance(labels, np.ndarray) and labels.ndim > 1:
+        raise ValueError(f"labels must be one label for each query. Got shape {labels.shape}.")
+    return _tags(labels)
+
+
+def _exclusions(exclude: Any, n_queries: int) -> Exclusions | None:
+    if isinstance(exclude, Exclusions):
+        return exclude
+    if (origin := origin_of(exclude)).gpu is not None:
+        exclude = unwrap(exclude, origin)
+    if scipy.sparse.issparse(exclude):
+        if exclude.ndim != 2:
+            raise ValueError(f"exclude must have a row for each query. Got shape {exclude.shape}.")
+        _check_length(exclude.shape[0], "exclude", n_queries, "query")
+        matrix = exclude.tocsr()
+        is_set = matrix.data[: matrix.indptr[-1]] != 0
+        ids = matrix.indices[: len(is_set)][is_set].astype(np.int64)
+        starts = np.append(0, is_set.cumsum())[matrix.indptr]
+    elif needs_no_copy(exclude, _INT64) and exclude.ndim == 2:
+        _check_length(len(exclude), "exclude", n_queries, "query")
+        ids, starts = exclude, np.arange(n_queries + 1) * exclude.shape[1]
+    else:
+        ids, starts = _listed(_sequence(exclude, "exclude", n_queries, "query"))
+    return Exclusions.of(ids, starts) if ids.size else None
+
+
+def _listed(lists: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids of a matrix or of lists, and where those of each query start."""
+    if isinstance(lists, np.ndarray) and lists.dtype != object:
+        if lists.ndim == 2:
+            return as_ids(lists, "exclude"), np.arange(len(lists) + 1) * lists.shape[1]
+        parts = [np.asarray(lists[0])]
+    else:
+        parts = [NO_INTEGERS if own is None else as_ids(own, "exclude") for own in lists]
+    if any(part.ndim != 1 for part in parts):
+        raise ValueError(
+            "exclude must have a list of ids for each query: a list of lists, a matrix padded with "
+            "-1, or a SciPy sparse matrix."
+        )
+    return np.concatenate(parts), np.cumsum([0, *map(len, parts)])

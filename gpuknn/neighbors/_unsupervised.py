@@ -8,7 +8,7 @@ import numpy as np
 from sklearn import neighbors
 
 from .._core.base import parameters as rules
-from .._core.base.types import Array, HostRows
+from .._core.base.types import HostRows
 from .._core.device.backend import Backend
 from .._core.files.schema import Let
 from .._core.rows.columns import as_rows, is_sparse
@@ -25,9 +25,10 @@ from .._core.rows.validation import (
     unchanged_on_failure,
 )
 from .._engines.exact import prepare_index
-from .._engines.updates import Changes
+from .._engines.updates import Changes, Run
 from ._fitted import FittedRows
 from ._radius import BaseRadius
+from ._selections import check_keys
 from ._updates import IndexMixin
 
 
@@ -80,6 +81,8 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
         The row numbers that `fit` and `add` have handed out.
     n_samples_live_ : int
         How many of those rows have not been removed.
+    ids_ : int64 array of shape (`n_samples_fit_`,)
+        The id of each row number, or -1 for a removed row. Every access makes a copy.
 
     Examples
     --------
@@ -121,7 +124,9 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
         self.precision = precision
         self.device = device
 
-    def fit(self, X: Any, y: object = None) -> Self:
+    def fit(
+        self, X: Any, y: object = None, *, ids: Any | None = None, labels: Any | None = None
+    ) -> Self:
         """Keep a copy of the rows, and prepare it for search.
 
         Parameters
@@ -133,6 +138,12 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
             the host, and each search reads them from there.
         y : None
             Ignored.
+        ids : array-like of int, of shape (n_samples,), default=None
+            Distinct values from 0 up to 2**63 - 1, which searches return and `remove` takes. By
+            default a row's id is its number.
+        labels : array-like of shape (n_samples,), default=None
+            For each row an integer or a string, a list of those, or None. A query may then ask for
+            the rows that have one label.
 
         Returns
         -------
@@ -140,14 +151,17 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
         """
         with unchanged_on_failure(self):
             self._fit_rows(X)
+            if ids is not None or labels is not None:
+                self._backend_for("labels" if ids is None else "ids")
+                self._take_keys(check_keys(ids, labels, self.n_samples_fit_))
         return self
 
-    def add(self, X: Any) -> Self:
+    def add(self, X: Any, ids: Any | None = None, labels: Any | None = None) -> Self:
         metric = getattr(self, "effective_metric_", None)
         if metric == "inner_product" and is_sparse(X) and X.shape[0]:
             X = dense(X, self)
         if metric != "hamming" or has_no_rows(X := as_rows(X)):
-            return super().add(X)
+            return super().add(X, ids, labels)
         if isinstance(X := as_source(X), Source) and X.has_long_integers:
             X = read_whole(X)
         backend, origin = self._backend_for("add"), origin_of(X)
@@ -155,14 +169,14 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
             rounded = find_rounded(X, check_columns(self, X, origin, reset=False))
             if rounded is not None:
                 draft._integer_codes = rounded.added_to(vars(self).get("_integer_codes", NO_CODES))
-            IndexMixin.add(draft, X)
+            IndexMixin.add(draft, X, ids, labels)
         return self
 
     add.__doc__ = IndexMixin.add.__doc__
 
-    def _append(self, backend: Backend, X: Any) -> None:
+    def _append(self, backend: Backend, X: Any, keys: Run) -> None:
         self._fitted, X = self._fitted.meeting(backend, X)
-        super()._append(backend, X)
+        super()._append(backend, X, keys)
 
     def _restructure(
         self, backend: Backend, rows: JoinedRows, kept: np.ndarray | None, n_new: int
@@ -177,18 +191,15 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
         index = prepare_index(backend, copy, old.metric, n_finite=len(rows) - n_new)
         self._fitted = FittedRows(backend, index, old.origin, query_dtype(old.metric, old, rows))
 
-    def _settled(self) -> tuple[Backend, FittedRows, Array | None]:
-        fitted = self._fitted
-        backend, _ = fitted.placed(self._backend_after_pickle)
-        if fitted.changes is None:
-            return backend, fitted, None
+    def _settled(self) -> tuple[Backend, FittedRows]:
+        backend, fitted = super()._settled()
+        if fitted.is_settled:
+            return backend, fitted
         with backend.scope(None), self._draft("radius_neighbors") as draft:
             changes = draft._fitted.all_changes()
             if changes.tail is not None or changes.n_slots > max(changes.n_live, 1):
                 draft._absorb(backend, reclaim=changes.n_live < changes.n_slots)
-            fitted = draft._fitted
-            numbers = fitted.all_changes().main.table(backend)
-        return backend, fitted, numbers
+        return backend, draft._fitted
 
     def _changes(self) -> Changes | None:
         return None if self._delegate is not None else self._fitted.changes

@@ -1,4 +1,4 @@
-"""The methods of the estimators that answer with row numbers, whose rows can come and go."""
+"""The methods of the estimators that answer with ids, whose rows can come and go."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -15,24 +15,35 @@ from .._core.base.memory_limit import holding
 from .._core.base.progress import Stage
 from .._core.base.types import BadValueError, HostRows
 from .._core.device.backend import Backend
+from .._core.rows.booleans import unpacked
 from .._core.rows.columns import as_rows
+from .._core.rows.integers import decode
 from .._core.rows.interchange import origin_of
 from .._core.rows.joined import JoinedRows, Piece
 from .._core.rows.ownership import check_host_room
 from .._core.rows.residence import exact_bytes, fits
 from .._core.rows.sources import as_source
 from .._core.rows.validation import check_rows, has_no_rows, reworded, working_dtype
-from .._engines.updates import MAX_DEAD, Changes, Tail, check_values
+from .._engines.updates import MAX_DEAD, Changes, Keys, Run, Tail, check_values
 from ._base import KNeighborsMixin
 from ._fitted import Fitted
-from ._selections import check_numbers
+from ._selections import as_ids, check_distinct, check_keys
 
 _MIN_TAIL = 128
 """So many rows may wait in the tail of the smallest structure."""
 
 
+class NewRows(NamedTuple):
+    """Rows that are being added."""
+
+    rows: Any
+    dtype: np.dtype
+    """What all the rows are stored as from now on."""
+    keys: Run
+
+
 class IndexMixin(KNeighborsMixin):
-    """``predict``, ``add``, ``remove`` and ``memory_usage``, over a subclass's ``_restructure``."""
+    """``add``, ``remove``, ``get_vectors`` and the like, over a subclass's ``_restructure``."""
 
     _fitted: Fitted[Any]
 
@@ -52,8 +63,17 @@ class IndexMixin(KNeighborsMixin):
         changes = self._changes()
         return self.n_samples_fit_ if changes is None else changes.n_live
 
+    @property
+    def ids_(self) -> Any:
+        """The id of each row number, or -1 for a row that has been removed or replaced."""
+        ids, changes = np.arange(self.n_samples_fit_), self._changes()
+        if changes is not None:
+            ids[:] = -1
+            ids[changes.live_numbers()] = changes.live_ids()
+        return self._origin_for(None).deliver(ids)
+
     def predict(self, X: Any) -> Any:
-        """Return the row number of each query's nearest neighbour.
+        """Return the id of each query's nearest neighbour.
 
         Parameters
         ----------
@@ -62,12 +82,12 @@ class IndexMixin(KNeighborsMixin):
 
         Returns
         -------
-        rows : int64 array of shape (n_queries,)
+        ids : int64 array of shape (n_queries,)
         """
         return self.kneighbors(X, 1, return_distance=False).reshape(-1)
 
-    def add(self, X: Any) -> Self:
-        """Add rows, which the next query can find.
+    def add(self, X: Any, ids: Any | None = None, labels: Any | None = None) -> Self:
+        """Add or replace rows, which the next query can find.
 
         Parameters
         ----------
@@ -77,6 +97,11 @@ class IndexMixin(KNeighborsMixin):
             are widened. An approximate index goes no further than float32, to which it rounds, and
             refuses values beyond that type's range. `NearestNeighbors` rounds nothing, and may go
             to float64. With no rows, nothing changes.
+        ids : array-like of int, of shape (n_new,), default=None
+            As for `fit`. They must be given if they were there, and not otherwise. A row whose id
+            is live replaces the row that has it, labels and all.
+        labels : array-like of shape (n_new,), default=None
+            As for `fit`. By default the rows have none.
 
         Returns
         -------
@@ -84,26 +109,39 @@ class IndexMixin(KNeighborsMixin):
         """
         backend = self._backend_for("add")
         if has_no_rows(X := as_rows(X)):
+            check_keys(ids, labels, 0)
             return self
+        if (ids is None) == self._has_ids():
+            raise ValueError(
+                f"This {type(self).__name__} was fitted with{'' if ids is None else 'out'} ids, so "
+                f"add {'needs' if ids is None else 'cannot take'} them: rows with and without ids "
+                "cannot be mixed."
+            )
         origin = origin_of(X := as_source(X))
         with backend.scope(X), self._draft("add") as draft:
             X = check_rows(self, X, origin, reset=False)
+            keys = check_keys(ids, labels, len(X))
+            if keys.ids is not None:
+                places = draft._fitted.all_changes().find(keys.ids)
+                draft._mask(places[places >= 0])
             try:
-                draft._append(backend, X)
+                draft._append(backend, X, keys)
             except BadValueError as error:
                 fitted = self._fitted
                 dtype = working_dtype(X, fitted)
                 raise reworded(error, type(self).__name__, dtype, fitted.metric, X=X) from None
+            if keys.ids is not None:
+                draft._reclaim_if_due(backend)
         return self
 
     def remove(self, rows: Any) -> Self:
-        """Remove rows, which no later query returns. The others keep their numbers.
+        """Remove rows, which no later query returns. The others keep their ids and numbers.
 
         Parameters
         ----------
         rows : int, or array-like or set of int
-            Row numbers, on the host or on a GPU. One that is unknown, given twice or already
-            removed raises ``ValueError``, and nothing is removed.
+            Their ids, on the host or on a GPU. One that is unknown, given twice or already removed
+            raises ``ValueError``, and nothing is removed.
 
         Returns
         -------
@@ -111,15 +149,42 @@ class IndexMixin(KNeighborsMixin):
         """
         backend = self._backend_for("remove")
         with backend.scope(rows), self._draft("remove") as draft:
-            changes = draft._fitted.all_changes()
-            if len(numbers := check_numbers(rows, changes.n_numbers)):
-                changes = changes.without(numbers)
-                draft._fitted = draft._fitted.replaced(changes=changes)
-                if changes.n_live <= (1 - MAX_DEAD) * changes.n_slots:
-                    # With no room for a second structure, the rows stay masked.
-                    with suppress(MemoryError), draft._draft("remove") as smaller:
-                        smaller._absorb(backend, reclaim=True)
+            ids = as_ids(rows, "rows").ravel()
+            check_distinct(ids, "The id" if self._has_ids() else "Row")
+            if len(ids):
+                draft._mask(draft._places_of(ids))
+                draft._reclaim_if_due(backend)
         return self
+
+    def get_vectors(self, ids: Any) -> Any:
+        """Return the stored rows that have some ids, or the decoded ones if only codes are kept.
+
+        Parameters
+        ----------
+        ids : int or array-like of int
+            On the host or on a GPU, in any order. One that is unknown or removed raises
+            ``ValueError``.
+
+        Returns
+        -------
+        rows : array of shape ``(*ids.shape, n_features)``
+            A copy, of the same library and on the same device as ``ids``, in the type that the rows
+            are stored in. Under ``"cosine"``, a decoded row has only its direction.
+        """
+        backend, fitted, origin = self._backend_for("get_vectors"), self._fitted, origin_of(ids)
+        with backend.scope(ids), holding(fitted.device_bytes):
+            ids = as_ids(ids, "ids")
+            places, dtype = self._places_of(ids.ravel()), fitted.stored_dtype
+            joined = JoinedRows(backend, fitted.pieces(live=False), dtype)
+            rows = np.empty((0, joined.shape[1]), dtype)
+            if len(places):
+                rows = joined.gather(backend, places, dtype)
+                codes = vars(self).get("_integer_codes")
+                if origin.gpu is None or fitted.metric.n_booleans or codes is not None:
+                    rows = decode(backend.to_numpy(rows), codes)
+            if fitted.metric.n_booleans:
+                rows = unpacked(rows, fitted.metric)
+            return origin.deliver(rows.reshape(*ids.shape, rows.shape[1]))
 
     def memory_usage(self) -> int:
         """Return the bytes that the index holds, on its device and on the host together.
@@ -127,14 +192,42 @@ class IndexMixin(KNeighborsMixin):
         Returns
         -------
         n_bytes : int
-            Those of its rows, the structure that is searched, and the record of added and removed
-            rows. A query's workspace is not counted.
+            Those of its rows, the structure that is searched, ids, labels, and the record of added
+            and removed rows. A query's workspace is not counted.
         """
         self._backend_for("memory_usage")
         return self._fitted.nbytes
 
     def _changes(self) -> Changes | None:
         return self._fitted.changes
+
+    def _take_keys(self, keys: Run) -> None:
+        """Give the rows that have just been fitted their ids and labels, if they have either."""
+        if keys.ids is not None or keys.labels is not None:
+            self._fitted = self._fitted.replaced(changes=Changes.none(keys.count, Keys(keys)))
+
+    def _places_of(self, ids: np.ndarray) -> np.ndarray:
+        """Return the places of live rows, as `Changes.find` does, or raise ValueError."""
+        changes = self._fitted.all_changes()
+        if not len(unknown := ids[(places := changes.find(ids)) < 0]):
+            return places
+        if changes.main.has_ids:
+            raise ValueError(f"No row has the id {unknown[0]}: it is unknown, or has been removed.")
+        for number in int(unknown.min()), int(unknown.max()):
+            if not 0 <= number < changes.n_numbers:
+                last = changes.n_numbers - 1
+                raise ValueError(f"There is no row {number}: the numbers are 0 to {last}.")
+        raise ValueError(f"Row {unknown.min()} has already been removed.")
+
+    def _mask(self, places: np.ndarray) -> None:
+        self._fitted = self._fitted.replaced(changes=self._fitted.all_changes().without(places))
+
+    def _reclaim_if_due(self, backend: Backend) -> None:
+        changes = self._fitted.all_changes()
+        if changes.n_live <= (1 - MAX_DEAD) * changes.n_slots:
+            # With no room for a second structure, the rows stay masked.
+            with suppress(MemoryError), self._draft("remove") as smaller:
+                smaller._absorb(backend, reclaim=True)
 
     def _backend_for(self, method: str) -> Backend:
         if not hasattr(self, "n_samples_fit_"):
@@ -153,7 +246,7 @@ class IndexMixin(KNeighborsMixin):
             new = vars(draft).items()
             vars(self).update({name: value for name, value in new if value is not before.get(name)})
 
-    def _append(self, backend: Backend, X: Any) -> None:
+    def _append(self, backend: Backend, X: Any, keys: Run) -> None:
         fitted = self._fitted
         main, recent, tail = changes = fitted.all_changes()
         stored = fitted.dtype_to_store(backend, X)
@@ -161,11 +254,11 @@ class IndexMixin(KNeighborsMixin):
         is_wider = stored != fitted.stored_dtype
         is_full = recent.count + len(X) > max(fitted.tail_share * main.count, _MIN_TAIL)
         if is_wider or is_full or not fits(backend, _tail_bytes(tail, X.shape, stored)):
-            self._absorb(backend, X, stored, reclaim=main.is_worth_reclaiming)
+            self._absorb(backend, NewRows(X, stored, keys), reclaim=main.is_worth_reclaiming)
         else:
-            self._keep_in_tail(backend, X)
+            self._keep_in_tail(backend, X, keys)
 
-    def _keep_in_tail(self, backend: Backend, X: Any) -> None:
+    def _keep_in_tail(self, backend: Backend, X: Any, keys: Run) -> None:
         fitted = self._fitted
         (main, recent, tail), stored = fitted.all_changes(), fitted.stored_dtype
         if tail is None:
@@ -173,28 +266,18 @@ class IndexMixin(KNeighborsMixin):
         else:
             tail = tail.appended(backend, backend.asarray(X, stored))
         check_values(backend, tail.rows[recent.count :], fitted.metric)
-        self._fitted = fitted.replaced(changes=Changes(main, recent.extended(len(X)), tail))
+        self._fitted = fitted.replaced(changes=Changes(main, recent.extended(keys), tail))
 
-    def _absorb(
-        self,
-        backend: Backend,
-        X: Any | None = None,
-        dtype: np.dtype | None = None,
-        *,
-        reclaim: bool,
-    ) -> None:
-        """Move the tail and ``X`` into the structure and, to ``reclaim``, drop the removed rows.
-
-        The rows keep their type, unless another ``dtype`` is given.
-        """
+    def _absorb(self, backend: Backend, new: NewRows | None = None, *, reclaim: bool) -> None:
+        """Move the tail and ``new`` into the structure and, to ``reclaim``, drop removed rows."""
         fitted = self._fitted
         changes, pieces = fitted.all_changes(), fitted.pieces(reclaim)
-        if X is not None:
-            changes = changes._replace(recent=changes.recent.extended(len(X)))
-            pieces = [*pieces, Piece(X)]
+        if new is not None:
+            changes = changes._replace(recent=changes.recent.extended(new.keys))
+            pieces = [*pieces, Piece(new.rows)]
         if not changes.n_live:  # No structure is empty.
             pieces = [pieces[0]._replace(places=np.zeros(1, np.int64))]
-        rows = JoinedRows(backend, pieces, fitted.stored_dtype if dtype is None else dtype)
+        rows = JoinedRows(backend, pieces, fitted.stored_dtype if new is None else new.dtype)
         if isinstance(fitted.vectors, HostRows):
             size = math.prod(rows.shape) * rows.dtype.itemsize
             check_host_room(size, "Write all the rows to one file, and fit on a map of that.")

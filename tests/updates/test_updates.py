@@ -125,7 +125,7 @@ def test_a_refused_update_changes_nothing(data, kind):
     for rows, message in [
         ([2, 730], "no row 730"),
         ([-1, 2], "no row -1"),
-        (np.array([2**64 - 1], np.uint64), "no row 18446744073709551615"),
+        (np.array([2**64 - 1], np.uint64), "int64. Got 18446744073709551615"),
         ([2, 5, 2], "Row 2 is given more than once"),
         ([2, 3], "Row 3 has already been removed"),  # and reclaimed
         ([2, 499], "Row 499 has already been removed"),

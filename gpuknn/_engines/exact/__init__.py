@@ -12,4 +12,12 @@ from .ops import (
     prepare_index,
 )
 from .radius import join, radius_neighbors
-from .search import is_one_batch, kneighbors, max_queries_of, search_in_batches
+from .search import (
+    Search,
+    answer_again,
+    check_values,
+    is_one_batch,
+    kneighbors,
+    max_queries_of,
+    search_in_batches,
+)

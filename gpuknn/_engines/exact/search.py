@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..._core.base.memory_limit import BATCH_SHARE, share_of_limit
 from ..._core.base.progress import track_rows
-from ..._core.base.types import Array, HostRows, Precision
+from ..._core.base.types import Array, Found, HostRows, Metric, Precision
 from ..._core.device.backend import Backend
 from ..._core.rows.batches import query_bytes
 from ..._core.rows.pacing import FEW_QUERIES, is_one_step, max_exact_queries
-from .ops import ExactIndex, drop_own_rows, knn
+from .ops import ExactIndex, drop_own_rows, knn, prepare_index
+
+Search: TypeAlias = Callable[[Array], Found]
 
 _BATCH_BYTES = 96 << 20
 """The most that a batch's converted queries and its answers take in the backend's memory."""
+
+
+def check_values(backend: Backend, rows: Array, metric: Metric) -> None:
+    """Raise `BadValueError` if the metric cannot take a value. This waits for the rows."""
+    if metric.takes_distributions:
+        prepare_index(backend, rows, metric)
+    backend.check_finite(rows)
 
 
 def kneighbors(
@@ -102,6 +111,14 @@ def search_in_batches(
         distances[batch], indices[batch] = found
         del found  # The next batch needs its room.
     return distances, indices
+
+
+def answer_again(
+    backend: Backend, search: Search, queries: Array, places: np.ndarray, found: Found
+) -> None:
+    """Replace the answers to some of the queries."""
+    for array, values in zip(found, search(backend.take(queries, places)), strict=True):
+        backend.put(array, places, values)
 
 
 def max_queries_of(backend: Backend, index: ExactIndex) -> int:

@@ -1,4 +1,4 @@
-"""`Subset` on the GPU."""
+"""Subsets, names and exclusions on the GPU."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._core.base.types import Array
+from ..._core.base.elements import KEPT
+from ..._core.base.types import Array, Found
 from ..._core.device.gpu.backend import GpuBackend
 from ..._core.device.gpu.call import Call, check_count
 from ..._core.device.gpu.views import Tree, subset_of
 from ..._core.tile import ROW_TILE
 from . import ops
+from .ops import Naming
 
 if TYPE_CHECKING:
     from ..._core.device.gpu._native import Matrix, TiledRows
@@ -86,3 +88,50 @@ def make_subset(
     backend: GpuBackend, mask: Any, numbers: Array | None = None, among: Any = None
 ) -> GpuSubset:
     return GpuSubset(Call(backend.runtime), mask, numbers, among)
+
+
+@ops.list_subset.on_gpu
+def list_subset(backend: GpuBackend, count: int, rows: np.ndarray, among: Any) -> GpuSubset:
+    call, mask = Call(backend.runtime), backend.empty((count, 1), np.bool_)
+    call.native.fill_bytes(
+        memory=call.runtime.pointer(mask), value=0, bytes=count, stream=call.stream
+    )
+    backend.put(mask, rows, np.ones((len(rows), 1), bool))
+    return GpuSubset(call, mask.reshape(-1), None, among)
+
+
+@ops.name_rows.on_gpu
+def name_rows(backend: GpuBackend, rows: Array, first: Naming, second: Naming) -> Array:
+    card, out = backend.runtime, backend.empty(rows.shape, np.int64)
+    names = card.native.Names(
+        main=0 if first.table is None else card.pointer(first.table),
+        tail=0 if second.table is None else card.pointer(second.table),
+        main_first=first.first,
+        tail_first=second.first,
+        n_main=first.count,
+        n_tail=second.count,
+    )
+    card.native.name_rows(
+        names, rows=card.pointer(rows), count=rows.size, out=card.pointer(out), stream=card.stream()
+    )
+    return out
+
+
+@ops.drop_excluded.on_gpu
+def drop_excluded(
+    backend: GpuBackend, found: Found, ids: Array, ranges: np.ndarray, k: int
+) -> tuple[Found, Array]:
+    call, pointer, (count, wider) = Call(backend.runtime), backend.runtime.pointer, found[1].shape
+    distances, indices, target = call.new_answers(count, k, found[0].dtype)
+    skipped = backend.empty((count,), np.int32)
+    call.native.drop_excluded(
+        from_=call.native.Answers(distances=pointer(found[0]), indices=pointer(found[1]), k=wider),
+        to=target,
+        type=KEPT[distances.dtype].name,
+        exclusions=call.native.Exclusions(
+            ids=pointer(ids), ranges=call.upload(ranges, np.int64), count=count
+        ),
+        skipped=pointer(skipped),
+        stream=call.stream,
+    )
+    return (distances, indices), skipped

@@ -1,4 +1,9 @@
-"""Rows that are added to a searchable structure, or removed from it."""
+"""Rows that are added to a searchable structure or removed from it, and their ids and labels."""
 
-from .changes import MAX_DEAD, Changes, Slots, Tail
-from .search import Effort, Search, check_values, exact_is_cheaper, search_allowed
+from ..exact import Search, check_values
+from .changes import Changes, Tail
+from .exclusions import Answer, Excluding, Exclusions
+from .keys import Keys, Run
+from .labels import NO_INTEGERS, NO_STRINGS, Labels, Tags
+from .search import Effort, LiveSearch, Part, exact_is_cheaper
+from .slots import MAX_DEAD, Slots

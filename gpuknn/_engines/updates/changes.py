@@ -13,106 +13,10 @@ import numpy as np
 
 from ..._core.base.types import Array, Metric
 from ..._core.device.backend import Backend
-from ..exact import ExactIndex, look_up, prepare_index
-from ..filters import Subset, make_subset
-
-MAX_DEAD = 0.25
-"""The share of removed rows at which their space is reclaimed."""
-
-
-class Slots:
-    """The row numbers of some slots, and which of them have not been removed.
-
-    Without a table of ``numbers``, which ascend, they count up from ``first``.
-    """
-
-    def __init__(
-        self,
-        count: int,
-        first: int = 0,
-        numbers: np.ndarray | None = None,
-        alive: np.ndarray | None = None,
-    ) -> None:
-        self.count, self.first, self.numbers = count, first, numbers
-        self.n_live = count if alive is None else int(np.count_nonzero(alive))
-        self.alive = None if self.n_live == count else alive
-        self._table: Array | None = None
-        self._living: Subset | None = None
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes of the table and the mask on the host."""
-        return sum(array.nbytes for array in (self.numbers, self.alive) if array is not None)
-
-    @property
-    def is_worth_reclaiming(self) -> bool:
-        """Whether so many have been removed that their space should be."""
-        return self.n_live <= (1 - MAX_DEAD) * self.count
-
-    def live(self) -> np.ndarray | None:
-        """Return the slots that have not been removed, or None for all."""
-        return None if self.alive is None else np.flatnonzero(self.alive)
-
-    def live_mask(self) -> np.ndarray:
-        """Return whether each slot has not been removed."""
-        return np.ones(self.count, bool) if self.alive is None else self.alive
-
-    def numbers_at(self, slots: np.ndarray | None = None) -> np.ndarray:
-        """Return the int64 row numbers of some slots, by default all."""
-        if self.numbers is not None:
-            return self.numbers if slots is None else self.numbers[slots]
-        return self.first + (np.arange(self.count) if slots is None else slots).astype(np.int64)
-
-    def without(self, numbers: np.ndarray) -> Slots:
-        """Remove distinct rows. Raises ValueError if one is not here, or has been removed."""
-        if not len(numbers):
-            return self
-        if self.numbers is None:
-            slots = numbers - self.first
-        else:
-            slots = self.numbers.searchsorted(numbers).clip(max=self.count - 1)
-        alive = self.live_mask().copy()
-        if not (is_live := alive[slots] & (self.numbers_at(slots) == numbers)).all():
-            raise ValueError(f"Row {numbers[~is_live][0]} has already been removed.")
-        alive[slots] = False
-        fewer = Slots(self.count, self.first, self.numbers, alive)
-        fewer._table = self._table
-        return fewer
-
-    def extended(self, count: int) -> Slots:
-        """Append live slots, which take the next numbers. There must be no table."""
-        alive = None if self.alive is None else np.concatenate([self.alive, np.ones(count, bool)])
-        return Slots(self.count + count, self.first, None, alive)
-
-    def allowed(self, backend: Backend, mask: Any | None) -> tuple[int, Subset | None]:
-        """Count the live slots that a mask over row numbers allows, and give them unless all."""
-        if not self.n_live:
-            return 0, None
-        if self.alive is not None and self._living is None:
-            self._living = make_subset(backend, self.alive)
-        if mask is None:
-            return self.n_live, self._living
-        if self.numbers is None:
-            subset = make_subset(
-                backend, mask[self.first : self.first + self.count], None, self._living
-            )
-        else:
-            subset = make_subset(backend, mask, self.table(backend), self._living)
-        return subset.count, None if subset.count == self.count else subset
-
-    def renumbered(self, backend: Backend, slots: Array) -> Array:
-        """Return the row numbers, less ``first``, of slots in the backend's memory."""
-        if self.numbers is None or not slots.size:
-            return slots
-        return look_up(backend, self.table(backend), slots)
-
-    def table(self, backend: Backend) -> Array | None:
-        """Return the table of numbers, if there is one, in the backend's memory."""
-        if self._table is None and self.numbers is not None:
-            table = backend.asarray(self.numbers[:, None], np.int64)
-            backend.to_numpy(table[:1])  # This waits, so that any stream may read the table.
-            self._table = table.reshape(-1)
-        return self._table
+from ..exact import ExactIndex, prepare_index
+from .keys import Keys, Run
+from .labels import Labels
+from .slots import Slots
 
 
 class _Buffer:
@@ -164,14 +68,14 @@ class Changes(NamedTuple):
     tail: Tail | None = None
 
     @classmethod
-    def none(cls, n_rows: int) -> Changes:
+    def none(cls, n_rows: int, keys: Keys | None = None) -> Changes:
         """Return those of a structure that has just been fitted."""
-        return cls(Slots(n_rows), Slots(0, n_rows))
+        return cls(Slots(n_rows, keys=keys), Slots(0, n_rows))
 
     @property
     def n_numbers(self) -> int:
         """The row numbers that have been handed out."""
-        return self.recent.first + self.recent.count
+        return self.recent.end
 
     @property
     def n_slots(self) -> int:
@@ -185,47 +89,93 @@ class Changes(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the tail, the table and the masks."""
+        """The bytes of the tail, the tables, the masks and the keys."""
         return self.main.nbytes + self.recent.nbytes + (self.tail.nbytes if self.tail else 0)
 
     def live_numbers(self) -> np.ndarray:
         """Return the numbers of the rows that have not been removed, ascending."""
         return np.concatenate([part.numbers_at(part.live()) for part in (self.main, self.recent)])
 
-    def without(self, numbers: np.ndarray) -> Changes:
-        """Remove rows by their int64 numbers, which are distinct and have been handed out."""
-        is_recent = numbers >= self.recent.first
-        main, recent = numbers[~is_recent], numbers[is_recent]
+    def live_ids(self) -> np.ndarray:
+        """Return their ids, in that order."""
+        return np.concatenate([part.ids_at(part.live()) for part in (self.main, self.recent)])
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """Return the place of the live row that has each of some int64 ids, or -1.
+
+        A place is a slot of the structure or, after all those, of the tail.
+        """
+        places = self.main.find(ids)
+        if not self.recent.n_live:
+            return places
+        newest = self.recent.find(ids)
+        return np.where(newest < 0, places, self.main.count + newest)
+
+    def names_at(self, places: np.ndarray, by_number: bool) -> np.ndarray:
+        """Return the ids, or else the numbers, of the rows at some places, and -1 for -1."""
+        names = np.full(len(places), -1)
+        for part, slots in (self.main, places), (self.recent, places - self.main.count):
+            is_here = (slots >= 0) & (slots < part.count)
+            names[is_here] = (part.numbers_at if by_number else part.ids_at)(slots[is_here])
+        return names
+
+    def without(self, places: np.ndarray) -> Changes:
+        """Remove the live rows at distinct places."""
+        is_recent = places >= self.main.count
+        main, recent = places[~is_recent], places[is_recent] - self.main.count
         return Changes(self.main.without(main), self.recent.without(recent), self.tail)
 
     def absorbed(self) -> Changes | None:
         """Return what is left to record once the structure holds every slot, if anything."""
+        main = self._joined()
+        if main.numbers is None and main.alive is None and main.keys is None:
+            return None
+        return Changes(main, Slots(0, self.n_numbers))
+
+    def reclaimed(self) -> Changes:
+        """Likewise, once it holds just the live rows or, as none is empty, its first slot."""
+        main = self._joined()
+        is_kept = main.live_mask() if self.n_live else np.arange(main.count) == 0
+        return Changes(main.among(is_kept), Slots(0, self.n_numbers))
+
+    def with_live_tail(self, backend: Backend) -> Changes:
+        """Drop the removed rows of the tail."""
+        main, recent, tail = self
+        if tail is None or (live := recent.live()) is None:
+            return self
+        # Only a table tells a file which numbers the structure has, once the tail skips some.
+        main = Slots(main.count, 0, main.numbers_at(), main.alive, main.keys)
+        if not len(live):
+            return Changes(main, Slots(0, self.n_numbers))
+        tail = Tail(backend.take(tail.rows, live))
+        backend.check_finite(tail.rows)  # This waits, so that any stream may read them.
+        return Changes(main, recent.among(recent.live_mask()), tail)
+
+    def _joined(self) -> Slots:
         main, recent, _ = self
-        numbers = alive = None
+        numbers = alive = keys = None
         if main.numbers is not None:
             numbers = np.concatenate([main.numbers, recent.numbers_at()])
         if self.n_live < self.n_slots:
             alive = np.concatenate([main.live_mask(), recent.live_mask()])
-        if numbers is None and alive is None:
-            return None
-        return Changes(Slots(self.n_slots, 0, numbers, alive), Slots(0, self.n_numbers))
-
-    def reclaimed(self) -> Changes:
-        """Likewise, once it holds just the live rows or, as none is empty, its first slot."""
-        if self.n_live:
-            slots = Slots(self.n_live, 0, self.live_numbers())
-        else:
-            slots = Slots(1, 0, self.main.numbers_at(np.zeros(1, int)), np.zeros(1, bool))
-        return Changes(slots, Slots(0, self.n_numbers))
+        if main.keys is not None or recent.keys is not None:
+            keys = main.all_keys().extended(recent.all_keys().runs)
+        return Slots(self.n_slots, 0, numbers, alive, keys)
 
     @classmethod
     def restore(cls, n_slots: int, state: dict[str, Any]) -> Changes:
         """Take back what a file holds. The tail is on the host until `placed`."""
-        rows = state["tail"]
-        count = 0 if rows is None else len(rows)
-        main = Slots(n_slots, 0, state["numbers"], state["alive"])
-        recent = Slots(count, state["n_numbers"] - count, None, state["tail_alive"])
-        return cls(main, recent, None if rows is None else Tail(rows))
+
+        def slots(count: int, first: int, prefix: str, end: int | None = None) -> Slots:
+            ids: np.ndarray | None = state[f"{prefix}ids"]
+            labels: Labels | None = state[f"{prefix}labels"]
+            keys = None if ids is None and labels is None else Keys(Run(count, ids, labels))
+            numbers, alive = state[f"{prefix}numbers"], state[f"{prefix}alive"]
+            return Slots(count, first, numbers, alive, keys, end)
+
+        rows, end = state["tail"], state["n_numbers"]
+        recent = slots(0 if rows is None else len(rows), state["n_older"], "tail_", end)
+        return cls(slots(n_slots, 0, ""), recent, None if rows is None else Tail(rows))
 
     def placed(self, backend: Backend) -> Changes:
         """Bring a restored tail into the backend's memory."""

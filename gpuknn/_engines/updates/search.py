@@ -9,55 +9,113 @@ import numpy as np
 
 from ..._core.base.types import Array, Found, Metric
 from ..._core.device.backend import Backend
-from ..exact import knn, merge_found, prepare_index
-from ..filters import Subset
+from ..exact import Search, check_values, knn, merge_found
+from ..filters import Subset, name_rows
+from ..groups import GroupedSearch
 from .changes import Changes
+from .exclusions import Answer, Which
+from .labels import Tags
+from .slots import Slots
 
-Search: TypeAlias = Callable[[Array], Found]
-
-
-def check_values(backend: Backend, rows: Array, metric: Metric) -> None:
-    """Raise `BadValueError` if the metric cannot take a value. This waits for the rows."""
-    if metric.takes_distributions:
-        prepare_index(backend, rows, metric)
-    backend.check_finite(rows)
+Searcher: TypeAlias = Callable[[int, Subset | None, int | None], Search]
+"""Gives the search for k of some slots, which has as many, and for so many queries or a batch."""
 
 
-def search_allowed(
-    backend: Backend,
-    changes: Changes,
-    metric: Metric,
-    mask: Any | None,
-    k: int,
-    searcher: Callable[[int, Subset | None], Search],
-) -> Search:
-    """Return the search for the numbers of ``k`` rows, which pads if fewer are allowed.
+class Part(NamedTuple):
+    """A structure or its tail, as a search sees it."""
 
-    ``searcher`` gives the structure's own search, for as many of some slots as there are at most.
+    slots: Slots
+    rows: Any | None
+    is_resident: bool
+    searcher: Searcher
+
+
+class LiveSearch:
+    """Gives the search, for any k, of the live rows that a call allows. It pads if they are fewer.
+
+    The answers have ids, or else row numbers. Until then a row goes by its place: its slot in the
+    structure or, after all those, in the tail. Places are in the order of the numbers.
     """
-    main, recent, tail = changes
-    n_main, in_main = main.allowed(backend, mask)
-    n_recent, in_tail = recent.allowed(backend, mask)
-    search_main = searcher(min(k, n_main), in_main) if n_main else None
 
-    def nothing(queries: Array) -> Found:
-        shape, dtype = (len(queries), 0), metric.distance_dtype(queries.dtype)
-        return backend.empty(shape, dtype), backend.empty(shape, np.int64)
+    def __init__(
+        self,
+        backend: Backend,
+        changes: Changes,
+        metric: Metric,
+        structure: Part,
+        mask: Any | None,
+        included: np.ndarray | None,
+        tags: Tags | None,
+        by_number: bool,
+    ) -> None:
+        """``mask`` is over row numbers, ``included`` are ids, and each query has a tag."""
+        self._backend, self._metric, self._tags = backend, metric, tags
+        main, recent, tail = changes
+        parts = [structure]
+        if tail is not None:
 
-    def search(queries: Array) -> Found:
-        if search_main is None:
-            check_values(backend, queries, metric)
-            found = nothing(queries)
-        else:
-            distances, slots = search_main(queries)
-            found = distances, main.renumbered(backend, slots)
-        if tail is None or not n_recent:
-            return found if n_main >= k else merge_found(backend, found, nothing(queries), 0, k)
-        index = tail.index(backend, metric)
-        newest = knn(backend, index, queries, min(k, n_recent), "exact", in_tail)
-        return merge_found(backend, found, newest, recent.first, k)
+            def search_tail(k: int, allowed: Subset | None, _: int | None) -> Search:
+                index = tail.index(backend, metric)
+                return lambda queries: knn(backend, index, queries, k, "exact", allowed)
 
-    return search
+            parts.append(Part(recent, tail.rows, True, search_tail))
+        self._parts = [(part, *part.slots.allowed(backend, mask, included)) for part in parts]
+        self.n_allowed = sum(count for _, count, _ in self._parts)
+        self._namings = main.naming(backend, by_number), recent.naming(backend, by_number)
+        self._answers: dict[int, Answer] = {}
+
+    @property
+    def max_k(self) -> int:
+        """The most rows that a search has been planned for."""
+        return max(self._answers)
+
+    def __call__(self, k: int) -> Answer:
+        """Return the search for ``k`` rows."""
+        if k not in self._answers:
+            self._answers[k] = self._answer_for(k)
+        return self._answers[k]
+
+    def _answer_for(self, k: int) -> Answer:
+        backend, metric, (main, recent) = self._backend, self._metric, self._namings
+        first, second = [*(self._of_part(*part, k) for part in self._parts), None][:2]
+        is_named = main.table is not None or recent.table is not None
+        is_named |= self._tags is not None or (second is not None and recent.first != main.count)
+
+        def nothing(queries: Array, _: Which) -> Found:
+            shape, dtype = (len(queries), 0), metric.distance_dtype(queries.dtype)
+            return backend.empty(shape, dtype), backend.empty(shape, np.int64)
+
+        def answer(queries: Array, which: Which) -> Found:
+            if first is None:
+                check_values(backend, queries, metric)
+            found = (first or nothing)(queries, which)
+            if second is not None or found[1].shape[1] < k:
+                newest = (second or nothing)(queries, which)
+                found = merge_found(backend, found, newest, main.count, k)
+            return (found[0], name_rows(backend, found[1], main, recent)) if is_named else found
+
+        return answer
+
+    def _of_part(self, part: Part, count: int, allowed: Subset | None, k: int) -> Answer | None:
+        if not count:
+            return None
+        if self._tags is None:
+            search = part.searcher(min(k, count), allowed, None)
+            return lambda queries, _: search(queries)
+        slots, rows, is_resident, searcher = part
+        grouping, groups = slots.labels.grouping, slots.labels.groups_of(self._tags)
+        grouped = GroupedSearch(
+            self._backend,
+            grouping,
+            slots.count,
+            rows,
+            is_resident,
+            self._metric,
+            max(1, min(k, count, grouping.max_size)),
+            allowed,
+            searcher,
+        )
+        return lambda queries, which: grouped.search(queries, groups[which])
 
 
 class Effort(NamedTuple):

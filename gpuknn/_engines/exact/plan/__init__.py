@@ -1,3 +1,3 @@
 """Pure functions from a search and a card to a choice of kernels, tiles and workspace."""
 
-from .search import SelectPlan, even_batch, plan_select, plan_structure, select_threads
+from .search import ScreenPlan, SelectPlan, even_batch, plan_select, plan_structure, select_threads

@@ -1,0 +1,1 @@
+"""Searches in which each query has its own group of rows."""
