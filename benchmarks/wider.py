@@ -25,6 +25,7 @@ from clusters import clusters
 from generated import Generated
 from libraries import array
 from measure import once, tensor, timed
+from serving import serving
 
 K = 10
 GRADED = 2000
@@ -195,6 +196,7 @@ def billion(_: Sequence[str]) -> None:
 SUITES: dict[str, Callable[[Sequence[str]], None]] = {
     **{suite.__name__: suite for suite in (unlike, types, codes, hundred, billion)},
     "clusters": partial(clusters, case),
+    "serving": partial(serving, case),
 }
 
 if __name__ == "__main__":
