@@ -50,8 +50,10 @@ __device__ void project_query(const GraphSearch& job, const BeamWork& work, Stat
   Matrix own = job.queries;
   own.first = blockIdx.x, own.count = 1;
   if (own.normalisers) {
+    Matrix plain = own;
+    plain.normalisers = nullptr;
     const int lanes = normalising_lanes(own.width);
-    find_normaliser<Real>(own, threadIdx.x / lanes, Normalising::unit, lanes,
+    find_normaliser<Real>(plain, threadIdx.x / lanes, Normalising::unit, lanes,
                           const_cast<Normaliser*>(own.normalisers), status);
     __syncwarp();
   }

@@ -17,6 +17,7 @@ from .._core.files import SaveMixin
 from .._core.files.schema import Instance, Integer
 from .._core.rows.interchange import Origin, origin_of
 from .._engines.updates import Changes
+from ._prepared import search_prepared
 from ._selections import Wanted, check_target
 
 _NUMBERS = Wanted(by_number=True)
@@ -119,7 +120,7 @@ class KNeighborsMixin(ABC):
         """
         k = self._checked_k(X, n_neighbors)
         if filter is labels is include is exclude is target_recall is None:
-            result = self._search(X, k, as_numpy=False)
+            result = search_prepared(self, X, k) or self._search(X, k, as_numpy=False)
         else:
             target = check_target("kneighbors", target_recall)
             wanted = Wanted(filter, labels, include, exclude, target)

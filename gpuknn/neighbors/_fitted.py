@@ -25,6 +25,7 @@ from .._engines.exact import ExactIndex, prepare_index
 from .._engines.index import History, Schedule
 from .._engines.ivf import Store
 from .._engines.updates import Changes, Tail
+from ._prepared import Prepared
 from ._schemas import QUERY_DTYPE, STRUCTURE, rows_field
 
 Structure = TypeVar("Structure")
@@ -54,6 +55,8 @@ class Fitted(ABC, Generic[Structure]):
     """The pickle's, if ``joblib.load`` has mapped its arrays."""
     last_search: tuple[tuple[Any, ...], Any, int] = ((), None, 0)
     """What an index's last search was planned from, and that plan. It must not refer to this."""
+    prepared: Prepared | None = None
+    """The searches that small calls replay."""
 
     def __init__(
         self, metric: Metric, origin: Origin, placed: tuple[Backend, Structure] | None
@@ -104,7 +107,7 @@ class Fitted(ABC, Generic[Structure]):
     def replaced(self, **attributes: Any) -> Self:
         """Return a copy with some other attributes, which shares the placed structure."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), last_search=Fitted.last_search, **attributes)
+        vars(other).update(vars(self), last_search=Fitted.last_search, prepared=None, **attributes)
         return other
 
     @property

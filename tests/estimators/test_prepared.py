@@ -133,17 +133,12 @@ def test_parameters_take_effect_however_they_are_set(data):
 @small
 @pytest.mark.parametrize("name", ["IVFFlatIndex", "CAGRAIndex", "persistent"])
 def test_a_query_in_doubt_still_gets_more_effort(gpu_device, rng, name):
-    """Between two far clusters, every list or row is within the margin."""
-    X = np.float32(rng.normal(size=(400, 24)))
-    X[:200, 0] += 1000
-    X[200:] *= 0.01
-    X[:4, 1:] = 0
+    """From far enough away, every list or row is within the margin."""
+    X = np.float32(rng.normal(size=(200, 3)))
     model = fit(name, X, **{"n_lists": 64} if name == "IVFFlatIndex" else {})
-    effort, easy, hard = model._effort_parameter, X[:1], np.eye(1, 24, dtype=np.float32) * -100
+    effort, easy, hard = model._effort_parameter, X[:1], np.full((1, 3), 1e3, np.float32)
     setattr(model, effort, "auto")
     model._adopt({3: {"margin": 100, effort: 3, "usual": 4}}, None, model._fitted.history)
-    if name == "IVFFlatIndex":
-        hard = hard * 100
     warmed(model, easy)
     assert lanes(model)
     with only_replays(model), pytest.raises(AssertionError):
