@@ -45,7 +45,8 @@ __device__ void fetch_query(const ResidentJob& job) {
 
 // The first warp makes the block's query a point.
 template <class Real>
-__device__ void project_query(const GraphSearch& job, const BeamWork& work, Status* status) {
+__device__ __noinline__ void project_query(const GraphSearch& job, const BeamWork& work,
+                                           Status* status) {
   const Space& space = job.copy.quantiser.space;
   Matrix own = job.queries;
   own.first = blockIdx.x, own.count = 1;
@@ -63,7 +64,7 @@ __device__ void project_query(const GraphSearch& job, const BeamWork& work, Stat
                           work.scales + blockIdx.x, status);
 }
 
-__device__ void measure_starts(const GraphSearch& job, const BeamWork& work) {
+__device__ __noinline__ void measure_starts(const GraphSearch& job, const BeamWork& work) {
   const Space& space = job.copy.quantiser.space;
   const Matrix& entries = job.entry_points;
   float* const out = static_cast<float*>(work.coarse.data) + blockIdx.x * work.coarse.stride;
@@ -81,6 +82,19 @@ __device__ void measure_starts(const GraphSearch& job, const BeamWork& work) {
   __syncthreads();
 }
 
+// As one function, these would take twice as long to compile.
+template <class Real>
+__device__ __noinline__ void finish_apart(const ResidentJob& job, const BeamWork& work,
+                                          Status* status) {
+  finish_query<Real>(job.search, job.plan, work, status);
+}
+
+template <class Measure>
+__device__ __noinline__ void walk_apart(const ResidentJob& job, const BeamLayout& layout,
+                                        const BeamWork& work) {
+  walk<Measure>(job.search, job.plan, layout, work);
+}
+
 __device__ __forceinline__ void answer_query(const ResidentJob& job, const BeamLayout& layout,
                                              const BeamWork& work, Status* status) {
   const GraphSearch& search = job.search;
@@ -93,11 +107,10 @@ __device__ __forceinline__ void answer_query(const ResidentJob& job, const BeamL
   __syncthreads();
   measure_starts(search, work);
   with_measure(search, [&](auto* measure) {
-    walk<std::remove_pointer_t<decltype(measure)>>(search, job.plan, layout, work);
+    walk_apart<std::remove_pointer_t<decltype(measure)>>(job, layout, work);
   });
   __syncthreads();
-  is_double ? finish_query<double>(search, job.plan, work, status)
-            : finish_query<float>(search, job.plan, work, status);
+  is_double ? finish_apart<double>(job, work, status) : finish_apart<float>(job, work, status);
   __syncthreads();
 }
 

@@ -154,6 +154,8 @@ class CAGRAIndex(GrowingIndex):
         The row numbers that `fit` and `add` have handed out.
     n_samples_live_ : int
         How many of those rows have not been removed.
+    ids_ : int64 array of shape (`n_samples_fit_`,)
+        The id of each row number, or -1 for a removed row. Every access makes a copy.
 
     References
     ----------

@@ -15,7 +15,7 @@ from ..._core.base.types import Array, Found, Metric
 from ..._core.device.backend import Backend
 from ..._core.rows.batches import batch_size, query_bytes
 from ..._core.rows.pacing import max_exact_queries
-from ..exact import knn_among
+from ..exact import answer_again, knn_among
 from ..filters import Subset
 from ..updates import Search
 from .margins import DECLINED, DOUBTFUL, Attempt
@@ -78,6 +78,4 @@ def _again(search: Search, exact: Exact, queries: Array, places: np.ndarray, fou
     size = batch_size(len(places), query_bytes(width, queries.dtype, 3 * exact.k))
     size = min(size, max_exact_queries(backend, exact.vectors.shape, exact.metric))
     for first in range(0, len(places), size):
-        batch = places[first : first + size]
-        for array, values in zip(found, search(backend.take(queries, batch)), strict=True):
-            backend.put(array, batch, values)
+        answer_again(backend, search, queries, places[first : first + size], found)
