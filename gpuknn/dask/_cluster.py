@@ -9,8 +9,9 @@ so it is then withdrawn, and sent to the object's new holder.
 from __future__ import annotations
 
 import asyncio
+import copy
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
@@ -80,6 +81,20 @@ class Residents:
     def keep(self, places: Sequence[int]) -> None:
         """Release all but these."""
         self._futures = [self._futures[place] for place in places]
+
+    def changed(self, tasks: Mapping[int, Callable[[Any], Any]]) -> Residents:
+        """Return these with some replaced, each by the delayed task that is made from its future.
+
+        That runs where the old one is, if it can. Dask keeps the task, to make the result again.
+        """
+        with explaining_losses(self._noun):
+            other, workers = copy.copy(self), self._holders([self._futures[at] for at in tasks])
+            other._futures = list(self._futures)
+            for (place, task), worker in zip(tasks.items(), workers, strict=True):
+                other._futures[place] = self.client.compute(
+                    task(self._futures[place]), workers=[worker], allow_other_workers=True
+                )
+        return other
 
     def release(self) -> None:
         """Free them now, even if a traceback still refers to this."""

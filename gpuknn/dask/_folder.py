@@ -22,9 +22,10 @@ from .._core.files import load
 from .._core.files.atomic import replacing
 from ._arrays import check_unchanged
 from ._cluster import Residents
+from ._numbering import Spans
 from ._shard import Shard
 
-_FORMAT = 1
+_FORMAT = 2
 _MANIFEST = "manifest.json"
 _LOCK = ".saving"
 _SHARD_NAME = re.compile(r"shard-\d{5,}-[0-9a-f]{16}\.gpuknn")
@@ -33,10 +34,12 @@ _SHARED = "The client and all the workers must see the folder at the same path."
 
 class Manifest(NamedTuple):
     sizes: list[int]
-    """Each shard's number of rows."""
+    """Each shard's number of live rows."""
     digests: list[str]
     """The SHA-256 of each shard's file."""
     feature_names: list[str] | None
+    spans: Spans | None
+    """Which shard has each row number. In format 1 each has one span, and they follow in order."""
 
     def names(self) -> list[str]:
         return [_name(place, digest) for place, digest in enumerate(self.digests)]
@@ -52,13 +55,16 @@ def _digest_of_file(path: str) -> str:
 
 
 def _digest_of(manifest: Manifest) -> str:
-    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps(manifest[:-1] if manifest.spans is None else manifest).encode()
+    ).hexdigest()
 
 
 def save_shards(
     folder: str,
     shards: Residents,
     sizes: list[int],
+    spans: Spans,
     sources: Sequence[int | str],
     feature_names: list[str] | None,
     parameters: dict[str, Any],
@@ -77,7 +83,7 @@ def save_shards(
             digests = shards.call(
                 _save_shard, places, sources, folder=folder, parameters=parameters
             )
-            manifest = Manifest(sizes, digests, feature_names)
+            manifest = Manifest(sizes, digests, feature_names, spans)
             _check_present(folder, manifest)
             header = {"format": _FORMAT, "version": __version__, "sha256": _digest_of(manifest)}
             with replacing(path) as file:

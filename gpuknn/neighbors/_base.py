@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import scipy.sparse
@@ -16,10 +16,24 @@ from .._core.device.backend import Backend
 from .._core.files import SaveMixin
 from .._core.files.schema import Instance, Integer
 from .._core.rows.interchange import Origin, origin_of
-from .._engines.updates import Changes
 from ._selections import Wanted, check_target
 
 _NUMBERS = Wanted(by_number=True)
+
+
+class LiveRows(Protocol):
+    """The part of `Changes` that queries need, which an index on a cluster has too."""
+
+    @property
+    def n_numbers(self) -> int: ...
+
+    @property
+    def n_live(self) -> int: ...
+
+    @property
+    def has_ids(self) -> bool: ...
+
+    def live_numbers(self) -> np.ndarray: ...
 
 
 def check_mode(mode: str) -> None:
@@ -37,7 +51,7 @@ def csr_graph(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, n_row
     return kind((values, indices, starts), shape=(len(starts) - 1, n_rows))
 
 
-def spread_starts(starts: np.ndarray, changes: Changes | None) -> np.ndarray:
+def spread_starts(starts: np.ndarray, changes: LiveRows | None) -> np.ndarray:
     """Turn CSR offsets for the live rows into ones for all row numbers, with the others empty."""
     if changes is None:
         return starts
@@ -64,7 +78,7 @@ class KNeighborsMixin(ABC):
         """Return where the answers to these queries go."""
         return vars(self)["_fitted"].origin if X is None else origin_of(X)
 
-    def _changes(self) -> Changes | None:
+    def _changes(self) -> LiveRows | None:
         """Return what has been added and removed since `fit`, if anything."""
         return None
 
@@ -180,7 +194,7 @@ class KNeighborsMixin(ABC):
         return self._search(X, k, as_numpy=True, wanted=None if is_plain else wanted)
 
     def _has_ids(self) -> bool:
-        return (changes := self._changes()) is not None and changes.main.has_ids
+        return (changes := self._changes()) is not None and changes.has_ids
 
     def _graph(self, distances: np.ndarray, indices: np.ndarray, mode: str) -> Any:
         values = distances.ravel() if mode == "distance" else np.ones(indices.size)

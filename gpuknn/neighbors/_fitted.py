@@ -40,9 +40,8 @@ class Fitted(ABC, Generic[Structure]):
 
     schema: ClassVar[Schema] = STRUCTURE
 
-    stretch: ClassVar[float] = 2
-    """The rows that a search finds for each that it may have to exclude. An index misses more of
-    the last rows of an answer than of the first, and those that are left would be the last."""
+    stretch: ClassVar[float] = 1
+    """The rows that a search finds for each that it may have to exclude."""
 
     vectors: Any | None
     """The row in each slot, if those are kept."""
@@ -185,8 +184,6 @@ class FittedRows(Fitted[ExactIndex]):
         "vectors": rows_field("n_slots"),
         "dtype": replace(QUERY_DTYPE, optional=True),
     }
-
-    stretch = 1
 
     vectors: Any
 

@@ -93,11 +93,34 @@ def as_ids(values: Any, name: str) -> np.ndarray:
     return _as_int64(ids, name)
 
 
-def check_distinct(ids: np.ndarray, noun: str) -> None:
+def check_distinct(ids: np.ndarray, has_ids: bool) -> None:
     """Raise ValueError if an id is given twice."""
     ids = np.sort(ids)
     if (is_repeated := ids[1:] == ids[:-1]).any():
+        noun = "The id" if has_ids else "Row"
         raise ValueError(f"{noun} {ids[1:][is_repeated][0]} is given more than once.")
+
+
+def check_known(unknown: np.ndarray, has_ids: bool, n_numbers: int) -> None:
+    """Raise ValueError if a call has named some ids that no live row has."""
+    if not len(unknown):
+        return
+    if has_ids:
+        raise ValueError(f"No row has the id {unknown[0]}: it is unknown, or has been removed.")
+    for number in int(unknown.min()), int(unknown.max()):
+        if not 0 <= number < n_numbers:
+            raise ValueError(f"There is no row {number}: the numbers are 0 to {n_numbers - 1}.")
+    raise ValueError(f"Row {unknown.min()} has already been removed.")
+
+
+def check_mixing(estimator: object, has_ids: bool, ids: Any | None) -> None:
+    """Raise ValueError unless new rows have ids just if the fitted ones do."""
+    if has_ids == (ids is None):
+        fitted, need = ("with", "needs") if has_ids else ("without", "cannot take")
+        raise ValueError(
+            f"This {type(estimator).__name__} was fitted {fitted} ids, so add {need} them: rows "
+            "with and without ids cannot be mixed."
+        )
 
 
 def check_keys(ids: Any | None, labels: Any | None, n_rows: int) -> Run:
@@ -113,7 +136,7 @@ def check_keys(ids: Any | None, labels: Any | None, n_rows: int) -> Run:
             raise ValueError(f"ids must not be negative. Got {ids.min()}.")
     run = Run(n_rows, ids, None if labels is None else _row_labels(labels, n_rows))
     if ids is not None and len(run.in_order[0]) < n_rows:
-        check_distinct(ids, "The id")
+        check_distinct(ids, has_ids=True)
     return run
 
 
@@ -129,7 +152,7 @@ def _as_int64(values: np.ndarray, name: str) -> np.ndarray:
     return values.astype(_INT64, copy=False)
 
 
-def _sequence(values: Any, name: str, count: int, each: str) -> Any:
+def as_sequence(values: Any, name: str, count: int, each: str) -> Any:
     """Return an array on the host or a list, after checking that it has an item for ``each``."""
     if is_array(values) or hasattr(values, "__array__"):
         values = np.asarray(on_host(values))
@@ -188,7 +211,7 @@ def _flattened(items: Iterable[Any]) -> tuple[list[Any], np.ndarray]:
 
 
 def _row_labels(labels: Any, n_rows: int) -> Labels | None:
-    labels = _sequence(labels, "labels", n_rows, "row of X")
+    labels = as_sequence(labels, "labels", n_rows, "row of X")
     flat: Any
     counts: Any
     if isinstance(labels, np.ndarray) and labels.dtype != object:
@@ -205,7 +228,7 @@ def _query_labels(labels: Any, n_queries: int) -> Tags:
         return labels
     if isinstance(labels, int | np.integer | str):
         return _tags([labels])._replace(codes=np.zeros(n_queries, np.int64))
-    labels = _sequence(labels, "labels", n_queries, "query")
+    labels = as_sequence(labels, "labels", n_queries, "query")
     if isinstance(labels, np.ndarray) and labels.ndim > 1:
         raise ValueError(f"labels must be one label for each query. Got shape {labels.shape}.")
     return _tags(labels)
@@ -228,7 +251,7 @@ def _exclusions(exclude: Any, n_queries: int) -> Exclusions | None:
         _check_length(len(exclude), "exclude", n_queries, "query")
         ids, starts = exclude, np.arange(n_queries + 1) * exclude.shape[1]
     else:
-        ids, starts = _listed(_sequence(exclude, "exclude", n_queries, "query"))
+        ids, starts = _listed(as_sequence(exclude, "exclude", n_queries, "query"))
     return Exclusions.of(ids, starts) if ids.size else None
 
 

@@ -27,7 +27,7 @@ from .._core.rows.validation import check_rows, has_no_rows, reworded, working_d
 from .._engines.updates import MAX_DEAD, Changes, Keys, Run, Tail, check_values
 from ._base import KNeighborsMixin
 from ._fitted import Fitted
-from ._selections import as_ids, check_distinct, check_keys
+from ._selections import as_ids, check_distinct, check_keys, check_known, check_mixing
 
 _MIN_TAIL = 128
 """So many rows may wait in the tail of the smallest structure."""
@@ -111,12 +111,7 @@ class IndexMixin(KNeighborsMixin):
         if has_no_rows(X := as_rows(X)):
             check_keys(ids, labels, 0)
             return self
-        if (ids is None) == self._has_ids():
-            raise ValueError(
-                f"This {type(self).__name__} was fitted with{'' if ids is None else 'out'} ids, so "
-                f"add {'needs' if ids is None else 'cannot take'} them: rows with and without ids "
-                "cannot be mixed."
-            )
+        check_mixing(self, self._has_ids(), ids)
         origin = origin_of(X := as_source(X))
         with backend.scope(X), self._draft("add") as draft:
             X = check_rows(self, X, origin, reset=False)
@@ -150,7 +145,7 @@ class IndexMixin(KNeighborsMixin):
         backend = self._backend_for("remove")
         with backend.scope(rows), self._draft("remove") as draft:
             ids = as_ids(rows, "rows").ravel()
-            check_distinct(ids, "The id" if self._has_ids() else "Row")
+            check_distinct(ids, self._has_ids())
             if len(ids):
                 draft._mask(draft._places_of(ids))
                 draft._reclaim_if_due(backend)
@@ -209,15 +204,8 @@ class IndexMixin(KNeighborsMixin):
     def _places_of(self, ids: np.ndarray) -> np.ndarray:
         """Return the places of live rows, as `Changes.find` does, or raise ValueError."""
         changes = self._fitted.all_changes()
-        if not len(unknown := ids[(places := changes.find(ids)) < 0]):
-            return places
-        if changes.main.has_ids:
-            raise ValueError(f"No row has the id {unknown[0]}: it is unknown, or has been removed.")
-        for number in int(unknown.min()), int(unknown.max()):
-            if not 0 <= number < changes.n_numbers:
-                last = changes.n_numbers - 1
-                raise ValueError(f"There is no row {number}: the numbers are 0 to {last}.")
-        raise ValueError(f"Row {unknown.min()} has already been removed.")
+        check_known(ids[(places := changes.find(ids)) < 0], changes.has_ids, changes.n_numbers)
+        return places
 
     def _mask(self, places: np.ndarray) -> None:
         self._fitted = self._fitted.replaced(changes=self._fitted.all_changes().without(places))

@@ -122,9 +122,10 @@ def test_a_fit_survives_a_dead_worker(X, client, monkeypatch, tmp_path):
 
 
 def test_a_query_survives_a_dead_worker(X, client, monkeypatch, tmp_path):
-    """The lost shards are fitted again with the same seed, or read again."""
+    """The lost shards are fitted again with the same seed and updated again, or read again."""
     client.wait_for_workers(2, timeout=60)
     index = ShardedIndex(gpuknn.IVFFlatIndex(n_lists=8, n_probes=1)).fit(chunked(X, (100,) * 6))
+    index.remove(np.arange(0, 600, 50)).add(X[:200] + 0.5)
     index.save(tmp_path / "index")
     loaded, expected = ShardedIndex.load(tmp_path / "index"), index.kneighbors(X)
     with dying(monkeypatch, client, "gpuknn-search", 1, tmp_path / "died"):

@@ -222,7 +222,7 @@ def test_a_damaged_folder_is_refused(X, tmp_path):
         (lambda *files: files[3].unlink(), FileNotFoundError, "Shard 2 is missing"),
         (lambda *files: files[0].unlink(), FileNotFoundError, "has no manifest.json"),
         (lambda *files: files[0].write_text("[1"), ValueError, "is corrupted"),
-        (lambda *files: files[0].write_text('{"format": 2}'), ValueError, "newer gpuknn"),
+        (lambda *files: files[0].write_text('{"format": 3}'), ValueError, "newer gpuknn"),
         (drop_last, ValueError, "is corrupted"),
     ]
     for number, (damage, error, message) in enumerate(cases):

@@ -88,6 +88,11 @@ class Changes(NamedTuple):
         return self.main.n_live + self.recent.n_live
 
     @property
+    def has_ids(self) -> bool:
+        """Whether the rows have ids other than their numbers."""
+        return self.main.has_ids
+
+    @property
     def nbytes(self) -> int:
         """The bytes of the tail, the tables, the masks and the keys."""
         return self.main.nbytes + self.recent.nbytes + (self.tail.nbytes if self.tail else 0)

@@ -98,6 +98,12 @@ class Slots:
             return self.numbers_at(slots)
         return ids if slots is None else ids[slots]
 
+    def between(self, start: int, stop: int) -> np.ndarray:
+        """Return the slots whose numbers are in a range."""
+        if self.numbers is not None:
+            return np.arange(*self.numbers.searchsorted([start, stop]))
+        return np.arange(max(start - self.first, 0), min(stop - self.first, self.count))
+
     def find(self, ids: np.ndarray) -> np.ndarray:
         """Return the live slot that has each of some int64 ids, or -1."""
         if self.keys is not None and self.keys.has_ids:
