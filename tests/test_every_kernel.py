@@ -367,3 +367,19 @@ def test_streamed_rows(rng):
         check_neighbors(X, Q, 5)
         ours, theirs = on_both(lambda: gpuknn.KMeans(3, max_iter=2, random_state=0).fit(X))
     assert_allclose(ours.inertia_, theirs.inertia_, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype, metric", [("f4", "euclidean"), ("f8", "cosine")])
+def test_ids_labels_and_exclusions(tensor_cores, rng, dtype, metric):
+    """Of the labels, two are screened, one is measured whole, and one has too few rows."""
+    X, Q = (rows.astype(dtype) for rows in dataset(rng, 1300, 20, 140))
+    ids, labels = rng.permutation(1300) * 3, np.repeat(range(4), [1000, 200, 98, 2])
+
+    def answers():
+        model = gpuknn.NearestNeighbors(metric=metric).fit(X, ids=ids, labels=labels)
+        model.add(Q[:9], ids=ids[:9], labels=labels[:9])
+        wanted = {"labels": np.arange(140) % 5, "exclude": model.kneighbors(Q, 40)[1]}
+        return model.kneighbors(Q, include=ids[5:], **wanted)
+
+    for ours, theirs in zip(*on_both(answers), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-4)

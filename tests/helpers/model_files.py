@@ -34,6 +34,7 @@ MODELS = {
     "cagra-pq": gpuknn.CAGRAIndex(compression="pq", metric="inner_product", **_GRAPH),
     "nearest-updated": gpuknn.NearestNeighbors(),
     "ivf-pq-updated": gpuknn.IVFPQIndex(**_CODES),
+    "nearest-keyed": gpuknn.NearestNeighbors(),
     "cagra-updated": gpuknn.CAGRAIndex(**_GRAPH),
 }
 
@@ -49,6 +50,8 @@ def fitted(name, X=None, **parameters):
     if name == "sparse":
         X = scipy.sparse.csr_array(X.clip(0))
     model = clone(MODELS[name]).set_params(**parameters)
+    if name.endswith("-keyed"):
+        return keyed(model, X)
     return updated(model, X) if name.endswith("-updated") else model.fit(X, y)
 
 
@@ -60,11 +63,21 @@ def updated(index, X):
     return index.add(X[-6:]).remove([1, len(X) - 2])
 
 
+def keyed(index, X):
+    """With ids and both kinds of label, and rows that the tail has replaced."""
+    ids = np.arange(len(X))[::-1] * 2**33
+    labels = [[number % 3, "even"] if number % 2 == 0 else None for number in range(len(X))]
+    index.fit(X[:-6], ids=ids[:-6], labels=labels[:-6])
+    return index.add(X[-6:], ids=ids[-9:-3], labels=labels[-6:]).remove(ids[-4])
+
+
 def answers(model, queries):
     """All that a model says about some queries, as dense arrays."""
     found = {}
     if hasattr(model, "kneighbors"):
         found["distances"], found["indices"] = model.kneighbors(queries, 3)
+    if getattr(model, "_has_ids", bool)():
+        found["labelled"] = model.kneighbors(queries, 3, labels="even")[1]
     if hasattr(model, "predict"):
         found["predict"] = model.predict(queries)
     if hasattr(model, "cluster_centers_"):

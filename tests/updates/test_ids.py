@@ -1,0 +1,259 @@
+"""Ids and labels: what is accepted, what is refused, and an index that is updated for ever."""
+
+import io
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_array_equal
+
+import gpuknn
+from gpuknn._engines.updates import exclusions
+from tests.helpers.approximate import dataset, make
+from tests.helpers.catalogue import Catalogue
+from tests.helpers.changing import all_four, codes_only, index_of, uncalibrated
+from tests.helpers.oracle import assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("calibrates_briefly")
+
+LINE = np.arange(8, dtype=np.float32)[:, None]
+IDS = 100 - 10 * np.arange(8)
+
+
+def line(**keys):
+    return gpuknn.NearestNeighbors(3).fit(LINE, **keys)
+
+
+def found(model, **wanted):
+    return model.kneighbors(LINE[[0, 7]], **wanted)[1].tolist()
+
+
+def saved(model):
+    model.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.small
+def test_ids_go_in_and_come_out(device):
+    ids = IDS.copy()
+    model = line(ids=ids).add([[0.0], [2.5]], ids=[2**63 - 1, 80]).remove({90})
+    ids[:] = 0
+    assert found(model) == [[100, 2**63 - 1, 80], [30, 40, 50]]
+    assert model.predict([[2.4]]).tolist() == [80]
+    assert model.ids_.tolist() == [100, -1, -1, 70, 60, 50, 40, 30, 2**63 - 1, 80]
+    assert model.get_vectors(80).tolist() == [2.5]
+    assert model.get_vectors([[30, 80], [30, 100]]).tolist() == [[[7], [2.5]], [[7], [0]]]
+    assert model.kneighbors_graph([[0]], exclude=[[100]]).indices.tolist() == [8, 9, 3]
+    assert model.radius_neighbors([[3]], 1)[1][0].tolist() == [70, 60, 80]
+    assert model.radius_neighbors_graph([[3]], 1).indices.tolist() == [3, 4, 9]
+    assert model.radius_neighbors_graph([[3]], 1, include=[80]).indices.tolist() == [9]
+
+
+def test_an_index_transforms_by_row_number(device):
+    index = gpuknn.IVFFlatIndex(1, mode="connectivity")
+    assert index.fit_transform(LINE, ids=IDS).indices.tolist() == list(range(8))
+    assert index.transform(LINE[::-1]).indices.tolist() == list(range(8))[::-1]
+    assert index.fit(LINE).predict(LINE).tolist() == index.ids_.tolist() == list(range(8))
+
+
+@pytest.mark.small
+@pytest.mark.parametrize(
+    "exclude",
+    [
+        [[100, 80, 5], []],
+        ({80, 100}, None),
+        np.array([[100, -1, 80], [-1, -1, -1]], np.int32),
+        np.array([[100, 0, 80], [1, 2, 3]]).T.copy().T,
+        scipy.sparse.coo_array(([1, 2, 0], ([0, 0, 1], [100, 80, 30])), (2, 101)),
+    ],
+)
+def test_the_forms_of_exclude(device, exclude):
+    assert found(line(ids=IDS), exclude=exclude) == [[90, 70, 60], [30, 40, 50]]
+
+
+@pytest.mark.small
+@pytest.mark.parametrize(
+    "labels, asked",
+    [
+        (np.arange(8, dtype=np.uint8) % 2, [1, 0]),
+        (np.array(list("abababab")), np.array(["b", "a"])),
+        ([[0, 0], "0", (0, "x"), {"0"}, 0, np.array(["0"]), [0], "0"], ["0", 0]),
+        (np.array([[-(2**63), 5], [5, 2**63 - 1]] * 4), [2**63 - 1, -(2**63)]),
+    ],
+)
+def test_the_forms_of_labels(device, labels, asked):
+    model = line(labels=labels)
+    assert found(model, labels=asked) == [[1, 3, 5], [6, 4, 2]]
+    assert found(model, labels=asked[0], include=[3, 4, 99]) == [[3, -1, -1]] * 2
+    assert found(model, labels=[77, "?"]) == found(line(), labels=asked) == [[-1] * 3] * 2
+
+
+def test_columns_of_a_table_and_sparse_queries(device):
+    pd = pytest.importorskip("pandas")
+    table = pd.DataFrame({"id": IDS, "shop": pd.Categorical(list("abababab"))}, index=IDS[::-1])
+    model, wanted = line(ids=table.id, labels=table.shop), {"labels": table.shop[:2]}
+    assert found(model, **wanted) == [[100, 80, 60], [30, 50, 70]]
+    queries, wanted["exclude"] = scipy.sparse.csr_array(LINE[[0, 7]]), [[80], [50]]
+    assert model.kneighbors(queries, **wanted)[1].tolist() == [[100, 60, 40], [30, 70, 90]]
+    assert [*map(list, model.radius_neighbors(queries, 2, **wanted)[1])] == [[100], [30]]
+
+
+@pytest.mark.gpu
+def test_arguments_on_a_gpu():
+    cupy = pytest.importorskip("cupy")
+    keys = {"ids": cupy.asarray(IDS), "labels": cupy.asarray(np.arange(8) % 2)}
+    model = gpuknn.NearestNeighbors(2).fit(cupy.asarray(LINE), **keys)
+    for dtype in np.int64, np.int32:
+        wanted = {"labels": [0, 1], "exclude": [[100, -1], [50, 30]], "include": IDS[IDS != 80]}
+        wanted = {name: cupy.asarray(np.array(value, dtype)) for name, value in wanted.items()}
+        ids = model.kneighbors(cupy.asarray(LINE[[0, 7]]), **wanted)[1]
+        assert ids.get().tolist() == [[60, 40], [70, 90]]
+    assert model.get_vectors(ids).get().tolist() == [[[4], [6]], [[3], [1]]]
+    assert model.radius_neighbors(cupy.asarray(LINE[[0, 7]]), 4, **wanted)[1][1].tolist() == [70]
+
+
+@pytest.mark.parametrize("metric", ["jaccard", "hamming"])
+def test_stored_rows_come_back_as_they_were_given(device, rng, metric):
+    X = rng.random((9, 11)) < 0.5 if metric == "jaccard" else 2**62 + rng.integers(9, size=(9, 2))
+    model = gpuknn.NearestNeighbors(1, metric=metric).fit(X[:5], labels=range(5))
+    model.add(X[5:], labels=range(5, 9))
+    assert_array_equal(model.get_vectors(range(9)), X, strict=True)
+    assert model.kneighbors(X, labels=np.arange(9))[1].ravel().tolist() == list(range(9))
+
+
+@all_four
+def test_bad_ids_and_labels_change_nothing(device, kind):
+    model, plain = uncalibrated(kind, 2).fit(LINE, ids=IDS, labels=IDS), uncalibrated(kind, 2)
+    before, two = pickle.dumps(model), LINE[:2]
+    for keys, message in [
+        ({"ids": [1]}, r"ids must have shape \(2,\)"),
+        ({"ids": [[100], [90]]}, r"ids must have shape \(2,\)"),
+        ({"ids": [100, 100]}, "id 100 is given more than once"),
+        ({"ids": [100, -1]}, "not be negative"),
+        ({"ids": [100, 2**63]}, "fit in int64"),
+        ({"ids": [100.0, 90.0]}, "must be integer"),
+        ({"ids": [100, 90], "labels": [1]}, "labels must have 2 items"),
+        ({"ids": [100, 90], "labels": "ab"}, "labels must be a sequence"),
+        ({"ids": [100, 90], "labels": [1, 0.5]}, "integer or a string. Got 0.5"),
+        ({"ids": [100, 90], "labels": np.ones(2, bool)}, "integer or a string. Got True"),
+    ]:
+        for method in model.add, model.fit:
+            with pytest.raises(ValueError, match=message):
+                method(two, **keys)
+    for call, message in [
+        (lambda: model.add(two), "fitted with ids, so add needs them"),
+        (lambda: plain.fit(LINE).add(two, ids=[8, 9]), "fitted without ids"),
+        (lambda: model.remove([100, 3]), "No row has the id 3"),
+        (lambda: model.get_vectors([100, -1]), "No row has the id -1"),
+        (lambda: model.kneighbors(two, labels=[1]), "one for each query"),
+        (lambda: model.kneighbors(two, labels=[[1], [2]]), "integer or a string"),
+        (lambda: model.kneighbors(two, exclude=[[1]]), "one for each query"),
+        (lambda: model.kneighbors(two, exclude=[1, 2]), "a list of ids for each query"),
+        (lambda: model.kneighbors(two, include=IDS > 50), "flatnonzero"),
+        (lambda: model.kneighbors(two, target_recall=1.5), "target_recall"),
+        (lambda: model.kneighbors([[np.nan]], labels=[3]), "NaN"),
+        (lambda: model.radius_neighbors([[np.nan]], 1, include=[]), "NaN"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert pickle.dumps(model) == before
+
+
+def test_what_an_estimator_cannot_do_is_refused(device, rng):
+    sparse, X = scipy.sparse.csr_array(LINE), dataset(rng, 300, 16, 1)[0]
+    with gpuknn.config_context(device="cpu"):
+        with pytest.raises(ValueError, match="ids is not available with"):
+            gpuknn.NearestNeighbors().fit(sparse, ids=IDS)
+        with pytest.raises(ValueError, match="exclude is not available with"):
+            gpuknn.NearestNeighbors().fit(sparse).radius_neighbors(sparse, exclude=[[]] * 8)
+    index = codes_only(n_probes=2).fit(X)
+    with pytest.raises(ValueError, match="store_vectors=None kept only"):
+        index.radius_neighbors(X, 1.0)
+    with pytest.raises(ValueError, match="target_recall needs n_probes='auto'"):
+        index.kneighbors(X, target_recall=0.9)
+    with pytest.raises(ValueError, match="radius must be a float"):
+        uncalibrated("flat").fit(X).radius_neighbors(X)
+
+
+def test_a_file_with_impossible_keys_is_not_written(device):
+    for damage, message in [
+        (lambda run: run.ids.fill(5), "an id of its own"),
+        (lambda run: run.labels.rows.fill(1), "ascend for each label"),
+        (lambda run: run.labels.rows.fill(8), r"within \[0, 7\]"),
+    ]:
+        model = line(ids=IDS, labels=IDS // 50)
+        damage(model._fitted.changes.main.keys.runs[0])
+        with pytest.raises(ValueError, match=message):
+            saved(model)
+
+
+@pytest.mark.parametrize("kind", ["flat", "graph"])
+def test_a_target_for_one_call_changes_nothing_else(device, rng, kind):
+    X, Q = np.split(rng.normal(size=(1900, 24)).astype(np.float32), [1600])
+    model = Catalogue(index_of(kind, target_recall=0.6), X)
+    index, before = model.index, model.index.kneighbors(Q)
+    kth = np.sort(model.distances(Q))[:, 9:10] * 1.00001
+    assert (
+        (before[0] <= kth).mean()
+        < 0.96
+        < (index.kneighbors(Q, target_recall=0.99)[0] <= kth).mean()
+    )
+    assert_same_bits(index.kneighbors(Q), before)
+    loaded = pickle.loads(pickle.dumps(index)).set_params(target_recall=0.99)
+    assert_same_bits(index.kneighbors(Q, target_recall=0.99), loaded.kneighbors(Q))
+
+
+@all_four
+def test_a_query_may_exclude_more_than_a_first_search_finds(device, rng, kind, monkeypatch):
+    monkeypatch.setattr(exclusions, "_FIRST_DEPTH", 4)
+    X, Q = dataset(rng, 600, 8, 40)
+    model = Catalogue(index_of(kind), X)
+    nearest = model.distances(Q).argsort()
+    exclude = [row[: rng.choice([0, 5, 100, 595])] for row in nearest]
+    assert model.recall(Q, 10, exclude=exclude) >= (1 if kind == "exact" else 0.93)
+
+
+@pytest.mark.parametrize("kind", ["exact", "flat", "graph", "codes"])
+def test_endless_replacement_keeps_the_size_and_the_recall(device, rng, kind):
+    """Each row is replaced three times, on average, and every label is new."""
+    X, Q = dataset(rng, 2000, 16, 100)
+    index = make("IVFRaBitQIndex", store_vectors=None) if kind == "codes" else index_of(kind)
+    model = Catalogue(index, X[:500], np.arange(500), np.arange(500))
+    memory, size = index.memory_usage(), len(saved(index))
+    for first in range(500, 2000, 50):
+        ids = rng.permutation(500)[:50]
+        model.add(X[first : first + 50], ids, [f"{first + i}" for i in range(50)])
+        assert index.memory_usage() < 2.2 * memory
+    assert len(saved(index)) < 1.7 * size
+    assert model.recall(Q, 10, estimates=kind == "codes") >= (1 if kind == "exact" else 0.93)
+
+
+def test_rows_that_codes_refuse_do_not_pile_up_as_they_are_replaced(device, rng):
+    X, Q = dataset(rng, 1500, 16, 20)
+    model = Catalogue(codes_only(), X, np.arange(1500))
+    for _ in range(12):
+        far = 500 + rng.normal(size=(60, 16)).astype(np.float32)
+        model.add(far, 5000 + rng.permutation(90)[:60], ["far"] * 60)
+        assert 60 <= model.index._fitted.changes.recent.count <= 200
+    assert model.index._fitted.changes.recent.numbers is not None
+    model.index = gpuknn.load(io.BytesIO(saved(model.index)))
+    model.remove(np.arange(700)).check_contents(estimates=True)
+    mask = rng.random(model.n_numbers) < 0.7
+    assert model.recall(Q + 500, 5, filter=mask, labels=["far"] * 20) == 1
+
+
+def test_a_replacement_takes_no_memory_for_all_the_rows(device, rng):
+    n_rows, new = 300_000, rng.random((10, 5), np.float32)
+    ids = rng.permutation(n_rows)
+    model = gpuknn.NearestNeighbors().fit(
+        rng.random((n_rows, 5), np.float32), ids=ids, labels=ids % 7
+    )
+    model.add(new, ids=ids[:10], labels=ids[:10]).kneighbors(new)
+    tracemalloc.start()
+    try:
+        model.add(new, ids=ids[5:15], labels=ids[:10]).remove(ids[20:30])
+        assert tracemalloc.get_traced_memory()[1] < n_rows // 4
+    finally:
+        tracemalloc.stop()
