@@ -17,6 +17,7 @@ from gpuknn._engines.filters.ops import make_subset
 from gpuknn._engines.graph.ops import Beam, descend
 from gpuknn._engines.index.margins import Margin
 from tests.helpers.approximate import dataset, degrees, recall
+from tests.helpers.prepared import check_replays
 
 pytestmark = pytest.mark.gpu
 
@@ -332,6 +333,20 @@ def test_traversal_within_a_margin(rng, algo):
         found = graph.attempt(backend.asarray(Q, Q.dtype), 5, beam, margin, None, subset)
         assert found.efforts.min() > 5
     assert allowed[found.indices.get()].all()
+
+
+@pytest.mark.parametrize("algo", ["auto", "persistent"])
+@pytest.mark.parametrize("dtype, metric", [("f4", "cosine"), ("f8", "euclidean")])
+def test_replayed_graph_search(rng, algo, dtype, metric):
+    X, Q = dataset(rng, 201, 21, 6, dtype=dtype)
+    index = gpuknn.CAGRAIndex(itopk_size=20, search_algo=algo, metric=metric, **degrees(9))
+    check_replays(index.fit(X, ids=np.arange(201) * 3), np.split(Q, 3))
+
+
+def test_replayed_scan_by_tiles(rng):
+    X, Q = dataset(rng, 300, 16, 2)
+    with planning.override(lists="tiles"):
+        check_replays(gpuknn.IVFFlatIndex(n_lists=2, n_probes=2).fit(X), np.split(Q, 2))
 
 
 def test_filtered_traversal(rng):

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import os
-import pickle
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import dask
@@ -17,44 +14,32 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._core.base import parameters as rules
 from .._core.base.threads import AtomicMixin
-from .._core.base.types import Found
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files import StrPath
 from .._core.rows.interchange import HOST, on_host, origin_of, rows_on_host
-from .._core.rows.validation import check_columns, has_no_rows, unchanged_on_failure
-from .._engines.exact import drop_own_rows
-from .._engines.filters import drop_excluded
-from .._engines.updates import NO_INTEGERS, Exclusions
+from .._core.rows.validation import check_columns, unchanged_on_failure
 from ..neighbors import NearestNeighbors
 from ..neighbors._base import KNeighborsMixin, LiveRows
 from ..neighbors._delegate import why_delegated
 from ..neighbors._selections import (
     Wanted,
-    as_ids,
-    check_distinct,
     check_filter,
-    check_keys,
-    check_known,
-    check_mixing,
-    check_target,
 )
 from ..neighbors._updates import IndexMixin
+from ._answers import for_shards, merge, without_own
 from ._arrays import as_array, blocks_of, cut_like, is_lazy, row_blocks, with_sizes
 from ._cluster import Residents, Task, explaining_losses
 from ._folder import load_shard, read_manifest, save_shards
 from ._keys import checked_ids, cut_keys, on_client
-from ._numbering import Spans, joined, local_ranges, numberings, share_out
+from ._numbering import Spans, local_ranges
 from ._shard import Rows, Shard, Summary, fit_shard, pack
+from ._updates import ShardUpdatesMixin
 
 _QUERY_BYTES = 8 << 20
 """Of a batch of queries, which passes through the scheduler. Dask warns of 10 MB."""
 _ANSWER_BYTES = 1 << 30
 """Of all the shards' answers to a batch, which the client holds at once."""
-_MAX_TUNING_QUERIES = 10_000
-_MIN_LOGGED_ROWS, _ROWS_PER_TASK = 100_000, 1000
-"""Dask keeps a shard's updates, to make it again, until they outweigh it and have so many rows.
-A smaller one counts as the second number."""
 
 
 class _Live(NamedTuple):
@@ -69,7 +54,9 @@ class _Live(NamedTuple):
         return self.find_numbers()
 
 
-class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimator):
+class ShardedIndex(
+    ShardUpdatesMixin, KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimator
+):
     """A neighbour search over the workers of a Dask cluster, with a shard for each chunk of rows.
 
     Every query goes to every shard, and their answers are merged by (distance, row). Over
@@ -176,169 +163,6 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
         kept = [summary for summary in summaries if summary.n_numbers]
         self._record(shards, kept, spans or list(enumerate(each.n_numbers for each in kept)))
         self._n_logged = (0,) * len(kept)
-
-    def _record(self, shards: Residents, summaries: list[Summary], spans: Spans) -> None:
-        sizes, widths, devices, recalls, sources, counts, have_ids = zip(*summaries, strict=True)
-        self._shards, self._sources, self._keyed = shards, sources, have_ids[0]
-        self._spans = joined(spans)
-        self._numberings = numberings(self._spans)
-        self.shard_sizes_, self.shard_recalls_ = sizes, recalls
-        self.n_samples_fit_, self.n_samples_live_ = sum(counts), sum(sizes)
-        self.n_features_in_, self.device_ = widths[0], ",".join(sorted(set(devices)))
-
-    def _warn_of_low_recall(self, target: float) -> None:
-        """A worker's own warning reaches only its log."""
-        recalls = [recall for recall in self.shard_recalls_ if recall is not None]
-        if recalls and min(recalls) < target:
-            warnings.warn(
-                f"Some shards cannot reach target_recall={target}: the lowest of shard_recalls_ is "
-                f"{min(recalls):.3f}. The workers' logs say what would raise it.",
-                UserWarning,
-                stacklevel=4,
-            )
-
-    @property
-    def ids_(self) -> np.ndarray:
-        """The id of each row number, or -1 for a row that has been removed or replaced."""
-        ids = np.full(self.n_samples_fit_, -1)
-        for rows in self._ask(Shard.live):
-            ids[rows.numbers] = rows.ids
-        return ids
-
-    def add(self, X: Any, ids: Any | None = None, labels: Any | None = None) -> Self:
-        """Add or replace rows, which go to the smaller shards. An error changes no shard.
-
-        Parameters
-        ----------
-        X : Dask array or array-like of shape (n_new, n_features)
-            The rows, which take the numbers from ``n_samples_fit_`` on.
-        ids, labels : Dask array or array-like of shape (n_new,), default=None
-            As for the estimator's ``add``. A row whose id is live replaces the row that has it.
-
-        Returns
-        -------
-        self : ShardedIndex
-        """
-        check_is_fitted(self)
-        if has_no_rows(
-            X := with_sizes(as_array(X)) if is_lazy(X) and not hasattr(X, "columns") else X
-        ):
-            check_keys(on_client(ids), on_client(labels), 0)
-            return self
-        check_mixing(self, self._keyed, ids)
-        X = with_sizes(row_blocks(X, self, reset=False))
-        own = checked_ids(ids, len(X))
-        gone = [NO_INTEGERS if own is None else own[places] for places in self._find(own)]
-        sizes = [size - len(each) for size, each in zip(self.shard_sizes_, gone, strict=True)]
-        spans = share_out(len(X), sizes, self._spans[-1][0])
-        counts = tuple(count for _, count in spans)
-        blocks = blocks_of(X.rechunk((counts, -1))) if counts else []
-        keys = cut_keys(own, "ids", counts), cut_keys(labels, "labels", counts)
-        new: list[list[Any]] = [[] for _ in sizes]
-        for (place, _), *chunk in zip(spans, blocks, *keys, strict=True):
-            new[place].append(tuple(chunk))
-        return self._update(gone, new, spans)
-
-    def remove(self, rows: Any) -> Self:
-        """Remove rows, which no later query returns. The others keep their ids and numbers.
-
-        Parameters
-        ----------
-        rows : int, or Dask array, array-like or set of int
-            Their ids. One that is unknown, given twice or already removed raises ``ValueError``,
-            and nothing is removed.
-
-        Returns
-        -------
-        self : ShardedIndex
-        """
-        check_is_fitted(self)
-        check_distinct(ids := as_ids(on_client(rows), "rows").ravel(), self._keyed)
-        self._check_found(ids, found := self._find(ids))
-        return self._update([ids[places] for places in found], [[] for _ in found], [])
-
-    def tune(self, queries: Any, target_recall: float | None = None) -> Self:
-        """Calibrate each shard of an approximate index again, on real queries.
-
-        Parameters
-        ----------
-        queries : Dask array or array-like of shape (n_queries, n_features)
-            A thousand are enough. Each shard gets an even sample of at most 10,000.
-        target_recall : float, default=None
-            By default, the estimator's.
-
-        Returns
-        -------
-        self : ShardedIndex
-        """
-        check_is_fitted(self)
-        if not hasattr(self._kind, "tune"):
-            raise ValueError(f"The shards are of {self._kind.__name__}, which has nothing to tune.")
-        target = check_target("tune", target_recall) or self.estimator.target_recall
-        queries = with_sizes(row_blocks(queries, self, reset=False))
-        sample = queries[:: max(1, -(-len(queries) // _MAX_TUNING_QUERIES))]
-        with explaining_losses("chunk"):
-            sample = rows_on_host(self._shards.client.compute(sample, sync=True))
-        task = Task(
-            Shard.tuned, queries=sample, target=target, parameters=self._search_parameters()
-        )
-        tasks = dict.fromkeys(range(len(self._shards)), dask.delayed(task, pure=False))
-        self._change(tasks, [len(sample)] * len(tasks), [])
-        self._warn_of_low_recall(target)
-        return self
-
-    def get_vectors(self, ids: Any) -> Any:
-        """Return the stored rows that have some ids, or the decoded ones if only codes are kept.
-
-        Parameters
-        ----------
-        ids : int, Dask array or array-like of int
-            One that is unknown or removed raises ``ValueError``.
-
-        Returns
-        -------
-        rows : array of shape ``(*ids.shape, n_features)``
-        """
-        check_is_fitted(self)
-        origin, ids = HOST if is_lazy(ids) else origin_of(ids), as_ids(on_client(ids), "ids")
-        found, parts = zip(*self._ask(Shard.vectors, ids=ids.ravel()), strict=True)
-        self._check_found(ids.ravel(), found)
-        rows = np.concatenate(parts)[np.concatenate(found).argsort()]
-        return origin.deliver(rows.reshape(*ids.shape, rows.shape[1]))
-
-    def _ask(self, method: Callable[..., Any], *each: Sequence[Any], **keywords: Any) -> list[Any]:
-        return self._shards.call(method, self._sources, self._numberings, *each, **keywords)
-
-    def _find(self, ids: np.ndarray | None) -> list[np.ndarray]:
-        """Return, for each shard, the places of those ids that it has."""
-        return [NO_INTEGERS] * len(self._shards) if ids is None else self._ask(Shard.has, ids=ids)
-
-    def _check_found(self, ids: np.ndarray, places: Sequence[np.ndarray]) -> None:
-        check_known(np.delete(ids, np.concatenate(places)), self._keyed, self.n_samples_fit_)
-
-    def _update(self, gone: list[np.ndarray], new: list[list[Any]], spans: Spans) -> Self:
-        """Take some ids from each shard, and give it some delayed chunks."""
-        parameters, tasks, sizes = self._search_parameters(), {}, list(map(len, gone))
-        for place, count in spans:
-            sizes[place] += count
-        for place in np.flatnonzero(sizes).tolist():
-            numbering = self._numberings[place]
-            task = Task(Shard.updated, numbering=numbering, gone=gone[place], parameters=parameters)
-            tasks[place] = partial(_applied, task, new[place])
-        if tasks:
-            self._change(tasks, sizes, spans)
-        return self
-
-    def _change(self, tasks: Mapping[int, Any], sizes: Sequence[int], spans: Spans) -> None:
-        """Replace some shards, all or none, by tasks that have so many rows to do with."""
-        shards, n_logged = self._shards.changed(tasks), list(self._n_logged)
-        summaries: list[Summary] = shards.call(Shard.summary)
-        for place in tasks:
-            n_logged[place] += max(sizes[place], _ROWS_PER_TASK)
-            if n_logged[place] > max(summaries[place].n_rows, _MIN_LOGGED_ROWS):
-                shards, n_logged[place] = _with_fresh_start(shards, place), 0
-        self._record(shards, summaries, [*self._spans, *spans])
-        self._n_logged = tuple(n_logged)
 
     def predict(self, X: Any) -> Any:
         """Return the id of each query's nearest neighbour.
@@ -448,18 +272,23 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
                 if lazy
                 else check_columns(self, X, origin_of(X), reset=False)
             )
-        wanted = Wanted(None, *map(on_client, wanted[1:4]), *wanted[4:])
+        wanted = wanted._replace(
+            filter=None,
+            labels=on_client(wanted.labels),
+            include=on_client(wanted.include),
+            exclude=on_client(wanted.exclude),
+        )
         if wanted.given():
             X = with_sizes(X) if is_lazy(X) else X
             wanted = wanted.checked(self.n_samples_live_ if X is None else len(X), 0)
         answers, n_done, n_found = [], 0, k + (X is None)
         for queries, own in self._batches(X, n_found):
-            some = _for_shards(wanted.of_queries(slice(n_done, n_done + len(queries))))
+            some = for_shards(wanted.of_queries(slice(n_done, n_done + len(queries))))
             parts = self._ask(
                 Shard.search, bits, queries=queries, k=n_found, wanted=some, parameters=parameters
             )
-            found = _merge(parts, n_found, wanted.by_number)
-            answers.append(found if own is None else _without_own(found, own, wanted, mask))
+            found = merge(parts, n_found, wanted.by_number)
+            answers.append(found if own is None else without_own(found, own, wanted, mask))
             n_done += len(queries)
         if not answers:
             raise ValueError(
@@ -521,54 +350,3 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
 
 def _search_rules(estimator: Any) -> dict[str, tuple[rules.Rule, ...]]:
     return dict(getattr(estimator, "_search_rules", {}))
-
-
-def _applied(task: Task, new: list[Any], shard: Any) -> Any:
-    return dask.delayed(task, pure=False)(shard, new)
-
-
-def _with_fresh_start(shards: Residents, place: int) -> Residents:
-    """Have Dask keep a pickle of a shard, in place of all the tasks that it could be made from."""
-    task = Task(_unpickled, data=shards.call_one(place, _pickled))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sending large graph")
-        return shards.changed({place: lambda _: dask.delayed(task, pure=False)()})
-
-
-def _pickled(shard: Shard) -> bytes:
-    return pickle.dumps(shard)
-
-
-def _unpickled(data: bytes) -> Any:
-    return pickle.loads(data)
-
-
-def _for_shards(wanted: Wanted) -> dict[str, Any]:
-    """Return the arguments that a batch has, with no other queries' exclusions."""
-    if wanted.exclude is not None:
-        ids, queries = wanted.exclude.pairs()
-        starts = queries.searchsorted(np.arange(len(wanted.exclude.ranges) + 1))
-        wanted = wanted._replace(exclude=Exclusions.of(ids, starts) if len(ids) else None)
-    if (tags := wanted.labels) is not None and not len(tags.strings):
-        wanted = wanted._replace(labels=tags.integers[tags.codes])
-    names = [*wanted.given(), *["target_recall"] * (wanted.target_recall is not None)]
-    return {name: getattr(wanted, name) for name in names}
-
-
-def _merge(parts: list[tuple[np.ndarray, ...] | None], k: int, by_number: bool) -> Found:
-    """Return the first ``k`` of all the shards' answers, which have at least as many entries."""
-    distances, numbers, *ids = map(np.hstack, zip(*filter(None, parts), strict=True))
-    order = np.lexsort((numbers.view(np.uint64), distances))[:, :k]  # Padding comes last.
-    names = numbers if by_number or not ids else ids[0]
-    return np.take_along_axis(distances, order, 1), np.take_along_axis(names, order, 1)
-
-
-def _without_own(found: Found, own: Rows, wanted: Wanted, mask: Any | None) -> Found:
-    """Take a column out of the answers for the index's own rows, as one estimator does."""
-    backend, names = select_backend("cpu"), own.numbers if wanted.by_number else own.ids
-    if wanted.labels is not None or wanted.exclude is not None:
-        itself = Exclusions.of(names, np.arange(len(names) + 1))
-        return drop_excluded(backend, found, *itself, found[1].shape[1] - 1)[0]
-    is_allowed = wanted.include is None or np.isin(own.ids, wanted.include)
-    is_allowed &= mask is None or np.asarray(on_host(mask))[own.numbers]
-    return drop_own_rows(backend, *found, np.where(is_allowed, names, -1))

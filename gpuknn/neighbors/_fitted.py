@@ -16,7 +16,7 @@ from .._core.device.backend import Backend
 from .._core.files.schema import Schema, held_bytes
 from .._core.rows.booleans import packed, unpacked
 from .._core.rows.interchange import HOST, Origin
-from .._core.rows.joined import Piece
+from .._core.rows.joined import JoinedRows, Piece
 from .._core.rows.narrowing import check_range, narrowest_dtype
 from .._core.rows.ownership import MappedFile
 from .._core.rows.residence import admit, fits_search
@@ -164,6 +164,11 @@ class Fitted(ABC, Generic[Structure]):
         if tail is not None:
             pieces.append(Piece(tail.rows, recent.live() if live else None))
         return pieces
+
+    def rows_at(self, backend: Backend, places: np.ndarray) -> Any:
+        """Return a copy of the rows at some places, as `Changes.find` gives them."""
+        joined = JoinedRows(backend, self.pieces(live=False), self.stored_dtype)
+        return joined.gather(backend, places, joined.dtype)
 
     def _on_host(self, array: Any) -> np.ndarray:
         if isinstance(array, HostRows):

@@ -11,6 +11,7 @@ from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files.schema import Array, Choice, Let, Record, Schema, Scope
 from .._core.rows.interchange import Origin
+from .._core.rows.joined import JoinedRows, Piece
 from .._engines.codes import Codes, Quantiser, make_coder
 from .._engines.filters import Subset, make_subset
 from .._engines.ivf import DecodedRows, Lists, Store, restore_lists
@@ -98,6 +99,17 @@ class FittedLists(Fitted[Lists]):
         if self.vectors is None:
             return DecodedRows(self.quantiser, self._codes, self.n_slots, self.dtype)
         return self.vectors
+
+    def rows_at(self, backend: Backend, places: np.ndarray) -> Any:
+        """Only the codes of these rows leave the backend."""
+        slots = np.unique(places[places < self.n_slots])
+        if self.vectors is not None or not len(slots):
+            return super().rows_at(backend, places)
+        codes = Codes(*map(backend.to_numpy, self.lists.encoded(slots)))
+        decoded = Piece(DecodedRows(self.quantiser, lambda: codes, len(slots), self.dtype))
+        joined = JoinedRows(backend, [decoded, *self.pieces(live=False)[1:]], self.dtype)
+        in_tail = np.maximum(places - self.n_slots, 0)
+        return joined.gather(backend, slots.searchsorted(places) + in_tail, self.dtype)
 
     def _count(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=len(self.quantiser.centres))

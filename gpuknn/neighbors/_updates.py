@@ -15,6 +15,7 @@ from .._core.base.memory_limit import holding
 from .._core.base.progress import Stage
 from .._core.base.types import BadValueError, HostRows
 from .._core.device.backend import Backend
+from .._core.rows.batches import row_batches
 from .._core.rows.booleans import unpacked
 from .._core.rows.columns import as_rows
 from .._core.rows.integers import decode
@@ -169,14 +170,15 @@ class IndexMixin(KNeighborsMixin):
         backend, fitted, origin = self._backend_for("get_vectors"), self._fitted, origin_of(ids)
         with backend.scope(ids), holding(fitted.device_bytes):
             ids = as_ids(ids, "ids")
-            places, dtype = self._places_of(ids.ravel()), fitted.stored_dtype
-            joined = JoinedRows(backend, fitted.pieces(live=False), dtype)
-            rows = np.empty((0, joined.shape[1]), dtype)
-            if len(places):
-                rows = joined.gather(backend, places, dtype)
-                codes = vars(self).get("_integer_codes")
-                if origin.gpu is None or fitted.metric.n_booleans or codes is not None:
-                    rows = decode(backend.to_numpy(rows), codes)
+            places = self._places_of(ids.ravel())
+            codes, shape = vars(self).get("_integer_codes"), (len(places), fitted.source().shape[1])
+            to_host = origin.gpu is None or fitted.metric.n_booleans or codes is not None
+            empty = np.empty if to_host or not len(places) else backend.empty
+            rows = empty(shape, fitted.stored_dtype)
+            for batch in row_batches(shape, rows.dtype) if len(places) else ():
+                some = fitted.rows_at(backend, places[batch])
+                rows[batch] = backend.to_numpy(some) if to_host else some
+            rows = decode(rows, codes) if len(places) else rows
             if fitted.metric.n_booleans:
                 rows = unpacked(rows, fitted.metric)
             return origin.deliver(rows.reshape(*ids.shape, rows.shape[1]))

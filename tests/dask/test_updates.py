@@ -9,7 +9,7 @@ import gpuknn
 
 pytest.importorskip("distributed")
 
-from gpuknn.dask import ShardedIndex, _sharded
+from gpuknn.dask import ShardedIndex, _updates
 from gpuknn.dask._numbering import joined, numberings, share_out
 from tests.helpers.dask_cluster import SIZES, assert_same_answers, chunked, wait_until
 
@@ -83,7 +83,7 @@ def test_the_scheduler_forgets_old_updates(client, device, rng, monkeypatch):
         return {key for key in dask_scheduler.tasks if "gpuknn-updated" in key}
 
     before = client.run_on_scheduler(updates)
-    monkeypatch.setattr(_sharded, "_MIN_LOGGED_ROWS", 2500)
+    monkeypatch.setattr(_updates, "_MIN_LOGGED_ROWS", 2500)
     index = ShardedIndex(gpuknn.NearestNeighbors(1)).fit(da.zeros((9, 2)), ids=np.arange(9))
     for step in range(1, 5):
         index.add([[step, step]], ids=[3])

@@ -368,5 +368,5 @@ def test_any_mutation_gives_an_error_or_a_model_that_works(device, files, path, 
         n_working += 1
         assert all(len(values) == len(QUERIES) for values in found.values())
         for line in found.get("indices", []):
-            assert len(set(line) & set(range(48))) == 3
+            assert len(set(line) & set(getattr(model, "ids_", range(48))) - {-1}) == 3
     assert 0 < n_working < 50

@@ -83,9 +83,11 @@ def test_copies_that_overflow_a_list_are_measured_or_left_to_another_search(
 
 @pytest.mark.small
 def test_groups_that_do_not_stay_are_prepared_a_few_at_a_time(device, rng, monkeypatch):
-    monkeypatch.setattr(search, "_PART_BYTES", 50_000)
+    monkeypatch.setattr(search, "_PART_BYTES", 60_000)
     sizes, rows = [900, 150, 2, 140, 30, 200], normal(rng, 1000, 8)
-    assert check(device, rng, rows, sizes, normal(rng, 30, 8), 3, is_resident=False) == [900]
+    queries, mask = normal(rng, 30, 8), np.arange(1000) % 5 > 0
+    assert check(device, rng, rows, sizes, queries, 3, is_resident=False) == [900]
+    assert len(check(device, rng, rows, sizes, queries, 3, mask=mask, is_resident=False)) == 1
 
 
 def test_a_large_group_with_many_queries_gets_its_own_search(device, rng, monkeypatch):

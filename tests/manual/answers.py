@@ -163,6 +163,14 @@ def bits(s):
     assert_neighbours((s.distances, s.rows), 64 * cdist(s.X[:10] > 0, s.X > 0, "hamming"))
 
 
+def served(page):
+    for query, label, *found in zip(page.X[:2], [4, 9], page.first, page.second, strict=True):
+        rows = np.flatnonzero(page.digit == label)
+        nearest = rows[np.linalg.norm(page.X[rows] - query, axis=1).argsort(kind="stable")]
+        assert np.array_equal(np.concatenate(found), page.keys[nearest[:6]])
+    assert page.index.n_samples_live_ == len(page.X) - 4
+
+
 CHECKS = {
     "README.md": [readme],
     "doc/devices.md": [source, settings],
@@ -174,6 +182,7 @@ CHECKS = {
     "doc/planner.md": [planned],
     "doc/precision.md": [tf32],
     "doc/scaling.md": [streamed, on_dask],
+    "doc/serving.md": [served],
     "doc/tuning.md": [tuned],
     "doc/types.md": [narrow, bits],
     "doc/updates.md": [updated],

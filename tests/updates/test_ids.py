@@ -244,6 +244,17 @@ def test_rows_that_codes_refuse_do_not_pile_up_as_they_are_replaced(device, rng)
     assert model.recall(Q + 500, 5, filter=mask, labels=["far"] * 20) == 1
 
 
+def test_rows_that_stay_on_the_host(gpu_device, rng):
+    X, Q = dataset(rng, 9000, 30, 20)
+    with gpuknn.config_context(memory_limit=1 << 20):
+        model = Catalogue(gpuknn.NearestNeighbors(), X, np.arange(9000) * 2, np.arange(9000) % 50)
+        assert model.index._fitted.store == "host"
+        model.add(Q[:5], np.arange(5), [0] * 5).check_contents()
+        wanted = {"labels": np.arange(20), "exclude": model.index.kneighbors(Q, 30)[1]}
+        assert model.recall(Q, 5, **wanted) == 1
+        model.check_radius(Q, float(np.median(model.distances(Q))), **wanted)
+
+
 def test_a_replacement_takes_no_memory_for_all_the_rows(device, rng):
     n_rows, new = 300_000, rng.random((10, 5), np.float32)
     ids = rng.permutation(n_rows)

@@ -41,13 +41,18 @@ class GpuSubset:
         )
         self._derived: tuple[object, Array] | None = None
 
+    @property
+    def mask(self) -> Array:
+        """A bool for each row."""
+        return self._held[0]
+
     def of(self, rows: Matrix) -> Matrix:
         """Return these rows of an array, in no fixed order."""
         return subset_of(rows, self._ids, self.count)
 
     def part(self, call: Call, first: int, size: int) -> GpuSubset:
         """Return those among ``size`` rows from ``first``, numbered from there."""
-        return GpuSubset(call, self._held[0][first : first + size], None, None)
+        return GpuSubset(call, self.mask[first : first + size], None, None)
 
     def tile_mask(self, call: Call, owner: object, rows: TiledRows) -> int:
         """Return the address of the bits by which the tile loop passes over ``owner``'s others."""

@@ -18,6 +18,10 @@ class Subset(Protocol):
     def count(self) -> int:
         """How many."""
 
+    @property
+    def mask(self) -> Array:
+        """A bool for each row of the index."""
+
 
 class Naming(NamedTuple):
     """What an answer calls some rows: the int64 values of a table, or else those from ``first``."""

@@ -10,7 +10,6 @@ from ..._core.base.types import Found, Metric
 from ..._core.device.cpu.backend import CpuBackend
 from ..exact import check_values, knn_among
 from ..filters import Subset
-from ..filters.cpu import as_subset
 from . import ops
 from .ops import NOWHERE, Members
 from .search import by_group
@@ -49,7 +48,7 @@ def knn_in_groups(
     indices, is_left = np.full(distances.shape, NOWHERE), np.zeros(len(queries), bool)
     for group, places in by_group(groups):
         some = members.of(group)
-        some = some if allowed is None else some[as_subset(allowed).mask[some]]
+        some = some if allowed is None else some[allowed.mask[some]]
         if len(some) * rows.shape[1] > _MAX_COPIED_VALUES:
             is_left[places] = True
         elif count := min(k, len(some)):

@@ -38,7 +38,7 @@ class GroupedRows(Protocol):
 
 @operation
 def group_rows(backend: Backend, rows: Array, metric: Metric, members: Members) -> GroupedRows:
-    """Prepare at least one of some finite ``rows``, which may be from `host_empty`."""
+    """Prepare at least one of some finite ``rows``. The result keeps a reference to them."""
 
 
 @operation

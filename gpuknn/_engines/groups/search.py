@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.base.memory_limit import BATCH_SHARE, share_of_limit
-from ..._core.base.types import Array, Found, HostRows, Metric
+from ..._core.base.types import Array, Found, Metric
 from ..._core.device.backend import Backend
 from ..._core.rows.residence import fits
 from ..exact import Search, answer_again, check_values, merge_found
-from ..filters import Subset, list_subset
+from ..filters import Naming, Subset, list_subset, make_subset, name_rows
 from .ops import NOWHERE, GroupedRows, Members, group_rows, knn_in_groups
 from .plan import grouped_bytes
 
 _MAX_KEPT_MEMBERS = 4
 """For each row. Beyond that, a prepared copy would outweigh the rows themselves."""
 _PART_BYTES = 512 << 20
-"""Of the groups that are prepared at a time, where all cannot stay so."""
+"""Of the groups that are copied and prepared at a time, where all cannot stay so."""
 _LARGE_SHARE = 1 / 8
 """Of the rows: with fewer allowed, an index gains little over an exact search."""
 _GPU_LARGE_WORK, _CPU_LARGE_WORK = 1e11, 1e8
@@ -82,7 +82,7 @@ class GroupedSearch(NamedTuple):
     def search(self, queries: Array, groups: np.ndarray) -> Found:
         """Answer queries, given the group of each on the host."""
         grouping, rows = self.grouping, self.rows
-        if rows is None or isinstance(rows, HostRows) or not grouping.max_size:
+        if rows is None or not grouping.max_size:
             found, left = self._padding(queries), np.flatnonzero(grouping.sizes[groups])
         else:
             is_apart = self._is_large(groups, queries.shape[1])
@@ -107,27 +107,41 @@ class GroupedSearch(NamedTuple):
         """As `knn_in_groups`. Group -1 is the last, which is empty."""
         backend, grouping, rows, metric = self.backend, self.grouping, self.rows, self.metric
         groups = groups % len(grouping.sizes) if groups.min() < 0 else groups
+        assert rows is not None
         if self.is_resident and (grouped := grouping.prepared(backend, rows, metric)):
             return knn_in_groups(backend, grouped, queries, groups, self.k, self.allowed)
         found, room = self._padding(queries), share_of_limit(BATCH_SHARE, _PART_BYTES) // 2
         asked = np.unique(groups[grouping.sizes[groups] > 0])
-        sizes = grouped_bytes(grouping.sizes[asked], queries.shape[1], metric)
+        sizes = grouping.sizes[asked]
+        sizes = (
+            grouped_bytes(sizes, queries.shape[1], metric)
+            + sizes * rows.shape[1] * rows.dtype.itemsize
+        )
         is_left, asked = np.isin(groups, asked[sizes > room]), asked[sizes <= room]
         for _, some in by_group(sizes[sizes <= room].cumsum() // room):
-            part = asked[some]
-            places = np.flatnonzero(np.isin(groups, part))
-            answers, left = knn_in_groups(
-                backend,
-                group_rows(backend, rows, metric, grouping.some(part)),
+            places = np.flatnonzero(np.isin(groups, part := asked[some]))
+            answers, left = self._in_a_copy(
+                grouping.some(part),
                 backend.take(queries, places),
                 part.searchsorted(groups[places]),
-                self.k,
-                self.allowed,
             )
             for array, values in zip(found, answers, strict=True):
                 backend.put(array, places, values)
             is_left[places[left]] = True
         return found, np.flatnonzero(is_left)
+
+    def _in_a_copy(
+        self, members: Members, queries: Array, groups: np.ndarray
+    ) -> tuple[Found, np.ndarray]:
+        """As `knn_in_groups`, in a copy of these rows, since the others may be on the host."""
+        backend, (rows, places) = self.backend, np.unique(members.rows, return_inverse=True)
+        table = backend.asarray(rows[:, None].astype(np.int64), np.int64).reshape(-1)
+        allowed = None if self.allowed is None else make_subset(backend, self.allowed.mask, table)
+        copy = backend.take(self.rows, rows)
+        grouped = group_rows(backend, copy, self.metric, members._replace(rows=places))
+        (distances, found), left = knn_in_groups(backend, grouped, queries, groups, self.k, allowed)
+        padding = Naming(NOWHERE, None, len(rows))  # keeps its number
+        return (distances, name_rows(backend, found, Naming(len(rows), table, 0), padding)), left
 
     def _alone(self, group: int, queries: Array, places: np.ndarray, found: Found) -> None:
         """Replace the answers to the queries of one group."""

@@ -51,6 +51,9 @@ class LiveSearch:
         """``mask`` is over row numbers, ``included`` are ids, and each query has a tag."""
         self._backend, self._metric, self._tags = backend, metric, tags
         main, recent, tail = changes
+        if included is not None:  # In order, they are also found much sooner.
+            included = np.sort(included[included >= 0])
+            included = included[np.diff(included, prepend=-1) > 0]
         parts = [structure]
         if tail is not None:
 

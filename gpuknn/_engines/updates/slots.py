@@ -154,13 +154,13 @@ class Slots:
     def allowed(
         self, backend: Backend, mask: Any | None, included: np.ndarray | None
     ) -> tuple[int, Subset | None]:
-        """Count the live slots that a mask over row numbers and a list of ids allow, and give them
-        unless all."""
+        """Count the live slots that a mask over row numbers and some distinct ids allow, and give
+        them unless all."""
         if not self.n_live:
             return 0, None
         if included is not None:
             slots = self.find(included)
-            if not len(slots := np.unique(slots[slots >= 0])):
+            if not len(slots := slots[slots >= 0]):
                 return 0, None
             subset: Subset | None = list_subset(backend, self.count, slots, None)
         else:
