@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
 
 import dask
 import numpy as np
@@ -16,22 +14,27 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._core.base import parameters as rules
 from .._core.base.threads import AtomicMixin
-from .._core.base.types import Found
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
 from .._core.files import StrPath
 from .._core.rows.interchange import HOST, on_host, origin_of, rows_on_host
 from .._core.rows.validation import check_columns, unchanged_on_failure
-from .._engines.exact import drop_own_rows, merge_found
 from ..neighbors import NearestNeighbors
-from ..neighbors._base import KNeighborsMixin
+from ..neighbors._base import KNeighborsMixin, LiveRows
 from ..neighbors._delegate import why_delegated
-from ..neighbors._selections import check_filter
+from ..neighbors._selections import (
+    Wanted,
+    check_filter,
+)
 from ..neighbors._updates import IndexMixin
+from ._answers import for_shards, merge, without_own
 from ._arrays import as_array, blocks_of, cut_like, is_lazy, row_blocks, with_sizes
 from ._cluster import Residents, Task, explaining_losses
 from ._folder import load_shard, read_manifest, save_shards
-from ._shard import Shard, Summary, fit_shard, pack
+from ._keys import checked_ids, cut_keys, on_client
+from ._numbering import Spans, local_ranges
+from ._shard import Rows, Shard, Summary, fit_shard, pack
+from ._updates import ShardUpdatesMixin
 
 _QUERY_BYTES = 8 << 20
 """Of a batch of queries, which passes through the scheduler. Dask warns of 10 MB."""
@@ -39,13 +42,27 @@ _ANSWER_BYTES = 1 << 30
 """Of all the shards' answers to a batch, which the client holds at once."""
 
 
-class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimator):
+class _Live(NamedTuple):
+    """See `LiveRows`."""
+
+    n_numbers: int
+    n_live: int
+    has_ids: bool
+    find_numbers: Callable[[], np.ndarray]
+
+    def live_numbers(self) -> np.ndarray:
+        return self.find_numbers()
+
+
+class ShardedIndex(
+    ShardUpdatesMixin, KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimator
+):
     """A neighbour search over the workers of a Dask cluster, with a shard for each chunk of rows.
 
     Every query goes to every shard, and their answers are merged by (distance, row). Over
     `NearestNeighbors`, the result is the one that a single machine gives. Queries may be of any
     kind that the estimator takes, or a Dask array, which is answered at once with NumPy arrays.
-    So may a ``filter``.
+    So may ``filter``, ``labels`` and ``include``.
 
     Parameters
     ----------
@@ -56,9 +73,13 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
     Attributes
     ----------
     n_samples_fit_ : int
-        The rows of all the shards. They are numbered as in the fitted array.
+        The row numbers that `fit` and `add` have handed out. They count through the fitted array.
+    n_samples_live_ : int
+        How many of those rows have not been removed.
+    ids_ : ndarray of shape (`n_samples_fit_`,)
+        The id of each row number, or -1 for a removed row. Every access asks the workers.
     shard_sizes_ : tuple of int
-        The rows of each shard. An empty chunk makes no shard.
+        The live rows of each shard. An empty chunk makes no shard.
     shard_recalls_ : tuple of float or None
         Each shard's ``recall_``, if it has one.
     device_ : str
@@ -78,7 +99,9 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
         n_neighbors: int | None = self.estimator.n_neighbors
         return n_neighbors
 
-    def fit(self, X: Any, y: object = None) -> Self:
+    def fit(
+        self, X: Any, y: object = None, *, ids: Any | None = None, labels: Any | None = None
+    ) -> Self:
         """Fit a shard to each chunk, on the current ``dask.distributed.Client``.
 
         Parameters
@@ -88,6 +111,8 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
             client's memory is sent to the workers in equal parts.
         y : None
             Ignored.
+        ids, labels : Dask array or array-like of shape (n_samples,), default=None
+            As for the estimator. The client holds all the ids for a moment, to check them.
 
         Returns
         -------
@@ -100,10 +125,14 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
                 reason := why_delegated(estimator, np.empty((1, X.shape[1])))
             ):
                 raise ValueError(f"ShardedIndex cannot be used: there is no kernel for {reason}.")
+            if ids is not None or labels is not None:
+                X = with_sizes(X)
+                checked_ids(ids, len(X))
+            keys = cut_keys(ids, "ids", X.chunks[0]), cut_keys(labels, "labels", X.chunks[0])
             fit = dask.delayed(Task(fit_shard, estimator=estimator, width=X.shape[1]), pure=False)
-            self._adopt(Residents([fit(block) for block in blocks_of(X)], "shard"))
+            self._adopt(Residents(list(map(fit, blocks_of(X), *keys)), "shard"))
             self._kind = type(estimator)
-            self._warn_of_low_recall()
+            self._warn_of_low_recall(getattr(estimator, "target_recall", 0))
         return self
 
     def _template(self) -> Any:
@@ -120,10 +149,10 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
             estimator.random_state = int(seed)
         return estimator
 
-    def _adopt(self, shards: Residents) -> None:
+    def _adopt(self, shards: Residents, spans: Spans | None = None) -> None:
         try:
             summaries: list[Summary] = shards.call(Shard.summary)
-            shards.keep([place for place, summary in enumerate(summaries) if summary.n_rows])
+            shards.keep([place for place, summary in enumerate(summaries) if summary.n_numbers])
             if not len(shards):
                 raise ValueError(
                     "Found array with 0 sample(s) while a minimum of 1 is required by ShardedIndex."
@@ -131,26 +160,12 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
         except BaseException:
             shards.release()
             raise
-        kept = (summary for summary in summaries if summary.n_rows)
-        sizes, widths, devices, recalls, sources = zip(*kept, strict=True)
-        self._shards, self._sources = shards, sources
-        self.shard_sizes_, self.shard_recalls_ = sizes, recalls
-        self.n_samples_fit_, self.n_features_in_ = sum(sizes), widths[0]
-        self.device_ = ",".join(sorted(set(devices)))
-
-    def _warn_of_low_recall(self) -> None:
-        """A worker's own warning reaches only its log."""
-        recalls = [recall for recall in self.shard_recalls_ if recall is not None]
-        if recalls and min(recalls) < (target := self.estimator.target_recall):
-            warnings.warn(
-                f"Some shards cannot reach target_recall={target}: the lowest of shard_recalls_ is "
-                f"{min(recalls):.3f}. The workers' logs say what would raise it.",
-                UserWarning,
-                stacklevel=4,
-            )
+        kept = [summary for summary in summaries if summary.n_numbers]
+        self._record(shards, kept, spans or list(enumerate(each.n_numbers for each in kept)))
+        self._n_logged = (0,) * len(kept)
 
     def predict(self, X: Any) -> Any:
-        """Return the row number of each query's nearest neighbour.
+        """Return the id of each query's nearest neighbour.
 
         Parameters
         ----------
@@ -159,7 +174,7 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
 
         Returns
         -------
-        rows : int64 array of shape (n_queries,)
+        ids : int64 array of shape (n_queries,)
         """
         return self.kneighbors(X, 1, return_distance=False).reshape(-1)
 
@@ -177,7 +192,8 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
         check_is_fitted(self)
         names = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
         path, sizes = os.path.abspath(os.fsdecode(folder)), list(self.shard_sizes_)
-        save_shards(path, self._shards, sizes, self._sources, names, self._search_parameters())
+        parameters = self._search_parameters()
+        save_shards(path, self._shards, sizes, self._spans, self._sources, names, parameters)
 
     @classmethod
     def load(cls, folder: StrPath, *, device: str | None = None) -> Self:
@@ -211,7 +227,8 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
             for place, digest in enumerate(manifest.digests)
         ]
         index = cls(None)
-        index._adopt(Residents([dask.delayed(task, pure=False)() for task in tasks], "shard"))
+        shards = Residents([dask.delayed(task, pure=False)() for task in tasks], "shard")
+        index._adopt(shards, manifest.spans)
         index.estimator = index._shards.call_one(0, Shard.unfitted)
         index._kind = type(index.estimator)
         if manifest.feature_names is not None:
@@ -233,28 +250,45 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
         """The client's own, which merges the answers."""
         return select_backend("cpu")
 
+    def _changes(self) -> LiveRows | None:
+        if not self._keyed and self.n_samples_live_ == self.n_samples_fit_:
+            return None
+        counts = self.n_samples_fit_, self.n_samples_live_
+        return _Live(*counts, self._keyed, lambda: np.flatnonzero(self.ids_ >= 0))
+
     def _search(
-        self, X: Any | None, k: int, *, as_numpy: bool, filter: Any | None = None
+        self, X: Any | None, k: int, *, as_numpy: bool, wanted: Wanted | None = None
     ) -> tuple[Any, Any]:
-        parameters, backend = self._search_parameters(), self._backend_after_pickle()
+        parameters, wanted = self._search_parameters(), wanted or Wanted()
         origin = HOST if X is None or is_lazy(X) or as_numpy else origin_of(X)
-        answers, n_done, wanted = [], 0, k + (X is None)
-        bits = self._cut_filter(filter)
-        own = self._own_numbers(filter) if X is None else None
-        for queries in self._batches(X, wanted):
-            parts = self._shards.call(
-                Shard.search,
-                self._sources,
-                bits,
-                queries=queries,
-                k=wanted,
-                parameters=parameters,
+        bits, mask = (
+            self._cut_filter(wanted.filter),
+            on_client(wanted.filter if X is None else None),
+        )
+        if X is not None:
+            lazy = is_lazy(X)
+            X = (
+                row_blocks(X, self, reset=False)
+                if lazy
+                else check_columns(self, X, origin_of(X), reset=False)
             )
-            with backend.scope(None):
-                found = _merge(backend, parts, self.shard_sizes_, wanted)
-                if own is not None:
-                    found = drop_own_rows(backend, *found, own[n_done : n_done + len(queries)])
-            answers.append(found)
+        wanted = wanted._replace(
+            filter=None,
+            labels=on_client(wanted.labels),
+            include=on_client(wanted.include),
+            exclude=on_client(wanted.exclude),
+        )
+        if wanted.given():
+            X = with_sizes(X) if is_lazy(X) else X
+            wanted = wanted.checked(self.n_samples_live_ if X is None else len(X), 0)
+        answers, n_done, n_found = [], 0, k + (X is None)
+        for queries, own in self._batches(X, n_found):
+            some = for_shards(wanted.of_queries(slice(n_done, n_done + len(queries))))
+            parts = self._ask(
+                Shard.search, bits, queries=queries, k=n_found, wanted=some, parameters=parameters
+            )
+            found = merge(parts, n_found, wanted.by_number)
+            answers.append(found if own is None else without_own(found, own, wanted, mask))
             n_done += len(queries)
         if not answers:
             raise ValueError(
@@ -263,16 +297,6 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
         distances, indices = map(np.concatenate, zip(*answers, strict=True))
         return origin.deliver(distances), origin.deliver(indices)
 
-    def _own_numbers(self, mask: Any | None) -> np.ndarray:
-        """Return each row's number, or -1 if a checked filter keeps it from finding itself."""
-        own = np.arange(self.n_samples_fit_)
-        if is_lazy(mask):
-            with explaining_losses("chunk"):
-                mask = self._shards.client.compute(as_array(mask), sync=True)
-        if mask is not None:
-            own[~np.asarray(on_host(mask))] = -1
-        return own
-
     def _cut_filter(self, mask: Any | None) -> list[Any]:
         """Return each shard's part of a filter, or a future of it, as `Shard.search` takes it."""
         if mask is None:
@@ -280,31 +304,40 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
         if is_lazy(mask):
             mask = with_sizes(as_array(mask))
             check_filter(np.broadcast_to(np.zeros((), mask.dtype), mask.shape), self.n_samples_fit_)
-            parts = [dask.delayed(pack)(part) for part in cut_like(mask, self.shard_sizes_)]
-            return list(self._shards.client.compute(parts))
+            pieces: list[list[Any]] = [[] for _ in self.shard_sizes_]
+            places, counts = zip(*self._spans, strict=True)
+            for place, piece in zip(places, cut_like(mask, counts), strict=True):
+                pieces[place].append(piece)
+            return list(self._shards.client.compute([dask.delayed(pack)(own) for own in pieces]))
         mask = on_host(check_filter(mask, self.n_samples_fit_))
-        return [pack(mask[a:b]) for a, b in pairwise(np.cumsum([0, *self.shard_sizes_]))]
+        return [pack([mask[part] for part in own.slices()]) for own in self._numberings]
 
-    def _batches(self, X: Any | None, k: int) -> Iterator[np.ndarray]:
-        """Bring the queries, or for None the fitted rows, to the client a batch at a time."""
-        max_answered = _ANSWER_BYTES // (16 * sum(min(k, size) for size in self.shard_sizes_))
+    def _batches(self, X: Any | None, k: int) -> Iterator[tuple[np.ndarray, Rows | None]]:
+        """Bring checked queries, or for None the live rows, to the client a batch at a time."""
+        max_answered = _ANSWER_BYTES // (24 * sum(min(k, size) for size in self.shard_sizes_))
 
         def cut(count: int, itemsize: int) -> list[slice]:
             size = max(1, min(_QUERY_BYTES // (itemsize * self.n_features_in_), max_answered))
             return [slice(first, first + size) for first in range(0, count, size)]
 
         if X is None:
-            for place, count in enumerate(self.shard_sizes_):
-                for batch in cut(count, 8):
-                    yield self._shards.call_one(place, Shard.rows, batch=batch)
+            for place, numbers in local_ranges(self._spans):
+                for batch in cut(len(numbers), 8):
+                    rows, own = self._shards.call_one(
+                        place,
+                        Shard.queries,
+                        numbering=self._numberings[place],
+                        numbers=numbers[batch],
+                    )
+                    if len(rows):
+                        yield rows, own
         elif is_lazy(X):
-            for block in blocks_of(row_blocks(X, self, reset=False)):
+            for block in blocks_of(X):
                 with explaining_losses("chunk"):
                     rows = rows_on_host(self._shards.client.compute(block, sync=True))
-                yield from (rows[batch] for batch in cut(len(rows), rows.itemsize))
+                yield from ((rows[batch], None) for batch in cut(len(rows), rows.itemsize))
         else:
-            rows = check_columns(self, X, origin_of(X), reset=False)
-            yield from (rows_on_host(rows[batch]) for batch in cut(len(rows), rows.itemsize))
+            yield from ((rows_on_host(X[batch]), None) for batch in cut(len(X), X.itemsize))
 
     def __getstate__(self) -> dict[str, Any]:
         if hasattr(self, "_shards"):
@@ -317,15 +350,3 @@ class ShardedIndex(KNeighborsMixin, AtomicMixin, MetaEstimatorMixin, BaseEstimat
 
 def _search_rules(estimator: Any) -> dict[str, tuple[rules.Rule, ...]]:
     return dict(getattr(estimator, "_search_rules", {}))
-
-
-def _merge(backend: Backend, parts: list[Found], sizes: tuple[int, ...], k: int) -> Found:
-    """Return the first ``k`` of all the shards' answers, in global row numbers, and padded."""
-    nothing = found = parts[0][0][:, :0], parts[0][1][:, :0]
-    offset = 0
-    for part, size in zip(parts, sizes, strict=True):
-        found = merge_found(
-            backend, found, part, offset, min(k, found[1].shape[1] + part[1].shape[1])
-        )
-        offset += size
-    return found if found[1].shape[1] == k else merge_found(backend, found, nothing, 0, k)

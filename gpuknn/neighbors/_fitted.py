@@ -16,7 +16,7 @@ from .._core.device.backend import Backend
 from .._core.files.schema import Schema, held_bytes
 from .._core.rows.booleans import packed, unpacked
 from .._core.rows.interchange import HOST, Origin
-from .._core.rows.joined import Piece
+from .._core.rows.joined import JoinedRows, Piece
 from .._core.rows.narrowing import check_range, narrowest_dtype
 from .._core.rows.ownership import MappedFile
 from .._core.rows.residence import admit, fits_search
@@ -41,9 +41,8 @@ class Fitted(ABC, Generic[Structure]):
 
     schema: ClassVar[Schema] = STRUCTURE
 
-    stretch: ClassVar[float] = 2
-    """The rows that a search finds for each that it may have to exclude. An index misses more of
-    the last rows of an answer than of the first, and those that are left would be the last."""
+    stretch: ClassVar[float] = 1
+    """The rows that a search finds for each that it may have to exclude."""
 
     vectors: Any | None
     """The row in each slot, if those are kept."""
@@ -169,6 +168,11 @@ class Fitted(ABC, Generic[Structure]):
             pieces.append(Piece(tail.rows, recent.live() if live else None))
         return pieces
 
+    def rows_at(self, backend: Backend, places: np.ndarray) -> Any:
+        """Return a copy of the rows at some places, as `Changes.find` gives them."""
+        joined = JoinedRows(backend, self.pieces(live=False), self.stored_dtype)
+        return joined.gather(backend, places, joined.dtype)
+
     def _on_host(self, array: Any) -> np.ndarray:
         if isinstance(array, HostRows):
             return np.asarray(array.array, array.dtype)
@@ -188,8 +192,6 @@ class FittedRows(Fitted[ExactIndex]):
         "vectors": rows_field("n_slots"),
         "dtype": replace(QUERY_DTYPE, optional=True),
     }
-
-    stretch = 1
 
     vectors: Any
 

@@ -98,6 +98,12 @@ class Slots:
             return self.numbers_at(slots)
         return ids if slots is None else ids[slots]
 
+    def between(self, start: int, stop: int) -> np.ndarray:
+        """Return the slots whose numbers are in a range."""
+        if self.numbers is not None:
+            return np.arange(*self.numbers.searchsorted([start, stop]))
+        return np.arange(max(start - self.first, 0), min(stop - self.first, self.count))
+
     def find(self, ids: np.ndarray) -> np.ndarray:
         """Return the live slot that has each of some int64 ids, or -1."""
         if self.keys is not None and self.keys.has_ids:
@@ -148,13 +154,13 @@ class Slots:
     def allowed(
         self, backend: Backend, mask: Any | None, included: np.ndarray | None
     ) -> tuple[int, Subset | None]:
-        """Count the live slots that a mask over row numbers and a list of ids allow, and give them
-        unless all."""
+        """Count the live slots that a mask over row numbers and some distinct ids allow, and give
+        them unless all."""
         if not self.n_live:
             return 0, None
         if included is not None:
             slots = self.find(included)
-            if not len(slots := np.unique(slots[slots >= 0])):
+            if not len(slots := slots[slots >= 0]):
                 return 0, None
             subset: Subset | None = list_subset(backend, self.count, slots, None)
         else:
