@@ -75,8 +75,8 @@ void project(Space space, Matrix rows, float* points, float* scratch, QueryScale
   const Grid grid = grid_for(int64_t{rows.count} * lanes, kThreads);
   with_stored(rows.type, [&](auto stored, auto real) {
     launch<project_kernel<decltype(stored), decltype(real)>>(
-        grid, stream, first, rows, lanes, max_coordinate, space.rotation ? scratch : points, scales,
-        status);
+        early(grid), stream, first, rows, lanes, max_coordinate, space.rotation ? scratch : points,
+        scales, status);
   });
   if (space.signs) mix(space, rows.count, points, stream);
   if (!space.rotation) return;

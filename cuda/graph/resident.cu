@@ -163,6 +163,7 @@ class Resident {
   }
 
   bool ask(int first, int count) {
+    const Turnstile turnstile;
     int* const notes = job_.search.margin.notes;
     for (int slot = first; slot < first + count; ++slot) {
       mailboxes_[slot].status = {};

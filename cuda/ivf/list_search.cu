@@ -204,7 +204,7 @@ __global__ __launch_bounds__(kWarp) void allowed_kernel(ListSearch job, ListWork
   for (int i = threadIdx.x; i < run.count; i += kWarp) {
     const int list = work.probes[run.first + i].row;
     for (int tile = job.lists.first_tiles[list]; tile < job.lists.first_tiles[list + 1]; ++tile)
-      count += work.passing.mask.count_in(tile);
+      count += TileMask(job.mask).count_in(tile);
   }
   if (team_sum(count) < job.min_allowed)
     leave_unanswered(job.answers, row_number(job.queries, blockIdx.x), status, kTooFewRows);
@@ -218,7 +218,6 @@ size_t search_lists_bytes(Quantiser quantiser, Matrix queries, ListPlan plan) {
 
 void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status, Stream stream) {
   ListWork work(workspace, job.quantiser, job.queries, plan);
-  work.passing.mask = job.mask;
   project(job.quantiser.space, job.queries, work.points, work.unrotated, work.scales, status,
           stream);
   choose_probes(job, work, plan, stream);

@@ -49,6 +49,9 @@ struct ListSource {
   KeptRows vectors;  // these three are for rows that are read in place
   const int* ids;
   const int* group_lists;
+  TileMask mask;  // The rows that it leaves out are decoded as padding, so no epilogue needs it.
+
+  __device__ bool allows(int tile, int row) const { return mask.from(tile * kRowTile + row) & 1; }
 
   __device__ const uint32_t* words_of(const ListItem& item, int tile) const {
     return words + int64_t{item.start_of(tile)} * coding.words;
@@ -83,7 +86,7 @@ __device__ void fetch_rows(const ListSource& source, const ListItem& item, int t
   static_assert(Rows == kConsumerWarps * kWarp);
   const Coding& coding = source.coding;
   const RowWords words{source.words_of(item, tile) + threadIdx.x, item.rows_in(tile), 0};
-  const bool stored = threadIdx.x < words.height;
+  const bool stored = threadIdx.x < words.height && source.allows(tile, threadIdx.x);
   const auto decode = [&](auto decoder, const auto& row, const char* books) {
     decode_row<decltype(decoder)>(coding, row, stored, 2 * step, 2 * (step + steps),
                                   books + int64_t{2 * step} * coding.book_bytes,

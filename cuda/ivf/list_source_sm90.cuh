@@ -184,6 +184,7 @@ struct Producer<ListSource> {
     for_each_tile(source, [&](const ListItem& item, int tile) {
       const int height = item.rows_in(tile);
       const bool stored = row < height;
+      const bool is_allowed = source.allows(tile, row);
       int skew = 0;
       if (stored && !source.vectors.is_aligned) {
         const int id = source.ids[item.start_of(tile) + row];
@@ -193,7 +194,10 @@ struct Producer<ListSource> {
       const RowWords words{
           reinterpret_cast<const uint32_t*>(pointer(own, pieces.buffer() + kPieceWords)) + row,
           height, 0};
-      KeptRow kept{nullptr, source.vectors.width, {words[0]}, words.norm(coding)};
+      KeptRow kept{nullptr,
+                   source.vectors.width,
+                   {words[0]},
+                   is_allowed ? words.norm(coding) : kInfinity<float>};
       const bool is_regular = stored && source.vectors.is_aligned && !kept.factor.needs_care();
       const int regular = is_regular ? kept.width / 8 : 0;
 #pragma unroll 1
@@ -231,6 +235,7 @@ struct Producer<ListSource> {
     const int regular = Decoder::is_regular(coding) ? coding.chunks : 0;
     for_each_tile(source, [&](const ListItem& item, int tile) {
       const int height = item.rows_in(tile);
+      const uint32_t allowed = source.mask.from(tile * kRowTile + row);  // needed last
       int chunk = 0;
       const auto fill_stage = [&](auto body) {
         const char* const buffer = pointer(own, codes.buffer());
@@ -255,8 +260,8 @@ struct Producer<ListSource> {
       for (; chunk <= coding.chunks; chunk += kChunks) {
         fill_stage([&](const uint32_t* words, const char* books, uint4* out) {
           decode_row<Decoder>(coding, RowWords{words, height, coding.first_word(chunk)},
-                              row < height, chunk, min(chunk + kChunks, 2 * source.steps), books,
-                              out);
+                              row < height && allowed & 1, chunk,
+                              min(chunk + kChunks, 2 * source.steps), books, out);
         });
       }
     });

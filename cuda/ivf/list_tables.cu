@@ -13,7 +13,8 @@ constexpr int kMaxThreads = 1024;
 template <class Codec>
 __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Coding& coding,
                                            const InvertedLists& lists, const ListWork& work,
-                                           const ListPlan& plan, int query, Entry<float> probe) {
+                                           const ListPlan& plan, TileMask mask, int query,
+                                           Entry<float> probe) {
   __shared__ __align__(16) float table[kTableSize];
   __shared__ int place;
   const int first_tile = lists.first_tiles[probe.row] + blockIdx.x % plan.pieces * plan.block_tiles;
@@ -24,7 +25,7 @@ __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Cod
   const int taken = threadIdx.x == 0 ? atomicAdd(work.tables.used + query, n_tiles) : 0;
 
   const bool stored = mine < n_tiles && threadIdx.x % kRowTile < height &&
-                      work.passing.mask.from(tile * kRowTile + threadIdx.x % kRowTile) & 1;
+                      mask.from(tile * kRowTile + threadIdx.x % kRowTile) & 1;
   const RowWords words{lists.words + int64_t{start} * coding.words + threadIdx.x % kRowTile, height,
                        0};
   const ListedRow row{words, lists.vectors, lists.ids + start + threadIdx.x % kRowTile, probe.row};
@@ -49,12 +50,12 @@ __device__ __forceinline__ void scan_piece(const Quantiser& quantiser, const Cod
 template <class Codec>
 __global__ __launch_bounds__(kMaxThreads, 1) void table_kernel(Quantiser quantiser, Coding coding,
                                                                InvertedLists lists, ListWork work,
-                                                               ListPlan plan) {
+                                                               ListPlan plan, TileMask mask) {
   follow_earlier_kernel();
   const int pair = blockIdx.x / plan.pieces, query = pair / plan.n_probes;
   const int count = work.runs[query].count;
   for (int i = pair % plan.n_probes; i < count; i += plan.n_probes) {
-    scan_piece<Codec>(quantiser, coding, lists, work, plan, query,
+    scan_piece<Codec>(quantiser, coding, lists, work, plan, mask, query,
                       work.probes[query * plan.max_probes + i]);
   }
 }
@@ -67,7 +68,8 @@ void scan_by_tables(const ListSearch& job, const ListWork& work, const ListPlan&
     const Grid grid{int64_t{work.n_queries} * plan.n_probes * plan.pieces,
                     codec.kBuildsTables ? kMaxThreads : plan.block_tiles * kRowTile};
     launch<table_kernel<decltype(codec)>>(early(grid), stream, job.quantiser,
-                                          coding_of(job.quantiser), job.lists, work, plan);
+                                          coding_of(job.quantiser), job.lists, work, plan,
+                                          TileMask(job.mask));
   });
 }
 

@@ -233,11 +233,10 @@ __device__ void list_sample(const InvertedLists& lists, const ListWork& all, con
     const int first = lists.first_tiles[all.probes[pair].row];
     const int tile = first + (i / kTileMinima + plan.sample_tiles - first % plan.sample_tiles) %
                                  plan.sample_tiles;
-    const uint32_t allowed = all.passing.mask.from(tile * kRowTile + StoreMinima::row_of(i, 0));
 #pragma unroll
     for (int j = 0; j < kGroup; ++j) {
       const float cost = scores[j / 4].at[j % 4] + offset;
-      if (!(cost <= threshold && allowed >> j & 1)) continue;
+      if (!(cost <= threshold)) continue;
       const int at = atomicAdd(&size, 1);
       if (at < plan.capacity) list[at] = {cost, tile * kRowTile + StoreMinima::row_of(i, j)};
     }
@@ -282,11 +281,16 @@ void scan_source(Source source, const ListSearch& job, const ListWork& all, cons
   launch<pack_kernel<std::is_same_v<Source, ScalarListSource>>>(
       early({ceil_div(work.max_slots, kThreads / 4), kThreads}), stream, job.quantiser,
       source.coding, job.lists, all, plan.sample_tiles);
-  run_tile_loop<StoreMinima>(
-      of_pass(0), plan.tiles,
-      {work.minima, work.max_slots, plan.sample_tiles, plan.sample_tiles * kTileMinima, true,
-       all.passing.mask, work.owners, work.kept},
-      stream);
+  run_tile_loop<StoreMinima>(of_pass(0), plan.tiles,
+                             {work.minima,
+                              work.max_slots,
+                              plan.sample_tiles,
+                              plan.sample_tiles * kTileMinima,
+                              true,
+                              {},
+                              work.owners,
+                              work.kept},
+                             stream);
   launch<threshold_kernel>(early(select_grid<float>(all.n_queries, plan.threshold.select)), stream,
                            job.lists, all, plan);
   run_tile_loop<AppendPassing>(of_pass(1), plan.tiles, all.passing, stream);
@@ -314,7 +318,8 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
                           plan.books_resident,
                           job.lists.vectors,
                           job.lists.ids,
-                          work.group_lists};
+                          work.group_lists,
+                          job.mask};
   if (!coding.is_scalar) return scan_source(source, job, all, plan, stream);
   scan_source(ScalarListSource{source, work.factors, plan.tiles.stage_steps}, job, all, plan,
               stream);

@@ -58,7 +58,8 @@ __device__ void fetch_rows(const ScalarListSource& source, const ListItem& item,
   const uint32_t* const words = source.words_of(item, tile) + threadIdx.x;
   if (step == 0) {
     terms_of(item, tile)[threadIdx.x] =
-        read_terms(words + (source.coding.words - 2) * height, height, threadIdx.x < height);
+        read_terms(words + (source.coding.words - 2) * height, height,
+                   threadIdx.x < height && source.allows(tile, threadIdx.x));
   }
   if (threadIdx.x >= height) return;
   with_bits(source.coding.bits, [&](auto bits) {

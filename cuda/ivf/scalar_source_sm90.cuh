@@ -62,6 +62,7 @@ struct Producer<ScalarListSource> : Producer<ListSource> {
     const int row = threadIdx.x % kRowTile;
     for_each_tile(source, [&](const ListItem& item, int tile) {
       const int height = item.rows_in(tile);
+      const bool is_allowed = source.allows(tile, row);
 #pragma unroll 1
       for (int step = 0; step < source.steps; step += source.stage_steps) {
         barrier_wait(codes.full(), codes.parity);
@@ -71,7 +72,7 @@ struct Producer<ScalarListSource> : Producer<ListSource> {
         const int steps = min(source.stage_steps, source.steps - step);
         if (step + steps == source.steps)
           terms_of(item, tile)[row] =
-              read_terms(words + steps * Bits * height, height, row < height);
+              read_terms(words + steps * Bits * height, height, row < height && is_allowed);
         if (row < height) {
           decode_steps<Bits>(words, height, steps,
                              reinterpret_cast<uint4*>(pointer(own, stages.buffer())) + row);

@@ -41,17 +41,54 @@ class OwnStream {
   cudaStream_t stream_;
 };
 
-// Polls pinned memory for a millisecond at most, and returns whether the condition came to hold.
-// That is sooner than asking the driver, whose lock other threads need for their launches.
+using Clock = std::chrono::steady_clock;
+
+// Polls for a millisecond at most, and returns whether the condition came to hold. For pinned
+// memory that is sooner than asking the driver, whose lock other threads need for their launches.
 template <class Condition>
 bool holds_soon(Condition holds) {
-  const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
-  while (!holds()) {
-    if (std::chrono::steady_clock::now() > end) return false;
+  const Clock::time_point end = Clock::now() + std::chrono::milliseconds(1);
+  static const int pauses = getenv("GPUKNN_TRY_PAUSES") ? atoi(getenv("GPUKNN_TRY_PAUSES")) : 128;
+  for (int turn = 1; !holds(); ++turn) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+    if (turn % pauses) continue;
+    if (Clock::now() > end) return false;
     std::this_thread::yield();
   }
   std::atomic_thread_fence(std::memory_order_acquire);
   return true;
 }
+
+// Lasts for a call that is made without the GIL, and lets one thread at a time go back for that.
+//
+// A thread that finds the GIL taken sleeps, and waking it takes longer than a whole call's Python.
+// So the others poll here instead, until that thread is in its next call or has had its time.
+class Turnstile {
+ public:
+  Turnstile() {
+    Ticks mine = own_until_;
+    until_.compare_exchange_strong(mine, 0);
+  }
+
+  ~Turnstile() {
+    const char* const turn = getenv("GPUKNN_TRY_TURN");
+    const Clock::duration kTurn = std::chrono::microseconds(turn ? atoi(turn) : 50);
+    if (kTurn.count() == 0) return;
+    holds_soon([&] {
+      Ticks until = until_.load(std::memory_order_relaxed);
+      const Ticks now = Clock::now().time_since_epoch().count();
+      return until <= now &&
+             until_.compare_exchange_strong(until, own_until_ = now + kTurn.count());
+    });
+  }
+
+ private:
+  using Ticks = Clock::rep;
+
+  static inline std::atomic<Ticks> until_{0};
+  static inline thread_local Ticks own_until_ = 0;
+};
 
 }  // namespace gpuknn

@@ -1,6 +1,5 @@
 // Repeats a recorded search. One kernel brings the queries to where the recorded ones read them,
 // and another takes the answers away and tells the host, which is polling pinned memory.
-#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <memory>
@@ -81,8 +80,7 @@ thread_local std::unique_ptr<Recording> recording;
 class Replay {
  public:
   Replay(const ReplayJob& job, std::unique_ptr<Recording> recorded)
-      : job_(job), recorded_(std::move(recorded)) {
-    if (!getenv("GPUKNN_TRY_LIST")) chain_.emplace(recorded_->calls);
+      : job_(job), recorded_(std::move(recorded)), chain_(recorded_->calls) {
     if (job.pinned.queries) own_.emplace();
   }
 
@@ -97,13 +95,11 @@ class Replay {
   Control& control() { return *static_cast<Control*>(job_.control); }
 
   bool run(Stream stream) {
+    const Turnstile turnstile;
     std::memset(job_.flags, 0, job_.flag_bytes);
     control().is_done = false;
     on_card(card_, [&] {
-      if (chain_)
-        chain_->launch(stream);
-      else
-        for (const KernelCall& call : recorded_->calls) start_kernel(call, stream);
+      chain_.launch(stream);
       if (!holds_soon([&] { return control().is_done; })) wait_for(stream);
     });
     return std::all_of(job_.flags, job_.flags + job_.flag_bytes, [](char flag) { return !flag; });
@@ -111,7 +107,7 @@ class Replay {
 
   const ReplayJob job_;
   const std::unique_ptr<Recording> recorded_;
-  std::optional<KernelChain> chain_;
+  const KernelChain chain_;
   std::optional<OwnStream> own_;
   const int card_ = current_ordinal();
 };

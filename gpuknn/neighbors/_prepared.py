@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Hashable, Sequence
 from functools import partial
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -54,11 +55,17 @@ class _Kind:
 class Prepared:
     """A structure's lanes, for as long as the estimator's attributes are the same objects."""
 
-    def __init__(self, identities: list[int], attributes: list[Any]) -> None:
-        self.identities, self._attributes = identities, attributes  # so no identity is reused
+    def __init__(self, attributes: dict[str, Any], owner: object) -> None:
+        # Without its owner among them, this is freed as soon as that is.
+        self._attributes = [None if each is owner else each for each in [*attributes.values()]]
         self.kinds: dict[Hashable, _Kind] = {}
         self.room, self.patience = MAX_BYTES, _PATIENCE
         self._lock = threading.Lock()
+
+    def is_for(self, attributes: dict[str, Any]) -> bool:
+        """Whether the attributes of an estimator that has the owner are unchanged."""
+        kept = self._attributes
+        return len(attributes) == len(kept) == 1 + sum(map(is_, attributes.values(), kept))
 
     def admit(self, kind: _Kind, lanes: Sequence[Lane]) -> bool:
         """Keep new lanes, if there are any and they fit."""
@@ -79,21 +86,21 @@ class Prepared:
 def search_prepared(estimator: Any, X: Any, k: int) -> Found | None:
     """Return what the estimator's ``_search`` would, or None to leave the call to that."""
     attributes = estimator.__dict__
-    fitted = attributes.get("_fitted")
-    if fitted is None:
+    if (fitted := attributes.get("_fitted")) is None:
         return None
     backend = fitted.placed(estimator._backend_after_pickle)[0]
-    if type(backend) is not GpuBackend or not _is_small(backend, X, k):
+    if type(backend) is not GpuBackend or not (type(X) is np.ndarray or _is_on_card(backend, X)):
         return None
     if get_setting("memory_limit") is not None or runtime.is_forked():
         return None
-    settings = [*attributes.values(), resolve_precision(attributes.get("precision"))]
-    prepared, identities = fitted.prepared, [*map(id, settings)]
-    if prepared is None or prepared.identities != identities:
-        others = [setting for setting in settings if setting is not fitted]
-        prepared = fitted.prepared = Prepared(identities, others)
+    shape, prepared = X.shape, fitted.prepared
+    if len(shape) != 2 or shape[0] > MAX_QUERIES:
+        return None
+    if prepared is None or not prepared.is_for(attributes):
+        prepared = fitted.prepared = Prepared(attributes, fitted)
 
-    key = type(X), X.shape, X.dtype, k, current_overrides()
+    precision = resolve_precision(attributes.get("precision"))
+    key = type(X), shape, X.dtype, k, current_overrides(), str(precision)
     if (kind := prepared.kinds.get(key)) is None:
         kind = prepared.kinds.setdefault(key, _Kind())
         if len(prepared.kinds) > _MAX_KINDS:
@@ -111,20 +118,10 @@ def search_prepared(estimator: Any, X: Any, k: int) -> Found | None:
     return found
 
 
-def _is_small(backend: GpuBackend, X: Any, k: int) -> bool:
-    """Subclasses, such as masked arrays, may not mean what their memory holds."""
-    if not (
-        type(X) is np.ndarray
-        or backend.runtime.is_plain(X)
-        or type(X) is getattr(sys.modules.get("torch"), "Tensor", None)
-    ):
-        return False
-    shape = X.shape
-    return (
-        len(shape) == 2
-        and 0 < shape[0] <= MAX_QUERIES
-        and shape[0] * max(shape[1], k) <= _MAX_VALUES
-    )
+def _is_on_card(backend: GpuBackend, X: Any) -> bool:
+    """Subclasses, here as with NumPy's masked arrays, may not mean what their memory holds."""
+    is_tensor = type(X) is getattr(sys.modules.get("torch"), "Tensor", None)
+    return bool(X.is_cuda and not X.is_nested) if is_tensor else backend.runtime.is_plain(X)
 
 
 def _add_lanes(
@@ -146,7 +143,9 @@ def _add_lanes(
 
 def _record(estimator: Any, backend: GpuBackend, X: Any, k: int) -> Sequence[Lane]:
     """Search a copy of the queries on the card, and return the lanes that repeat that."""
-    fitted = estimator._fitted
+    fitted, (count, width) = estimator._fitted, X.shape
+    if not 0 < count * max(width, k) <= _MAX_VALUES:
+        return []
     # These models warn, or look at the values of the queries, in every call.
     if hasattr(estimator, "feature_names_in_") or fitted.metric.n_booleans:
         return []
@@ -168,7 +167,7 @@ def _record(estimator: Any, backend: GpuBackend, X: Any, k: int) -> Sequence[Lan
 
     with backend.scope(X):
         rows = view_of(X, origin)
-        if rows.dtype not in KEPT or rows.itemsize != X.itemsize or not rows.size:
+        if rows.dtype not in KEPT or rows.itemsize != X.itemsize:
             return []
         dtype = query_dtype(fitted.metric, rows, fitted) if is_on_host else rows.dtype
         queries = backend.asarray(rows, dtype, copy=True)

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from gpuknn import planning
+from gpuknn._engines.filters import make_subset
 from gpuknn._engines.graph import Footprint
 from gpuknn._engines.index import Margin
 from gpuknn._engines.ivf.gpu import lists
@@ -130,3 +131,28 @@ def test_queries_that_want_more_lists_than_were_reserved_get_them(gpu_device, rn
 
     expected, structure._reserved_probes = attempt(), 2
     assert_same(attempt(), expected)
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("keeps_sample", [False, True])
+@pytest.mark.parametrize(
+    "name, dtype, params",
+    [
+        ("IVFFlatIndex", "f4", {}),
+        ("IVFFlatIndex", "f2", {}),
+        ("IVFFlatIndex", "u1", {}),
+        ("IVFRaBitQIndex", "f4", {"bits": 6, "refine_ratio": 4}),
+    ],
+)
+def test_every_decoder_of_tiles_applies_a_filter(
+    gpu_device, rng, name, dtype, params, keeps_sample
+):
+    X, Q = np.split((100 * rng.random((604, 32))).astype(dtype), [600])
+    allowed = rng.random(len(X)) < 0.7
+    index = make(name, 3, n_lists=2, n_probes=2, **params).fit(X)
+    backend, lists = index._fitted.placed(None)
+    expected = gpuknn.NearestNeighbors(3, device="cpu").fit(X).kneighbors(Q, filter=allowed)[1]
+    with backend.scope(None), planning.override(lists="tiles", keeps_sample=keeps_sample):
+        queries = backend.asarray(Q, index._fitted.dtype)
+        found = lists.search(queries, 3, 2, 12, make_subset(backend, allowed))[1]
+        assert_array_equal(backend.to_numpy(found), expected)
