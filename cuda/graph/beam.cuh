@@ -437,6 +437,8 @@ __device__ __forceinline__ void finish_query(const GraphSearch& job, const BeamP
     const int own = __shfl_sync(kAllLanes, written, block);
     const int start = __shfl_sync(kAllLanes, end, block) - own;
     for (int i = lane; i < own; i += kWarp) candidates[start + i] = {found[i].value, found[i].row};
+    if (plan.blocks > 1 && lane < own)  // These arrive while the candidates are sorted.
+      Row<Real>(job.vectors, candidates[start + lane].row).prefetch_start();
   }
   const int count = __shfl_sync(kAllLanes, end, kWarp - 1), longest = team_max(outcome.size);
   const int max_count = team_max(written);
