@@ -88,7 +88,7 @@ def search_filtered(
         backend, changes, metric, structure, wanted.filter, wanted.include, wanted.labels, by_number
     )
     if wanted.labels is not None:
-        limit(max_exact_queries, (changes.main.labels.grouping.max_size + 1, width), metric)
+        limit(max_exact_queries, (changes.main.grouping.max_size + 1, width), metric)
     answer_for: Callable[[int], Answer] = live
     if wanted.exclude is not None:
         answer_for = Excluding(backend, live, wanted.exclude, live.n_allowed, fitted.stretch)

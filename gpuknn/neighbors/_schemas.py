@@ -99,10 +99,12 @@ def _has_distinct_ids(changes: Changes, _: Scope) -> bool:
     main, recent, tail = changes
     if recent.has_ids != (main.has_ids and tail is not None):
         return False
-    if not main.has_ids:
-        return True
-    places = np.flatnonzero(np.append(main.live_mask(), recent.live_mask()))
-    return np.array_equal(changes.find(changes.live_ids()), places)
+    for part in main, recent:
+        if part.keys is not None and part.has_ids:
+            lasts = part.keys.runs[0].in_order[1]
+            if np.count_nonzero(part.live_mask()[lasts]) < part.n_live:
+                return False
+    return not recent.has_ids or bool((main.find(recent.ids_at()) < 0).all())
 
 
 _CHANGES: schema.Schema = {

@@ -89,8 +89,8 @@ def _searches(slots: Slots, wanted: Wanted, count: int) -> Iterator[tuple[np.nda
         if is_allowed.any():
             yield np.arange(count), np.flatnonzero(is_allowed)
         return
-    for group, asking in by_group(slots.labels.groups_of(wanted.labels)):
-        members = slots.labels.grouping.members.of(group)
+    for group, asking in by_group(slots.groups_of(wanted.labels)):
+        members = slots.grouping.members.of(group)
         if len(members := members[is_allowed[members]]):
             yield asking, members
 

@@ -1,8 +1,10 @@
 """Ids and labels: what is accepted, what is refused, and an index that is updated for ever."""
 
+import gc
 import io
 import pickle
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -242,6 +244,16 @@ def test_rows_that_codes_refuse_do_not_pile_up_as_they_are_replaced(device, rng)
     model.remove(np.arange(700)).check_contents(estimates=True)
     mask = rng.random(model.n_numbers) < 0.7
     assert model.recall(Q + 500, 5, filter=mask, labels=["far"] * 20) == 1
+
+
+def test_a_search_by_label_keeps_no_old_structure_alive(device, rng):
+    X, Q = dataset(rng, 900, 8, 5)
+    model = uncalibrated("flat").fit(X[:700], labels=np.arange(700) % 2)
+    model.kneighbors(Q, labels=0)
+    old = weakref.ref(model._fitted.vectors)
+    model.add(X[700:], labels=[0] * 200).kneighbors(Q, labels=0)
+    gc.collect()
+    assert old() is None
 
 
 def test_rows_that_stay_on_the_host(gpu_device, rng):

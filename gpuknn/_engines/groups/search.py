@@ -45,9 +45,9 @@ class Grouping:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of both."""
+        """The bytes of the latter, and of the groups' bounds."""
         prepared = 0 if self._kept is None else self._kept[1].nbytes
-        return self.members.rows.nbytes + 2 * self.sizes.nbytes + prepared
+        return 2 * self.sizes.nbytes + prepared
 
     def prepared(self, backend: Backend, rows: Array, metric: Metric) -> GroupedRows | None:
         """Return all the groups, prepared once, unless they take too much memory to stay."""

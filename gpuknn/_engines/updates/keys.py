@@ -13,6 +13,7 @@ import numpy as np
 
 from ..._core.base.types import Array
 from ..._core.device.backend import Backend
+from ..groups import Grouping
 from .labels import NO_LABELS, Labels, places_in
 
 
@@ -63,9 +64,8 @@ class Keys:
     @property
     def nbytes(self) -> int:
         """The bytes of the runs, and of what searches have made of them."""
-        joined = vars(self).get("labels")
-        is_copy = joined is not None and len(self.runs) > 1
-        return sum(run.nbytes for run in self.runs) + (joined.nbytes if joined and is_copy else 0)
+        made = [vars(self).get(name) for name in ["grouping", "labels"][: len(self.runs)]]
+        return sum(each.nbytes for each in [*self.runs, *made] if each is not None)
 
     @property
     def ids(self) -> np.ndarray | None:
@@ -80,6 +80,12 @@ class Keys:
         if len(self.runs) == 1 or not parts:
             return self.runs[0].labels
         return Labels.joined(parts)
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        """The slots of each label. It comes to refer to their rows, so no other keys share it."""
+        labels = self.labels or NO_LABELS
+        return Grouping(labels.rows, labels.starts)
 
     def table(self, backend: Backend) -> Array:
         """Return the ids in the backend's memory."""

@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..groups import Grouping
-
 NO_INTEGERS, NO_STRINGS = np.empty(0, np.int64), np.empty(0, object)
 _MAX_TABLE = 1 << 16
 """Integers within so short a range are looked up in a table, which is many times as fast."""
@@ -38,7 +36,6 @@ class Labels:
         self, integers: np.ndarray, strings: np.ndarray, starts: np.ndarray, rows: np.ndarray
     ) -> None:
         self.integers, self.strings, self.starts, self.rows = integers, strings, starts, rows
-        self.grouping = Grouping(rows, starts)
 
     @classmethod
     def of(cls, tags: Tags, rows: np.ndarray) -> Labels:
@@ -70,9 +67,9 @@ class Labels:
 
     @property
     def nbytes(self) -> int:
-        """About all the bytes, with what searches have prepared."""
+        """About all the bytes."""
         names = self.integers.nbytes + self.strings.nbytes + self._text_bytes
-        return names + self.starts.nbytes + self.grouping.nbytes
+        return names + self.starts.nbytes + self.rows.nbytes
 
     def among(self, is_kept: np.ndarray) -> Labels:
         """Return those of the rows that a mask keeps, which are numbered anew."""
@@ -82,7 +79,7 @@ class Labels:
         return Labels.of(Tags(self.integers, self.strings, codes), rows)
 
     def groups_of(self, tags: Tags) -> np.ndarray:
-        """Return the group of each tag in `grouping`: the empty one, for an unknown label."""
+        """Return each tag's place among the labels, or for an unknown one their number."""
         unknown = len(self.starts) - 1
         if (table := self._table) is not None:
             low, high = self.integers[0] - 1, self.integers[-1] + 1

@@ -106,7 +106,7 @@ class LiveSearch:
             search = part.searcher(min(k, count), allowed, None)
             return lambda queries, _: search(queries)
         slots, rows, is_resident, searcher = part
-        grouping, groups = slots.labels.grouping, slots.labels.groups_of(self._tags)
+        grouping, groups = slots.grouping, slots.groups_of(self._tags)
         grouped = GroupedSearch(
             self._backend,
             grouping,

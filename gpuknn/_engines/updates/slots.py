@@ -10,13 +10,15 @@ import numpy as np
 from ..._core.base.types import Array
 from ..._core.device.backend import Backend
 from ..filters import Naming, Subset, list_subset, make_subset
+from ..groups import Grouping
 from .keys import Keys, Run, as_table
-from .labels import NO_INTEGERS, NO_LABELS, Labels, places_in
+from .labels import NO_INTEGERS, NO_LABELS, Tags, places_in
 
 MAX_DEAD = 0.25
 """The share of removed rows at which their space is reclaimed."""
 _MAX_UNMASKED = 1 << 14
 """So many removed slots are only listed, since a new mask takes time for all the slots."""
+_NO_GROUPS = Grouping(NO_LABELS.rows, NO_LABELS.starts)
 
 
 class Slots:
@@ -60,9 +62,13 @@ class Slots:
         return self.keys is not None and self.keys.has_ids
 
     @property
-    def labels(self) -> Labels:
+    def grouping(self) -> Grouping:
         """The slots that have each label, removed ones included."""
-        return (self.keys and self.keys.labels) or NO_LABELS
+        return _NO_GROUPS if self.keys is None else self.keys.grouping
+
+    def groups_of(self, tags: Tags) -> np.ndarray:
+        """Return the group of each tag there: the empty one, for a label that no slot has."""
+        return ((self.keys and self.keys.labels) or NO_LABELS).groups_of(tags)
 
     @property
     def alive(self) -> np.ndarray | None:
