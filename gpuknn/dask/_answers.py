@@ -24,8 +24,6 @@ def for_shards(wanted: Wanted) -> dict[str, Any]:
         ids, queries = wanted.exclude.pairs()
         starts = queries.searchsorted(np.arange(len(wanted.exclude.ranges) + 1))
         wanted = wanted._replace(exclude=Exclusions.of(ids, starts) if len(ids) else None)
-    if (tags := wanted.labels) is not None and not len(tags.strings):
-        wanted = wanted._replace(labels=tags.integers[tags.codes])
     names = [*wanted.given(), *["target_recall"] * (wanted.target_recall is not None)]
     return {name: getattr(wanted, name) for name in names}
 

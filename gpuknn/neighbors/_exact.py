@@ -224,7 +224,12 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
 
 
 def _plan(
-    backend: Backend, index: ExactIndex, precision: Precision, k: int, allowed: Subset | None
+    backend: Backend,
+    index: ExactIndex,
+    precision: Precision,
+    k: int,
+    allowed: Subset | None,
+    _: bool,
 ) -> tuple[Search, Effort | None]:
     effort = None if isinstance(index.rows, HostRows) else Effort("rows", len(index.rows))
     return lambda queries: knn(backend, index, queries, k, precision, allowed), effort

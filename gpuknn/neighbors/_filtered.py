@@ -29,8 +29,10 @@ from .._engines.updates import (
 from ._fitted import Fitted
 from ._selections import Wanted
 
-Plan: TypeAlias = Callable[[int, Subset | None], tuple[Search, Effort | None]]
-"""Gives a structure's search for k of all its slots, or of some with what that takes."""
+Plan: TypeAlias = Callable[[int, Subset | None, bool], tuple[Search, Effort | None]]
+"""Gives a structure's search for k of all its slots, or of some with what that takes.
+
+The flag says that exclusions may leave only the last rows of its answers."""
 
 
 def search_filtered(
@@ -62,13 +64,15 @@ def search_filtered(
     if size > FEW_QUERIES:
         size = min(size, max_queries())
 
+    is_deep = False
+
     def limit(maximum: Callable[..., int], *arguments: Any) -> None:
         nonlocal size
         if size > FEW_QUERIES:
             size = min(size, maximum(backend, *arguments))
 
     def searcher(k: int, allowed: Subset | None, n_queries: int | None) -> Search:
-        search, effort = plan(k, allowed)
+        search, effort = plan(k, allowed, is_deep)
         if allowed is None or effort is None:
             return search
         if n_queries is None:  # An index too may have to measure all the allowed rows.
@@ -91,12 +95,13 @@ def search_filtered(
         limit(max_exact_queries, (changes.main.grouping.max_size + 1, width), metric)
     answer_for: Callable[[int], Answer] = live
     if wanted.exclude is not None:
-        answer_for = Excluding(backend, live, wanted.exclude, live.n_allowed, fitted.stretch)
+        answer_for = excluding = Excluding(backend, live, wanted.exclude, live.n_allowed)
+        is_deep = excluding.longest > k
     own = _own_rows(changes, wanted, by_number) if is_own else None
     if own is not None and (wanted.labels is not None or wanted.exclude is not None):
         # Whether a row may find itself then depends on the row.
         itself = Exclusions.of(own, np.arange(count + 1))
-        answer_for, own = Excluding(backend, answer_for, itself, live.n_allowed, 1), None
+        answer_for, own = Excluding(backend, answer_for, itself, live.n_allowed), None
     answer, n_done = answer_for(k + (own is not None)), 0
     size = min(size, batch_size(count, query_bytes(width, dtype, 3 * live.max_k)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
@@ -22,7 +22,7 @@ from .._core.rows.ownership import MappedFile
 from .._core.rows.residence import admit, fits_search
 from .._core.rows.validation import query_dtype
 from .._engines.exact import ExactIndex, prepare_index
-from .._engines.index import History, Schedule
+from .._engines.index import History
 from .._engines.ivf import Store
 from .._engines.updates import Changes, Tail
 from ._prepared import Prepared
@@ -40,9 +40,6 @@ class Fitted(ABC, Generic[Structure]):
     """
 
     schema: ClassVar[Schema] = STRUCTURE
-
-    stretch: ClassVar[float] = 1
-    """The rows that a search finds for each that it may have to exclude."""
 
     vectors: Any | None
     """The row in each slot, if those are kept."""
@@ -64,8 +61,8 @@ class Fitted(ABC, Generic[Structure]):
         self.origin = origin
         self.changes: Changes | None = None
         self.history = History()
-        self.calibrations: dict[tuple[Any, ...], tuple[Schedule, History]] = {}
-        """What this structure needs for the last few targets that single calls have named."""
+        self.calibrations: dict[Hashable, object] = {}
+        """The last few settings that single calls have needed of this structure."""
         self.updating = threading.RLock()
         self._placed = placed
         self._lock = threading.Lock()

@@ -38,9 +38,6 @@ class FittedLists(Fitted[Lists]):
         "vectors": Array("vector_dtypes", ("n_slots", "width"), when="store"),
     }
 
-    stretch = 1.5
-    """Lists miss more of an answer's last rows than of its first, and exclusions leave the last."""
-
     _every_slot: Subset | None = None
 
     def __init__(

@@ -42,16 +42,16 @@ from ._filtered import search_filtered
 from ._fitted import Fitted
 from ._radius import RadiusMixin
 from ._ready import are_ready, search_ready
+from ._retuning import RetuningMixin
 from ._schemas import INDEX_METRICS
 from ._selections import Wanted, check_keys
-from ._tuning import TuningMixin
 
 Rules: TypeAlias = dict[str, tuple[rules.Rule, ...]]
 
 
 class BaseIndex(
     ClassNamePrefixFeaturesOutMixin,
-    TuningMixin,
+    RetuningMixin,
     RadiusMixin,
     TransformerMixin,
     BaseNeighbors,
@@ -304,11 +304,13 @@ class BaseIndex(
                         to_host=to_host,
                     )
                 else:
-                    schedule = self._schedule
 
-                    def plan(n: int, allowed: Subset | None) -> tuple[Search, Effort | None]:
-                        setting = setting_at(schedule, max(k, n - drop_self))
-                        return self._plan(backend, fitted, structure, setting, n, allowed)
+                    def plan(
+                        n: int, allowed: Subset | None, is_deep: bool
+                    ) -> tuple[Search, Effort | None]:
+                        own = self._for_last(k) if is_deep else self
+                        setting = setting_at(own._schedule, max(k, n - drop_self))
+                        return own._plan(backend, fitted, structure, setting, n, allowed)
 
                     maximum = partial(self._max_queries, backend, fitted, k, tuned)
                     found = search_filtered(

@@ -49,7 +49,7 @@ class Wanted(NamedTuple):
         """Return what is wanted for some of the queries, once checked."""
         labels, exclude = self.labels, self.exclude
         return self._replace(
-            labels=labels and labels._replace(codes=labels.codes[which]),
+            labels=labels and labels.at(which),
             exclude=exclude and exclude._replace(ranges=exclude.ranges[which]),
         )
 
@@ -178,7 +178,7 @@ def _tags(labels: Any) -> Tags:
     """Take a 1-D array or a list of integers and strings."""
     if isinstance(labels, np.ndarray):
         if labels.dtype.kind in "iu":
-            return Tags(_as_int64(labels, "labels"), NO_STRINGS, np.arange(len(labels)))
+            return Tags(_as_int64(labels, "labels"), NO_STRINGS)
         labels = labels.tolist()
     for kind in set(map(type, labels)):
         if issubclass(kind, bool) or not issubclass(kind, int | np.integer | str):

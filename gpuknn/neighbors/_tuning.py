@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import operator
 import warnings
@@ -41,7 +40,6 @@ from ._updates import IndexMixin
 
 _NEW_ROWS = 2
 """The kind of query, in an exam, that is the first of the `make_stand_ins`."""
-_MAX_CALIBRATIONS = 16
 _MAX_SEEN_ROWS = others_for(MAX_HELD_OUT)
 
 
@@ -185,36 +183,6 @@ class TuningMixin(IndexMixin):
         if self._tuned_for is None or self._tuned_for[0] == self.target_recall:
             return history
         return history._replace(target=None, floor=None, n_floor=0)
-
-    def _aiming_at(self, target: float) -> Self:
-        """Return a copy that is calibrated for another target, and shares all else."""
-        self._check_search_parameters()
-        if not self._is_automatic():
-            name = self._effort_parameter
-            raise ValueError(
-                f"target_recall needs {name}='auto', but this index has {name}="
-                f"{getattr(self, name)}, which fixes its effort."
-            )
-        fitted = self._fitted
-        if (
-            target == (fitted.history.target or self.target_recall)
-            and not self._awaits_calibration()
-        ):
-            return self
-        twin = copy.copy(self)
-        twin.target_recall, known = target, fitted.calibrations
-        key = self.n_neighbors, *self._recall_parameters(twin)
-        if (found := known.get(key)) is None:
-            history = fitted.history._replace(target=None, floor=None, n_floor=0)
-            backend = self._backend_for("kneighbors")
-            with backend.scope(None), holding(fitted.device_bytes), Stage(type(self).__name__):
-                twin._calibrate(fitted.vectors, history)
-            found = twin._schedule, twin._fitted.history
-            for oldest in list(known)[: 1 - _MAX_CALIBRATIONS]:
-                known.pop(oldest, None)
-            known[key] = found
-        twin._adopt(found[0], None, found[1])
-        return twin
 
     def _calibrate_late(self) -> None:
         self._check_parameters()

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from gpuknn._engines.updates import exclusions
+from gpuknn.neighbors import _tuning
 from tests.helpers.approximate import dataset, make
 from tests.helpers.catalogue import Catalogue
 from tests.helpers.changing import all_four, codes_only, index_of, uncalibrated
@@ -207,9 +208,19 @@ def test_a_target_for_one_call_changes_nothing_else(device, rng, kind):
     assert_same_bits(index.kneighbors(Q, target_recall=0.99), loaded.kneighbors(Q))
 
 
+@pytest.mark.parametrize("kind", ["flat", "graph"])
+def test_the_recall_holds_beyond_the_excluded_nearest(device, rng, kind, monkeypatch):
+    monkeypatch.setattr(_tuning, "plan_queries", lambda k, _: {k: 200, 1: 60})
+    X, Q = np.split(rng.normal(size=(3300, 10)).astype(np.float32), [3000])
+    model = Catalogue(index_of(kind, target_recall=0.9), X)
+    nearest = model.distances(Q).argsort()
+    for depth in 1, 10, 30, 100:
+        assert model.recall(Q, 10, exclude=nearest[:, :depth]) >= 0.89
+
+
 @all_four
 def test_a_query_may_exclude_more_than_a_first_search_finds(device, rng, kind, monkeypatch):
-    monkeypatch.setattr(exclusions, "_FIRST_DEPTH", 4)
+    monkeypatch.setattr(exclusions, "FIRST_DEPTH", 4)
     X, Q = dataset(rng, 600, 8, 40)
     model = Catalogue(index_of(kind), X)
     nearest = model.distances(Q).argsort()

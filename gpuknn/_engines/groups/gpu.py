@@ -100,6 +100,7 @@ def knn_in_groups(
     metric = grouped.metric
     with Call(backend.runtime) as call:
         native, matrix = call.native, call.view(queries, metric)
+        call.check_finite(matrix)
         distances, indices, answers = call.new_answers(len(queries), k, real_of(matrix))
         shape = GroupSearch(
             len(queries),
@@ -125,7 +126,6 @@ def knn_in_groups(
             native.search_groups(
                 job, plan, workspace=workspace, status=call.status, stream=call.stream
             )
-        call.check_finite(matrix)
         left = np.empty(0, np.int64)
         if call.finish():
             left = np.flatnonzero(backend.to_numpy(indices)[:, 0] == native.kUnanswered)

@@ -22,15 +22,15 @@ _PART_BYTES = 512 << 20
 """Of the groups that are copied and prepared at a time, where all cannot stay so."""
 _LARGE_SHARE = 1 / 8
 """Of the rows: with fewer allowed, an index gains little over an exact search."""
-_GPU_LARGE_WORK, _CPU_LARGE_WORK = 1e11, 1e8
-"""The values to score, in all, that repay a search of its own."""
+_GPU_LARGE_WORK, _CPU_LARGE_WORK = 3e11, 1e8
+"""The values to score, in all, that take about as long as a search under a filter."""
 
 
 def by_group(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each group that is named, and the places that name it."""
-    order = groups.argsort(kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
-        if len(places):
+    if len(groups):
+        order = groups.argsort(kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
             yield int(groups[places[0]]), places
 
 
@@ -86,7 +86,9 @@ class GroupedSearch(NamedTuple):
             found, left = self._padding(queries), np.flatnonzero(grouping.sizes[groups])
         else:
             is_apart = self._is_large(groups, queries.shape[1])
-            others = groups if is_apart is None else np.where(is_apart, -1, groups)
+            others = (
+                groups if is_apart is None else np.where(is_apart, len(grouping.sizes) - 1, groups)
+            )
             found, left = self._together(queries, others)
             left = left if is_apart is None else np.append(left, np.flatnonzero(is_apart))
         for group, places in by_group(groups[left]):
@@ -104,9 +106,8 @@ class GroupedSearch(NamedTuple):
         return is_large[groups] if is_large.any() else None
 
     def _together(self, queries: Array, groups: np.ndarray) -> tuple[Found, np.ndarray]:
-        """As `knn_in_groups`. Group -1 is the last, which is empty."""
+        """As `knn_in_groups`."""
         backend, grouping, rows, metric = self.backend, self.grouping, self.rows, self.metric
-        groups = groups % len(grouping.sizes) if groups.min() < 0 else groups
         assert rows is not None
         if self.is_resident and (grouped := grouping.prepared(backend, rows, metric)):
             return knn_in_groups(backend, grouped, queries, groups, self.k, self.allowed)

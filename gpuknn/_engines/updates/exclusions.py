@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -20,8 +19,11 @@ Which: TypeAlias = slice | np.ndarray
 """The places of some queries among all those of a call."""
 Answer: TypeAlias = Callable[[Array, Which], Found]
 
-_FIRST_DEPTH, _GROWTH = 128, 4
+FIRST_DEPTH, _GROWTH = 128, 4
 """The excluded rows that a first search makes room for. Few queries have more near them."""
+_AMPLE = 2
+"""The rows that a search finds for each of the first k that it may drop. An index misses more of an
+answer's last rows than of its first, so those that are left should not be the last."""
 
 
 class Exclusions(NamedTuple):
@@ -59,27 +61,26 @@ class Excluding:
         answer_for: Callable[[int], Answer],
         excluded: Exclusions,
         n_rows: int,
-        stretch: float,
     ) -> None:
-        """It finds ``stretch`` more rows for each that it may drop, of ``n_rows`` at most."""
+        """No query can find more than ``n_rows``."""
         self._backend, self._answer_for = backend, answer_for
         self._excluded = excluded._replace(ids=backend.asarray(excluded.ids, np.int64))
-        self._n_rows, self._stretch = n_rows, stretch
-        self._longest = excluded.longest(slice(None))
+        self._n_rows = n_rows
+        self.longest = excluded.longest(slice(None))
 
     def __call__(self, k: int) -> Answer:
         """Plan the first search now, so that its needs are known before the queries are cut up."""
-        self._answer_for(self._wanted(k, depth := min(self._longest, _FIRST_DEPTH)))
+        self._answer_for(self._wanted(k, depth := min(self.longest, FIRST_DEPTH)))
         return partial(self._answer, k, depth)
 
     def _wanted(self, k: int, depth: int) -> int:
-        return max(k, min(k + math.ceil(self._stretch * depth), self._n_rows))
+        return max(k, min(k + max(depth, _AMPLE * min(depth, k)), self._n_rows))
 
     def _answer(self, k: int, depth: int, queries: Array, which: Which) -> Found:
         backend, (ids, ranges), wanted = self._backend, self._excluded, self._wanted(k, depth)
         found = self._answer_for(wanted)(queries, which)
         found, skipped = drop_excluded(backend, found, ids, ranges[which], k)
-        if depth >= self._longest or wanted >= self._n_rows:
+        if depth >= self.longest or wanted >= self._n_rows:
             return found
         again = np.flatnonzero(backend.to_numpy(skipped) > depth)
         if len(again):

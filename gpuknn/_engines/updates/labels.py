@@ -18,7 +18,18 @@ class Tags(NamedTuple):
 
     integers: np.ndarray
     strings: np.ndarray
-    codes: np.ndarray
+    codes: np.ndarray | None = None
+    """None stands for the integers, as they are."""
+
+    def at(self, which: slice | np.ndarray) -> Tags:
+        """Return some of the sequence."""
+        if self.codes is None:
+            return self._replace(integers=self.integers[which])
+        return self._replace(codes=self.codes[which])
+
+    def pick(self, values: np.ndarray) -> np.ndarray:
+        """Turn a value for each of the integers and strings into one for each of the sequence."""
+        return values if self.codes is None else values.take(self.codes)
 
 
 def places_in(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -43,7 +54,7 @@ class Labels:
         integers, firsts = np.unique(tags.integers, return_inverse=True)
         strings, seconds = np.unique(tags.strings, return_inverse=True)
         span = int(rows.max(initial=0)) + 1
-        pairs = np.sort(np.append(firsts, len(integers) + seconds)[tags.codes] * span + rows)
+        pairs = np.sort(tags.pick(np.append(firsts, len(integers) + seconds)) * span + rows)
         codes, rows = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], span)
         sizes = np.bincount(codes, minlength=len(integers) + len(strings))
         is_used = np.split(sizes > 0, [len(integers)])
@@ -82,14 +93,13 @@ class Labels:
         """Return each tag's place among the labels, or for an unknown one their number."""
         unknown = len(self.starts) - 1
         if (table := self._table) is not None:
-            low, high = self.integers[0] - 1, self.integers[-1] + 1
-            groups = table.take(tags.integers.clip(low, high) - low)
+            groups = table.take(tags.integers - (self.integers[0] - 1), mode="clip")
         else:
             groups = places_in(self.integers, tags.integers) % (unknown + 1)
         if len(tags.strings):
             places = places_in(self.strings, tags.strings)
             groups = np.append(groups, np.where(places < 0, unknown, len(self.integers) + places))
-        return groups.take(tags.codes)
+        return tags.pick(groups)
 
     @cached_property
     def _text_bytes(self) -> int:
@@ -101,9 +111,10 @@ class Labels:
         if not len(self.integers):
             return None
         low, high = int(self.integers[0]) - 1, int(self.integers[-1]) + 1
-        if high - low > _MAX_TABLE or max(-low, high) >= 2**63:
+        # Among smaller ones, no difference can wrap round into the table.
+        if high - low > _MAX_TABLE or max(-low, high) >= 2**62:
             return None
-        table = np.full(high - low + 1, len(self.starts) - 1, np.int32)
+        table = np.full(high - low + 1, len(self.starts) - 1)
         table[self.integers - low] = np.arange(len(self.integers))
         return table
 
