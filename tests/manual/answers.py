@@ -67,6 +67,11 @@ def approximate(s):
     assert_neighbours((s.distances, s.rows), cdist(s.X[:100], s.X), 0.93)
 
 
+def small_calls(s):
+    found = map(np.concatenate, zip(*s.answers, strict=True))
+    assert_neighbours(found, cdist(s.X[:20], s.X), 0.93)
+
+
 def outliers(s):
     true = neighbors.LocalOutlierFactor(20).fit(s.X).negative_outlier_factor_
     assert np.abs(s.pipeline[-1].negative_outlier_factor_ - true).mean() < 0.005
@@ -175,7 +180,7 @@ CHECKS = {
     "README.md": [readme],
     "doc/devices.md": [source, settings],
     "doc/files.md": [loaded],
-    "doc/indexes.md": [approximate, outliers],
+    "doc/indexes.md": [approximate, small_calls, outliers],
     "doc/kmeans.md": [k_means],
     "doc/metrics.md": [metrics],
     "doc/neighbors.md": [nearest, within, dbscan, votes, outliers],
