@@ -42,13 +42,27 @@ __global__ __launch_bounds__(kThreads) void within_kernel(Matrix rows, Ball ball
   if (wanted) list[at] = number;
 }
 
+constexpr int kChosenEach = 8;  // rows for a thread, so that a warp's atomic is for many
+
 __global__ void choose_kernel(Choice choice, bool* chosen, int* list, int* counter) {
-  const int64_t row = global_thread();
-  const bool wanted = row < choice.count && (!choice.among || choice.among[row]) &&
-                      load_bits(choice.mask, choice.numbers ? choice.numbers[row] : row, 0);
-  if (row < choice.count) chosen[row] = wanted;
-  const int at = claim_slot(counter, wanted);
-  if (wanted) list[at] = static_cast<int>(row);
+  const int lane = threadIdx.x % kWarp;
+  const int64_t first = (global_thread() - lane) * kChosenEach + lane;
+  unsigned wanting[kChosenEach];
+  int at = 0;
+#pragma unroll
+  for (int i = 0; i < kChosenEach; ++i) {
+    const int64_t row = first + i * kWarp;
+    const bool wanted = row < choice.count && (!choice.among || choice.among[row]) &&
+                        load_bits(choice.mask, choice.numbers ? choice.numbers[row] : row, 0);
+    if (row < choice.count) chosen[row] = wanted;
+    wanting[i] = __ballot_sync(kAllLanes, wanted), at += __popc(wanting[i]);
+  }
+  at = __shfl_sync(kAllLanes, lane == 0 && at > 0 ? atomicAdd(counter, at) : 0, 0);
+#pragma unroll
+  for (int i = 0; i < kChosenEach; at += __popc(wanting[i++])) {
+    if (wanting[i] >> lane & 1)
+      list[at + __popc(wanting[i] & ((1u << lane) - 1))] = static_cast<int>(first + i * kWarp);
+  }
 }
 
 // A block for each tile, and a thread for each bit.
@@ -74,6 +88,7 @@ int counted(int count, int* list, Stream stream, Fill fill) {
 
 int choose_rows(Choice choice, bool* chosen, int* list, Stream stream) {
   return counted(choice.count, list, stream, [&](Grid grid, int* counter) {
+    grid.blocks = ceil_div(grid.blocks, kChosenEach);
     launch<choose_kernel>(grid, stream, choice, chosen, list, counter);
   });
 }

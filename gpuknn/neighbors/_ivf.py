@@ -187,7 +187,7 @@ class BaseIVF(GrowingIndex):
         n_rows, n_lists, candidates = fitted.n_slots, self.n_lists_, self._candidates(k, tuned)
         n_allowed = n_rows if allowed is None else allowed.count
         if n_allowed < n_rows:  # The k nearest of some rows are about as far as this many of all.
-            tuned = setting_at(self._schedule, math.ceil(k * n_rows / n_allowed))
+            tuned = setting_at(self._schedule, k * n_rows / n_allowed)  # type: ignore[arg-type]
         margin = self._margin(fitted, tuned, counts)
         minimum = min(tuned.get("n_probes", 1), n_lists)
         candidates, blur = (None, 0.0) if candidates is None else (candidates + spare, self._blur())

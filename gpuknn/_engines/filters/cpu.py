@@ -33,7 +33,11 @@ def as_subset(subset: Subset) -> CpuSubset:
 
 @ops.make_subset.on_cpu
 def make_subset(
-    backend: CpuBackend, mask: Any, numbers: np.ndarray | None = None, among: Subset | None = None
+    backend: CpuBackend,
+    mask: Any,
+    numbers: np.ndarray | None = None,
+    among: Subset | None = None,
+    is_shared: bool = True,
 ) -> CpuSubset:
     mask = on_host(mask)
     mask = mask.copy() if numbers is None else mask[numbers]

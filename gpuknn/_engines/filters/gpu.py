@@ -24,7 +24,12 @@ class GpuSubset:
     """Rows as a bool for each, as a list, and in the form that the last index to use them needs."""
 
     def __init__(
-        self, call: Call, mask: Any, numbers: Array | None, among: GpuSubset | None
+        self,
+        call: Call,
+        mask: Any,
+        numbers: Array | None,
+        among: GpuSubset | None,
+        is_shared: bool = True,
     ) -> None:
         pointer, size = call.runtime.pointer, len(mask if numbers is None else numbers)
         check_count(size)
@@ -39,6 +44,7 @@ class GpuSubset:
         self.count: int = call.native.choose_rows(
             choice, chosen=self.chosen, list=self._ids, stream=call.stream
         )
+        self._is_shared = is_shared
         self._derived: tuple[object, Array] | None = None
 
     @property
@@ -82,7 +88,8 @@ class GpuSubset:
         if derived is None or derived[0] is not owner:
             derived = owner, call.runtime.empty(size)
             fill(call.runtime.pointer(derived[1]))
-            call.native.wait_for(call.stream)  # any stream may use it from here on
+            if self._is_shared:
+                call.native.wait_for(call.stream)  # any stream may use it from here on
             self._derived = derived
         call.held.append(derived[1])
         return call.runtime.pointer(derived[1])
@@ -90,9 +97,13 @@ class GpuSubset:
 
 @ops.make_subset.on_gpu
 def make_subset(
-    backend: GpuBackend, mask: Any, numbers: Array | None = None, among: Any = None
+    backend: GpuBackend,
+    mask: Any,
+    numbers: Array | None = None,
+    among: Any = None,
+    is_shared: bool = True,
 ) -> GpuSubset:
-    return GpuSubset(Call(backend.runtime), mask, numbers, among)
+    return GpuSubset(Call(backend.runtime), mask, numbers, among, is_shared)
 
 
 @ops.list_subset.on_gpu
@@ -102,7 +113,7 @@ def list_subset(backend: GpuBackend, count: int, rows: np.ndarray, among: Any) -
         memory=call.runtime.pointer(mask), value=0, bytes=count, stream=call.stream
     )
     backend.put(mask, rows, np.ones((len(rows), 1), bool))
-    return GpuSubset(call, mask.reshape(-1), None, among)
+    return GpuSubset(call, mask.reshape(-1), None, among, is_shared=False)
 
 
 @ops.name_rows.on_gpu

@@ -33,12 +33,17 @@ class Naming(NamedTuple):
 
 @operation
 def make_subset(
-    backend: Backend, mask: Any, numbers: Array | None = None, among: Subset | None = None
+    backend: Backend,
+    mask: Any,
+    numbers: Array | None = None,
+    among: Subset | None = None,
+    is_shared: bool = True,
 ) -> Subset:
     """Return the rows ``i`` of ``among`` for which ``mask[numbers[i]]`` is true.
 
     ``mask`` is a 1-D bool array, NumPy's or CuPy's, of any layout, and may change afterwards.
-    ``numbers`` are int64 and by default all of its places. No array is empty.
+    ``numbers`` are int64 and by default all of its places. No array is empty. Unless the result
+    ``is_shared``, only this call may use it, which saves a wait.
     """
 
 
@@ -46,7 +51,7 @@ def make_subset(
 def list_subset(backend: Backend, count: int, rows: np.ndarray, among: Subset | None) -> Subset:
     """Return those of some distinct ``rows``, out of ``count``, that are ``among`` the others.
 
-    They are on the host, and there is at least one.
+    They are on the host, and there is at least one. Only this call may use the result.
     """
 
 

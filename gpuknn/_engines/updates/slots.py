@@ -173,10 +173,9 @@ class Slots:
             if self.n_live < self.count and self._living is None:
                 self._living = make_subset(backend, self.alive)
             subset = self._living
-        if mask is not None and self.numbers is None:
-            subset = make_subset(backend, mask[self.first : self.first + self.count], None, subset)
-        elif mask is not None:
-            subset = make_subset(backend, mask, self.table(backend), subset)
+        if mask is not None:
+            own = mask[self.first : self.first + self.count] if self.numbers is None else mask
+            subset = make_subset(backend, own, self.table(backend), subset, is_shared=False)
         count = self.count if subset is None else subset.count
         return count, None if count == self.count else subset
 
