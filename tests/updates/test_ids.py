@@ -1,8 +1,10 @@
 """Ids and labels: what is accepted, what is refused, and an index that is updated for ever."""
 
+import gc
 import io
 import pickle
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import gpuknn
 from gpuknn._engines.updates import exclusions
+from gpuknn.neighbors import _tuning
 from tests.helpers.approximate import dataset, make
 from tests.helpers.catalogue import Catalogue
 from tests.helpers.changing import all_four, codes_only, index_of, uncalibrated
@@ -205,9 +208,19 @@ def test_a_target_for_one_call_changes_nothing_else(device, rng, kind):
     assert_same_bits(index.kneighbors(Q, target_recall=0.99), loaded.kneighbors(Q))
 
 
+@pytest.mark.parametrize("kind", ["flat", "graph"])
+def test_the_recall_holds_beyond_the_excluded_nearest(device, rng, kind, monkeypatch):
+    monkeypatch.setattr(_tuning, "plan_queries", lambda k, _: {k: 200, 1: 60})
+    X, Q = np.split(rng.normal(size=(3300, 10)).astype(np.float32), [3000])
+    model = Catalogue(index_of(kind, target_recall=0.9), X)
+    nearest = model.distances(Q).argsort()
+    for depth in 1, 10, 30, 100:
+        assert model.recall(Q, 10, exclude=nearest[:, :depth]) >= 0.89
+
+
 @all_four
 def test_a_query_may_exclude_more_than_a_first_search_finds(device, rng, kind, monkeypatch):
-    monkeypatch.setattr(exclusions, "_FIRST_DEPTH", 4)
+    monkeypatch.setattr(exclusions, "FIRST_DEPTH", 4)
     X, Q = dataset(rng, 600, 8, 40)
     model = Catalogue(index_of(kind), X)
     nearest = model.distances(Q).argsort()
@@ -242,6 +255,16 @@ def test_rows_that_codes_refuse_do_not_pile_up_as_they_are_replaced(device, rng)
     model.remove(np.arange(700)).check_contents(estimates=True)
     mask = rng.random(model.n_numbers) < 0.7
     assert model.recall(Q + 500, 5, filter=mask, labels=["far"] * 20) == 1
+
+
+def test_a_search_by_label_keeps_no_old_structure_alive(device, rng):
+    X, Q = dataset(rng, 900, 8, 5)
+    model = uncalibrated("flat").fit(X[:700], labels=np.arange(700) % 2)
+    model.kneighbors(Q, labels=0)
+    old = weakref.ref(model._fitted.vectors)
+    model.add(X[700:], labels=[0] * 200).kneighbors(Q, labels=0)
+    gc.collect()
+    assert old() is None
 
 
 def test_rows_that_stay_on_the_host(gpu_device, rng):
