@@ -48,12 +48,11 @@ using Clock = std::chrono::steady_clock;
 template <class Condition>
 bool holds_soon(Condition holds) {
   const Clock::time_point end = Clock::now() + std::chrono::milliseconds(1);
-  static const int pauses = getenv("GPUKNN_TRY_PAUSES") ? atoi(getenv("GPUKNN_TRY_PAUSES")) : 128;
   for (int turn = 1; !holds(); ++turn) {
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #endif
-    if (turn % pauses) continue;
+    if (turn % 128) continue;
     if (Clock::now() > end) return false;
     std::this_thread::yield();
   }
@@ -64,30 +63,34 @@ bool holds_soon(Condition holds) {
 // Lasts for a call that is made without the GIL, and lets one thread at a time go back for that.
 //
 // A thread that finds the GIL taken sleeps, and waking it takes longer than a whole call's Python.
-// So the others poll here instead, until that thread is in its next call or has had its time.
+// So the others poll here instead, until that thread is in its next call or has had its turn. Where
+// threads do other things between calls that would only delay them, so it is then seldom tried.
 class Turnstile {
  public:
   Turnstile() {
     Ticks mine = own_until_;
+    if (now() < mine) calls_since_prompt_.store(0, std::memory_order_relaxed);
     until_.compare_exchange_strong(mine, 0);
   }
 
   ~Turnstile() {
-    const char* const turn = getenv("GPUKNN_TRY_TURN");
-    const Clock::duration kTurn = std::chrono::microseconds(turn ? atoi(turn) : 50);
-    if (kTurn.count() == 0) return;
+    const bool takes_turn = calls_since_prompt_++ % 512 < 64;
     holds_soon([&] {
+      const Ticks time = now();
       Ticks until = until_.load(std::memory_order_relaxed);
-      const Ticks now = Clock::now().time_since_epoch().count();
-      return until <= now &&
-             until_.compare_exchange_strong(until, own_until_ = now + kTurn.count());
+      own_until_ = time + kTurn.count();
+      return !takes_turn || (until <= time && until_.compare_exchange_strong(until, own_until_));
     });
   }
 
  private:
   using Ticks = Clock::rep;
+  static constexpr Clock::duration kTurn = std::chrono::microseconds(100);
+
+  static Ticks now() { return Clock::now().time_since_epoch().count(); }
 
   static inline std::atomic<Ticks> until_{0};
+  static inline std::atomic<unsigned> calls_since_prompt_{0};  // one that began within a turn
   static inline thread_local Ticks own_until_ = 0;
 };
 
