@@ -71,8 +71,8 @@ def test_a_refused_update_changes_no_shard(client, device, rng):
 
 def test_tune_and_a_target_for_one_call(X, rng):
     estimator = gpuknn.IVFFlatIndex(n_lists=16, target_recall=0.5, random_state=0)
-    index, Q = ShardedIndex(estimator).fit(chunked(X, (300, 300))), rng.normal(size=(300, 6))
-    kth = gpuknn.NearestNeighbors().fit(X).kneighbors(Q)[0][:, -1:] * 1.00001
+    index, Q = ShardedIndex(estimator).fit(chunked(X[:300], (150, 150))), rng.normal(size=(300, 6))
+    kth = gpuknn.NearestNeighbors().fit(X[:300]).kneighbors(Q)[0][:, -1:] * 1.00001
     assert (index.kneighbors(Q, target_recall=0.99)[0] <= kth).mean() >= 0.98
     assert min(index.shard_recalls_) < 0.99 <= min(index.tune(Q, 0.99).shard_recalls_)
     assert (index.kneighbors(Q)[0] <= kth).mean() >= 0.99

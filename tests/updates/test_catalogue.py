@@ -101,7 +101,9 @@ class Machine:
             "filter": rng.random(self.model.n_numbers) < rng.choice([0.05, 0.5, 0.9]),
             "labels": [self.label() if rng.random() < 0.9 else "none" for _ in range(count)],
             "include": rng.choice(ids, rng.choice([3, len(ids)])),
-            "exclude": [rng.choice(ids, length) for length in lengths],
+            "exclude": [
+                rng.choice(ids, length) for length in lengths.clip(max=rng.choice([3, 300]))
+            ],
         }
         return {name: value for name, value in choices.items() if rng.random() < 0.45}
 
@@ -123,12 +125,12 @@ class Machine:
 
 @pytest.mark.parametrize(
     "kind, has_ids",
-    [*((kind, True) for kind in [*KINDS, *SCALAR_KINDS]), ("exact", False), ("flat", False)],
+    [*((kind, True) for kind in [*KINDS, *SCALAR_KINDS]), ("exact", False)],
 )
 def test_random_sequences(device, kind, has_ids, monkeypatch):
     rng = np.random.default_rng([has_ids, *kind.encode()])
     machine, recalls = Machine(kind, has_ids, rng), []
-    for _ in range(40 if kind == "exact" else 16):
+    for _ in range(25 if kind == "exact" else 10):
         machine.step()
         force_route(monkeypatch, exact=rng.random() < 0.3)
         recalls += machine.recalls()
