@@ -90,9 +90,7 @@ class ShardUpdatesMixin:
         self : ShardedIndex
         """
         check_is_fitted(self)
-        if has_no_rows(
-            X := with_sizes(as_array(X)) if is_lazy(X) and not hasattr(X, "columns") else X
-        ):
+        if has_no_rows(with_sizes(as_array(X)) if is_lazy(X) else X):
             check_keys(on_client(ids), on_client(labels), 0)
             return self
         check_mixing(self, self._keyed, ids)
@@ -102,7 +100,7 @@ class ShardUpdatesMixin:
         sizes = [size - len(each) for size, each in zip(self.shard_sizes_, gone, strict=True)]
         spans = share_out(len(X), sizes, self._spans[-1][0])
         counts = tuple(count for _, count in spans)
-        blocks = blocks_of(X.rechunk((counts, -1))) if counts else []
+        blocks = blocks_of(X.rechunk((counts, -1)))
         keys = cut_keys(own, "ids", counts), cut_keys(labels, "labels", counts)
         new: list[list[Any]] = [[] for _ in sizes]
         for (place, _), *chunk in zip(spans, blocks, *keys, strict=True):
