@@ -17,6 +17,7 @@ from gpuknn._engines.filters.ops import make_subset
 from gpuknn._engines.graph.ops import Beam, descend
 from gpuknn._engines.index.margins import Margin
 from tests.helpers.approximate import dataset, degrees, recall
+from tests.helpers.prepared import check_replays
 
 pytestmark = pytest.mark.gpu
 
@@ -342,6 +343,20 @@ def test_traversal_within_a_margin(rng, algo):
     assert allowed[found.indices.get()].all()
 
 
+@pytest.mark.parametrize("algo", ["auto", "persistent"])
+@pytest.mark.parametrize("dtype, metric", [("f4", "cosine"), ("f8", "euclidean")])
+def test_replayed_graph_search(rng, algo, dtype, metric):
+    X, Q = dataset(rng, 201, 21, 6, dtype=dtype)
+    index = gpuknn.CAGRAIndex(itopk_size=20, search_algo=algo, metric=metric, **degrees(9))
+    check_replays(index.fit(X, ids=np.arange(201) * 3), np.split(Q, 3))
+
+
+def test_replayed_scan_by_tiles(rng):
+    X, Q = dataset(rng, 300, 16, 2)
+    with planning.override(lists="tiles"):
+        check_replays(gpuknn.IVFFlatIndex(n_lists=2, n_probes=2).fit(X), np.split(Q, 2))
+
+
 def test_filtered_traversal(rng):
     X, Q = dataset(rng, 300, 21, 3)
     backend, allowed = select_backend("cuda"), np.arange(len(X)) % 2 > 0
@@ -375,3 +390,19 @@ def test_streamed_rows(rng):
         check_neighbors(X, Q, 5)
         ours, theirs = on_both(lambda: gpuknn.KMeans(3, max_iter=2, random_state=0).fit(X))
     assert_allclose(ours.inertia_, theirs.inertia_, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype, metric", [("f4", "euclidean"), ("f8", "cosine")])
+def test_ids_labels_and_exclusions(tensor_cores, rng, dtype, metric):
+    """Of the labels, two are screened, one is measured whole, and one has too few rows."""
+    X, Q = (rows.astype(dtype) for rows in dataset(rng, 1300, 20, 140))
+    ids, labels = rng.permutation(1300) * 3, np.repeat(range(4), [1000, 200, 98, 2])
+
+    def answers():
+        model = gpuknn.NearestNeighbors(metric=metric).fit(X, ids=ids, labels=labels)
+        model.add(Q[:9], ids=ids[:9], labels=labels[:9])
+        wanted = {"labels": np.arange(140) % 5, "exclude": model.kneighbors(Q, 40)[1]}
+        return model.kneighbors(Q, include=ids[5:], **wanted)
+
+    for ours, theirs in zip(*on_both(answers), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-4)
