@@ -45,12 +45,11 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
   }
 
   const BeamLayout layout(job, plan);
-  // Started early, a few blocks would crowd onto the multiprocessors that the last kernel left
-  // idle.
+  // This does not start early: a lone query's search would then take a fifth longer.
   with_measure(job, [&](auto* measure) {
     const Grid grid{int64_t{count} * plan.blocks, plan.threads, static_cast<size_t>(layout.bytes)};
-    launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(
-        getenv("GPUKNN_TRY_EARLY") ? early(grid) : grid, stream, job, plan, layout, work);
+    launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(grid, stream, job, plan,
+                                                                         layout, work);
   });
   with_real(job.queries.type, [&](auto real) {
     using Real = decltype(real);

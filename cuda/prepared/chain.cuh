@@ -53,12 +53,6 @@ class KernelChain {
       cluster.clusterDim = {static_cast<unsigned>(call.grid.cluster), 1, 1};
       check(cudaGraphKernelNodeSetAttribute(node, cudaLaunchAttributeClusterDimension, &cluster));
     }
-    if (const char* const carve = getenv("GPUKNN_TRY_CARVE")) {
-      cudaKernelNodeAttrValue value{};
-      value.sharedMemCarveout = atoi(carve);
-      check(cudaGraphKernelNodeSetAttribute(node, cudaLaunchAttributePreferredSharedMemoryCarveout,
-                                            &value));
-    }
     return node;
   }
 

@@ -120,7 +120,7 @@ void start_recording() {
 void stop_recording() { recorder = nullptr, recording.reset(); }
 
 Replay* finish_recording(ReplayJob job, Stream stream) {
-  if (recording->is_spoiled) return nullptr;
+  if (!recording || recording->is_spoiled) return nullptr;
   Control& control = *static_cast<Control*>(job.control);
   control.arrays = {job.queries.data, const_cast<void*>(job.distances.data),
                     const_cast<void*>(job.indices.data)};  // These two launches change nothing.
