@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
@@ -16,7 +16,7 @@ from .._core.device.backend import Backend
 from .._core.files.schema import Schema, held_bytes
 from .._core.rows.booleans import packed, unpacked
 from .._core.rows.interchange import HOST, Origin
-from .._core.rows.joined import Piece
+from .._core.rows.joined import JoinedRows, Piece
 from .._core.rows.narrowing import check_range, narrowest_dtype
 from .._core.rows.ownership import MappedFile
 from .._core.rows.residence import admit, fits_search
@@ -25,6 +25,7 @@ from .._engines.exact import ExactIndex, prepare_index
 from .._engines.index import History
 from .._engines.ivf import Store
 from .._engines.updates import Changes, Tail
+from ._prepared import Prepared
 from ._schemas import QUERY_DTYPE, STRUCTURE, rows_field
 
 Structure = TypeVar("Structure")
@@ -50,6 +51,8 @@ class Fitted(ABC, Generic[Structure]):
     """The pickle's, if ``joblib.load`` has mapped its arrays."""
     last_search: tuple[tuple[Any, ...], Any, int] = ((), None, 0)
     """What an index's last search was planned from, and that plan. It must not refer to this."""
+    prepared: Prepared | None = None
+    """The searches that small calls replay."""
 
     def __init__(
         self, metric: Metric, origin: Origin, placed: tuple[Backend, Structure] | None
@@ -58,6 +61,8 @@ class Fitted(ABC, Generic[Structure]):
         self.origin = origin
         self.changes: Changes | None = None
         self.history = History()
+        self.calibrations: dict[Hashable, object] = {}
+        """The last few settings that single calls have needed of this structure."""
         self.updating = threading.RLock()
         self._placed = placed
         self._lock = threading.Lock()
@@ -98,7 +103,7 @@ class Fitted(ABC, Generic[Structure]):
     def replaced(self, **attributes: Any) -> Self:
         """Return a copy with some other attributes, which shares the placed structure."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), last_search=Fitted.last_search, **attributes)
+        vars(other).update(vars(self), last_search=Fitted.last_search, prepared=None, **attributes)
         return other
 
     @property
@@ -138,6 +143,16 @@ class Fitted(ABC, Generic[Structure]):
         """Return the changes, even if there are none."""
         return self.changes or Changes.none(self.n_slots)
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the structure holds the live rows, and no others."""
+        changes = self.changes
+        return changes is None or (changes.tail is None and changes.n_live == self.n_slots)
+
+    def id_table(self, backend: Backend) -> Any | None:
+        """Return each slot's id, as int64 in the backend's memory, or None if that is the slot."""
+        return self.changes and self.changes.main.naming(backend).table
+
     def source(self) -> Any:
         """Return the vectors or, once placed, what can be indexed in their stead."""
         return self.vectors
@@ -149,6 +164,11 @@ class Fitted(ABC, Generic[Structure]):
         if tail is not None:
             pieces.append(Piece(tail.rows, recent.live() if live else None))
         return pieces
+
+    def rows_at(self, backend: Backend, places: np.ndarray) -> Any:
+        """Return a copy of the rows at some places, as `Changes.find` gives them."""
+        joined = JoinedRows(backend, self.pieces(live=False), self.stored_dtype)
+        return joined.gather(backend, places, joined.dtype)
 
     def _on_host(self, array: Any) -> np.ndarray:
         if isinstance(array, HostRows):

@@ -67,6 +67,11 @@ def approximate(s):
     assert_neighbours((s.distances, s.rows), cdist(s.X[:100], s.X), 0.93)
 
 
+def small_calls(s):
+    found = map(np.concatenate, zip(*s.answers, strict=True))
+    assert_neighbours(found, cdist(s.X[:20], s.X), 0.93)
+
+
 def outliers(s):
     true = neighbors.LocalOutlierFactor(20).fit(s.X).negative_outlier_factor_
     assert np.abs(s.pipeline[-1].negative_outlier_factor_ - true).mean() < 0.005
@@ -163,17 +168,26 @@ def bits(s):
     assert_neighbours((s.distances, s.rows), 64 * cdist(s.X[:10] > 0, s.X > 0, "hamming"))
 
 
+def served(page):
+    for query, label, *found in zip(page.X[:2], [4, 9], page.first, page.second, strict=True):
+        rows = np.flatnonzero(page.digit == label)
+        nearest = rows[np.linalg.norm(page.X[rows] - query, axis=1).argsort(kind="stable")]
+        assert np.array_equal(np.concatenate(found), page.keys[nearest[:6]])
+    assert page.index.n_samples_live_ == len(page.X) - 4
+
+
 CHECKS = {
     "README.md": [readme],
     "doc/devices.md": [source, settings],
     "doc/files.md": [loaded],
-    "doc/indexes.md": [approximate, outliers],
+    "doc/indexes.md": [approximate, small_calls, outliers],
     "doc/kmeans.md": [k_means],
     "doc/metrics.md": [metrics],
     "doc/neighbors.md": [nearest, within, dbscan, votes, outliers],
     "doc/planner.md": [planned],
     "doc/precision.md": [tf32],
     "doc/scaling.md": [streamed, on_dask],
+    "doc/serving.md": [served],
     "doc/tuning.md": [tuned],
     "doc/types.md": [narrow, bits],
     "doc/updates.md": [updated],
