@@ -119,6 +119,13 @@ def check_kmeans(X, n_clusters):
     assert_array_equal(ours, theirs)
 
 
+def test_wide_close_calls(tensor_cores, rng):
+    X = rng.normal(size=(150, 260)).astype("f4")
+    with planning.override(nearest="tensor"):
+        labels = gpuknn.pairwise_distances_argmin(X, np.vstack([X + 0.5, X + 0.5]), device="cuda")
+    assert_array_equal(labels, np.arange(150))
+
+
 def test_kmeans_on_tensor_cores(tensor_cores, rng):
     X = rng.normal(size=(700, 70))
     check_kmeans(X, 4)
@@ -134,7 +141,7 @@ def test_kmeans_in_rounds_with_bounds_and_in_batches(tensor_cores, rng, dtype, m
     assert_array_equal(model.labels_, model.predict(X))
     model = gpuknn.MiniBatchKMeans(5, batch_size=99, max_iter=1, metric=metric, random_state=0)
     with planning.override(nearest=None):
-        assert_allclose(*on_both(lambda: model.fit(X).inertia_), rtol=1e-3)
+        assert_allclose(*on_both(lambda: model.fit(X).partial_fit(X).inertia_), rtol=1e-3)
 
 
 @pytest.mark.parametrize("dtype, width", [("f4", 90), ("f8", 21), ("f2", 140)])

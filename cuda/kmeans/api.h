@@ -79,6 +79,7 @@ void update_sums(Clusters job, Stream stream);
 void move_centres(Clusters job, bool unit, const void* from, void* to, Status* status,
                   Stream stream);
 // A row for each cluster: its sums from `first_feature` on, then its weight.
+// After them comes the number of changes of cluster since move_centres last reported.
 // It raises has_unanswered if an update has left points out.
 void read_sums(Clusters job, int first_feature, double* out, Status* status, Stream stream);
 
@@ -98,8 +99,9 @@ void find_norms(Matrix points, Frame frame, float* norms, Stream stream);
 // The others take whole arrays of points and centres, under euclidean or cosine.
 size_t notes_bytes(int points);
 void measure_drifts(Nearest job, Matrix before, Frame frame, Drifts drifts, Stream stream);
-// Updates `out` and the notes, or lists the point.
-void prune(Nearest job, Frame frame, Notes notes, Drifts drifts, Stream stream);
+// Updates `out` and the notes, or lists the point. It waits, and returns how many it has listed,
+// which it learns through a number in pinned memory.
+int prune(Nearest job, Frame frame, Notes notes, Drifts drifts, double* pinned, Stream stream);
 
 // Runs of centres that lie near each other, and a bound for each on its distance from each point.
 struct Zones {
@@ -176,19 +178,23 @@ void draw_round(Costs costs, Round round, double* sums, Stream stream);
 size_t add_gains_bytes(int n_sample, int n_candidates, int width);
 void add_gains(Trial job, TilePlan plan, void* workspace, Stream stream);
 
-// A run of mini-batches. Each step adds a set of means, weights and shifts after the one before.
+// A run of mini-batches. Each step writes a set of means, weights and shifts after the one before.
 struct Averaging {
   Matrix rows;
   int size;  // of a batch
   Metric metric;
   Answers nearest;  // for each of the rows
   Matrix centres;   // the latest means, rounded, which each step overwrites with their normalisers
-  double *means, *weights;  // the first set is that from before the run
-  double* shifts;           // a set is shifts_count parts of the squared move
-  void* distances;          // room for a batch's to every centre; if null, `nearest` is given
+  const double *first_means, *first_weights;  // from before the run
+  double *means, *weights;
+  void* distances;           // room for a batch's to every centre; if null, `nearest` is given
+  double* shifts = nullptr;  // a set is shifts_count parts of the squared move
+  const double* row_weights = nullptr;
 };
 
-// running_means.cu
+// running_means.cu. The first labels a few rows by all their distances, which it stores in
+// `matrix`. Its `labels` may be null.
+void nearest_of_all(Nearest job, void* matrix, void* distances, int* labels, Stream stream);
 int shifts_count(int centres, int width);
 void average_batches(Averaging job, int first_step, int steps, Stream stream);
 // A row for each step: the cost, the squared move, the least weight and the greatest.

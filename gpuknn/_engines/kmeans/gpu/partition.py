@@ -57,6 +57,10 @@ class _Centres:
         self.zones: Zones | None = None
         self.changed = math.inf
         """The share of the points that changed cluster in the last step."""
+        self.counted = 0
+        """The changes of cluster that readings of the sums have seen since that step."""
+        self.is_placed = False
+        """Whether the centres were placed, and nothing has yet counted what that changed."""
 
 
 class GpuPartition:
@@ -81,7 +85,7 @@ class GpuPartition:
         if not hasattr(self, "_centres") or self._centres.count != len(centres):
             self._centres = _Centres(self._points, len(centres), self._plan(len(centres)))
         held, plan = self._centres, self._points.zone_plan(len(centres))
-        held.current = self._runtime.upload(centres, self._points.real)
+        held.current, held.is_placed = self._runtime.upload(centres, self._points.real), True
         if plan is None or (held.start is not None and not are_unrelated(held.start, centres)):
             return self._label()
         held.zone_plan = held.zones = None  # A new run's first labelling has nothing to skip.
@@ -102,6 +106,7 @@ class GpuPartition:
                 self._swap_centres()
         changed, shift, n_empty, left_out = call.report()
         centres.changed = changed / self._points.matrix.count
+        centres.counted, centres.is_placed = 0, False
 
         stands = not (n_empty or left_out)
         if stands != is_early:  # label by the new centres only now, or take them back
@@ -274,11 +279,14 @@ class GpuPartition:
         """The sums show whether any point lacks a centre, which saves a wait of its own."""
         if self._needs_checks or self._trusted:
             self._settle()
-        sums = read_sums(self._call, self._updated_clusters(), first_feature)
+        sums, changes = read_sums(self._call, self._updated_clusters(), first_feature)
         if self._call.finish(wait=False):
             self._needs_checks = True
             return self._read_sums(first_feature)
-        self._settled = True
+        self._settled, centres = True, self._centres
+        if centres.is_placed:  # The caller takes the steps, as Dask's client does.
+            centres.changed = (changes - centres.counted) / self._points.matrix.count
+        centres.counted, centres.is_placed = changes, False
         return sums
 
 
@@ -290,15 +298,19 @@ def move_centres(call: Call, clusters: Clusters, unit: bool, old: Array, new: Ar
     )
 
 
-def read_sums(call: Call, clusters: Clusters, first_feature: int) -> np.ndarray:
-    """Return a row for each cluster: its sums from ``first_feature`` on, and then its weight."""
+def read_sums(call: Call, clusters: Clusters, first_feature: int) -> tuple[np.ndarray, int]:
+    """Return a row for each cluster: its sums from ``first_feature`` on, and then its weight.
+
+    Also return how many times a point has changed cluster since the last `move_centres`.
+    """
     shape = clusters.count, clusters.points.width + 1 - first_feature
-    sums = call.runtime.empty(shape, np.float64)
+    sums = call.runtime.empty(math.prod(shape) + 1, np.float64)
     out = call.runtime.pointer(sums)
     call.native.read_sums(
         clusters, first_feature=first_feature, out=out, status=call.status, stream=call.stream
     )
-    return call.runtime.download(sums)
+    found = call.runtime.download(sums)
+    return found[:-1].reshape(shape), int(found[-1])
 
 
 class GroupedPartition(GpuPartition):
