@@ -129,5 +129,5 @@ def test_the_planner_takes_zones_for_many_centres():
     assert planned(10**7, 16384, 96, metric=Metric("inner_product")) is None
     for n_centres in (16384, 65537, 10**6):
         zones = planned(10**7, n_centres, 96)
-        assert zones.count <= 256 and zones.count * zones.tiles.span * 256 >= n_centres
+        assert zones.n_zones <= 256 and zones.n_zones * zones.tiles.span * 256 >= n_centres
         assert zones.are_kept == (n_centres <= 65536)

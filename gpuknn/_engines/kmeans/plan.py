@@ -103,7 +103,7 @@ class PruningPlan(NamedTuple):
 class ZonePlan(NamedTuple):
     """How Lloyd's iteration keeps a bound for each zone of centres."""
 
-    count: int
+    n_zones: int
     tiles: TilePlan
     """Its span is a zone."""
     are_kept: bool

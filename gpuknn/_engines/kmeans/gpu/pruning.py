@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ...._core.base.types import Array
 from ...._core.device.card import current_overrides
 from ...._core.device.gpu.views import part_of, subset_of
 from ..plan import PruningPlan, plan_whole_rows
+from .moves import Moves
 from .points import Points
 
 if TYPE_CHECKING:
@@ -20,35 +20,17 @@ class Pruner:
     def __init__(self, points: Points, n_centres: int, plan: PruningPlan) -> None:
         self._points, self._call, self._plan = points, points.call, plan
         runtime, native, (count, width) = points.call.runtime, points.call.native, points.rows.shape
-        self._held: list[Array] = []
-
-        def allocate(size: int) -> int:
-            self._held.append(runtime.empty(size))
-            return runtime.pointer(self._held[-1])
-
+        self._moves = moves = Moves(points, n_centres, plan.n_movers)
+        self._drifts = moves.drifts
         self._notes = native.Notes(
-            lanes=allocate(native.notes_bytes(count)),
-            uppers=allocate(4 * count),
-            norms=allocate(4 * count),
+            lanes=moves.allocate(native.notes_bytes(count)),
+            uppers=moves.allocate(4 * count),
+            norms=moves.norms,
             count=count,
         )
-        self._drifts = native.Drifts(
-            of_centres=allocate(4 * n_centres),
-            longest=allocate(8),
-            movers=allocate(4 * plan.n_movers + 4),
-            n_movers=plan.n_movers,
-            notes=allocate(native.notes_bytes(count)) if plan.n_movers else 0,
-            listed=allocate(4 * count),
-            n_listed=allocate(4),
-        )
-        self._packed = allocate(native.packed_rows_bytes(count=plan.batch, width=width))
-        self._centre_bytes = n_centres * width * points.real.itemsize
-        self._before = allocate(self._centre_bytes), allocate(16 * n_centres)
+        self._packed = moves.allocate(native.packed_rows_bytes(count=plan.batch, width=width))
         self._signal = runtime.pinned_buffer(8)
         points.check_room()
-        native.find_norms(
-            points.matrix, points.screen.frame, norms=self._notes.norms, stream=points.call.stream
-        )
         self._has_notes = False
         self._rests = self._next_rests = 0
 
@@ -71,7 +53,7 @@ class Pruner:
         else:
             self._note(job, self._points.screen.packed, self._notes, workspace)
         self._has_notes = not self._rests
-        self._remember(job)
+        self._moves.remember(job)
         return True
 
     def forget(self) -> None:
@@ -81,11 +63,8 @@ class Pruner:
     def _prune(self, job: Nearest, workspace: int) -> int:
         """Relabel the points that the bounds settle, and return how many others are listed."""
         native, stream, screen = self._call.native, self._call.stream, self._points.screen
-        drifts, (data, normalisers) = self._drifts, self._before
-        before = job.centres._replace(
-            data=data, normalisers=job.centres.normalisers and normalisers
-        )
-        native.measure_drifts(job, before, screen.frame, drifts, stream=stream)
+        drifts = self._drifts
+        self._moves.measure(job)
         if drifts.n_movers:
             movers = subset_of(job.centres, drifts.movers, drifts.n_movers)
             notes = self._notes._replace(lanes=drifts.notes, uppers=0)
@@ -115,14 +94,3 @@ class Pruner:
             workspace=workspace,
             stream=call.stream,
         )
-
-    def _remember(self, job: Nearest) -> None:
-        copy, stream, centres = self._call.native.copy_bytes, self._call.stream, job.centres
-        copy(from_=centres.data, to=self._before[0], bytes=self._centre_bytes, stream=stream)
-        if centres.normalisers:
-            copy(
-                from_=centres.normalisers,
-                to=self._before[1],
-                bytes=16 * centres.count,
-                stream=stream,
-            )

@@ -25,11 +25,11 @@ class Zones:
         self._points, self._call, self._plan = points, points.call, plan
         native, (count, width) = points.call.native, points.rows.shape
         self._moves = moves = Moves(points, len(centres), n_movers=0)
-        bounds = native.zone_bounds_bytes(points=count, zones=plan.count)
+        bounds = native.zone_bounds_bytes(points=count, zones=plan.n_zones)
         self._zones = native.Zones(
-            count=plan.count,
+            count=plan.n_zones,
             tiles=plan.tiles.span,
-            travels=moves.zeros(4 * plan.count),
+            travels=moves.zeros(4 * plan.n_zones),
             bounds=moves.zeros(bounds),
             norms=moves.norms,
             n_points=count,
@@ -41,7 +41,7 @@ class Zones:
         )
         self._workspace = moves.allocate(
             native.visit_zones_bytes(
-                batch=plan.batch, centres=len(centres), width=width, zones=plan.count
+                batch=plan.batch, centres=len(centres), width=width, zones=plan.n_zones
             )
         )
         points.check_room()
@@ -87,7 +87,7 @@ class Zones:
             count=self._zones.n_visits, stream=stream
         )
         listed = native.read_count(count=self._moves.drifts.n_listed, stream=stream)
-        return (visits / self._plan.count + listed) / count
+        return (visits / self._plan.n_zones + listed) / count
 
     def _label_listed(self, job: Nearest, count: int) -> None:
         call, points = self._call, self._points
