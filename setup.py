@@ -27,6 +27,9 @@ OBJECT_CACHE = Path("build", "nvcc")  # Not build_temp, which editable installs 
 LIMITED_API = ("Py_LIMITED_API", "0x030B0000")
 # For .ci/run with no GPU, where the kernels and their wrapper must build but will never run.
 CHECKS_ONLY = os.environ.get("GPUKNN_CHECK_BUILD") == "1"
+# Many Pythons are configured with -O2, which may leave the loops scalar, as would keeping
+# floating-point traps in order. Fusing a product with a sum would make bits depend on the compiler.
+CPU_FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-trapping-math", "-ffp-contract=off"]
 
 
 def cpu_extension(source: Path) -> Extension:
@@ -34,13 +37,12 @@ def cpu_extension(source: Path) -> Extension:
     return Extension(
         ".".join(source.with_suffix("").parts),
         sources=[str(source)],
-        depends=[*map(str, source.parent.glob("*.pxi"))],
+        depends=[*map(str, Path("gpuknn").rglob("*.pxi"))],
         language="c++",
         include_dirs=[numpy.get_include()],
         define_macros=[LIMITED_API, ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
         py_limited_api=True,
-        # Many Pythons are configured with -O2, which may leave the distance loop scalar.
-        extra_compile_args=[] if sys.platform == "win32" else ["-std=c++17", "-O3", "-g0"],
+        extra_compile_args=[] if sys.platform == "win32" else CPU_FLAGS,
     )
 
 

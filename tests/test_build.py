@@ -147,7 +147,7 @@ class TestRebuild:
         assert not list(Path("cache").rglob("b.o"))
 
 
-def test_unbuilt_sources_lack_only_the_graph_index(tmp_path: Path) -> None:
+def test_unbuilt_sources_import_and_say_what_they_lack(tmp_path: Path) -> None:
     binaries = shutil.ignore_patterns("*.so", "*.pyd", "__pycache__")
     shutil.copytree(ROOT / "gpuknn", tmp_path / "gpuknn", ignore=binaries)
     # An editable install's finder would supply the clone's extensions, so -S leaves it out.
@@ -155,11 +155,10 @@ def test_unbuilt_sources_lack_only_the_graph_index(tmp_path: Path) -> None:
         f"import sys; sys.path += {sys.path!r}\n"
         "import gpuknn, numpy\n"
         "X = numpy.arange(60.0).reshape(20, 3)\n"
-        "print(gpuknn.NearestNeighbors().fit(X).predict(X[7:8]))\n"
-        "print(*gpuknn.NearestNeighbors().fit(X).radius_neighbors(X[3:5])[1])\n"
-        "gpuknn.CAGRAIndex().fit(X)\n"
+        "print(gpuknn.KMeans(2))\n"
+        "gpuknn.NearestNeighbors().fit(X).kneighbors(X)\n"
     )
     command = [sys.executable, "-S", "-c", code]
     child = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert child.stdout == "[7]\n[3] [4]\n"
-    assert child.stderr.splitlines()[-1].startswith("RuntimeError: A graph index on the CPU needs")
+    assert child.stdout == "KMeans(n_clusters=2)\n"
+    assert child.stderr.splitlines()[-1].startswith("RuntimeError: This needs gpuknn's CPU ext")

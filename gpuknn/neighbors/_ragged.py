@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from .._core.device.cpu.extension import Missing
+
 try:
-    from ._cut import cut
-except ImportError:  # An unbuilt clone
-    cut = None  # type: ignore[assignment]
+    from . import _cut
+except ImportError as error:
+    _cut = Missing(error)  # type: ignore[assignment]
 
 
 class RaggedArray(Sequence[Any]):
@@ -69,8 +71,6 @@ class RaggedArray(Sequence[Any]):
 
 def object_array(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Cut a flat array into scikit-learn's array of arrays, with no copy."""
-    if cut is None:
-        return np.fromiter(RaggedArray(values, starts), object, len(starts) - 1)
     arrays = np.empty(len(starts) - 1, object)
-    cut(np.ascontiguousarray(values), np.ascontiguousarray(starts, np.int64), arrays)
+    _cut.cut(np.ascontiguousarray(values), np.ascontiguousarray(starts, np.int64), arrays)
     return arrays

@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from gpuknn import NearestNeighbors
 from gpuknn._core.base.types import Metric
@@ -34,6 +35,7 @@ def test_cutting_up_the_work_changes_no_bit(monkeypatch, case, metric, dtype):
     distances, indices = model.kneighbors(Q, len(X))
     monkeypatch.setattr(scans, "_TILE_SCORES", N_QUERIES * 97)
     monkeypatch.setattr(search, "_WAITING_PAIRS", 500)
+    monkeypatch.setattr(scans, "_PASSING_PAIRS", 200)
     monkeypatch.setattr(parallel, "_MIN_WORK_PER_THREAD", 1)
     assert_same_bits(model.kneighbors(Q), (distances[:, :3], indices[:, :3]))
     assert_same_bits(model.kneighbors(Q[:6]), (distances[:6, :3], indices[:6, :3]))
@@ -164,6 +166,35 @@ def test_distance_does_not_depend_on_the_other_pairs(rng, width, metric):
     together = paired_distances(X, X, ids, ids + 1, Metric(metric))
     alone = [paired_distances(X, X, i, i + 1, Metric(metric))[0] for i in ids[:, None]]
     assert together.tolist() == alone
+
+
+@pytest.mark.parametrize("metric", PRODUCT_METRICS)
+def test_distance_does_not_depend_on_how_the_rows_are_stored(rng, metric):
+    X, ids = rng.integers(-99, 99, (50, 37)).astype(np.float64), rng.integers(50, size=(2, 300))
+    X[3] = 0
+    expected = paired_distances(X / 7, X, *ids, Metric(metric))
+    for rows in (*map(X.astype, ("f4", "f2", "i1")), np.asfortranarray(X)):
+        assert paired_distances(X / 7, rows, *ids, Metric(metric)).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("row", [-1, 4])
+def test_a_pair_out_of_range_is_refused(row):
+    with pytest.raises(IndexError):
+        paired_distances(np.eye(4), np.eye(4), np.array([0]), np.array([row]), EUCLIDEAN)
+
+
+def test_blas_gets_its_threads_back_after_nested_spells():
+    def threads():
+        return {each["num_threads"] for each in parallel._blas().info()}
+
+    with threadpool_limits(2, "blas"):
+        before = threads()
+        for _ in range(2):
+            with parallel.single_threaded_blas:
+                with parallel.single_threaded_blas:
+                    pass
+                assert threads() <= {1}
+            assert threads() == before
 
 
 def test_workers_report_an_error_from_another_thread():

@@ -52,6 +52,7 @@ def test_the_tree_gives_the_bits_of_a_scan(monkeypatch, rng, built, metric, dtyp
     monkeypatch.setattr(tree, "_MAX_PAIRS", 100)
     monkeypatch.setattr(tree, "_CANDIDATE_COST", 4)
     monkeypatch.setattr(tree, "_SAMPLE_STEP", 4)
+    monkeypatch.setattr(tree, "_COUNTED_QUERIES", 8)
     backend, cases = CpuBackend(1), [*CASES, *[grid, near_ties, any_scale] * 3]
     for case in cases:
         width = 2 if metric.name == "haversine" else rng.choice([1, 2, 3, 9])
@@ -89,6 +90,26 @@ def test_one_tree_is_built_when_it_pays_and_is_not_kept_in_copies(rng, built, dt
     assert len(built) == 1
     for distances, indices in answers:
         assert_same_bits((distances[:5], indices[:5]), expected)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "haversine"])
+def test_repeated_queries_get_the_answers_that_they_get_alone(rng, built, metric):
+    X, Q = (np.round(rng.normal(size=(n, 2)) * 4) / 8 for n in (3000, 900))  # Some are -0.
+    model = NearestNeighbors(metric=metric, device="cpu").fit(X)
+    alone = zip(*map(model.kneighbors, np.split(Q, 9)), strict=True)
+    assert_same_bits(model.kneighbors(Q), tuple(map(np.vstack, alone)))
+    assert built
+
+
+@pytest.mark.parametrize("n_rows", [3000, 2**21])
+def test_many_rows_within_a_radius_come_in_row_order(monkeypatch, rng, built, n_rows):
+    """With the most rows, a query's place and a row's number do not fit 32 bits."""
+    monkeypatch.setattr(tree, "_ROWS_PER_LISTED", n_rows)
+    X, Q = np.arange(n_rows, 0, -1.0)[:, None], rng.integers(9, 2000, (1500, 1))
+    model = NearestNeighbors(device="cpu", n_jobs=1).fit(X)
+    found = np.vstack(model.radius_neighbors(Q, 4)[1])
+    np.testing.assert_array_equal(found, n_rows - Q + np.arange(-4, 5))
+    assert built
 
 
 def test_updates_are_seen_once_there_is_a_tree(rng, built):

@@ -130,7 +130,7 @@ class Workers:
         """
         waiting, results = deque(enumerate(tasks)), {}
         # BLAS's own threads would spin on after a product, and slow the next pass.
-        blas = _single_threaded_blas if uses_blas and work > _TRIVIAL_WORK else nullcontext()
+        blas = single_threaded_blas if uses_blas and work > _TRIVIAL_WORK else nullcontext()
 
         def drain() -> None:
             try:
@@ -141,14 +141,23 @@ class Workers:
             finally:
                 waiting.clear()  # After an error or Ctrl-C, the others stop too.
 
-        # Threads wake one after another, so the best number grows as the root of the work.
-        n_lanes = min(len(tasks), self._n_threads, math.isqrt(work // _WORK_TO_WAKE_A_THREAD))
+        n_lanes = min(len(tasks), self._count_lanes(work))
         helpers = [self._pool.submit(drain) for _ in range(n_lanes - 1)]
         drain()
         for helper in helpers:
             if not helper.cancel():
                 _result(helper)
         return [results[number] for number in range(len(tasks))]
+
+    def split(self, length: int, longest: int, work: int) -> list[slice]:
+        """As `balanced_slices`, but with as many for each thread that this ``work`` will get."""
+        n_lanes = self._count_lanes(work)
+        count = min(length, n_lanes * math.ceil(length / (n_lanes * longest)))
+        return _even_slices(length, count) if length else []
+
+    def _count_lanes(self, work: int) -> int:
+        """Threads wake one after another, so the best number grows as the root of the work."""
+        return max(1, min(self._n_threads, math.isqrt(work // _WORK_TO_WAKE_A_THREAD)))
 
 
 def _pop_all(queue: deque[Task]) -> Iterator[Task]:
@@ -167,7 +176,7 @@ def map_tasks(
         yield map(function, tasks)
         return
     if len(tasks) == 1:  # BLAS's own threads would wait for a core whenever the machine is busy.
-        with _single_threaded_blas:
+        with single_threaded_blas:
             result = function(tasks[0])
         yield iter([result])
         return
@@ -176,7 +185,7 @@ def map_tasks(
 
     def run(task: Task) -> Result:
         _thread.abandoned = abandoned
-        with _single_threaded_blas:
+        with single_threaded_blas:
             return function(task)
 
     pool = ThreadPoolExecutor(n_workers, thread_name_prefix="gpuknn")
@@ -199,21 +208,26 @@ class _SingleThreadedBlas:
     """Holds BLAS to one thread while any worker, of any caller, is inside.
 
     With most libraries the limit is process-wide, so plain nested limits would restore each
-    other's values. With some it is per thread, so every worker sets it.
+    other's values. With some it is per thread, so every worker sets it, once in each spell. That
+    takes long beside a small product, so a series of those is best made inside as a whole.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._n_inside = 0
         self._first_limit: Any = None
+        self._limited = threading.local()
 
     def __enter__(self) -> None:
         with self._lock:
-            limit = _blas().limit(limits=1)
             if self._n_inside == 0:
-                self._first_limit = limit
+                self._limited = threading.local()
+            if not vars(self._limited):
+                limit = self._limited.limit = _blas().limit(limits=1)
+                if self._n_inside == 0:
+                    self._first_limit = limit
+                _give_up_control()
             self._n_inside += 1
-            _give_up_control()
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
@@ -223,7 +237,7 @@ class _SingleThreadedBlas:
                 _give_up_control()
 
 
-_single_threaded_blas = _SingleThreadedBlas()
+single_threaded_blas = _SingleThreadedBlas()
 
 
 def _give_up_control() -> None:

@@ -13,15 +13,13 @@ import numpy as np
 
 from ...._core.base.elements import widened
 from ...._core.base.types import Metric
+from .extension import native
 
 # Values per operand in one step: the float64 temporaries stay in the cache.
 _CHUNK_VALUES = 2**16
 
 # einsum is the faster, but may cut a longer row at places that depend on the other rows.
 _EINSUM_MAX_WIDTH = 2**12
-
-# A narrower row is faster to repeat than to broadcast.
-_BROADCAST_MIN_WIDTH = 64
 
 # A smaller sum may have lost terms to underflow.
 _SMALLEST_SAFE_SUM = 2.0**-900
@@ -36,10 +34,32 @@ def paired_distances(
 ) -> np.ndarray:
     """Return the distance from each ``queries[query_ids]`` to its ``rows[row_ids]``.
 
-    The result has the type of the queries.
+    The result has the type of the queries. A compiled loop measures ordinary pairs. NumPy takes
+    those that need rescaling or centring, and rows so long that it adds them pairwise.
     """
-    distance = _DISTANCES[metric.name]
-    return measure_pairs(lambda A, B: distance(A, widened(B)), queries, rows, query_ids, row_ids)
+
+    def carefully(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+        return _DISTANCES[metric.name](A, widened(B))
+
+    if metric.name not in native.FORMULAS or rows.shape[1] > _EINSUM_MAX_WIDTH:
+        return measure_pairs(carefully, queries, rows, query_ids, row_ids)
+
+    def measure(A: np.ndarray, B: np.ndarray, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        result = np.empty(len(i))
+        if native.measure_pairs(A, B, i, j, metric.name, result):
+            unsafe = np.flatnonzero(np.isnan(result))
+            result[unsafe] = measure_pairs(carefully, A, B, i[unsafe], j[unsafe])
+        return result
+
+    def gathered(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+        places = np.arange(len(A), dtype=np.int64)
+        return measure(A, np.ascontiguousarray(widened(B)), places, places)
+
+    if rows.itemsize < 4 or not rows.flags.c_contiguous:
+        return measure_pairs(gathered, queries, rows, query_ids, row_ids)
+    ids = (np.ascontiguousarray(each, np.int64) for each in (query_ids, row_ids))
+    distances = measure(np.ascontiguousarray(queries, np.float64), rows, *ids)
+    return distances.astype(queries.dtype, copy=False)
 
 
 def measure_pairs(
@@ -65,29 +85,15 @@ def distances_to_centres(
     rows: np.ndarray, centres: np.ndarray, labels: np.ndarray, metric: Metric
 ) -> np.ndarray:
     """Return the distance from each row to ``centres[labels]``, in float64."""
-    distance = _DISTANCES[metric.name]
-    result = np.empty(len(rows))
-    step = max(1, _CHUNK_VALUES // rows.shape[1])
     centres = centres.astype(np.float64, copy=False)
-    for start in range(0, len(rows), step):
-        chunk = slice(start, start + step)
-        result[chunk] = distance(centres.take(labels[chunk], axis=0), widened(rows[chunk]))
-    return result
+    return paired_distances(centres, rows, labels, np.arange(len(rows)), metric)
 
 
 def distances_to_row(rows: np.ndarray, ids: np.ndarray, row: int, metric: Metric) -> np.ndarray:
     """Return the distance from each of ``rows[ids]`` to ``rows[row]``, in float64."""
-    distance = _DISTANCES[metric.name]
-    result = np.empty(len(ids))
-    step = max(1, _CHUNK_VALUES // rows.shape[1])
-    others = rows[row, None].astype(np.float64)
-    if rows.shape[1] < _BROADCAST_MIN_WIDTH:
-        others = others.repeat(min(step, len(ids)), axis=0)
-    for start in range(0, len(ids), step):
-        chunk = slice(start, start + step)
-        vectors = rows.take(ids[chunk], axis=0).astype(np.float64, copy=False)
-        result[chunk] = distance(vectors, others[: len(vectors)])
-    return result
+    return paired_distances(
+        rows[row, None].astype(np.float64), rows, np.zeros_like(ids), ids, metric
+    )
 
 
 def split_exponents(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -178,7 +184,6 @@ def _inner_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:
 
 
 # Each takes two arrays of the same shape. The first is float64, and may be overwritten.
-# Under the euclidean metrics and cosine, the second may also be a single row.
 _DISTANCES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "euclidean": _euclidean,
     "sqeuclidean": _sqeuclidean,

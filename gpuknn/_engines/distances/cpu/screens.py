@@ -41,9 +41,6 @@ _HARMLESS_ERROR = 2.0**-14
 # Centring rows whose centre is within this many spreads of the origin gains next to nothing.
 _NEGLIGIBLE_OFFSET = 0.25
 
-# For this many queries or fewer, converting a tile takes longer than multiplying by it.
-_FEW_QUERIES = 16
-
 # Beyond this width the error bound of a float32 product is too wide to discard much.
 FLOAT32_MAX_WIDTH = 2**15
 
@@ -137,9 +134,14 @@ def scores_in_place(n_queries: int, rows: np.ndarray, metric: Metric, frame: Fra
     )
 
 
+def _are_few(n_queries: int, width: int) -> bool:
+    """Whether converting a tile would take longer than it saves so many queries."""
+    return n_queries <= max(16, width // 8)
+
+
 def _needs_no_frame(n_queries: int, width: int, dtype: np.dtype, frame: Frame) -> bool:
     harmless_offset = math.sqrt(_HARMLESS_ERROR / gamma(width, dtype))
-    return n_queries <= _FEW_QUERIES and frame.exponent == 0 and frame.offset <= harmless_offset
+    return _are_few(n_queries, width) and frame.exponent == 0 and frame.offset <= harmless_offset
 
 
 def tightest_screen(queries: np.ndarray, metric: Metric, frame: Frame) -> Screen:
@@ -183,7 +185,7 @@ class _EuclideanScreen:
         self._margin = (10 * error * norms + 2 * floor + underflow(width, dtype)).astype(dtype)
 
     def score(self, rows: np.ndarray, norms: np.ndarray | None, out: np.ndarray) -> np.ndarray:
-        if self._as_given and len(out) <= _FEW_QUERIES and rows.dtype == out.dtype:
+        if self._as_given and _are_few(len(out), rows.shape[1]) and rows.dtype == out.dtype:
             np.matmul(self._queries[:, :-2], rows.T, out=out)
             out += squared_norms(rows) if norms is None else norms
             out += self._queries[:, -1:]
@@ -236,7 +238,7 @@ class _CosineScreen:
         if norms is None or norms.dtype != out.dtype:
             norms = squared_norms(vectors)
         unsafe = np.flatnonzero(~(norms > np.sqrt(np.finfo(out.dtype).tiny)))
-        if len(out) <= _FEW_QUERIES:  # Scaling the scores is cheaper than scaling the rows.
+        if _are_few(len(out), rows.shape[1]):  # Then the scores are the cheaper to scale.
             np.matmul(self._queries[:, :-1], vectors.T, out=out)
             out /= np.sqrt(norms)
             if unsafe.size:

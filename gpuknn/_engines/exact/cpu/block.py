@@ -7,6 +7,7 @@ BLAS does with the last bits of a score. Metrics that have no screen measure eve
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -15,7 +16,8 @@ import numpy as np
 from ...._core.base.elements import widened
 from ...._core.base.types import Metric
 from ...distances.cpu import Frame, Screen, fastest_screen, paired_distances, tightest_screen
-from .scans import RANKING_COST, Pairs, Scan, concatenate, measured_tiles
+from .extension import native
+from .scans import RANKING_COST, Pairs, Scan, concatenate, measured_tiles, passing, smallest
 
 # Survivors wait to be ranked, since later tiles rule most of them out, but only this many.
 _WAITING_PAIRS = 2**18
@@ -71,7 +73,7 @@ def _measure_and_rank(queries: np.ndarray, scan: Scan, k: int, metric: Metric) -
         else:
             wanted = distances <= np.partition(distances, k - 1, axis=1)[:, k - 1, None]
         pairs = Pairs.at(np.flatnonzero(wanted), numbers, distances)
-        best = [smallest(concatenate([*best, pairs]), k)]
+        best = [smallest([*best, pairs], k)]
     return best[0]
 
 
@@ -110,16 +112,8 @@ def _rank(
         if budget < 0:
             raise _TooManySurvivorsError
         distances = paired_distances(queries, rows, pairs.queries, pairs.rows, metric)
-        best = [smallest(concatenate([*best, pairs._replace(values=distances)]), k)]
+        best = [smallest([*best, pairs._replace(values=distances)], k)]
     return best[0]
-
-
-def smallest(pairs: Pairs, k: int) -> Pairs:
-    """Keep each query's ``k`` smallest values, sorted by (query, value, row)."""
-    order = np.lexsort((pairs.values, pairs.queries))
-    counts = np.bincount(pairs.queries)
-    ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return pairs.take(order[ranks < k])
 
 
 def _survivors(
@@ -128,7 +122,7 @@ def _survivors(
     """Yield, in bounded batches, the pairs that the screen cannot rule out."""
     step = scan.screening_step(n_queries, in_place)
     workspace = np.empty(n_queries * step, screen.dtype)
-    cutoff = _Cutoff(screen, n_queries, k)
+    cutoff = _Cutoff(screen, n_queries, k, math.ceil(len(scan.numbers) / step))
     waiting = _WaitingList(cutoff, capacity=max(_WAITING_PAIRS, 4 * n_queries * k))
     for tile in scan.tiles(step):
         numbers = tile.row_numbers()
@@ -145,8 +139,10 @@ def _survivors(
 class _Cutoff:
     """For each query, the largest ``score - margin`` that one of its ``k`` nearest can have."""
 
-    def __init__(self, screen: Screen, n_queries: int, k: int) -> None:
+    def __init__(self, screen: Screen, n_queries: int, k: int, n_tiles: int) -> None:
         self._screen = screen
+        # Few of the k nearest share a group. Odd, so that data in a short cycle still spreads.
+        self._n_groups = (max(3 * k // 2, 4 * k // n_tiles) + 127) | 1
         self._smallest = np.full((n_queries, k), np.inf, screen.dtype)
         self.limit = np.full(n_queries, np.inf, screen.dtype)
 
@@ -157,11 +153,10 @@ class _Cutoff:
         interleaved groups is considered: a minimum is far cheaper than a selection.
         """
         n_queries, k = self._smallest.shape
-        n_groups = 4 * k + 127  # Odd, so that data in a short cycle still spreads over the groups.
-        depth = scores.shape[1] // n_groups
-        if depth > 1:
-            grouped = scores[:, : depth * n_groups].reshape(n_queries, depth, n_groups)
-            scores = np.hstack([grouped.min(axis=1), scores[:, depth * n_groups :]])
+        if scores.shape[1] >= 2 * self._n_groups:
+            minima = np.empty((n_queries, self._n_groups), scores.dtype)
+            native.group_minima(scores, minima)
+            scores = minima
         merged = np.hstack([self._smallest, scores + margin[:, None]])
         merged.partition(k - 1, axis=1)  # NaN goes last.
         self._smallest = merged[:, :k]
@@ -175,10 +170,8 @@ class _Cutoff:
         self, scores: np.ndarray, margin: np.ndarray, numbers: np.ndarray
     ) -> Iterator[Pairs]:
         """Yield the pairs of a tile that are within the limit, with ``score - margin``."""
-        beyond = scores > (self.limit + margin)[:, None]
-        hits = np.flatnonzero(np.logical_not(beyond, out=beyond))  # NaN passes.
-        for start in range(0, len(hits), _WAITING_PAIRS):
-            pairs = Pairs.at(hits[start : start + _WAITING_PAIRS], numbers, scores)
+        limits = (self.limit + margin).astype(scores.dtype, copy=False)
+        for pairs in passing(scores, limits, numbers):
             yield pairs._replace(values=pairs.values - margin.take(pairs.queries))
 
 

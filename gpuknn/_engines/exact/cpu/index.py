@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,15 +27,18 @@ from ...filters.cpu import as_subset
 from .. import ops
 from ..ops import Within, check_max_entries
 from .block import merge_answers, search
+from .byte_screen import ByteScreen, suits_bytes
 from .radius import in_order, pairs_within
 from .scans import IN_PLACE_VALUES, TILE_VALUES, Pairs, Scan
 from .tree import LazyTree, Tree, suits_tree
 
 Result = TypeVar("Result")
 
+_MIN_REPEATED_QUERIES = 256
+
 
 class CpuIndex(NamedTuple):
-    """Rows and the frame that they are screened in. Only a tree may hold a second copy of them."""
+    """Rows and the frame that they are screened in. Only the last two parts ever copy them."""
 
     rows: np.ndarray
     metric: Metric
@@ -42,11 +46,12 @@ class CpuIndex(NamedTuple):
     norms: np.ndarray | None
     """The rows' `squared_norms`, under the metrics that use them."""
     lazy_tree: LazyTree | None = None
+    byte_screen: ByteScreen | None = None
 
     @property
     def nbytes(self) -> int:
         tree = None if self.lazy_tree is None else self.lazy_tree.built
-        return sum(part.nbytes for part in (self.norms, tree) if part is not None)
+        return sum(part.nbytes for part in (self.norms, tree, self.byte_screen) if part is not None)
 
     def tree_for(self, n_queries: int, k: int) -> Tree | None:
         return None if self.lazy_tree is None else self.lazy_tree.for_search(n_queries, k)
@@ -79,17 +84,45 @@ def knn(
             return tree.search(queries[block], k)
         return search(queries[block], shard, k, index.metric, index.frame)
 
-    distances = np.empty((len(queries), k), index.metric.distance_dtype(queries.dtype))
-    indices = np.empty((len(queries), k), np.int64)
     scan = index.scan(None if allowed is None else as_subset(allowed).numbers)
     if k > len(scan.numbers):
         raise ValueError(f"Cannot find k={k} rows among {len(scan.numbers)}.")
+    if index.byte_screen is not None:
+        with np.errstate(all="ignore"):
+            found = index.byte_screen.search(queries, k, scan.numbers, backend.n_threads)
+        if found is not None:
+            return found
     tree = index.tree_for(len(queries), k) if allowed is None else None
+    places = None
+    if tree is not None and _may_repeat(queries):
+        queries, places = _distinct(queries)
+    distances = np.empty((len(queries), k), index.metric.distance_dtype(queries.dtype))
+    indices = np.empty((len(queries), k), np.int64)
     split = _split(backend, index, len(queries), scan, k, tree)
     with _map_blocks(search_shard, scan, split) as blocks:
         for block, answers in blocks:
             distances[block], indices[block] = merge_answers(answers)
-    return distances, indices
+    if places is None:
+        return distances, indices
+    return distances.take(places, axis=0), indices.take(places, axis=0)
+
+
+def _may_repeat(queries: np.ndarray) -> bool:
+    """Whether enough queries may be copies, as on a grid, that finding those saves time."""
+    if len(queries) < _MIN_REPEATED_QUERIES:
+        return False
+    firsts = np.sort(queries[:, 0])
+    return 4 * int(np.count_nonzero(firsts[1:] == firsts[:-1])) > len(queries)
+
+
+def _distinct(queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the queries without their copies, and each one's place among those."""
+    order = np.lexsort(queries.T)
+    ordered = queries.take(order, axis=0)
+    is_new = np.append(True, (ordered[1:] != ordered[:-1]).any(axis=1))
+    places = np.empty(len(order), np.intp)
+    places[order] = is_new.cumsum() - 1
+    return ordered[is_new], places
 
 
 @ops.rows_within.on_cpu
@@ -104,11 +137,11 @@ def rows_within(
 ) -> Within:
     check_values(queries, index.metric, backend.n_threads)
 
-    def search_shard(block: slice, shard: Scan) -> Pairs:
+    def search_shard(block: slice, shard: Scan) -> list[Pairs]:
         batches = list(index.pairs_within(queries[block], shard, tree, radius))
         if first is not None:
             batches = [_without_own(pairs, first + block.start) for pairs in batches]
-        return in_order(batches)
+        return in_order(batches, by_row)
 
     starts = np.zeros(len(queries) + 1, np.int64)
     distances = [np.empty(0, index.metric.distance_dtype(queries.dtype))]
@@ -117,17 +150,13 @@ def rows_within(
     split = _split(backend, index, len(queries), scan, 1, tree)
     with _map_blocks(search_shard, scan, split) as blocks:
         for block, answers in blocks:
-            pairs = answers[0] if len(answers) == 1 else in_order(answers)
-            starts[1:][block] = _counts(pairs, block)
-            distances.append(pairs.values)
-            indices.append(pairs.rows)
-    found = Within(starts.cumsum(), np.concatenate(distances), np.concatenate(indices))
-    check_max_entries(len(found.indices), maximum)
-    if not by_row:
-        return found
-    owners = np.arange(len(queries)).repeat(starts[1:])
-    order = np.argsort(owners * len(index.rows) + found.indices)
-    return Within(found.starts, found.distances[order], found.indices[order])
+            batches = answers[0] if len(answers) == 1 else in_order([*chain(*answers)], by_row)
+            for pairs in batches:
+                starts[1:][block] += _counts(pairs, block)
+                distances.append(pairs.values)
+                indices.append(pairs.rows)
+    check_max_entries(int(starts.sum()), maximum)
+    return Within(starts.cumsum(), np.concatenate(distances), np.concatenate(indices))
 
 
 @ops.count_within.on_cpu
@@ -181,7 +210,9 @@ def _without_own(pairs: Pairs, first: int) -> Pairs:
 
 
 def _counts(pairs: Pairs, block: slice) -> np.ndarray:
-    return np.bincount(pairs.queries, minlength=block.stop - block.start)
+    """Count each query's pairs, in a batch that is sorted by query."""
+    ends = pairs.queries.searchsorted(np.arange(block.stop - block.start, dtype=np.uint16), "right")
+    return np.diff(ends, prepend=0)
 
 
 def _norms(rows: np.ndarray) -> np.ndarray:
@@ -202,7 +233,8 @@ def prepare_index(
         check_values(rows, metric, backend.n_threads)
     frame = choose_frame(rows, metric)
     lazy_tree = LazyTree(rows, metric, frame) if suits_tree(rows, metric) else None
-    return CpuIndex(rows, metric, frame, norms, lazy_tree)
+    byte_screen = ByteScreen(rows, metric, frame) if suits_bytes(rows, metric) else None
+    return CpuIndex(rows, metric, frame, norms, lazy_tree, byte_screen)
 
 
 @ops.knn_among.on_cpu

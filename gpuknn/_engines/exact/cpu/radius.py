@@ -6,19 +6,21 @@ decides is the one that is returned.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
 from ...._core.base.types import Metric
 from ...distances.cpu import Frame, Screen, fastest_screen, paired_distances, tightest_screen
-from .scans import RANKING_COST, Pairs, Scan, concatenate, measured_tiles
+from .scans import RANKING_COST, Pairs, Scan, concatenate, measured_tiles, passing, smallest
 
 
 def pairs_within(
     queries: np.ndarray, scan: Scan, radius: float, metric: Metric, frame: Frame
 ) -> Iterator[Pairs]:
-    """Yield, for each tile of rows, the pairs whose distance is at most ``radius``.
+    """Yield the pairs whose distance is at most ``radius``, in batches that are sorted by query.
 
     The radius is rounded to the distances' type. Callers silence NumPy's warnings.
     """
@@ -30,17 +32,15 @@ def pairs_within(
         yield Pairs.at(np.flatnonzero(distances <= radius), numbers, distances)
 
 
-def in_order(batches: list[Pairs]) -> Pairs:
-    """Sort the pairs, which may be in any order, by (query, distance, row)."""
+def in_order(batches: list[Pairs], by_row: bool) -> list[Pairs]:
+    """Return batches that are, end to end, sorted by (query, distance, row) or by (query, row)."""
+    if not by_row:
+        return [smallest(batches, sys.maxsize)]
+    batches = [pairs for pairs in batches if len(pairs.rows)]
+    if all(a.queries[-1] <= b.queries[0] for a, b in pairwise(batches)):
+        return batches
     pairs = concatenate(batches)
-    order = pairs.values.argsort()  # Several times as fast as a stable sort.
-    pairs = pairs.take(order.take(pairs.queries.take(order).argsort(kind="stable")))
-    queries, rows, values = pairs
-    differs = (values[1:] != values[:-1]) | (queries[1:] != queries[:-1])
-    if not differs.all():  # Each run of ties gets a range of keys of its own.
-        offsets = np.append(0, differs.cumsum()) * (rows.max() + 1)
-        rows[:] = np.sort(offsets + rows) - offsets
-    return pairs
+    return [pairs.take(pairs.queries.argsort(kind="stable"))]
 
 
 def _screen_and_measure(
@@ -52,13 +52,13 @@ def _screen_and_measure(
     workspace = np.empty(len(queries) * step, screen.dtype)
     for tile in scan.tiles(step):
         scores, margin = tile.score(screen, len(queries), workspace)
-        beyond = scores > np.nextafter((limit + margin).astype(screen.dtype), np.inf)[:, None]
-        hits = np.flatnonzero(np.logical_not(beyond, out=beyond))  # NaN passes.
-        pairs = Pairs.at(hits, tile.row_numbers(), scores)
-        distances = paired_distances(queries, scan.rows, pairs.queries, pairs.rows, metric)
-        inside = np.flatnonzero(distances <= radius)
-        yield pairs._replace(values=distances).take(inside)
-        if not is_tightest and (len(hits) - len(inside)) * RANKING_COST > scores.size:
+        limits, n_wasted = np.nextafter((limit + margin).astype(screen.dtype), np.inf), 0
+        for pairs in passing(scores, limits, tile.row_numbers()):
+            distances = paired_distances(queries, scan.rows, pairs.queries, pairs.rows, metric)
+            inside = pairs._replace(values=distances).within(radius)
+            n_wasted += len(distances) - len(inside.rows)
+            yield inside
+        if not is_tightest and n_wasted * RANKING_COST > scores.size:
             screen, is_tightest = tightest_screen(queries, metric, frame), True
             limit, workspace = _limit(screen, radius), np.empty(len(workspace), screen.dtype)
 

@@ -11,11 +11,14 @@ from ...._core.base.elements import widened
 from ...._core.base.types import Metric
 from ...._core.device.cpu.parallel import checkpoint
 from ...distances.cpu import Frame, Screen, fill_directly, scores_in_place
+from .extension import native
 
 # A tile is large enough that its few dozen NumPy calls leave the GIL free most of the time.
 _TILE_SCORES = 2**21
 TILE_VALUES = 2**19
 _TILE_DISTANCES = 2**18
+
+_PASSING_PAIRS = 2**17
 
 IN_PLACE_VALUES = 2**23
 """The most in a tile that is not converted, and so need not fit the cache."""
@@ -25,7 +28,7 @@ RANKING_COST = 64
 
 
 class Pairs(NamedTuple):
-    """(query, row) pairs with one value each. For one query, equal values are in row order."""
+    """(query, row) pairs with one value each. Until they are sorted, a query's are by row."""
 
     queries: np.ndarray
     """uint16, since such keys sort by radix."""
@@ -42,9 +45,30 @@ class Pairs(NamedTuple):
     def take(self, positions: np.ndarray) -> Pairs:
         return Pairs(*(column.take(positions) for column in self))
 
+    def within(self, limit: float) -> Pairs:
+        is_inside = self.values <= limit
+        return self if is_inside.all() else self.take(np.flatnonzero(is_inside))
+
 
 def concatenate(batches: list[Pairs]) -> Pairs:
     return Pairs(*(np.concatenate(columns) for columns in zip(*batches, strict=True)))
+
+
+def smallest(batches: list[Pairs], k: int) -> Pairs:
+    """Keep each query's ``k`` smallest values, sorted by (query, value, row)."""
+    pairs = concatenate(batches)
+    count = native.sort_pairs(*pairs, k)
+    return Pairs(*(column[:count] for column in pairs))
+
+
+def passing(scores: np.ndarray, limits: np.ndarray, numbers: np.ndarray) -> Iterator[Pairs]:
+    """Yield, in bounded batches, the scores that are NaN or within their query's limit."""
+    room, query = min(scores.size, len(numbers) + _PASSING_PAIRS), 0
+    found = Pairs(np.empty(room, np.uint16), np.empty(room, np.int64), np.empty(room, scores.dtype))
+    while query < len(scores):
+        query, count = native.find_passing(scores, limits, query, *found)
+        queries, columns, values = (column[:count] for column in found)
+        yield Pairs(queries.copy(), numbers.take(columns), values.copy())
 
 
 class Scan(NamedTuple):

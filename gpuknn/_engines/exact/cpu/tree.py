@@ -20,9 +20,9 @@ from ...._core.base.elements import widened
 from ...._core.base.types import Found, Metric
 from ...._core.device.cpu.parallel import checkpoint
 from ...distances.cpu import Frame, paired_directly, paired_distances
-from .block import search, smallest
+from .block import search
 from .radius import pairs_within
-from .scans import Pairs, Scan
+from .scans import Pairs, Scan, smallest
 
 # The power of the norm that the tree searches by. Under haversine it holds unit vectors.
 _POWERS = {"euclidean": 2, "sqeuclidean": 2, "haversine": 2, "manhattan": 1, "chebyshev": math.inf}
@@ -47,12 +47,13 @@ _LARGEST_POWER = 2.0**1000
 _LARGEST_ANGLE = 2.0**10
 _CHORD_ERROR = 2.0**-36
 
-_MAX_PAIRS = 2**17
+_MAX_PAIRS = 2**19
 _SAMPLE_STEP = 64
+_COUNTED_QUERIES = 128
 _QUERIES_PER_LEAF = 4
 
 _Reached: TypeAlias = tuple[np.ndarray, np.ndarray]
-"""Pairs of a point's place and a row in its reach."""
+"""How many rows are in each point's reach, and those rows, point after point."""
 
 
 class LazyTree:
@@ -101,8 +102,9 @@ class Tree:
         indices = np.empty((len(queries), k), np.int64)
         left = np.ones(len(queries), bool)
 
-        def answer(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> None:
-            distances[ids], indices[ids] = values.reshape(-1, k), rows.reshape(-1, k)
+        def rank(ids: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> None:
+            best = smallest([self._pairs(queries, ids, counts, rows)], k)
+            distances[ids], indices[ids] = best.values.reshape(-1, k), best.rows.reshape(-1, k)
             left[ids] = False
 
         ids, points = self._in_range(queries)
@@ -110,19 +112,19 @@ class Tree:
         lengths, nearest = self._tree.query(points, room + 1, p=self._power)
         reach = self._widen(lengths[:, k - 1], queries.dtype)
         clear = lengths[:, room] > reach
-        wanted = lengths[clear, :room] <= reach[clear, None]
-        answer(ids[clear], *self._rank(queries, ids[clear], nearest[clear, :room], wanted, k))
+        wanted = lengths[clear] <= reach[clear, None]
+        rank(ids[clear], wanted.sum(axis=1), nearest[clear][wanted])
         ids, points, reach = ids[~clear], points[~clear], reach[~clear]
-        for batch, _ in self._batches(points, reach):
-            found = self._listed(points[batch], reach[batch], by_row=True)
-            best = smallest(self._pairs(queries, ids[batch], *found), k)
-            answer(ids[batch], best.values, best.rows)
+        counts = self._count(points, reach)
+        for batch in _batches(np.flatnonzero(counts <= self._max_candidates), counts):
+            rank(ids[batch], *self._listed(points[batch], reach[batch]))
         if (ids := np.flatnonzero(left)).size:
-            answer(ids, *search(queries[ids], self._scan, k, self._metric, self._frame))
+            found = search(queries[ids], self._scan, k, self._metric, self._frame)
+            distances[ids], indices[ids] = found
         return distances, indices
 
     def pairs_within(self, queries: np.ndarray, radius: float) -> Iterator[Pairs]:
-        """As the scan's `pairs_within`, in batches of queries and in no order."""
+        """As the scan's `pairs_within`."""
         radius = float(queries.dtype.type(radius))
         length = max(radius, 0)
         if self._metric.name == "sqeuclidean":
@@ -132,14 +134,14 @@ class Tree:
         ids, points = self._in_range(queries)
         reach = float(self._widen(np.array(length, np.float64), queries.dtype))
         left = np.ones(len(queries), bool)
-        for batch, count in self._batches(points, reach):
+        # Counting takes half as long as finding, so each of a few queries stands for the next.
+        step = 1 + len(ids) // _COUNTED_QUERIES
+        counts = self._count(points[::step], reach).repeat(step)[: len(ids)]
+        for batch in _batches(np.flatnonzero(counts <= self._max_candidates), counts):
             left[ids[batch]] = False
-            if count * _ROWS_PER_LISTED < self._tree.n:
-                found = self._listed(points[batch], reach, by_row=False)
-            else:
-                found = self._joined(points[batch], reach)
-            pairs = self._pairs(queries, ids[batch], *found)
-            yield pairs.take(np.flatnonzero(pairs.values <= radius))
+            is_sparse = counts[batch].sum() * _ROWS_PER_LISTED < self._tree.n
+            found = (self._listed if is_sparse else self._joined)(points[batch], reach)
+            yield self._pairs(queries, ids[batch], *found).within(radius)
         if (ids := np.flatnonzero(left).astype(np.uint16)).size:
             for pairs in pairs_within(queries[ids], self._scan, radius, self._metric, self._frame):
                 yield pairs._replace(queries=ids.take(pairs.queries))
@@ -178,53 +180,46 @@ class Tree:
         needed = np.sort(needed[needed < most])
         return int(needed[len(needed) * 7 // 8]) if needed.size else k
 
-    def _rank(
-        self, queries: np.ndarray, ids: np.ndarray, rows: np.ndarray, wanted: np.ndarray, k: int
-    ) -> Found:
-        """Measure each query's ``wanted`` rows, most of which are in order, and keep ``k``."""
-        places, distances = np.flatnonzero(wanted), np.full(rows.shape, np.inf, queries.dtype)
-        owners = ids.take(places // rows.shape[1])
-        distances.ravel()[places] = self._measure(queries, owners, rows.take(places))
-        mixed = np.flatnonzero(
-            ((distances[:, 1:] <= distances[:, :-1]) & wanted[:, 1:]).any(axis=1)
-        )
-        order = np.lexsort((rows[mixed], distances[mixed]))[:, :k]
-        for table in (distances, rows):
-            table[mixed, :k] = np.take_along_axis(table[mixed], order, axis=1)
-        return distances[:, :k], rows[:, :k]
-
-    def _batches(
-        self, points: np.ndarray, reach: np.ndarray | float
-    ) -> Iterator[tuple[np.ndarray, int]]:
-        """Yield batches of the points that are not crowded, and how many rows they reach."""
+    def _count(self, points: np.ndarray, reach: np.ndarray | float) -> np.ndarray:
         counts = self._tree.query_ball_point(points, reach, self._power, return_length=True)
-        few = np.flatnonzero(counts <= self._max_candidates)
-        for batch in np.split(few, np.flatnonzero(np.diff(counts[few].cumsum() // _MAX_PAIRS)) + 1):
-            checkpoint()
-            if batch.size:
-                yield batch, int(counts[batch].sum())
+        return np.asarray(counts)
 
-    def _listed(self, points: np.ndarray, reach: np.ndarray | float, by_row: bool) -> _Reached:
-        lists = self._tree.query_ball_point(points, reach, self._power, return_sorted=by_row)
-        places = np.arange(len(points)).repeat(list(map(len, lists)))
-        return places, np.fromiter(chain.from_iterable(lists), np.int64, len(places))
+    def _listed(self, points: np.ndarray, reach: np.ndarray | float) -> _Reached:
+        lists = self._tree.query_ball_point(points, reach, self._power, return_sorted=True)
+        counts = np.fromiter(map(len, lists), np.intp, len(lists))
+        return counts, np.fromiter(chain.from_iterable(lists), np.int64, counts.sum())
 
     def _joined(self, points: np.ndarray, reach: float) -> _Reached:
         """This makes no Python integers, but may go through all of the tree."""
         near = cKDTree(points, _QUERIES_PER_LEAF).sparse_distance_matrix(
             self._tree, reach, self._power, output_type="ndarray"
         )
-        return near["i"], near["j"].astype(np.int64)
+        bits = int(self._tree.n).bit_length()
+        dtype = np.uint32 if len(points) << bits < 2**32 else np.uint64  # Short keys sort faster.
+        keys = near["i"].astype(dtype)
+        keys <<= bits
+        keys |= near["j"].astype(dtype)
+        keys.sort()
+        counts = np.diff(keys.searchsorted((np.arange(len(points) + 1) << bits).astype(dtype)))
+        keys &= (1 << bits) - 1
+        return counts, keys.astype(np.int64)
 
     def _pairs(
-        self, queries: np.ndarray, ids: np.ndarray, places: np.ndarray, rows: np.ndarray
+        self, queries: np.ndarray, ids: np.ndarray, counts: np.ndarray, rows: np.ndarray
     ) -> Pairs:
-        owners = ids.take(places)
-        return Pairs(owners.astype(np.uint16), rows, self._measure(queries, owners, rows))
-
-    def _measure(self, queries: np.ndarray, owners: np.ndarray, rows: np.ndarray) -> np.ndarray:
         measure = paired_distances if self._metric.has_product_form else paired_directly
-        return measure(queries, self._scan.rows, owners, rows, self._metric)
+        distances = measure(queries, self._scan.rows, ids.repeat(counts), rows, self._metric)
+        owners = ids.astype(np.uint16).repeat(counts)
+        return Pairs(owners, rows.astype(np.int64, copy=False), distances)
+
+
+def _batches(places: np.ndarray, counts: np.ndarray) -> Iterator[np.ndarray]:
+    """Cut up the queries at some places, by how many rows each reaches."""
+    cuts = np.flatnonzero(np.diff(counts[places].cumsum() // _MAX_PAIRS)) + 1
+    for batch in np.split(places, cuts):
+        checkpoint()
+        if batch.size:
+            yield batch
 
 
 def suits_tree(rows: np.ndarray, metric: Metric) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from ...._core.base.elements import KEPT
 from ...._core.base.types import Metric
 from ...._core.device.cpu.checks import check_finite
-from ...._core.device.cpu.parallel import Workers, balanced_slices, pair_work, pass_work, slices
+from ...._core.device.cpu.parallel import Workers, pair_work, pass_work, slices
 from ...distances.cpu import (
     FLOAT32_MAX_WIDTH,
     choose_frame,
@@ -29,6 +29,7 @@ from ...distances.cpu import (
     unit_vectors,
 )
 from ...exact.cpu import Scan, search
+from .extension import native
 
 LABELLED_METRICS = frozenset({"euclidean", "sqeuclidean", "cosine"})
 
@@ -40,8 +41,10 @@ _TILE_SCORES = 2**19
 _TILE_VALUES = 2**20
 _TILE_ROWS = 2**15
 
-# Up to this many centres, reductions run across the rows of a tile rather than along each one.
-_FEW_CENTRES = 128
+# For few centres, BLAS may skip repacking the rows if a product has at most this many scores.
+_PANEL_SCORES = 2**10
+_PANEL_MAX_CENTRES = 16
+_PANEL_MIN_WIDTH = 32
 
 # Rows stay uncentred while their centre is within this many spreads of the origin.
 _HARMLESS_OFFSET = 8
@@ -90,6 +93,18 @@ class FramedRows:
         X = X.astype(self.dtype, copy=False)
         return X * 2.0**self.frame.exponent if self.frame.exponent else X
 
+    def products(self, factors: np.ndarray, tile: slice) -> np.ndarray:
+        """Return ``factors @ rows.T`` for a tile's rows in the frame."""
+        vectors, count = self.embed(self.rows[tile]), len(factors)
+        out, done = np.empty((count, len(vectors)), self.dtype), 0
+        if count <= _PANEL_MAX_CENTRES and self.width >= _PANEL_MIN_WIDTH:
+            step = _PANEL_SCORES // max(count, 8) // 16 * 16
+            done = len(vectors) // step * step
+            panels = vectors[:done].reshape(-1, step, self.width).transpose(0, 2, 1)
+            np.matmul(factors, panels, out=out[:, :done].reshape(count, -1, step).swapaxes(0, 1))
+        np.matmul(factors, vectors[done:].T, out=out[:, done:])
+        return out
+
     def norm_bounds(self, tile: slice) -> np.ndarray:
         """At least each row's squared norm: a single value, if that is not too loose for most."""
         key = tile.start, tile.stop
@@ -101,9 +116,9 @@ class FramedRows:
         return self._norm_bounds[key]
 
     def tiles(self, n_centres: int) -> list[slice]:
-        """Cut up the rows, alike for any number of threads."""
+        """Cut up the rows. No result depends on how."""
         step = min(_TILE_ROWS, _TILE_SCORES // n_centres, _TILE_VALUES // self.width)
-        return balanced_slices(len(self.rows), max(1, step))
+        return self.workers.split(len(self.rows), max(1, step), self.work(n_centres))
 
     def work(self, n_centres: int) -> int:
         """The work of scoring every row against this many centres."""
@@ -121,12 +136,12 @@ def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
     else:
         with np.errstate(all="ignore"):
             screen = (_Cosine if framed.metric.name == "cosine" else _Euclidean)(framed, centres)
-        settle = _settle_among_few if len(centres) <= _FEW_CENTRES else _settle_among_many
 
         def label_tile(tile: slice) -> np.ndarray:
+            products = framed.products(screen.factors, tile)
             gaps = screen.gaps(framed.norm_bounds(tile))
-            labels[tile], settled = settle(framed.embed(framed.rows[tile]), screen, gaps)
-            return tile.start + (~settled).nonzero()[0]
+            native.label_rows(products, screen.biases, gaps, labels[tile])
+            return tile.start + (labels[tile] < 0).nonzero()[0]
 
         tiles, work = framed.tiles(len(centres)), framed.work(len(centres))
         unsettled = np.concatenate(framed.workers.map(label_tile, tiles, work, uses_blas=True))
@@ -221,32 +236,6 @@ class _Cosine:
     def gaps(self, norms: np.ndarray) -> np.ndarray:
         """How far each row's runner-up must trail its best score to be returned as farther."""
         return self._slope * np.sqrt(norms + self._underflow)
-
-
-def _settle_among_few(
-    vectors: np.ndarray, screen: _Euclidean | _Cosine, gaps: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Label rows, and mark those with just one score within their gap of the best. NaN has none."""
-    scores = screen.factors @ vectors.T
-    scores += screen.biases[:, None]
-    close = (scores <= scores.min(axis=0) + gaps).view(np.uint8)
-    settled = close.sum(axis=0, dtype=np.uint8) == 1
-    close *= np.arange(len(scores), dtype=np.uint8)[:, None]
-    return close.max(axis=0), settled
-
-
-def _settle_among_many(
-    vectors: np.ndarray, screen: _Euclidean | _Cosine, gaps: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Label rows, and mark those whose runner-up is beyond their gap. NaN is beyond nothing."""
-    scores = vectors @ screen.factors.T
-    scores += screen.biases
-    starts = np.arange(0, scores.size, scores.shape[1])
-    labels = scores.argmin(axis=1)
-    best = scores.take(starts + labels)
-    scores.put(starts + labels, np.inf)
-    runner_up = scores.take(starts + scores.argmin(axis=1))
-    return labels, runner_up > best + gaps
 
 
 def _label_on_a_line(framed: FramedRows, centres: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...._core.base.types import Metric
-from ...._core.device.cpu.parallel import pass_work
+from ...._core.device.cpu.parallel import pass_work, single_threaded_blas
 from ...distances.cpu import distances_to_row, gamma, squared_norms, underflow, unit_vectors
+from .extension import native
 from .labels import FramedRows
 
 # Tiles are sized for this many candidates, which is what a million clusters ask for.
@@ -54,7 +55,9 @@ class CpuSeeding:
         framed.workers.map(measure, self._tiles, 4 * pass_work(*framed.rows.shape))
 
     def choose_each(self, fractions: np.ndarray) -> np.ndarray:
-        return np.array([self.draw(some)[self.choose(np.arange(len(some)))] for some in fractions])
+        slots = np.arange(fractions.shape[1])
+        with single_threaded_blas:
+            return np.array([self.draw(some)[self.choose(slots)] for some in fractions])
 
     def rounds(self, n_centres: int) -> None:
         return None
@@ -101,15 +104,13 @@ class CpuSeeding:
         bound = (_CosineBound if self._cosine else _EuclideanBound)(framed, candidates)
 
         def survey(tile: slice) -> _Prospects:
-            costs = self._costs[tile]
-            savings = bound.savings(framed.embed(framed.rows[tile]), framed.norms[tile], costs)
-            hopeful = np.logical_not(savings < 0)  # NaN is unknown.
-            savings *= hopeful
-            max_saved = self._add_up(savings, tile)
-            if not np.isfinite(max_saved).all():
-                max_saved = self._add_up(np.fmin(savings, costs), tile)
-            rounding = 1 + 2 * gamma(len(costs), framed.dtype)
-            return _Prospects(rounding * max_saved.astype(float), np.packbits(hopeful, axis=1))
+            savings = framed.products(bound.factors, tile)
+            slack = bound.prepare(savings, framed.norms[tile], self._costs[tile])
+            native.clip_savings(savings, bound.biases, slack.astype(framed.dtype, copy=False))
+            max_saved = self._add_up(savings, tile).astype(float)
+            max_saved *= 1 + 2 * gamma(len(slack), framed.dtype)
+            max_saved[np.isnan(max_saved)] = np.inf  # NaN is unknown.
+            return _Prospects(max_saved, np.packbits(savings != 0, axis=1))
 
         work = framed.work(len(candidates)) + pass_work(len(framed.rows), len(candidates))
         return framed.workers.map(survey, self._tiles, work, uses_blas=True)
@@ -156,27 +157,25 @@ class _EuclideanBound:
         width, dtype = framed.width, framed.dtype
         vectors = framed.embed(framed.rows[candidates])
         self._shrink = 1 - 3 * gamma(width, dtype) - 2 * gamma(width, np.float64)
-        self._factors = 2 * vectors
-        self._biases = self._shrink * squared_norms(vectors)[:, None] - underflow(width, dtype)
+        self.factors = 2 * vectors
+        self.biases = self._shrink * squared_norms(vectors) - underflow(width, dtype)
 
-    def savings(self, vectors: np.ndarray, norms: np.ndarray, costs: np.ndarray) -> np.ndarray:
-        """At least what each candidate takes off each row's cost, or NaN."""
-        savings = self._factors @ vectors.T
-        savings -= self._biases
-        savings += (costs - self._shrink * norms).astype(savings.dtype, copy=False)
-        return savings
+    def prepare(self, products: np.ndarray, norms: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        """Return each row's slack. A candidate saves at most ``product - bias + slack`` on it."""
+        return costs - self._shrink * norms
 
 
 class _CosineBound:
     """``1 - x.c / |x|`` for a unit or zero ``c`` is off by as much as in ``screens``."""
 
     def __init__(self, framed: FramedRows, candidates: np.ndarray) -> None:
-        self._factors = unit_vectors(framed.rows[candidates]).astype(framed.dtype)
+        self.factors = unit_vectors(framed.rows[candidates]).astype(framed.dtype)
+        self.biases = np.zeros(len(candidates), framed.dtype)
         self._margin = 3 * gamma(framed.width, framed.dtype) + 6 * gamma(framed.width, np.float64)
 
-    def savings(self, vectors: np.ndarray, norms: np.ndarray, costs: np.ndarray) -> np.ndarray:
-        """At least what each candidate takes off each row's cost, or NaN."""
-        savings = self._factors @ vectors.T
-        savings *= np.where(norms > np.sqrt(np.finfo(norms.dtype).tiny), 1 / np.sqrt(norms), np.nan)
-        savings += (costs - (1 - self._margin)).astype(savings.dtype, copy=False)
-        return savings
+    def prepare(self, products: np.ndarray, norms: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        """Likewise, having scaled the products."""
+        products *= np.where(
+            norms > np.sqrt(np.finfo(norms.dtype).tiny), 1 / np.sqrt(norms), np.nan
+        )
+        return costs - (1 - self._margin)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy.sparse import csc_array
 
 from ...._core.base.elements import KEPT
 from ...._core.device.cpu.parallel import Workers, balanced_slices, pass_work, slices
 from ...distances.cpu import sample_rows, unit_vectors
+from .extension import native
 
 # Rows are added up in chunks that do not depend on the threads, and so neither do the bits.
 _CHUNK_VALUES = 2**17
@@ -111,19 +111,20 @@ class ClusterSums:
         return totals
 
     def _add_up_chunk(self, ids: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
-        points = as_points(self._rows.take(ids, axis=0), self._unit)
-        if self._origin is not None:
-            points -= self._origin
-        per_row = groups.size // len(ids)
-        if self._weights is None:
-            weights = np.full(groups.size, 2.0**-self._exponent)
-        else:
-            weights = np.ldexp(self._weights.take(ids), -self._exponent).repeat(per_row)
-        starts = np.arange(0, groups.size + 1, per_row, dtype=groups.dtype)
-        members = csc_array((weights, groups.ravel(), starts), shape=(n_groups, len(ids)))
-        sums = members @ points
-        np.abs(members.data, out=members.data)
-        return np.stack([sums, members @ np.abs(points, out=points)], axis=1)
+        rows, width = self._rows, self._rows.shape[1]
+        weights = np.ones(len(ids)) if self._weights is None else self._weights.take(ids)
+        if self._unit or rows.itemsize < 4 or not rows.flags.c_contiguous:
+            rows, ids = as_points(rows.take(ids, axis=0), self._unit), np.arange(len(ids))
+        totals = np.zeros((n_groups, 2, width))
+        native.add_up_rows(
+            rows,
+            ids.astype(np.int64, copy=False),
+            np.zeros(width) if self._origin is None else self._origin,
+            np.ldexp(weights, -self._exponent),
+            groups.astype(np.int64).reshape(len(ids), -1),
+            totals,
+        )
+        return totals
 
 
 def as_points(rows: np.ndarray, unit: bool) -> np.ndarray:
@@ -165,4 +166,4 @@ def _common_offset(rows: np.ndarray, workers: Workers) -> np.ndarray | None:
 
     chunks = slices(len(rows), _CHUNK_ROWS)
     lows, highs = zip(*workers.map(extremes, chunks, pass_work(*rows.shape)), strict=True)
-    return np.clip(0, np.min(lows, axis=0), np.max(highs, axis=0))
+    return np.clip(0, np.min(lows, axis=0), np.max(highs, axis=0), dtype=np.float64)

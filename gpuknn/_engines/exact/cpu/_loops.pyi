@@ -1,0 +1,23 @@
+import numpy as np
+
+def group_minima(scores: np.ndarray, out: np.ndarray) -> None:
+    """Write each query's lowest score in each of some interleaved groups. NaN is passed over."""
+
+def find_passing(
+    scores: np.ndarray,
+    limits: np.ndarray,
+    query: int,
+    queries: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+) -> tuple[int, int]:
+    """List the scores that are not above their query's limit, from this ``query`` on.
+
+    Stops when the next query's might not fit, and returns that query and the number listed.
+    """
+
+def sort_pairs(queries: np.ndarray, rows: np.ndarray, values: np.ndarray, k: int) -> int:
+    """Move each query's first ``k`` by (value, row) to the front, in order, and count them."""
+
+def multiply_bytes(rows: np.ndarray, query: np.ndarray, out: np.ndarray) -> None:
+    """Write the products of int8 rows and an int16 query. The sums must fit an int32."""

@@ -1,0 +1,104 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
+"""The passes of k-means that NumPy would make several of. They release the GIL."""
+
+from cython cimport floating
+from libc.math cimport INFINITY, fabs
+from libc.stdint cimport int32_t, int64_t
+
+include "../../../_core/device/cpu/_wide.pxi"
+
+cdef enum:
+    RUN = 256  # Rows that meet each centre together, in vector registers and the nearest cache.
+
+
+def label_rows(const floating[:, ::1] products, const floating[::1] biases,
+               const floating[::1] gaps, int32_t[::1] labels):
+    cdef Py_ssize_t n_centres = products.shape[0], n_rows = products.shape[1]
+    cdef Py_ssize_t gap_step = gaps.shape[0] != 1
+    if biases.shape[0] != n_centres or labels.shape[0] != n_rows or len(gaps) not in (1, n_rows):
+        raise ValueError("The shapes do not agree.")
+    cdef floating[RUN] best, runner_up, nearest
+    cdef Py_ssize_t start = 0, count, j
+    cdef bint is_clear
+    with nogil:
+        while start < n_rows:
+            count = min(<Py_ssize_t>RUN, n_rows - start)
+            rank(&products[0, start], n_rows, count, &biases[0], n_centres,
+                 best, runner_up, nearest)
+            for j in range(count):
+                is_clear = runner_up[j] > best[j] + gaps[(start + j) * gap_step]
+                labels[start + j] = <int32_t>nearest[j] if is_clear else -1
+            start += RUN
+
+
+cdef wide_void rank(const floating* products, Py_ssize_t stride, Py_ssize_t count,
+                    const floating* biases, Py_ssize_t n_centres, floating* best,
+                    floating* runner_up, floating* nearest) noexcept nogil:
+    """Centres come in pairs, which halves the stores. Their numbers are floats, like the lanes."""
+    cdef floating a, b, a_bias, b_bias, a_number, b_number, low, least
+    cdef const floating* first
+    cdef const floating* second
+    cdef Py_ssize_t centre, j
+    for j in range(count):
+        best[j], runner_up[j], nearest[j] = INFINITY, INFINITY, 0
+    for centre in range(0, n_centres, 2):
+        first, a_bias, a_number = products + centre * stride, biases[centre], <floating>centre
+        second, b_bias, b_number = first, INFINITY, a_number + 1
+        if centre + 1 < n_centres:
+            second, b_bias = first + stride, biases[centre + 1]
+        for j in range(count):
+            a, b, least = first[j] + a_bias, second[j] + b_bias, best[j]
+            low = lower(b, a)
+            nearest[j] = higher((b_number if b < a else a_number) * (low < least), nearest[j])
+            runner_up[j] = lower(lower(higher(a, b), higher(low, least)), runner_up[j])
+            best[j] = lower(low, least)
+
+
+cdef inline floating lower(floating a, floating b) noexcept nogil:
+    return a if a < b else b
+
+
+cdef inline floating higher(floating a, floating b) noexcept nogil:
+    return a if a > b else b
+
+
+def clip_savings(floating[:, ::1] products, const floating[::1] biases, const floating[::1] slack):
+    cdef Py_ssize_t candidate
+    if biases.shape[0] != products.shape[0] or slack.shape[0] != products.shape[1]:
+        raise ValueError("The shapes do not agree.")
+    with nogil:
+        for candidate in range(products.shape[0]):
+            clip(&products[candidate, 0], biases[candidate], &slack[0], slack.shape[0])
+
+
+cdef wide_void clip(floating* values, floating bias, const floating* slack,
+                    Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t j
+    for j in range(count):
+        values[j] = higher(<floating>0, values[j] - bias + slack[j])
+
+
+def add_up_rows(const floating[:, ::1] rows, const int64_t[::1] ids, const double[::1] origin,
+                const double[::1] weights, const int64_t[:, ::1] groups, double[:, :, ::1] totals):
+    cdef Py_ssize_t width = rows.shape[1], count = ids.shape[0], i, place
+    if weights.shape[0] != count or groups.shape[0] != count or origin.shape[0] != width:
+        raise ValueError("The shapes do not agree.")
+    if totals.shape[1] != 2 or totals.shape[2] != width:
+        raise ValueError("The shapes do not agree.")
+    with nogil:
+        for i in range(count):
+            for place in range(groups.shape[1]):
+                if not (0 <= ids[i] < rows.shape[0] and 0 <= groups[i, place] < totals.shape[0]):
+                    raise IndexError("A row or a group is out of range.")
+                add_row(&rows[ids[i], 0], &origin[0], weights[i], width,
+                        &totals[groups[i, place], 0, 0])
+
+
+cdef wide_void add_row(const floating* row, const double* origin, double weight, Py_ssize_t width,
+                       double* sums) noexcept nogil:
+    cdef Py_ssize_t j
+    cdef double term
+    for j in range(width):
+        term = weight * (row[j] - origin[j])
+        sums[j] += term
+        sums[width + j] += fabs(term)
