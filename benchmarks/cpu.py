@@ -1,15 +1,20 @@
 """Time the CPU backend against scikit-learn.
 
-    python benchmarks/cpu.py [knn | drop-in | kmeans | kmeans++ | argmin] [--scale 8] [--repeats 5]
+    python benchmarks/cpu.py [knn | drop-in | kmeans | kmeans++ | argmin | calibration]
+                             [--scale 8] [--repeats 5] [--cpu-time]
 
 ``knn`` is ``fit`` plus ``kneighbors`` against brute force, ``kmeans`` is ``KMeans.fit`` for 20
 iterations from given centres, ``kmeans++`` is ``kmeans_plusplus``, and ``argmin`` is
 ``pairwise_distances_argmin_min``. ``drop-in`` leaves both libraries at their defaults, so that
 scikit-learn uses its trees: ``fit`` plus a search on few features, and then searches alone.
+``calibration`` instead times ``IVFFlatIndex.fit`` against the same with ``n_probes`` given.
 
 The two libraries take turns, and the table shows the best time of each, so that a busy machine
-does not favour either. Both use every core. If ``OPENBLAS_CORETYPE`` is set, unset it (together
-with ``OPENBLAS_L2_SIZE``): it can force a slower matrix product on both.
+does not favour either. Both use every core. On a machine that is never quiet, run under
+``taskset -c 0`` with ``--cpu-time``, which compares one thread with one thread.
+
+If ``OPENBLAS_CORETYPE`` is set, unset it (together with ``OPENBLAS_L2_SIZE``): it can force a
+slower matrix product on both.
 """
 
 import argparse
@@ -60,6 +65,7 @@ class Case(NamedTuple):
     ours: Callable[[], object]
     theirs: Callable[[], object]
     tolerance: float = 1e-4
+    names: tuple[str, str] = ("gpuknn", "scikit-learn")
 
 
 def knn_cases(scale: int) -> Iterator[Case]:
@@ -109,7 +115,10 @@ def drop_in_cases(scale: int) -> Iterator[Case]:
     for metric, rows, radius in (
         ("haversine", places, 0.01),
         ("haversine", places, 0.05),
+        ("haversine", places, 0.25),  # Hundreds of rows for each query.
         ("euclidean", plane, 0.05),
+        ("euclidean", plane, 0.25),
+        ("manhattan", space, 1.0),
     ):
         fitted = (model.fit(rows) for model in models(metric=metric, radius=radius))
         calls = (partial(within, model, rows[:5000]) for model in fitted)
@@ -159,27 +168,45 @@ def argmin_cases(scale: int) -> Iterator[Case]:
         yield Case(rows, {"Centres": len(centres)}, *calls)
 
 
+def calibration_cases(scale: int) -> Iterator[Case]:
+    """Rows around topics, on a surface of 32 dimensions."""
+
+    def fit(rows, n_probes):
+        return gpuknn.IVFFlatIndex(n_probes=n_probes, random_state=0).fit(rows).list_sizes_
+
+    rng = np.random.default_rng(0)
+    for width in (128, 384, 768):
+        topics = rng.standard_normal((200, 32))[rng.integers(200, size=scale * 20_000)]
+        rows = rng.normal(topics, 0.8) @ rng.standard_normal((32, width))
+        rows = rng.normal(rows).astype(np.float32)
+        calls = (partial(fit, rows, n_probes) for n_probes in ("auto", 10))
+        yield Case(rows, {}, *calls, names=("calibrated", "uncalibrated"))
+
+
 COMPARISONS = {
     "knn": knn_cases,
     "drop-in": drop_in_cases,
     "kmeans": kmeans_cases,
     "kmeans++": seeding_cases,
     "argmin": argmin_cases,
+    "calibration": calibration_cases,
 }
 
 
-def timed(call: Callable[[], object]) -> tuple[float, object]:
+def timed(call: Callable[[], object], clock: Callable[[], float]) -> tuple[float, object]:
     time.sleep(SETTLE_SECONDS)
-    start = time.perf_counter()
+    start = clock()
     result = call()
-    return time.perf_counter() - start, result
+    return clock() - start, result
 
 
-def best_seconds(case: Case, repeats: int | None) -> tuple[float, float]:
+def best_seconds(
+    case: Case, repeats: int | None, clock: Callable[[], float]
+) -> tuple[float, float]:
     """Return gpuknn's time and scikit-learn's, having checked that they agree."""
     seconds = []
     for _ in range(repeats or DEFAULT_REPEATS):
-        times, results = zip(timed(case.ours), timed(case.theirs), strict=True)
+        times, results = zip(timed(case.ours, clock), timed(case.theirs, clock), strict=True)
         np.testing.assert_allclose(*results, rtol=case.tolerance)
         seconds.append(times)
         if repeats is None and np.sum(seconds) > SECONDS_PER_CASE:
@@ -208,13 +235,15 @@ def main() -> None:
     parser.add_argument("comparison", nargs="?", choices=COMPARISONS, default="knn")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the row counts")
     parser.add_argument("--repeats", type=int, help="by default up to 3, fewer for slow cases")
+    parser.add_argument("--cpu-time", action="store_true", help="instead of the wall clock's")
     args = parser.parse_args()
+    clock = time.process_time if args.cpu_time else time.perf_counter
 
     gpuknn.set_config(device="cpu")
     print(describe_machine(), end="\n\n")
     ratios = []
     for case in COMPARISONS[args.comparison](args.scale):
-        ours, theirs = best_seconds(case, args.repeats)
+        ours, theirs = best_seconds(case, args.repeats, clock)
         cells = {
             "Rows": f"{len(case.rows):,}",
             "Width": str(case.rows.shape[1]),
@@ -223,13 +252,13 @@ def main() -> None:
                 name: size if isinstance(size, str) else f"{size:,}"
                 for name, size in case.sizes.items()
             },
-            "gpuknn ms": f"{ours * 1e3:.1f}",
-            "scikit-learn ms": f"{theirs * 1e3:.1f}",
+            f"{case.names[0]} ms": f"{ours * 1e3:.1f}",
+            f"{case.names[1]} ms": f"{theirs * 1e3:.1f}",
             "Ratio": f"{ours / theirs:.2f}",
         }
         print_row(cells, with_heading=not ratios)
         ratios.append(ours / theirs)
-    print(f"\ngpuknn's time over scikit-learn's: median {np.median(ratios):.2f}", end=", ")
+    print(f"\n{' over '.join(case.names)}: median {np.median(ratios):.2f}", end=", ")
     print(f"worst {max(ratios):.2f}")
 
 
