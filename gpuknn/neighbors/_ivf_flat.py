@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core.files.schema import Integer, Let
 from .._engines.codes import Layout
-from .._engines.index import Exam, Measure, Setting
+from .._engines.index import MARGIN, Exam, Measure, Setting, affordable_queries
 from .._engines.ivf import Store, min_candidates
 from .._engines.ivf.cpu import CpuLists
 from ._fitted_lists import FittedLists
@@ -112,14 +112,23 @@ class IVFFlatIndex(BaseIVF):
     def _candidates(self, k: int, tuned: Setting) -> int:
         return min_candidates(k)
 
-    def _measure(self, exam: Exam) -> Measure:
+    def _exact_lists(self) -> CpuLists | None:
         """The CPU ranks a list's rows exactly, so a neighbour is found if its list is probed."""
-        fitted = self._fitted
-        if not (self._is_automatic() and isinstance(lists := fitted.lists, CpuLists)):
+        lists = self._fitted.placed(self._backend_after_pickle)[1]
+        return lists if self._is_automatic() and isinstance(lists, CpuLists) else None
+
+    def _exam_limit(self) -> int | None:
+        return None if self._exact_lists() is None else affordable_queries(self._fitted.n_slots)
+
+    def _measure(self, exam: Exam) -> Measure:
+        if (lists := self._exact_lists()) is None:
             return super()._measure(exam)
-        labels = lists.encoded().labels
+        labels, maximum = lists.encoded().labels, self._margin(self._fitted, {MARGIN: 1}).maximum
+        return partial(
+            exam.reached, lambda queries, rows, k: lists.reach(queries, labels[rows], k, maximum)
+        )
 
-        def reach(queries: np.ndarray, rows: np.ndarray, k: int, tuned: Setting) -> np.ndarray:
-            return lists.reach(queries, labels[rows], k, 1, self._margin(fitted, tuned))
-
-        return partial(exam.reached, reach)
+    def _efforts(self, exam: Exam, k: int, setting: Setting) -> np.ndarray:
+        if (lists := self._exact_lists()) is None:
+            return super()._efforts(exam, k, setting)
+        return lists.efforts(exam.usual_queries(k), k + 1, 1, self._margin(self._fitted, setting))

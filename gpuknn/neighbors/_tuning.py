@@ -30,7 +30,6 @@ from .._engines.index import (
     Schedule,
     Setting,
     Tunable,
-    calibrate,
     distinct_places,
     make_stand_ins,
     others_for,
@@ -217,6 +216,8 @@ class TuningMixin(IndexMixin):
         """
         fitted = self._fitted
         backend, dtype = fitted.placed(self._backend_after_pickle)[0], fitted.dtype
+        if (limit := self._exam_limit() if asked is None else None) is not None:
+            slots, counts = slots[:limit], {k: min(count, limit) for k, count in counts.items()}
         n_rows, count = X.shape[0], others_for(min(len(slots), max(counts.values())))
         # Training flatters the rows that it has seen in some ways, and slights them in others.
         seen = seen_rows(n_rows, count)
@@ -234,20 +235,26 @@ class TuningMixin(IndexMixin):
         if asked is not None:
             dtype = asked.queries.dtype
             questions = [asked, *questions[1:], questions[0]] if self._is_automatic() else [asked]
-        return Exam(backend, X, (storage_dtype(X), dtype), fitted.metric, questions, counts)
+        return Exam(backend, X, (storage_dtype(X), dtype), fitted.metric, questions, counts, limit)
+
+    def _exam_limit(self) -> int | None:
+        """Return the most queries that an exam may ask, if finding their neighbours is its cost."""
+        return None
 
     def _measure(self, exam: Exam) -> Measure:
         return partial(exam.recalls, self._trial)
+
+    def _efforts(self, exam: Exam, k: int, setting: Setting) -> np.ndarray:
+        return exam.efforts(self._trial, k, setting)
 
     def _calibration(
         self, exam: Exam, target: float, *, is_asked: bool = False, warns: bool = True
     ) -> tuple[Schedule, float]:
         """Return the settings, and the recall to report: of real queries, if any ``is_asked``."""
-        measure = self._measure(exam)
-        schedule, recalls, reached = calibrate(exam.kinds, self._tunables, measure, target)
+        schedule, recalls, reached, _ = exam.calibrate(self._tunables, self._measure(exam), target)
         for k, setting in schedule.items():
             if MARGIN in setting:
-                schedule[k] = self._completed(setting, exam.efforts(self._trial, k, setting))
+                schedule[k] = self._completed(setting, self._efforts(exam, k, setting))
         # Relatives make the rows easier than new ones, and stand-ins for those are a little harder.
         recall = recalls[0] if is_asked else min(recalls[0], max(recalls[_NEW_ROWS], target))
         if warns and not reached:

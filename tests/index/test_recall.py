@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.helpers import approximate
 from tests.helpers.approximate import (
@@ -181,5 +181,12 @@ def test_flat_lists_on_the_cpu_calibrate_as_searches_would(rng, metric, n_lists)
     index = make("IVFFlatIndex", metric=metric, n_lists=n_lists, device="cpu").fit(X)
     exam, places = index._exam(X, index._held_out, {10: 100}), np.arange(300)
     for margin in (20, 150, 600):
-        searched = exam.recalls(index._trial, 10, {"margin": margin}, places)
-        assert_allclose(index._measure(exam)(10, {"margin": margin}, places), searched)
+        setting = {"margin": margin}
+        searched = exam.recalls(index._trial, 10, setting, places)
+        reached = index._measure(exam)(10, setting, places)
+        # A search that lacks rows doubles its probes, and so may pass the lists that it needs.
+        assert (reached <= searched).all()
+        assert_allclose(reached.mean(), searched.mean(), atol=0 if n_lists == 30 else 0.03)
+        assert_array_equal(
+            index._efforts(exam, 10, setting), exam.efforts(index._trial, 10, setting)
+        )

@@ -8,6 +8,7 @@ from .calibration import (
     Schedule,
     Setting,
     Tunable,
+    affordable_queries,
     calibrate,
     highest_target,
     plan_queries,

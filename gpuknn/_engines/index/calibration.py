@@ -34,6 +34,8 @@ _UNLIKE_SHORTFALL, _UNLIKE_STANDARD_ERRORS = 0.02, 2.5
 _NEAR_BEST = 0.003
 """If the target is out of reach, the last of the recall is not worth probing everything for."""
 _MAX_EXTRA_K = 1000
+_QUERIES_PER_LIST = 10
+_QUICK_PAIRS = 25_000_000
 _MARGIN_POWER = 0.35
 """Effort grows about as the cube of a margin."""
 
@@ -71,6 +73,8 @@ class Calibration(NamedTuple):
     """Of each kind of query."""
     reached: bool
     """Whether every kind has the recall that it should."""
+    room: dict[int, np.ndarray]
+    """For each k, by how much each kind is assured of more than that."""
 
 
 def plan_queries(k: int, max_k: int) -> dict[int, int]:
@@ -82,17 +86,28 @@ def plan_queries(k: int, max_k: int) -> dict[int, int]:
     return counts
 
 
+def affordable_queries(n_rows: int) -> int:
+    """Return how many queries a CPU can search exactly in less time than it builds lists.
+
+    Training and filling those measures each row against some ``sqrt(n_rows)`` centres, a dozen
+    times. A small search is quick in any case.
+    """
+    return max(_QUERIES_PER_LIST * math.isqrt(n_rows), _QUICK_PAIRS // n_rows)
+
+
 def calibrate(
     kinds: Mapping[int, np.ndarray],
     tunables_for: Callable[[int], Mapping[str, Tunable]],
     measure: Measure,
     target: float,
+    unasked: Mapping[int, np.ndarray] | None = None,
 ) -> Calibration:
     """Find a setting for each k of ``kinds``, which has the kind of each of its queries.
 
     Where the target is out of reach, the setting comes close to the best recall that there is. The
     later levels, which have fewer queries to go by, never take less than the first or than a
-    smaller one.
+    smaller one. If some queries have been left out, ``unasked`` has their share of each kind, for
+    each k that is to allow for chance at all.
     """
     schedule: Schedule = {}
     outcomes = []
@@ -103,11 +118,12 @@ def calibrate(
             for name, tunable in tunables.items():
                 minimum = min(max(start[name], tunable.minimum), tunable.maximum)
                 tunables[name] = tunable._replace(minimum=minimum, resolution=tunable.resolution**3)
-        trials = _Trials(k, kinds[k], tunables, measure)
+        trials = _Trials(k, kinds[k], tunables, measure, 0.0 if unasked is None else unasked.get(k))
         schedule[k] = trials.cheapest(target)
         outcomes.append(trials.recall(schedule[k]))
     mean, _, hoped = outcomes[0]
-    return Calibration(dict(sorted(schedule.items())), mean, bool((hoped >= target).all()))
+    room = {k: outcome.assured - target for k, outcome in zip(kinds, outcomes, strict=True)}
+    return Calibration(dict(sorted(schedule.items())), mean, bool((hoped >= target).all()), room)
 
 
 def highest_target(recalls: np.ndarray, kinds: np.ndarray) -> float:
@@ -154,10 +170,14 @@ class _Recall(NamedTuple):
     """The same, with no allowance for chance."""
 
 
-def _summary(recalls: np.ndarray, kinds: np.ndarray) -> _Recall:
+def _summary(
+    recalls: np.ndarray, kinds: np.ndarray, unasked: np.ndarray | float | None = 0.0
+) -> _Recall:
+    """A short sample may hide rare failures, so its error counts up to one that it has not met."""
     counts = np.bincount(kinds)
     mean = np.bincount(kinds, recalls) / counts
-    error = np.sqrt(np.bincount(kinds, np.square(recalls - mean[kinds]))) / counts
+    squares = np.bincount(kinds, np.square(recalls - mean[kinds]))
+    error = np.zeros(len(mean)) if unasked is None else np.sqrt(squares + unasked) / counts
     assured = mean + _UNLIKE_SHORTFALL - _UNLIKE_STANDARD_ERRORS * error
     assured[0] = mean[0] + min(_SHORTFALL - _STANDARD_ERRORS * error[0], 0)
     return _Recall(mean.tolist(), assured, mean + _UNLIKE_SHORTFALL * (np.arange(len(mean)) > 0))
@@ -172,9 +192,15 @@ class _Trials:
     """The settings that have been tried for one k."""
 
     def __init__(
-        self, k: int, kinds: np.ndarray, tunables: Mapping[str, Tunable], measure: Measure
+        self,
+        k: int,
+        kinds: np.ndarray,
+        tunables: Mapping[str, Tunable],
+        measure: Measure,
+        unasked: np.ndarray | float | None,
     ) -> None:
         self._k, self._kinds, self._tunables, self._measure = k, kinds, tunables, measure
+        self._unasked = unasked
         self._tried: dict[tuple[int, ...], tuple[np.ndarray, _Recall]] = {}
 
     def recall(self, setting: Setting) -> _Recall:
@@ -189,7 +215,7 @@ class _Trials:
                     np.minimum(high, recalls, out=high)
             if len(places := np.flatnonzero(low != high)):
                 low[places] = self._measure(self._k, setting, places)
-            self._tried[key] = low, _summary(low, self._kinds)
+            self._tried[key] = low, _summary(low, self._kinds, self._unasked)
         return self._tried[key][1]
 
     def cheapest(self, target: float) -> Setting:

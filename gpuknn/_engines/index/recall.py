@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from ..._core.base.types import Array, Found, Metric
 from ..._core.device.backend import Backend
 from ..._core.rows.batches import batch_size, needs_no_copy, query_bytes, stream_batches
 from ..._core.rows.pacing import max_exact_queries
+from ..._core.rows.sampling import RowSampler, gather
 from ..exact import knn_among, search_in_batches
 
+SAMPLED_NEIGHBORS = 32
 _TIE = 4
 """Distances this many rounding errors apart are equal."""
 
@@ -40,10 +43,13 @@ class Truth(NamedTuple):
         both = np.sort(np.hstack([wanted, indices]), axis=1)
         return ((both[:, 1:] == both[:, :-1]) & (both[:, 1:] >= 0)).sum(axis=1) / self.k
 
-    def share_among(self, is_met: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """Return the `recalls` of an exact search of some rows. ``is_met`` marks those here."""
-        is_near = self.distances[places] <= self._limits(places)
-        return np.count_nonzero(is_met & is_near, axis=1).clip(max=self.k) / self.k
+    def followed_by(self, other: Truth) -> Truth:
+        """Return these queries' rows, and then those of some more."""
+        return Truth(self.k, *map(np.vstack, zip(self[1:], other[1:], strict=True)))
+
+    def are_near(self, places: Any) -> np.ndarray:
+        """Mark those of these queries' rows that are no farther than the k-th."""
+        return self.distances[places] <= self._limits(places)
 
     def _limits(self, places: Any) -> np.ndarray:
         last = self.distances[places, self.k - 1 : self.k]
@@ -97,6 +103,30 @@ def find_truths(
             distances, indices = without_own(distances, indices, own[:count])
         truths[k] = Truth(k, distances, indices)
     return truths
+
+
+def sample_truth(
+    backend: Backend,
+    X: Any,
+    dtype: np.dtype,
+    metric: Metric,
+    queries: Array,
+    own: np.ndarray | None,
+    k: int,
+) -> Truth:
+    """As `find_truths`, but for about `SAMPLED_NEIGHBORS` of each query's ``k`` nearest rows.
+
+    They are its nearest in an even sample of the rows, which takes far less time to search.
+    """
+    n_rows = X.shape[0]
+    count = math.ceil(n_rows * SAMPLED_NEIGHBORS / k)
+    numbers = np.sort(RowSampler(n_rows, np.random.RandomState(0)).draw(count))
+    if own is not None:
+        places = numbers.searchsorted(own)
+        own = np.where(numbers.take(places, mode="clip") == own, places, -1)
+    rows, counts = gather(backend, X, numbers, dtype), {SAMPLED_NEIGHBORS: len(queries)}
+    (truth,) = find_truths(backend, rows, dtype, metric, queries, own, counts).values()
+    return truth._replace(indices=numbers[truth.indices])
 
 
 def _kept(k: int) -> int:

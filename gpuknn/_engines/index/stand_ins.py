@@ -21,8 +21,8 @@ _MEAN_SIZES = 2, 4, 12, 32
 
 def distinct_places(rows: np.ndarray) -> np.ndarray:
     """Return the place of each row's first copy, ascending."""
-    places = {row.tobytes(): place for place, row in reversed(list(enumerate(rows)))}
-    return np.sort(np.fromiter(places.values(), np.int64))
+    whole = np.ascontiguousarray(rows).view(np.uint8).view((np.void, rows[0].nbytes))
+    return np.sort(np.unique(whole.ravel(), return_index=True)[1])
 
 
 @np.errstate(all="ignore")

@@ -167,19 +167,20 @@ class CpuLists:
         return Attempt(distances, indices, verdicts, efforts)
 
     @np.errstate(all="ignore")
-    def reach(
-        self, queries: np.ndarray, labels: np.ndarray, k: int, n_probes: int, margin: Margin
-    ) -> np.ndarray:
-        """Return which of each query's ``labels`` `attempt` would probe; all, if it declines."""
-        n_lists = len(self.sizes)
-        n_probes, maximum = min(n_probes, n_lists), max(min(n_probes, n_lists), margin.maximum)
+    def reach(self, queries: np.ndarray, labels: np.ndarray, k: int, maximum: int) -> np.ndarray:
+        """Return the least share at which `attempt` probes each of ``labels``, or declines."""
+        return self._prober.reach(queries, labels, k, maximum)
+
+    @np.errstate(all="ignore")
+    def efforts(self, queries: np.ndarray, k: int, n_probes: int, margin: Margin) -> np.ndarray:
+        """Return those of `attempt`, with no scan."""
+        n_probes = min(n_probes, len(self.sizes))
+        maximum = max(n_probes, margin.maximum)
         probes, efforts = self._prober.within(queries, n_probes, margin.share, self.sizes, maximum)
-        is_probed = np.zeros((len(queries), n_lists), bool)
-        is_probed[probes.owners, probes.lists], is_probed[efforts > maximum] = True, True
-        is_met = np.take_along_axis(is_probed, labels, axis=1)
-        if (short := (probes.totals(self.sizes) < k) & ~is_probed.all(axis=1)).any():
-            is_met[short] = self.reach(queries[short], labels[short], k, 2 * n_probes, margin)
-        return is_met
+        is_short = (probes.totals(self.sizes) < min(k, len(self._rows))) & (efforts <= maximum)
+        if is_short.any():
+            efforts[is_short] = self.efforts(queries[is_short], k, 2 * n_probes, margin)
+        return efforts
 
     def _count_allowed(self, k: int, allowed: Subset | None) -> int:
         if k > (n_allowed := len(self._rows) if allowed is None else allowed.count):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -71,25 +72,53 @@ class Prober:
         Also returns how many each query wants. One that wants more than ``maximum`` gets none.
         """
         points = self._points(queries)
-        is_fair = sizes >= FAIR_SHARE * sizes.sum() / self._sizes.sum() * self._sizes
         parts = []
-        for tile in slices(len(points), max(1, _TILE_DISTANCES // len(sizes))):
-            gaps = self._gaps(points[tile])
+        for gaps, first, unit in self._margins(queries, points, sizes):
             own = np.arange(len(gaps))
-            to_anchors = np.where(self._may_anchor & is_fair, gaps, np.inf)
-            anchor = to_anchors.argmin(axis=1)
-            first = to_anchors[own, anchor]
-            if self._by_product:
-                unit = np.linalg.norm(points[tile], axis=1)
-                unit *= self._quantiser.space.steps(queries[tile])
-            else:
-                unit = first + 2 * self._spreads[anchor]
             is_probed = (gaps <= (first + share * unit)[:, None]) & (sizes > 0)
             is_probed[own[:, None], gaps.argpartition(n_probes - 1)[:, :n_probes]] = True
             counts = is_probed.sum(axis=1)
             parts.append((gaps.argmin(axis=1), counts, is_probed[counts <= maximum].nonzero()[1]))
         nearest, wanted, lists = map(np.concatenate, zip(*parts, strict=True))
         return Probes(points, nearest, wanted * (wanted <= maximum), lists), wanted
+
+    def reach(self, queries: np.ndarray, labels: np.ndarray, k: int, maximum: int) -> np.ndarray:
+        """Return the least share at which a search for ``k`` rows covers each of a query's lists.
+
+        It covers the nearest that hold so many rows, and all once it wants over ``maximum``.
+        """
+        parts, done = [], 0
+        for gaps, first, unit in self._margins(queries, self._points(queries), self._sizes):
+            own, nearest = np.arange(len(gaps))[:, None], gaps.argmin(axis=1)
+            least = gaps[own, nearest[:, None]]
+            if (short := np.flatnonzero(self._sizes[nearest] < k)).size:
+                order = gaps[short].argsort(axis=1)
+                n_short = (self._sizes[order[:, :-1]].cumsum(axis=1) < k).sum(axis=1)
+                least[short, 0] = gaps[short, order[np.arange(len(short)), n_short]]
+            wanted = gaps[own, labels[done : (done := done + len(gaps))]]
+            if maximum < np.count_nonzero(self._sizes):
+                held = np.partition(gaps[:, self._sizes > 0], maximum, axis=1)
+                wanted = np.minimum(wanted, held[:, maximum, None])
+            is_covered = wanted <= np.maximum(least, first[:, None])
+            parts.append(np.where(is_covered, 0, (wanted - first[:, None]) / unit[:, None]))
+        return np.vstack(parts)
+
+    def _margins(
+        self, queries: np.ndarray, points: np.ndarray, sizes: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield some queries' gaps to the lists, where their margins begin, and those' units."""
+        is_fair = sizes >= FAIR_SHARE * sizes.sum() / self._sizes.sum() * self._sizes
+        for tile in slices(len(points), max(1, _TILE_DISTANCES // len(sizes))):
+            gaps = self._gaps(points[tile])
+            to_anchors = np.where(self._may_anchor & is_fair, gaps, np.inf)
+            anchor = to_anchors.argmin(axis=1)
+            first = to_anchors[np.arange(len(gaps)), anchor]
+            if self._by_product:
+                unit = np.linalg.norm(points[tile], axis=1)
+                unit *= self._quantiser.space.steps(queries[tile])
+            else:
+                unit = first + 2 * self._spreads[anchor]
+            yield gaps, first, unit
 
     def _gaps(self, points: np.ndarray) -> np.ndarray:
         """Rounding to float32 hides the last bits, in which BLAS goes by the size of the batch."""
