@@ -103,6 +103,14 @@ def test_columns_of_a_table_and_sparse_queries(device):
     assert [*map(list, model.radius_neighbors(queries, 2, **wanted)[1])] == [[100], [30]]
 
 
+def test_the_highest_id_on_its_own(device):
+    top = 2**63 - 1
+    model = line(ids=IDS).add([[3]], ids=[top])
+    assert found(model, include=[top]) == [[top, -1, -1]] * 2
+    assert model.add([[4]], ids=[top]).get_vectors(top).tolist() == [4]
+    assert model.remove(top).n_samples_live_ == 8
+
+
 @pytest.mark.gpu
 def test_arguments_on_a_gpu():
     cupy = pytest.importorskip("cupy")

@@ -44,7 +44,7 @@ class Run:
         assert self.ids is not None
         slots = self.ids.argsort()
         ids = self.ids[slots]
-        if (is_new := np.diff(ids, prepend=-1) > 0).all():
+        if (is_new := np.diff(ids, prepend=-1) != 0).all():
             return ids, slots
         return ids[is_new], np.maximum.reduceat(slots, np.flatnonzero(is_new))
 

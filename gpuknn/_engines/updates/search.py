@@ -53,7 +53,7 @@ class LiveSearch:
         main, recent, tail = changes
         if included is not None:  # In order, they are also found much sooner.
             included = np.sort(included[included >= 0])
-            included = included[np.diff(included, prepend=-1) > 0]
+            included = included[np.diff(included, prepend=-1) != 0]
         parts = [structure]
         if tail is not None:
 
