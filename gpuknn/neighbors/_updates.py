@@ -148,7 +148,7 @@ class IndexMixin(KNeighborsMixin):
             ids = as_ids(rows, "rows").ravel()
             check_distinct(ids, self._has_ids())
             if len(ids):
-                draft._mask(draft._places_of(ids))
+                draft._mask(_places_of(draft._fitted, ids))
                 draft._reclaim_if_due(backend)
         return self
 
@@ -170,7 +170,7 @@ class IndexMixin(KNeighborsMixin):
         backend, fitted, origin = self._backend_for("get_vectors"), self._fitted, origin_of(ids)
         with backend.scope(ids), holding(fitted.device_bytes):
             ids = as_ids(ids, "ids")
-            places = self._places_of(ids.ravel())
+            places = _places_of(fitted, ids.ravel())
             codes, shape = vars(self).get("_integer_codes"), (len(places), fitted.source().shape[1])
             to_host = origin.gpu is None or fitted.metric.n_booleans or codes is not None
             empty = np.empty if to_host or not len(places) else backend.empty
@@ -202,12 +202,6 @@ class IndexMixin(KNeighborsMixin):
         """Give the rows that have just been fitted their ids and labels, if they have either."""
         if keys.ids is not None or keys.labels is not None:
             self._fitted = self._fitted.replaced(changes=Changes.none(keys.count, Keys(keys)))
-
-    def _places_of(self, ids: np.ndarray) -> np.ndarray:
-        """Return the places of live rows, as `Changes.find` does, or raise ValueError."""
-        changes = self._fitted.all_changes()
-        check_known(ids[(places := changes.find(ids)) < 0], changes.has_ids, changes.n_numbers)
-        return places
 
     def _mask(self, places: np.ndarray) -> None:
         self._fitted = self._fitted.replaced(changes=self._fitted.all_changes().without(places))
@@ -275,6 +269,13 @@ class IndexMixin(KNeighborsMixin):
         fitted.check_files()  # One may have changed while it was copied.
         self._fitted.changes = changes.reclaimed() if reclaim else changes.absorbed()
         self._fitted.file = fitted.file  # What was learnt from the rows may still be mapped.
+
+
+def _places_of(fitted: Fitted[Any], ids: np.ndarray) -> np.ndarray:
+    """Return the places of live rows, as `Changes.find` does, or raise ValueError."""
+    changes = fitted.all_changes()
+    check_known(ids[(places := changes.find(ids)) < 0], changes.has_ids, changes.n_numbers)
+    return places
 
 
 def _tail_bytes(tail: Tail | None, shape: tuple[int, int], dtype: np.dtype) -> int:

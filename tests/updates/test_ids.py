@@ -111,6 +111,17 @@ def test_the_highest_id_on_its_own(device):
     assert model.remove(top).n_samples_live_ == 8
 
 
+def test_rows_are_fetched_while_a_radius_search_drops_the_removed_ones(device):
+    model = line(ids=IDS).remove(100)
+
+    class AsAnotherThreadSearches:
+        def __array__(self, dtype=None, copy=None):
+            model.radius_neighbors(LINE)
+            return IDS[1:3]
+
+    assert_array_equal(model.get_vectors(AsAnotherThreadSearches()), LINE[1:3])
+
+
 @pytest.mark.gpu
 def test_arguments_on_a_gpu():
     cupy = pytest.importorskip("cupy")
