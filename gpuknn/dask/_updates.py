@@ -23,6 +23,7 @@ from ..neighbors._selections import (
     check_known,
     check_mixing,
     check_target,
+    ordered_ids,
 )
 from ._arrays import as_array, blocks_of, is_lazy, row_blocks, with_sizes
 from ._cluster import Residents, Task, explaining_losses
@@ -168,7 +169,7 @@ class ShardUpdatesMixin:
         rows : array of shape ``(*ids.shape, n_features)``
         """
         check_is_fitted(self)
-        origin, ids = HOST if is_lazy(ids) else origin_of(ids), as_ids(on_client(ids), "ids")
+        origin, ids = HOST if is_lazy(ids) else origin_of(ids), ordered_ids(on_client(ids))
         found, parts = zip(*self._ask(Shard.vectors, ids=ids.ravel()), strict=True)
         self._check_found(ids.ravel(), found)
         rows = np.concatenate(parts)[np.concatenate(found).argsort()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable, KeysView, Mapping, Set
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -93,6 +93,13 @@ def as_ids(values: Any, name: str) -> np.ndarray:
     return _as_int64(ids, name)
 
 
+def ordered_ids(values: Any) -> np.ndarray:
+    """As `as_ids`, for ids that are paired with rows by their order."""
+    if isinstance(values, Set) and not isinstance(values, KeysView):
+        raise ValueError("ids must be in the order of the rows, and a set has none. Pass a list.")
+    return as_ids(values, "ids")
+
+
 def check_distinct(ids: np.ndarray, has_ids: bool) -> None:
     """Raise ValueError if an id is given twice."""
     ids = np.sort(ids)
@@ -126,7 +133,7 @@ def check_mixing(estimator: object, has_ids: bool, ids: Any | None) -> None:
 def check_keys(ids: Any | None, labels: Any | None, n_rows: int) -> Run:
     """Return copies of the ids and labels of new rows."""
     if ids is not None:
-        ids = as_ids(ids, "ids").copy()
+        ids = ordered_ids(ids).copy()
         if ids.shape != (n_rows,):
             raise ValueError(
                 f"ids must have shape ({n_rows},): one for each row of X. Got shape {ids.shape} "
@@ -160,7 +167,7 @@ def as_sequence(values: Any, name: str, count: int, each: str) -> Any:
     if (
         is_scalar
         or not isinstance(values, Collection)
-        or isinstance(values, str | bytes | Set | dict)
+        or isinstance(values, str | bytes | Set | Mapping)
     ):
         raise ValueError(
             f"{name} must be a sequence, with an item for each {each}. Got {values!r}."

@@ -28,7 +28,7 @@ from .._core.rows.validation import check_rows, has_no_rows, reworded, working_d
 from .._engines.updates import MAX_DEAD, Changes, Keys, Run, Tail, check_values
 from ._base import KNeighborsMixin
 from ._fitted import Fitted
-from ._selections import as_ids, check_distinct, check_keys, check_known, check_mixing
+from ._selections import as_ids, check_distinct, check_keys, check_known, check_mixing, ordered_ids
 
 _MIN_TAIL = 128
 """So many rows may wait in the tail of the smallest structure."""
@@ -169,7 +169,7 @@ class IndexMixin(KNeighborsMixin):
         """
         backend, fitted, origin = self._backend_for("get_vectors"), self._fitted, origin_of(ids)
         with backend.scope(ids), holding(fitted.device_bytes):
-            ids = as_ids(ids, "ids")
+            ids = ordered_ids(ids)
             places = _places_of(fitted, ids.ravel())
             codes, shape = vars(self).get("_integer_codes"), (len(places), fitted.source().shape[1])
             to_host = origin.gpu is None or fitted.metric.n_booleans or codes is not None

@@ -5,6 +5,7 @@ import io
 import pickle
 import tracemalloc
 import weakref
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -153,6 +154,8 @@ def test_bad_ids_and_labels_change_nothing(device, kind):
         ({"ids": [1]}, r"ids must have shape \(2,\)"),
         ({"ids": [[100], [90]]}, r"ids must have shape \(2,\)"),
         ({"ids": [100, 100]}, "id 100 is given more than once"),
+        ({"ids": {100, 90}}, "a set has none"),
+        ({"ids": [100, 90], "labels": UserDict({0: "a", 1: "b"})}, "labels must be a sequence"),
         ({"ids": [100, -1]}, "not be negative"),
         ({"ids": [100, 2**63]}, "fit in int64"),
         ({"ids": [100.0, 90.0]}, "must be integer"),
@@ -169,6 +172,7 @@ def test_bad_ids_and_labels_change_nothing(device, kind):
         (lambda: plain.fit(LINE).add(two, ids=[8, 9]), "fitted without ids"),
         (lambda: model.remove([100, 3]), "No row has the id 3"),
         (lambda: model.get_vectors([100, -1]), "No row has the id -1"),
+        (lambda: model.get_vectors({100, 90}), "a set has none"),
         (lambda: model.kneighbors(two, labels=[1]), "one for each query"),
         (lambda: model.kneighbors(two, labels=[[1], [2]]), "integer or a string"),
         (lambda: model.kneighbors(two, exclude=[[1]]), "one for each query"),
