@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, KeysView, Mapping, Set
+from collections.abc import Collection, Iterable, KeysView, Mapping, Set, ValuesView
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ class Wanted(NamedTuple):
         return self._replace(
             filter=None if mask is None else check_filter(mask, n_numbers),
             labels=None if labels is None else _query_labels(labels, n_queries),
-            include=None if include is None else as_ids(include, "include").ravel(),
+            include=None if include is None else _included(include),
             exclude=None if exclude is None else _exclusions(exclude, n_queries),
         )
 
@@ -80,15 +80,23 @@ def check_filter(mask: Any, n_numbers: int) -> Any:
 
 def as_ids(values: Any, name: str) -> np.ndarray:
     """Return integers of any shape as int64 on the host, in what may be the caller's memory."""
-    ids = np.asarray(on_host(list(values) if isinstance(values, Set) else values))
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} must not have masked values.")
+    values = list(values) if isinstance(values, Set | ValuesView) else on_host(values)
+    try:
+        ids = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be one array of ids, not lists of unequal length."
+        ) from error
     if not ids.size:
         return np.empty(ids.shape, np.int64)
     if ids.dtype.kind in "Of" and not is_array(values):  # NumPy has no one type for some integers.
-        ids = np.asarray(list(values) if isinstance(values, Set) else values, object)
+        ids = np.asarray(values, object)
     is_integer = ids.dtype.kind in "iu" or (ids.dtype == object and all(map(_is_int, ids.flat)))
     if not is_integer:
         hint = " For a mask, pass numpy.flatnonzero(mask)." if ids.dtype == np.bool_ else ""
-        kind = np.asarray(on_host(values)).dtype
+        kind = np.asarray(values).dtype
         raise ValueError(f"{name} must be integer row numbers or ids. Got {kind} instead.{hint}")
     return _as_int64(ids, name)
 
@@ -239,6 +247,16 @@ def _query_labels(labels: Any, n_queries: int) -> Tags:
     if isinstance(labels, np.ndarray) and labels.ndim > 1:
         raise ValueError(f"labels must be one label for each query. Got shape {labels.shape}.")
     return _tags(labels)
+
+
+def _included(include: Any) -> np.ndarray:
+    ids = as_ids(include, "include")
+    if ids.ndim > 1 and len(ids) > 1:  # Joined, they would let each query find the others' rows.
+        raise ValueError(
+            f"include must be one list of ids, which all the queries share. Got shape {ids.shape}. "
+            "To give each query rows of its own, use labels or exclude."
+        )
+    return ids.ravel()
 
 
 def _exclusions(exclude: Any, n_queries: int) -> Exclusions | None:
