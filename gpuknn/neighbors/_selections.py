@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Iterable, KeysView, Mapping, Set, ValuesView
 from itertools import chain
 from typing import Any, NamedTuple
@@ -96,6 +97,11 @@ def as_ids(values: Any, name: str) -> np.ndarray:
     is_integer = ids.dtype.kind in "iu" or (ids.dtype == object and all(map(_is_int, ids.flat)))
     if not is_integer:
         hint = " For a mask, pass numpy.flatnonzero(mask)." if ids.dtype == np.bool_ else ""
+        hint = (
+            " Some are missing."
+            if ids.dtype.kind in "Of" and any(map(_is_missing, ids.flat))
+            else hint
+        )
         kind = np.asarray(values).dtype
         raise ValueError(f"{name} must be integer row numbers or ids. Got {kind} instead.{hint}")
     return _as_int64(ids, name)
@@ -167,10 +173,31 @@ def _as_int64(values: np.ndarray, name: str) -> np.ndarray:
     return values.astype(_INT64, copy=False)
 
 
+def _is_array_like(value: Any) -> bool:
+    return is_array(value) or hasattr(value, "__array__")
+
+
+def _is_missing(value: Any) -> bool:
+    """Whether it is None, or what a table holds in place of that."""
+    if isinstance(value, float | np.floating):
+        return bool(np.isnan(value))
+    return value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
+
+
+def _as_array(values: Any) -> np.ndarray:
+    """Return it on the host. A column with gaps becomes objects, so its integers stay integers."""
+    array = np.asarray(on_host(values))
+    if np.ma.is_masked(values) or (array.dtype.kind == "f" and np.isnan(array).any()):
+        for name in "to_pylist", "to_list", "tolist":
+            if array.ndim and hasattr(values, name):
+                return np.fromiter(getattr(values, name)(), object, len(array))
+    return array
+
+
 def as_sequence(values: Any, name: str, count: int, each: str) -> Any:
     """Return an array on the host or a list, after checking that it has an item for ``each``."""
-    if is_array(values) or hasattr(values, "__array__"):
-        values = np.asarray(on_host(values))
+    if _is_array_like(values):
+        values = _as_array(values)
     is_scalar = isinstance(values, np.ndarray) and not values.ndim
     if (
         is_scalar
@@ -211,12 +238,15 @@ def _tags(labels: Any) -> Tags:
 
 
 def _as_list(item: Any) -> Iterable[Any]:
-    if isinstance(item, list | tuple | Set | range):
-        return item
-    if item is None:
+    if isinstance(item, int | str):
+        return (item,)
+    if _is_missing(item):
         return ()
-    is_many = not isinstance(item, int | str | np.generic) and is_array(item)
-    return np.ravel(on_host(item)).tolist() if is_many else (item,)
+    if not isinstance(item, list | tuple | Set | range):
+        if isinstance(item, np.generic) or not _is_array_like(item):
+            return (item,)
+        item = _as_array(item).ravel().tolist()
+    return [each for each in item if isinstance(each, int | str) or not _is_missing(each)]
 
 
 def _flattened(items: Iterable[Any]) -> tuple[list[Any], np.ndarray]:
@@ -229,7 +259,7 @@ def _row_labels(labels: Any, n_rows: int) -> Labels | None:
     labels = as_sequence(labels, "labels", n_rows, "row of X")
     flat: Any
     counts: Any
-    if isinstance(labels, np.ndarray) and labels.dtype != object:
+    if isinstance(labels, np.ndarray) and labels.dtype.kind not in "OT":
         if labels.ndim > 2:
             raise ValueError(f"labels must have one or two dimensions. Got shape {labels.shape}.")
         flat, counts = labels.ravel(), labels[:1].size
@@ -287,7 +317,7 @@ def _listed(lists: Any) -> tuple[np.ndarray, np.ndarray]:
             return as_ids(lists, "exclude"), np.arange(len(lists) + 1) * lists.shape[1]
         parts = [np.asarray(lists[0])]
     else:
-        parts = [NO_INTEGERS if own is None else as_ids(own, "exclude") for own in lists]
+        parts = [NO_INTEGERS if _is_missing(own) else as_ids(own, "exclude") for own in lists]
     if any(part.ndim != 1 for part in parts):
         raise ValueError(
             "exclude must have a list of ids for each query: a list of lists, a matrix padded with "

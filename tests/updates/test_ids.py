@@ -123,6 +123,27 @@ def test_rows_are_fetched_while_a_radius_search_drops_the_removed_ones(device):
     assert_array_equal(model.get_vectors(AsAnotherThreadSearches()), LINE[1:3])
 
 
+def test_a_gap_in_a_column_is_no_label(device):
+    pd, pa, pl = map(pytest.importorskip, ["pandas", "pyarrow", "polars"])
+    big = 2**60 + 1  # which no float holds
+    integers, strings = [None, big] * 4, [None, "a"] * 4
+    for label, labels in [
+        *((big, pd.Series(integers, dtype=kind)) for kind in ["Int64", "category"]),
+        *(("a", pd.Series(strings, dtype=kind)) for kind in [None, "string", "category"]),
+        *((big, kind(integers)) for kind in [pa.array, pl.Series]),
+        (big, np.ma.masked_array([big] * 8, [True, False] * 4)),
+        (big, [pd.Series([each, None], dtype="Int64") for each in integers]),
+        ("a", [np.nan, ["a", None]] * 4),
+    ]:
+        assert found(line(labels=labels), labels=label) == [[1, 3, 5], [7, 5, 3]]
+    seen = pd.Series(["ann", "bob"]).map({"ann": [0, 1]})
+    assert found(line(), exclude=seen) == [[2, 3, 4], [7, 6, 5]]
+    with pytest.raises(ValueError, match="Some are missing"):
+        line(ids=pl.Series([None, *range(7)]))
+    with pytest.raises(ValueError, match="integer or a string"):
+        found(line(labels=strings), labels=pd.Series([None, "a"]))
+
+
 @pytest.mark.gpu
 def test_arguments_on_a_gpu():
     cupy = pytest.importorskip("cupy")
