@@ -221,9 +221,9 @@ def _tags(labels: Any) -> Tags:
     if isinstance(labels, np.ndarray):
         if labels.dtype.kind in "iu":
             return Tags(_as_int64(labels, "labels"), NO_STRINGS)
-        labels = labels.tolist()
+        labels = list(labels) if labels.dtype.kind in "Mm" else labels.tolist()
     for kind in set(map(type, labels)):
-        if issubclass(kind, bool) or not issubclass(kind, int | np.integer | str):
+        if issubclass(kind, bool | np.timedelta64) or not issubclass(kind, int | np.integer | str):
             wrong = next(label for label in labels if type(label) is kind)
             raise ValueError(f"A label must be an integer or a string. Got {wrong!r} instead.")
     distinct = dict.fromkeys(labels)
@@ -271,6 +271,8 @@ def _row_labels(labels: Any, n_rows: int) -> Labels | None:
 def _query_labels(labels: Any, n_queries: int) -> Tags:
     if isinstance(labels, Tags):
         return labels
+    if getattr(labels, "ndim", None) == 0:  # as one item of a tensor is
+        labels = np.asarray(on_host(labels))[()]
     if isinstance(labels, int | np.integer | str):
         return _tags([labels])._replace(codes=np.zeros(n_queries, np.int64))
     labels = as_sequence(labels, "labels", n_queries, "query")

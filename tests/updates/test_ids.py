@@ -91,6 +91,7 @@ def test_the_forms_of_labels(device, labels, asked):
     model = line(labels=labels)
     assert found(model, labels=asked) == [[1, 3, 5], [6, 4, 2]]
     assert found(model, labels=asked[0], include=[3, 4, 99]) == [[3, -1, -1]] * 2
+    assert found(model, labels=np.array(asked[0])) == [[1, 3, 5], [7, 5, 3]]
     assert found(model, labels=[77, "?"]) == found(line(), labels=asked) == [[-1] * 3] * 2
 
 
@@ -183,6 +184,8 @@ def test_bad_ids_and_labels_change_nothing(device, kind):
         ({"ids": [100, 90], "labels": [1]}, "labels must have 2 items"),
         ({"ids": [100, 90], "labels": "ab"}, "labels must be a sequence"),
         ({"ids": [100, 90], "labels": [1, 0.5]}, "integer or a string. Got 0.5"),
+        ({"ids": [100, 90], "labels": np.ones(2, "M8[ns]")}, "integer or a string"),
+        ({"ids": [100, 90], "labels": np.ones(2, "m8[ns]")}, "integer or a string"),
         ({"ids": [100, 90], "labels": np.ones(2, bool)}, "integer or a string. Got True"),
     ]:
         for method in model.add, model.fit:
