@@ -81,7 +81,7 @@ def check_filter(mask: Any, n_numbers: int) -> Any:
 
 def as_ids(values: Any, name: str) -> np.ndarray:
     """Return integers of any shape as int64 on the host, in what may be the caller's memory."""
-    if np.ma.is_masked(values):
+    if _is_masked(values):
         raise ValueError(f"{name} must not have masked values.")
     values = list(values) if isinstance(values, Set | ValuesView) else on_host(values)
     try:
@@ -177,6 +177,10 @@ def _is_array_like(value: Any) -> bool:
     return is_array(value) or hasattr(value, "__array__")
 
 
+def _is_masked(values: Any) -> bool:
+    return isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values)
+
+
 def _is_missing(value: Any) -> bool:
     """Whether it is None, or what a table holds in place of that."""
     if isinstance(value, float | np.floating):
@@ -187,7 +191,7 @@ def _is_missing(value: Any) -> bool:
 def _as_array(values: Any) -> np.ndarray:
     """Return it on the host. A column with gaps becomes objects, so its integers stay integers."""
     array = np.asarray(on_host(values))
-    if np.ma.is_masked(values) or (array.dtype.kind == "f" and np.isnan(array).any()):
+    if _is_masked(values) or (array.dtype.kind == "f" and np.isnan(array).any()):
         for name in "to_pylist", "to_list", "tolist":
             if array.ndim and hasattr(values, name):
                 return np.fromiter(getattr(values, name)(), object, len(array))
@@ -304,7 +308,7 @@ def _exclusions(exclude: Any, n_queries: int) -> Exclusions | None:
         is_set = matrix.data[: matrix.indptr[-1]] != 0
         ids = matrix.indices[: len(is_set)][is_set].astype(np.int64)
         starts = np.append(0, is_set.cumsum())[matrix.indptr]
-    elif needs_no_copy(exclude, _INT64) and exclude.ndim == 2:
+    elif needs_no_copy(exclude, _INT64) and exclude.ndim == 2 and not _is_masked(exclude):
         _check_length(len(exclude), "exclude", n_queries, "query")
         ids, starts = exclude, np.arange(n_queries + 1) * exclude.shape[1]
     else:

@@ -204,6 +204,7 @@ def test_bad_ids_and_labels_change_nothing(device, kind):
         (lambda: model.kneighbors(two, include=[[100], [90]]), "all the queries share"),
         (lambda: model.kneighbors(two, include=[[100], [90, 80]]), "one array of ids"),
         (lambda: model.remove(np.ma.masked_equal(IDS, 90)), "masked values"),
+        (lambda: model.kneighbors(two, exclude=np.ma.masked_equal([[1], [2]], 2)), "missing"),
         (lambda: model.kneighbors(two, include=IDS > 50), "flatnonzero"),
         (lambda: model.kneighbors(two, target_recall=1.5), "target_recall"),
         (lambda: model.kneighbors([[np.nan]], labels=[3]), "NaN"),
