@@ -172,6 +172,7 @@ class ShardUpdatesMixin:
         origin, ids = HOST if is_lazy(ids) else origin_of(ids), ordered_ids(on_client(ids))
         found, parts = zip(*self._ask(Shard.vectors, ids=ids.ravel()), strict=True)
         self._check_found(ids.ravel(), found)
+        parts = tuple(filter(len, parts)) or parts  # An empty one could widen the others.
         rows = np.concatenate(parts)[np.concatenate(found).argsort()]
         return origin.deliver(rows.reshape(*ids.shape, rows.shape[1]))
 

@@ -69,6 +69,12 @@ def test_a_refused_update_changes_no_shard(client, device, rng):
     assert_same_answers(index.kneighbors(X), expected)
 
 
+def test_long_integers_come_back_from_some_of_the_shards(client):
+    X = 2**62 + np.arange(8)[:, None]
+    index = ShardedIndex(gpuknn.NearestNeighbors(metric="hamming")).fit(chunked(X, (4, 4)))
+    assert_array_equal(index.get_vectors([1, 2]), X[1:3], strict=True)
+
+
 def test_tune_and_a_target_for_one_call(X, rng):
     estimator = gpuknn.IVFFlatIndex(n_lists=16, target_recall=0.5, random_state=0)
     index, Q = ShardedIndex(estimator).fit(chunked(X[:300], (150, 150))), rng.normal(size=(300, 6))
