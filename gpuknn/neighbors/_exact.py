@@ -50,6 +50,7 @@ from ._fitted import FittedRows
 from ._ready import are_ready, search_ready
 from ._schemas import FittedField
 from ._selections import Wanted
+from ._updates import IndexMixin
 
 
 class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
@@ -171,12 +172,22 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
             )
         return dense_batches(X, self)
 
+    def _check_offered(self, wanted: Wanted) -> None:
+        """Raise ValueError if this model cannot pick rows in one of the ways that are wanted."""
+        if self._delegate is not None and (names := wanted.given()):
+            raise self._delegate.refuse(names[0])
+        if wanted.labels is not None and not isinstance(self, IndexMixin):
+            raise ValueError(
+                f"The rows of a {type(self).__name__} have no labels. To search the rows of one "
+                "class, pass filter=(y == label)."
+            )
+
     def _search(
         self, X: Any | None, k: int, *, as_numpy: bool, wanted: Wanted | None = None
     ) -> tuple[Any, Any]:
+        if wanted is not None:
+            self._check_offered(wanted)
         if self._delegate is not None:
-            if wanted is not None and (names := wanted.given()):
-                raise self._delegate.refuse(names[0])
             return self._delegate.search(self, X, k, as_numpy=as_numpy)
         fitted = self._fitted
         origin = fitted.origin if X is None else origin_of(X)

@@ -197,16 +197,13 @@ class BaseRadius(DropIn, RadiusMixin):
         with_distances: bool,
         wanted: Wanted,
     ) -> Within:
-        radius, given = (
-            self._checked_radius(self.radius if radius is None else radius),
-            wanted.given(),
-        )
+        radius = self._checked_radius(self.radius if radius is None else radius)
+        self._check_offered(wanted)
         if self._delegate is not None:
-            if given:
-                raise self._delegate.refuse(given[0])
             return self._delegate.within(self, X, radius, sort=sort).converted(origin.deliver)
         if is_sparse(X):
             return self._within_sparse(X, radius, sort, with_distances, wanted)
+        given = wanted.given()
         backend, fitted = DropIn._settled(self) if given else self._settled()
         with backend.scope(X):
             fitted, X, dtype = self._queries(backend, fitted, X, self._origin_for(X))

@@ -222,6 +222,8 @@ def test_what_an_estimator_cannot_do_is_refused(device, rng):
             gpuknn.NearestNeighbors().fit(sparse, ids=IDS)
         with pytest.raises(ValueError, match="exclude is not available with"):
             gpuknn.NearestNeighbors().fit(sparse).radius_neighbors(sparse, exclude=[[]] * 8)
+    with pytest.raises(ValueError, match="KNeighborsClassifier have no labels"):
+        gpuknn.KNeighborsClassifier().fit(LINE, IDS // 50).kneighbors(LINE, labels=1)
     index = codes_only(n_probes=2).fit(X)
     with pytest.raises(ValueError, match="store_vectors=None kept only"):
         index.radius_neighbors(X, 1.0)
