@@ -12,9 +12,7 @@ from .._core.rows.interchange import on_host
 from .._engines.exact import drop_own_rows
 from .._engines.filters import drop_excluded
 from .._engines.updates import Exclusions
-from ..neighbors._selections import (
-    Wanted,
-)
+from ..neighbors._selections import Wanted
 from ._shard import Rows
 
 

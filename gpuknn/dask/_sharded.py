@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import dask
+import dask.array as da
 import numpy as np
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
 from sklearn.utils import check_random_state
@@ -22,10 +23,7 @@ from .._core.rows.validation import check_columns, unchanged_on_failure
 from ..neighbors import NearestNeighbors
 from ..neighbors._base import KNeighborsMixin, LiveRows
 from ..neighbors._delegate import why_delegated
-from ..neighbors._selections import (
-    Wanted,
-    check_filter,
-)
+from ..neighbors._selections import Wanted, check_filter, warn_if_ids
 from ..neighbors._updates import IndexMixin
 from ._answers import for_shards, merge, without_own
 from ._arrays import as_array, blocks_of, cut_like, is_lazy, row_blocks, with_sizes
@@ -119,6 +117,8 @@ class ShardedIndex(
         self : ShardedIndex
         """
         estimator = self._template()
+        if not is_lazy(y) or (isinstance(y, da.Array) and y.dtype.kind in "iu"):
+            warn_if_ids(y, ids)
         with unchanged_on_failure(self):
             X = row_blocks(X, self, reset=True)
             if isinstance(estimator, NearestNeighbors) and (

@@ -19,8 +19,8 @@ from .._engines.index import MARGIN, Exam, History, highest_target, make_stand_i
 from .._engines.ivf import CodeErrors, measure_code_errors
 from .._engines.updates import Changes, Slots
 from ._ivf import BaseIVF
-from ._tuning import warn
 from ._updates import NewRows
+from ._warnings import warn
 
 _EVERY_LIST = {MARGIN: tunable_margin(0).maximum}
 _EXHAUSTIVE_QUERIES = 2000

@@ -23,7 +23,7 @@ from .._engines.index import (
     setting_at,
 )
 from ._index import BaseIndex
-from ._tuning import warn
+from ._warnings import warn
 
 _MAX_JUDGED_K = 32
 _SCREENED_ROWS = 256

@@ -44,7 +44,7 @@ from ._radius import RadiusMixin
 from ._ready import are_ready, search_ready
 from ._retuning import RetuningMixin
 from ._schemas import INDEX_METRICS
-from ._selections import Wanted, check_keys
+from ._selections import Wanted, check_keys, warn_if_ids
 
 Rules: TypeAlias = dict[str, tuple[rules.Rule, ...]]
 
@@ -156,6 +156,7 @@ class BaseIndex(
         self : object
         """
         self._check_parameters()
+        warn_if_ids(y, ids)
         X = as_source(X)
         metric, origin = resolve_metric(self.metric), origin_of(X)
         random_state = check_random_state(self.random_state)

@@ -14,9 +14,12 @@ from .._core.base import parameters as rules
 from .._core.rows.batches import needs_no_copy
 from .._core.rows.interchange import is_array, on_host, origin_of, unwrap
 from .._engines.updates import NO_INTEGERS, NO_STRINGS, Exclusions, Labels, Run, Tags
+from ._warnings import warn
 
 _INT64 = np.dtype(np.int64)
 _MAX_ID = 2**63 - 1
+_MIN_TELLING, _MAX_TELLING = 10, 1000
+"""The first values of ``y`` that show whether it looks like ids."""
 
 
 class Wanted(NamedTuple):
@@ -141,6 +144,21 @@ def check_mixing(estimator: object, has_ids: bool, ids: Any | None) -> None:
         raise ValueError(
             f"This {type(estimator).__name__} was fitted {fitted} ids, so add {need} them: rows "
             "with and without ids cannot be mixed."
+        )
+
+
+def warn_if_ids(y: Any, ids: Any | None) -> None:
+    """Warn if ids seem to be in the place of ``y``. It may be a pipeline's, so it is no error."""
+    if y is None or ids is not None:
+        return
+    try:
+        first = check_keys(head := y[:_MAX_TELLING], None, len(head)).ids
+    except Exception:  # An ignored argument may be anything.
+        return
+    if first is not None and len(first) >= _MIN_TELLING and (first != np.arange(len(first))).any():
+        warn(
+            "The second argument of fit is y, which is ignored, but it looks like ids. For "
+            "searches to return them in place of row numbers, call fit(X, ids=ids)."
         )
 
 

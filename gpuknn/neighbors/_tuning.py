@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
-import warnings
 from abc import abstractmethod
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -37,18 +35,11 @@ from .._engines.index import (
     plan_queries,
 )
 from ._updates import IndexMixin
+from ._warnings import warn
 
 _NEW_ROWS = 2
 """The kind of query, in an exam, that is the first of the `make_stand_ins`."""
 _MAX_SEEN_ROWS = others_for(MAX_HELD_OUT)
-
-
-def warn(message: str) -> None:
-    """Warn from the line that called into this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuknn."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def seen_rows(n_rows: int, count: int = _MAX_SEEN_ROWS) -> np.ndarray:

@@ -28,7 +28,7 @@ from .._engines.exact import prepare_index
 from .._engines.updates import Changes, Run
 from ._fitted import FittedRows
 from ._radius import BaseRadius
-from ._selections import check_keys
+from ._selections import check_keys, warn_if_ids
 from ._updates import IndexMixin
 
 
@@ -149,6 +149,7 @@ class NearestNeighbors(IndexMixin, BaseRadius, neighbors.NearestNeighbors):
         -------
         self : NearestNeighbors
         """
+        warn_if_ids(y, ids)
         with unchanged_on_failure(self):
             self._fit_rows(X)
             if ids is not None or labels is not None:

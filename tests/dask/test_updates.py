@@ -75,6 +75,11 @@ def test_long_integers_come_back_from_some_of_the_shards(client):
     assert_array_equal(index.get_vectors([1, 2]), X[1:3], strict=True)
 
 
+def test_ids_in_the_place_of_y(client):
+    with pytest.warns(UserWarning, match="looks like ids"):
+        ShardedIndex(gpuknn.NearestNeighbors()).fit(da.zeros((12, 2)), da.arange(12) + 9)
+
+
 def test_tune_and_a_target_for_one_call(X, rng):
     estimator = gpuknn.IVFFlatIndex(n_lists=16, target_recall=0.5, random_state=0)
     index, Q = ShardedIndex(estimator).fit(chunked(X[:300], (150, 150))), rng.normal(size=(300, 6))

@@ -145,6 +145,18 @@ def test_a_gap_in_a_column_is_no_label(device):
         found(line(labels=strings), labels=pd.Series([None, "a"]))
 
 
+@pytest.mark.parametrize("kind", ["exact", "flat"])
+@pytest.mark.filterwarnings("error")
+def test_ids_in_the_place_of_y(device, rng, kind):
+    X, ids, model = rng.random((12, 2)), 50 - np.arange(12), uncalibrated(kind, 2)
+    with pytest.warns(UserWarning, match=r"fit\(X, ids=ids\)") as caught:
+        assert model.fit(X, ids).ids_.tolist() == list(range(12))
+    assert caught[0].filename == __file__
+    for y in ids % 3, ids / 2, np.arange(12), ids.astype(str), X, object():
+        model.fit(X, y)
+    assert_array_equal(model.fit(X, ids, ids=ids).ids_, ids)
+
+
 @pytest.mark.gpu
 def test_arguments_on_a_gpu():
     cupy = pytest.importorskip("cupy")
