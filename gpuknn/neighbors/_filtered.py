@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._core.base.types import Array, Found
+from .._core.base.types import Array, Found, HostRows
 from .._core.device.backend import Backend
 from .._core.rows.batches import batch_size, query_bytes
 from .._core.rows.interchange import on_host
@@ -16,6 +16,7 @@ from .._core.rows.pacing import FEW_QUERIES, max_exact_queries, max_index_querie
 from .._engines.exact import knn_among, search_in_batches
 from .._engines.filters import Subset
 from .._engines.updates import (
+    FIRST_DEPTH,
     Answer,
     Changes,
     Effort,
@@ -97,6 +98,8 @@ def search_filtered(
     if wanted.exclude is not None:
         answer_for = excluding = Excluding(backend, live, wanted.exclude, live.n_allowed)
         is_deep = excluding.longest > k
+        if excluding.longest > FIRST_DEPTH and not isinstance(vectors, HostRows | None):
+            limit(max_exact_queries, vectors.shape, metric)  # A second search may be exact.
     own = _own_rows(changes, wanted, by_number) if is_own else None
     if own is not None and (wanted.labels is not None or wanted.exclude is not None):
         # Whether a row may find itself then depends on the row.

@@ -309,6 +309,9 @@ class BaseIndex(
                     def plan(
                         n: int, allowed: Subset | None, is_deep: bool
                     ) -> tuple[Search, Effort | None]:
+                        if is_deep and self._is_too_deep(k, n):
+                            exact = Exact(backend, fitted.vectors, fitted.metric, n, allowed)
+                            return exact.search, None
                         own = self._for_last(k) if is_deep else self
                         setting = setting_at(own._schedule, max(k, n - drop_self))
                         return own._plan(backend, fitted, structure, setting, n, allowed)

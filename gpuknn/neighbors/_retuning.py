@@ -19,6 +19,13 @@ T = TypeVar("T")
 
 _MAX_KEPT = 16
 _MAX_QUERIES = 600
+_OWN_ROOM = 2
+"""The rows that a search adds if it may drop the query's own."""
+
+
+def _longest(k: int) -> int:
+    """Return the length of the answers whose last ``k`` rows are calibrated for."""
+    return k + max(FIRST_DEPTH, 4 * k)
 
 
 class RetuningMixin(TuningMixin):
@@ -57,7 +64,7 @@ class RetuningMixin(TuningMixin):
         Those are what exclusions may leave, and a search misses more of them than of the first.
         """
         fitted = self._fitted
-        level = min(k + max(FIRST_DEPTH, 4 * k), fitted.n_slots - 1)
+        level = min(_longest(k), fitted.n_slots - 1)
         if (
             level <= k
             or fitted.vectors is None
@@ -69,6 +76,11 @@ class RetuningMixin(TuningMixin):
         longest = self._once(key, lambda: self._calibrate_last(k, level, target))
         twin._schedule = {k: setting_at(self._schedule, k), level: longest}
         return twin
+
+    def _is_too_deep(self, k: int, n: int) -> bool:
+        """Whether only an exact search meets the target on the last ``k`` of ``n`` rows."""
+        has_promise = self._fitted.vectors is not None and self._is_automatic()
+        return has_promise and n > _longest(k) + _OWN_ROOM
 
     def _calibrate_last(self, k: int, level: int, target: float) -> Setting:
         backend = self._backend_for("kneighbors")

@@ -283,6 +283,14 @@ def test_the_recall_holds_beyond_the_excluded_nearest(device, rng, kind, monkeyp
         assert model.recall(Q, 10, exclude=nearest[:, :depth]) >= 0.89
 
 
+def test_the_recall_holds_beyond_a_cluster_that_is_all_excluded(device, rng):
+    centres = 1.5 * rng.normal(size=(18, 16))
+    rows = centres[rng.integers(18, size=3060)] + rng.normal(size=(3060, 16))
+    X, Q = np.split(rows.astype(np.float32), [3000])
+    model = Catalogue(index_of("flat"), X)
+    assert model.recall(Q, 10, exclude=model.distances(Q).argsort()[:, :300]) >= 0.95
+
+
 @all_four
 def test_a_query_may_exclude_more_than_a_first_search_finds(device, rng, kind, monkeypatch):
     monkeypatch.setattr(exclusions, "FIRST_DEPTH", 4)
