@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -255,6 +256,7 @@ def _rows_of(X: Any) -> Any:
     if isinstance(X, BaseExact) and X._delegate is not None:
         X = X._delegate.model
     if isinstance(X, BaseExact) and hasattr(X, "_fitted"):
+        X = copy.copy(X)  # Another thread may be updating the estimator itself.
         if X._changes() is not None:
             X._settled()  # which leaves just the live rows, or a removed one if there are none
         fitted = X._fitted

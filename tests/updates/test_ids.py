@@ -157,6 +157,18 @@ def test_ids_in_the_place_of_y(device, rng, kind):
     assert_array_equal(model.fit(X, ids, ids=ids).ids_, ids)
 
 
+def test_taking_the_rows_of_a_model_does_not_undo_an_update(device, monkeypatch):
+    model, absorb = line(ids=IDS).remove(100), gpuknn.NearestNeighbors._absorb
+
+    def absorb_as_another_thread_adds(draft, *args, **kwargs):
+        model.add([[9]], ids=[1])
+        absorb(draft, *args, **kwargs)
+
+    monkeypatch.setattr(gpuknn.NearestNeighbors, "_absorb", absorb_as_another_thread_adds)
+    assert gpuknn.NearestNeighbors().fit(model).n_samples_fit_ == 7
+    assert model.get_vectors(1).tolist() == [9]
+
+
 @pytest.mark.gpu
 def test_arguments_on_a_gpu():
     cupy = pytest.importorskip("cupy")
