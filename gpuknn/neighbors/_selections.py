@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Set
+import sys
+from collections.abc import Collection, Iterable, KeysView, Mapping, Set, ValuesView
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,9 +14,12 @@ from .._core.base import parameters as rules
 from .._core.rows.batches import needs_no_copy
 from .._core.rows.interchange import is_array, on_host, origin_of, unwrap
 from .._engines.updates import NO_INTEGERS, NO_STRINGS, Exclusions, Labels, Run, Tags
+from ._warnings import warn
 
 _INT64 = np.dtype(np.int64)
 _MAX_ID = 2**63 - 1
+_MIN_TELLING, _MAX_TELLING = 10, 1000
+"""The first values of ``y`` that show whether it looks like ids."""
 
 
 class Wanted(NamedTuple):
@@ -41,7 +45,7 @@ class Wanted(NamedTuple):
         return self._replace(
             filter=None if mask is None else check_filter(mask, n_numbers),
             labels=None if labels is None else _query_labels(labels, n_queries),
-            include=None if include is None else as_ids(include, "include").ravel(),
+            include=None if include is None else _included(include),
             exclude=None if exclude is None else _exclusions(exclude, n_queries),
         )
 
@@ -80,17 +84,37 @@ def check_filter(mask: Any, n_numbers: int) -> Any:
 
 def as_ids(values: Any, name: str) -> np.ndarray:
     """Return integers of any shape as int64 on the host, in what may be the caller's memory."""
-    ids = np.asarray(on_host(list(values) if isinstance(values, Set) else values))
+    if _is_masked(values):
+        raise ValueError(f"{name} must not have masked values.")
+    values = list(values) if isinstance(values, Set | ValuesView) else on_host(values)
+    try:
+        ids = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be one array of ids, not lists of unequal length."
+        ) from error
     if not ids.size:
         return np.empty(ids.shape, np.int64)
     if ids.dtype.kind in "Of" and not is_array(values):  # NumPy has no one type for some integers.
-        ids = np.asarray(list(values) if isinstance(values, Set) else values, object)
+        ids = np.asarray(values, object)
     is_integer = ids.dtype.kind in "iu" or (ids.dtype == object and all(map(_is_int, ids.flat)))
     if not is_integer:
         hint = " For a mask, pass numpy.flatnonzero(mask)." if ids.dtype == np.bool_ else ""
-        kind = np.asarray(on_host(values)).dtype
+        hint = (
+            " Some are missing."
+            if ids.dtype.kind in "Of" and any(map(_is_missing, ids.flat))
+            else hint
+        )
+        kind = np.asarray(values).dtype
         raise ValueError(f"{name} must be integer row numbers or ids. Got {kind} instead.{hint}")
     return _as_int64(ids, name)
+
+
+def ordered_ids(values: Any) -> np.ndarray:
+    """As `as_ids`, for ids that are paired with rows by their order."""
+    if isinstance(values, Set) and not isinstance(values, KeysView):
+        raise ValueError("ids must be in the order of the rows, and a set has none. Pass a list.")
+    return as_ids(values, "ids")
 
 
 def check_distinct(ids: np.ndarray, has_ids: bool) -> None:
@@ -123,10 +147,25 @@ def check_mixing(estimator: object, has_ids: bool, ids: Any | None) -> None:
         )
 
 
+def warn_if_ids(y: Any, ids: Any | None) -> None:
+    """Warn if ids seem to be in the place of ``y``. It may be a pipeline's, so it is no error."""
+    if y is None or ids is not None:
+        return
+    try:
+        first = check_keys(head := y[:_MAX_TELLING], None, len(head)).ids
+    except Exception:  # An ignored argument may be anything.
+        return
+    if first is not None and len(first) >= _MIN_TELLING and (first != np.arange(len(first))).any():
+        warn(
+            "The second argument of fit is y, which is ignored, but it looks like ids. For "
+            "searches to return them in place of row numbers, call fit(X, ids=ids)."
+        )
+
+
 def check_keys(ids: Any | None, labels: Any | None, n_rows: int) -> Run:
     """Return copies of the ids and labels of new rows."""
     if ids is not None:
-        ids = as_ids(ids, "ids").copy()
+        ids = ordered_ids(ids).copy()
         if ids.shape != (n_rows,):
             raise ValueError(
                 f"ids must have shape ({n_rows},): one for each row of X. Got shape {ids.shape} "
@@ -152,15 +191,40 @@ def _as_int64(values: np.ndarray, name: str) -> np.ndarray:
     return values.astype(_INT64, copy=False)
 
 
+def _is_array_like(value: Any) -> bool:
+    return is_array(value) or hasattr(value, "__array__")
+
+
+def _is_masked(values: Any) -> bool:
+    return isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values)
+
+
+def _is_missing(value: Any) -> bool:
+    """Whether it is None, or what a table holds in place of that."""
+    if isinstance(value, float | np.floating):
+        return bool(np.isnan(value))
+    return value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
+
+
+def _as_array(values: Any) -> np.ndarray:
+    """Return it on the host. A column with gaps becomes objects, so its integers stay integers."""
+    array = np.asarray(on_host(values))
+    if _is_masked(values) or (array.dtype.kind == "f" and np.isnan(array).any()):
+        for name in "to_pylist", "to_list", "tolist":
+            if array.ndim and hasattr(values, name):
+                return np.fromiter(getattr(values, name)(), object, len(array))
+    return array
+
+
 def as_sequence(values: Any, name: str, count: int, each: str) -> Any:
     """Return an array on the host or a list, after checking that it has an item for ``each``."""
-    if is_array(values) or hasattr(values, "__array__"):
-        values = np.asarray(on_host(values))
+    if _is_array_like(values):
+        values = _as_array(values)
     is_scalar = isinstance(values, np.ndarray) and not values.ndim
     if (
         is_scalar
         or not isinstance(values, Collection)
-        or isinstance(values, str | bytes | Set | dict)
+        or isinstance(values, str | bytes | Set | Mapping)
     ):
         raise ValueError(
             f"{name} must be a sequence, with an item for each {each}. Got {values!r}."
@@ -179,9 +243,9 @@ def _tags(labels: Any) -> Tags:
     if isinstance(labels, np.ndarray):
         if labels.dtype.kind in "iu":
             return Tags(_as_int64(labels, "labels"), NO_STRINGS)
-        labels = labels.tolist()
+        labels = list(labels) if labels.dtype.kind in "Mm" else labels.tolist()
     for kind in set(map(type, labels)):
-        if issubclass(kind, bool) or not issubclass(kind, int | np.integer | str):
+        if issubclass(kind, bool | np.timedelta64) or not issubclass(kind, int | np.integer | str):
             wrong = next(label for label in labels if type(label) is kind)
             raise ValueError(f"A label must be an integer or a string. Got {wrong!r} instead.")
     distinct = dict.fromkeys(labels)
@@ -196,12 +260,15 @@ def _tags(labels: Any) -> Tags:
 
 
 def _as_list(item: Any) -> Iterable[Any]:
-    if isinstance(item, list | tuple | Set | range):
-        return item
-    if item is None:
+    if isinstance(item, int | str):
+        return (item,)
+    if _is_missing(item):
         return ()
-    is_many = not isinstance(item, int | str | np.generic) and is_array(item)
-    return np.ravel(on_host(item)).tolist() if is_many else (item,)
+    if not isinstance(item, list | tuple | Set | range):
+        if isinstance(item, np.generic) or not _is_array_like(item):
+            return (item,)
+        item = _as_array(item).ravel().tolist()
+    return [each for each in item if isinstance(each, int | str) or not _is_missing(each)]
 
 
 def _flattened(items: Iterable[Any]) -> tuple[list[Any], np.ndarray]:
@@ -214,7 +281,7 @@ def _row_labels(labels: Any, n_rows: int) -> Labels | None:
     labels = as_sequence(labels, "labels", n_rows, "row of X")
     flat: Any
     counts: Any
-    if isinstance(labels, np.ndarray) and labels.dtype != object:
+    if isinstance(labels, np.ndarray) and labels.dtype.kind not in "OT":
         if labels.ndim > 2:
             raise ValueError(f"labels must have one or two dimensions. Got shape {labels.shape}.")
         flat, counts = labels.ravel(), labels[:1].size
@@ -226,12 +293,24 @@ def _row_labels(labels: Any, n_rows: int) -> Labels | None:
 def _query_labels(labels: Any, n_queries: int) -> Tags:
     if isinstance(labels, Tags):
         return labels
+    if getattr(labels, "ndim", None) == 0:  # as one item of a tensor is
+        labels = np.asarray(on_host(labels))[()]
     if isinstance(labels, int | np.integer | str):
         return _tags([labels])._replace(codes=np.zeros(n_queries, np.int64))
     labels = as_sequence(labels, "labels", n_queries, "query")
     if isinstance(labels, np.ndarray) and labels.ndim > 1:
         raise ValueError(f"labels must be one label for each query. Got shape {labels.shape}.")
     return _tags(labels)
+
+
+def _included(include: Any) -> np.ndarray:
+    ids = as_ids(include, "include")
+    if ids.ndim > 1 and len(ids) > 1:  # Joined, they would let each query find the others' rows.
+        raise ValueError(
+            f"include must be one list of ids, which all the queries share. Got shape {ids.shape}. "
+            "To give each query rows of its own, use labels or exclude."
+        )
+    return ids.ravel()
 
 
 def _exclusions(exclude: Any, n_queries: int) -> Exclusions | None:
@@ -247,7 +326,7 @@ def _exclusions(exclude: Any, n_queries: int) -> Exclusions | None:
         is_set = matrix.data[: matrix.indptr[-1]] != 0
         ids = matrix.indices[: len(is_set)][is_set].astype(np.int64)
         starts = np.append(0, is_set.cumsum())[matrix.indptr]
-    elif needs_no_copy(exclude, _INT64) and exclude.ndim == 2:
+    elif needs_no_copy(exclude, _INT64) and exclude.ndim == 2 and not _is_masked(exclude):
         _check_length(len(exclude), "exclude", n_queries, "query")
         ids, starts = exclude, np.arange(n_queries + 1) * exclude.shape[1]
     else:
@@ -262,7 +341,7 @@ def _listed(lists: Any) -> tuple[np.ndarray, np.ndarray]:
             return as_ids(lists, "exclude"), np.arange(len(lists) + 1) * lists.shape[1]
         parts = [np.asarray(lists[0])]
     else:
-        parts = [NO_INTEGERS if own is None else as_ids(own, "exclude") for own in lists]
+        parts = [NO_INTEGERS if _is_missing(own) else as_ids(own, "exclude") for own in lists]
     if any(part.ndim != 1 for part in parts):
         raise ValueError(
             "exclude must have a list of ids for each query: a list of lists, a matrix padded with "

@@ -5,6 +5,7 @@ import io
 import pickle
 import tracemalloc
 import weakref
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -90,6 +91,7 @@ def test_the_forms_of_labels(device, labels, asked):
     model = line(labels=labels)
     assert found(model, labels=asked) == [[1, 3, 5], [6, 4, 2]]
     assert found(model, labels=asked[0], include=[3, 4, 99]) == [[3, -1, -1]] * 2
+    assert found(model, labels=np.array(asked[0])) == [[1, 3, 5], [7, 5, 3]]
     assert found(model, labels=[77, "?"]) == found(line(), labels=asked) == [[-1] * 3] * 2
 
 
@@ -101,6 +103,70 @@ def test_columns_of_a_table_and_sparse_queries(device):
     queries, wanted["exclude"] = scipy.sparse.csr_array(LINE[[0, 7]]), [[80], [50]]
     assert model.kneighbors(queries, **wanted)[1].tolist() == [[100, 60, 40], [30, 70, 90]]
     assert [*map(list, model.radius_neighbors(queries, 2, **wanted)[1])] == [[100], [30]]
+
+
+def test_the_highest_id_on_its_own(device):
+    top = 2**63 - 1
+    model = line(ids=IDS).add([[3]], ids=[top])
+    assert found(model, include=[top]) == [[top, -1, -1]] * 2
+    assert model.add([[4]], ids=[top]).get_vectors(top).tolist() == [4]
+    assert model.remove(top).n_samples_live_ == 8
+
+
+def test_rows_are_fetched_while_a_radius_search_drops_the_removed_ones(device):
+    model = line(ids=IDS).remove(100)
+
+    class AsAnotherThreadSearches:
+        def __array__(self, dtype=None, copy=None):
+            model.radius_neighbors(LINE)
+            return IDS[1:3]
+
+    assert_array_equal(model.get_vectors(AsAnotherThreadSearches()), LINE[1:3])
+
+
+def test_a_gap_in_a_column_is_no_label(device):
+    pd, pa, pl = map(pytest.importorskip, ["pandas", "pyarrow", "polars"])
+    big = 2**60 + 1  # which no float holds
+    integers, strings = [None, big] * 4, [None, "a"] * 4
+    for label, labels in [
+        *((big, pd.Series(integers, dtype=kind)) for kind in ["Int64", "category"]),
+        *(("a", pd.Series(strings, dtype=kind)) for kind in [None, "string", "category"]),
+        *((big, kind(integers)) for kind in [pa.array, pl.Series]),
+        (big, np.ma.masked_array([big] * 8, [True, False] * 4)),
+        (big, [pd.Series([each, None], dtype="Int64") for each in integers]),
+        ("a", [np.nan, ["a", None]] * 4),
+    ]:
+        assert found(line(labels=labels), labels=label) == [[1, 3, 5], [7, 5, 3]]
+    seen = pd.Series(["ann", "bob"]).map({"ann": [0, 1]})
+    assert found(line(), exclude=seen) == [[2, 3, 4], [7, 6, 5]]
+    with pytest.raises(ValueError, match="Some are missing"):
+        line(ids=pl.Series([None, *range(7)]))
+    with pytest.raises(ValueError, match="integer or a string"):
+        found(line(labels=strings), labels=pd.Series([None, "a"]))
+
+
+@pytest.mark.parametrize("kind", ["exact", "flat"])
+@pytest.mark.filterwarnings("error")
+def test_ids_in_the_place_of_y(device, rng, kind):
+    X, ids, model = rng.random((12, 2)), 50 - np.arange(12), uncalibrated(kind, 2)
+    with pytest.warns(UserWarning, match=r"fit\(X, ids=ids\)") as caught:
+        assert model.fit(X, ids).ids_.tolist() == list(range(12))
+    assert caught[0].filename == __file__
+    for y in ids % 3, ids / 2, np.arange(12), ids.astype(str), X, object():
+        model.fit(X, y)
+    assert_array_equal(model.fit(X, ids, ids=ids).ids_, ids)
+
+
+def test_taking_the_rows_of_a_model_does_not_undo_an_update(device, monkeypatch):
+    model, absorb = line(ids=IDS).remove(100), gpuknn.NearestNeighbors._absorb
+
+    def absorb_as_another_thread_adds(draft, *args, **kwargs):
+        model.add([[9]], ids=[1])
+        absorb(draft, *args, **kwargs)
+
+    monkeypatch.setattr(gpuknn.NearestNeighbors, "_absorb", absorb_as_another_thread_adds)
+    assert gpuknn.NearestNeighbors().fit(model).n_samples_fit_ == 7
+    assert model.get_vectors(1).tolist() == [9]
 
 
 @pytest.mark.gpu
@@ -134,12 +200,16 @@ def test_bad_ids_and_labels_change_nothing(device, kind):
         ({"ids": [1]}, r"ids must have shape \(2,\)"),
         ({"ids": [[100], [90]]}, r"ids must have shape \(2,\)"),
         ({"ids": [100, 100]}, "id 100 is given more than once"),
+        ({"ids": {100, 90}}, "a set has none"),
+        ({"ids": [100, 90], "labels": UserDict({0: "a", 1: "b"})}, "labels must be a sequence"),
         ({"ids": [100, -1]}, "not be negative"),
         ({"ids": [100, 2**63]}, "fit in int64"),
         ({"ids": [100.0, 90.0]}, "must be integer"),
         ({"ids": [100, 90], "labels": [1]}, "labels must have 2 items"),
         ({"ids": [100, 90], "labels": "ab"}, "labels must be a sequence"),
         ({"ids": [100, 90], "labels": [1, 0.5]}, "integer or a string. Got 0.5"),
+        ({"ids": [100, 90], "labels": np.ones(2, "M8[ns]")}, "integer or a string"),
+        ({"ids": [100, 90], "labels": np.ones(2, "m8[ns]")}, "integer or a string"),
         ({"ids": [100, 90], "labels": np.ones(2, bool)}, "integer or a string. Got True"),
     ]:
         for method in model.add, model.fit:
@@ -150,10 +220,15 @@ def test_bad_ids_and_labels_change_nothing(device, kind):
         (lambda: plain.fit(LINE).add(two, ids=[8, 9]), "fitted without ids"),
         (lambda: model.remove([100, 3]), "No row has the id 3"),
         (lambda: model.get_vectors([100, -1]), "No row has the id -1"),
+        (lambda: model.get_vectors({100, 90}), "a set has none"),
         (lambda: model.kneighbors(two, labels=[1]), "one for each query"),
         (lambda: model.kneighbors(two, labels=[[1], [2]]), "integer or a string"),
         (lambda: model.kneighbors(two, exclude=[[1]]), "one for each query"),
         (lambda: model.kneighbors(two, exclude=[1, 2]), "a list of ids for each query"),
+        (lambda: model.kneighbors(two, include=[[100], [90]]), "all the queries share"),
+        (lambda: model.kneighbors(two, include=[[100], [90, 80]]), "one array of ids"),
+        (lambda: model.remove(np.ma.masked_equal(IDS, 90)), "masked values"),
+        (lambda: model.kneighbors(two, exclude=np.ma.masked_equal([[1], [2]], 2)), "missing"),
         (lambda: model.kneighbors(two, include=IDS > 50), "flatnonzero"),
         (lambda: model.kneighbors(two, target_recall=1.5), "target_recall"),
         (lambda: model.kneighbors([[np.nan]], labels=[3]), "NaN"),
@@ -171,6 +246,8 @@ def test_what_an_estimator_cannot_do_is_refused(device, rng):
             gpuknn.NearestNeighbors().fit(sparse, ids=IDS)
         with pytest.raises(ValueError, match="exclude is not available with"):
             gpuknn.NearestNeighbors().fit(sparse).radius_neighbors(sparse, exclude=[[]] * 8)
+    with pytest.raises(ValueError, match="KNeighborsClassifier have no labels"):
+        gpuknn.KNeighborsClassifier().fit(LINE, IDS // 50).kneighbors(LINE, labels=1)
     index = codes_only(n_probes=2).fit(X)
     with pytest.raises(ValueError, match="store_vectors=None kept only"):
         index.radius_neighbors(X, 1.0)
@@ -216,6 +293,14 @@ def test_the_recall_holds_beyond_the_excluded_nearest(device, rng, kind, monkeyp
     nearest = model.distances(Q).argsort()
     for depth in 1, 10, 30, 100:
         assert model.recall(Q, 10, exclude=nearest[:, :depth]) >= 0.89
+
+
+def test_the_recall_holds_beyond_a_cluster_that_is_all_excluded(device, rng):
+    centres = 1.5 * rng.normal(size=(18, 16))
+    rows = centres[rng.integers(18, size=3060)] + rng.normal(size=(3060, 16))
+    X, Q = np.split(rows.astype(np.float32), [3000])
+    model = Catalogue(index_of("flat"), X)
+    assert model.recall(Q, 10, exclude=model.distances(Q).argsort()[:, :300]) >= 0.95
 
 
 @all_four
