@@ -12,7 +12,7 @@ namespace gpuknn {
 struct alignas(16) GroupItem : Item {
   int first_slot;
   int group;
-  bool is_first;  // among the items with these rows
+  int is_first;  // among the items with these rows; a bool would leave padding, which loads read
 
   __device__ int query_of(int warp) const {
     return Item::query_of(warp) - first_query + first_slot;

@@ -98,8 +98,6 @@ __global__ void group_errors_kernel(const void* packed, int tile, int groups, in
   errors[i] = max_errors;
 }
 
-__device__ int min3(int a, int b, int c) { return min(min(a, b), c); }
-
 struct FindArguments {
   Nearest nearest;
   CloseCalls close_calls;

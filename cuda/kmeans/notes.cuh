@@ -21,6 +21,8 @@ __device__ inline int centre_at(int group, int lane, int column) {
   return group * kCentresPerGroup + 2 * lane + Scores::row_offset(column & (kGroup - 1));
 }
 
+__device__ inline int min3(int a, int b, int c) { return min(min(a, b), c); }
+
 struct alignas(16) Note {
   uint32_t places;  // two of 16 bits, each kGroup * group + column
   // Lower bounds: for cell 0, for the other cells, and for the lane's other centres.

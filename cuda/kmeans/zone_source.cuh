@@ -10,10 +10,10 @@ namespace gpuknn {
 
 // A point in a zone's list.
 struct alignas(16) Visitor {
-  int point;        // in the batch
-  int own;          // the place of its centre in the zones' order; -1 if it gets no bound
-  float threshold;  // a centre with a higher score is farther than that one
-  float offset;     // see Reaches::offset
+  int point;      // in the batch
+  int own;        // the place of its centre in the zones' order; -1 if it gets no bound
+  int threshold;  // the bits of a score that only centres farther than that one can reach
+  float offset;   // see Reaches::offset
 };
 
 // Query number zone * 2^kListBits + i is entry i of a zone's list.

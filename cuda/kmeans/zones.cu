@@ -27,8 +27,7 @@ using StoredBounds = Vector<__half, kPointsEach>;
 
 int stride_of(int points) { return round_up(points, kPointsEach); }
 
-// No score is within its threshold.
-__device__ Visitor nobody() { return {0, -1, std::numeric_limits<float>::quiet_NaN(), 0}; }
+__device__ Visitor nobody() { return {0, -1, INT_MIN, 0}; }
 
 // What is kept for one batch.
 struct Batch {
@@ -102,9 +101,11 @@ __global__ __launch_bounds__(kThreads) void start_kernel(Nearest job, Frame fram
   const float offset = reaches.offset(columns, zones.norms[number]);
   const float beyond = reaches.widened(reaches.widened(limit));
   const float threshold = (beyond * beyond - offset + fabsf(offset) * 0x1p-21f) / 2;
-  const bool is_bounded = columns.gain() == 1 && reaches.below(threshold, offset) > limit;
+  const bool is_bounded =
+      columns.gain() == 1 && threshold > 0 && reaches.below(threshold, offset) > limit;
   batch.visitors[point] =
-      is_bounded ? Visitor{point, zones.places[centre], threshold, offset} : nobody();
+      is_bounded ? Visitor{point, zones.places[centre], __float_as_int(threshold), offset}
+                 : nobody();
   batch.limits[point] = is_bounded ? limit : -1;
   batch.n_rivals[point] = is_bounded ? 0 : kMaxRivals + 1;
   static_cast<Real*>(batch.distances)[point] = distance;
@@ -190,6 +191,9 @@ __global__ __launch_bounds__(kQueryTile) void pad_kernel(Zones zones, Batch batc
   atomicAdd(zones.n_visits, size);
 }
 
+// Scores compare as integers, as in nearest_tensor.cu. A warp that branches on its own holds up
+// three others and their next product, so all lanes take the same few steps, and the rest is
+// queued.
 class VisitZone {
  public:
   static constexpr int kRows = kRowTile;
@@ -200,108 +204,121 @@ class VisitZone {
     int stride;
     Batch batch;
   };
-  struct Rival {
-    int point, place;
+  // The centres where some of a lane's groups in a tile cross some of its columns.
+  struct Rivals {
+    int point;
+    int spot;       // 4 * tile + lane
+    unsigned bits;  // for the columns, and above them for the groups
   };
-  // Rivals wait here, so that a warp pays for one round of atomics for many of them.
   struct Scratch {
-    int size;
-    Rival rivals[2 * kWarp];
+    Rivals queue[3 * kWarp];
   };
 
   __device__ VisitZone(const Arguments& arguments, Scratch& scratch)
-      : in_(arguments), queue_(scratch), reaches_(Reaches::of(arguments.job, *arguments.scale)) {
-    if (threadIdx.x % kWarp == 0) queue_.size = 0;
-    __syncwarp();
-  }
+      : in_(arguments),
+        queue_(scratch.queue),
+        reaches_(Reaches::of(arguments.job, *arguments.scale)) {}
 
-  __device__ ~VisitZone() { flush(0); }
+  __device__ ~VisitZone() { store_bound(), flush(); }
 
   __device__ void begin(int query) {
     zone_ = query >> kListBits;
     travel_ = in_.zones.travels[zone_];
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      visitors_[half] = in_.batch.lists.at(query)[8 * half], lowest_[half] = kInfinity<float>;
+      visitors_[half] = in_.batch.lists.at(query)[8 * half], lowest_[half] = INT_MAX;
   }
 
   __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
+    store_bound();
+    unsigned bits[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int half = i % 2, low = lowest_of(scores, half, i / 2 * kGroup, 1);
+      lowest_[half] = min(lowest_[half], low);
+      bits[half] |= (low < visitors_[half].threshold) << (kGroup + i / 2);
+    }
+    if (!__any_sync(kAllLanes, bits[0] | bits[1])) return;
+#pragma unroll
+    for (int i = 0; i < 2 * kGroup; ++i)
+      bits[i % 2] |= (lowest_of(scores, i % 2, i / 2, kGroup) < visitors_[i % 2].threshold)
+                     << i / 2;
+
+    const int spot = 4 * row_tile + threadIdx.x % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float threshold = visitors_[half].threshold;
-      float low[kGroups], lowest = kInfinity<float>;
-#pragma unroll
-      for (int i = 0; i < kGroups; ++i)
-        low[i] = group_minimum(scores, half, i), lowest = fminf(lowest, low[i]);
-      lowest_[half] = fminf(lowest_[half], lowest);
-      if (!(lowest <= threshold)) continue;
-      uint64_t passing = 0;
-#pragma unroll
-      for (int i = 0; i < kGroups; ++i) {
-        if (!(low[i] <= threshold)) continue;
-#pragma unroll
-        for (int j = i * kGroup; j < (i + 1) * kGroup; ++j)
-          passing |= uint64_t{scores.at(half, j) <= threshold} << j;
-      }
-      keep_rivals(visitors_[half], passing, row_tile);
+      const unsigned own = visitors_[half].own;
+      const bool is_own = spot == own / kRowTile * 4 + own % 8 / 2 &&
+                          bits[half] == (1u << (kGroup + own % kRowTile / kCentresPerGroup) |
+                                         1u << (own % kCentresPerGroup / 8 * 2 + own % 2));
+      const bool has_rivals = bits[half] && !is_own;
+      const unsigned having = __ballot_sync(kAllLanes, has_rivals);
+      const int place = queued_ + __popc(having & ((1u << threadIdx.x % kWarp) - 1));
+      if (has_rivals) queue_[place] = {visitors_[half].point, spot, bits[half]};
+      queued_ += __popc(having);
     }
+    if (queued_ >= kWarp) flush();
   }
 
   // The first two of each four lanes take a point each.
   __device__ __forceinline__ void end() {
-    flush(kWarp);
     const bool half = threadIdx.x % 2;
-    float lowest = fminf(half ? lowest_[1] : lowest_[0],
-                         __shfl_xor_sync(kAllLanes, half ? lowest_[0] : lowest_[1], 1));
-    lowest = fminf(lowest, __shfl_xor_sync(kAllLanes, lowest, 2));
+    const int lowest = min(half ? lowest_[1] : lowest_[0],
+                           __shfl_xor_sync(kAllLanes, half ? lowest_[0] : lowest_[1], 1));
     const Visitor visitor = half ? visitors_[1] : visitors_[0];
-    if (threadIdx.x % 4 >= 2 || visitor.own < 0) return;
-    const float bound = Reaches::lowered(reaches_.below(lowest, visitor.offset), -travel_);
     const int64_t place = int64_t{zone_} * in_.stride + in_.job.points.first + visitor.point;
-    static_cast<__half*>(in_.zones.bounds)[place] =
-        __float2half_rd(fminf(bound / kBoundUnit, 65504.f));
+    const bool stores = threadIdx.x % 4 < 2 && visitor.own >= 0;
+    pending_ = {stores ? static_cast<__half*>(in_.zones.bounds) + place : nullptr,
+                min(lowest, __shfl_xor_sync(kAllLanes, lowest, 2)), visitor.offset, travel_};
   }
 
  private:
-  __device__ __forceinline__ void keep_rivals(const Visitor& visitor, uint64_t passing,
-                                              int row_tile) const {
-    for (; passing; passing &= passing - 1) {
-      const int place =
-          row_tile * kRowTile + Scores::first_row() + Scores::row_offset(__ffsll(passing) - 1);
-      if (place == visitor.own) continue;
-      const Rival rival{visitor.point, place};
-      if (const int slot = atomicAdd(&queue_.size, 1); slot < 2 * kWarp) {
-        queue_.rivals[slot] = rival;
-      } else if (!append(rival)) {
-        return;
+  // Of eight scores, `step` apart.
+  __device__ __forceinline__ static int lowest_of(Scores& scores, int half, int first, int step) {
+    const auto at = [&](int i) { return __float_as_int(scores.at(half, first + i * step)); };
+    return min3(min3(at(0), at(1), at(2)), min3(at(3), at(4), at(5)), min(at(6), at(7)));
+  }
+
+  // After the next product, since the fence before that would wait for the store.
+  __device__ __forceinline__ void store_bound() {
+    const auto [to, lowest, offset, travel] = pending_;
+    const float reach = lowest < 0 ? 0 : reaches_.below(__int_as_float(lowest), offset);
+    if (to) *to = __float2half_rd(fminf(Reaches::lowered(reach, -travel) / kBoundUnit, 65504.f));
+    pending_.to = nullptr;
+  }
+
+  __device__ __forceinline__ void flush() {
+    const Batch& batch = in_.batch;
+    __syncwarp();
+#pragma unroll 1
+    for (int i = threadIdx.x % kWarp; i < queued_; i += kWarp) {
+      const auto [point, spot, bits] = queue_[i];
+      const int size = __popc(bits >> kGroup) * __popc(bits & 0xff);
+      int slot = atomicAdd(&batch.n_rivals[point], size);
+      if (slot + size > kMaxRivals) continue;
+      for (unsigned groups = bits >> kGroup; groups; groups &= groups - 1) {
+        for (unsigned columns = bits & 0xff; columns; columns &= columns - 1) {
+          const int group = spot / 4 * kGroups + __ffs(groups) - 1;
+          batch.rivals[slot++ * batch.capacity + point] =
+              min(centre_at(group, spot % 4, __ffs(columns) - 1), in_.job.centres.count - 1);
+        }
       }
     }
-  }
-
-  // Returns whether there was room.
-  __device__ __forceinline__ bool append(Rival rival) const {
-    const Batch& batch = in_.batch;
-    const int slot = atomicAdd(&batch.n_rivals[rival.point], 1);
-    if (slot < kMaxRivals) batch.rivals[slot * batch.capacity + rival.point] = rival.place;
-    return slot < kMaxRivals;
-  }
-
-  __device__ __forceinline__ void flush(int min_size) const {
-    __syncwarp();
-    const int size = min(queue_.size, 2 * kWarp);
-    __syncwarp();
-    if (size < min_size) return;
-    for (int i = threadIdx.x % kWarp; i < size; i += kWarp) append(queue_.rivals[i]);
-    if (threadIdx.x % kWarp == 0) queue_.size = 0;
+    queued_ = 0;
     __syncwarp();
   }
 
   const Arguments& in_;
-  Scratch& queue_;
+  Rivals* const queue_;
   const Reaches reaches_;
   Visitor visitors_[2];
-  float lowest_[2], travel_;
-  int zone_;
+  int lowest_[2], zone_, queued_ = 0;
+  float travel_;
+  struct {
+    __half* to;
+    int lowest;
+    float offset, travel;
+  } pending_{};
 };
 
 // A thread for each point, and then a team of lanes for each that has rivals.

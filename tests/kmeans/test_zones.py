@@ -68,7 +68,7 @@ def test_zones_take_more_centres_than_the_fused_kernel(shares, rng):
 @pytest.mark.gpu
 def test_zones_are_given_up_where_every_zone_is_near(shares, rng):
     X = rng.standard_normal((530_000, 100), "f4")
-    assert_same_fits(X, 16384, None, None, None, max_iter=5)
+    assert_same_fits(X, 30_000, None, None, None, max_iter=5)
     assert len(shares) == 1 and 0.6 < shares[0] < 1.01
 
 
@@ -124,10 +124,10 @@ def test_the_planner_takes_zones_for_many_centres():
     def planned(*sizes, **options):
         return plan.plan_zones(plan.NearestCentre(*sizes, **options), H100, Overrides(), 1 << 28)
 
-    assert planned(10**7, 1024, 96) is planned(10**5, 16384, 96) is None
-    assert planned(10**7, 16384, 96, trusting=True) is None
-    assert planned(10**7, 16384, 96, metric=Metric("inner_product")) is None
-    for n_centres in (16384, 65537, 10**6):
+    assert planned(10**7, 1024, 96) is planned(10**5, 32768, 96) is None
+    assert planned(10**7, 32768, 96, trusting=True) is None
+    assert planned(10**7, 32768, 96, metric=Metric("inner_product")) is None
+    for n_centres in (32768, 65537, 10**6):
         zones = planned(10**7, n_centres, 96)
         assert zones.n_zones <= 256 and zones.n_zones * zones.tiles.span * 256 >= n_centres
         assert zones.are_kept == (n_centres <= 65536)

@@ -134,7 +134,8 @@ _origin = functools.cache(Origin)
 def origin_of(X: Any) -> Origin:
     kind: type = type(X)
     library = _library_of(kind)
-    if library == "numpy":
+    # Asked for its device, an Arrow array with a gap may raise.
+    if library == "numpy" or kind.__module__.startswith("pyarrow."):
         return HOST
     if library == "cupy":
         return _origin("cupy", X.data.device_id)

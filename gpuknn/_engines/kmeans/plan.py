@@ -37,8 +37,9 @@ _MIN_INT8_CENTRES = 4096
 _CHANGED_FOR_LISTED = 2.7
 """The share of points that change cluster is about this times the listed share to the fourth."""
 _MAX_ZONES = 256
-_MIN_ZONED_CENTRES = 12_000
-"""With fewer, a point is near a quarter of the zones or more."""
+_MIN_ZONED_CENTRES = 30_000
+_MIN_KEPT_ZONED_CENTRES = 12_000
+"""With fewer, a point is near so many of the zones that `PruningPlan` does better."""
 _MIN_ZONED_POINTS = 1 << 19
 """With fewer, drawing the zones on the host takes longer than the steps that they save."""
 _ZONE_BATCH = 1 << 19
@@ -201,17 +202,20 @@ def plan_zones(
 ) -> ZonePlan | None:
     """Plan the bounds for many centres, or return None if they would not pay."""
     n_points, n_centres, width = shape[:3]
-    is_forced = overrides.prunes == "zones"
-    is_large = n_centres >= _MIN_ZONED_CENTRES and n_points >= _MIN_ZONED_POINTS
-    is_wanted = is_forced or (is_large and overrides.prunes is None)
-    if not is_wanted or shape.trusting or shape.metric.name not in ("euclidean", "cosine"):
+    if n_points < _MIN_ZONED_POINTS and overrides.prunes != "zones":
+        return None
+    if shape.trusting or shape.metric.name not in ("euclidean", "cosine"):
         return None
     row_tiles, steps = ceil_div(n_centres, ROW_TILE), screen_steps(width)
     span = ceil_div(row_tiles, _MAX_ZONES)
     count = ceil_div(row_tiles, span)
     tiles, are_kept = plan_gathered(overrides.restrict(card), span, steps)
     batch = _batch(shape, min(_ZONE_BATCH, workspace // (16 * count + STEP_BYTES * steps + 160)))
-    return ZonePlan(count, tiles, are_kept, batch, math.inf if is_forced else 0.6)
+    if overrides.prunes == "zones":
+        return ZonePlan(count, tiles, are_kept, batch, math.inf)
+    minimum = _MIN_KEPT_ZONED_CENTRES if are_kept else _MIN_ZONED_CENTRES
+    pays = overrides.prunes is None and n_centres >= minimum
+    return ZonePlan(count, tiles, are_kept, batch, 0.6) if pays else None
 
 
 def seeds_in_rounds(n_points: int, n_centres: int, width: int, overrides: Overrides) -> bool:
