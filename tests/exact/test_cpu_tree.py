@@ -10,7 +10,7 @@ import pytest
 from gpuknn import NearestNeighbors
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.cpu.backend import CpuBackend
-from gpuknn._engines.exact.cpu import tree
+from gpuknn._engines.exact.cpu import sweep, tree
 from gpuknn._engines.exact.ops import count_within, knn, prepare_index, rows_within
 from tests.helpers.hostile import CASES, DTYPES, make_data
 from tests.helpers.oracle import assert_same_bits
@@ -53,6 +53,7 @@ def test_the_tree_gives_the_bits_of_a_scan(monkeypatch, rng, built, metric, dtyp
     monkeypatch.setattr(tree, "_CANDIDATE_COST", 4)
     monkeypatch.setattr(tree, "_SAMPLE_STEP", 4)
     monkeypatch.setattr(tree, "_COUNTED_QUERIES", 8)
+    monkeypatch.setattr(tree, "SWEPT_POWERS", ())
     backend, cases = CpuBackend(1), [*CASES, *[grid, near_ties, any_scale] * 3]
     for case in cases:
         width = 2 if metric.name == "haversine" else rng.choice([1, 2, 3, 9])
@@ -75,6 +76,32 @@ def test_the_tree_gives_the_bits_of_a_scan(monkeypatch, rng, built, metric, dtyp
         counts = count_within(backend, index, Q, float(distances[1, 5]))
         np.testing.assert_array_equal(counts, (distances <= distances[1, 5]).sum(axis=1))
     assert len(built) > len(cases) // 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("metric", METRICS[:5], ids=lambda metric: metric.name)
+def test_a_sweep_gives_the_bits_of_a_scan(monkeypatch, rng, metric, dtype):
+    """Each radius is some row's very distance, and the rows end within a panel or with one."""
+    monkeypatch.setattr(tree, "_beats_scan", lambda shape, metric, k: True)
+    monkeypatch.setattr(tree, "_BUILD_COST", 0)
+    monkeypatch.setattr(tree, "_COPIED_VALUE_COST", -np.inf)
+    monkeypatch.setattr(sweep, "_BATCH_PAIRS", 200)
+    swept, reached = [], sweep.Sweep.reached
+    monkeypatch.setattr(sweep.Sweep, "reached", lambda *args: swept.append(1) or reached(*args))
+    backend, cases = CpuBackend(1), [*CASES, *[grid, near_ties, any_scale] * 3]
+    for case in cases:
+        width = 2 if metric.name == "haversine" else rng.choice([1, 2, 3, 7, 16])
+        Q, X = make_data(case, rng.choice([150, 1024, 1100]), width, dtype, rng.integers(2**32))
+        Q = np.vstack([Q[:6], X[:2], np.full((1, width), np.finfo(dtype).max / 2, dtype)])
+        Q[1] = np.clip(Q[1], -1e30, 1e30) * 1000
+        index = prepare_index(backend, X, metric)
+        scan = index._replace(lazy_tree=None)
+        distances, _ = knn(backend, scan, Q, 100, "exact")
+        for radius in (*distances[[0, 1, 7], rng.integers(100, size=3)].tolist(), np.inf):
+            found = (rows_within(backend, each, Q, radius, by_row=True) for each in (index, scan))
+            for ours, theirs in zip(*found, strict=True):
+                np.testing.assert_array_equal(ours, theirs, strict=True)
+    assert len(swept) > len(cases)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, np.float32])
@@ -105,6 +132,7 @@ def test_repeated_queries_get_the_answers_that_they_get_alone(rng, built, metric
 def test_many_rows_within_a_radius_come_in_row_order(monkeypatch, rng, built, n_rows):
     """With the most rows, a query's place and a row's number do not fit 32 bits."""
     monkeypatch.setattr(tree, "_ROWS_PER_LISTED", n_rows)
+    monkeypatch.setattr(tree, "SWEPT_POWERS", ())
     X, Q = np.arange(n_rows, 0, -1.0)[:, None], rng.integers(9, 2000, (1500, 1))
     model = NearestNeighbors(device="cpu", n_jobs=1).fit(X)
     found = np.vstack(model.radius_neighbors(Q, 4)[1])

@@ -105,6 +105,13 @@ cdef inline void normalise(const floating* x, Py_ssize_t width, double* out) noe
 cdef inline double sum_squared_gaps(const double* a, const floating* b, Py_ssize_t width,
                                     double* terms) noexcept nogil:
     cdef Py_ssize_t j
+    cdef double even = 0, odd = 0
+    if width < 8:  # Too few to be worth writing out. The order is that of `add_up`.
+        for j in range(0, width, 2):
+            even += (a[j] - b[j]) * (a[j] - b[j])
+            if j + 1 < width:
+                odd += (a[j + 1] - b[j + 1]) * (a[j + 1] - b[j + 1])
+        return even + odd
     for j in range(width):
         terms[j] = (a[j] - b[j]) * (a[j] - b[j])
     return add_up(terms, width)

@@ -1,5 +1,9 @@
 import numpy as np
 
+LANES: int
+WORD_BITS: int
+PANEL_ROWS: int
+
 def group_minima(scores: np.ndarray, out: np.ndarray) -> None:
     """Write each query's lowest score in each of some interleaved groups. NaN is passed over."""
 
@@ -14,6 +18,21 @@ def find_passing(
     """List the scores that are not above their query's limit, from this ``query`` on.
 
     Stops when the next query's might not fit, and returns that query and the number listed.
+    """
+
+def sweep(
+    panels: np.ndarray,
+    n_points: int,
+    queries: np.ndarray,
+    power: float,
+    limit: float,
+    counts: np.ndarray,
+    rows: np.ndarray,
+) -> tuple[int, int]:
+    """Count and list each query's points whose length, squared if ``power`` is 2, is in the limit.
+
+    ``panels[i, bit, :, lane]`` is point ``i * PANEL_ROWS + lane * WORD_BITS + bit``. Stops when the
+    next query's might not fit, and returns the numbers of queries done and of points listed.
     """
 
 def sort_pairs(queries: np.ndarray, rows: np.ndarray, values: np.ndarray, k: int) -> int:

@@ -2,16 +2,35 @@
 """The passes of an exact search that NumPy would make several of. They release the GIL."""
 
 from cython cimport floating
-from libc.math cimport INFINITY
-from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint16_t
+from libc.math cimport INFINITY, fabsf
+from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint16_t, uint32_t
 from libcpp.algorithm cimport nth_element, sort
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 include "../../../_core/device/cpu/_wide.pxi"
 
+cdef extern from *:
+    """
+    #if defined(_MSC_VER)
+    #include <intrin.h>
+    static inline int lowest_bit(unsigned word) {
+        unsigned long place;
+        _BitScanForward(&place, word);
+        return (int)place;
+    }
+    #else
+    #define lowest_bit __builtin_ctz
+    #endif
+    """
+    int lowest_bit(uint32_t word) noexcept nogil
+
 cdef enum:
     RUN = 32  # Scores that are tested together, in vector registers, for whether any passes.
+    N_LANES = 32  # Points that a sweep tests together. Each sets a bit in its lane's own word.
+    N_BITS = 32
+
+LANES, WORD_BITS, PANEL_ROWS = N_LANES, N_BITS, N_LANES * N_BITS
 
 
 def group_minima(const floating[:, ::1] scores, floating[:, ::1] out):
@@ -67,6 +86,84 @@ cdef wide_void sift(const floating* scores, Py_ssize_t width, floating limit, in
                 count += not scores[j] > limit
         start = stop
     n_found[0] = count
+
+
+def sweep(const float[:, :, :, ::1] panels, Py_ssize_t n_points, const float[:, ::1] queries,
+          double power, float limit, int64_t[::1] counts, int64_t[::1] rows):
+    cdef Py_ssize_t n_panels = panels.shape[0], width = panels.shape[2], query = 0, count = 0, i
+    if panels.shape[1] != N_BITS or panels.shape[3] != N_LANES or queries.shape[1] != width:
+        raise ValueError("The shapes do not agree.")
+    if counts.shape[0] != queries.shape[0] or not 0 < n_points <= rows.shape[0]:
+        raise ValueError("There is no room for one query's pairs.")
+    cdef vector[uint32_t] words = vector[uint32_t](n_panels * N_LANES)
+    cdef vector[int64_t] places = vector[int64_t](n_panels * N_LANES)
+    with nogil:
+        while query < queries.shape[0] and count + n_points <= rows.shape[0]:
+            for i in range(n_panels):
+                mark(&panels[i, 0, 0, 0], width, &queries[query, 0], power, limit,
+                     &words[i * N_LANES])
+            counts[query] = list_bits(words.data(), words.size(), n_points, places.data(),
+                                      &rows[count])
+            count += counts[query]
+            query += 1
+    return query, count
+
+
+cdef wide_void mark(const float* panel, Py_ssize_t width, const float* query, double power,
+                    float limit, uint32_t* words) noexcept nogil:
+    if power == 1:
+        mark_by(panel, width, query, 1, limit, words)
+    elif power == 2:
+        mark_by(panel, width, query, 2, limit, words)
+    else:
+        mark_by(panel, width, query, 0, limit, words)
+
+
+cdef inline void mark_by(const float* panel, Py_ssize_t width, const float* query, int power,
+                         float limit, uint32_t* words) noexcept nogil:
+    """The ``power`` is a constant where this is inlined. Zero stands for the largest gap."""
+    cdef float[N_LANES] totals
+    cdef uint32_t[N_LANES] marks
+    cdef float gap
+    cdef Py_ssize_t bit, feature, j
+    for j in range(N_LANES):
+        marks[j] = 0
+    for bit in range(N_BITS):
+        for j in range(N_LANES):
+            gap = panel[j] - query[0]
+            totals[j] = gap * gap if power == 2 else fabsf(gap)
+        panel += N_LANES
+        for feature in range(1, width):
+            for j in range(N_LANES):
+                gap = panel[j] - query[feature]
+                gap = gap * gap if power == 2 else fabsf(gap)
+                totals[j] = totals[j] + gap if power else (gap if gap > totals[j] else totals[j])
+            panel += N_LANES
+        for j in range(N_LANES):
+            marks[j] |= (<uint32_t>1 << bit) & -<uint32_t>(totals[j] <= limit)
+    for j in range(N_LANES):
+        words[j] = marks[j]
+
+
+cdef Py_ssize_t list_bits(const uint32_t* words, Py_ssize_t n_words, Py_ssize_t n_bits,
+                          int64_t* places, int64_t* found) noexcept nogil:
+    """Empty words are first passed over without a branch, which would often be mispredicted."""
+    cdef Py_ssize_t n_places = 0, count = 0, i
+    cdef int64_t bit
+    cdef uint32_t word
+    for i in range(n_words):
+        places[n_places] = i
+        n_places += words[i] != 0
+    for i in range(n_places):
+        word = words[places[i]]
+        while word:
+            bit = places[i] * N_BITS + lowest_bit(word)
+            if bit >= n_bits:
+                return count
+            found[count] = bit
+            count += 1
+            word &= word - 1
+    return count
 
 
 def sort_pairs(uint16_t[::1] queries, int64_t[::1] rows, floating[::1] values, Py_ssize_t k):

@@ -47,7 +47,7 @@ class Pairs(NamedTuple):
 
     def within(self, limit: float) -> Pairs:
         is_inside = self.values <= limit
-        return self if is_inside.all() else self.take(np.flatnonzero(is_inside))
+        return self if is_inside.all() else Pairs(*(column[is_inside] for column in self))
 
 
 def concatenate(batches: list[Pairs]) -> Pairs:

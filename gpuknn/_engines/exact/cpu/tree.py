@@ -23,6 +23,7 @@ from ...distances.cpu import Frame, paired_directly, paired_distances
 from .block import search
 from .radius import pairs_within
 from .scans import Pairs, Scan, smallest
+from .sweep import SWEPT_POWERS, Sweep
 
 # The power of the norm that the tree searches by. Under haversine it holds unit vectors.
 _POWERS = {"euclidean": 2, "sqeuclidean": 2, "haversine": 2, "manhattan": 1, "chebyshev": math.inf}
@@ -33,6 +34,8 @@ _SCAN_COSTS = {"haversine": 50, "minkowski": 50, "manhattan": 6, "chebyshev": 6}
 _SCREEN_COST = 2
 _BUILD_COST = 300
 _CANDIDATE_COST = 25
+_SWEPT_VALUE_COST = 0.04
+_COPIED_VALUE_COST = 8
 _ROWS_PER_LISTED = 2
 _QUERIES_PER_PASS = 4
 """Going through the rows at all costs as much as scanning them for this many queries."""
@@ -137,6 +140,10 @@ class Tree:
         # Counting takes half as long as finding, so each of a few queries stands for the next.
         step = 1 + len(ids) // _COUNTED_QUERIES
         counts = self._count(points[::step], reach).repeat(step)[: len(ids)]
+        if sweep := self._sweep_for(counts, reach):
+            for some, *found in sweep.reached(self._tree.data, points):
+                yield self._pairs(queries, ids[some], *found).within(radius)
+            left[ids], counts = False, counts[:0]
         for batch in _batches(np.flatnonzero(counts <= self._max_candidates), counts):
             left[ids[batch]] = False
             is_sparse = counts[batch].sum() * _ROWS_PER_LISTED < self._tree.n
@@ -145,6 +152,15 @@ class Tree:
         if (ids := np.flatnonzero(left).astype(np.uint16)).size:
             for pairs in pairs_within(queries[ids], self._scan, radius, self._metric, self._frame):
                 yield pairs._replace(queries=ids.take(pairs.queries))
+
+    def _sweep_for(self, counts: np.ndarray, reach: float) -> Sweep | None:
+        """Return a sweep, if that is the faster way for queries that reach so many rows."""
+        per_value = _COPIED_VALUE_COST + len(counts) * _SWEPT_VALUE_COST
+        is_faster = per_value * self._tree.data.size < counts.sum() * _CANDIDATE_COST
+        if not is_faster or self._power not in SWEPT_POWERS:
+            return None
+        sweep = Sweep(self._tree.mins, self._tree.maxes, reach, self._power)
+        return sweep if sweep.is_sharp else None
 
     def _points(self, X: np.ndarray) -> np.ndarray:
         X = X.astype(np.float64, copy=False)
