@@ -8,6 +8,11 @@ def label_rows(
     It gets -1 instead unless the runner-up is beyond its gap, or the only one. None is beyond NaN.
     """
 
+def label_each_row(
+    products: np.ndarray, biases: np.ndarray, gaps: np.ndarray, labels: np.ndarray
+) -> None:
+    """The same from the transposed products, in float32 and for two centres or more."""
+
 def clip_savings(products: np.ndarray, biases: np.ndarray, slack: np.ndarray) -> None:
     """Subtract each candidate's bias and add each column's slack, stopping at 0. NaN stays."""
 

@@ -3,7 +3,8 @@
 
 from cython cimport floating
 from libc.math cimport INFINITY, fabs
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t
+from libc.string cimport memcpy
 
 include "../../../_core/device/cpu/_wide.pxi"
 
@@ -52,6 +53,49 @@ cdef wide_void rank(const floating* products, Py_ssize_t stride, Py_ssize_t coun
             nearest[j] = higher((b_number if b < a else a_number) * (low < least), nearest[j])
             runner_up[j] = lower(lower(higher(a, b), higher(low, least)), runner_up[j])
             best[j] = lower(low, least)
+
+
+def label_each_row(const float[:, ::1] products, const float[::1] biases, const float[::1] gaps,
+                   int32_t[::1] labels):
+    cdef Py_ssize_t n_rows = products.shape[0], n_centres = products.shape[1]
+    cdef Py_ssize_t gap_step = gaps.shape[0] != 1
+    if biases.shape[0] != n_centres or labels.shape[0] != n_rows or len(gaps) not in (1, n_rows):
+        raise ValueError("The shapes do not agree.")
+    if not 1 < n_centres <= 1 << 14:
+        raise ValueError("There are too few centres, or too many.")
+    with nogil:
+        label_each(&products[0, 0], n_rows, <int32_t>n_centres, &biases[0], &gaps[0], gap_step,
+                   &labels[0])
+
+
+cdef wide_void label_each(const float* products, Py_ssize_t n_rows, int32_t n_centres,
+                          const float* biases, const float* gaps, Py_ssize_t gap_step,
+                          int32_t* labels) noexcept nogil:
+    """Each close centre adds its number and ``n_centres`` to a tally, which shows a lone one."""
+    cdef float limit
+    cdef int32_t tally, centre
+    cdef Py_ssize_t i
+    for i in range(n_rows):
+        limit, tally = lowest_sum(products, biases, n_centres) + gaps[i * gap_step], 0
+        for centre in range(n_centres):
+            tally += 0 if products[centre] + biases[centre] > limit else n_centres + centre
+        labels[i] = tally - n_centres if n_centres <= tally < 2 * n_centres else -1
+        products += n_centres
+
+
+cdef inline float lowest_sum(const float* a, const float* b, Py_ssize_t count) noexcept nogil:
+    """Compilers vectorise a minimum of integers only, so these are ordered as the floats are."""
+    cdef int32_t key = 0, least = INT32_MAX
+    cdef float value = 0
+    cdef Py_ssize_t j
+    for j in range(count):
+        value = a[j] + b[j]
+        memcpy(&key, &value, sizeof(float))
+        key = key ^ <int32_t>INT32_MAX if key < 0 else key
+        least = key if key < least else least
+    key = least ^ <int32_t>INT32_MAX if least < 0 else least
+    memcpy(&value, &key, sizeof(float))
+    return value
 
 
 cdef inline floating lower(floating a, floating b) noexcept nogil:

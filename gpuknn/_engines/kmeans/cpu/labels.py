@@ -46,6 +46,11 @@ _PANEL_SCORES = 2**10
 _PANEL_MAX_CENTRES = 16
 _PANEL_MIN_WIDTH = 32
 
+# For dozens in float32 it is faster with the rows on the left, and may skip it in a small product.
+_ROW_FIRST_CENTRES = range(_PANEL_MAX_CENTRES, 129)
+_SMALL_PRODUCT = 10**6
+_MIN_PANEL_ROWS = 64
+
 # Rows stay uncentred while their centre is within this many spreads of the origin.
 _HARMLESS_OFFSET = 8
 
@@ -105,6 +110,17 @@ class FramedRows:
         np.matmul(factors, vectors[done:].T, out=out[:, done:])
         return out
 
+    def products_by_row(self, factors: np.ndarray, tile: slice) -> np.ndarray:
+        """Return ``rows @ factors`` likewise."""
+        vectors, count = self.embed(self.rows[tile]), factors.shape[1]
+        out, done = np.empty((len(vectors), count), self.dtype), 0
+        if (step := _SMALL_PRODUCT // factors.size // 16 * 16) >= _MIN_PANEL_ROWS:
+            done = len(vectors) // step * step
+            panels = vectors[:done].reshape(-1, step, self.width)
+            np.matmul(panels, factors, out=out[:done].reshape(-1, step, count))
+        np.matmul(vectors[done:], factors, out=out[done:])
+        return out
+
     def norm_bounds(self, tile: slice) -> np.ndarray:
         """At least each row's squared norm: a single value, if that is not too loose for most."""
         key = tile.start, tile.stop
@@ -136,11 +152,15 @@ def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
     else:
         with np.errstate(all="ignore"):
             screen = (_Cosine if framed.metric.name == "cosine" else _Euclidean)(framed, centres)
+        factors, multiply, label = screen.factors, framed.products, native.label_rows
+        is_wide = framed.width >= _PANEL_MIN_WIDTH
+        if is_wide and len(centres) in _ROW_FIRST_CENTRES and framed.dtype == np.float32:
+            factors = np.ascontiguousarray(factors.T)
+            multiply, label = framed.products_by_row, native.label_each_row
 
         def label_tile(tile: slice) -> np.ndarray:
-            products = framed.products(screen.factors, tile)
             gaps = screen.gaps(framed.norm_bounds(tile))
-            native.label_rows(products, screen.biases, gaps, labels[tile])
+            label(multiply(factors, tile), screen.biases, gaps, labels[tile])
             return tile.start + (labels[tile] < 0).nonzero()[0]
 
         tiles, work = framed.tiles(len(centres)), framed.work(len(centres))
