@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-"""Distances between given pairs of rows, without the copies that NumPy would gather and widen."""
+"""Distances between given pairs of rows, and rows in a frame, without NumPy's copies."""
 
 from cython cimport floating
 from libc.math cimport INFINITY, NAN, fabs, sqrt
@@ -10,7 +10,12 @@ include "../../../_core/device/cpu/_wide.pxi"
 
 cdef enum:
     CACHE_LINE = 64
+    LANES = 16  # Sums that are kept apart, so that they can be in vector registers.
     FETCHED_LINES = 16  # The hardware follows a longer row by itself.
+
+ctypedef fused screened:
+    float
+    double
 
 cdef enum Formula:
     EUCLIDEAN
@@ -27,6 +32,40 @@ FORMULAS = {
 
 # A smaller sum may have lost terms to underflow.
 cdef double SMALLEST_SAFE_SUM = 2.0**-900
+
+
+def embed_rows(const floating[:, ::1] rows, const floating[::1] centre, double scale,
+               double largest, screened[:, ::1] out):
+    cdef Py_ssize_t count = rows.shape[0], width = rows.shape[1]
+    if centre.shape[0] != width or out.shape[0] != count or out.shape[1] != width + 2:
+        raise ValueError("The shapes do not agree.")
+    with nogil:
+        embed(&rows[0, 0], count, width, &centre[0], scale, largest, &out[0, 0])
+
+
+cdef wide_void embed(const floating* row, Py_ssize_t count, Py_ssize_t width,
+                     const floating* centre, double scale, double largest,
+                     screened* out) noexcept nogil:
+    cdef Py_ssize_t n_whole = width // LANES, i, part, j
+    cdef screened[LANES] sums
+    cdef screened norm
+    for i in range(count):
+        for j in range(width):
+            out[j] = <screened>((row[j] - centre[j]) * <floating>scale)
+        norm = 0
+        if n_whole:
+            for j in range(LANES):
+                sums[j] = out[j] * out[j]
+            for part in range(1, n_whole):
+                for j in range(LANES):
+                    sums[j] += out[part * LANES + j] * out[part * LANES + j]
+            for j in range(4):
+                norm += (sums[j] + sums[j + 4]) + (sums[j + 8] + sums[j + 12])
+        for j in range(n_whole * LANES, width):
+            norm += out[j] * out[j]
+        out[width], out[width + 1] = NAN if norm > largest else norm, 1
+        row += width
+        out += width + 2
 
 
 def measure_pairs(const double[:, ::1] queries, const floating[:, ::1] rows,

@@ -28,6 +28,7 @@ import numpy as np
 
 from ...._core.base.elements import widened
 from ...._core.base.types import Metric
+from .extension import native
 from .paired import centred, split_exponents, unit_vectors
 
 _FRAME_SAMPLE = 64
@@ -200,18 +201,9 @@ class _EuclideanScreen:
     def _embed(self, X: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Return ``[b, |b|^2, 1]`` for each row ``b`` in the frame."""
         centre, exponent, _ = self._frame
-        width = X.shape[1]
-        result = np.empty((len(X), width + 2), dtype)
-        vectors = result[:, :width]
-        wide = np.promote_types(X.dtype, dtype)
-        if self._as_given:
-            vectors[...] = X
-        elif exponent:
-            np.multiply(np.subtract(X, centre, dtype=wide), 2.0**exponent, out=vectors)
-        else:
-            np.subtract(X, centre, out=vectors, dtype=wide)
-        result[:, width] = squared_norms(vectors)
-        result[:, width + 1] = 1
+        result, wide = np.empty((len(X), X.shape[1] + 2), dtype), np.promote_types(X.dtype, dtype)
+        X, centre = np.ascontiguousarray(X, wide), np.ascontiguousarray(centre, wide)
+        native.embed_rows(X, centre, 2.0**exponent, _largest_norm(dtype), result)
         return result
 
 
@@ -324,8 +316,12 @@ def returned_range(dtype: np.dtype, exponent: int, squared: bool) -> tuple[float
 def squared_norms(X: np.ndarray) -> np.ndarray:
     """Return each row's squared norm, or NaN where a product with that row might overflow."""
     norms = np.einsum("ij,ij->i", X, X)
-    norms[norms > np.finfo(X.dtype).max / 16] = np.nan
+    norms[norms > _largest_norm(X.dtype)] = np.nan
     return norms
+
+
+def _largest_norm(dtype: np.dtype) -> float:
+    return float(np.finfo(dtype).max) / 16
 
 
 def gamma(width: int, dtype: np.dtype | type[np.float64]) -> float:

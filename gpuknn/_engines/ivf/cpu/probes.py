@@ -125,7 +125,10 @@ class Prober:
         points = points.astype(np.float64)
         gaps = points @ self._negated.T
         if not self._by_product:
-            gaps = (2 * gaps + self._norms + np.square(points).sum(axis=1, keepdims=True)).clip(0)
+            gaps *= 2
+            gaps += self._norms
+            gaps += np.square(points, out=points).sum(axis=1, keepdims=True)
+            gaps.clip(0, out=gaps)
         return gaps.astype(np.float32)
 
     def _points(self, queries: np.ndarray) -> np.ndarray:
