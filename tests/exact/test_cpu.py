@@ -242,11 +242,11 @@ def test_sums_follow_moves_among_fewer_or_more_clusters_than_a_chunk_has_rows(
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-@pytest.mark.parametrize("n_centres", [16, 37, 128])
-def test_dozens_of_centres_label_wide_rows_as_a_search_does(n_centres, metric):
+@pytest.mark.parametrize("n_centres", [3, 8, 16, 37, 128])
+def test_each_kind_of_product_labels_rows_as_a_search_does(n_centres, metric):
     """There are rows for whole panels and a part of one."""
     for case in CASES:
-        _, X = make_data(case, 2100 if n_centres == 16 else 900, 33, "float32")
+        _, X = make_data(case, 2100 if n_centres == 16 else 901, 33, "float32")
         centres = X[:: len(X) // n_centres][:n_centres].copy()
         model = NearestNeighbors(n_neighbors=1, metric=metric, device="cpu").fit(centres)
         found = labels.label_rows(labels.frame_rows(X, Metric(metric), 1), centres)

@@ -1,5 +1,8 @@
 import numpy as np
 
+FEW_CENTRES: int
+MIN_ROWS: int
+
 def label_rows(
     products: np.ndarray, biases: np.ndarray, gaps: np.ndarray, labels: np.ndarray
 ) -> None:
@@ -7,6 +10,9 @@ def label_rows(
 
     It gets -1 instead unless the runner-up is beyond its gap, or the only one. None is beyond NaN.
     """
+
+def multiply_few(rows: np.ndarray, factors: np.ndarray, out: np.ndarray) -> None:
+    """Write the first rows of ``(rows @ factors).T``, in float32, for `FEW_CENTRES` columns."""
 
 def label_each_row(
     products: np.ndarray, biases: np.ndarray, gaps: np.ndarray, labels: np.ndarray

@@ -10,6 +10,22 @@ include "../../../_core/device/cpu/_wide.pxi"
 
 cdef enum:
     RUN = 256  # Rows that meet each centre together, in vector registers and the nearest cache.
+    TOGETHER = 8  # Rows whose products are under way at once.
+    VALUES_AHEAD = 1024
+
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    typedef float Few __attribute__((vector_size(32), aligned(4), may_alias));
+    #else
+    typedef float Few;
+    #endif
+    enum { FEW = sizeof(Few) / sizeof(float) };
+    """
+    ctypedef float Few  # A value for each of a few centres, in a vector register.
+    const int FEW
+
+FEW_CENTRES, MIN_ROWS = FEW, TOGETHER
 
 
 def label_rows(const floating[:, ::1] products, const floating[::1] biases,
@@ -53,6 +69,43 @@ cdef wide_void rank(const floating* products, Py_ssize_t stride, Py_ssize_t coun
             nearest[j] = higher((b_number if b < a else a_number) * (low < least), nearest[j])
             runner_up[j] = lower(lower(higher(a, b), higher(low, least)), runner_up[j])
             best[j] = lower(low, least)
+
+
+def multiply_few(const float[:, ::1] rows, const float[:, ::1] factors, float[:, ::1] out):
+    cdef Py_ssize_t count = rows.shape[0], width = rows.shape[1]
+    if factors.shape[0] != width or factors.shape[1] != FEW or out.shape[1] != count:
+        raise ValueError("The shapes do not agree.")
+    if out.shape[0] > FEW or count < TOGETHER:
+        raise ValueError("There are too many centres, or too few rows.")
+    with nogil:
+        multiply(&rows[0, 0], count, width, &factors[0, 0], out.shape[0], &out[0, 0])
+
+
+cdef wide_void multiply(const float* rows, Py_ssize_t count, Py_ssize_t width,
+                        const float* factors, Py_ssize_t n_centres, float* out) noexcept nogil:
+    """The last rows overlap those before them."""
+    cdef Few[TOGETHER] sums
+    cdef float[TOGETHER * 8] stored
+    cdef const Few* columns = <const Few*>factors
+    cdef const float* some
+    cdef Py_ssize_t start = 0, feature, centre, i
+    while start < count:
+        start = min(start, count - TOGETHER)
+        some = rows + start * width
+        if (start + TOGETHER) * width + VALUES_AHEAD < count * width:
+            for i in range(0, TOGETHER * width, 16):
+                fetch(some + VALUES_AHEAD + i)
+        for i in range(TOGETHER):
+            sums[i] = columns[0] * some[i * width]
+        for feature in range(1, width):
+            for i in range(TOGETHER):
+                sums[i] += columns[feature] * some[i * width + feature]
+        for i in range(TOGETHER):
+            (<Few*>stored)[i] = sums[i]
+        for centre in range(n_centres):
+            for i in range(TOGETHER):
+                out[centre * count + start + i] = stored[i * FEW + centre]
+        start += TOGETHER
 
 
 def label_each_row(const float[:, ::1] products, const float[::1] biases, const float[::1] gaps,

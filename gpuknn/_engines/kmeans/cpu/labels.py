@@ -41,6 +41,9 @@ _TILE_SCORES = 2**19
 _TILE_VALUES = 2**20
 _TILE_ROWS = 2**15
 
+# On rows this short and few centres, BLAS waits for memory, and a loop of our own fetches ahead.
+_SHORT_WIDTH = 64
+
 # For few centres, BLAS may skip repacking the rows if a product has at most this many scores.
 _PANEL_SCORES = 2**10
 _PANEL_MAX_CENTRES = 16
@@ -55,6 +58,9 @@ _MIN_PANEL_ROWS = 64
 _HARMLESS_OFFSET = 8
 
 _HARMLESS_NORM_RATIO = 16
+
+_LABELLING_COST = 32
+"""Choosing a row's label takes about as long as scoring it against this many more centres."""
 
 _SEARCH_BLOCK = 256
 
@@ -102,6 +108,12 @@ class FramedRows:
         """Return ``factors @ rows.T`` for a tile's rows in the frame."""
         vectors, count = self.embed(self.rows[tile]), len(factors)
         out, done = np.empty((count, len(vectors)), self.dtype), 0
+        is_short = self.width <= _SHORT_WIDTH and self.dtype == np.float32
+        if is_short and count <= native.FEW_CENTRES and len(vectors) >= native.MIN_ROWS:
+            columns = np.zeros((self.width, native.FEW_CENTRES), np.float32)
+            columns[:, :count] = factors.T
+            native.multiply_few(np.ascontiguousarray(vectors), columns, out)
+            return out
         if count <= _PANEL_MAX_CENTRES and self.width >= _PANEL_MIN_WIDTH:
             step = _PANEL_SCORES // max(count, 8) // 16 * 16
             done = len(vectors) // step * step
@@ -131,10 +143,10 @@ class FramedRows:
             self._norm_bounds[key] = largest if is_close else norms
         return self._norm_bounds[key]
 
-    def tiles(self, n_centres: int) -> list[slice]:
-        """Cut up the rows. No result depends on how."""
+    def tiles(self, n_centres: int, work: int | None = None) -> list[slice]:
+        """Cut up the rows, by default for the `work` of scoring them. No result depends on how."""
         step = min(_TILE_ROWS, _TILE_SCORES // n_centres, _TILE_VALUES // self.width)
-        return self.workers.split(len(self.rows), max(1, step), self.work(n_centres))
+        return self.workers.split(len(self.rows), max(1, step), work or self.work(n_centres))
 
     def work(self, n_centres: int) -> int:
         """The work of scoring every row against this many centres."""
@@ -163,7 +175,8 @@ def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
             label(multiply(factors, tile), screen.biases, gaps, labels[tile])
             return tile.start + (labels[tile] < 0).nonzero()[0]
 
-        tiles, work = framed.tiles(len(centres)), framed.work(len(centres))
+        work = framed.work(len(centres) + _LABELLING_COST)
+        tiles = framed.tiles(len(centres), work)
         unsettled = np.concatenate(framed.workers.map(label_tile, tiles, work, uses_blas=True))
     if unsettled.size:
         _settle_close_calls(framed, centres, unsettled, labels)
