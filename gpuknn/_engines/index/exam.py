@@ -88,8 +88,10 @@ class Exam:
         has_own = self._own >= 0
         # Where no row is hidden, one search with a spare place serves every kind.
         self._has_spare = has_own & ~is_hidden | (has_own.any() and not is_hidden.any())
-        queries = np.concatenate([each.queries for each in questions])
-        self._queries = queries[order].astype(dtypes[1], copy=False)
+        self._queries = np.empty((len(order), questions[0].queries.shape[1]), dtypes[1])
+        for kind, each in enumerate(questions):
+            places = np.flatnonzero(kinds[order] == kind)  # They go to a kind's first queries.
+            self._queries[places] = each.queries[: len(places)]
         if (size := self._queries.nbytes) == share_of_limit(BATCH_SHARE, size):
             self._queries = backend.asarray(self._queries, dtypes[1])  # Else they stay on the host.
         self._searched = backend, X, dtypes[0], metric

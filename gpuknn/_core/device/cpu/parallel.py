@@ -181,18 +181,22 @@ def map_tasks(
         yield iter([result])
         return
 
-    abandoned = threading.Event()
+    abandoned, submitted = threading.Event(), threading.Event()
 
     def run(task: Task) -> Result:
         _thread.abandoned = abandoned
+        submitted.wait()  # A busy worker may take the core of the thread that starts the others.
         with single_threaded_blas:
             return function(task)
 
     pool = ThreadPoolExecutor(n_workers, thread_name_prefix="gpuknn")
     try:
-        yield map(_result, _pop_all(deque(pool.submit(run, task) for task in tasks)))
+        futures = deque(pool.submit(run, task) for task in tasks)
+        submitted.set()
+        yield map(_result, _pop_all(futures))
     finally:
         abandoned.set()
+        submitted.set()
         pool.shutdown(cancel_futures=True)
 
 

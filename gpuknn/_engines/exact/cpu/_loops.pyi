@@ -4,8 +4,12 @@ LANES: int
 WORD_BITS: int
 PANEL_ROWS: int
 
-def group_minima(scores: np.ndarray, out: np.ndarray) -> None:
-    """Write each query's lowest score in each of some interleaved groups. NaN is passed over."""
+def list_minima(scores: np.ndarray, margins: np.ndarray, k: int, best: np.ndarray) -> int:
+    """Take each query's lowest score in each of some interleaved groups, and add its margin.
+
+    Those below its ``k``-th entry in ``best`` are listed after that, and then infinities. There is
+    a group for each such place. Returns the length of the longest list. NaN is passed over.
+    """
 
 def find_passing(
     scores: np.ndarray,

@@ -33,13 +33,26 @@ cdef enum:
 LANES, WORD_BITS, PANEL_ROWS = N_LANES, N_BITS, N_LANES * N_BITS
 
 
-def group_minima(const floating[:, ::1] scores, floating[:, ::1] out):
-    cdef Py_ssize_t query
-    if out.shape[0] != scores.shape[0] or out.shape[1] == 0:
+def list_minima(const floating[:, ::1] scores, const floating[::1] margins, Py_ssize_t k,
+                floating[:, ::1] best):
+    cdef Py_ssize_t n_queries = scores.shape[0], width = scores.shape[1]
+    cdef Py_ssize_t n_groups = min(best.shape[1] - k, width), longest = 0, count, query, j
+    if best.shape[0] != n_queries or margins.shape[0] != n_queries or not 0 < k < best.shape[1]:
         raise ValueError("The shapes do not agree.")
+    cdef floating* minima
+    cdef floating value, last
     with nogil:
-        for query in range(scores.shape[0]):
-            fold(&scores[query, 0], scores.shape[1], &out[query, 0], out.shape[1])
+        for query in range(n_queries):
+            minima, last, count = &best[query, k], best[query, k - 1], 0
+            fold(&scores[query, 0], width, minima, n_groups)
+            for j in range(n_groups):
+                value = minima[j] + margins[query]
+                minima[count] = value
+                count += value < last
+            for j in range(count, n_groups):
+                minima[j] = INFINITY
+            longest = max(longest, count)
+    return longest
 
 
 cdef wide_void fold(const floating* scores, Py_ssize_t count, floating* minima,

@@ -140,10 +140,10 @@ class _Cutoff:
     """For each query, the largest ``score - margin`` that one of its ``k`` nearest can have."""
 
     def __init__(self, screen: Screen, n_queries: int, k: int, n_tiles: int) -> None:
-        self._screen = screen
+        self._screen, self._k = screen, k
         # Few of the k nearest share a group. Odd, so that data in a short cycle still spreads.
-        self._n_groups = (max(3 * k // 2, 4 * k // n_tiles) + 127) | 1
-        self._smallest = np.full((n_queries, k), np.inf, screen.dtype)
+        n_groups = (max(3 * k // 2, 4 * k // n_tiles) + 127) | 1
+        self._smallest = np.full((n_queries, k + n_groups), np.inf, screen.dtype)
         self.limit = np.full(n_queries, np.inf, screen.dtype)
 
     def tighten(self, scores: np.ndarray, margin: np.ndarray) -> None:
@@ -152,14 +152,9 @@ class _Cutoff:
         Any ``k`` distinct rows give a valid limit, so only the best row of each of several
         interleaved groups is considered: a minimum is far cheaper than a selection.
         """
-        n_queries, k = self._smallest.shape
-        if scores.shape[1] >= 2 * self._n_groups:
-            minima = np.empty((n_queries, self._n_groups), scores.dtype)
-            native.group_minima(scores, minima)
-            scores = minima
-        merged = np.hstack([self._smallest, scores + margin[:, None]])
-        merged.partition(k - 1, axis=1)  # NaN goes last.
-        self._smallest = merged[:, :k]
+        k = self._k
+        merged = self._smallest[:, : k + native.list_minima(scores, margin, k, self._smallest)]
+        merged.partition(k - 1, axis=1)
 
         relative, ceiling = self._screen.relative, self._screen.ceiling
         limit = merged[:, k - 1] * ((1 + relative) / (1 - relative))

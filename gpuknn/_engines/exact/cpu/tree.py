@@ -141,8 +141,8 @@ class Tree:
         step = 1 + len(ids) // _COUNTED_QUERIES
         counts = self._count(points[::step], reach).repeat(step)[: len(ids)]
         if sweep := self._sweep_for(counts, reach):
-            for some, *found in sweep.reached(self._tree.data, points):
-                yield self._pairs(queries, ids[some], *found).within(radius)
+            for some, *reached in sweep.reached(self._tree.data, points):
+                yield self._pairs(queries, ids[some], *reached).within(radius)
             left[ids], counts = False, counts[:0]
         for batch in _batches(np.flatnonzero(counts <= self._max_candidates), counts):
             left[ids[batch]] = False

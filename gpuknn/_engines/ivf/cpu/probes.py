@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from ...._core.base.types import Metric
 from ...._core.device.backend import Backend
-from ...._core.device.cpu.parallel import slices
+from ...._core.device.cpu.parallel import single_threaded_blas, slices
 from ...codes import Quantiser, project_rows
 from ...exact import knn, prepare_index
 from ..ops import FAIR_SHARE, min_anchor_size
 from .estimates import directions
 
 _TILE_DISTANCES = 2**21
+
+# In multiply-adds: what BLAS does on one thread anyway, and what takes one some milliseconds.
+_TRIVIAL_PRODUCT = 2**18
+_BRIEF_PRODUCT = 2**28
 
 
 class Probes(NamedTuple):
@@ -97,7 +102,8 @@ class Prober:
                 least[short, 0] = gaps[short, order[np.arange(len(short)), n_short]]
             wanted = gaps[own, labels[done : (done := done + len(gaps))]]
             if maximum < np.count_nonzero(self._sizes):
-                held = np.partition(gaps[:, self._sizes > 0], maximum, axis=1)
+                held = gaps.compress(self._sizes > 0, axis=1)
+                held.partition(maximum, axis=1)
                 wanted = np.minimum(wanted, held[:, maximum, None])
             is_covered = wanted <= np.maximum(least, first[:, None])
             parts.append(np.where(is_covered, 0, (wanted - first[:, None]) / unit[:, None]))
@@ -123,7 +129,10 @@ class Prober:
     def _gaps(self, points: np.ndarray) -> np.ndarray:
         """Rounding to float32 hides the last bits, in which BLAS goes by the size of the batch."""
         points = points.astype(np.float64)
-        gaps = points @ self._negated.T
+        # BLAS's own threads would spin on after the product, and slow the search that follows.
+        is_brief = _TRIVIAL_PRODUCT < len(points) * self._negated.size < _BRIEF_PRODUCT
+        with single_threaded_blas if is_brief else nullcontext():
+            gaps = points @ self._negated.T
         if not self._by_product:
             gaps *= 2
             gaps += self._norms
