@@ -21,6 +21,9 @@ from .labels import FramedRows
 # Tiles are sized for this many candidates, which is what a million clusters ask for.
 _USUAL_CANDIDATES = 16
 
+# With so few, the product is bound by reading the rows.
+_WORK_PER_BYTE = 24
+
 
 class _Prospects(NamedTuple):
     """What each candidate might do for one tile."""
@@ -45,7 +48,8 @@ class CpuSeeding:
         self._framed, self._weights = framed, weights
         self._cosine = framed.metric.name == "cosine"
         self._exponent = 0 if self._cosine else framed.frame.exponent
-        self._tiles = framed.tiles(_USUAL_CANDIDATES)
+        self._reading = _WORK_PER_BYTE * framed.rows.nbytes
+        self._tiles = framed.tiles(_USUAL_CANDIDATES, framed.work(_USUAL_CANDIDATES) + self._reading)
         self._candidates = np.empty(0, np.int64)
         self._costs = np.empty(len(framed.rows))
 
@@ -113,7 +117,7 @@ class CpuSeeding:
             return _Prospects(max_saved, np.packbits(savings != 0, axis=1))
 
         work = framed.work(len(candidates)) + pass_work(len(framed.rows), len(candidates))
-        return framed.workers.map(survey, self._tiles, work, uses_blas=True)
+        return framed.workers.map(survey, self._tiles, work + self._reading, uses_blas=True)
 
     def _add_up(self, savings: np.ndarray, tile: slice) -> np.ndarray:
         if self._weights is None:
