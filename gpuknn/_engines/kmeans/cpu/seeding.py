@@ -49,7 +49,8 @@ class CpuSeeding:
         self._cosine = framed.metric.name == "cosine"
         self._exponent = 0 if self._cosine else framed.frame.exponent
         self._reading = _WORK_PER_BYTE * framed.rows.nbytes
-        self._tiles = framed.tiles(_USUAL_CANDIDATES, framed.work(_USUAL_CANDIDATES) + self._reading)
+        work = framed.work(_USUAL_CANDIDATES) + self._reading
+        self._tiles = framed.tiles(_USUAL_CANDIDATES, work)
         self._candidates = np.empty(0, np.int64)
         self._costs = np.empty(len(framed.rows))
 
