@@ -41,15 +41,26 @@ _TILE_SCORES = 2**19
 _TILE_VALUES = 2**20
 _TILE_ROWS = 2**15
 
+# On rows this short and few centres, BLAS waits for memory, and a loop of our own fetches ahead.
+_SHORT_WIDTH = 64
+
 # For few centres, BLAS may skip repacking the rows if a product has at most this many scores.
 _PANEL_SCORES = 2**10
 _PANEL_MAX_CENTRES = 16
 _PANEL_MIN_WIDTH = 32
 
+# For dozens in float32 it is faster with the rows on the left, and may skip it in a small product.
+_ROW_FIRST_CENTRES = range(_PANEL_MAX_CENTRES, 129)
+_SMALL_PRODUCT = 10**6
+_MIN_PANEL_ROWS = 64
+
 # Rows stay uncentred while their centre is within this many spreads of the origin.
 _HARMLESS_OFFSET = 8
 
 _HARMLESS_NORM_RATIO = 16
+
+_LABELLING_COST = 32
+"""Choosing a row's label takes about as long as scoring it against this many more centres."""
 
 _SEARCH_BLOCK = 256
 
@@ -97,12 +108,29 @@ class FramedRows:
         """Return ``factors @ rows.T`` for a tile's rows in the frame."""
         vectors, count = self.embed(self.rows[tile]), len(factors)
         out, done = np.empty((count, len(vectors)), self.dtype), 0
+        is_short = self.width <= _SHORT_WIDTH and self.dtype == np.float32
+        if is_short and count <= native.FEW_CENTRES and len(vectors) >= native.MIN_ROWS:
+            columns = np.zeros((self.width, native.FEW_CENTRES), np.float32)
+            columns[:, :count] = factors.T
+            native.multiply_few(np.ascontiguousarray(vectors), columns, out)
+            return out
         if count <= _PANEL_MAX_CENTRES and self.width >= _PANEL_MIN_WIDTH:
             step = _PANEL_SCORES // max(count, 8) // 16 * 16
             done = len(vectors) // step * step
             panels = vectors[:done].reshape(-1, step, self.width).transpose(0, 2, 1)
             np.matmul(factors, panels, out=out[:, :done].reshape(count, -1, step).swapaxes(0, 1))
         np.matmul(factors, vectors[done:].T, out=out[:, done:])
+        return out
+
+    def products_by_row(self, factors: np.ndarray, tile: slice) -> np.ndarray:
+        """Return ``rows @ factors`` likewise."""
+        vectors, count = self.embed(self.rows[tile]), factors.shape[1]
+        out, done = np.empty((len(vectors), count), self.dtype), 0
+        if (step := _SMALL_PRODUCT // factors.size // 16 * 16) >= _MIN_PANEL_ROWS:
+            done = len(vectors) // step * step
+            panels = vectors[:done].reshape(-1, step, self.width)
+            np.matmul(panels, factors, out=out[:done].reshape(-1, step, count))
+        np.matmul(vectors[done:], factors, out=out[done:])
         return out
 
     def norm_bounds(self, tile: slice) -> np.ndarray:
@@ -115,10 +143,10 @@ class FramedRows:
             self._norm_bounds[key] = largest if is_close else norms
         return self._norm_bounds[key]
 
-    def tiles(self, n_centres: int) -> list[slice]:
-        """Cut up the rows. No result depends on how."""
+    def tiles(self, n_centres: int, work: int | None = None) -> list[slice]:
+        """Cut up the rows, by default for the `work` of scoring them. No result depends on how."""
         step = min(_TILE_ROWS, _TILE_SCORES // n_centres, _TILE_VALUES // self.width)
-        return self.workers.split(len(self.rows), max(1, step), self.work(n_centres))
+        return self.workers.split(len(self.rows), max(1, step), work or self.work(n_centres))
 
     def work(self, n_centres: int) -> int:
         """The work of scoring every row against this many centres."""
@@ -136,14 +164,19 @@ def label_rows(framed: FramedRows, centres: np.ndarray) -> np.ndarray:
     else:
         with np.errstate(all="ignore"):
             screen = (_Cosine if framed.metric.name == "cosine" else _Euclidean)(framed, centres)
+        factors, multiply, label = screen.factors, framed.products, native.label_rows
+        is_wide = framed.width >= _PANEL_MIN_WIDTH
+        if is_wide and len(centres) in _ROW_FIRST_CENTRES and framed.dtype == np.float32:
+            factors = np.ascontiguousarray(factors.T)
+            multiply, label = framed.products_by_row, native.label_each_row
 
         def label_tile(tile: slice) -> np.ndarray:
-            products = framed.products(screen.factors, tile)
             gaps = screen.gaps(framed.norm_bounds(tile))
-            native.label_rows(products, screen.biases, gaps, labels[tile])
+            label(multiply(factors, tile), screen.biases, gaps, labels[tile])
             return tile.start + (labels[tile] < 0).nonzero()[0]
 
-        tiles, work = framed.tiles(len(centres)), framed.work(len(centres))
+        work = framed.work(len(centres) + _LABELLING_COST)
+        tiles = framed.tiles(len(centres), work)
         unsettled = np.concatenate(framed.workers.map(label_tile, tiles, work, uses_blas=True))
     if unsettled.size:
         _settle_close_calls(framed, centres, unsettled, labels)
