@@ -1,4 +1,4 @@
-// Predictions from the labels or the targets of each query's neighbours.
+// Predictions from the labels, the targets or the densities of each query's neighbours.
 //
 // A warp counts a query's votes one class at a time, so it needs no memory for the classes. Every
 // sum is in double and in the neighbours' order, so classes at the same distances tie exactly.
@@ -12,15 +12,23 @@ namespace {
 
 constexpr int kThreads = 256;
 
+__device__ double value_at(const Voters& voters, int64_t place) {
+  return voters.type != Element::float32 ? static_cast<const double*>(voters.values)[place]
+                                         : static_cast<const float*>(voters.values)[place];
+}
+
 // One query's voters.
 class Ballot {
  public:
   __device__ Ballot(const Voters& voters, int64_t query)
-      : voters_(voters), first_(query * voters.k) {
-    for (int i = 0; voters.weighting == Weighting::distance && i < voters.k; ++i)
+      : voters_(voters),
+        first_(voters.starts ? voters.starts[query] : query * voters.k),
+        size_(voters.starts ? static_cast<int>(voters.starts[query + 1] - first_) : voters.k) {
+    for (int i = 0; voters.weighting == Weighting::distance && i < size_; ++i)
       has_match_ |= is_match(i);
   }
 
+  __device__ int size() const { return size_; }
   __device__ int64_t row(int i) const { return voters_.indices[first_ + i]; }
 
   __device__ double weight(int i) const {
@@ -34,7 +42,7 @@ class Ballot {
   __device__ void for_each_label(const int* labels, Body body) const {
     for (int label = -1;;) {
       int next = INT_MAX;
-      for (int i = threadIdx.x % kWarp; i < voters_.k; i += kWarp) {
+      for (int i = threadIdx.x % kWarp; i < size_; i += kWarp) {
         if (const int mine = labels[row(i)]; mine > label) next = min(next, mine);
       }
       label = team_min(next);
@@ -47,9 +55,9 @@ class Ballot {
   template <class Counts>
   __device__ double weight_of(Counts counts) const {
     double sum = 0;
-    for (int first = 0; first < voters_.k; first += kWarp) {
+    for (int first = 0; first < size_; first += kWarp) {
       const int i = first + threadIdx.x % kWarp;
-      const bool counted = i < voters_.k && counts(i);
+      const bool counted = i < size_ && counts(i);
       const double mine = counted ? weight(i) : 0;
       for (unsigned left = __ballot_sync(kAllLanes, counted); left != 0; left &= left - 1)
         sum += __shfl_sync(kAllLanes, mine, __ffs(left) - 1);
@@ -58,16 +66,14 @@ class Ballot {
   }
 
  private:
-  __device__ double value(int i) const {
-    return voters_.type != Element::float32 ? static_cast<const double*>(voters_.values)[first_ + i]
-                                            : static_cast<const float*>(voters_.values)[first_ + i];
-  }
+  __device__ double value(int i) const { return value_at(voters_, first_ + i); }
 
   // Whether 1 / value is infinite.
   __device__ bool is_match(int i) const { return fabs(value(i)) <= 0x1p-1024; }
 
   const Voters& voters_;
   int64_t first_;
+  int size_;
   bool has_match_ = false;
 };
 
@@ -109,7 +115,7 @@ __global__ __launch_bounds__(kThreads) void average_kernel(const __grid_constant
   const Ballot ballot(voters, global_thread() / width);
   targets += global_thread() % width;
   double sum = 0, total = 0;
-  for (int i = 0; i < voters.k; ++i) {
+  for (int i = 0; i < ballot.size(); ++i) {
     const double weight = ballot.weight(i);
     sum += __dmul_rn(weight, targets[ballot.row(i) * width]), total += weight;
   }
@@ -122,6 +128,36 @@ __global__ void weights_kernel(Matrix weights, Status* status) {
   int zeros = 0;
   while (zeros < weights.width && row[zeros] == 0) ++zeros;
   if (zeros == weights.width) status->has_unanswered = true;
+}
+
+// The inverse of the mean reachability distance. The small term keeps it finite among copies.
+template <class ReachOf>
+__device__ double density_of(const Voters& voters, int64_t query, ReachOf reach_of) {
+  double sum = 0;
+  for (int64_t i = query * voters.k; i < (query + 1) * voters.k; ++i)
+    sum += fmax(value_at(voters, i), reach_of(voters.indices[i]));
+  return 1 / (sum / voters.k + 1e-10);
+}
+
+// These two have a thread for each query.
+__global__ __launch_bounds__(kThreads) void localities_kernel(const __grid_constant__ Voters voters,
+                                                              Locality* out) {
+  const int64_t query = global_thread();
+  if (query >= voters.count) return;
+  const auto reach_of = [&](int64_t row) { return value_at(voters, (row + 1) * voters.k - 1); };
+  out[query] = {reach_of(query), density_of(voters, query, reach_of)};
+}
+
+__global__ __launch_bounds__(kThreads) void outliers_kernel(const __grid_constant__ Voters voters,
+                                                            const Locality* localities,
+                                                            double* out) {
+  const int64_t query = global_thread();
+  if (query >= voters.count) return;
+  const double own = density_of(voters, query, [&](int64_t row) { return localities[row].reach; });
+  double sum = 0;
+  for (int i = 0; i < voters.k; ++i)
+    sum += localities[voters.indices[query * voters.k + i]].density;
+  out[query] = -sum / voters.k / own;
 }
 
 struct DistinctWork {
@@ -184,6 +220,14 @@ void average(Voters voters, Matrix targets, void* out, Stream stream) {
 
 void check_weights(Matrix weights, Status* status, Stream stream) {
   launch<weights_kernel>(grid_for(weights.count, kThreads), stream, weights, status);
+}
+
+void measure_localities(Voters voters, Locality* out, Stream stream) {
+  launch<localities_kernel>(grid_for(voters.count, kThreads), stream, voters, out);
+}
+
+void score_outliers(Voters voters, const Locality* localities, double* out, Stream stream) {
+  launch<outliers_kernel>(grid_for(voters.count, kThreads), stream, voters, localities, out);
 }
 
 size_t list_distinct_bytes(int count) { return DistinctWork(nullptr, count).bytes; }

@@ -2,12 +2,15 @@
 
 from ._cagra import CAGRAIndex
 from ._classification import KNeighborsClassifier
+from ._graph import kneighbors_graph, radius_neighbors_graph
 from ._ivf_flat import IVFFlatIndex
 from ._ivf_pq import IVFPQIndex
 from ._ivf_rabitq import IVFRaBitQIndex
+from ._lof import LocalOutlierFactor
+from ._radius_votes import RadiusNeighborsClassifier, RadiusNeighborsRegressor
 from ._ragged import RaggedArray
 from ._regression import KNeighborsRegressor
-from ._transformer import KNeighborsTransformer
+from ._transformer import KNeighborsTransformer, RadiusNeighborsTransformer
 from ._unsupervised import NearestNeighbors
 
 __all__ = [
@@ -18,6 +21,12 @@ __all__ = [
     "KNeighborsClassifier",
     "KNeighborsRegressor",
     "KNeighborsTransformer",
+    "LocalOutlierFactor",
     "NearestNeighbors",
+    "RadiusNeighborsClassifier",
+    "RadiusNeighborsRegressor",
+    "RadiusNeighborsTransformer",
     "RaggedArray",
+    "kneighbors_graph",
+    "radius_neighbors_graph",
 ]

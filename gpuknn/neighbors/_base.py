@@ -59,8 +59,8 @@ def spread_starts(starts: np.ndarray, changes: LiveRows | None) -> np.ndarray:
     return starts[changes.live_numbers().searchsorted(np.arange(changes.n_numbers + 1))]
 
 
-class KNeighborsMixin(ABC):
-    """``kneighbors`` and ``kneighbors_graph``, over a subclass's ``_search``."""
+class SearchMixin(ABC):
+    """What the query methods need of a subclass, and make of its ``_search``."""
 
     n_neighbors: int | None
     n_samples_fit_: int
@@ -82,6 +82,46 @@ class KNeighborsMixin(ABC):
     def _changes(self) -> LiveRows | None:
         """Return what has been added and removed since `fit`, if anything."""
         return None
+
+    def _search_for_numbers(
+        self, X: Any | None, k: int, wanted: Wanted = _NUMBERS
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return distances and row numbers, on the host."""
+        is_plain = not (wanted.given() or wanted.target_recall or self._has_ids())
+        return self._search(X, k, as_numpy=True, wanted=None if is_plain else wanted)
+
+    def _has_ids(self) -> bool:
+        return (changes := self._changes()) is not None and changes.has_ids
+
+    def _graph(self, distances: np.ndarray, indices: np.ndarray, mode: str) -> Any:
+        values = distances.ravel() if mode == "distance" else np.ones(indices.size)
+        starts = np.arange(0, indices.size + 1, indices.shape[1])
+        return csr_graph(values, indices.ravel(), starts, self.n_samples_fit_)
+
+    def _checked_k(self, X: Any | None, n_neighbors: Any) -> int:
+        if not hasattr(self, "n_samples_fit_"):
+            check_is_fitted(self)
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        if not isinstance(k, INTEGERS):
+            raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
+        if k <= 0:
+            raise ValueError(f"Expected n_neighbors > 0. Got {k}")
+        changes = self._changes()
+        n_rows = self.n_samples_fit_ if changes is None else changes.n_live
+        if int(k) + (X is None) > n_rows:
+            n_queries = n_rows if X is None else operator.length_hint(X)
+            n_queries = X.shape[0] if X is not None and scipy.sparse.issparse(X) else n_queries
+            n_removed = self.n_samples_fit_ - n_rows
+            raise ValueError(
+                f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but "
+                f"n_neighbors = {k}, n_samples_fit = {n_rows}, n_samples = {n_queries}"
+                + (f". That leaves out the {n_removed} removed rows." if n_removed else "")
+            )
+        return int(k)
+
+
+class KNeighborsMixin(SearchMixin):
+    """``kneighbors`` and ``kneighbors_graph``."""
 
     def kneighbors(
         self,
@@ -187,44 +227,8 @@ class KNeighborsMixin(ABC):
             values, indices[is_edge], spread_starts(starts, changes), self.n_samples_fit_
         )
 
-    def _search_for_numbers(
-        self, X: Any | None, k: int, wanted: Wanted = _NUMBERS
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return distances and row numbers, on the host."""
-        is_plain = not (wanted.given() or wanted.target_recall or self._has_ids())
-        return self._search(X, k, as_numpy=True, wanted=None if is_plain else wanted)
 
-    def _has_ids(self) -> bool:
-        return (changes := self._changes()) is not None and changes.has_ids
-
-    def _graph(self, distances: np.ndarray, indices: np.ndarray, mode: str) -> Any:
-        values = distances.ravel() if mode == "distance" else np.ones(indices.size)
-        starts = np.arange(0, indices.size + 1, indices.shape[1])
-        return csr_graph(values, indices.ravel(), starts, self.n_samples_fit_)
-
-    def _checked_k(self, X: Any | None, n_neighbors: Any) -> int:
-        if not hasattr(self, "n_samples_fit_"):
-            check_is_fitted(self)
-        k = self.n_neighbors if n_neighbors is None else n_neighbors
-        if not isinstance(k, INTEGERS):
-            raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
-        if k <= 0:
-            raise ValueError(f"Expected n_neighbors > 0. Got {k}")
-        changes = self._changes()
-        n_rows = self.n_samples_fit_ if changes is None else changes.n_live
-        if int(k) + (X is None) > n_rows:
-            n_queries = n_rows if X is None else operator.length_hint(X)
-            n_queries = X.shape[0] if X is not None and scipy.sparse.issparse(X) else n_queries
-            n_removed = self.n_samples_fit_ - n_rows
-            raise ValueError(
-                f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but "
-                f"n_neighbors = {k}, n_samples_fit = {n_rows}, n_samples = {n_queries}"
-                + (f". That leaves out the {n_removed} removed rows." if n_removed else "")
-            )
-        return int(k)
-
-
-class BaseNeighbors(KNeighborsMixin, SaveMixin):
+class BaseNeighbors(SearchMixin, SaveMixin):
     """An estimator that holds its rows in this process."""
 
     _schema = SaveMixin._schema | {

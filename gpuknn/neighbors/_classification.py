@@ -19,6 +19,7 @@ from .._core.files.schema import Depends, Field, Instance, Scope
 from .._core.rows.interchange import Origin, on_host
 from .._core.rows.validation import working_dtype
 from .._engines.votes import Voters, any_weightless, class_shares, distinct_labels, vote
+from ._base import KNeighborsMixin
 from ._supervised import BaseSupervised
 
 
@@ -41,65 +42,8 @@ def _target_fields(_: Any, s: Scope) -> list[Field]:
     return [field for classes in outputs for field in pair(_table(classes))]
 
 
-class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
-    """Classify each query by a vote of its exact nearest neighbours.
-
-    The search and the vote both run on the device. A tie goes to the lowest class.
-
-    Parameters
-    ----------
-    n_neighbors : int, default=5
-        How many neighbours vote.
-    weights : {"uniform", "distance"}, callable or None, default="uniform"
-        What a neighbour counts for: 1, or 1 / distance. Under ``"distance"``, if some are at
-        distance 0, only those count, and ``metric="inner_product"`` is refused. A function gets all
-        the distances, in the queries' own kind of array, and returns weights of the same shape.
-    algorithm : {"auto", "ball_tree", "kd_tree", "brute"}, default="auto"
-        Changes no result. Combinations with ``metric`` that scikit-learn rejects are rejected.
-    leaf_size : int, default=30
-        Changes no result.
-    p : float, default=2
-        The power of the Minkowski metric.
-    metric : str or callable, default="minkowski"
-        As for `NearestNeighbors`. The default, with ``p=2``, is Euclidean.
-    metric_params : dict, default=None
-        As for `NearestNeighbors`.
-    n_jobs : int, default=None
-        Threads for the CPU backend; all cores unless it is positive.
-    precision : {"exact", "3xtf32", "tf32"}, default=None
-        As for `NearestNeighbors`. By default, the one from `set_config`.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        ``"auto"`` takes the one from `set_config`, which by default is a usable GPU or else the
-        CPU. The model stays where ``fit`` put it.
-
-    Attributes
-    ----------
-    classes_ : array of shape (n_classes,), or a list of them for several outputs
-        The labels, ascending. They are of the same library, and on the same device, as ``y``.
-    outputs_2d_ : bool
-        Whether ``y`` had more than one column.
-    device_ : str
-        ``"cpu"`` or ``"cuda:N"``.
-    effective_metric_ : str or callable
-        The metric's canonical name.
-    effective_metric_params_ : dict
-        Its parameters.
-    n_features_in_ : int
-        The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (`n_features_in_`,)
-        The column names, if ``X`` had names that are all strings.
-    n_samples_fit_ : int
-        The number of fitted rows.
-
-    Examples
-    --------
-    >>> from gpuknn import KNeighborsClassifier
-    >>> model = KNeighborsClassifier(3).fit([[0], [1], [2], [3]], ["low", "low", "high", "high"])
-    >>> model.predict([[1.1]])
-    array(['low'], dtype='<U4')
-    >>> model.predict_proba([[1.1]]).round(2)
-    array([[0.33, 0.67]])
-    """
+class BaseClassifier(BaseSupervised):
+    """Classifies by a vote, whoever the voters are."""
 
     _schema = BaseSupervised._schema | {
         "outputs_2d_": Instance(bool),
@@ -159,13 +103,7 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
         p : float64 array of shape (n_queries, n_classes), or a list of them for several outputs
             In the order of ``classes_``, and of the same library and device as the queries.
         """
-
-        def decide(backend: Backend, voters: Voters) -> list[Array]:
-            _check_weights(backend, voters)
-            outputs = zip(*self._labels_and_tables(), strict=True)
-            return [class_shares(backend, voters, labels, len(table)) for labels, table in outputs]
-
-        shares = self._predict(X, decide, 8 * sum(map(len, self._classes())))
+        shares = self._shares(X)
         return shares if self.outputs_2d_ else shares[0]
 
     def score(self, X: Any | None, y: Any, sample_weight: Any | None = None) -> float:
@@ -188,18 +126,35 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
         predicted = self._vote(X, as_numpy=True)
         return float(accuracy_score(on_host(y), predicted, sample_weight=on_host(sample_weight)))
 
-    def _vote(self, X: Any | None, *, as_numpy: bool) -> Any:
-        def decide(backend: Backend, voters: Voters) -> list[Array]:
-            _check_weights(backend, voters)
-            return [vote(backend, voters, *self._labels_and_tables())]
+    def _shares(self, X: Any | None) -> list[Any]:
+        return self._poll(X, self._share_votes, 8 * sum(map(len, self._classes())))
 
-        classes = self._classes()
-        by_place = not _are_numbers(classes[0])
-        (votes,) = self._predict(X, decide, 8 * len(classes), as_numpy=as_numpy or by_place)
+    def _share_votes(self, backend: Backend, voters: Voters) -> list[Array]:
+        _check_weights(backend, voters)
+        outputs = zip(*self._labels_and_tables(), strict=True)
+        return [class_shares(backend, voters, labels, len(table)) for labels, table in outputs]
+
+    def _vote(self, X: Any | None, *, as_numpy: bool) -> Any:
+        return self._elect(X, self._count_votes, self._classes(), as_numpy)
+
+    def _count_votes(self, backend: Backend, voters: Voters) -> list[Array]:
+        _check_weights(backend, voters)
+        return [vote(backend, voters, *self._labels_and_tables())]
+
+    def _elect(self, X: Any | None, decide: Any, classes: list[Any], as_numpy: bool) -> Any:
+        """``decide`` gives labels or, if those are not numbers, places in these ``classes``."""
+        by_place = not are_numbers(classes[0])
+        (votes,) = self._poll(X, decide, 8 * len(classes), as_numpy=as_numpy or by_place)
         if by_place:
             columns = [labels[places] for labels, places in zip(classes, votes.T, strict=True)]
             votes = np.stack(columns, axis=1)
         return votes if self.outputs_2d_ else votes.reshape(-1)
+
+    @property
+    def _y(self) -> np.ndarray:
+        """As in scikit-learn, whose users look their neighbours' classes up in it."""
+        places = np.vstack(self._host_targets()[::2]).T.astype(np.intp)
+        return places if self.outputs_2d_ else places[:, 0]
 
     def _classes(self) -> list[Any]:
         if not hasattr(self, "classes_"):
@@ -211,7 +166,68 @@ class KNeighborsClassifier(BaseSupervised, neighbors.KNeighborsClassifier):
         return rows[::2], rows[1::2]
 
 
-def _are_numbers(labels: Any) -> bool:
+class KNeighborsClassifier(BaseClassifier, KNeighborsMixin, neighbors.KNeighborsClassifier):
+    """Classify each query by a vote of its exact nearest neighbours.
+
+    The search and the vote both run on the device. A tie goes to the lowest class.
+
+    Parameters
+    ----------
+    n_neighbors : int, default=5
+        How many neighbours vote.
+    weights : {"uniform", "distance"}, callable or None, default="uniform"
+        What a neighbour counts for: 1, or 1 / distance. Under ``"distance"``, if some are at
+        distance 0, only those count, and ``metric="inner_product"`` is refused. A function gets all
+        the distances, in the queries' own kind of array, and returns weights of the same shape.
+    algorithm : {"auto", "ball_tree", "kd_tree", "brute"}, default="auto"
+        Changes no result. Combinations with ``metric`` that scikit-learn rejects are rejected.
+    leaf_size : int, default=30
+        Changes no result.
+    p : float, default=2
+        The power of the Minkowski metric.
+    metric : str or callable, default="minkowski"
+        As for `NearestNeighbors`. The default, with ``p=2``, is Euclidean.
+    metric_params : dict, default=None
+        As for `NearestNeighbors`.
+    n_jobs : int, default=None
+        Threads for the CPU backend; all cores unless it is positive.
+    precision : {"exact", "3xtf32", "tf32"}, default=None
+        As for `NearestNeighbors`. By default, the one from `set_config`.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        ``"auto"`` takes the one from `set_config`, which by default is a usable GPU or else the
+        CPU. The model stays where ``fit`` put it.
+
+    Attributes
+    ----------
+    classes_ : array of shape (n_classes,), or a list of them for several outputs
+        The labels, ascending. They are of the same library, and on the same device, as ``y``.
+    outputs_2d_ : bool
+        Whether ``y`` had more than one column.
+    device_ : str
+        ``"cpu"`` or ``"cuda:N"``.
+    effective_metric_ : str or callable
+        The metric's canonical name.
+    effective_metric_params_ : dict
+        Its parameters.
+    n_features_in_ : int
+        The width of the fitted rows.
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
+        The column names, if ``X`` had names that are all strings.
+    n_samples_fit_ : int
+        The number of fitted rows.
+
+    Examples
+    --------
+    >>> from gpuknn import KNeighborsClassifier
+    >>> model = KNeighborsClassifier(3).fit([[0], [1], [2], [3]], ["low", "low", "high", "high"])
+    >>> model.predict([[1.1]])
+    array(['low'], dtype='<U4')
+    >>> model.predict_proba([[1.1]]).round(2)
+    array([[0.33, 0.67]])
+    """
+
+
+def are_numbers(labels: Any) -> bool:
     """Whether a backend can hold them. Other libraries' arrays hold nothing else."""
     return not isinstance(labels, np.ndarray) or (
         labels.dtype.kind in "biuf" and labels.itemsize <= 8
@@ -220,12 +236,12 @@ def _are_numbers(labels: Any) -> bool:
 
 def _table(classes: np.ndarray) -> np.ndarray:
     """Return the classes or, if they are not numbers, their places."""
-    return classes if _are_numbers(classes) else np.arange(len(classes))
+    return classes if are_numbers(classes) else np.arange(len(classes))
 
 
 def _encode(backend: Backend, column: Any) -> tuple[np.ndarray, Array]:
     """Return the classes on the host, and each row's int32 place among them in the backend."""
-    if not _are_numbers(column):
+    if not are_numbers(column):
         check_classification_targets(column)
         classes, places = np.unique(column, return_inverse=True)
         return classes, backend.asarray(places[None], np.int32)
@@ -237,7 +253,8 @@ def _encode(backend: Backend, column: Any) -> tuple[np.ndarray, Array]:
 
 
 def _check_weights(backend: Backend, voters: Voters) -> None:
-    if voters.weighting == "given" and any_weightless(backend, voters.values):
+    is_given = voters.weighting == "given" and voters.starts is None
+    if is_given and any_weightless(backend, voters.values):
         raise ValueError(
             "All neighbors of some sample is getting zero weights. Please modify 'weights' to "
             "avoid this case if you are using a user-defined function."

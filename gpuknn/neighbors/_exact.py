@@ -159,7 +159,7 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
 
     def _resolve_precision(self) -> Precision:
         if self.precision is not None:
-            rules.check_parameters(self, {"precision": self._rules["precision"]})
+            rules.check_parameters(self, {"precision": BaseExact._rules["precision"]})
         return resolve_precision(self.precision)
 
     def _origin_for(self, X: Any | None) -> Origin:

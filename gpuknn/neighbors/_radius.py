@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from .._core.base.parameters import NONE, NOT_NEGATIVE, Rule
 from .._core.base.types import BadValueError
 from .._core.device.backend import Backend
 from .._core.rows.columns import is_sparse
 from .._core.rows.interchange import HOST, Origin, on_host
 from .._core.rows.validation import reworded
 from .._engines.exact import ExactIndex, Within, join, radius_neighbors
-from ._base import KNeighborsMixin, check_mode, csr_graph, spread_starts
+from ._base import SearchMixin, check_mode, csr_graph, spread_starts
 from ._drop_in import DropIn
 from ._fitted import Fitted
 from ._ragged import RaggedArray, object_array
@@ -24,7 +25,7 @@ from ._selections import Wanted
 from ._within import within_filtered
 
 
-class RadiusMixin(KNeighborsMixin):
+class RadiusMixin(SearchMixin):
     """``radius_neighbors`` and ``radius_neighbors_graph``, over a subclass's ``_within``."""
 
     effective_metric_: str
@@ -229,3 +230,11 @@ class BaseRadius(DropIn, RadiusMixin):
 def _check_radius_count(radius: float | np.ndarray, n_queries: int) -> None:
     if isinstance(radius, np.ndarray) and len(radius) != n_queries:
         raise ValueError(f"radius has {len(radius)} values, but there are {n_queries} queries.")
+
+
+def rules_by_radius(by_count: dict[str, tuple[Rule, ...]]) -> dict[str, tuple[Rule, ...]]:
+    """Return the rules of an estimator that has only a radius, and so is always exact."""
+    kept = {
+        name: each for name, each in by_count.items() if name not in ("n_neighbors", "precision")
+    }
+    return kept | {"radius": (NOT_NEGATIVE, NONE)}

@@ -1,21 +1,20 @@
-"""What the classifier and the regressor share: their targets, and the way from query to vote."""
+"""What the classifiers and the regressors share: their targets, and their voters' weights."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from sklearn.utils import check_array
+from sklearn.utils.validation import check_is_fitted
 
 from .._core.base import parameters as rules
 from .._core.base.types import Array, BadValueError, Metric
 from .._core.device.backend import Backend
-from .._core.device.select import select_backend
-from .._core.files.schema import Derived
 from .._core.rows.columns import is_sparse
-from .._core.rows.interchange import Origin, on_host, origin_of, unwrap
+from .._core.rows.interchange import HOST, Origin, on_host, origin_of, unwrap
 from .._core.rows.validation import (
     as_matrix,
     check_matrix,
@@ -23,22 +22,21 @@ from .._core.rows.validation import (
     unchanged_on_failure,
     working_dtype,
 )
-from .._engines.votes import Voters, collect, place_voters, search_voters
-from ._drop_in import DropIn
+from .._engines.exact import ExactIndex
+from .._engines.votes import Voters, search_voters, voters_within
+from ._polling import BasePolling
+from ._radius import BaseRadius, rules_by_radius
+from ._ragged import object_array
+from ._selections import Wanted
 
 
-class BaseSupervised(DropIn):
+class BaseSupervised(BasePolling):
     """An exact estimator with a target for each row."""
 
     _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {
-        **DropIn._rules,
+        **BasePolling._rules,
         "weights": (rules.one_of(["uniform", "distance"]), rules.CALLABLE, rules.NONE),
     }
-    _schema = DropIn._schema | {"backend": Derived(None, attr="_targets_on")}
-
-    _targets: list[Array]
-    """What the subclass makes of ``y``, as 2-D arrays: in ``_targets_on``, or on the host."""
-    _targets_on: Backend | None = None
 
     def __init__(
         self,
@@ -118,53 +116,10 @@ class BaseSupervised(DropIn):
             )
         return y
 
-    def _backend(self) -> Backend:
-        if self._delegate is not None:
-            return select_backend("cpu", None, self.n_jobs)
-        return self._settled()[0]
-
-    def _keep(self, backend: Backend, targets: list[Array]) -> None:
-        backend.to_numpy(targets[0][:1, :1])  # This waits, so that any stream may read them.
-        self._targets, self._targets_on = targets, backend
-
-    def _predict(
-        self,
-        X: Any | None,
-        decide: Callable[[Backend, Voters], list[Array]],
-        result_bytes: int,
-        *,
-        as_numpy: bool = False,
-    ) -> list[Any]:
-        """Return what ``decide`` makes of the queries' neighbours, where the queries live.
-
-        It may read ``_targets``, and takes ``result_bytes`` for each query.
-        """
+    def _reach(self, X: Any | None) -> Any:
         k = self._checked_k(X, None)
         self._check_weighting()
-        backend, origin = self._backend(), self._origin_for(X)
-        with backend.scope(X):
-            if self._targets_on is None:  # after a pickle
-                self._keep(backend, [backend.asarray(part, part.dtype) for part in self._targets])
-            # A function gets all the distances at once, as in scikit-learn.
-            if self._delegate is not None or callable(self.weights) or is_sparse(X):
-                voters, dtype = self._all_voters(X, k, origin)
-                count = len(voters.indices)
-                batches = place_voters(backend, voters, dtype, result_bytes)
-            else:
-                fitted, X, dtype = self._queries(backend, self._settled()[1], X, origin)
-                index, precision = fitted.index, self._resolve_precision()
-                count = len(index.rows if X is None else X)
-                batches = search_voters(
-                    backend, index, X, dtype, k, precision, self._weighting(), result_bytes
-                )
-            to_host = as_numpy or origin.gpu is None
-            try:
-                results = collect(
-                    backend, batches, count, lambda v: decide(backend, v), to_host=to_host
-                )
-            except BadValueError as error:
-                raise reworded(error, type(self).__name__, dtype, index.metric, X=X) from None
-            return results if as_numpy else [origin.deliver(result) for result in results]
+        return k
 
     def _check_weighting(self) -> None:
         """``weights`` needs no refit, so each prediction checks it against the fitted metric."""
@@ -175,29 +130,85 @@ class BaseSupervised(DropIn):
     def _weighting(self) -> Literal["uniform", "distance"]:
         return "distance" if self.weights == "distance" else "uniform"
 
-    def _all_voters(self, X: Any | None, k: int, origin: Origin) -> tuple[Voters, np.dtype]:
-        """Search as `kneighbors` does. Returns NumPy or CuPy arrays, and a type for the values."""
-        values, indices = self._search(X, k, as_numpy=False)
+    def _find_voters(
+        self, backend: Backend, index: ExactIndex, X: Any, dtype: np.dtype, reach: Any, size: int
+    ) -> Iterator[Voters]:
+        precision = self._resolve_precision()
+        return search_voters(backend, index, X, dtype, reach, precision, self._weighting(), size)
+
+    def _needs_all_voters(self, X: Any | None) -> bool:
+        """A function gets all the distances at once, as in scikit-learn."""
+        return callable(self.weights) or super()._needs_all_voters(X)
+
+    def _all_voters(self, X: Any | None, reach: Any, origin: Origin) -> Voters:
+        values, indices = self._search(X, reach, as_numpy=False)
         indices = unwrap(indices, origin)
         if not callable(self.weights):
-            values = unwrap(values, origin)
-            if self._delegate and self.weights == "distance" and on_host(values).min() < 0:
-                raise _negative_distances(f"metric={self.effective_metric_!r}")
-            return Voters(indices, self._weighting(), values), working_dtype(values)
+            return self._weighed(indices, unwrap(values, origin))
         values = self.weights(values)
         if (shape := tuple(np.shape(values))) != indices.shape:
             raise ValueError(
                 f"weights must return an array of the distances' shape, {indices.shape}. Got "
                 f"{shape} instead."
             )
-        values = check_matrix(values, origin_of(values), self, "weights")
-        return Voters(indices, "given", values), working_dtype(values)
+        return Voters(indices, "given", check_matrix(values, origin_of(values), self, "weights"))
 
-    def _host_targets(self) -> list[Array]:
-        if (backend := self._targets_on) is None:
-            return self._targets
-        with backend.scope(None):
-            return [backend.to_numpy(part) for part in self._targets]
+    def _weighed(self, indices: Any, distances: Any) -> Voters:
+        if self.weights != "distance":
+            return Voters(indices)
+        if self._delegate and on_host(distances).min(initial=0) < 0:
+            raise _negative_distances(f"metric={self.effective_metric_!r}")
+        return Voters(indices, "distance", distances)
+
+
+class SupervisedByRadius(BaseSupervised, BaseRadius):
+    """One whose voters are the rows within a radius."""
+
+    _rules = rules_by_radius(BaseSupervised._rules)
+    n_neighbors = precision = None
+
+    def __init__(
+        self,
+        radius: float = 1.0,
+        *,
+        weights: str | Callable[[Any], Any] | None = "uniform",
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        p: float | None = 2,
+        metric: Any = "minkowski",
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        device: str = "auto",
+    ) -> None:
+        self.radius = radius
+        self.weights = weights
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.p = p
+        self.metric = metric
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.device = device
+
+    def _reach(self, X: Any | None) -> Any:
+        check_is_fitted(self)
+        self._check_weighting()
+        rules.check_parameter(type(self).__name__, "radius", self.radius, rules.NOT_NEGATIVE)
+        return self._checked_radius(self.radius)
+
+    def _find_voters(
+        self, backend: Backend, index: ExactIndex, X: Any, dtype: np.dtype, reach: Any, size: int
+    ) -> Iterator[Voters]:
+        return voters_within(backend, index, X, dtype, reach, self._weighting(), size)
+
+    def _all_voters(self, X: Any | None, reach: Any, origin: Origin) -> Voters:
+        starts, distances, indices = self._within(X, reach, HOST, False, True, Wanted())
+        if not callable(self.weights):
+            return self._weighed(indices, distances)._replace(starts=starts)
+        weights = [np.ravel(each) for each in self.weights(object_array(distances, starts))]
+        if not np.array_equal(list(map(len, weights)), np.diff(starts)):
+            raise ValueError("weights must return, for each query, a weight for each distance.")
+        return Voters(indices, "given", np.concatenate(weights, dtype=np.float64), starts)
 
 
 def _negative_distances(cause: str) -> ValueError:

@@ -1,7 +1,8 @@
-"""The exact neighbour graph, as a step of a pipeline."""
+"""The exact neighbour graphs, as steps of a pipeline."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
 from sklearn import neighbors
@@ -9,10 +10,64 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._core.base import parameters as rules
 from .._core.rows.validation import unchanged_on_failure
+from ._base import KNeighborsMixin
 from ._drop_in import DropIn
+from ._radius import BaseRadius, rules_by_radius
 
 
-class KNeighborsTransformer(DropIn, neighbors.KNeighborsTransformer):
+class BaseTransformer(DropIn):
+    """An exact estimator whose ``transform`` gives a graph."""
+
+    _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {
+        **DropIn._rules,
+        "n_neighbors": (rules.int_from(1),),
+        "mode": (rules.one_of(["distance", "connectivity"]),),
+    }
+
+    @abstractmethod
+    def transform(self, X: Any) -> Any:
+        """Compute the graph from each query to some fitted rows."""
+
+    def fit(self, X: Any, y: object = None) -> Self:
+        """Keep a copy of the rows, and prepare it for search.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
+            The rows, as for `NearestNeighbors`.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self : object
+        """
+        if self.metric == "inner_product":
+            raise ValueError(
+                f"{type(self).__name__} does not take metric='inner_product': estimators that read "
+                "the graph need distances that are not negative. Use a graph from "
+                "NearestNeighbors, or metric='cosine'."
+            )
+        with unchanged_on_failure(self):
+            self._fit_rows(X)
+        return self
+
+    def fit_transform(self, X: Any, y: object = None) -> Any:
+        """Fit, with the same arguments as `fit`, and compute the graph of the same rows.
+
+        Returns
+        -------
+        graph : SciPy CSR matrix of shape (n_samples, n_samples)
+        """
+        with unchanged_on_failure(self):
+            return self.fit(X).transform(X)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_samples_fit_
+
+
+class KNeighborsTransformer(BaseTransformer, KNeighborsMixin, neighbors.KNeighborsTransformer):
     """Turn rows into the graph of their exact nearest neighbours.
 
     Estimators with ``metric="precomputed"``, such as ``TSNE`` and ``Isomap``, read that graph.
@@ -66,12 +121,6 @@ class KNeighborsTransformer(DropIn, neighbors.KNeighborsTransformer):
            [0., 2., 0.]])
     """
 
-    _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {
-        **DropIn._rules,
-        "n_neighbors": (rules.int_from(1),),
-        "mode": (rules.one_of(["distance", "connectivity"]),),
-    }
-
     n_neighbors: int
 
     def __init__(
@@ -99,30 +148,6 @@ class KNeighborsTransformer(DropIn, neighbors.KNeighborsTransformer):
         self.precision = precision
         self.device = device
 
-    def fit(self, X: Any, y: object = None) -> Self:
-        """Keep a copy of the rows, and prepare it for search.
-
-        Parameters
-        ----------
-        X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            The rows, as for `NearestNeighbors`.
-        y : None
-            Ignored.
-
-        Returns
-        -------
-        self : KNeighborsTransformer
-        """
-        if self.metric == "inner_product":
-            raise ValueError(
-                "KNeighborsTransformer does not take metric='inner_product': estimators that read "
-                "the graph need distances that are not negative. Use NearestNeighbors."
-                "kneighbors_graph, or metric='cosine'."
-            )
-        with unchanged_on_failure(self):
-            self._fit_rows(X)
-        return self
-
     def transform(self, X: Any) -> Any:
         """Compute the graph from each query to its nearest fitted rows.
 
@@ -139,16 +164,82 @@ class KNeighborsTransformer(DropIn, neighbors.KNeighborsTransformer):
         check_is_fitted(self)
         return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
 
-    def fit_transform(self, X: Any, y: object = None) -> Any:
-        """Fit, with the same arguments as `fit`, and compute the graph of the same rows.
+
+class RadiusNeighborsTransformer(BaseTransformer, BaseRadius, neighbors.RadiusNeighborsTransformer):
+    """Turn rows into the graph of exactly those within a radius.
+
+    Estimators with ``metric="precomputed"``, such as ``DBSCAN`` and ``Isomap``, read that graph.
+
+    Parameters
+    ----------
+    mode : {"distance", "connectivity"}, default="distance"
+        Whether an edge holds its distance or 1.
+    radius : float, default=1.0
+        The greatest distance of an edge.
+    algorithm, leaf_size, p, metric, metric_params, n_jobs, device
+        As for `NearestNeighbors`.
+
+    Attributes
+    ----------
+    device_ : str
+        ``"cpu"`` or ``"cuda:N"``.
+    effective_metric_ : str or callable
+        The metric's canonical name.
+    effective_metric_params_ : dict
+        Its parameters.
+    n_features_in_ : int
+        The width of the fitted rows.
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
+        The column names, if ``X`` had names that are all strings.
+    n_samples_fit_ : int
+        The number of fitted rows.
+
+    Examples
+    --------
+    >>> from gpuknn import RadiusNeighborsTransformer
+    >>> RadiusNeighborsTransformer(radius=2).fit_transform([[0], [1], [3]]).toarray()
+    array([[0., 1., 0.],
+           [1., 0., 2.],
+           [0., 2., 0.]])
+    """
+
+    _rules = rules_by_radius(BaseTransformer._rules)
+    n_neighbors = precision = None
+
+    def __init__(
+        self,
+        *,
+        mode: str = "distance",
+        radius: float = 1.0,
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        metric: Any = "minkowski",
+        p: float | None = 2,
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        device: str = "auto",
+    ) -> None:
+        self.mode = mode
+        self.radius = radius
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.device = device
+
+    def transform(self, X: Any) -> Any:
+        """Compute the graph from each query to the fitted rows within the radius.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix} of shape (n_queries, n_features)
+            The queries, on the host or on a GPU.
 
         Returns
         -------
-        graph : SciPy CSR matrix of shape (n_samples, n_samples)
+        graph : SciPy CSR matrix of shape (n_queries, `n_samples_fit_`)
+            On the host. Distances are in order within each row, and zeros are stored.
         """
-        with unchanged_on_failure(self):
-            return self.fit(X).transform(X)
-
-    @property
-    def _n_features_out(self) -> int:
-        return self.n_samples_fit_
+        return self.radius_neighbors_graph(X, mode=self.mode, sort_results=True)

@@ -83,6 +83,7 @@ def test_sigint_stops_a_fit_an_add_and_a_query(device):
     [
         (gpuknn.KMeans(4, n_init=2), "fit_transform"),
         (gpuknn.MiniBatchKMeans(4, compute_labels=False, max_iter=3), "fit_predict"),
+        (gpuknn.LocalOutlierFactor(novelty=True), "fit"),
         (gpuknn.IVFPQIndex(pq_bits=4), "fit_transform"),
         (gpuknn.IVFFlatIndex(), "add"),
         (gpuknn.IVFFlatIndex(), "tune"),
@@ -102,7 +103,8 @@ def test_an_interrupt_at_any_step_changes_nothing(device, rng, model, method, mo
         return readings
 
     old, new = rng.standard_normal((2, 300, 6), np.float32)
-    before = pickle.dumps(model.set_params(random_state=0).fit(old))
+    seed = dict.fromkeys(model.get_params().keys() & {"random_state"}, 0)
+    before = pickle.dumps(model.set_params(**seed).fit(old))
     readings = interrupt_at(None)
     getattr(pickle.loads(before), method)(new)
     n_steps = next(readings)

@@ -122,6 +122,8 @@ def test_queries_and_updates_count_their_rows(device, X, monkeypatch):
         ("searching", lambda: index.kneighbors(Q)),
         ("searching", lambda: gpuknn.pairwise_distances_argmin(Q, X)),
         ("predicting", lambda: voter.predict(Q)),
+        ("predicting", lambda: gpuknn.RadiusNeighborsRegressor().fit(X, X[:, 0]).predict(Q)),
+        ("LocalOutlierFactor.fit: searching", lambda: gpuknn.LocalOutlierFactor().fit(Q)),
         ("labelling", lambda: kmeans.predict(Q)),
         ("scoring", lambda: kmeans.score(Q)),
     ]:

@@ -21,10 +21,15 @@ ESTIMATORS = [
     KNeighborsClassifier(),
     KNeighborsRegressor(),
     KNeighborsTransformer(),
+    gpuknn.RadiusNeighborsClassifier(),
+    gpuknn.RadiusNeighborsRegressor(),
+    gpuknn.RadiusNeighborsTransformer(),
+    gpuknn.LocalOutlierFactor(),
 ]
 VARIANTS = [
     KNeighborsClassifier(metric="precomputed"),
     KNeighborsRegressor(weights="distance"),
+    gpuknn.LocalOutlierFactor(novelty=True),
 ]
 
 # scikit-learn declares the same for its own classes.
@@ -62,7 +67,7 @@ def test_no_tag_switches_a_check_off(estimator):
         pairs = estimator_checks.estimator_checks_generator(model)
         return {getattr(check, "func", check).__name__ for _, check in pairs}
 
-    package = cluster if isinstance(estimator, KMeans | MiniBatchKMeans) else neighbors
+    package = cluster if hasattr(cluster, type(estimator).__name__) else neighbors
     theirs = getattr(package, type(estimator).__name__)()
     assert checks_of(estimator) >= checks_of(theirs)
     for name in ("target_tags", "classifier_tags", "regressor_tags", "non_deterministic"):

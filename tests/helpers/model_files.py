@@ -22,6 +22,10 @@ MODELS = {
     "classifier": gpuknn.KNeighborsClassifier(weights="distance"),
     "regressor": gpuknn.KNeighborsRegressor(metric="manhattan"),
     "transformer": gpuknn.KNeighborsTransformer(n_neighbors=2),
+    "radius-classifier": gpuknn.RadiusNeighborsClassifier(3.0, outlier_label="most_frequent"),
+    "radius-regressor": gpuknn.RadiusNeighborsRegressor(4.0, weights="distance"),
+    "radius-transformer": gpuknn.RadiusNeighborsTransformer(radius=2.5),
+    "outliers": gpuknn.LocalOutlierFactor(5, contamination=0.1, novelty=True),
     "sparse": gpuknn.KNeighborsRegressor(device="cpu"),
     "ivf-flat": gpuknn.IVFFlatIndex(n_lists=3, metric="cosine", random_state=0),
     "ivf-pq": gpuknn.IVFPQIndex(**_CODES),
@@ -82,8 +86,11 @@ def answers(model, queries):
         found["predict"] = model.predict(queries)
     if hasattr(model, "cluster_centers_"):
         found["transform"] = model.transform(queries)
-    elif isinstance(model, gpuknn.KNeighborsTransformer):
+    elif isinstance(model, gpuknn.KNeighborsTransformer | gpuknn.RadiusNeighborsTransformer):
         found["transform"] = model.transform(queries).toarray()
+    if hasattr(model, "decision_function"):
+        found["decision_function"] = model.decision_function(queries)
+        found["fitted_scores"] = model.negative_outlier_factor_
     if hasattr(model, "predict_proba"):
         found["predict_proba"] = np.asarray(model.predict_proba(queries))
     return found

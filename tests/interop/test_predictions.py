@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 
 import gpuknn
 from gpuknn import (
@@ -88,6 +89,33 @@ def test_classes_follow_y_and_predictions_follow_the_query(library, X, Q, y, dty
         assert_array_equal(same.predict(Q), host.predict(Q), strict=True)
         assert_array_equal(library.get(same.predict(library.put(Q))), host.predict(Q), strict=True)
         assert_array_equal(library.get(same.predict_proba(library.put(Q))), host.predict_proba(Q))
+
+
+def test_votes_within_a_radius_stay_on_the_device(library, X, Q, y):
+    voter = gpuknn.RadiusNeighborsClassifier(0.8, outlier_label="most_frequent", device="cuda")
+    expected = voter.fit(X, y[:, 0]).predict(Q), voter.predict_proba(Q)
+    voter.fit(library.put(X), library.put(y)[:, 0])
+    for method, true in zip((voter.predict, voter.predict_proba), expected, strict=True):
+        assert_array_equal(library.get(method(library.put(Q))), true, strict=True)
+
+
+def test_outliers_are_answered_where_the_rows_live(library, X, Q):
+    host = gpuknn.LocalOutlierFactor(novelty=True, contamination=0.1, device="cuda").fit(X)
+    model = clone(host).fit(library.put(X))
+    assert_array_equal(library.get(model.negative_outlier_factor_), host.negative_outlier_factor_)
+    assert_array_equal(library.get(model.predict()), host.predict())
+    for name in "predict", "score_samples", "decision_function":
+        found = getattr(model, name)(library.put(Q))
+        assert_array_equal(library.get(found), getattr(host, name)(Q), strict=True)
+    assert_array_equal(pickle.loads(pickle.dumps(model)).predict(Q), host.predict(Q))
+
+
+@pytest.mark.parametrize("include_self", [False, True])
+def test_the_graph_functions_take_rows_on_the_device(library, X, include_self):
+    for function, reach in (gpuknn.kneighbors_graph, 5), (gpuknn.radius_neighbors_graph, 0.8):
+        options = {"mode": "distance", "include_self": include_self, "device": "cuda"}
+        ours, host = (function(rows, reach, **options) for rows in (library.put(X), X))
+        assert ours.nnz == host.nnz and not (ours != host).nnz
 
 
 def test_text_labels_come_back_on_the_host(library, X, Q, y):

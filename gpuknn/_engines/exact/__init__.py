@@ -10,6 +10,7 @@ from .ops import (
     look_up,
     merge_found,
     prepare_index,
+    rows_within,
 )
 from .radius import join, radius_neighbors
 from .search import (

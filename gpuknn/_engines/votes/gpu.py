@@ -22,15 +22,15 @@ _FEW_LABELS = 10_000
 
 
 def _view(call: Call, voters: Voters) -> _native.Voters:
-    indices, weighting, values = voters
-    pointer, (count, k) = call.runtime.pointer, indices.shape
+    (indices, weighting, values, starts), pointer = voters, call.runtime.pointer
     return call.native.Voters(
         indices=pointer(indices),
-        count=count,
-        k=k,
+        count=voters.n_queries,
+        k=indices.shape[1] if starts is None else 0,
         weighting=weighting,
         values=0 if values is None else pointer(values),
         type="float32" if values is None else KEPT[values.dtype].name,
+        starts=0 if starts is None else call.upload(starts, np.int64),
     )
 
 
@@ -71,6 +71,25 @@ def average_targets(backend: GpuBackend, voters: Voters, targets: Array) -> Arra
         view, call.view(targets), out=call.runtime.pointer(means), stream=call.stream
     )
     return means
+
+
+@ops.measure_localities.on_gpu
+def measure_localities(backend: GpuBackend, voters: Voters) -> Array:
+    call = Call(backend.runtime)
+    localities = call.runtime.empty((voters.n_queries, 2), np.float64)
+    out = call.runtime.pointer(localities)
+    call.native.measure_localities(_view(call, voters), out=out, stream=call.stream)
+    return localities
+
+
+@ops.score_outliers.on_gpu
+def score_outliers(backend: GpuBackend, voters: Voters, localities: Array) -> Array:
+    call, pointer = Call(backend.runtime), backend.runtime.pointer
+    scores = call.runtime.empty((voters.n_queries, 1), np.float64)
+    call.native.score_outliers(
+        _view(call, voters), localities=pointer(localities), out=pointer(scores), stream=call.stream
+    )
+    return scores
 
 
 @ops.any_weightless.on_gpu

@@ -17,12 +17,19 @@ class Voters(NamedTuple):
     in the order of the neighbours."""
 
     indices: Array
-    """int64, of shape (n_queries, k)."""
+    """int64, of shape (n_queries, k) or, with ``starts``, query after query."""
     weighting: Literal["uniform", "distance", "given"] = "uniform"
     """Under ``"distance"`` a weight is 1 / value. If any of a query's is infinite, those count 1
     and the others 0."""
     values: Array | None = None
-    """float32 or float64, of the same shape: the distances, or the weights that are given."""
+    """float32 or float64, of the same shape: the distances, or the weights that are given. None
+    under ``"uniform"``."""
+    starts: np.ndarray | None = None
+    """As in `Within`, if queries differ in how many voters they have. Some may have none."""
+
+    @property
+    def n_queries(self) -> int:
+        return len(self.indices) if self.starts is None else len(self.starts) - 1
 
 
 @operation
@@ -63,5 +70,21 @@ def any_weightless(backend: Backend, weights: Array) -> bool:
 def average_targets(backend: Backend, voters: Voters, targets: Array) -> Array:
     """Return each query's weighted mean of its neighbours' ``targets``, in their type.
 
-    ``targets`` are float32 or float64, of shape (n_rows, n_outputs).
+    ``targets`` are float32 or float64, of shape (n_rows, n_outputs). The mean of none is NaN.
     """
+
+
+@operation
+def measure_localities(backend: Backend, voters: Voters) -> Array:
+    """Return each row's reach and density, in float64 and of shape (n_rows, 2).
+
+    The queries are the rows, and the values are the ascending distances to k others. A row's reach
+    is the last of its own. A query's density is 1 / (1e-10 + the mean, over its neighbours, of the
+    greater of the distance and the neighbour's reach).
+    """
+
+
+@operation
+def score_outliers(backend: Backend, voters: Voters, localities: Array) -> Array:
+    """Return minus the mean density of each query's k neighbours over the query's own, in float64
+    and of shape (n_queries, 1). The values are distances."""

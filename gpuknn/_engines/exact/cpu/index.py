@@ -146,7 +146,7 @@ def rows_within(
     starts = np.zeros(len(queries) + 1, np.int64)
     distances = [np.empty(0, index.metric.distance_dtype(queries.dtype))]
     indices = [np.empty(0, np.int64)]
-    scan, tree = index.scan(), index.tree_for(len(queries), 1)
+    scan, tree, n_found = index.scan(), index.tree_for(len(queries), 1), 0
     split = _split(backend, index, len(queries), scan, 1, tree)
     with _map_blocks(search_shard, scan, split) as blocks:
         for block, answers in blocks:
@@ -155,7 +155,7 @@ def rows_within(
                 starts[1:][block] += _counts(pairs, block)
                 distances.append(pairs.values)
                 indices.append(pairs.rows)
-    check_max_entries(int(starts.sum()), maximum)
+                check_max_entries(n_found := n_found + len(pairs.rows), maximum)
     return Within(starts.cumsum(), np.concatenate(distances), np.concatenate(indices))
 
 
