@@ -14,6 +14,7 @@ from gpuknn import planning
 from gpuknn._core.base.types import Metric
 from gpuknn._core.device.select import select_backend
 from gpuknn._engines.filters.ops import make_subset
+from gpuknn._engines.graph import own_rows
 from gpuknn._engines.graph.ops import Beam, descend
 from gpuknn._engines.index.margins import Margin
 from tests.helpers.approximate import dataset, degrees, recall
@@ -350,6 +351,16 @@ def test_traversal_within_a_margin(rng, algo):
     assert allowed[found.indices.get()].all()
 
 
+@pytest.mark.parametrize("compression", ["int8", "pq"])
+def test_traversal_from_the_rows_themselves(rng, compression, monkeypatch):
+    monkeypatch.setattr(own_rows, "SAMPLE_SIZE", 50)
+    X = dataset(rng, 400, 21, 3)[0]
+    index = gpuknn.CAGRAIndex(compression=compression, target_recall=0.6, **degrees(9))
+    ours = index.set_params(device="cuda").fit(X).kneighbors()[0]
+    exact = gpuknn.NearestNeighbors(device="cpu").fit(X).kneighbors()[0]
+    assert np.mean(ours <= exact[:, -1:] * 1.0001) >= 0.6
+
+
 @pytest.mark.parametrize("algo", ["auto", "persistent"])
 @pytest.mark.parametrize("dtype, metric", [("f4", "cosine"), ("f8", "euclidean")])
 def test_replayed_graph_search(rng, algo, dtype, metric):
@@ -389,6 +400,21 @@ def test_predictions(rng, weights):
 
     for ours, theirs in zip(*on_both(predictions), strict=True):
         assert_allclose(ours, theirs, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:One or more samples have no neighbors")
+def test_outliers_and_votes_within_a_radius(rng):
+    X, Q, y = rng.normal(size=(200, 5)), 2 * rng.normal(size=(9, 5)), rng.integers(0, 6, 200)
+
+    def predictions():
+        detector = gpuknn.LocalOutlierFactor(novelty=True).fit(X)
+        voter = gpuknn.RadiusNeighborsClassifier(2.0, weights="distance", outlier_label=1).fit(X, y)
+        means = gpuknn.RadiusNeighborsRegressor(2.0).fit(X, y).predict(Q)
+        scores = detector.negative_outlier_factor_, detector.score_samples(Q)
+        return *scores, voter.predict(Q), voter.predict_proba(Q), means
+
+    for ours, theirs in zip(*on_both(predictions), strict=True):
+        assert_allclose(ours, theirs)
 
 
 def test_streamed_rows(rng):

@@ -76,6 +76,7 @@ struct BeamPlan {
   int blocks, threads;  // for each query
   int visited_bits;
   int finish_threads;
+  int n_followed;  // of a full beam, the most rows at its head that have their edges followed
   CoarsePlan coarse;
 };
 
@@ -87,6 +88,7 @@ struct GraphSearch {
   Matrix entry_points;  // of bits, the rows themselves; under pq, the centres follow them
   Matrix vectors, queries = {};
   const int* hidden = nullptr;    // if any, one for each row of the queries' array
+  const int* starts = nullptr;    // likewise: the row to start at, in place of the nearest entries
   const bool* allowed = nullptr;  // if any, one for each vector
   Answers answers = {};
   Margin margin = {};

@@ -282,7 +282,8 @@ class Beam {
          ++width)
       beyond -= plan_.widening;
     // A margin that outgrows the list cannot be searched here, so the search ends early.
-    const int end = size_ == plan_.capacity ? max(plan_.itopk_size, size_ / 4) : size_;
+    const int end =
+        size_ == plan_.capacity ? min(max(plan_.itopk_size, size_ / 4), plan_.n_followed) : size_;
     int found = 0;
     for (int first = 0; first < end && found < width; first += kWarp) {
       const int i = first + threadIdx.x, row = i < end ? list_[i].row : 1;
@@ -374,7 +375,9 @@ __device__ __forceinline__ void walk(const GraphSearch& job, const BeamPlan& pla
   const float* const coarse = static_cast<float*>(work.coarse.data) + query * work.coarse.stride;
   const BeamQuery context{job, number, point, coarse, work.scales[query], dynamic_shared()};
   const Measure measure(context);
-  const int entry = nearest_entry(job, coarse, hidden);
+  const int entry = !job.starts        ? nearest_entry(job, coarse, hidden)
+                    : threadIdx.x == 0 ? job.starts[number]
+                                       : -1;
 
   Beam beam(job, plan, layout, hidden);
   if (beam.may_grow() && threadIdx.x < kWarp) {

@@ -37,11 +37,14 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
   const Space& space = job.copy.quantiser.space;
   const int count = job.queries.count;
   if (job.copy.kind == Compression::bits) {
-    direct_distances(job.queries, job.entry_points, {space.metric}, work.coarse, stream);
+    if (!job.starts)
+      direct_distances(job.queries, job.entry_points, {space.metric}, work.coarse, stream);
   } else {
     project(space, job.queries, work.points, work.unrotated, work.scales, status, stream);
-    measure_centres(matrix_of(work.points, count, space.columns), job.entry_points, space.metric,
-                    work.coarse, plan.coarse, work.product, stream);
+    if (!job.starts || job.copy.kind == Compression::pq) {  // Codes build on their centres.
+      measure_centres(matrix_of(work.points, count, space.columns), job.entry_points, space.metric,
+                      work.coarse, plan.coarse, work.product, stream);
+    }
   }
 
   const BeamLayout layout(job, plan);

@@ -36,6 +36,7 @@ from .._engines.graph import (
     insert_rows,
     max_beam_width,
     min_beam_width,
+    own_rows_search,
     widened_beam,
     write_hnswlib,
 )
@@ -466,3 +467,15 @@ class CAGRAIndex(GrowingIndex):
             lambda queries: structure.search(queries, k, beam, allowed=allowed),
             Effort("graph", size * fitted.edges.shape[1], size),
         )
+
+    def _own_rows_search(
+        self, backend: Backend, fitted: FittedGraph, structure: Graph, k: int, tuned: Setting
+    ) -> Search | None:
+        if not self._has_margin(tuned):
+            return None
+        target, usual = fitted.history.target or self.target_recall, max(tuned[USUAL], k)
+        return own_rows_search(backend, structure, fitted.parts(), fitted.dtype, k, target, usual)
+
+    def _other_rows(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        k = self._checked_k(X, self.n_neighbors + (self.mode == "distance")) - 1
+        return self._search_for_numbers(None, k) if k else super()._other_rows(X)

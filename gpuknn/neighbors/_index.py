@@ -119,6 +119,12 @@ class BaseIndex(
     def _effort(self, fitted: Any, k: int, tuned: Setting) -> Effort:
         """Return what a search of all the slots takes."""
 
+    def _own_rows_search(
+        self, backend: Backend, fitted: Any, structure: Any, k: int, tuned: Setting
+    ) -> Search | None:
+        """Return a quicker search, if there is one, for one pass with all the rows as queries."""
+        return None
+
     def _wanted_store(self) -> Store:
         """Return where `fit` keeps the rows themselves."""
         return "device"
@@ -226,11 +232,15 @@ class BaseIndex(
         self._check_transformable(self.metric)
         with unchanged_on_failure(self), Stage("fit_transform"):
             X = as_source(X)
-            distances, indices = self.fit(X, ids=ids, labels=labels)._search_for_graph(X)
-        own = np.arange(len(indices))
-        distances[:, 1:], indices[:, 1:] = without_own(distances, indices, own)
-        distances[:, 0], indices[:, 0] = 0, own
+            distances, indices = self.fit(X, ids=ids, labels=labels)._other_rows(X)
+        distances = np.insert(distances, 0, 0, axis=1)
+        indices = np.insert(indices, 0, np.arange(len(indices)), axis=1)
         return self._graph(distances, indices, self.mode)
+
+    def _other_rows(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the edges of the fitted rows ``X``, but for each one's edge to itself."""
+        distances, indices = self._search_for_graph(X)
+        return without_own(distances, indices, np.arange(len(indices)))
 
     def _check_transformable(self, metric: str) -> None:
         self._check_parameters()
@@ -289,7 +299,10 @@ class BaseIndex(
                         )
                         max_queries = self._max_queries(backend, fitted, k, tuned)
                         fitted.last_search = asked, search, max_queries
-                    queries: Any = fitted.source() if drop_self else X
+                    queries: Any = X
+                    if drop_self:
+                        quicker = self._own_rows_search(backend, fitted, structure, k, tuned)
+                        queries, search = fitted.source(), quicker or search
                     size, width = queries.shape
                     # A GPU is fastest when it sees all the queries, and bounds its own workspace.
                     if size > 1 and (to_host or not needs_no_copy(queries, dtype)):

@@ -11,4 +11,5 @@ from .insertion import insert_rows
 from .knn_graph import BuildAlgo, choose_build_algo
 from .layers import group_size
 from .ops import MAX_DEGREE, MAX_ROWS, Beam, Compression, Graph, make_graph
+from .own_rows import own_rows_search
 from .tiers import first_room, graph_tier, max_beam_width, min_beam_width, widened_beam

@@ -58,6 +58,9 @@ class Beam(NamedTuple):
     min_allowed: int = 0
     """With a subset, a beam cannot answer if it ends with ``itopk_size`` rows, of which
     fewer than this are allowed. The allowed rows are then too far off for it to rank them."""
+    n_followed: int | None = None
+    """Without a margin: once a beam is full, only its first so many rows have their edges
+    followed, rather than all."""
 
 
 class Graph(Protocol):
@@ -77,6 +80,7 @@ class Graph(Protocol):
         beam: Beam,
         hidden: Array | None = None,
         allowed: Subset | None = None,
+        starts: Array | None = None,
     ) -> Found:
         """Return the distances and int64 row numbers of ``k`` distinct rows for each query.
 
@@ -87,7 +91,8 @@ class Graph(Protocol):
 
         ``hidden`` has an int32 row, or -1, for each query, which is never visited or returned. Rows
         that are not ``allowed`` are visited like any other, but are no candidates, and do not count
-        towards ``k``. At least ``k`` must be allowed, besides a hidden one.
+        towards ``k``. At least ``k`` must be allowed, besides a hidden one. ``starts`` has an int32
+        row for each query, at which it starts instead.
 
         Distances are those of `knn`, and each answer is sorted by (distance, row). Raises
         `BadValueError` if a query is not finite.

@@ -78,6 +78,7 @@ class BeamPlan(NamedTuple):
     max_width: int
     widening: int
     """A step follows one more row for every so many that a beam has beyond ``itopk_size``."""
+    n_followed: int
 
     @property
     def margin_factor(self) -> float:
@@ -141,7 +142,8 @@ def plan_beam_search(
     min_allowed = beam.min_allowed * size // beam.itopk_size
     fixed_effort = batch, size, beam.n_candidates, width, blocks, threads, bits, finish, coarse
     widening = 24 if graph.row_bytes <= 256 or threads > min_threads else 128
-    return BeamPlan(*fixed_effort, min_allowed, capacity, max_width, widening)
+    n_followed = beam.n_followed or capacity
+    return BeamPlan(*fixed_effort, min_allowed, capacity, max_width, widening, n_followed)
 
 
 def _power_of_two_within(value: int) -> int:

@@ -14,6 +14,8 @@ def beam_search(
     allowed: np.ndarray | None = None,
     sizes: np.ndarray | None = None,
     units: np.ndarray | None = None,
+    starts: np.ndarray | None = None,
+    head_size: int = 0,
 ) -> None:
     """Write the best rows of each float64 query's search, then -1s. Row numbers are int32.
 
@@ -22,7 +24,8 @@ def beam_search(
     A ``margin`` is a share, k, the most rows to keep, and the two `CONTRASTS`. It is measured from
     the rows with a nonzero byte in ``allowed``, or from any, and under inner product in each
     query's ``units``.
-    ``sizes`` gets the number of rows that each beam ends with.
+    ``sizes`` gets the number of rows that each beam ends with. A query begins at its row in
+    ``starts``, or else at the entries. A ``head_size`` is as `Beam.n_followed`.
     """
 
 def rank(

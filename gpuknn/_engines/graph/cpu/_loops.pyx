@@ -69,13 +69,14 @@ cdef class Beam:
 
     cdef Scorer scorer
     cdef Visited visited
-    cdef size_t min_size, capacity, n_scored, k
+    cdef size_t min_size, capacity, n_scored, k, head_size
     cdef double share, min_contrast, max_contrast, unit, limit
     cdef double start_score  # That of the entry at START_PLACE, or 0.
     cdef vector[Scored] starts
     cdef const unsigned char* allowed
     cdef vector[Scored] nearest  # The best k allowed rows, in a heap with the worst on top.
     cdef vector[Scored] leading  # Likewise, down to the anchor.
+    cdef vector[Scored] head  # Likewise, the best head_size rows, if only those are followed.
     cdef vector[Scored] best  # A heap with the worst on top.
     cdef vector[Scored] unfollowed  # Negated, so a heap with the best on top.
 
@@ -91,6 +92,7 @@ cdef class Beam:
         self.best.clear()
         self.nearest.clear()
         self.leading.clear()
+        self.head.clear()
         self.limit, self.start_score = INFINITY, 0
         self.unfollowed.clear()
         self.visited.clear()
@@ -133,6 +135,10 @@ cdef class Beam:
             return 0
         push(self.best, item)
         push(self.unfollowed, negated(item))
+        if self.head_size:
+            push(self.head, item)
+            if self.head.size() > self.head_size:
+                pop(self.head)
         if self.k and (self.allowed == NULL or self.allowed[item.second]):
             self.lower_limit(item)
         while self.best.size() > self.capacity or (
@@ -184,6 +190,9 @@ cdef class Beam:
         """Return the best row in hand that has not been returned yet, or -1."""
         if self.unfollowed.empty() or self.best.front() < negated(self.unfollowed.front()):
             return -1
+        if self.head_size and self.best.size() == self.capacity:
+            if self.head.front() < negated(self.unfollowed.front()):
+                return -1
         return -pop(self.unfollowed).second
 
     cdef void finish(self, int* out, size_t count) noexcept nogil:
@@ -229,11 +238,14 @@ def beam_search(
     const unsigned char[::1] allowed=None,
     int[::1] sizes=None,
     const double[::1] units=None,
+    const int[::1] starts=None,
+    size_t head_size=0,
 ):
     cdef Beam beam = beam_for(vectors, metric, itopk_size, queries)
     cdef Py_ssize_t i, n_followed
     cdef size_t n_steps
     cdef int row
+    beam.head_size = head_size
     if margin is not None:
         beam.share, beam.k, beam.capacity, beam.min_contrast, beam.max_contrast = margin
         if not 1 <= beam.k <= beam.min_size <= beam.capacity:
@@ -249,7 +261,9 @@ def beam_search(
                 beam.unit = units[i]
             if hidden is not None and hidden[i] != -1:
                 beam.hide(hidden[i])
-            if entries.shape[0]:
+            if starts is not None:
+                beam.visited.add(starts[i])
+            elif entries.shape[0]:
                 beam.visited.add_all(&entries[0], entries.shape[0])
             if beam.k and beam.visited.rows.size() - beam.n_scored >= MIN_ENTRIES:
                 beam.score_entries()

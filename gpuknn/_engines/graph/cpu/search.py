@@ -55,8 +55,9 @@ class CpuGraph:
         beam: Beam,
         hidden: np.ndarray | None = None,
         allowed: Subset | None = None,
+        starts: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        return self._answer(queries, k, beam, None, hidden, allowed)[:2]
+        return self._answer(queries, k, beam, None, hidden, allowed, starts)[:2]
 
     def attempt(
         self,
@@ -79,6 +80,7 @@ class CpuGraph:
         margin: Margin | None,
         hidden: np.ndarray | None,
         allowed: Subset | None,
+        starts: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Also returns the rows that each beam ended with, or 0 if an exact search answered."""
         if not 1 <= k <= beam.n_candidates <= beam.itopk_size:
@@ -96,8 +98,8 @@ class CpuGraph:
         sizes = np.empty(len(queries), np.int32)
 
         def answer(tile: slice) -> None:
-            own = None if hidden is None else hidden[tile]
-            rows = self._beam(queries[tile], k, beam, margin, own, mask, sizes[tile])
+            own, first = (None if rows is None else rows[tile] for rows in (hidden, starts))
+            rows = self._beam(queries[tile], k, beam, margin, own, first, mask, sizes[tile])
             distances[tile], indices[tile] = self._rank(queries[tile], rows, k)
 
         usual = beam.itopk_size if margin is None else max(beam.itopk_size, margin.usual)
@@ -124,6 +126,7 @@ class CpuGraph:
         beam: Beam,
         margin: Margin | None,
         hidden: np.ndarray | None,
+        starts: np.ndarray | None,
         mask: np.ndarray | None,
         sizes: np.ndarray,
     ) -> np.ndarray:
@@ -146,6 +149,8 @@ class CpuGraph:
             None if mask is None else mask.view(np.uint8),
             sizes,
             self.space.steps(queries) / self.space.scale if has_units else None,
+            starts,
+            beam.n_followed or 0,
         )
         return rows if mask is None else _allowed_candidates(rows, mask, beam)
 

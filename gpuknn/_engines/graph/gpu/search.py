@@ -171,12 +171,18 @@ class GpuGraph:
             return GpuGraph(call, self._shared, entries)
 
     def search(
-        self, queries: Array, k: int, beam: Beam, hidden: Array | None = None, allowed: Any = None
+        self,
+        queries: Array,
+        k: int,
+        beam: Beam,
+        hidden: Array | None = None,
+        allowed: Any = None,
+        starts: Array | None = None,
     ) -> Found:
         dtype = self._shared.metric.distance_dtype(queries.dtype)
         with Call(self._runtime) as call:
             distances, indices, answers = call.new_answers(len(queries), k, dtype)
-            self._answer(call, queries, answers, beam, hidden, allowed)
+            self._answer(call, queries, answers, beam, hidden, allowed, starts=starts)
         return distances, indices
 
     def attempt(
@@ -205,6 +211,7 @@ class GpuGraph:
         allowed: Any,
         margin: Margin | None = None,
         notes: Notes | None = None,
+        starts: Array | None = None,
     ) -> None:
         left = matrix = call.view(queries, self._shared.metric)
         search = BeamSearch(self._shape, matrix.count, beam, real_of(matrix).itemsize, margin)
@@ -218,6 +225,8 @@ class GpuGraph:
                 job = job._replace(margin=notes.view(call, margin.share * plan.margin_factor))
             if hidden is not None:
                 job = job._replace(hidden=self._runtime.pointer(hidden))
+            if starts is not None:
+                job = job._replace(starts=self._runtime.pointer(starts))
             if allowed is not None:
                 job = job._replace(allowed=allowed.chosen)
             for first in range(0, matrix.count, plan.batch):
@@ -226,7 +235,7 @@ class GpuGraph:
                     batch, converted, workspace=workspace, status=call.status, stream=call.stream
                 )
             if not call.finish():
-                if beam.algo == "persistent" and hidden is None:
+                if beam.algo == "persistent" and hidden is starts is None:
                     offer_resident(self._runtime, batch, converted, queries, allowed)
                 return
             left = Leftovers(call, matrix, answers).queries
