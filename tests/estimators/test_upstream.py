@@ -1,4 +1,4 @@
-"""scikit-learn's own KMeans and neighbours tests pass on gpuknn. `-rP` shows the counts."""
+"""scikit-learn's own tests pass on gpuknn. `-rP` shows the counts."""
 
 import pytest
 import sklearn
@@ -6,7 +6,7 @@ import sklearn
 from gpuknn._core.device.select import select_backend
 from tests.estimators.upstream_suite import judge
 
-KNOWN_SELECTIONS = {"1.6.0": 744, "1.9.1": 753}
+KNOWN_SELECTIONS = {"1.6.0": 744, "1.9.1": 1209}
 MIN_SELECTION = 700
 
 
@@ -19,3 +19,4 @@ def test_every_selected_test_passes():
     # Delegating everything would pass too.
     backend = select_backend("auto").name.partition(":")[0]
     assert verdict.reached[backend] > len(verdict.selected) / 2
+    assert all(counts[backend] for counts in verdict.shares.values())

@@ -1,10 +1,10 @@
-"""Runs the installed scikit-learn's own KMeans and neighbours tests on gpuknn.
+"""Runs the installed scikit-learn's tests of the classes and functions that gpuknn has.
 
     python -m tests.estimators.upstream_suite
 
 Nothing is copied: the test files are read from the installed wheel, and run in a child process on
-gpuknn's classes, with the default ``device="auto"``. A test counts if it uses a public method of a
-swapped class and touches none of its private attributes.
+gpuknn's classes, with the default ``device="auto"``. A test counts if it uses a swapped function or
+a public method of a swapped class, and touches none of their private attributes.
 
 The few that fail or skip run again on scikit-learn's own classes, and only that run can excuse
 them: so gpuknn cannot shrink its own denominator. A crash or a timeout fails the whole suite.
@@ -36,18 +36,26 @@ SWAPPED = {
     "KNeighborsClassifier": "sklearn.neighbors",
     "KNeighborsRegressor": "sklearn.neighbors",
     "KNeighborsTransformer": "sklearn.neighbors",
+    "RadiusNeighborsClassifier": "sklearn.neighbors",
+    "RadiusNeighborsRegressor": "sklearn.neighbors",
+    "RadiusNeighborsTransformer": "sklearn.neighbors",
+    "LocalOutlierFactor": "sklearn.neighbors",
+    "kneighbors_graph": "sklearn.neighbors",
+    "radius_neighbors_graph": "sklearn.neighbors",
 }
 TEST_FILES = (
     "cluster/tests/test_k_means.py",
     "neighbors/tests/test_neighbors.py",
     "neighbors/tests/test_graph.py",
+    "neighbors/tests/test_lof.py",
     "neighbors/tests/test_neighbors_pipeline.py",
 )
 PUBLIC_METHODS = {
     *("fit", "fit_predict", "fit_transform", "predict", "predict_proba", "transform", "score"),
     *("kneighbors", "kneighbors_graph", "radius_neighbors", "radius_neighbors_graph"),
-    "get_feature_names_out",
+    *("decision_function", "score_samples", "get_feature_names_out"),
 }
+COLUMNS = ("tests", "cuda", "cpu", "scikit-learn")
 TIMEOUT_SECONDS = 900
 
 # What the running test has used: the classes' attributes, and gpuknn's backends.
@@ -61,16 +69,21 @@ class Verdict(NamedTuple):
     failures: dict
     """Why each selected test that did not pass failed."""
     reached: collections.Counter
-    """How many selected tests had ``"cpu"``, and ``"cuda"``, search or cluster."""
+    """How many selected tests had ``"cpu"``, ``"cuda"`` and ``"scikit-learn"`` do some work."""
+    shares: dict
+    """The same for the tests of each swapped name, with all of those under ``"tests"``."""
 
     def __str__(self):
         lines = [f"scikit-learn {sklearn.__version__}; left out:"]
         lines += [f"  {count:4d} {reason}" for reason, count in self.left_out.most_common()]
         lines += [f"FAIL {test}: {reason}" for test, reason in self.failures.items()]
+        lines.append(f"{'':28}" + "".join(f"{column:>14}" for column in COLUMNS))
+        for name, counts in self.shares.items():
+            lines.append(f"{name:28}" + "".join(f"{counts[column]:14d}" for column in COLUMNS))
         lines.append(
             f"{len(self.selected) - len(self.failures)} of {len(self.selected)} upstream tests "
-            f"pass; {self.reached['cuda']} reached a GPU kernel, and {self.reached['cpu']} the CPU "
-            "backend's search or clustering"
+            f"pass; {self.reached['cuda']} reached a GPU kernel, {self.reached['cpu']} the CPU "
+            f"backend's search or clustering, and {self.reached['scikit-learn']} delegated a call"
         )
         return "\n".join(lines)
 
@@ -95,10 +108,21 @@ def watching(cls):
     return __getattribute__
 
 
+def watched(function):
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        _used["public"].add(function.__name__)
+        return function(*args, **kwargs)
+
+    return call
+
+
 def reference_classes():
     """Watched subclasses, so that Isomap's use of the real ones is not taken for a test's."""
     return {
         name: type(name, (cls,), {"__getattribute__": watching(cls)})
+        if isinstance(cls, type)
+        else watched(cls)
         for name, cls in upstream_classes().items()
     }
 
@@ -106,6 +130,7 @@ def reference_classes():
 def own_classes():
     """Return gpuknn's classes, and make its backends note each operation that they complete."""
     import gpuknn
+    from gpuknn._core.base import report
     from gpuknn._engines.distances.ops import pairwise
     from gpuknn._engines.exact.ops import knn, rows_within
     from gpuknn._engines.kmeans.ops import make_partition, nearest_centres
@@ -123,8 +148,12 @@ def own_classes():
     for operation in knn, rows_within, nearest_centres, pairwise, make_partition:
         for kind, function in operation.implementations.items():
             operation.implementations[kind] = noted(function)
+    report.note_backend = lambda name, reason: _used["backends"].add(name)  # for delegation alone
     classes = {name: getattr(gpuknn, name) for name in SWAPPED}
-    for cls in classes.values():
+    for key, cls in classes.items():
+        if not isinstance(cls, type):
+            classes[key] = watched(cls)
+            continue
         cls.__getattribute__ = watching(cls)
         # They subclass scikit-learn's, whose methods must not do the work.
         for name in PUBLIC_METHODS.intersection(dir(cls)) - {"get_feature_names_out"}:
@@ -231,7 +260,7 @@ def why_left_out(record):
     if record["private"]:
         return "touch a private attribute"
     if not record["public"]:
-        return "use no swapped class"
+        return "use no swapped name"
     return None
 
 
@@ -244,11 +273,16 @@ def judge():
         for test, record in records.items()
     }
     selected = [test for test, reason in reasons.items() if reason is None]
+    shares = {name: collections.Counter() for name in SWAPPED}
+    for record in map(records.get, selected):
+        for name in shares.keys() & {used.partition(".")[0] for used in record["public"]}:
+            shares[name].update(["tests", *record["backends"]])
     return Verdict(
         left_out=collections.Counter(filter(None, reasons.values())),
         selected=selected,
         failures={test: records[test]["reason"] for test in unpassed if reasons[test] is None},
         reached=collections.Counter(name for t in selected for name in records[t]["backends"]),
+        shares=shares,
     )
 
 
