@@ -23,6 +23,7 @@ import gpuknn
 import workloads as w
 from clusters import clusters
 from generated import Generated
+from jobs import jobs
 from libraries import array
 from measure import once, tensor, timed
 from serving import serving
@@ -197,6 +198,7 @@ SUITES: dict[str, Callable[[Sequence[str]], None]] = {
     **{suite.__name__: suite for suite in (unlike, types, codes, hundred, billion)},
     "clusters": partial(clusters, case),
     "serving": partial(serving, case),
+    "jobs": partial(jobs, case),
 }
 
 if __name__ == "__main__":
