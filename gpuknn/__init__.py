@@ -3,6 +3,9 @@
 from . import io, planning
 from ._core.base.config import config_context, get_config, set_config
 from ._core.files import answer_to_old_names, load, publish
+from ._patch import load_ipython_extension as load_ipython_extension
+from ._patch import patch_sklearn, unpatch_sklearn
+from ._patch import unload_ipython_extension as unload_ipython_extension
 from ._show_versions import show_versions
 from ._version import __version__ as __version__
 from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
@@ -50,10 +53,12 @@ __all__ = [
     "pairwise_distances",
     "pairwise_distances_argmin",
     "pairwise_distances_argmin_min",
+    "patch_sklearn",
     "planning",
     "radius_neighbors_graph",
     "set_config",
     "show_versions",
+    "unpatch_sklearn",
 ]
 
 publish("gpuknn.cluster", "gpuknn.io", "gpuknn.metrics", "gpuknn.neighbors", "gpuknn.planning")

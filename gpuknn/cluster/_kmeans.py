@@ -6,7 +6,7 @@ import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn import cluster
+from sklearn.cluster import KMeans as ScikitKMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
@@ -22,7 +22,7 @@ from .._engines.kmeans import (
 from ._base import BaseKMeans
 
 
-class KMeans(BaseKMeans, cluster.KMeans):
+class KMeans(BaseKMeans, ScikitKMeans):
     """k-means clustering by Lloyd's algorithm, with exact labels.
 
     Each row's label is the centre that direct subtraction in the input's precision finds nearest,
@@ -150,7 +150,7 @@ class KMeans(BaseKMeans, cluster.KMeans):
         self : KMeans
         """
         if self._is_delegated(X):
-            self._fit_sparse(cluster.KMeans, "fit", X, sample_weight)
+            self._fit_sparse(ScikitKMeans, "fit", X, sample_weight)
             return self
         with self._fitting(X, sample_weight, at_once=not self.balanced) as (rows, seeder, origin):
             data = rows.data

@@ -7,7 +7,7 @@ import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn import cluster
+from sklearn.cluster import MiniBatchKMeans as ScikitMiniBatchKMeans
 from sklearn.utils import check_random_state
 
 from .._core.base import parameters as rules
@@ -32,7 +32,7 @@ from ._inputs import Loaded, check_start, load_dataset
 from ._weights import Weighing, check_weights
 
 
-class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
+class MiniBatchKMeans(BaseKMeans, ScikitMiniBatchKMeans):
     """k-means that learns from small batches of rows, which may arrive one after another.
 
     On a GPU, `KMeans` suits rows that fit in its memory better. `partial_fit` is for the rest.
@@ -120,7 +120,7 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
         "counts": Array([np.float64], (None,), minimum=0, attr="_counts", when="n_steps_"),
         "means": Array([np.float64], (None, None), attr="_means", optional=True),
         "weight_exponent": Integer(-1074, 1024, attr="_weight_exponent", optional=True),
-        "delegate": Instance(cluster.MiniBatchKMeans, attr="_delegate", optional=True),
+        "delegate": Instance(ScikitMiniBatchKMeans, attr="_delegate", optional=True),
     }
 
     _delegate: Any
@@ -184,7 +184,7 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
         self : MiniBatchKMeans
         """
         if self._is_delegated(X):
-            self._delegate = self._fit_sparse(cluster.MiniBatchKMeans, "fit", X, sample_weight)
+            self._delegate = self._fit_sparse(ScikitMiniBatchKMeans, "fit", X, sample_weight)
             return self
         with self._fitting(X, sample_weight) as (rows, seeder, origin):
             data = rows.data
@@ -230,7 +230,7 @@ class MiniBatchKMeans(BaseKMeans, cluster.MiniBatchKMeans):
         if is_sparse(X):
             if hasattr(self, "cluster_centers_") or not self._is_delegated(X):
                 return self.partial_fit(dense(X, self), None, sample_weight)
-            kind = cluster.MiniBatchKMeans
+            kind = ScikitMiniBatchKMeans
             self._delegate = self._fit_sparse(kind, "partial_fit", X, sample_weight)
             return self
         if hasattr(self, "n_steps_"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sklearn import cluster
+from sklearn.cluster import kmeans_plusplus as scikit_plusplus
 from sklearn.utils import check_random_state
 
 from .._core.base import parameters as rules
@@ -91,7 +91,7 @@ def kmeans_plusplus(
         X = check_sparse(for_scikit_learn(X, metric), owner)
         weighing = _weigh(X, n_clusters, sample_weight, x_squared_norms)
         rows = weighing.select(X).astype(working_dtype(X), copy=False)
-        _, places = cluster.kmeans_plusplus(
+        _, places = scikit_plusplus(
             rows if (offset := far_offset(rows)) is None else shifted(rows, offset),
             n_clusters,
             sample_weight=weighing.weights,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from sklearn import metrics
+from sklearn.metrics import pairwise_distances_argmin_min as scikit_argmin_min
 
 from .._core.base import parameters as rules
 from .._core.base.config import resolve_precision
@@ -158,7 +158,7 @@ def _nearest(
             distances = distances**2 if options.get("squared") else distances
             return origin.deliver(numbers), origin.deliver(distances)
         with naming_rows(X=x, Y=y):
-            numbers, distances = metrics.pairwise_distances_argmin_min(
+            numbers, distances = scikit_argmin_min(
                 x, y, axis=axis, metric=metric, metric_kwargs=options
             )
         return origin.deliver(numbers), origin.deliver(distances)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sklearn import metrics
+from sklearn.metrics import pairwise_distances as scikit_distances
 
 from .._core.base.config import resolve_precision
 from .._core.base.types import BadValueError
@@ -74,7 +74,7 @@ def pairwise_distances(
             distances = sparse_euclidean.distance_matrix(x, y)
             return origin_of(X).deliver(distances**2 if kwds.get("squared") else distances)
         with naming_rows(X=x, Y=y):
-            distances = metrics.pairwise_distances(x, y, metric, n_jobs=n_jobs, **options)
+            distances = scikit_distances(x, y, metric, n_jobs=n_jobs, **options)
         return origin_of(X).deliver(distances)
     Y = X if Y is None else Y
     of_x, of_y = origin_of(X), origin_of(Y)
