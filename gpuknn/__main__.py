@@ -40,8 +40,10 @@ def main() -> int:
         runpy.run_module(command[0], run_name="__main__", alter_sys=True)
     else:
         if not sys.flags.safe_path:
-            sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
-        runpy.run_path(command[0], run_name="__main__")
+            current, sys.path[0] = sys.path[0], os.path.dirname(os.path.realpath(command[0]))
+            if current == os.path.dirname(os.path.dirname(__file__)):  # Workers must find a clone.
+                sys.path.append(current)
+        runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
     return 0
 
 

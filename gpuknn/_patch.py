@@ -31,6 +31,8 @@ _SHORTHANDS = {sklearn.cluster: ["k_means"]}
 """Functions that fit a class which stays in their module."""
 _USERS = ("sklearn.", "imblearn.")
 """The libraries whose modules are patched even if they have already imported a name."""
+_SPARED = "sklearn.cluster._optics"
+"""OPTICS searches for one row at a time, and orders rows by the last bits of their distances."""
 
 
 class _Swap(NamedTuple):
@@ -148,8 +150,10 @@ def _install(wanted: dict[str, Any]) -> None:
     for module in _modules_among(list(sys.modules)):
         for name in SWAPS.keys() & (namespace := vars(module)).keys():
             _, theirs, ours = SWAPS[name]
-            is_home = isinstance(theirs, type) and theirs.__module__ == module.__name__
-            if not is_home and any(namespace[name] is v for v in (theirs, ours, _REPORTING[name])):
+            home = theirs.__module__ if isinstance(theirs, type) else None
+            if module.__name__ not in (home, _SPARED) and any(
+                namespace[name] is v for v in (theirs, ours, _REPORTING[name])
+            ):
                 namespace[name] = wanted[name]
 
 

@@ -74,9 +74,9 @@ class RadiusNeighborsClassifier(
     Examples
     --------
     >>> from gpuknn import RadiusNeighborsClassifier
-    >>> model = RadiusNeighborsClassifier(1.0, outlier_label=-1).fit([[0], [1], [2]], [0, 0, 1])
+    >>> model = RadiusNeighborsClassifier(1.0, outlier_label=0).fit([[0], [1], [2]], [0, 0, 1])
     >>> model.predict([[0.4], [2.5], [9]])
-    array([ 0,  1, -1])
+    array([0, 1, 0])
     """
 
     _rules: ClassVar[dict[str, tuple[rules.Rule, ...]]] = {

@@ -65,7 +65,7 @@ USERS = {
     "SpectralClustering": lambda: cluster.SpectralClustering(
         3, affinity="nearest_neighbors", random_state=0
     ).fit_predict(X),
-    "OPTICS": lambda: cluster.OPTICS().fit(X[:30]).reachability_,
+    "MeanShift": lambda: cluster.MeanShift(bin_seeding=True).fit(X).cluster_centers_,
     "GaussianMixture": lambda: mixture.GaussianMixture(3, random_state=0).fit(X).means_,
     "mutual_info": lambda: feature_selection.mutual_info_classif(X, Y, random_state=0),
 }
@@ -83,6 +83,12 @@ def test_scikit_learn_uses_ours_and_keeps_its_answers(device, name, capsys):
     assert name != "SpectralClustering" or (
         "kneighbors_graph ran" in report and "k_means" in report
     )
+
+
+def test_optics_keeps_its_bits():
+    expected = cluster.OPTICS().fit(X[:30]).reachability_
+    with patched():
+        assert_array_equal(cluster.OPTICS().fit(X[:30]).reachability_, expected)
 
 
 @pytest.mark.parametrize("is_imported", [True, False])
@@ -136,7 +142,7 @@ def test_what_has_no_kernel_still_reaches_the_original(capsys):
     lines = capsys.readouterr().err.splitlines()
     assert len(lines) == len(expected)
     ending = " ran in scikit-learn, because there is no kernel for sparse input"
-    assert all(line.startswith("gpuknn: test_patch.py:") and ending in line for line in lines)
+    assert all(line.startswith(f"gpuknn: {__name__}:") and ending in line for line in lines)
 
 
 @pytest.mark.small
@@ -159,14 +165,27 @@ def test_a_tensor_on_the_host_is_answered_as_scikit_learn_would():
     assert type(gpuknn.KMeans(3).fit_predict(torch.from_numpy(X))) is torch.Tensor
 
 
-def test_workers_are_patched_for_as_long_as_their_parent():
+def test_a_worker_is_patched_for_a_task():
     def searcher():
-        return type(manifold.Isomap(n_neighbors=9).fit(X).nbrs_).__module__.partition(".")[0]
+        return type(manifold.Isomap(n_neighbors=9).fit(X).nbrs_)
 
-    with joblib.parallel_config("loky", n_jobs=2), joblib.Parallel() as parallel:
-        with patched():
-            assert set(parallel(joblib.delayed(searcher)() for _ in range(4))) == {"gpuknn"}
-        assert set(parallel(joblib.delayed(searcher)() for _ in range(4))) == {"sklearn"}
+    with patched():
+        kinds = joblib.Parallel(2, backend="loky")([joblib.delayed(searcher)()])
+    assert kinds == [gpuknn.NearestNeighbors]
+
+
+def is_patched():
+    return cluster.KMeans is gpuknn.KMeans
+
+
+def test_a_task_leaves_its_worker_as_it_was():
+    """This process plays the worker, since a real one's next task could go to another."""
+    batch = joblib.parallel.BatchedCalls([joblib.delayed(is_patched)()], "sequential")
+    with patched():
+        task = pickle.dumps(batch)
+        assert pickle.loads(task)() == [True] and is_patched()
+    assert pickle.loads(task)() == [True] and not is_patched()
+    assert pickle.loads(pickle.dumps(batch))() == [False]
 
 
 SCRIPT = """
@@ -215,11 +234,13 @@ def test_the_command_needs_something_to_run(arguments, words, monkeypatch, capsy
     assert words in capsys.readouterr().err
 
 
-def test_the_ipython_extension(tmp_path):
-    pytest.importorskip("IPython")
-    ask = "from sklearn.cluster import KMeans; print('in', KMeans.__module__)\n"
-    cells = f"import gpuknn\n{ask}%load_ext gpuknn\n{ask}%unload_ext gpuknn\n{ask}"
-    command = [sys.executable, "-m", "IPython", f"--ipython-dir={tmp_path}", "-c", cells]
-    printed = subprocess.check_output(command, text=True, timeout=120)
-    homes = [line.rpartition("in ")[2].partition(".")[0] for line in printed.splitlines()]
-    assert homes == ["sklearn", "gpuknn", "sklearn"]
+def test_the_ipython_extension(tmp_path, monkeypatch):
+    ipython = pytest.importorskip("IPython")
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # The shell replaces it.
+    config = importlib.import_module("traitlets.config").Config()
+    config.HistoryManager.enabled = False
+    shell = ipython.InteractiveShell(ipython_dir=str(tmp_path), config=config)
+    for magic in "load_ext", "unload_ext", "reload_ext":
+        cell = f"%{magic} gpuknn\nfrom sklearn.cluster import KMeans"
+        shell.run_cell(cell).raise_error()
+        assert (shell.user_ns["KMeans"] is gpuknn.KMeans) == (magic != "unload_ext")

@@ -125,6 +125,35 @@ def votes(s):
     )
 
 
+def patched(s):
+    assert isinstance(s.isomap.nbrs_, gpuknn.NearestNeighbors)
+    assert neighbors.NearestNeighbors is not gpuknn.NearestNeighbors
+    assert_neighbours(s.isomap.nbrs_.kneighbors(), without_own(cdist(s.X[:300], s.X[:300])))
+
+
+def outlier_factors(s):
+    """As in `votes`, ties move a few scores."""
+    true = neighbors.LocalOutlierFactor().fit(s.X).negative_outlier_factor_
+    assert s.is_outlier[true < -1.52].all() and not s.is_outlier[true > -1.48].any()
+    theirs = neighbors.LocalOutlierFactor(novelty=True).fit(s.X[s.y != 7])
+    assert_allclose(s.scores, theirs.score_samples(s.X[s.y == 7]), rtol=0.02)
+
+
+def radius_votes(s):
+    distances, y = cdist(s.X[1500:], s.X[:1500]), s.y[:1500]
+    counts = (distances <= 25) @ np.eye(10)[y]
+    assert_array_equal(s.labels, np.where(counts.any(1), counts.argmax(1), np.bincount(y).argmax()))
+    assert_allclose(s.means, (distances <= 40) @ y / (distances <= 40).sum(axis=1))
+
+
+def graphs(s):
+    true, nearest = cdist(s.X, s.X), s.nearest
+    assert_allclose(s.step.toarray(), np.where(true <= 20, true, 0))
+    assert_array_equal(s.within.toarray(), true <= 20)
+    found = nearest.data.reshape(-1, 10), nearest.indices.reshape(-1, 10)
+    assert_neighbours(found, without_own(true))
+
+
 def planned(s):
     X, model = np.random.default_rng(0).random((1000, 16)), s.shown[-1]
     assert_labelled(X, model, model.labels_)
@@ -181,6 +210,7 @@ CHECKS = {
     "doc/devices.md": [source, settings],
     "doc/files.md": [loaded],
     "doc/indexes.md": [approximate, small_calls, outliers],
+    "doc/jobs.md": [patched, outlier_factors, radius_votes, graphs],
     "doc/kmeans.md": [k_means],
     "doc/metrics.md": [metrics],
     "doc/neighbors.md": [nearest, within, dbscan, votes, outliers],

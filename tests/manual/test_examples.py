@@ -13,11 +13,14 @@ import numpy as np
 import pytest
 from sklearn.feature_extraction.text import HashingVectorizer
 
+import gpuknn
+
 pytestmark = pytest.mark.usefixtures("calibrates_small_k")
 
 FOLDER = Path(__file__).parents[2] / "examples"
 EXAMPLES = sorted(FOLDER.glob("*.py"))
-NEEDS = {"scale_out.py": "distributed", "semantic_search.py": "sentence_transformers"}
+EMBEDDING = ["cluster_sentences.py", "semantic_search.py"]
+NEEDS = {"scale_out.py": "distributed", **dict.fromkeys(EMBEDDING, "sentence_transformers")}
 SIZES = {"scale_out.py": 1000, "tsne_from_graph.py": 300}
 
 
@@ -33,7 +36,7 @@ def skip_without_model(name):
 def test_example_runs(script, tmp_path, monkeypatch, capsys):
     if script.name in NEEDS and not importlib.util.find_spec(NEEDS[script.name]):
         pytest.skip(f"needs {NEEDS[script.name]}")
-    if script.name == "semantic_search.py":
+    if script.name in EMBEDDING:
         skip_without_model(runpy.run_path(str(script))["MODEL"])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(script), "--size", str(SIZES.get(script.name, 2000))])
@@ -46,11 +49,23 @@ def test_example_runs(script, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-def test_semantic_search_with_a_stand_in_for_its_model(device, capsys):
-    def embed(texts):
-        counts = HashingVectorizer(analyzer="char_wb", ngram_range=(3, 3), n_features=64)
-        return counts.transform(texts).toarray().astype(np.float32)
+def embed(texts):
+    counts = HashingVectorizer(analyzer="char_wb", ngram_range=(3, 3), n_features=64)
+    return counts.transform(texts).toarray().astype(np.float32)
 
+
+def test_patched_clustering_with_a_stand_in_for_its_model(tmp_path, capsys):
+    gpuknn.patch_sklearn(verbose=True)
+    try:
+        example = runpy.run_path(str(FOLDER / "cluster_sentences.py"))
+        example["demonstrate"](embed, 150, str(tmp_path / "topics.png"))
+    finally:
+        gpuknn.unpatch_sklearn()
+    assert "LocalOutlierFactor.fit ran on the" in capsys.readouterr().err
+    assert (tmp_path / "topics.png").stat().st_size
+
+
+def test_semantic_search_with_a_stand_in_for_its_model(device, capsys):
     example = runpy.run_path(str(FOLDER / "semantic_search.py"))
     entry = next(example["read_entries"]("logging"))
     example["demonstrate"](embed, 1000, [entry.summary])

@@ -90,4 +90,6 @@ def _caller() -> str:
     inner = "gpuknn.", "contextlib", "sklearn.utils."
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(inner):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    if (name := frame.f_globals.get("__name__", "__main__")) == "__main__":
+        name = os.path.basename(frame.f_code.co_filename)
+    return f"{name}:{frame.f_lineno}"
