@@ -22,9 +22,8 @@ import sklearn.neighbors
 from joblib.parallel import BatchedCalls
 
 from . import cluster, metrics, neighbors
+from ._core.base import config, report
 from ._core.base import parameters as rules
-from ._core.base import report
-from ._core.rows import interchange
 
 _PACKAGES = {sklearn.cluster: cluster, sklearn.metrics: metrics, sklearn.neighbors: neighbors}
 _SHORTHANDS = {sklearn.cluster: ["k_means"]}
@@ -125,7 +124,7 @@ def unpatch_sklearn() -> None:
     for kind in _THEIR_CLASSES:
         kind.__class__ = ABCMeta
     del copyreg.dispatch_table[BatchedCalls]
-    _earlier_modules, report.is_on, interchange.answers_tensors_in_kind = None, False, True
+    _earlier_modules, report.is_on, config.is_patched = None, False, False
 
 
 def _patch(verbose: bool) -> bool:
@@ -137,7 +136,7 @@ def _patch(verbose: bool) -> bool:
     for kind in _THEIR_CLASSES:
         kind.__class__ = _StandIn
     copyreg.pickle(BatchedCalls, _reduce_batch)
-    report.is_on, interchange.answers_tensors_in_kind = verbose, False
+    report.is_on, config.is_patched = verbose, True
     return is_first
 
 

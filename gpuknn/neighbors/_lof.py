@@ -84,22 +84,14 @@ class LocalOutlierFactor(BasePolling, KNeighborsMixin, neighbors.LocalOutlierFac
         The score below which a row is an outlier.
     n_neighbors_ : int
         How many neighbours were used.
-    device_ : str
-        ``"cpu"`` or ``"cuda:N"``.
-    effective_metric_ : str or callable
-        The metric's canonical name.
-    effective_metric_params_ : dict
-        Its parameters.
-    n_features_in_ : int
-        The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (`n_features_in_`,)
-        The column names, if ``X`` had names that are all strings.
+    device_, effective_metric_, effective_metric_params_, n_features_in_, feature_names_in_
+        As for `NearestNeighbors`.
     n_samples_fit_ : int
         The number of fitted rows.
 
     References
     ----------
-    M. Breunig et al., "LOF: Identifying Density-Based Local Outliers", 2000.
+    Breunig et al., "LOF: Identifying Density-Based Local Outliers", 2000.
 
     Examples
     --------

@@ -58,16 +58,8 @@ class RadiusNeighborsClassifier(
         That class, for each output.
     outputs_2d_ : bool
         Whether ``y`` had more than one column.
-    device_ : str
-        ``"cpu"`` or ``"cuda:N"``.
-    effective_metric_ : str or callable
-        The metric's canonical name.
-    effective_metric_params_ : dict
-        Its parameters.
-    n_features_in_ : int
-        The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (`n_features_in_`,)
-        The column names, if ``X`` had names that are all strings.
+    device_, effective_metric_, effective_metric_params_, n_features_in_, feature_names_in_
+        As for `NearestNeighbors`.
     n_samples_fit_ : int
         The number of fitted rows.
 
@@ -203,16 +195,8 @@ class RadiusNeighborsRegressor(
 
     Attributes
     ----------
-    device_ : str
-        ``"cpu"`` or ``"cuda:N"``.
-    effective_metric_ : str or callable
-        The metric's canonical name.
-    effective_metric_params_ : dict
-        Its parameters.
-    n_features_in_ : int
-        The width of the fitted rows.
-    feature_names_in_ : ndarray of shape (`n_features_in_`,)
-        The column names, if ``X`` had names that are all strings.
+    device_, effective_metric_, effective_metric_params_, n_features_in_, feature_names_in_
+        As for `NearestNeighbors`.
     n_samples_fit_ : int
         The number of fitted rows.
 

@@ -19,6 +19,7 @@ from threadpoolctl import threadpool_limits
 
 import gpuknn
 from gpuknn import __main__ as command_line
+from gpuknn._core.device.gpu import runtime
 from gpuknn._patch import SWAPS
 
 X, Y = make_blobs([70, 25, 25], 4, cluster_std=4, random_state=0)
@@ -156,6 +157,15 @@ def test_a_line_is_reported_once_and_only_if_asked(device, capsys):
     place = "on the CPU, because device is 'cpu'" if device == "cpu" else "on the GPU (cuda:0)"
     lines = [line.split(": ")[2] for line in capsys.readouterr().err.splitlines()]
     assert lines == [f"KNeighborsRegressor.{name} ran {place}" for name in ("fit", "score")]
+
+
+def test_a_forked_process_fits_on_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(runtime, "_forked", True)
+    with patched(verbose=True):
+        assert cluster.KMeans(3).fit(X).device_ == "cpu"
+    assert "because CUDA cannot be used after fork" in capsys.readouterr().err
+    with pytest.raises(RuntimeError, match="after fork"):
+        gpuknn.KMeans(3).fit(X)
 
 
 def test_a_tensor_on_the_host_is_answered_as_scikit_learn_would():

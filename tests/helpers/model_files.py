@@ -90,7 +90,6 @@ def answers(model, queries):
         found["transform"] = model.transform(queries).toarray()
     if hasattr(model, "decision_function"):
         found["decision_function"] = model.decision_function(queries)
-        found["fitted_scores"] = model.negative_outlier_factor_
     if hasattr(model, "predict_proba"):
         found["predict_proba"] = np.asarray(model.predict_proba(queries))
     return found

@@ -15,6 +15,9 @@ from .types import Precision
 
 MIN_MEMORY_LIMIT = 1 << 20
 
+is_patched = False
+"""Whether `patch_sklearn` is in force, so that callers may be written for scikit-learn."""
+
 _KEEP: Any = object()
 _RULES = {
     "device": (DEVICE,),

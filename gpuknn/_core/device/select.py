@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import warnings
 
+from ..base import config
 from ..base.config import get_setting
 from ..base.report import note_backend, note_delegation
 from .backend import Backend
 from .cpu.backend import CpuBackend
 from .gpu.backend import GpuBackend
-from .gpu.runtime import UnusableGpuError
+from .gpu.runtime import UnusableGpuError, is_forked
 
 _warned: set[str] = set()
 
@@ -22,7 +23,9 @@ def select_backend(device: str, data_on: int | None = None, n_jobs: int | None =
     if device == "auto":
         device = get_setting("device")
     reason = "device is 'cpu'"
-    if device != "cpu":
+    if device == "auto" and config.is_patched and is_forked():
+        reason = "CUDA cannot be used after fork"
+    elif device != "cpu":
         _, _, ordinal = device.partition(":")
         try:
             backend = GpuBackend(int(ordinal) if ordinal else data_on)

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import sklearn
 
+from ..base import config
 from ..base.elements import BFLOAT16
 from ..base.memory_limit import hand_over
 from ..base.types import Sliced
@@ -47,8 +48,6 @@ class Origin(NamedTuple):
 
 
 HOST = Origin()
-answers_tensors_in_kind = True
-"""If not, as under `patch_sklearn`, one on the host is answered as scikit-learn would."""
 
 
 @functools.cache
@@ -144,7 +143,7 @@ def origin_of(X: Any) -> Origin:
         return _origin("cupy", X.data.device_id)
     if library == "torch":
         if not X.is_cuda:
-            in_kind = answers_tensors_in_kind or sklearn.get_config()["array_api_dispatch"]
+            in_kind = not config.is_patched or sklearn.get_config()["array_api_dispatch"]
             return _origin("torch") if in_kind else HOST
         ordinal = X.get_device()
         return _origin("torch", None if _why_no_cupy() else ordinal, ordinal)
