@@ -19,17 +19,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-import gpuknn
 import workloads as w
 from clusters import clusters
 from generated import Generated
 from libraries import array
 from measure import once, tensor, timed
+from portable import portable
+from searching import GRADED, K, grader, make, search
 from serving import serving
 
-K = 10
-GRADED = 2000
-"""The queries whose true neighbours are computed, since all would take too long."""
 GRADED_AT_SCALE = 500
 INDEXES = ("IVFFlatIndex", "IVFPQIndex", "CAGRAIndex")
 STAMP = {
@@ -57,25 +55,6 @@ def case(name: str) -> Iterator[dict[str, Any]]:
 
         cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()
-
-
-def grader(x: Tensor, q: Tensor) -> Callable[[Tensor], float]:
-    """Return what gives the recall of the first queries' answers, against float64."""
-    x, q = x.float(), q[:GRADED].float()
-    kth = w.kth_distance(x, q, K)
-    return lambda ids: w.recall(x, q, ids[: len(q)], kth)
-
-
-def make(name: str, **params: Any) -> Any:
-    seed = {} if name == "NearestNeighbors" else {"random_state": 0}
-    return getattr(gpuknn, name)(n_neighbors=K, **seed, **params)
-
-
-def search(model: Any, x: Any, q: Any, grade: Callable[[Tensor], float]) -> dict[str, float]:
-    fit_ms = once(partial(model.fit, x))[0]
-    ms, ids = timed(lambda: model.kneighbors(q)[1])
-    size = model.memory_usage() / x.shape[0]
-    return {"fit_ms": fit_ms, "ms": ms, "bytes_a_row": size, "recall": grade(tensor(ids))}
 
 
 def unlike_kinds(x: Tensor, q: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -196,6 +175,7 @@ def billion(_: Sequence[str]) -> None:
 SUITES: dict[str, Callable[[Sequence[str]], None]] = {
     **{suite.__name__: suite for suite in (unlike, types, codes, hundred, billion)},
     "clusters": partial(clusters, case),
+    "portable": partial(portable, case),
     "serving": partial(serving, case),
 }
 
