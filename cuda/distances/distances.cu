@@ -16,6 +16,14 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kPanel = 64;  // rows that the block loads at once: four features a thread
 
+// A Turing multiprocessor has 64 KB of shared memory. Two blocks fit if each has one stage, and
+// finishes half of its queries at a time.
+#if __CUDA_ARCH__ == 750
+constexpr bool kHasLittleShared = true;
+#else
+constexpr bool kHasLittleShared = false;
+#endif
+
 struct AnyOperator {};
 
 // No other kernel must match the bits of a Manhattan distance, and its rows need no preparing. So
@@ -44,10 +52,12 @@ struct Block {
   // and the next two at kSecond + i. The padding spreads the stores over the banks.
   static constexpr int kSecond = kPanel / 4 + 1;
   using Stage = Four<Real>[kPanels][kRun / 2][2 * kSecond + 1];
+  static constexpr int kStages = kHasLittleShared && sizeof(Real) == 4 ? 1 : 2;
+  static constexpr int kFinished = kPanel / 2 * kStages;  // queries at a time
 
   union {
-    Stage stages[2];
-    Four<Real> sums[kPanel][kColumns / 4];
+    Stage stages[kStages];
+    Four<Real> sums[kFinished][kColumns / 4];
   };
   Row<Real> sources[kPanels * kPanel];
 
@@ -121,7 +131,8 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
   bool saw_tiny = false;
   fetch(start);
   for (int first = start; first < stop; first += kRun) {
-    auto& stage = block.stages[first / kRun % 2];
+    auto& stage = block.stages[first / kRun % B::kStages];
+    if constexpr (B::kStages == 1) __syncthreads();
 #pragma unroll
     for (int p = 0; p < B::kPanels; ++p) {
       if constexpr (!kIsLean<Op>) source(p).normalise(next[p], first + my_feature);
@@ -157,7 +168,7 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
 }
 
 template <class Op, class Real>
-constexpr int kResidentBlocks = sizeof(Real) == 8 ? 1 : 2 + kIsLean<Op>;
+constexpr int kResidentBlocks = sizeof(Real) == 8 ? 1 : 2 + (kIsLean<Op> && !kHasLittleShared);
 
 template <class Op, class Real>
 __global__ __launch_bounds__(kThreads, kResidentBlocks<Op, Real>) void distances_kernel(Job job) {
@@ -217,34 +228,42 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<Op, Real>) void distances
     }
 
     // Otherwise they pass through shared memory, so that one short loop can finish them.
-#pragma unroll
-    for (int i = 0; i < B::kPairs; i += 4) {
-      block.sums[B::query(i)][B::row(i) / 4] = {{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}};
-    }
-    const bool may_differ = __syncthreads_or(saw_tiny);
     const int row = threadIdx.x % B::kColumns;
     uint32_t bit = 1;
 #pragma unroll 1
-    for (int query = threadIdx.x / B::kColumns; query < n_queries && row < n_rows;
-         query += kThreads / B::kColumns, bit *= 2) {
-      Real& place = out[query * stride + row];
-      const Real earlier = pass > 0 || job.marks.counts ? place : 0;
-      if (pass == 0 && job.marks.counts && earlier == earlier) unmarked |= bit;
-      if (unmarked & bit) continue;
-      Real sum = block.sums[query][row / 4].at[row % 4];
-      if (pass > 0 && !ratio)
-        sum = metric == Metric::chebyshev ? fmax(earlier, sum) : earlier + sum;
-      const Row<Real>&a = block.sources[query], &b = block.sources[kPanel + row];
-      if (pass < passes - 1 || metric == Metric::manhattan) {
-        place = sum;
-      } else if (!kAny || has_product_form(metric)) {
-        place = finished_distance(metric, sum, may_differ, a, b);
-      } else if (const Real distance = formula_distance(job.formula, sum, earlier, a, b);
-                 distance >= 0) {
-        place = distance;
-      } else {
-        place = static_cast<Real>(careful_distance(job.formula, {queries, query_number(query)},
-                                                   {rows, number_of_row(row)}));
+    for (int part = 0; part < kPanel; part += B::kFinished) {
+      if (part > 0) __syncthreads();
+      if (B::kFinished == kPanel || B::query(0) / B::kFinished == part / B::kFinished) {
+#pragma unroll
+        for (int i = 0; i < B::kPairs; i += 4) {
+          block.sums[B::query(i) - part][B::row(i) / 4] = {
+              {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}};
+        }
+      }
+      const bool may_differ = __syncthreads_or(saw_tiny);
+      const int end = B::kFinished == kPanel ? n_queries : min(n_queries, part + B::kFinished);
+#pragma unroll 1
+      for (int query = part + threadIdx.x / B::kColumns; query < end && row < n_rows;
+           query += kThreads / B::kColumns, bit *= 2) {
+        Real& place = out[query * stride + row];
+        const Real earlier = pass > 0 || job.marks.counts ? place : 0;
+        if (pass == 0 && job.marks.counts && earlier == earlier) unmarked |= bit;
+        if (unmarked & bit) continue;
+        Real sum = block.sums[query - part][row / 4].at[row % 4];
+        if (pass > 0 && !ratio)
+          sum = metric == Metric::chebyshev ? fmax(earlier, sum) : earlier + sum;
+        const Row<Real>&a = block.sources[query], &b = block.sources[kPanel + row];
+        if (pass < passes - 1 || metric == Metric::manhattan) {
+          place = sum;
+        } else if (!kAny || has_product_form(metric)) {
+          place = finished_distance(metric, sum, may_differ, a, b);
+        } else if (const Real distance = formula_distance(job.formula, sum, earlier, a, b);
+                   distance >= 0) {
+          place = distance;
+        } else {
+          place = static_cast<Real>(careful_distance(job.formula, {queries, query_number(query)},
+                                                     {rows, number_of_row(row)}));
+        }
       }
     }
   }
