@@ -205,5 +205,6 @@ def test_bfloat16_tensors_stay_narrow(device, rng):
     tensor = tensor.cuda() if device == "cuda" and torch.cuda.is_available() else tensor
     model = NearestNeighbors(3).fit(tensor)
     assert stored(model) == BFLOAT16
+    assert torch.equal(model.get_vectors(torch.tensor([3, 1])), tensor[[3, 1]].cpu())
     found = [each.cpu().numpy() for each in model.kneighbors(tensor[:5])]
     check_neighbors(found, wide(X[:5]), wide(X), 3)

@@ -69,6 +69,9 @@ class TestOnTheGpu:
     def test_bfloat16(self, gpu_device, ml_dtypes, call, wrap):
         import cupy
 
+        if wrap is OnlyDLPack and cupy.__version__.startswith("13."):
+            pytest.skip("CuPy 13 has no DLPack for bfloat16")
+
         def put(array):
             bits = cupy.asarray(array.astype(ml_dtypes.bfloat16).view(np.uint16))
             return wrap(cupy.ndarray(array.shape, ml_dtypes.bfloat16, bits.data))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -46,3 +46,8 @@ REAL_OF_SIZE = {dtype.itemsize: dtype for dtype in (FLOAT32, FLOAT64)}
 def widened(rows: np.ndarray) -> np.ndarray:
     """Return a few kept rows as float32 or float64, in which NumPy's arithmetic is safe."""
     return rows.astype(FLOAT32) if rows.itemsize < 4 else rows
+
+
+def as_bits(array: Any) -> Any:
+    """View bfloat16 as uint16. CuPy 13 holds such an array, but cannot rearrange or export it."""
+    return array.view(np.uint16) if array.dtype == BFLOAT16 else array

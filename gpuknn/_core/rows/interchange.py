@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..base.elements import BFLOAT16
+from ..base.elements import BFLOAT16, as_bits
 from ..base.memory_limit import hand_over
 from ..base.types import Sliced
 from ..device.streams import borrow, receive, torch_stream
@@ -18,6 +18,7 @@ from ..device.streams import borrow, receive, torch_stream
 _SMALL_BYTES = 1 << 20
 """So few are uploaded sooner as they are than through pinned memory."""
 _DLPACK_CUDA, _DLPACK_MANAGED = _DLPACK_GPUS = 2, 13
+_DLPACK_HOST = 1, 0
 _ARRAY_TYPES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor", "jax": "Array"}
 _BFLOAT16_TYPESTR = "<V2"  # as torch and ml_dtypes write it; two plain bytes are "|V2"
 _USER_DEFINED = 2  # of ``dtype.isbuiltin``
@@ -76,13 +77,15 @@ def _on_card(array: Any, ordinal: int) -> Any:
             copy = cupy.ndarray(array.shape, array.dtype)
             copy.set(array)
         else:
-            copy = cupy.asarray(array)
+            copy = cupy.asarray(as_bits(array)).view(array.dtype)
         cupy.cuda.get_current_stream().synchronize()
     return copy
 
 
 def _as_tensor(array: Any, ordinal: int | None) -> Any:
     torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16:
+        return _as_tensor(array.view(np.int16), ordinal).view(torch.bfloat16)
     if isinstance(array, np.ndarray):
         tensor = torch.from_numpy(array)
         return tensor if ordinal is None else tensor.cuda(ordinal)
@@ -193,7 +196,8 @@ def rows_on_host(X: Any) -> Any:
     if origin.gpu is None or origin.library == "torch":
         return _host_view(X)
     with _cupy().cuda.Device(origin.gpu):
-        return view_of(X, origin).get()
+        view = view_of(X, origin)
+        return as_bits(view).get().view(view.dtype)
 
 
 def on_host(value: Any) -> Any:
@@ -215,8 +219,13 @@ def _host_view(X: Any) -> Any:
     elif library != "numpy":
         if hasattr(X, "__array__") or not hasattr(X, "__dlpack__"):
             return X
-        is_on_gpu = X.__dlpack_device__()[0] in _DLPACK_GPUS
-        return np.from_dlpack(X, device="cpu") if is_on_gpu else np.from_dlpack(X)
+        if X.__dlpack_device__()[0] not in _DLPACK_GPUS:
+            return np.from_dlpack(X)
+
+        def on_the_host(**options: Any) -> Any:  # NumPy 2.0 cannot ask for a device itself.
+            return X.__dlpack__(**options | {"dl_device": _DLPACK_HOST})
+
+        return np.from_dlpack(SimpleNamespace(__dlpack__=on_the_host))
     return X.astype(np.float32) if _is_tiny(X.dtype) else X
 
 
@@ -270,7 +279,9 @@ def _foreign_view(X: Any) -> Any:
     kind: type = type(X)
     if _library_of(kind) == "jax":
         X = _exportable(X)
-    if hasattr(X, "__dlpack__"):
+    if _library_of(kind) == "jax" and X.dtype == BFLOAT16 and cupy.__version__.startswith("13."):
+        view = cupy.from_dlpack(as_bits(X)).view(BFLOAT16)  # For JAX, that is a copy.
+    elif hasattr(X, "__dlpack__"):
         view = cupy.from_dlpack(X)
     else:
         interface = X.__cuda_array_interface__

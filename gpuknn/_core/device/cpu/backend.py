@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...base.elements import as_bits
 from ...base.types import Sliced
 from .checks import check_finite
 from .parallel import Workers, map_row_ranges, pass_work, slices
@@ -41,7 +42,7 @@ class CpuBackend:
         if not isinstance(X, np.ndarray):
             if isinstance(X, Sliced):
                 return X.copy(self, np.dtype(dtype))
-            X, copy = X.get(), False
+            X, copy = on_host(X), False
         if not copy and X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned:
             return np.asarray(X)
         result = np.empty(X.shape, dtype)
@@ -91,4 +92,6 @@ class CpuBackend:
 
 def on_host(array: Any) -> np.ndarray:
     """Take a NumPy or a CuPy array of any shape."""
-    return array if isinstance(array, np.ndarray) else np.asarray(array.get())
+    if isinstance(array, np.ndarray):
+        return array
+    return np.asarray(as_bits(array).get()).view(array.dtype)
