@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import os
 import re
@@ -17,13 +18,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OLDEST_ARCHITECTURE = 75
-OLDEST_TOOLKIT = (13, 0)
+OLDEST_TOOLKIT = (12, 4)  # the first whose wgmma multiplies int8 by uint8
+SYSTEM_TOOLKITS = Path("/usr/local")
 
 NVCC_FLAGS = (
     "-std=c++17",
     "-O3",  # Never fast-math: the error bounds assume IEEE arithmetic.
     "--expt-relaxed-constexpr",
-    "--compress-mode=size",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage",
 )
@@ -46,11 +47,13 @@ class Targets:
     ptx: str | None
 
     @classmethod
-    def parse(cls, text: str) -> Targets:
-        """Read a list such as ``"sm_80, 9.0"``. A blank one selects the default."""
+    def parse(cls, text: str, toolkit: tuple[int, ...]) -> Targets:
+        """Read a list such as ``"sm_80, 9.0"``. A blank one selects the toolkit's default."""
         names = {_architecture(word) for word in re.findall(r"[^\s,;]+", text)}
         if not names:
-            return DEFAULT_TARGETS
+            blackwell = ("100", "120") if toolkit >= (12, 8) else ()
+            # compute_80 shares its front-end pass with sm_80, and every later card can compile it.
+            return cls(("75", "80", "86", "90a", *blackwell), ptx="80")
         sass = tuple(sorted(names, key=lambda name: (int(name.rstrip("a")), name)))
         # PTX for an "a" target runs on that one architecture, which already has machine code.
         return cls(sass, ptx=None if sass[0].endswith("a") else sass[0])
@@ -67,13 +70,12 @@ class Targets:
         return [*flags, f'-DGPUKNN_ARCHITECTURES="{self}"']
 
 
-# compute_80 shares its front-end pass with sm_80, and every later card can compile it.
-DEFAULT_TARGETS = Targets(sass=("75", "80", "86", "90a", "100", "120"), ptx="80")
-
-
 def _features(name: str) -> str:
-    """The portable kernels need nothing newer than 8.0, so later cards share its front-end pass."""
-    return name if name.endswith("a") or int(name) < 80 else "80"
+    """The portable kernels use 8.0's instructions and 9.0's dependent launch, and nothing newer.
+
+    So later cards share those two front-end passes.
+    """
+    return name if name.endswith("a") or int(name) < 80 else "80" if int(name) < 90 else "90"
 
 
 def _architecture(word: str) -> str:
@@ -88,19 +90,55 @@ def _architecture(word: str) -> str:
     return "90a" if name == "90" else name  # The Hopper kernels need wgmma, which is sm_90a only.
 
 
-def find_nvcc() -> Path:
-    """Look in NVIDIA's Python packages, then in ``CUDA_HOME``, then on ``PATH``."""
+def driver_release() -> int | None:
+    """The latest major release of CUDA that this machine's driver runs, if it has one."""
+    try:
+        driver, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return None
+    # A toolkit's stub of the driver returns an error.
+    return None if driver.cuDriverGetVersion(ctypes.byref(version)) else version.value // 1000
+
+
+def find_nvcc(driver: int | None) -> Nvcc:
+    """Return the compiler in ``GPUKNN_NVCC``, or else the first whose code ``driver`` can load."""
+    if named := os.environ.get("GPUKNN_NVCC"):  # perhaps to build for another machine
+        if not (path := shutil.which(named)):
+            raise BuildError(f"GPUKNN_NVCC names {named}, which is not a program.")
+        if flaw := (nvcc := Nvcc(Path(path))).flaw(None):
+            raise BuildError(f"GPUKNN_NVCC: {flaw}")
+        return nvcc
+    if driver is not None and driver < OLDEST_TOOLKIT[0]:
+        raise BuildError(
+            f"This machine's NVIDIA driver runs only CUDA {driver}. Update it to 525 or later, or "
+            "set GPUKNN_NO_CUDA=1 to build without GPU support."
+        )
+    flaws = []
+    for nvcc in map(Nvcc, _nvcc_paths()):
+        if not (flaw := nvcc.flaw(driver)):
+            return nvcc
+        flaws.append(flaw)
+    remedy = (
+        "PyPI has no nvcc for CUDA 12. Update the driver, or install one: `conda install -c "
+        "conda-forge cuda-nvcc=12.9`"
+        if driver == 12
+        else "Install the build requirements in pyproject.toml"
+    )
+    raise BuildError(
+        f"A suitable nvcc was not found. {' '.join([*flaws, remedy])}. Or set CUDA_HOME to a "
+        "toolkit, or GPUKNN_NO_CUDA=1 to build without GPU support."
+    )
+
+
+def _nvcc_paths() -> list[Path]:
+    """In NVIDIA's Python packages, in ``CUDA_HOME``, on ``PATH``, and where installers put it."""
     folders = [Path(entry, "nvidia", "cu13", "bin") for entry in sys.path]
     if home := os.environ.get("CUDA_HOME"):
         folders.append(Path(home, "bin"))
-    if nvcc := shutil.which(
-        "nvcc", path=os.pathsep.join(map(str, [*folders, *os.get_exec_path()]))
-    ):
-        return Path(nvcc)
-    raise BuildError(
-        "nvcc was not found. Install the build requirements in pyproject.toml, or set CUDA_HOME "
-        "to a CUDA 13 toolkit, or set GPUKNN_NO_CUDA=1 to build without GPU support."
-    )
+    folders += map(Path, os.get_exec_path())
+    folders += sorted(SYSTEM_TOOLKITS.glob("cuda*/bin"), reverse=True)
+    found = (shutil.which("nvcc", path=folder) for folder in folders)
+    return list({Path(path).resolve(): Path(path) for path in found if path}.values())
 
 
 class Nvcc:
@@ -109,9 +147,20 @@ class Nvcc:
     def __init__(self, path: Path) -> None:
         self.path = path
         match = re.search(r"V(\d+)\.(\d+)\.(\d+)", self._run("--version"))
-        self.version = tuple(map(int, match.groups())) if match else ()
+        self.version = tuple(map(int, match.groups())) if match else (0,)
+
+    def flaw(self, driver: int | None) -> str | None:
+        """Why this cannot build for a driver of that major release of CUDA, if it cannot."""
         if self.version < OLDEST_TOOLKIT:
-            raise BuildError(f"{path} is too old: gpuknn needs CUDA {OLDEST_TOOLKIT[0]} or later.")
+            oldest = ".".join(map(str, OLDEST_TOOLKIT))
+            return f"{self.path} is too old: gpuknn needs CUDA {oldest} or later."
+        if driver is not None and self.version[0] > driver:
+            return f"{self.path} is CUDA {self.version[0]}, and the driver runs only CUDA {driver}."
+        return None
+
+    def compression_flags(self) -> list[str]:
+        """Drivers before 550 cannot unpack the denser format, which CUDA 13 never meets."""
+        return ["--compress-mode=size"] if self.version[0] >= 13 else []
 
     def library_dirs(self) -> list[str]:
         """The folders of this toolkit that hold the static CUDA runtime."""

@@ -18,7 +18,7 @@ from setuptools.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).parent))  # Build front ends leave it off the path.
 
-from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc, merge
+from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, driver_release, find_nvcc, merge
 from build_wrapper import Wrapper
 
 CUDA_SOURCES = Path("cuda")
@@ -100,7 +100,7 @@ class BuildExtensions(build_ext):
 
     def _add_kernels(self, ext: Extension) -> None:
         try:
-            nvcc = Nvcc(find_nvcc())
+            nvcc = find_nvcc(driver_release())
             ext.extra_objects = self._compile_kernels(nvcc)
             ext.library_dirs = nvcc.library_dirs()
         except BuildError as error:
@@ -108,16 +108,17 @@ class BuildExtensions(build_ext):
         ext.depends = [*ext.depends, *ext.extra_objects, self._record(ext.extra_objects)]
 
     def _compile_kernels(self, nvcc: Nvcc) -> list[str]:
-        targets = Targets.parse(os.environ.get("GPUKNN_CUDA_ARCHS", ""))
+        targets = Targets.parse(os.environ.get("GPUKNN_CUDA_ARCHS", ""), nvcc.version)
         extra_flags = shlex.split(os.environ.get("GPUKNN_NVCC_FLAGS", ""))
         print(f"building kernels for {targets} with {nvcc.path}", flush=True)
         sources = sorted(CUDA_SOURCES.rglob("*.cu"))
         if CHECKS_ONLY:
             sources = merge(sources, Path("build", "merged"), 2)
             extra_flags += ["--Ofast-compile=max", "-O0", "--compress-mode=none", "-Xptxas=-w"]
+        flags = [*NVCC_FLAGS, *nvcc.compression_flags(), f"-I{CUDA_SOURCES}", *targets.nvcc_flags()]
         objects = nvcc.compile(
             sources,
-            [*NVCC_FLAGS, f"-I{CUDA_SOURCES}", *targets.nvcc_flags(), *extra_flags],
+            [*flags, *extra_flags],
             OBJECT_CACHE,
             jobs=self.parallel or len(os.sched_getaffinity(0)),
             force=bool(self.force),

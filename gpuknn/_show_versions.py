@@ -13,16 +13,19 @@ def show_versions() -> None:
     """Print the libraries' versions, the card and driver, and why the GPU is unusable if it is."""
     lines = {"gpuknn": __version__, "python": platform.python_version()}
     lines["platform"] = platform.platform()
-    for package in ("scikit-learn", "numpy", "scipy", "cupy-cuda13x"):
+    for package in ("scikit-learn", "numpy", "scipy"):
         try:
             lines[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             lines[package] = "not installed"
+    cupy = (f"{package} {metadata.version(package)}" for package in runtime.cupy_packages())
+    lines["CuPy"] = ", ".join(cupy) or "not installed"
     try:
         native = runtime.import_native()
         lines["compiled for"] = native.compiled_architectures()
+        lines["compiled with"] = _release(native.toolkit_version())
         driver = native.driver_version()
-        lines["driver"] = f"for CUDA {driver // 1000}.{driver % 1000 // 10}" if driver else "none"
+        lines["driver"] = f"for {_release(driver)}" if driver else "none"
         card = runtime.open_runtime(None).card
         major, minor = card.capability
         lines["GPU"] = f"{card.name} (sm_{major}{minor}, {card.multiprocessors} multiprocessors)"
@@ -31,3 +34,7 @@ def show_versions() -> None:
         lines["GPU"] = f"unusable: {error}"
     for name, value in lines.items():
         print(f"{name:>13}: {value}")
+
+
+def _release(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"

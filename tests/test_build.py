@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import pytest
 
-from build_cuda import BuildError, Nvcc, Targets, find_nvcc
+import build_cuda
+from build_cuda import NVCC_FLAGS, BuildError, Nvcc, Targets, find_nvcc
 
 ROOT = Path(__file__).parents[1]
 
@@ -74,21 +77,26 @@ def built_project(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     ],
 )
 def test_architecture_list(text: str, expected: str) -> None:
-    assert str(Targets.parse(text)) == expected
+    assert str(Targets.parse(text, (13, 0))) == expected
+
+
+def test_default_has_only_what_the_toolkit_knows() -> None:
+    assert str(Targets.parse("", (12, 6, 85))) == "sm_75 sm_80 sm_86 sm_90a compute_80"
+    assert Targets.parse("", (12, 8, 61)) == Targets.parse("", (13, 0, 88))
 
 
 @pytest.mark.parametrize("word", ["hopper", "9", "70", "8.6+PTX", "compute_80", "90b", "8086"])
 def test_bad_architecture_is_named(word: str) -> None:
     with pytest.raises(BuildError, match="GPUKNN_CUDA_ARCHS") as caught:
-        Targets.parse(f"80,{word}")
+        Targets.parse(f"80,{word}", (13, 0))
     assert repr(word) in str(caught.value)
 
 
 def test_architecture_flags() -> None:
-    assert Targets.parse("80,90,120").nvcc_flags() == [
+    assert Targets.parse("80,90,120", (13, 0)).nvcc_flags() == [
         "-gencode=arch=compute_80,code=sm_80",
         "-gencode=arch=compute_90a,code=sm_90a",
-        "-gencode=arch=compute_80,code=sm_120",
+        "-gencode=arch=compute_90,code=sm_120",
         "-gencode=arch=compute_80,code=compute_80",
         '-DGPUKNN_ARCHITECTURES="sm_80 sm_90a sm_120 compute_80"',
     ]
@@ -100,22 +108,58 @@ def test_cuda_folder_holds_no_python() -> None:
 
 
 @linux_only
-def test_nvcc_search_order(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "path", [str(tmp_path / "site")])
-        patch.setenv("CUDA_HOME", str(tmp_path / "home"))
-        patch.setenv("PATH", str(tmp_path / "path"))
+class TestChoiceOfToolkit:
+    @pytest.fixture(autouse=True)
+    def bare_machine(self, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+        monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
+        monkeypatch.setattr(build_cuda, "SYSTEM_TOOLKITS", tmp_path / "local")
+        monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("PATH", str(tmp_path / "path"))
+        monkeypatch.delenv("GPUKNN_NVCC", raising=False)
+
+    @pytest.mark.parametrize("driver", [None, 13])
+    def test_search_order(self, tmp_path: Path, driver: int | None) -> None:
         with pytest.raises(BuildError, match="GPUKNN_NO_CUDA"):
-            find_nvcc()
-        for folder in ("path", "home/bin", "site/nvidia/cu13/bin"):
+            find_nvcc(driver)
+        for folder in ("local/cuda-13.0/bin", "path", "home/bin", "site/nvidia/cu13/bin"):
             preferred = fake_nvcc(tmp_path / folder)
-            assert find_nvcc() == preferred
+            assert find_nvcc(driver).path == preferred
+
+    def test_driver_gets_only_code_that_it_can_load(self, tmp_path: Path) -> None:
+        fake_nvcc(tmp_path / "site/nvidia/cu13/bin")
+        fake_nvcc(tmp_path / "home/bin", "12.0.140")
+        with pytest.raises(BuildError, match=r"runs only CUDA 12.*too old.*conda install"):
+            find_nvcc(12)
+        suitable = fake_nvcc(tmp_path / "local/cuda/bin", "12.5.82")
+        assert find_nvcc(12).path == suitable
+        with pytest.raises(BuildError, match="Update it to 525"):
+            find_nvcc(11)
+
+    def test_named_compiler_is_taken_whatever_the_driver(
+        self, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        fake_nvcc(tmp_path / "path", "12.9.41")
+        monkeypatch.setenv("GPUKNN_NVCC", str(tmp_path / "named" / "nvcc"))
+        with pytest.raises(BuildError, match="not a program"):
+            find_nvcc(12)
+        named = fake_nvcc(tmp_path / "named")
+        assert find_nvcc(12).path == named
+        fake_nvcc(tmp_path / "named", "11.8.89")
+        with pytest.raises(BuildError, match=r"CUDA 12\.4 or later"):
+            find_nvcc(12)
+
+    def test_cuda_12_is_packed_for_its_oldest_drivers(self, tmp_path: Path) -> None:
+        for version, is_dense in ("12.9.86", False), ("13.0.88", True):
+            flags = [*NVCC_FLAGS, *Nvcc(fake_nvcc(tmp_path, version)).compression_flags()]
+            assert any("compress-mode" in flag for flag in flags) == is_dense
 
 
-@linux_only
-def test_old_toolkit_is_refused(tmp_path: Path) -> None:
-    with pytest.raises(BuildError, match="CUDA 13"):
-        Nvcc(fake_nvcc(tmp_path, "12.9.41"))
+def test_only_an_extra_installs_gpu_packages() -> None:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    groups = project["optional-dependencies"] | {"base": project["dependencies"]}
+    with_cupy = {name for name, needs in groups.items() if "cupy" in str(needs)}
+    assert with_cupy == {"cuda12", "cuda13"}
+    assert not re.search("cuda|nvidia", str(project["dependencies"]))
 
 
 @linux_only

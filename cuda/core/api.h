@@ -25,7 +25,8 @@ struct Card {
 };
 
 const char* compiled_architectures();
-int driver_version();  // 0 without a driver
+int toolkit_version();  // of the build, as 1000 * major + 10 * minor
+int driver_version();   // likewise, the latest that the driver knows; 0 without one
 int device_count();
 Card current_card();  // throws if no compiled code runs on it
 

@@ -19,6 +19,8 @@ __global__ __launch_bounds__(32) void probe() {}
 
 const char* compiled_architectures() { return GPUKNN_ARCHITECTURES; }
 
+int toolkit_version() { return CUDART_VERSION; }
+
 int driver_version() {
   int version;
   check(cudaDriverGetVersion(&version));

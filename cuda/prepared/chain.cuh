@@ -19,13 +19,10 @@ class KernelChain {
     const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(graph, cudaGraphDestroy);
     cudaGraphNode_t before = nullptr;
     for (const KernelCall& call : calls) {
-      const cudaGraphNode_t node = add_node(graph, call);
-      cudaGraphEdgeData edge{};
-      if (call.grid.starts_early) {
-        edge.from_port = cudaGraphKernelNodePortProgrammatic;
-        edge.type = cudaGraphDependencyTypeProgrammatic;
-      }
-      if (before) check(cudaGraphAddDependencies(graph, &before, &node, &edge, 1));
+      // Drivers before CUDA 12.3 have only plain edges. The kernel's wait then ends at once.
+      const bool overlaps = before && call.grid.starts_early && driver_version() >= 12030;
+      const cudaGraphNode_t node = add_node(graph, call, overlaps ? nullptr : before);
+      if (overlaps) add_early_edge(graph, before, node);
       before = node;
     }
     check(cudaGraphInstantiate(&executable_, graph, 0));
@@ -39,7 +36,19 @@ class KernelChain {
   }
 
  private:
-  static cudaGraphNode_t add_node(cudaGraph_t graph, const KernelCall& call) {
+  static void add_early_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to) {
+    cudaGraphEdgeData edge{};
+    edge.from_port = cudaGraphKernelNodePortProgrammatic;
+    edge.type = cudaGraphDependencyTypeProgrammatic;
+#if CUDART_VERSION >= 13000
+    check(cudaGraphAddDependencies(graph, &from, &to, &edge, 1));
+#else
+    check(cudaGraphAddDependencies_v2(graph, &from, &to, &edge, 1));
+#endif
+  }
+
+  static cudaGraphNode_t add_node(cudaGraph_t graph, const KernelCall& call,
+                                  cudaGraphNode_t before) {
     cudaKernelNodeParams parameters{};
     parameters.func = const_cast<void*>(call.kernel);
     parameters.gridDim = dim3(static_cast<unsigned>(call.grid.blocks));
@@ -47,7 +56,8 @@ class KernelChain {
     parameters.sharedMemBytes = static_cast<unsigned>(call.grid.shared_bytes);
     parameters.kernelParams = call.arguments;
     cudaGraphNode_t node;
-    check(cudaGraphAddKernelNode(&node, graph, nullptr, 0, &parameters));
+    check(cudaGraphAddKernelNode(&node, graph, before ? &before : nullptr, before ? 1 : 0,
+                                 &parameters));
     if (call.grid.cluster > 1) {
       cudaKernelNodeAttrValue cluster{};
       cluster.clusterDim = {static_cast<unsigned>(call.grid.cluster), 1, 1};

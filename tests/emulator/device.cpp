@@ -6,6 +6,7 @@
 namespace gpuknn {
 
 const char* compiled_architectures() { return "80"; }
+int toolkit_version() { return 13000; }
 int driver_version() { return 13000; }
 int device_count() { return 1; }
 

@@ -16,6 +16,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib import metadata
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,6 +24,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...base.config import get_setting
+from ...base.elements import as_bits
 from ...base.memory_limit import readable, within_limit
 from ...base.types import Array
 from ..card import Card
@@ -35,6 +37,9 @@ if TYPE_CHECKING:
     from ._native import Module
 
 _BYTE = np.dtype(np.uint8)
+_OLDEST_CUPY = 13
+_FIRST_DRIVERS = {12: 525, 13: 580}
+"""Of each major release of CUDA. They run the machine code of all its toolkits."""
 _PER_THREAD = 2
 """The handle that stands for another stream in each thread: its own default one."""
 _FORKED = (
@@ -108,7 +113,10 @@ class Runtime:
         return Turn(stream, displaced, used)
 
     def _stream_of(self, handle: int) -> Any:
-        return self._cupy.cuda.Stream.from_external(_Handle(handle))
+        cuda = self._cupy.cuda
+        if hasattr(cuda.Stream, "from_external"):  # CuPy 14, which deprecates the other
+            return cuda.Stream.from_external(_Handle(handle))
+        return cuda.ExternalStream(handle)
 
     def _pool(self) -> Any | None:
         """The pool that allocations come from, unless it is another library's."""
@@ -199,9 +207,9 @@ class Runtime:
         spoil()
         if not isinstance(X, np.ndarray):
             with X.device:
-                X = self._cupy.ascontiguousarray(X)
+                bits = self._cupy.ascontiguousarray(as_bits(X))
                 self._cupy.cuda.get_current_stream().synchronize()
-            copy = self._cupy.asarray(X)
+            copy = self._cupy.asarray(bits).view(X.dtype)
             self.native.wait_for(self.stream())  # The other card's pool knows nothing of the copy.
             return copy
         array = self.empty(X.shape, dtype)
@@ -313,16 +321,44 @@ def _libraries() -> tuple[Module, Any, int]:
         if "cudaErrorNoDevice" in str(error):
             raise UnusableGpuError("no GPU is visible", present=False) from None
         if "cudaErrorInsufficientDriver" in str(error):
-            hint = f"the driver supports CUDA {driver // 1000}; CUDA 13 needs driver 580 or later"
+            hint = _driver_hint(driver // 1000, native.toolkit_version() // 1000)
         else:
             hint = "if this process was forked from one that used CUDA, use the 'spawn' method"
         raise UnusableGpuError(f"CUDA did not start ({error}): {hint}") from None
+    return native, _import_cupy(driver // 1000), count
+
+
+def _driver_hint(driver: int, toolkit: int) -> str:
+    """What to do about a driver that is too old, given the two major releases of CUDA."""
+    hint = (
+        f"the driver runs CUDA {driver}, and this build is of CUDA {toolkit}, which needs driver "
+        f"{_FIRST_DRIVERS.get(toolkit, 'of that release')} or later. Update the driver"
+    )
+    if driver in _FIRST_DRIVERS and driver < toolkit:
+        hint += f", or install gpuknn from a wheel or a toolkit of CUDA {driver}"
+    return hint
+
+
+def _import_cupy(driver: int) -> Any:
+    """Return whichever CuPy is installed, or say how to get one for this major release of CUDA."""
     try:
         cupy = importlib.import_module("cupy")
-        cupy.cuda.runtime.getDevice()
+        if int(cupy.__version__.partition(".")[0]) >= _OLDEST_CUPY:
+            cupy.cuda.runtime.getDevice()
+            return cupy
+        problem = f"CuPy {cupy.__version__} is older than {_OLDEST_CUPY}"
     except (ImportError, RuntimeError) as error:
-        raise UnusableGpuError(f"CuPy cannot be imported ({error})") from None
-    return native, cupy, count
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        problem = "CuPy is not installed" if is_absent else f"CuPy cannot be used ({error})"
+    command = f"pip install 'gpuknn[cuda{min(driver, max(_FIRST_DRIVERS))}]'"
+    if installed := cupy_packages():  # All have the same files, so one must not overlay another.
+        command = f"pip uninstall -y {' '.join(installed)} && {command}"
+    raise UnusableGpuError(f"{problem}. Run `{command}`")
+
+
+def cupy_packages() -> list[str]:
+    """The distributions that provide CuPy here. There should be at most one."""
+    return sorted(set(metadata.packages_distributions().get("cupy", ())))
 
 
 def is_forked() -> bool:
