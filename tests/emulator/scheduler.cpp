@@ -265,6 +265,21 @@ void run_grid(int64_t blocks, int threads, size_t shared_bytes,
 
 char* dynamic_shared() { return shared_memory; }
 
+static auto& counters() {
+  static std::deque<std::pair<const char*, int64_t>> all;
+  return all;
+}
+
+int64_t& count_launches(const char* kernel) { return counters().emplace_back(kernel, 0).second; }
+
+// The name of a kernel, or null after the last.
+extern "C" __attribute__((visibility("default"))) const char* emulator_kernel(size_t number,
+                                                                              int64_t* launches) {
+  if (number >= counters().size()) return nullptr;
+  *launches = counters()[number].second;
+  return counters()[number].first;
+}
+
 uint64_t meet(const Collective& collective, Site site, uint64_t in0, uint64_t in1,
               const void* source, void* target) {
   const unsigned self = threadIdx.x;

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import gpuknn
+from gpuknn._check.common import dataset as dataset
+from gpuknn._check.common import degrees as degrees
 from tests.helpers.oracle import check_neighbors, distance_dtype
 from tests.helpers.oracle import oracle as all_distances
 
@@ -35,19 +37,6 @@ def make(name, n_neighbors=10, **params):
 def effort(name, n_probes, itopk_size):
     """Whichever of the two sets the recall of this index, as a parameter."""
     return {"itopk_size": itopk_size} if name == "CAGRAIndex" else {"n_probes": n_probes}
-
-
-def degrees(degree):
-    """The parameters of a graph of this degree. Small data is hard only for a thin graph."""
-    return {"graph_degree": degree, "intermediate_graph_degree": 2 * degree}
-
-
-def dataset(rng, n, width, n_queries=100, rank=6, dtype="float32"):
-    """Rows and held-out queries, near a subspace of this rank. Their lengths differ severalfold."""
-    basis = rng.normal(size=(rank, width)) / np.sqrt(rank)
-    rows = rng.normal(size=(n + n_queries, rank)) @ basis
-    rows += 0.05 * rng.normal(size=rows.shape) + 0.5
-    return np.split(rows.astype(dtype), [n])
 
 
 def recall(indices, Q, X, metric="euclidean"):

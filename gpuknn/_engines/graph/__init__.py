@@ -10,5 +10,5 @@ from .hnsw import write_hnswlib
 from .insertion import insert_rows
 from .knn_graph import BuildAlgo, choose_build_algo
 from .layers import group_size
-from .ops import MAX_DEGREE, MAX_ROWS, Beam, Compression, Graph, make_graph
+from .ops import MAX_DEGREE, MAX_ROWS, Beam, Compression, Graph, descend, make_graph
 from .tiers import first_room, graph_tier, max_beam_width, min_beam_width, widened_beam

@@ -30,6 +30,7 @@ struct Site {
 void run_grid(int64_t blocks, int threads, size_t shared_bytes,
               const std::function<void()>& kernel);
 char* dynamic_shared();
+int64_t& count_launches(const char* kernel);  // a new counter, for reached.py
 
 int sync_block(bool vote, Site site);  // returns the number of true votes
 void sync_warp(unsigned mask, Site site);

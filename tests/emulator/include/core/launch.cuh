@@ -49,9 +49,19 @@ inline void start_kernel(const KernelCall& call, void* /*stream*/) {
     throw std::runtime_error("emulator: a thread started early, and did not wait");
 }
 
+template <auto Kernel>
+const char* signature() {
+  return __PRETTY_FUNCTION__;
+}
+
+// Every kernel that can be launched gets its counter as the program is loaded.
+template <auto Kernel>
+inline int64_t& launches = emulator::count_launches(signature<Kernel>());
+
 template <auto Kernel, class... Args>
 void launch(Grid grid, void* stream, Args... args) {
   if (grid.blocks == 0) return;
+  ++launches<Kernel>;
   start_with(Kernel, reinterpret_cast<const void*>(&Unpacking<Kernel>::run), grid, stream, args...);
 }
 
