@@ -14,7 +14,7 @@ def main() -> int:
     """Act on the command line. What follows the script or the module is left for that."""
     parser = argparse.ArgumentParser(
         prog="python -m gpuknn",
-        usage="%(prog)s [-v] (script.py | -m module) [ARGS ...]",
+        usage="%(prog)s [-v] (script.py | -m module) [ARGS ...]\n       %(prog)s --check",
         description=__doc__,
         allow_abbrev=False,
     )
@@ -25,11 +25,21 @@ def main() -> int:
         help="print where each call ran, and why if not on a GPU",
     )
     parser.add_argument(
+        "--check", action="store_true", help="test every kernel on this machine's GPU, and report"
+    )
+    parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
     )
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
     options = parser.parse_args()
-    if not (command := [*(options.module or []), *options.script]):
+    command = [*(options.module or []), *options.script]
+    if options.check:
+        if command:
+            parser.error("--check takes no script or module")
+        from . import _check
+
+        return _check.main()
+    if not command:
         parser.error("give a script, or -m and a module")
     if not options.module and not os.path.exists(command[0]):
         parser.error(f"cannot open {command[0]!r}: there is no such file")

@@ -11,7 +11,14 @@ from numpy.testing import assert_allclose
 from .._core.base.config import config_context
 from .._core.device.card import override
 from ..metrics import pairwise_distances, pairwise_distances_argmin_min
-from ..neighbors import KNeighborsClassifier, KNeighborsRegressor, NearestNeighbors
+from ..neighbors import (
+    KNeighborsClassifier,
+    KNeighborsRegressor,
+    LocalOutlierFactor,
+    NearestNeighbors,
+    RadiusNeighborsClassifier,
+    RadiusNeighborsRegressor,
+)
 from .common import BOTH_LOOPS, Rng, cases, check_neighbors, dataset, on_both, on_gpu
 
 
@@ -116,3 +123,28 @@ def predictions(rng: Rng, weighting: str, dtype: str) -> None:
 
     for ours, theirs in zip(*on_both(answers), strict=True):
         assert_allclose(ours, theirs, rtol=1e-4)
+
+
+@cases(("f4",), ("f8",))
+def outliers(rng: Rng, dtype: str) -> None:
+    """Each row has a copy, so that its last neighbour ties with the next."""
+    X, Q = dataset(rng, 100, 5, 9, dtype=dtype)
+
+    def scores() -> np.ndarray:
+        detector = LocalOutlierFactor(8, novelty=True).fit(X.repeat(2, axis=0))
+        return np.append(detector.negative_outlier_factor_, detector.score_samples(Q))
+
+    assert_allclose(*on_both(scores), rtol=1e-5)
+
+
+@cases()
+def votes_within_a_radius(rng: Rng) -> None:
+    X, Q, y = rng.normal(size=(200, 5)), 2 * rng.normal(size=(9, 5)), rng.integers(0, 6, 200)
+
+    def answers() -> tuple[np.ndarray, ...]:
+        voter = RadiusNeighborsClassifier(2.0, weights="distance", outlier_label=1).fit(X, y)
+        means = RadiusNeighborsRegressor(2.0).fit(X, y).predict(X[:9])
+        return voter.predict(Q), voter.predict_proba(Q), means
+
+    for ours, theirs in zip(*on_both(answers), strict=True):
+        assert_allclose(ours, theirs)

@@ -14,7 +14,7 @@ from .._engines.graph import Beam, descend
 from .._engines.index import Margin
 from ..neighbors import CAGRAIndex, NearestNeighbors
 from .approximate import check_index, check_replays
-from .common import Rng, cases, dataset, degrees, on_both
+from .common import Rng, cases, dataset, degrees, on_both, on_gpu
 
 
 def _graph(degree: int = 9, **parameters: Any) -> Any:
@@ -81,6 +81,16 @@ def traversal_within_a_margin(rng: Rng, algo: Any) -> None:
         found = graph.attempt(backend.asarray(Q, Q.dtype), 5, beam, margin, None, subset)
         assert_(found.efforts.min() > 5, "the margin did not widen a beam")
     assert_(allowed[backend.to_numpy(found.indices)].all(), "a row is not allowed")
+
+
+@cases(("int8",), ("pq",))
+def traversal_from_the_rows(rng: Rng, compression: str) -> None:
+    X, rows = dataset(rng, 200, 21)[0], np.arange(9)
+    backend, graph = _graph(itopk_size=9, compression=compression).fit(X)._fitted.placed(None)
+    beam, starts = Beam(40, 40, falls_back=False, n_followed=9), on_gpu(rows[:, None].astype("i4"))
+    found = graph.search(on_gpu(X[rows]), 2, beam, starts=starts.reshape(-1))[1]
+    exact = NearestNeighbors(2, device="cpu").fit(X).kneighbors(X[rows])[1]
+    assert_array_equal(backend.to_numpy(found), exact)
 
 
 @cases()

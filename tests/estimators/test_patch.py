@@ -235,13 +235,25 @@ def test_the_command_runs_a_module(script, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments, words", [([], "give a script"), (["-m"], "give a script"), (["no.py"], "no such")]
+    "arguments, words",
+    [
+        ([], "give a script"),
+        (["-m"], "give a script"),
+        (["no.py"], "no such"),
+        (["--check", "x.py"], "takes no"),
+    ],
 )
 def test_the_command_needs_something_to_run(arguments, words, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpuknn", *arguments])
     with pytest.raises(SystemExit, match="2"):
         command_line.main()
     assert words in capsys.readouterr().err
+
+
+def test_the_command_runs_the_check_unpatched(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gpuknn", "--check"])
+    monkeypatch.setattr("gpuknn._check.main", lambda: 7 + is_patched())
+    assert command_line.main() == 7
 
 
 def test_the_ipython_extension(tmp_path, monkeypatch):
