@@ -78,7 +78,7 @@ class Delegate:
 
     def search(self, owner: Any, X: Any | None, k: int, *, as_numpy: bool) -> tuple[Any, Any]:
         """As an estimator's ``_search``."""
-        self._check_file()
+        self._begin_query()
         with naming_rows(X=(queries := _checked(owner, X))):
             distances, indices = self.model.kneighbors(queries, k)
         for query, exact, numbers in self._measured_again(queries, distances[:, -1]):
@@ -90,7 +90,7 @@ class Delegate:
 
     def within(self, owner: Any, X: Any | None, radius: Any, *, sort: bool) -> Within:
         """Return the rows within a radius, on the host."""
-        self._check_file()
+        self._begin_query()
         queries = _checked(owner, X)
         with naming_rows(X=queries):
             distances, indices = self.model.radius_neighbors(queries, radius, sort_results=sort)
@@ -100,6 +100,10 @@ class Delegate:
             distances[query], indices[query] = exact[found], numbers[found]
         starts = np.cumsum([0, *map(len, indices)])
         return Within(starts, np.concatenate(distances), np.concatenate(indices, dtype=np.int64))
+
+    def _begin_query(self) -> None:
+        allow_delegation("cpu", self.reason)
+        self._check_file()
 
     def _check_file(self) -> None:
         if self._file is not None:

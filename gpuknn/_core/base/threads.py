@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from . import report
 from .config import get_setting
 from .memory_limit import charging
 
@@ -44,16 +45,19 @@ class AtomicMixin:
             function = member.fget if isinstance(member, property) else member
             if not inspect.isfunction(function) or hasattr(function, "_is_atomic"):
                 continue
-            if name in _UPDATES:
-                wrapper = _as_update(function)
-            elif name == "__getstate__":
-                wrapper = _on_copy(function)
-            elif not name.startswith("_") and _is_ours(function):
-                wrapper = _as_query(function)
-            else:
-                continue
-            vars(functools.update_wrapper(wrapper, function))["_is_atomic"] = True
-            setattr(cls, name, member.getter(wrapper) if isinstance(member, property) else wrapper)
+            is_public = not name.startswith("_") and _is_ours(function)
+            if is_public or name in _UPDATES or name == "__getstate__":
+                new = atomic(function, name)
+                setattr(cls, name, member.getter(new) if isinstance(member, property) else new)
+
+
+def atomic(method: Callable[..., Any], name: str | None = None) -> Callable[..., Any]:
+    """Wrap one method. Use it under a descriptor such as ``available_if``, which hides that."""
+    name = name or method.__name__
+    wrap = _as_update if name in _UPDATES else _on_copy if name == "__getstate__" else _as_query
+    wrapper = functools.update_wrapper(wrap(method), method)
+    vars(wrapper)["_is_atomic"] = True
+    return wrapper
 
 
 def _is_ours(definition: Any) -> bool:
@@ -69,10 +73,10 @@ def _view(estimator: Any, state: dict[str, Any]) -> Any:
 def _as_query(method: Callable[..., Any]) -> Callable[..., Any]:
     def query(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         view = _view(self, self.__dict__)
-        if get_setting("memory_limit") is None:
+        if get_setting("memory_limit") is None and not report.is_on:
             result = method(view, *args, **kwargs)
         else:
-            with charging(self):
+            with charging(self), report.reported(method.__name__, self):
                 result = method(view, *args, **kwargs)
         return self if result is view else result
 
@@ -88,7 +92,7 @@ def _as_update(method: Callable[..., Any]) -> Callable[..., Any]:
     def update(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _turns_lock:
             turn = _turns.setdefault(id(self), threading.RLock())
-        with turn, charging(self):
+        with turn, charging(self), report.reported(method.__name__, self):
             before = self.__dict__.copy()
             draft = _view(self, before.copy())
             result = method(draft, *args, **kwargs)

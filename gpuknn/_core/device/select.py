@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 
 from ..base.config import get_setting
+from ..base.report import note_backend, note_delegation
 from .backend import Backend
 from .cpu.backend import CpuBackend
 from .gpu.backend import GpuBackend
@@ -20,10 +21,11 @@ def select_backend(device: str, data_on: int | None = None, n_jobs: int | None =
     """
     if device == "auto":
         device = get_setting("device")
+    reason = "device is 'cpu'"
     if device != "cpu":
         _, _, ordinal = device.partition(":")
         try:
-            return GpuBackend(int(ordinal) if ordinal else data_on)
+            backend = GpuBackend(int(ordinal) if ordinal else data_on)
         except UnusableGpuError as error:
             if device != "auto":
                 raise RuntimeError(
@@ -33,6 +35,11 @@ def select_backend(device: str, data_on: int | None = None, n_jobs: int | None =
             if error.present and str(error) not in _warned:
                 _warned.add(str(error))
                 warnings.warn(f"gpuknn runs on the CPU: {error}.", RuntimeWarning, stacklevel=5)
+            reason = str(error)
+        else:
+            note_backend(backend.name)
+            return backend
+    note_backend("cpu", reason)
     return CpuBackend(int(n_jobs) if n_jobs is not None and n_jobs > 0 else None)
 
 
@@ -45,3 +52,4 @@ def allow_delegation(device: str, reason: str) -> None:
             f"device={device!r} cannot be used: there is no GPU kernel for {reason}. With "
             "device='auto' or 'cpu', scikit-learn does the work."
         )
+    note_delegation(f"there is no kernel for {reason}")
