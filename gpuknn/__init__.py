@@ -5,8 +5,14 @@ from ._core.base.config import config_context, get_config, set_config
 from ._core.files import answer_to_old_names, load, publish
 from ._show_versions import show_versions
 from ._version import __version__ as __version__
-from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
-from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
+from .cluster import DBSCAN, HDBSCAN, KMeans, MiniBatchKMeans, kmeans_plusplus
+from .metrics import (
+    pairwise_distances,
+    pairwise_distances_argmin,
+    pairwise_distances_argmin_min,
+    silhouette_samples,
+    silhouette_score,
+)
 from .neighbors import (
     CAGRAIndex,
     IVFFlatIndex,
@@ -20,6 +26,8 @@ from .neighbors import (
 )
 
 __all__ = [
+    "DBSCAN",
+    "HDBSCAN",
     "CAGRAIndex",
     "IVFFlatIndex",
     "IVFPQIndex",
@@ -42,6 +50,8 @@ __all__ = [
     "planning",
     "set_config",
     "show_versions",
+    "silhouette_samples",
+    "silhouette_score",
 ]
 
 publish("gpuknn.cluster", "gpuknn.io", "gpuknn.metrics", "gpuknn.neighbors", "gpuknn.planning")

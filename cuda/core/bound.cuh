@@ -45,16 +45,32 @@ struct QueryBound {
   double share = 0;  // the query's share of the error bound
   double error = 0;  // the whole bound, for a row like the query
 
+  // What a distance adds to a cost, before the gain.
+  __device__ static double part_of(Metric metric, double distance, double root_gain) {
+    return metric == Metric::euclidean ? (distance * root_gain) * (distance * root_gain)
+           : metric == Metric::jaccard ? distance / (2 - fmin(distance, 1.0))
+                                       : distance * root_gain * root_gain;
+  }
+
+  // For unit rows that were normalised in float for the screen, and will be in double for
+  // distances.
+  __device__ void allow_for_wider_normalising() { slack += gain * root_gain * root_gain * 0x1p-19; }
+
   // No row that comes before this one, or is this one, has a higher lower bound.
   template <class Real>
   __device__ double highest_cost(Metric metric, Entry<Real> last) const {
     const double reach =
         double{fmax(last.value, -kMaxFinite<Real>)} + 2.0 * std::numeric_limits<Real>::denorm_min();
-    const double part = metric == Metric::euclidean ? (reach * root_gain) * (reach * root_gain)
-                        : metric == Metric::jaccard ? reach / (2 - fmin(reach, 1.0))
-                                                    : reach * root_gain * root_gain;
+    const double part = part_of(metric, reach, root_gain);
     return gain * (part + fabs(part) * relative) + offset + slack + shift + share +
            tie_breaker(metric, last.row);
+  }
+
+  // The inverse, in fp16 and for distances that are not negative: no row whose lower bound is at
+  // least this score is nearer.
+  __device__ double least_distance(Metric metric, double score) const {
+    const double part = fmax(score - offset - 2 * slack, 0.0) / gain * (1 - 2 * relative);
+    return (metric == Metric::euclidean ? sqrt(part) : part / root_gain) / root_gain;
   }
 
   // A threshold above highest_cost for any row whose score is at most this. The score is an upper

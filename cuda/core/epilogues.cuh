@@ -26,6 +26,19 @@ __device__ __forceinline__ float group_minimum(UnscoredSums& sums, int half, int
   return sums.bounds[half][group];
 }
 
+// Calls body(at), where at(j) is score j of group i, and the second query's groups follow the
+// first's. Registers cannot be indexed at run time, so it is found among `Count` by branching.
+template <int First, int Count, class Body>
+__device__ __forceinline__ void with_group(Scores& scores, int i, Body body) {
+  if constexpr (Count == 1) {
+    body([&](int j) { return scores.at(First / kGroups, First % kGroups * kGroup + j); });
+  } else if (i < First + Count / 2) {
+    with_group<First, Count / 2>(scores, i, body);
+  } else {
+    with_group<First + Count / 2, Count / 2>(scores, i, body);
+  }
+}
+
 // For products whose queries stand for others: which one, or -1, and what to add to its scores.
 struct alignas(8) Owner {
   int number;
@@ -166,7 +179,10 @@ class AppendPassingOf {
       const int slot = queued_ + __popc(passing & ((1u << threadIdx.x % kWarp) - 1));
       queued_ += __popc(passing);
       if (!passes) continue;
-      enqueue_scores<0, 2 * kGroups>(scores, i, slot);
+      with_group<0, 2 * kGroups>(scores, i, [&](auto at) {
+        queue_.scores[0][slot] = make_float4(at(0), at(1), at(2), at(3));
+        queue_.scores[1][slot] = make_float4(at(4), at(5), at(6), at(7));
+      });
       queue_.query[slot] = query_ + i / kGroups * 8;
       queue_.threshold[slot] = i < kGroups ? threshold_[0] : threshold_[1];
       queue_.position[slot] =
@@ -190,22 +206,6 @@ class AppendPassingOf {
       }
     }
     return groups;
-  }
-
-  // Registers cannot be indexed at run time, so group i is found by branching.
-  template <int First, int Count>
-  __device__ __forceinline__ void enqueue_scores(Scores& scores, int i, int slot) {
-    if constexpr (Count == 1) {
-      const auto at = [&](int j) {
-        return scores.at(First / kGroups, First % kGroups * kGroup + j);
-      };
-      queue_.scores[0][slot] = make_float4(at(0), at(1), at(2), at(3));
-      queue_.scores[1][slot] = make_float4(at(4), at(5), at(6), at(7));
-    } else if (i < First + Count / 2) {
-      enqueue_scores<First, Count / 2>(scores, i, slot);
-    } else {
-      enqueue_scores<First + Count / 2, Count / 2>(scores, i, slot);
-    }
   }
 
   __device__ __forceinline__ void flush() {

@@ -84,8 +84,7 @@ struct Packing {
       QueryBound bound{factor == 0 ? 0 : unit, gain / 2, offset, -offset * 0x1p-19, relative};
       if (metric != Metric::cosine) return bound;
       bound.gain = gain;
-      // The rows were normalised in float for this copy, and will be in double for the distances.
-      if (real_type(source.type) != centre.type) bound.slack += gain * unit * unit * 0x1p-19;
+      if (real_type(source.type) != centre.type) bound.allow_for_wider_normalising();
       return bound;
     }
     const Row<Real> middle(centre, 0);

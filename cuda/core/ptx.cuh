@@ -43,6 +43,12 @@ __device__ inline float approximate_inverse(float value) {
   return value;
 }
 
+// Within 2^-22, for a normal number.
+__device__ inline float approximate_inverse_sqrt(float value) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Loads four 8 x 8 matrices of halves. Lane i names row i % 8 of matrix i / 8.
 __device__ inline void load_matrices(uint32_t (&to)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -13,8 +13,8 @@
 namespace gpuknn {
 namespace {
 
-// The expanded form is off by up to about 5e-7 of the two squared norms. Above the first share of
-// them, a squared distance is therefore within 1e-5. Cosine only needs its zeros.
+// Above the first share of the two squared norms, kExpandedError leaves a squared distance within
+// 1e-5. Cosine only needs its zeros.
 constexpr float kMinShare = 1.f / 12, kMinCosineShare = 0x1p-16f;
 
 struct StoreArguments {
@@ -69,11 +69,8 @@ class StoreDistances {
     bool all_sound = true;
 #pragma unroll
     for (int i = 0; i < Rows / 4; i += 4) {
-      const auto four = [&](const float* values) {
-        const float4 loaded = __ldg(reinterpret_cast<const float4*>(values + first + 4 * i));
-        return Vector<float>{{loaded.x, loaded.y, loaded.z, loaded.w}};
-      };
-      const Vector<float> squares = four(job_.rows.squares), units = four(job_.rows.units);
+      const Vector<float> squares = load_four(job_.rows.squares + first + 4 * i),
+                          units = load_four(job_.rows.units + first + 4 * i);
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         const int half = j / 4;
@@ -172,18 +169,9 @@ struct Workspace {
 
   Workspace(void* base, const Pairwise& job, const ProductPlan& plan) {
     Arena arena(base);
-    const size_t row_bytes = size_t{2} * kStep * product_steps(job.rows.width, plan.split);
-    const auto operand = [&](Matrix source, int tile, int multiple) {
-      const int padded = round_up(source.count, multiple);
-      return Operand{source,
-                     tile,
-                     padded,
-                     arena.take<char>(padded * row_bytes),
-                     arena.take<float>(padded),
-                     arena.take<float>(padded)};
-    };
-    queries = operand(job.queries, kQueryTile, kQueryTile * plan.tiles.cluster);
-    rows = operand(job.rows, plan.tiles.row_tile, kRowTile);
+    queries =
+        take_operand(arena, job.queries, plan.split, kQueryTile, kQueryTile * plan.tiles.cluster);
+    rows = take_operand(arena, job.rows, plan.split, plan.tiles.row_tile, kRowTile);
     centre = arena.take<float>(job.rows.width);
     marks.stride = rows.padded / Marks::kRows;
     marks.counts =

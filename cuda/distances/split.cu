@@ -44,7 +44,7 @@ __device__ double row_sum(double value, int rows_per_block) {
   return sum;
 }
 
-template <bool Split>
+template <class Real, bool Split>
 __global__ __launch_bounds__(kMaxThreads, 2) void operands_kernel(const __grid_constant__ Job job) {
   follow_earlier_kernel();
   const int query_blocks = job.sides[0].padded / job.rows_per_block;
@@ -54,18 +54,20 @@ __global__ __launch_bounds__(kMaxThreads, 2) void operands_kernel(const __grid_c
       (blockIdx.x - is_row * query_blocks) * job.rows_per_block + threadIdx.x % job.rows_per_block;
   const int index = is_row ? column_at(position) : position;
   const bool valid = index < side.source.count;
-  const Row<float> row(side.source, row_number(side.source, valid ? index : 0));
-  const Row<float> centre(matrix_of(job.centre.data, 1, row.width()), 0);
+  const Row<Real> row(side.source, row_number(side.source, valid ? index : 0));
+  constexpr Element kReal = sizeof(Real) == 8 ? Element::float64 : Element::float32;
+  const Row<Real> centre(matrix_of(job.centre.data, 1, row.width(), kReal), 0);
   const int lane = threadIdx.x / job.rows_per_block, length = round_up(row.width(), 8);
   const auto for_each_eight = [&](auto body) {
     for (int first = 8 * lane; first < length; first += 8 * (blockDim.x / job.rows_per_block)) {
-      float values[8], middle[8] = {};
+      Real values[8], middle[8] = {};
+      float centred[8];
       row.load_raw(values, first);
       if (job.centre.data) centre.load_raw(middle, first);
       row.normalise(values, first);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] -= middle[i];
-      body(first, values);
+      for (int i = 0; i < 8; ++i) centred[i] = static_cast<float>(values[i] - middle[i]);
+      body(first, centred);
     }
   };
 
@@ -132,8 +134,10 @@ void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, 
   const Job job{
       {queries, rows}, centre, status, gain, threads / lanes, product_steps(width, split)};
   const Grid grid{(int64_t{queries.padded} + rows.padded) / job.rows_per_block, threads};
-  split ? launch<operands_kernel<true>>(early(grid), stream, job)
-        : launch<operands_kernel<false>>(early(grid), stream, job);
+  real_type(rows.source.type) == Element::float64
+      ? launch<operands_kernel<double, true>>(early(grid), stream, job)
+  : split ? launch<operands_kernel<float, true>>(early(grid), stream, job)
+          : launch<operands_kernel<float, false>>(early(grid), stream, job);
 }
 
 }  // namespace gpuknn

@@ -11,9 +11,13 @@
 // whose sums stay under 2^24, so they add exactly at any width.
 #pragma once
 
+#include "core/elements.cuh"
 #include "core/tile.cuh"
 
 namespace gpuknn {
+
+// A squared distance from the split product is off by up to about this share of the squared norms.
+constexpr float kExpandedError = 5e-7f;
 
 __host__ __device__ constexpr int product_steps(int width, bool split) {
   return ceil_div((split ? 3 : 1) * round_up(width, 8), kStep);
@@ -33,8 +37,27 @@ struct Operand {
   float* units;    // what a packed 1 stands for
 };
 
+// Room for the rows, padded to a multiple.
+inline Operand take_operand(Arena& arena, Matrix source, bool split, int tile, int multiple) {
+  const int padded = round_up(source.count, multiple);
+  const size_t row_bytes = size_t{2} * kStep * product_steps(source.width, split);
+  return {source,
+          tile,
+          padded,
+          arena.take<char>(padded * row_bytes),
+          arena.take<float>(padded),
+          arena.take<float>(padded)};
+}
+
+// The squares or units of a lane's four neighbouring columns.
+__device__ inline Vector<float> load_four(const float* values) {
+  const float4 loaded = __ldg(reinterpret_cast<const float4*>(values));
+  return {{loaded.x, loaded.y, loaded.z, loaded.w}};
+}
+
 // `centre` has no data if the metric allows no centring. A row that the tensor cores cannot take
-// raises has_unanswered. (split.cu)
+// raises has_unanswered. Rows of float64 are rounded once they are centred, and must be split.
+// (split.cu)
 void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, bool split,
                    Status* status, Stream stream);
 

@@ -15,7 +15,7 @@ _PLAIN_EXPONENTS = range(-32, 33)
 """Weights of such a size are used as they are: their sums are safe even in float32."""
 
 
-def check_weights(sample_weight: Any, n_samples: int) -> np.ndarray | None:
+def check_weights(sample_weight: Any, n_samples: int, any_sign: bool = False) -> np.ndarray | None:
     """Return one float64 weight for each row, on the host, or None for no weights."""
     if sample_weight is None:
         return None
@@ -33,9 +33,9 @@ def check_weights(sample_weight: Any, n_samples: int) -> np.ndarray | None:
         raise ValueError(f"Sample weights must be 1D array or scalar, got {weights.ndim}D array.")
     if len(weights) != n_samples:
         raise ValueError(f"sample_weight.shape == {weights.shape}, expected {(n_samples,)}!")
-    if weights.min() < 0:
+    if weights.min() < 0 and not any_sign:
         raise ValueError("Negative values in data passed to `sample_weight`.")
-    if not 0 < weights.max() < np.inf:
+    if not 0 < max(weights.max(), -weights.min()) < np.inf:
         raise ValueError("Sample weights must contain at least one non-zero number.")
     return weights
 

@@ -42,6 +42,8 @@ METRIC_RULES = (
     CALLABLE,
     instance_of(DistanceMetric),
 )
+SCIKIT_LEARN_METRIC_RULES = (one_of(sorted(set().union(*VALID_METRICS.values()))), CALLABLE)
+"""For what scikit-learn does on the CPU."""
 
 
 def resolve_metric(name: str, p: float | None = 2) -> Metric:

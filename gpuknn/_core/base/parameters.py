@@ -58,6 +58,9 @@ NOT_NEGATIVE = Rule(
     "a float in the range [0.0, inf]", lambda v: isinstance(v, Real) and float(v) >= 0
 )
 FINITE_NOT_NEGATIVE = float_from(0.0)
+FINITE_POSITIVE = Rule(
+    "a float in the range (0.0, inf)", lambda v: isinstance(v, Real) and 0 < float(v) < math.inf
+)
 SHARE = Rule("a float in the range (0.0, 1.0]", lambda v: isinstance(v, Real) and 0 < float(v) <= 1)
 AUTO = one_of(["auto"])
 BOOL = Rule("an instance of 'bool'", lambda v: isinstance(v, bool | np.bool_))

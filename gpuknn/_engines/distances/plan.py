@@ -56,6 +56,11 @@ class ProductPlan(NamedTuple):
     tiles: TilePlan
 
 
+def product_steps(width: int, split: bool) -> int:
+    """The steps of a packed row: see cuda/distances/split.cuh."""
+    return ceil_div((3 if split else 1) * 8 * ceil_div(width, 8), STEP)
+
+
 def plan_pairwise(
     shape: Pairwise, card: Card, overrides: Overrides, workspace: int
 ) -> ProductPlan | None:
@@ -75,7 +80,7 @@ def plan_pairwise(
     if exact and not is_forced and (shape.width <= _NARROW or shape.n_rows <= _FEW_ROWS):
         return None
 
-    steps = ceil_div((3 if split else 1) * 8 * ceil_div(shape.width, 8), STEP)
+    steps = product_steps(shape.width, split)
     steps, beside = (screen_steps(shape.width, "bits"), 68) if takes_bits else (steps, 8)
     unit = max(ROW_TILE, 2 * QUERY_TILE)
     queries, rows = ceil_div(shape.n_queries, unit), ceil_div(shape.n_rows, unit)

@@ -4,12 +4,14 @@ from . import cpu, gpu
 from .ops import (
     ExactIndex,
     Within,
+    count_within,
     drop_own_rows,
     knn,
     knn_among,
     look_up,
     merge_found,
     prepare_index,
+    rows_within,
 )
 from .radius import join, radius_neighbors
 from .search import (
@@ -18,6 +20,7 @@ from .search import (
     check_values,
     is_one_batch,
     kneighbors,
+    max_knn_batch,
     max_queries_of,
     search_in_batches,
 )

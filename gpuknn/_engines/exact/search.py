@@ -46,7 +46,7 @@ def kneighbors(
     if queries is not None and queries.shape[0] == 1 and not to_host:  # It needs no batching.
         return knn(backend, index, backend.asarray(queries, dtype), k, precision)
     source = index.rows if queries is None else queries
-    size, drop_self = _batch_size(backend, index, source.shape, dtype, k), queries is None
+    size, drop_self = max_knn_batch(backend, index, source.shape, dtype, k), queries is None
 
     def search(part: Array) -> tuple[Array, Array]:
         return knn(backend, index, part, k + drop_self, precision)
@@ -59,12 +59,13 @@ def kneighbors(
 def is_one_batch(backend: Backend, index: ExactIndex, queries: Array, k: int) -> bool:
     """Whether `kneighbors` would give all these queries to `knn` at once."""
     count = len(queries)
-    return count == 1 or count <= _batch_size(backend, index, queries.shape, queries.dtype, k)
+    return count == 1 or count <= max_knn_batch(backend, index, queries.shape, queries.dtype, k)
 
 
-def _batch_size(
+def max_knn_batch(
     backend: Backend, index: ExactIndex, shape: tuple[int, int], dtype: np.dtype, k: int
 ) -> int:
+    """Return how many of the queries of this shape `knn` may take at once."""
     answers = 3 if isinstance(index.rows, HostRows) else 1  # so far, in one part, and in both
     room = share_of_limit(BATCH_SHARE, _BATCH_BYTES)
     size = max(1, room // query_bytes(shape[1], dtype, answers * k))

@@ -3,7 +3,7 @@
 from . import answers, knn, radius
 from .building import build
 from .filtered import find_among
-from .index import choose_frame
+from .index import GpuIndex, choose_frame
 from .regions import Leftovers
 from .search import find_neighbors, search_directly
 from .streaming import parts_of

@@ -21,6 +21,8 @@ inline float approximate_sqrt(float value) {
 
 inline float approximate_inverse(float value) { return 1 / value; }
 
+inline float approximate_inverse_sqrt(float value) { return 1 / sqrtf(value); }
+
 inline void load_matrices(uint32_t (&to)[4], const void* row, emulator::Site site = {}) {
   const auto& halves = *static_cast<const emulator::Bytes16*>(row);
   emulator::load_matrices(to, halves.low, halves.high, site);

@@ -1,0 +1,277 @@
+// Each row's mean distance to each cluster, of which only its own and the nearest are kept.
+//
+// The rows are in order of cluster. On the tile loop, a warp takes 16 of them through all the
+// others, with the split product of distances/split.cuh. It finishes each distance in its register,
+// and adds it to the present cluster's sum. The expanded form is least accurate for close pairs, so
+// a bound on the error is added up as well, and a row that it does not clear is left as NaN.
+//
+// Those, and other metrics, take whole rows of the distance matrix, with a block for each.
+#include "core/matrix.cuh"
+#include "core/tile_loop.cuh"
+#include "density/api.h"
+#include "distances/split.cuh"
+
+namespace gpuknn {
+namespace {
+
+constexpr int kThreads = 1024;
+// A squared distance d^2 is off by kExpandedError times the two squared norms, which come to at
+// most 3 |x|^2 + 2 d^2. The second part, and the float sums, stay under this share of a mean.
+constexpr float kRelativeError = 4e-6f;
+constexpr float kMinSquare = 0x1p-120f;
+
+// A row's mean distances so far, and how far off they may be.
+template <class Real>
+struct Means {
+  Real own = 0, own_error = 0;
+  Real nearest = kInfinity<Real>, least = kInfinity<Real>;  // what the nearest may come down to
+  bool is_alone = false;
+
+  __device__ void add(int position, int begin, int end, double sum, Real error = 0) {
+    const bool is_own = begin <= position && position < end;
+    const int size = max(1, end - begin - is_own);
+    const Real mean = static_cast<Real>(sum / size);
+    if (is_own) {
+      own = mean, own_error = error / size, is_alone = end - begin == 1;
+    } else {
+      nearest = fmin(nearest, mean), least = fmin(least, mean - error / size);
+    }
+  }
+
+  __device__ Real silhouette() const {
+    const Real value = (nearest - own) / fmax(nearest, own);
+    return is_alone || value != value ? 0 : value;
+  }
+};
+
+struct SumArguments {
+  Operand queries, rows;
+  SilhouetteJob job;
+};
+
+class SumByCluster {
+ public:
+  static constexpr int kRows = kRowTile;
+  using Arguments = SumArguments;
+  struct Scratch {
+    Means<float> means[16];
+  };
+
+  __device__ SumByCluster(const Arguments& arguments, Scratch& scratch)
+      : in_(arguments), means_(scratch.means + threadIdx.x % kWarp / 4) {}
+
+  __device__ void begin(int query) {
+    position_ = in_.job.first + query;
+    cluster_ = 0, begin_ = 0, end_ = in_.job.clusters.ends[0];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      square_[half] = in_.queries.squares[query + 8 * half];
+      unit_[half] =
+          in_.queries.units[query + 8 * half] * (in_.job.metric == Metric::cosine ? -1 : -2);
+      sum_[half] = 0, inverses_[half] = 0;
+      if (is_leader()) means_[8 * half] = {};
+    }
+  }
+
+  __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
+    const int first = row_tile * kRows;
+    finish_squares(scores, first);
+    const int of_warp = position_ - threadIdx.x % kWarp / 4;
+    const bool has_self = of_warp / kRows == row_tile;  // a batch starts at a multiple of 16
+    if (is_rooted() && !has_self && first + kRows < end_) return add<true>(scores, first);
+    while (begin_ < first + kRows && begin_ < end_) {
+      add<false>(scores, first);
+      if (end_ > first + kRows) break;
+      close_cluster();
+    }
+  }
+
+  __device__ void end() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int position = position_ + 8 * half;
+      if (!is_leader() || position >= in_.job.first + in_.job.count) continue;
+      const Means<float>& means = means_[8 * half];
+      const float error = means.own_error + (means.nearest - means.least);
+      const float scale = fmaxf(means.own - means.own_error, means.least);
+      const bool is_sound =
+          means.is_alone || error < (in_.job.tolerance - 2 * kRelativeError) * scale;
+      in_.job.out[position] = is_sound && fmaxf(means.own, means.nearest) <= kMaxFinite<float>
+                                  ? means.silhouette()
+                                  : std::numeric_limits<float>::quiet_NaN();
+    }
+  }
+
+ private:
+  __device__ static bool is_leader() { return threadIdx.x % 4 == 0; }
+  __device__ bool is_rooted() const { return in_.job.metric == Metric::euclidean; }
+  __device__ float error_of(int half) const {
+    return fmaxf(3 * kExpandedError * square_[half], kMinSquare);
+  }
+
+  // Raising a square to its error moves it no further from the truth than that.
+  __device__ __forceinline__ void finish_squares(Scores& scores, int first) const {
+    first += threadIdx.x % 4 * 4;
+    const float floors[2] = {error_of(0), error_of(1)};
+#pragma unroll
+    for (int i = 0; i < Scores::kEach; i += 4) {
+      const Vector<float> squares = load_four(in_.rows.squares + first + 4 * i),
+                          units = load_four(in_.rows.units + first + 4 * i);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int half = j / 4;
+        float& score = scores.at(half, i + j % 4);
+        const float norms = square_[half] + squares.at[j % 4];
+        score = fmaxf(fmaf(score * unit_[half], units.at[j % 4], norms), floors[half]);
+      }
+    }
+  }
+
+  // Adds the present cluster's part of a tile. A root is off by at most the error of its square
+  // times its inverse.
+  template <bool IsWhole>
+  __device__ __forceinline__ void add(Scores& scores, int first) {
+    float sums[2] = {}, inverses[2] = {};
+#pragma unroll
+    for (int i = 0; i < Scores::kEach; i += 4) {
+      if (!IsWhole && (first + 4 * i >= end_ || first + 4 * i + 16 <= begin_)) continue;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int half = j / 4, position = first + 4 * i + threadIdx.x % 4 * 4 + j % 4;
+        const float square = scores.at(half, i + j % 4);
+        float inverse = IsWhole || is_rooted() ? approximate_inverse_sqrt(square) : 1;
+        if (!IsWhole && (position < begin_ || position >= end_ || position == position_ + 8 * half))
+          inverse = 0;
+        sums[half] = fmaf(square, inverse, sums[half]), inverses[half] += inverse;
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      sum_[half] += sums[half], inverses_[half] += inverses[half];
+  }
+
+  __device__ __forceinline__ void close_cluster() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const double sum = team_sum(sum_[half], 4);
+      const float error = team_sum(inverses_[half], 4) * error_of(half);
+      if (is_leader()) means_[8 * half].add(position_ + 8 * half, begin_, end_, sum, error);
+      sum_[half] = 0, inverses_[half] = 0;
+    }
+    begin_ = end_;
+    if (++cluster_ < in_.job.clusters.count) end_ = in_.job.clusters.ends[cluster_];
+  }
+
+  const Arguments& in_;
+  Means<float>* const means_;  // Only the first lane of a query touches its own.
+  int position_;
+  int cluster_, begin_, end_;  // past the last cluster, the two are equal
+  float square_[2], unit_[2], inverses_[2];
+  double sum_[2];
+};
+
+// Large clusters take the whole block, one after another, and the rest a warp each.
+template <class Real>
+__global__ __launch_bounds__(kThreads) void matrix_silhouettes_kernel(ClusteredRows clusters,
+                                                                      const int* positions,
+                                                                      const Real* distances,
+                                                                      double* out) {
+  __shared__ double nearest[kWarp], own;
+  __shared__ bool is_alone;
+  const int position = positions[blockIdx.x], warp = threadIdx.x / kWarp;
+  distances += int64_t{blockIdx.x} * clusters.rows.count;
+  Means<double> means;
+  const auto add = [&](int cluster, int thread, int threads) {
+    const int begin = cluster == 0 ? 0 : clusters.ends[cluster - 1], end = clusters.ends[cluster];
+    double sum = 0;
+#pragma unroll 4
+    for (int64_t i = begin + thread; i < end; i += threads) sum += i == position ? 0 : distances[i];
+    means.add(position, begin, end, threads == kWarp ? team_sum(sum) : block_sum(sum));
+    if (thread == 0 && begin <= position && position < end)
+      own = means.own, is_alone = means.is_alone;
+  };
+  for (int cluster = 0; cluster < clusters.n_large; ++cluster) add(cluster, threadIdx.x, kThreads);
+  for (int cluster = clusters.n_large + warp; cluster < clusters.count; cluster += kThreads / kWarp)
+    add(cluster, threadIdx.x % kWarp, kWarp);
+  if (threadIdx.x % kWarp == 0) nearest[warp] = means.nearest;
+  __syncthreads();
+  if (warp != 0) return;
+  means.nearest = team_min(nearest[threadIdx.x]), means.own = own, means.is_alone = is_alone;
+  if (threadIdx.x == 0) out[position] = means.silhouette();
+}
+
+__global__ __launch_bounds__(kThreads) void weigh_distances_kernel(Matrix distances,
+                                                                   const double* weights,
+                                                                   double* out) {
+  const double* const row = Row<double>(distances, blockIdx.x).raw();
+  double sum = 0;
+  for (int64_t i = threadIdx.x; i < distances.width; i += blockDim.x) sum += row[i] * weights[i];
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) out[blockIdx.x] = sum;
+}
+
+struct PackedClusters {
+  Operand rows;
+  Matrix centre;
+  size_t bytes;
+
+  PackedClusters(void* base, const Matrix& source) {
+    Arena arena(base);
+    rows = take_operand(arena, source, true, kRowTile, kRowTile);
+    centre = matrix_of(arena.take<double>(source.width), 1, source.width, real_type(source.type));
+    bytes = arena.bytes();
+  }
+};
+
+Operand take_queries(Arena& arena, const Matrix& queries, const TilePlan& plan) {
+  return take_operand(arena, queries, true, kQueryTile, kQueryTile * plan.cluster);
+}
+
+Operand without_rows(Operand side) {
+  side.padded = 0;
+  return side;
+}
+
+}  // namespace
+
+size_t pack_clusters_bytes(Matrix rows) { return PackedClusters(nullptr, rows).bytes; }
+
+void pack_clusters(Matrix rows, Metric metric, void* packed, Status* status, Stream stream) {
+  const PackedClusters to(packed, rows);
+  choose_centre(rows, const_cast<void*>(to.centre.data), stream);
+  pack_operands(without_rows(to.rows), to.rows, to.centre, metric, true, status, stream);
+}
+
+size_t product_silhouettes_bytes(Matrix queries, TilePlan plan) {
+  Arena arena(nullptr);
+  take_queries(arena, queries, plan);
+  return arena.bytes();
+}
+
+void product_silhouettes(SilhouetteJob job, TilePlan plan, void* workspace, Stream stream) {
+  const PackedClusters packed(job.packed, job.clusters.rows);
+  Matrix batch = job.clusters.rows;
+  batch.first += job.first, batch.count = job.count;
+  Arena arena(workspace);
+  const Operand queries = take_queries(arena, batch, plan), &rows = packed.rows;
+  pack_operands(queries, without_rows(rows), packed.centre, job.metric, true, nullptr, stream);
+  const Product product = packed_product(queries.packed, job.count, rows.packed, rows.padded,
+                                         product_steps(batch.width, true), plan);
+  run_tile_loop<SumByCluster>(product, plan, {queries, rows, job}, stream);
+}
+
+void matrix_silhouettes(ClusteredRows clusters, const int* positions, int count,
+                        const void* distances, double* out, Stream stream) {
+  with_real(clusters.rows.type, [&](auto real) {
+    using Real = decltype(real);
+    launch<matrix_silhouettes_kernel<Real>>({count, kThreads}, stream, clusters, positions,
+                                            static_cast<const Real*>(distances), out);
+  });
+}
+
+void weigh_distances(Matrix distances, const double* weights, double* out, Stream stream) {
+  const int threads = std::min(round_up(ceil_div(distances.width, 8), kWarp), kThreads);
+  launch<weigh_distances_kernel>({distances.count, threads}, stream, distances, weights, out);
+}
+
+}  // namespace gpuknn

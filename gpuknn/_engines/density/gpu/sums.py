@@ -1,0 +1,152 @@
+"""Sums of each row's distances to many others: see cuda/density/silhouette.cu."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...._core.base.elements import FLOAT64
+from ...._core.base.types import Array, Metric
+from ...._core.device.card import Overrides, current_overrides
+from ...._core.device.gpu.call import Call
+from ...._core.device.gpu.runtime import Runtime
+from ...._core.device.gpu.views import matrix_at, real_of, subset_of
+from ...._core.rows.pacing import max_exact_queries, paced
+from ...._core.rows.residence import fits
+from ...distances.gpu import queue_direct
+from ..plan import LARGE_CLUSTER, Pass, PassPlan, plan_sums, takes_products
+
+if TYPE_CHECKING:
+    from ...._core.device.gpu._native import ClusteredRows, Matrix
+
+TOLERANCE = 1e-4
+
+
+def silhouettes(backend: Any, rows: Array, metric: Metric, labels: np.ndarray) -> np.ndarray:
+    """Return each row's silhouette, within `TOLERANCE`, for labels that take every value from 0.
+
+    Raises `BadValueError` if the metric cannot take one of the rows' values.
+    """
+    sizes = np.bincount(labels)
+    by_size = np.argsort(-sizes, kind="stable")
+    ranks = np.argsort(by_size).astype(np.min_scalar_type(len(sizes)))  # Short keys sort by radix.
+    order = np.argsort(ranks[labels], kind="stable")
+    with Call(backend.runtime) as call:
+        matrix = call.view(rows, metric)
+        call.check_finite(matrix)
+        call.finish()
+        clusters = call.native.ClusteredRows(
+            rows=subset_of(matrix, call.upload(order, np.int32), len(order)),
+            ends=call.upload(sizes[by_size].cumsum(), np.int32),
+            count=len(sizes),
+            n_large=int((sizes >= LARGE_CLUSTER).sum()),
+        )
+        found = backend.empty((len(rows),), FLOAT64)
+        out, left = call.runtime.pointer(found), np.arange(len(rows))
+        if _sum_products(backend, call, clusters, metric, out):
+            left = np.flatnonzero(np.isnan(values := backend.to_numpy(found)))
+        if len(left):
+            positions = call.upload(left, np.int32)
+            job = backend, call, rows, order[left], clusters.rows, metric, real_of(matrix)
+            for first, distances in matrix_batches(*job):
+                call.native.matrix_silhouettes(
+                    clusters,
+                    positions=positions + 4 * first,
+                    count=distances.count,
+                    distances=distances.data,
+                    out=out,
+                    stream=call.stream,
+                )
+            values = backend.to_numpy(found)
+    result = np.empty(len(rows))
+    result[order] = values
+    return result
+
+
+@functools.lru_cache(maxsize=64)
+def _sized_plan(
+    runtime: Runtime, shape: Pass, overrides: Overrides, budget: int
+) -> tuple[PassPlan, int]:
+    plan = plan_sums(shape, runtime.card, overrides, budget)
+    batch = matrix_at(runtime, 0, plan.batch, shape.width)
+    return plan, runtime.native.product_silhouettes_bytes(batch, plan.tiles)
+
+
+def _sum_products(
+    backend: Any, call: Call, clusters: ClusteredRows, metric: Metric, out: int
+) -> bool:
+    """Fill ``out`` on the tensor cores, or return False if they cannot take these rows."""
+    native, rows = call.native, clusters.rows
+    size = native.pack_clusters_bytes(rows)
+    if not (takes_products(rows.count**2, metric, current_overrides()) and fits(backend, size)):
+        return False
+    with call.temporaries():
+        packed = call.allocate(size)
+        native.pack_clusters(
+            rows, metric=metric.name, packed=packed, status=call.status, stream=call.stream
+        )
+        if call.finish():
+            return False
+        maximum = max_exact_queries(backend, (rows.count, 3 * rows.width), metric)
+        shape = Pass(rows.count, rows.count, rows.width, maximum)
+        plan, workspace = call.workspace(_sized_plan, shape)
+        for batch in paced(backend, rows.count, plan.batch, "measuring"):
+            job = native.SilhouetteJob(
+                clusters=clusters,
+                metric=metric.name,
+                packed=packed,
+                first=batch.start,
+                count=min(plan.batch, rows.count - batch.start),
+                tolerance=TOLERANCE,
+                out=out,
+            )
+            native.product_silhouettes(job, plan.tiles, workspace=workspace, stream=call.stream)
+            call.finish()
+    call.drop_workspace()
+    return True
+
+
+def medoid(
+    backend: Any, rows: Array, metric: Metric, members: np.ndarray, weights: np.ndarray
+) -> int:
+    """Return the first of some finite rows with the least weighted sum of distances to them all."""
+    with Call(backend.runtime) as call:
+        ids, on_card = call.upload(members, np.int32), call.upload(weights, FLOAT64)
+        some = call.view(rows, metric, lambda matrix: subset_of(matrix, ids, len(members)))
+        sums = backend.empty((len(members),), FLOAT64)
+        for first, matrix in matrix_batches(backend, call, rows, members, some, metric, FLOAT64):
+            out = call.runtime.pointer(sums) + FLOAT64.itemsize * first
+            call.native.weigh_distances(matrix, weights=on_card, out=out, stream=call.stream)
+        return int(members[backend.to_numpy(sums).argmin()])
+
+
+def _sized_batch(
+    runtime: Runtime, shape: tuple[int, int, int], overrides: Overrides, budget: int
+) -> tuple[int, int]:
+    maximum, row_bytes, query_bytes = shape
+    size = max(1, min(maximum, budget // (row_bytes + 2 * query_bytes)))
+    return size, size * row_bytes
+
+
+def matrix_batches(
+    backend: Any,
+    call: Call,
+    array: Array,
+    numbers: np.ndarray,
+    rows: Matrix,
+    metric: Metric,
+    dtype: np.dtype,
+) -> Iterator[tuple[int, Matrix]]:
+    """Yield the distances of ``array[numbers]`` to the rows in batches, each after its start."""
+    maximum = max_exact_queries(backend, (rows.count, rows.width), metric, by_product=False)
+    shape = min(maximum, len(numbers)), rows.count * dtype.itemsize, rows.width * dtype.itemsize
+    size, distances = call.workspace(_sized_batch, shape)
+    for batch in paced(backend, len(numbers), size, "measuring"):
+        queries = backend.asarray(backend.take(array, numbers[batch]), dtype)
+        with call.temporaries():
+            queue_direct(call, call.view(queries, metric), rows, metric, distances)
+            yield batch.start, matrix_at(call.runtime, distances, len(queries), rows.count, dtype)
+            call.finish()

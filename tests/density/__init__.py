@@ -1,0 +1,1 @@
+"""DBSCAN, HDBSCAN and silhouettes."""

@@ -1,0 +1,93 @@
+"""Silhouettes are within 1e-4 of those from float64 subtraction."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn import metrics
+
+import gpuknn
+from gpuknn import silhouette_samples, silhouette_score
+from gpuknn._engines.density.gpu import sums
+from tests.density.shapes import SHAPES, blobs
+from tests.helpers.routes import EMULATED
+
+pytestmark = pytest.mark.small
+N = 560 if EMULATED else 5000
+
+
+def check(X, labels, metric="euclidean"):
+    distances = gpuknn.pairwise_distances(X.astype(float), metric=metric, device="cpu")
+    np.fill_diagonal(distances, 0)
+    expected = metrics.silhouette_samples(distances, labels, metric="precomputed")
+    assert_allclose(silhouette_samples(X, labels, metric=metric), expected, rtol=0, atol=1e-4)
+
+
+def nearest_of(X, count):
+    return metrics.pairwise_distances_argmin(X.astype(float), X[:count].astype(float))
+
+
+@pytest.mark.parametrize("width", [2, 20])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shapes(on_gpu, rng, shape, width):
+    X = shape(rng, N, width).astype("f4")
+    check(X, nearest_of(X, 30))
+
+
+@pytest.mark.parametrize(
+    "sizes", [[256, 256, 1], [513, 2], [300, 212, 16, 16], [1] * 70 + [2] * 60 + [7] * 20]
+)
+def test_clusters_end_anywhere_in_a_tile(on_gpu, rng, sizes, monkeypatch):
+    monkeypatch.setattr(sums, "LARGE_CLUSTER", 250)
+    labels = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    check(rng.normal(size=(len(labels), 6)).astype("f4"), labels)
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "cosine", "correlation", "manhattan"])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_metrics(on_gpu, rng, metric, has_zeros):
+    X = blobs(rng, N // 2, 9).astype("f4")
+    X[:has_zeros] = 0
+    check(X, nearest_of(X, 5), metric)
+
+
+@pytest.mark.parametrize("dtype, offset", [("f8", 1e9), ("f2", 0), ("u1", 128), ("i4", 1e8)])
+def test_types(on_gpu, rng, dtype, offset):
+    X = blobs(rng, N // 2, 9)
+    check(((8 * X).clip(-128, 127) + offset).astype(dtype), nearest_of(X, 5))
+
+
+@pytest.mark.parametrize("spread, is_settled", [(0.3, True), (1e-4, False)])
+def test_products_settle_all_but_very_tight_clusters(
+    gpu_device, rng, monkeypatch, spread, is_settled
+):
+    measured, batches = [], sums.matrix_batches
+    monkeypatch.setattr(sums, "matrix_batches", lambda *job: measured.append(1) or batches(*job))
+    labels = rng.integers(4, size=N)
+    X = rng.normal(size=(4, 10))[labels] + spread * rng.normal(size=(N, 10))
+    with gpuknn.planning.override(search="screen"), gpuknn.config_context(memory_limit=1900 * N):
+        check(X.astype("f4"), labels)
+    assert is_settled == (not measured)
+
+
+def test_score_of_a_sample(device, rng):
+    X = blobs(rng, 200, 4)
+    labels = np.array(list("abcde"))[nearest_of(X, 5)]
+    for options in {}, {"sample_size": 50, "random_state": 3}:
+        expected = metrics.silhouette_score(X, labels, **options)
+        assert silhouette_score(X, labels, **options) == pytest.approx(expected, rel=1e-9)
+    assert silhouette_samples(X.astype("f4"), labels).dtype == np.float32
+
+
+def test_bad_input(device, rng):
+    X = rng.normal(size=(6, 2))
+    for labels, message in [
+        ([0] * 6, "Number of labels is 1"),
+        (range(6), "Number of labels is 6"),
+        ([0, 1], "inconsistent numbers of samples"),
+        ([0, 1, 0, 1, 0, np.nan], "y contains NaN"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            silhouette_score(X, labels)
+    X[4, 0] = np.inf
+    with pytest.raises(ValueError, match=r"infinity.*row 4 of X"):
+        silhouette_samples(X, [0, 1] * 3)
