@@ -8,8 +8,14 @@ from ._patch import patch_sklearn, unpatch_sklearn
 from ._patch import unload_ipython_extension as unload_ipython_extension
 from ._show_versions import show_versions
 from ._version import __version__ as __version__
-from .cluster import KMeans, MiniBatchKMeans, kmeans_plusplus
-from .metrics import pairwise_distances, pairwise_distances_argmin, pairwise_distances_argmin_min
+from .cluster import DBSCAN, HDBSCAN, KMeans, MiniBatchKMeans, kmeans_plusplus
+from .metrics import (
+    pairwise_distances,
+    pairwise_distances_argmin,
+    pairwise_distances_argmin_min,
+    silhouette_samples,
+    silhouette_score,
+)
 from .neighbors import (
     CAGRAIndex,
     IVFFlatIndex,
@@ -29,6 +35,8 @@ from .neighbors import (
 )
 
 __all__ = [
+    "DBSCAN",
+    "HDBSCAN",
     "CAGRAIndex",
     "IVFFlatIndex",
     "IVFPQIndex",
@@ -58,6 +66,8 @@ __all__ = [
     "radius_neighbors_graph",
     "set_config",
     "show_versions",
+    "silhouette_samples",
+    "silhouette_score",
     "unpatch_sklearn",
 ]
 

@@ -4,6 +4,7 @@ from . import cpu, gpu
 from .ops import (
     ExactIndex,
     Within,
+    count_within,
     drop_own_rows,
     knn,
     knn_among,
@@ -19,6 +20,7 @@ from .search import (
     check_values,
     is_one_batch,
     kneighbors,
+    max_knn_batch,
     max_queries_of,
     search_in_batches,
 )
