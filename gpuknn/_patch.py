@@ -1,8 +1,8 @@
 """Puts gpuknn's classes and functions in the place of scikit-learn's, and takes them out again.
 
-Every name that one of `_PACKAGES` exports and scikit-learn's package has too is replaced. A class
-stays in the private module that defines it, by which pickles know it. gpuknn's own modules bind
-scikit-learn's names as they are imported, so they still delegate to the originals.
+Every name that one of `_PACKAGES` exports and scikit-learn's package has too is replaced, except
+within the modules that define them. Pickles know a class by that module, and what gpuknn delegates
+to must stay scikit-learn's throughout. gpuknn's modules bind the originals on import.
 """
 
 from __future__ import annotations
@@ -26,12 +26,10 @@ from ._core.base import config, report
 from ._core.base import parameters as rules
 
 _PACKAGES = {sklearn.cluster: cluster, sklearn.metrics: metrics, sklearn.neighbors: neighbors}
-_SHORTHANDS = {sklearn.cluster: ["k_means"]}
+_SHORTHANDS = {sklearn.cluster: ["dbscan", "k_means"]}
 """Functions that fit a class which stays in their module."""
 _USERS = ("sklearn.", "imblearn.")
 """The libraries whose modules are patched even if they have already imported a name."""
-_SPARED = "sklearn.cluster._optics"
-"""OPTICS searches for one row at a time, and orders rows by the last bits of their distances."""
 
 
 class _Swap(NamedTuple):
@@ -75,6 +73,8 @@ def _reporting(swap: _Swap) -> Any:
 SWAPS = _all_swaps()
 _REPORTING = {name: _reporting(swap) for name, swap in SWAPS.items()}
 _THEIR_CLASSES = {ours: theirs for _, theirs, ours in SWAPS.values() if isinstance(ours, type)}
+_SPARED = {swap.theirs.__module__ for swap in SWAPS.values()} | {"sklearn.cluster._optics"}
+"""OPTICS searches for one row at a time, and orders rows by the last bits of their distances."""
 _earlier_modules: set[str] | None = None
 """While patched, the modules that had been imported before."""
 
@@ -85,6 +85,18 @@ class _StandIn(ABCMeta):
     def __instancecheck__(cls, instance: object) -> bool:
         kind = type(instance)
         return _THEIR_CLASSES.get(cls) in kind.__mro__ or super().__instancecheck__(instance)
+
+
+class _Facade(ModuleType):
+    """For a spared module that is public: importers get ours, and its own code keeps theirs."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return _replacement(name) if name in SWAPS and value is SWAPS[name].theirs else value
+
+
+def _replacement(name: str) -> Any:
+    return _REPORTING[name] if report.is_on else SWAPS[name].ours
 
 
 def patch_sklearn(*, verbose: bool = False) -> None:
@@ -118,7 +130,8 @@ def unpatch_sklearn() -> None:
     global _earlier_modules
     if _earlier_modules is None:
         return
-    _install({name: swap.theirs for name, swap in SWAPS.items()})
+    _install(lambda name: SWAPS[name].theirs)
+    sklearn.metrics.pairwise.__class__ = ModuleType
     for module in _modules_among(sys.modules.keys() - _earlier_modules):
         _restore_constraints(module)
     for kind in _THEIR_CLASSES:
@@ -132,11 +145,12 @@ def _patch(verbose: bool) -> bool:
     global _earlier_modules
     if is_first := _earlier_modules is None:
         _earlier_modules = set(sys.modules)
-    _install(_REPORTING if verbose else {name: swap.ours for name, swap in SWAPS.items()})
+    report.is_on, config.is_patched = verbose, True
+    _install(_replacement)
+    sklearn.metrics.pairwise.__class__ = _Facade
     for kind in _THEIR_CLASSES:
         kind.__class__ = _StandIn
     copyreg.pickle(BatchedCalls, _reduce_batch)
-    report.is_on, config.is_patched = verbose, True
     return is_first
 
 
@@ -145,15 +159,12 @@ def _modules_among(names: Iterable[str]) -> Iterator[ModuleType]:
     return (module for module in modules if isinstance(module, ModuleType))
 
 
-def _install(wanted: dict[str, Any]) -> None:
-    for module in _modules_among(list(sys.modules)):
+def _install(wanted: Callable[[str], Any]) -> None:
+    for module in _modules_among(sys.modules.keys() - _SPARED):
         for name in SWAPS.keys() & (namespace := vars(module)).keys():
             _, theirs, ours = SWAPS[name]
-            home = theirs.__module__ if isinstance(theirs, type) else None
-            if module.__name__ not in (home, _SPARED) and any(
-                namespace[name] is v for v in (theirs, ours, _REPORTING[name])
-            ):
-                namespace[name] = wanted[name]
+            if any(namespace[name] is known for known in (theirs, ours, _REPORTING[name])):
+                namespace[name] = wanted(name)
 
 
 def _restore_constraints(module: ModuleType) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.cluster import DBSCAN as ScikitDBSCAN
 
 from .._core.base import parameters as rules
+from .._core.base.metrics import warn_if_p_is_ignored
 from .._core.files.schema import Array, Field
 from .._core.rows.columns import is_sparse
 from .._core.rows.interchange import on_host, origin_of
@@ -125,6 +126,7 @@ class DBSCAN(BaseDensity, ScikitDBSCAN):
             if job is None:
                 self._fit_in_scikit_learn(X, sample_weight)
             else:
+                warn_if_p_is_ignored(self.p, self.metric_params, 3)
                 self._fit_on_gpu(job, check_weights(sample_weight, len(job.X), any_sign=True))
         return self
 

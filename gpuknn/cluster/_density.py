@@ -85,7 +85,8 @@ class BaseDensity(SaveMixin, ABC):
         if reason := why_no_kernel(self.metric, options, kind):
             allow_delegation(self.device, reason)
             return None
-        if self.metric not in VALID_METRICS.get(self.algorithm, [self.metric]):
+        is_too_low = p is not None and p < 1 and self.algorithm.endswith("_tree")
+        if is_too_low or self.metric not in VALID_METRICS.get(self.algorithm, [self.metric]):
             return None  # scikit-learn has the error for that.
         return resolve_metric(self.metric, 2 if p is None else p)
 

@@ -150,6 +150,7 @@ def _measure(
     sample_size: int | None = None,
     random_state: Any = None,
 ) -> np.ndarray:
+    rules.check_parameter(owner, "labels", labels, rules.ARRAY_LIKE)
     labels = check_array(on_host(labels), ensure_2d=False, dtype=None, input_name="y")
     labels, origin = column_or_1d(labels, warn=True), origin_of(X)
     with backend.scope(X), Stage(owner):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar
@@ -15,7 +14,7 @@ from sklearn.neighbors import VALID_METRICS, BallTree, KDTree
 from .._core.base import parameters as rules
 from .._core.base.config import resolve_precision
 from .._core.base.memory_limit import holding
-from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric
+from .._core.base.metrics import METRIC_RULES, check_width, resolve_metric, warn_if_p_is_ignored
 from .._core.base.types import BadValueError, HostRows, Metric, Precision
 from .._core.device.backend import Backend
 from .._core.device.select import select_backend
@@ -122,13 +121,7 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
                 f"sorted(sklearn.neighbors.VALID_METRICS[{self.algorithm!r}]) to get valid options."
             )
         params = self.metric_params or {}
-        if "p" in params and self.p is not None:
-            warnings.warn(
-                "Parameter p is found in metric_params. The corresponding parameter from __init__ "
-                "is ignored.",
-                SyntaxWarning,
-                stacklevel=5,
-            )
+        warn_if_p_is_ignored(self.p, params, 5)
         metric = resolve_metric(self.metric, params.get("p", self.p))
         if metric.p < 1 and is_tree:
             raise ValueError(

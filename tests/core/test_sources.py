@@ -105,6 +105,9 @@ def test_the_other_exact_estimators_and_functions(device, X):
     y, Q = np.arange(len(X)) % 3, X[:30]
     for kind in gpuknn.KNeighborsClassifier, gpuknn.KNeighborsRegressor:
         assert_same([kind().fit(Strict(X), y).predict(Strict(Q))], [kind().fit(X, y).predict(Q)])
+    for model in gpuknn.LocalOutlierFactor(), gpuknn.DBSCAN(3), gpuknn.HDBSCAN():
+        assert_same([model.fit_predict(Strict(X[:90]))], [model.fit_predict(X[:90])])
+    assert gpuknn.silhouette_score(Strict(Q), y[:30]) == gpuknn.silhouette_score(Q, y[:30])
     graph = gpuknn.KNeighborsTransformer().fit_transform
     assert (graph(Strict(X)) != graph(X)).nnz == 0
     within = NearestNeighbors(radius=3).fit(X).radius_neighbors_graph

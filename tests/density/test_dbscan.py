@@ -110,3 +110,12 @@ def test_what_has_no_kernel_goes_to_scikit_learn(rng):
         assert model.device_ == "cpu"
         with pytest.raises(RuntimeError, match="no GPU kernel"):
             model.set_params(device="cuda").fit(rows)
+
+
+@pytest.mark.small
+def test_the_power_is_checked_as_in_scikit_learn(device):
+    X, model = [[0.0], [1.0]], gpuknn.DBSCAN(metric="minkowski", p=0.5, algorithm="kd_tree")
+    with pytest.raises(ValueError, match="does not support 0 < p < 1"):
+        model.fit(X)
+    with pytest.warns(SyntaxWarning, match="Parameter p is found in metric_params"):
+        model.set_params(metric_params={"p": 1}).fit(X)

@@ -25,6 +25,8 @@ ESTIMATORS = [
     gpuknn.RadiusNeighborsRegressor(),
     gpuknn.RadiusNeighborsTransformer(),
     gpuknn.LocalOutlierFactor(),
+    gpuknn.DBSCAN(),
+    gpuknn.HDBSCAN(),
 ]
 VARIANTS = [
     KNeighborsClassifier(metric="precomputed"),

@@ -42,13 +42,14 @@ def state():
     modules = {name: m for name, m in sys.modules.items() if name.startswith("sklearn")}
     names = {(name, key): v for name, m in modules.items() for key, v in vars(m).items()}
     swapped = {place: value for place, value in names.items() if place[1] in SWAPS}
-    return swapped, dict(copyreg.dispatch_table), [type(swap.ours) for swap in SWAPS.values()]
+    kinds = [type(each) for each in (metrics.pairwise, *(swap.ours for swap in SWAPS.values()))]
+    return swapped, dict(copyreg.dispatch_table), kinds
 
 
 def test_every_shared_name_is_replaced_and_restored():
     packages = cluster, metrics, neighbors
     shared = [(p, name) for p in packages for name in gpuknn.__all__ if hasattr(p, name)]
-    assert len(shared) >= 16
+    assert len(shared) >= 20
     before = state()
     assert not any(getattr(package, name) is getattr(gpuknn, name) for package, name in shared)
     gpuknn.patch_sklearn(verbose=True)
@@ -86,10 +87,17 @@ def test_scikit_learn_uses_ours_and_keeps_its_answers(device, name, capsys):
     )
 
 
-def test_optics_keeps_its_bits():
-    expected = cluster.OPTICS().fit(X[:30]).reachability_
-    with patched():
-        assert_array_equal(cluster.OPTICS().fit(X[:30]).reachability_, expected)
+def test_what_scikit_learn_measures_keeps_its_bits():
+    def answers(rows=X[:40].astype(np.float32)):  # noqa: B008
+        yield cluster.OPTICS().fit(rows).reachability_
+        yield cluster.HDBSCAN(metric="cosine", copy=True).fit(rows).probabilities_
+        yield cluster.dbscan(rows, 5)[1]
+        yield metrics.silhouette_samples(rows, Y[:40], metric="manhattan")
+
+    expected = list(answers())
+    with patched(), gpuknn.config_context(device="cpu"):
+        for found, true in zip(answers(), expected, strict=True):
+            assert_array_equal(found, true, strict=True)
 
 
 @pytest.mark.parametrize("is_imported", [True, False])
@@ -133,6 +141,8 @@ def test_what_has_no_kernel_still_reaches_the_original(capsys):
         yield cluster.MiniBatchKMeans(3, random_state=0).partial_fit(rows).cluster_centers_
         yield cluster.kmeans_plusplus(rows, 3, random_state=0)[0]
         yield neighbors.LocalOutlierFactor(metric="cosine").fit(rows).negative_outlier_factor_
+        yield cluster.DBSCAN(5).fit_predict(rows)
+        yield metrics.silhouette_score(rows, Y)
         yield metrics.pairwise_distances(rows, metric="cosine")
         yield metrics.pairwise_distances_argmin(rows, rows[:3], metric="cosine")
 

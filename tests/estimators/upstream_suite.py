@@ -32,6 +32,11 @@ from threadpoolctl import threadpool_limits
 
 SWAPPED = {
     "KMeans": "sklearn.cluster",
+    "DBSCAN": "sklearn.cluster",
+    "dbscan": "sklearn.cluster",
+    "HDBSCAN": "sklearn.cluster",
+    "silhouette_samples": "sklearn.metrics",
+    "silhouette_score": "sklearn.metrics",
     "NearestNeighbors": "sklearn.neighbors",
     "KNeighborsClassifier": "sklearn.neighbors",
     "KNeighborsRegressor": "sklearn.neighbors",
@@ -45,6 +50,9 @@ SWAPPED = {
 }
 TEST_FILES = (
     "cluster/tests/test_k_means.py",
+    "cluster/tests/test_dbscan.py",
+    "cluster/tests/test_hdbscan.py",
+    "metrics/cluster/tests/test_unsupervised.py",
     "neighbors/tests/test_neighbors.py",
     "neighbors/tests/test_graph.py",
     "neighbors/tests/test_lof.py",
@@ -53,9 +61,14 @@ TEST_FILES = (
 PUBLIC_METHODS = {
     *("fit", "fit_predict", "fit_transform", "predict", "predict_proba", "transform", "score"),
     *("kneighbors", "kneighbors_graph", "radius_neighbors", "radius_neighbors_graph"),
-    *("decision_function", "score_samples", "get_feature_names_out"),
+    *("decision_function", "score_samples", "dbscan_clustering", "get_feature_names_out"),
 }
+INHERITED = {"get_feature_names_out", "fit_predict"}
+"""Those that may be scikit-learn's own, since they measure nothing themselves."""
 COLUMNS = ("tests", "cuda", "cpu", "scikit-learn")
+ON_PURPOSE = {"cluster/tests/test_hdbscan.py::test_hdbscan_default_copy_warning"}
+"""It wants a warning that the default of ``copy`` will become True, which gpuknn's already is. It
+still counts, and is shown, as a failure."""
 TIMEOUT_SECONDS = 900
 
 # What the running test has used: the classes' attributes, and gpuknn's backends.
@@ -129,11 +142,13 @@ def reference_classes():
 
 def own_classes():
     """Return gpuknn's classes, and make its backends note each operation that they complete."""
-    import gpuknn
     from gpuknn._core.base import report
     from gpuknn._engines.distances.ops import pairwise
     from gpuknn._engines.exact.ops import knn, rows_within
     from gpuknn._engines.kmeans.ops import make_partition, nearest_centres
+    from gpuknn._patch import SWAPS
+    from gpuknn.cluster import _dbscan, _linkers
+    from gpuknn.metrics import _silhouette
 
     def noted(operation):
         @functools.wraps(operation)
@@ -148,15 +163,21 @@ def own_classes():
     for operation in knn, rows_within, nearest_centres, pairwise, make_partition:
         for kind, function in operation.implementations.items():
             operation.implementations[kind] = noted(function)
+    for module, name in (
+        (_dbscan, "dbscan"),
+        (_linkers, "spanning_tree"),
+        (_silhouette, "silhouettes"),
+    ):
+        setattr(module, name, noted(getattr(module, name)))
     report.note_backend = lambda name, reason: _used["backends"].add(name)  # for delegation alone
-    classes = {name: getattr(gpuknn, name) for name in SWAPPED}
+    classes = {name: SWAPS[name].ours for name in SWAPPED}
     for key, cls in classes.items():
         if not isinstance(cls, type):
             classes[key] = watched(cls)
             continue
         cls.__getattribute__ = watching(cls)
         # They subclass scikit-learn's, whose methods must not do the work.
-        for name in PUBLIC_METHODS.intersection(dir(cls)) - {"get_feature_names_out"}:
+        for name in PUBLIC_METHODS.intersection(dir(cls)) - INHERITED:
             assert getattr(cls, name).__module__.startswith("gpuknn."), (cls, name)
     return classes
 
@@ -290,4 +311,4 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         sys.exit(child(Path(sys.argv[1])))
     print(verdict := judge())
-    sys.exit(bool(verdict.failures))
+    sys.exit(bool(verdict.failures.keys() - ON_PURPOSE))

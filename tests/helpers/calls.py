@@ -1,8 +1,11 @@
 """One small call to every estimator and function."""
 
+import operator
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.base import clone
 
 import gpuknn
 
@@ -27,6 +30,15 @@ def _within(X, Q, y):
     return [np.concatenate(part) if isinstance(part, np.ndarray) else part.values for part in found]
 
 
+def _outliers(X, Q, y):
+    model = gpuknn.LocalOutlierFactor(novelty=True).fit(X)
+    return model.negative_outlier_factor_, model.score_samples(Q), model.predict(Q)
+
+
+def _fitted(model, *names):
+    return lambda X, Q, y: operator.attrgetter(*names)(clone(model).fit(X))
+
+
 CALLS = {
     "distances": lambda X, Q, y: [gpuknn.pairwise_distances(Q, X, "manhattan")],
     "argmin": lambda X, Q, y: gpuknn.pairwise_distances_argmin_min(Q, X),
@@ -38,6 +50,11 @@ CALLS = {
     "radius": _within,
     "classifier": lambda X, Q, y: [gpuknn.KNeighborsClassifier().fit(X, y).predict(Q)],
     "regressor": lambda X, Q, y: [gpuknn.KNeighborsRegressor().fit(X, y).predict(Q)],
+    "radius votes": lambda X, Q, y: [gpuknn.RadiusNeighborsRegressor(4.0).fit(X, y).predict(Q)],
+    "outliers": _outliers,
+    "dbscan": _fitted(gpuknn.DBSCAN(2.2), "labels_", "core_sample_indices_"),
+    "hdbscan": _fitted(gpuknn.HDBSCAN(3, store_centers="medoid"), "labels_", "medoids_"),
+    "silhouettes": lambda X, Q, y: [gpuknn.silhouette_samples(X, y)],
     "flat": _searched(gpuknn.IVFFlatIndex, random_state=0),
     "codes": _searched(gpuknn.IVFPQIndex, random_state=0),
     "graph": _searched(gpuknn.CAGRAIndex, random_state=0),

@@ -26,6 +26,8 @@ MODELS = {
     "radius-regressor": gpuknn.RadiusNeighborsRegressor(4.0, weights="distance"),
     "radius-transformer": gpuknn.RadiusNeighborsTransformer(radius=2.5),
     "outliers": gpuknn.LocalOutlierFactor(5, contamination=0.1, novelty=True),
+    "dbscan": gpuknn.DBSCAN(1.7, min_samples=3),
+    "hdbscan": gpuknn.HDBSCAN(3, min_samples=1, store_centers="both"),
     "sparse": gpuknn.KNeighborsRegressor(device="cpu"),
     "ivf-flat": gpuknn.IVFFlatIndex(n_lists=3, metric="cosine", random_state=0),
     "ivf-pq": gpuknn.IVFPQIndex(**_CODES),
@@ -75,6 +77,11 @@ def keyed(index, X):
     return index.add(X[-6:], ids=ids[-9:-3], labels=labels[-6:]).remove(ids[-4])
 
 
+def in_parts(labels, count):
+    """So many sums, which change with any label."""
+    return np.array([part @ np.arange(1, len(part) + 1) for part in np.array_split(labels, count)])
+
+
 def answers(model, queries):
     """All that a model says about some queries, as dense arrays."""
     found = {}
@@ -88,6 +95,10 @@ def answers(model, queries):
         found["transform"] = model.transform(queries)
     elif isinstance(model, gpuknn.KNeighborsTransformer | gpuknn.RadiusNeighborsTransformer):
         found["transform"] = model.transform(queries).toarray()
+    if isinstance(model, gpuknn.DBSCAN | gpuknn.HDBSCAN):  # They take no queries.
+        found["labels"] = in_parts(model.labels_, len(queries))
+    if hasattr(model, "dbscan_clustering"):
+        found["cut"] = in_parts(model.dbscan_clustering(1.7, 2), len(queries))
     if hasattr(model, "decision_function"):
         found["decision_function"] = model.decision_function(queries)
     if hasattr(model, "predict_proba"):

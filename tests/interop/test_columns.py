@@ -142,6 +142,12 @@ CALLS = {
     "classifier": lambda X: gpuknn.KNeighborsClassifier().fit(X, LABELS).predict_proba(X),
     "regressor": lambda X: gpuknn.KNeighborsRegressor().fit(X, LABELS).predict(X),
     "transformer": lambda X: gpuknn.KNeighborsTransformer().fit_transform(X).toarray(),
+    "radius votes": lambda X: gpuknn.RadiusNeighborsRegressor().fit(X, LABELS).predict(X),
+    "graph": lambda X: gpuknn.kneighbors_graph(X, 3, include_self=True).toarray(),
+    "outliers": lambda X: gpuknn.LocalOutlierFactor(novelty=True).fit(X).score_samples(X),
+    "dbscan": lambda X: gpuknn.DBSCAN(1, min_samples=2).fit(X).core_sample_indices_,
+    "hdbscan": lambda X: gpuknn.HDBSCAN(3).fit(X).probabilities_,
+    "silhouettes": lambda X: gpuknn.silhouette_samples(X, LABELS),
     "k-means": lambda X: KMeans(3, random_state=0).fit_transform(X),
     "start": lambda X: KMeans(40, init=X).fit_predict(X),
     "batches": lambda X: (
@@ -185,7 +191,7 @@ def test_null_elements_and_an_odd_first_row(form, one):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CALLS if name not in ("start", "delegated distances")]
+    "name", [name for name in CALLS if name not in ("start", "delegated distances", "hdbscan")]
 )
 def test_every_call_names_the_row_of_an_array(X, name):
     X[7, 2] = np.inf

@@ -125,6 +125,10 @@ def votes(s):
     )
 
 
+def density(s):
+    assert_array_equal(s.labels >= 0, cluster.HDBSCAN(50, copy=True).fit_predict(s.X) >= 0)
+
+
 def patched(s):
     assert isinstance(s.isomap.nbrs_, gpuknn.NearestNeighbors)
     assert neighbors.NearestNeighbors is not gpuknn.NearestNeighbors
@@ -207,6 +211,7 @@ def served(page):
 
 CHECKS = {
     "README.md": [readme],
+    "doc/density.md": [density],
     "doc/devices.md": [source, settings],
     "doc/files.md": [loaded],
     "doc/indexes.md": [approximate, small_calls, outliers],

@@ -61,7 +61,8 @@ def test_patched_clustering_with_a_stand_in_for_its_model(tmp_path, capsys):
         example["demonstrate"](embed, 150, str(tmp_path / "topics.png"))
     finally:
         gpuknn.unpatch_sklearn()
-    assert "LocalOutlierFactor.fit ran on the" in capsys.readouterr().err
+    report = capsys.readouterr().err
+    assert "HDBSCAN.fit_predict ran" in report and "LocalOutlierFactor.fit ran on the" in report
     assert (tmp_path / "topics.png").stat().st_size
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -80,3 +81,14 @@ def why_no_kernel(metric: Any, options: Mapping[str, Any], *kinds: type) -> str 
     if metric in _OWN_NAMES:
         raise ValueError(f"The {metric} metric does not take {reason}.")
     return reason
+
+
+def warn_if_p_is_ignored(p: float | None, metric_params: dict[str, Any] | None, level: int) -> None:
+    """Give scikit-learn's warning, at the caller's ``stacklevel``."""
+    if p is not None and "p" in (metric_params or {}):
+        warnings.warn(
+            "Parameter p is found in metric_params. The corresponding parameter from __init__ is "
+            "ignored.",
+            SyntaxWarning,
+            stacklevel=level + 1,
+        )
