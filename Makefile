@@ -8,6 +8,8 @@ BENCH_SUITES ?= knn pairwise argmin kmeans ivfpq ivfflat batches cagra
 BENCH_CASES ?= .
 CARD ?= 75
 CONDA ?= micromamba
+WHEEL_ARCHS ?= 75,80,90a,compute_90
+WHEEL_MAX_MB ?= 15
 WHEEL_TOOLS ?= $(CURDIR)/build/wheel-tools
 
 BIN := $(VENV)/bin
@@ -66,14 +68,15 @@ bench: $(VENV)/.editable $(VENV)/.with-bench cupy build photos  ## Time gpuknn a
 dist: $(VENV)/.with-dist  ## Build the sdist, and a wheel from it, into dist/
 	$(BIN)/python -m build
 
-# CUDA 12 runs on the most drivers. An old glibc and a private libstdc++ run on the most systems,
-# and the compiler's plain specs leave out the search path that conda's would add.
+# CUDA 12 runs on the most drivers, and every driver for Blackwell can compile the PTX of 12.8. An
+# old glibc and a private libstdc++ run on the most systems. The compiler's plain specs leave out
+# the search path that conda's would add, and zip packs the kernels better than nvcc does.
 wheel: WHEEL_CXX = $(WHEEL_TOOLS)/bin/x86_64-conda-linux-gnu-g++
 wheel: $(WHEEL_TOOLS)/bin/nvcc  ## Build and check a manylinux wheel to publish, into dist/; needs micromamba or conda
 	$(MAKE) VENV=$(WHEEL_TOOLS) DRIVER=12 $(WHEEL_TOOLS)/.with-dist
 	rm -rf build/lib.* build/temp.* build/bdist.* build/wheel
 	$(WHEEL_CXX) -dumpspecs > build/plain.specs
-	env -u GPUKNN_CUDA_ARCHS -u GPUKNN_NO_CUDA -u GPUKNN_CHECK_BUILD \
+	env -u GPUKNN_NO_CUDA -u GPUKNN_CHECK_BUILD GPUKNN_CUDA_ARCHS='$(WHEEL_ARCHS)' \
 		GPUKNN_NVCC=$< GPUKNN_NVCC_FLAGS='-ccbin=$(WHEEL_CXX) --no-compress' \
 		CC=$(WHEEL_CXX) CXX=$(WHEEL_CXX) LDCXXSHARED='$(WHEEL_CXX) -shared' \
 		LDFLAGS='-specs=build/plain.specs -static-libstdc++ -Wl,--exclude-libs,ALL,--gc-sections -s' \
@@ -81,7 +84,7 @@ wheel: $(WHEEL_TOOLS)/bin/nvcc  ## Build and check a manylinux wheel to publish,
 	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 \
 		--only-plat --wheel-dir build/wheel/repaired build/wheel/*.whl
 	$(WHEEL_TOOLS)/bin/twine check --strict build/wheel/repaired/*.whl
-	test $$(cat build/wheel/repaired/*.whl | wc -c) -lt 15000000
+	test $$(cat build/wheel/repaired/*.whl | wc -c) -lt $(WHEEL_MAX_MB)000000
 	install -D --mode 644 --target-directory dist build/wheel/repaired/*.whl
 
 clean:  ## Remove what the build and the tools wrote
@@ -100,7 +103,7 @@ endif
 
 $(WHEEL_TOOLS)/bin/nvcc:
 	$(CONDA) create --yes --quiet --prefix $(WHEEL_TOOLS) --channel conda-forge python=3.11 pip \
-		cuda-nvcc-impl=12.9 gxx_linux-64=13 sysroot_linux-64=2.28 patchelf
+		cuda-nvcc-impl=12.8 gxx_linux-64=13 sysroot_linux-64=2.28 patchelf
 
 photos:
 	benchmarks/get-photos $@

@@ -48,15 +48,21 @@ class Targets:
 
     @classmethod
     def parse(cls, text: str, toolkit: tuple[int, ...]) -> Targets:
-        """Read a list such as ``"sm_80, 9.0"``. A blank one selects the toolkit's default."""
-        names = {_architecture(word) for word in re.findall(r"[^\s,;]+", text)}
+        """Read a list such as ``"sm_80, 9.0"``. A blank one selects the toolkit's default.
+
+        After the machine code, it may name the PTX to keep, as ``"compute_90"``.
+        """
+        words, ptx = re.findall(r"[^\s,;]+", text), None
+        if len(words) > 1 and words[-1].startswith("compute_"):
+            ptx = _architecture(words.pop().removeprefix("compute_")).rstrip("a")
+        names = set(map(_architecture, words))
         if not names:
             blackwell = ("100", "120") if toolkit >= (12, 8) else ()
             # compute_80 shares its front-end pass with sm_80, and every later card can compile it.
             return cls(("75", "80", "86", "90a", *blackwell), ptx="80")
         sass = tuple(sorted(names, key=lambda name: (int(name.rstrip("a")), name)))
         # PTX for an "a" target runs on that one architecture, which already has machine code.
-        return cls(sass, ptx=None if sass[0].endswith("a") else sass[0])
+        return cls(sass, ptx or (None if sass[0].endswith("a") else sass[0]))
 
     def __str__(self) -> str:
         ptx = [f"compute_{self.ptx}"] if self.ptx else []

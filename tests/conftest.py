@@ -24,6 +24,7 @@ from gpuknn._core.device.card import override
 from gpuknn._core.device.select import select_backend
 from gpuknn._engines.index import calibration
 from gpuknn.neighbors import _tuning
+from tests.helpers.cards import CARDS, plan_for
 from tests.helpers.routes import (
     EMULATED,
     EMULATOR_LIST_ROUTES,
@@ -39,7 +40,13 @@ _FORCED = GPU_ROUTES | EMULATOR_ROUTES | GPU_NEAREST_ROUTES | EMULATOR_NEAREST_R
 _FORCED |= GPU_LIST_ROUTES | EMULATOR_LIST_ROUTES
 
 
+def pytest_addoption(parser):
+    parser.addoption("--card", choices=CARDS, help="plan for this card, within the GPU's limits")
+
+
 def pytest_configure(config):
+    if name := config.getoption("card"):
+        config.add_cleanup(plan_for(CARDS[name]))
     config.addinivalue_line("markers", "gpu: needs a usable GPU")
     config.addinivalue_line("markers", "small: cheap enough for the emulator and the sanitizers")
     config.addinivalue_line("markers", "long: takes minutes, and so starts first")
@@ -53,8 +60,9 @@ def pytest_configure(config):
         threadpool_limits(1)
 
 
-def pytest_report_header():
-    return "GPU: emulated" if EMULATED else f"GPU: {_why_no_gpu() or 'usable'}"
+def pytest_report_header(config):
+    state = "emulated" if EMULATED else _why_no_gpu() or "usable"
+    return f"GPU: {state}" + (f", planned as {name}" if (name := config.getoption("card")) else "")
 
 
 @pytest.hookimpl(wrapper=True)

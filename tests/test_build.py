@@ -74,6 +74,7 @@ def built_project(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
         ("8.6", "sm_86 compute_86"),
         ("120;sm_75, 10.0", "sm_75 sm_100 sm_120 compute_75"),
         ("90,100", "sm_90a sm_100"),
+        ("75,90a,compute_90", "sm_75 sm_90a compute_90"),
     ],
 )
 def test_architecture_list(text: str, expected: str) -> None:
@@ -85,7 +86,7 @@ def test_default_has_only_what_the_toolkit_knows() -> None:
     assert Targets.parse("", (12, 8, 61)) == Targets.parse("", (13, 0, 88))
 
 
-@pytest.mark.parametrize("word", ["hopper", "9", "70", "8.6+PTX", "compute_80", "90b", "8086"])
+@pytest.mark.parametrize("word", ["hopper", "9", "70", "8.6+PTX", "ptx_80", "90b", "8086"])
 def test_bad_architecture_is_named(word: str) -> None:
     with pytest.raises(BuildError, match="GPUKNN_CUDA_ARCHS") as caught:
         Targets.parse(f"80,{word}", (13, 0))

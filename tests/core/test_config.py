@@ -110,7 +110,7 @@ def test_a_search_runs_on_the_device_that_is_set(backend):
     X, y = np.arange(20.0)[:, None], np.arange(20) % 2
     model, options = gpuknn.KNeighborsClassifier(), {"cv": 2, "n_jobs": 2}
     search = GridSearchCV(make_pipeline(model), {}, refit=False, **options)
-    with joblib.parallel_config(backend), gpuknn.config_context(device="cuda:63"):
+    with joblib.parallel_backend(backend), gpuknn.config_context(device="cuda:63"):
         with pytest.raises(ValueError, match=r"(?s)2 fits failed.*RuntimeError.*cuda:63"):
             cross_validate(model, X, y, **options)
         with pytest.raises(ValueError, match=r"(?s)2 fits failed.*RuntimeError.*cuda:63"):

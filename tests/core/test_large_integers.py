@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -85,7 +86,8 @@ def test_hashes_can_be_added_saved_and_passed_on(device, rng, tmp_path, first):
 def test_hashes_vote(device, rng):
     X = np.unique(hashes(rng, 30)[:, :4], axis=0)
     labels = np.uint64(2**63) + np.arange(len(X), dtype=np.uint64)
-    with pytest.warns(UserWarning, match="unique classes"):
+    with warnings.catch_warnings():  # Only some releases of scikit-learn warn.
+        warnings.filterwarnings("ignore", ".*unique classes")
         model = gpuknn.KNeighborsClassifier(1, metric="hamming").fit(X, labels)
     assert_array_equal(model.predict(X), labels)
 

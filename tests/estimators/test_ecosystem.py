@@ -102,7 +102,7 @@ def test_transformer_refuses_inner_product():
 def test_parallel_grid_search(device, backend):
     grid = {"n_neighbors": [1, 7], "weights": ["uniform", "distance"], "p": [1, 2]}
     expected = GridSearchCV(neighbors.KNeighborsClassifier(), grid, cv=3).fit(X, Y)
-    with joblib.parallel_config(backend):
+    with joblib.parallel_backend(backend):
         model = KNeighborsClassifier()
         search = GridSearchCV(model, grid, cv=3, n_jobs=2, error_score="raise").fit(X, Y)
     assert_allclose(search.cv_results_["mean_test_score"], expected.cv_results_["mean_test_score"])

@@ -1,6 +1,7 @@
 """Cards that need not be present."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -21,6 +22,23 @@ CARDS = {
 }
 H100 = CARDS["sm_90"]
 WORKSPACE = 400 << 20
+
+
+def plan_for(card):
+    """Have the GPU describe itself as ``card``, as far as it can. Returns what undoes that."""
+    describe = runtime.current_card
+
+    def current_card(native):
+        real = describe(native)
+        return card._replace(
+            multiprocessors=min(card.multiprocessors, real.multiprocessors),
+            shared_memory=min(card.shared_memory, real.shared_memory),
+            wgmma=card.wgmma and real.wgmma,
+        )
+
+    patch = mock.patch.object(runtime, "current_card", current_card)
+    patch.start()
+    return patch.stop
 
 
 def sized_plan(module, shape, card, overrides, budget):

@@ -219,14 +219,17 @@ def _host_view(X: Any) -> Any:
     elif library != "numpy":
         if hasattr(X, "__array__") or not hasattr(X, "__dlpack__"):
             return X
-        if X.__dlpack_device__()[0] not in _DLPACK_GPUS:
-            return np.from_dlpack(X)
-
-        def on_the_host(**options: Any) -> Any:  # NumPy 2.0 cannot ask for a device itself.
-            return X.__dlpack__(**options | {"dl_device": _DLPACK_HOST})
-
-        return np.from_dlpack(SimpleNamespace(__dlpack__=on_the_host))
+        return np.from_dlpack(_HostCopy(X) if X.__dlpack_device__()[0] in _DLPACK_GPUS else X)
     return X.astype(np.float32) if _is_tiny(X.dtype) else X
+
+
+class _HostCopy(NamedTuple):
+    """Asks an array on a GPU for a copy on the host, which NumPy 2.0 cannot do itself."""
+
+    array: Any
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.array.__dlpack__(**options | {"dl_device": _DLPACK_HOST})
 
 
 def _is_tiny(dtype: np.dtype) -> bool:

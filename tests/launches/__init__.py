@@ -1,0 +1,1 @@
+"""Holds the launches that the GPU backend would make on each card to that card's limits."""
