@@ -66,10 +66,20 @@ struct QueryBound {
            tie_breaker(metric, last.row);
   }
 
+  // The same for every row within a radius.
+  __device__ double highest_cost(Metric metric, double radius, bool in_float64) const {
+    return in_float64 ? highest_cost(metric, Entry<double>{radius, INT_MAX})
+                      : highest_cost(metric, Entry<float>{static_cast<float>(radius), INT_MAX});
+  }
+
   // The inverse, in fp16 and for distances that are not negative: no row whose lower bound is at
-  // least this score is nearer.
+  // least this score has a lower part, or is nearer.
+  __device__ double least_part(double score) const {
+    return fmax(score - offset - 2 * slack, 0.0) / gain * (1 - 2 * relative);
+  }
+
   __device__ double least_distance(Metric metric, double score) const {
-    const double part = fmax(score - offset - 2 * slack, 0.0) / gain * (1 - 2 * relative);
+    const double part = least_part(score);
     return (metric == Metric::euclidean ? sqrt(part) : part / root_gain) / root_gain;
   }
 

@@ -136,7 +136,7 @@ __global__ void begin_seeking_kernel(ForestMemory forest, OutsideWork work, Matr
     seeker = {forest.starts[tree], forest.starts[tree] + forest.sizes[tree],
               __double2float_rd(bound.gain * (1 - 0x1p-22)),
               __double2float_rd(bound.offset - bound.slack)};
-    const double cost = bound.highest_cost(work.metric, Entry<double>{forest.limit, INT_MAX});
+    const double cost = bound.highest_cost(work.metric, forest.limit, true);
     highest = fminf(__double2float_ru(cost), kMaxFinite<float>);  // Padding scores infinity.
   }
   work.seekers[query] = seeker;

@@ -27,6 +27,25 @@ size_t screened_search_bytes(Screen screen, Matrix queries, ScreenPlan plan);
 void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan plan,
                      void* workspace, Status* status, Stream stream, int* listed = nullptr);
 
+// self_join.cu. The first writes each query's reach at its row number, from a screen in an order
+// whose prefixes are samples. Both take screened_search's workspace.
+void guess_reaches(Screen screen, Matrix queries, ScreenPlan plan, double* reaches, void* workspace,
+                   Stream stream);
+
+struct SelfJoin {
+  Screen screen;          // packed in fp16, by descending reach, with its ids there twice over
+  const double* reaches;  // in that order, like the next three
+  void* inboxes;          // 8 bytes for each entry
+  int capacity;
+  int* sizes;  // zeros at first
+  int* owed;   // a count, 0 at first, and room for every row
+};
+
+// Answers the rows from position `first`, a multiple of 256, as screened_search does. The batches
+// must come in order, and each changes the screen. `n_owed` is the count that they have left.
+void join_batch(SelfJoin job, int first, int n_owed, Answers answers, ScreenPlan plan,
+                void* workspace, Status* status, Stream stream);
+
 // direct.cu. Computes every distance, `chunk` rows at a time.
 size_t direct_search_bytes(Matrix queries, int chunk, SelectPlan plan);
 void direct_search(Matrix rows, Formula formula, Matrix queries, Answers answers, int chunk,

@@ -18,14 +18,8 @@ constexpr int kThreads = 256;
 constexpr int kMaxSortThreads = 1024;
 
 __global__ void threshold_kernel(ScreenWork work, Metric metric, double radius, bool in_float64) {
-  if (global_thread() >= work.lists.queries) return;
-  const QueryBound bound = work.queries.bounds[global_thread()];
-  const double cost =
-      in_float64 ? bound.highest_cost(metric, Entry<double>{radius, INT_MAX})
-                 : bound.highest_cost(metric, Entry<float>{static_cast<float>(radius), INT_MAX});
-  // The padding rows score infinity, and must not pass.
-  work.lists.thresholds[global_thread()] = fminf(__double2float_ru(cost), kMaxFinite<float>);
-  work.lists.sizes[global_thread()] = bound.root_gain > 0 ? 0 : work.lists.capacity + 1;
+  if (global_thread() < work.lists.queries)
+    work.open_list(global_thread(), metric, radius, in_float64);
 }
 
 template <class Real>

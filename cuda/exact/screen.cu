@@ -40,12 +40,33 @@ __global__ __launch_bounds__(kMaxDecidingThreads) void finish_kernel(ScreenWork 
 
 }  // namespace
 
+void ScreenedSearch::guess_thresholds(const Screen& screen, Matrix queries, const ScreenPlan& plan,
+                                      Stream stream) {
+  pack_for(screen, queries, plan.caution, work.queries, stream);
+  passes.run<StoreMinima>(work.queries, plan.sample_tiles, false, plan.sample,
+                          {work.minima, queries.count, plan.sample_tiles, work.minima_per_query,
+                           plan.sample_group == kGroup, screen.mask},
+                          stream);
+  const int half_steps = screen.operand == OperandType::float16 ? screen_steps(queries.width) : 0;
+  launch<threshold_kernel>(early(select_grid<float>(queries.count, plan.threshold)), stream, work,
+                           half_steps, plan);
+}
+
 void ScreenedSearch::scan(const Screen& screen, const TilePlan& plan, Stream stream) {
   if (!screen.is_sorted || screen.mask)
     return passes.run<AppendPassing>(work.queries, row_tiles, true, plan, work.lists, stream);
   CandidateLists lists = work.lists;
   lists.terms = ScreenMemory(screen).terms, lists.factors = work.queries.factors;
   passes.run<AppendPassingOf<UnscoredSums>>(work.queries, row_tiles, true, plan, lists, stream);
+}
+
+void ScreenedSearch::finish(const Screen& screen, Matrix queries, Answers answers,
+                            const ScreenPlan& plan, Status* status, Stream stream) const {
+  with_real(queries.type, [&](auto real) {
+    using Real = decltype(real);
+    launch<finish_kernel<Real>>(early(select_grid<Real>(queries.count, plan.finish)), stream, work,
+                                screen, queries, answers, plan.finish, plan.trusting, status);
+  });
 }
 
 size_t screened_search_bytes(Screen screen, Matrix queries, ScreenPlan plan) {
@@ -55,23 +76,11 @@ size_t screened_search_bytes(Screen screen, Matrix queries, ScreenPlan plan) {
 void screened_search(Screen screen, Matrix queries, Answers answers, ScreenPlan plan,
                      void* workspace, Status* status, Stream stream, int* listed) {
   ScreenedSearch search(workspace, screen, queries, plan);
-  const ScreenWork& work = search.work;
-  pack_for(screen, queries, plan.caution, work.queries, stream);
-  search.passes.run<StoreMinima>(work.queries, plan.sample_tiles, false, plan.sample,
-                                 {work.minima, queries.count, plan.sample_tiles,
-                                  work.minima_per_query, plan.sample_group == kGroup, screen.mask},
-                                 stream);
-  const int half_steps = screen.operand == OperandType::float16 ? screen_steps(queries.width) : 0;
-  launch<threshold_kernel>(early(select_grid<float>(queries.count, plan.threshold)), stream, work,
-                           half_steps, plan);
-
+  search.guess_thresholds(screen, queries, plan, stream);
   search.scan(screen, plan.scan, stream);
-  if (listed) return copy_bytes(work.lists.sizes, listed, sizeof(int) * queries.count, stream);
-  with_real(queries.type, [&](auto real) {
-    using Real = decltype(real);
-    launch<finish_kernel<Real>>(early(select_grid<Real>(queries.count, plan.finish)), stream, work,
-                                screen, queries, answers, plan.finish, plan.trusting, status);
-  });
+  if (listed)
+    return copy_bytes(search.work.lists.sizes, listed, sizeof(int) * queries.count, stream);
+  search.finish(screen, queries, answers, plan, status, stream);
 }
 
 }  // namespace gpuknn

@@ -32,6 +32,16 @@ struct ScreenWork {
     spilled = arena.take<char>(std::max(spilled_bytes(count, plan.threshold),
                                         spilled_bytes(count, plan.finish, matrix.type)));
   }
+
+  // Readies a query's list for the rows within a radius. One that cannot be screened has
+  // overflowed.
+  __device__ void open_list(int query, Metric metric, double radius, bool in_float64) const {
+    const QueryBound bound = queries.bounds[query];
+    const double cost = bound.highest_cost(metric, radius, in_float64);
+    // The padding rows score infinity, and must not pass.
+    lists.thresholds[query] = fminf(__double2float_ru(cost), kMaxFinite<float>);
+    lists.sizes[query] = bound.root_gain > 0 ? 0 : lists.capacity + 1;
+  }
 };
 
 struct ScreenedSearch {
@@ -46,8 +56,12 @@ struct ScreenedSearch {
         passes(arena, screen, plan.part_tiles),
         row_tiles(ceil_div(screen.rows.count, kRowTile)) {}
 
-  // Lists the allowed rows whose lower bound is within their query's threshold. (screen.cu)
+  // Steps 1 to 3, 4, and 5 of screen.cu.
+  void guess_thresholds(const Screen& screen, Matrix queries, const ScreenPlan& plan,
+                        Stream stream);
   void scan(const Screen& screen, const TilePlan& plan, Stream stream);
+  void finish(const Screen& screen, Matrix queries, Answers answers, const ScreenPlan& plan,
+              Status* status, Stream stream) const;
 };
 
 }  // namespace gpuknn

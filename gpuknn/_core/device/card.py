@@ -16,6 +16,7 @@ _CHOICES = {
     "lists": ("tables", "tiles"),
     "prunes": (False, True, "zones"),
     "seeding": ("rounds", "turns"),
+    "symmetry": (False, True),
 }
 _MIN_SHARED_MEMORY = 48 << 10
 
@@ -56,6 +57,8 @@ class Overrides(NamedTuple):
     """Whether Lloyd's iteration keeps bounds on the ``"tensor"`` kernel; or ``"zones"``, on any."""
     seeding: str | None = None
     """Whether k-means++ chooses its rows in ``"rounds"`` of many, or in ``"turns"``."""
+    symmetry: bool | None = None
+    """Whether a search of the rows for themselves screens each pair only once."""
 
     def restrict(self, card: Card) -> Card:
         """Return the card without what these overrides take from it."""
@@ -109,6 +112,8 @@ def override(**choices: Any) -> Iterator[None]:
         no result.
     seeding : {"rounds", "turns"}, optional
         Whether k-means++ chooses many rows for each pass, or one. A seed then picks other rows.
+    symmetry : bool, optional
+        Whether ``kneighbors()`` with no queries screens each pair of rows once, or both ways.
     tile_loop : {"mma"}, optional
         The portable tile loop, even on Hopper.
     shared_memory : int, optional

@@ -78,6 +78,14 @@ def knn(
 
 
 @operation
+def knn_of_rows(backend: Backend, index: Any, k: int, dtype: np.dtype) -> Found | None:
+    """As `knn`, for all the rows as queries of this type, if that is quicker than batches of them.
+
+    Otherwise, or without the memory for it, returns None.
+    """
+
+
+@operation
 def knn_among(
     backend: Backend, rows: Array, metric: Metric, queries: Array, k: int, allowed: Subset | None
 ) -> Found:

@@ -13,7 +13,7 @@ from ..._core.base.types import Array, Found, HostRows, Metric, Precision
 from ..._core.device.backend import Backend
 from ..._core.rows.batches import query_bytes
 from ..._core.rows.pacing import FEW_QUERIES, is_one_step, max_exact_queries
-from .ops import ExactIndex, drop_own_rows, knn, prepare_index
+from .ops import ExactIndex, drop_own_rows, knn, knn_of_rows, prepare_index
 
 Search: TypeAlias = Callable[[Array], Found]
 
@@ -45,6 +45,13 @@ def kneighbors(
     """
     if queries is not None and queries.shape[0] == 1 and not to_host:  # It needs no batching.
         return knn(backend, index, backend.asarray(queries, dtype), k, precision)
+    if (
+        queries is None
+        and precision != "tf32"
+        and (found := knn_of_rows(backend, index, k + 1, dtype))
+    ):
+        found = drop_own_rows(backend, *found, 0)
+        return (backend.to_numpy(found[0]), backend.to_numpy(found[1])) if to_host else found
     source = index.rows if queries is None else queries
     size, drop_self = max_knn_batch(backend, index, source.shape, dtype, k), queries is None
 

@@ -237,6 +237,11 @@ def prepare_index(
     return CpuIndex(rows, metric, frame, norms, lazy_tree, byte_screen)
 
 
+@ops.knn_of_rows.on_cpu
+def knn_of_rows(backend: CpuBackend, index: Any, k: int, dtype: np.dtype) -> None:
+    return None
+
+
 @ops.knn_among.on_cpu
 def knn_among(
     backend: CpuBackend,

@@ -1,6 +1,6 @@
 """Exact search on the GPU."""
 
-from . import answers, knn, radius
+from . import answers, knn, radius, self_join
 from .building import build
 from .filtered import find_among
 from .index import GpuIndex, choose_frame

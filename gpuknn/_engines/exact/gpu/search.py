@@ -49,7 +49,7 @@ def find_neighbors(
     if call.finish():
         call.check_finite(queries)
         call.finish()
-        _settle(call, index, queries, answers, _MAX_NESTING)
+        settle(call, index, queries, answers)
 
 
 def search_directly(
@@ -75,7 +75,9 @@ def in_float16(call: Call, index: GpuIndex) -> GpuIndex:
     return index
 
 
-def _settle(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, nesting: int) -> None:
+def settle(
+    call: Call, index: GpuIndex, queries: Matrix, answers: Answers, nesting: int = _MAX_NESTING
+) -> None:
     """Answer those of the queries that a first plan has left unanswered."""
     left = Leftovers(call, queries, answers)
 
@@ -94,7 +96,7 @@ def _settle(call: Call, index: GpuIndex, queries: Matrix, answers: Answers, nest
         region = packed(call, with_rows(call, index._replace(matrix=rows), rows), "float16")
         run_plan(call, region, near, answers, region.search_of(near, answers.k))
         if call.finish():
-            _settle(call, region, near, answers, nesting - 1)
+            settle(call, region, near, answers, nesting - 1)
 
     if index.screening.operand not in ("float16", "bits"):
         if left.queries.count <= _FEW_LEFT and try_again(1):

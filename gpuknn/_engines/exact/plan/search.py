@@ -133,7 +133,9 @@ class TreePlan(NamedTuple):
 SearchPlan: TypeAlias = ScreenPlan | DirectPlan | TreePlan
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
+    """The rows that a threshold is guessed from."""
+
     tiles: int
     group: int
     rank: int
@@ -173,7 +175,7 @@ def plan_search(search: Search, card: Card, overrides: Overrides, workspace: int
         and search.attempt < 2
         and (overrides.search or worth_screening(search))
     ):
-        return _plan_screen(search, card, workspace)
+        return plan_screen(search, card, workspace, _sample_for(search))
     return _plan_direct(search, card, workspace)
 
 
@@ -216,16 +218,16 @@ def _plan_direct(search: Search, card: Card, workspace: int) -> DirectPlan:
     return DirectPlan(even_batch(search.n_queries, maximum, 64), chunk, select)
 
 
-def _sample(search: Search, tiles: int) -> _Sample:
+def sample_of(search: Search, tiles: int, shortfall: float = _SHORTFALL) -> Sample:
     """The threshold to take from the first ``tiles`` tiles, which are an even share of the rows."""
     k, share = search.k, min(1.0, tiles * ROW_TILE / search.n_rows)
     # It falls short if `rank` of the k - 1 nearest rows happen to be in the sample.
-    rank = 1 + bisect_left(range(k - 1), True, key=lambda j: bdtrc(j, k - 1, share) <= _SHORTFALL)
+    rank = 1 + bisect_left(range(k - 1), True, key=lambda j: bdtrc(j, k - 1, share) <= shortfall)
     group = 64 if tiles * ROW_TILE >= 4 * 64 * rank else 8
     groups = share * search.n_rows / group
     if rank >= groups:
-        return _Sample(tiles, group, rank, search.n_rows)
-    return _Sample(tiles, group, rank, -groups * math.log1p(-rank / groups) / share)
+        return Sample(tiles, group, rank, search.n_rows)
+    return Sample(tiles, group, rank, -groups * math.log1p(-rank / groups) / share)
 
 
 def _tile_cycles(search: Search) -> float:
@@ -236,13 +238,13 @@ def _tile_cycles(search: Search) -> float:
     return max(products, reading, _SCORING_CYCLES.get(search.screening.operand, 21))
 
 
-def _sample_cycles(search: Search, sample: _Sample) -> float:
+def _sample_cycles(search: Search, sample: Sample) -> float:
     listed = sample.listed * search.screening.excess
     return sample.tiles * _tile_cycles(search) + sample.minima + listed * _LISTED_COST
 
 
-def _cheapest_sample(search: Search) -> _Sample:
-    samples = (_sample(search, ceil_div(search.n_rows, ROW_TILE << shift)) for shift in range(7))
+def _cheapest_sample(search: Search) -> Sample:
+    samples = (sample_of(search, ceil_div(search.n_rows, ROW_TILE << shift)) for shift in range(7))
     return min(samples, key=lambda sample: _sample_cycles(search, sample))
 
 
@@ -308,9 +310,15 @@ def _caution(search: Search, is_thin: bool) -> float:
     return 2**-10 if search.trusting else 1 / 8 if search.steps >= 16 and is_thin else 1.0
 
 
-def _plan_screen(search: Search, card: Card, workspace: int) -> ScreenPlan:
+def _sample_for(search: Search) -> Sample:
+    if search.attempt:
+        return sample_of(search, ceil_div(search.n_rows, ROW_TILE))
+    return _cheapest_sample(search)
+
+
+def plan_screen(search: Search, card: Card, workspace: int, sample: Sample) -> ScreenPlan:
+    """Plan a screened search whose thresholds come from this sample."""
     row_tiles = ceil_div(search.n_rows, ROW_TILE)
-    sample = _sample(search, row_tiles) if search.attempt else _cheapest_sample(search)
     listed = math.ceil(3 * sample.listed * search.screening.excess)
     capacity = min(search.n_rows, max(list_capacity(search, workspace), listed))
 
