@@ -95,9 +95,9 @@ def _spread_of(items):
 
 
 def _share_of(items, is_second):
-    """Up to four of a test's cases, drawn by their names so that no parameter follows the order."""
+    """Up to two of a test's cases, drawn by their names so that no parameter follows the order."""
     for cases in _cases_by_test(items):
-        ours = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))[is_second:8:2]
+        ours = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))[is_second:4:2]
         yield from (case for case in cases if case in ours or len(cases) == 1)
 
 

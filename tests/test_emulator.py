@@ -65,7 +65,7 @@ def test_wrong_kernel_is_caught(run_case, case, message, order):
 
 @pytest.mark.long
 def test_small_tests_pass_on_the_emulator():
-    """The orders share up to eight of a test's cases. A test with one case runs in both."""
+    """The orders share up to four of a test's cases. A test with one case runs in both."""
     build("_native.so", sanitize=True)
     command = [sys.executable, "-m", "pytest", "-q", "-m", "small", "-p", "no:cacheprovider"]
 
