@@ -38,6 +38,7 @@ from .._engines.exact import (
     is_one_batch,
     kneighbors,
     knn,
+    knn_of_rows,
     max_queries_of,
     prepare_index,
 )
@@ -209,6 +210,18 @@ class BaseExact(BaseNeighbors, MultiOutputMixin, BaseEstimator):
             except BadValueError as error:
                 raise reworded(error, type(self).__name__, dtype, index.metric, X=X) from None
             return found if as_numpy else (origin.deliver(found[0]), origin.deliver(found[1]))
+
+    def _graph_by_symmetry(self, k: int, mode: str) -> Any | None:
+        """Return ``kneighbors_graph`` of the rows just fitted, if `knn_of_rows` gives it."""
+        if self._delegate is not None or self._resolve_precision() == "tf32":
+            return None
+        backend, fitted = self._settled()
+        with backend.scope(None), holding(fitted.device_bytes):
+            if k > fitted.n_slots or not (
+                found := knn_of_rows(backend, fitted.index, k, fitted.dtype)
+            ):
+                return None
+            return self._graph(backend.to_numpy(found[0]), backend.to_numpy(found[1]), mode)
 
     def _search_sparse(self, X: Any, k: int, wanted: Wanted | None) -> tuple[Any, Any]:
         batches, parts, first = self._dense_batches(X), [], 0

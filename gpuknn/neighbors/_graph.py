@@ -60,6 +60,10 @@ def kneighbors_graph(
     model = NearestNeighbors(n_neighbors, n_jobs=n_jobs, precision=precision, device=device)
     measure = {"metric": metric, "p": p, "metric_params": metric_params}
     model, queries = _fitted(owner, model, X, measure, mode, include_self)
+    if queries is not None and model is not X:
+        graph = model._graph_by_symmetry(int(n_neighbors), mode)
+        if graph is not None:
+            return graph
     return model.kneighbors_graph(queries, n_neighbors, mode)
 
 

@@ -60,7 +60,10 @@ class BaseTransformer(DropIn):
         graph : SciPy CSR matrix of shape (n_samples, n_samples)
         """
         with unchanged_on_failure(self):
-            return self.fit(X).transform(X)
+            return self.fit(X)._transform_fitted(X)
+
+    def _transform_fitted(self, X: Any) -> Any:
+        return self.transform(X)
 
     @property
     def _n_features_out(self) -> int:
@@ -163,6 +166,10 @@ class KNeighborsTransformer(BaseTransformer, KNeighborsMixin, neighbors.KNeighbo
         """
         check_is_fitted(self)
         return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
+
+    def _transform_fitted(self, X: Any) -> Any:
+        graph = self._graph_by_symmetry(self.n_neighbors + (self.mode == "distance"), self.mode)
+        return self.transform(X) if graph is None else graph
 
 
 class RadiusNeighborsTransformer(BaseTransformer, BaseRadius, neighbors.RadiusNeighborsTransformer):

@@ -92,3 +92,18 @@ def test_the_planner_takes_it_for_many_rows_in_fp16():
     plan = plans.plan_join(search, H100, Overrides(), 400 << 20)
     assert plan.screen.batch % 256 == 0
     assert 3e9 < plan.nbytes < 4e9
+
+
+@pytest.mark.small
+def test_graphs_with_the_rows_themselves_and_outliers(left, rng):
+    def answers():
+        yield gpuknn.KNeighborsTransformer().fit_transform(X).data
+        yield gpuknn.kneighbors_graph(X, 4, include_self=True).indices
+        yield gpuknn.LocalOutlierFactor(5).fit(X).negative_outlier_factor_
+
+    X = rng.normal(size=(N, 20)).astype("float32")
+    with override(symmetry=True):
+        found = list(answers())
+    assert len(left) == 3
+    for ours, expected in zip(found, answers(), strict=True):
+        assert_array_equal(ours, expected, strict=True)

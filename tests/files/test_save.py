@@ -65,7 +65,9 @@ def test_a_file_moves_to_the_cpu(device, name, reloaded):
     model = fitted(name, device=device)
     loaded = reloaded(model, device="cpu")
     assert_same_answers(pickle.loads(pickle.dumps(model)).set_params(device="cpu"), loaded, QUERIES)
-    assert loaded.device == loaded.device_ == "cpu"
+    assert loaded.device == "cpu"
+    # With no queries to answer, it stays where the work was done.
+    assert loaded.device_ == (model.device_ if "dbscan" in name else "cpu")
 
 
 def test_a_model_that_insists_on_a_missing_gpu_loads_and_can_be_moved(path, reloaded):

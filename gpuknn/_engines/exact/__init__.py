@@ -8,6 +8,7 @@ from .ops import (
     drop_own_rows,
     knn,
     knn_among,
+    knn_of_rows,
     look_up,
     merge_found,
     prepare_index,
