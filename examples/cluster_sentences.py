@@ -27,8 +27,8 @@ MODULES = {
     "numpy": "fft linalg ma polynomial.chebyshev polynomial.hermite random strings",
     "scipy": "integrate interpolate linalg ndimage optimize signal sparse sparse.csgraph "
     "sparse.linalg spatial.distance special stats",
-    "sklearn": "cluster datasets decomposition ensemble linear_model metrics model_selection "
-    "preprocessing",
+    "sklearn": "datasets decomposition ensemble feature_selection linear_model model_selection "
+    "preprocessing svm",
 }
 
 
