@@ -6,7 +6,7 @@ import sklearn
 from gpuknn._core.device.select import select_backend
 from tests.estimators.upstream_suite import ON_PURPOSE, judge
 
-KNOWN_SELECTIONS = {"1.6.0": 744, "1.9.1": 1425}
+KNOWN_SELECTIONS = {"1.6.0": 1405, "1.9.1": 1425}
 MIN_SELECTION = 700
 
 
