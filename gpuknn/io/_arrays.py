@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import lzma
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -23,7 +24,15 @@ _TENSOR_DTYPES = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError
+_ZIP_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+)
 
 
 def read_npz(file: BinaryIO, max_rows: int | None, wanted: str | None) -> np.ndarray:
@@ -128,4 +137,6 @@ def _explained(kind: str, *errors: type[Exception]) -> Iterator[None]:
     except BadFileError:
         raise
     except errors as error:
+        if getattr(error, "errno", None):  # the system's complaint
+            raise
         raise BadFileError(f"it is not a valid {kind} file ({error})") from None

@@ -59,11 +59,16 @@ def reader_of(path: str) -> Callable[..., np.ndarray] | None:
 
 @contextmanager
 def naming(path: str) -> Iterator[None]:
-    """Turn a `BadFileError` into a whole message."""
+    """Turn a `BadFileError` or a MemoryError into a whole message."""
     try:
         yield
     except BadFileError as error:
         raise ValueError(f"Cannot read {path!r}: {error}.") from None
+    except MemoryError as error:
+        raise MemoryError(
+            f"Cannot read {path!r}: there is no memory for it ({error}). If it is not that large, "
+            "it is damaged. If it is, pass it in a list, which reads it in slices."
+        ) from None
 
 
 class VectorFile(NamedTuple):

@@ -28,6 +28,8 @@ class TableRows(ABC):
             self._columns = choose_columns(self._arrow, self._open(file), wanted)
             starts = [0]
             for size in self._group_sizes():
+                if size < 0:
+                    raise BadFileError(f"it declares a group of {size:,} rows")
                 starts.append(starts[-1] + size)
                 if max_rows and starts[-1] >= max_rows:
                     break
