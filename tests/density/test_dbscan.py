@@ -59,7 +59,7 @@ def test_weights(on_gpu, rng, width, low, high):
 @pytest.mark.parametrize("metric", ["cosine", "manhattan", "chebyshev", "haversine"])
 def test_metrics(on_gpu, rng, metric):
     X = clumps(rng, N, 2 if metric == "haversine" else 5)
-    assert check(X, 0.1, metric=metric).labels_.max() > 0
+    assert check(X, 30 / N, metric=metric).labels_.max() > 0
 
 
 @pytest.mark.small
