@@ -72,6 +72,7 @@ def kernels_of(card, compiled):
     )
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # What the host reads back means nothing.
 def test_planned_launches_fit_their_cards(dry_run, compiled):
     """One test, so that one process links the library and reads it."""
     faults, checked = [], set()

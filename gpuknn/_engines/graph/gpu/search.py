@@ -32,8 +32,7 @@ if TYPE_CHECKING:
     from ...._core.device.gpu._native import Answers, CompressedRows, Edges, Matrix
 
 _EUCLIDEAN = Metric("euclidean")
-_QUERY_ITEMSIZE = {"rows": 0, "bytes": 2, "bits": 1, "fp16": 4, "int8": 1, "pq": 2}
-"""In shared memory."""
+_QUERY_ITEMSIZE = {"rows": 0, "bytes": 2, "bits": 1, "fp16": 4, "int8": 1}
 
 
 class Compressed(NamedTuple):
@@ -107,6 +106,14 @@ def _fill_copy(call: Call, copy: CompressedRows, rows: Matrix, centres: Array | 
     call.native.compress_rows(copy, rows, points=address, labels=labels, stream=call.stream)
 
 
+def _query_bytes(copy: CompressedRows) -> int:
+    """In shared memory: see BeamLayout in cuda/graph/beam.cuh."""
+    quantiser = copy.quantiser
+    if copy.kind == "pq":  # in eights of parts, each of which takes the room of 2 or 4 columns
+        return 16 * -(-quantiser.parts // 8) * max(quantiser.part_width, 2)
+    return _QUERY_ITEMSIZE[copy.kind] * quantiser.space.columns
+
+
 @functools.lru_cache(maxsize=256)
 def _sized_plan(
     runtime: Runtime, search: BeamSearch, overrides: Overrides, budget: int
@@ -161,7 +168,7 @@ class GpuGraph:
             rotated=bool(space.rotation),
             columns=space.columns,
             row_bytes=shared.row_bytes,
-            query_bytes=_QUERY_ITEMSIZE[shared.copy.kind] * space.columns,
+            query_bytes=_query_bytes(shared.copy),
             has_bits=shared.metric.takes_bits,
             n_centres=points.count - count,
         )
