@@ -223,13 +223,14 @@ def _host_view(X: Any) -> Any:
     return X.astype(np.float32) if _is_tiny(X.dtype) else X
 
 
-class _HostCopy(NamedTuple):
+class _HostCopy:
     """Asks an array on a GPU for a copy on the host, which NumPy 2.0 cannot do itself."""
 
-    array: Any
+    def __init__(self, array: Any) -> None:
+        self._array = array
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.array.__dlpack__(**options | {"dl_device": _DLPACK_HOST})
+        return self._array.__dlpack__(**options | {"dl_device": _DLPACK_HOST})
 
 
 def _is_tiny(dtype: np.dtype) -> bool:
