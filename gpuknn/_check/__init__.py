@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from .._show_versions import show_versions
 from ..planning import current_card
-from . import arrays, distances, exact, graphs, kmeans, lists  # noqa: F401 (They add the cases.)
+from . import arrays, density, distances, exact, graphs, kmeans, lists  # noqa: F401 (their cases)
 from .common import CASES, Case
 
 _MAX_SHOWN = 3

@@ -148,3 +148,9 @@ def votes_within_a_radius(rng: Rng) -> None:
 
     for ours, theirs in zip(*on_both(answers), strict=True):
         assert_allclose(ours, theirs)
+
+
+@cases(("f4",), ("f8",), under=BOTH_LOOPS)
+def graph_by_symmetry(rng: Rng, dtype: str) -> None:
+    with override(symmetry=True, operand="float16"):
+        check_neighbors(dataset(rng, 700, 20, dtype=dtype)[0], None, 5)
