@@ -61,7 +61,12 @@ def compiled(library):
     ]
     if not (cuobjdump := shutil.which("cuobjdump", path=os.pathsep.join(folders))):
         pytest.skip("cuobjdump, of the test extra, is not installed")
-    return read_kernels(cuobjdump, library, library.parent)
+    compiled = read_kernels(cuobjdump, library, library.parent)
+    if any("merged" in Path(path).parts for path in built_objects()):
+        # Under GPUKNN_CHECK_BUILD, a kernel is charged for other kernels' static shared memory.
+        for kernels in compiled.values():
+            kernels.update({name: kernel._replace(shared=0) for name, kernel in kernels.items()})
+    return compiled
 
 
 def kernels_of(card, compiled):
