@@ -38,6 +38,7 @@ def plan_for(card):
 
     patch = mock.patch.object(runtime, "current_card", current_card)
     patch.start()
+    runtime._runtime.cache_clear()  # The fixtures have looked for a GPU already.
     return patch.stop
 
 
