@@ -64,6 +64,7 @@ class KeepLowestOutside {
   __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
     process_half<0>(scores, row_tile * kRowTile);
     process_half<1>(scores, row_tile * kRowTile);
+    __syncwarp();  // the next products need the whole warp
   }
 
   __device__ void end() {
