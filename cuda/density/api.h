@@ -113,8 +113,8 @@ struct SilhouetteJob {
 size_t product_silhouettes_bytes(Matrix queries, TilePlan plan);
 void product_silhouettes(SilhouetteJob job, TilePlan plan, void* workspace, Stream stream);
 // The same for the rows at `positions`, from their rows of the distance matrix.
-void matrix_silhouettes(ClusteredRows clusters, const int* positions, int count,
-                        const void* distances, double* out, Stream stream);
+void matrix_silhouettes(ClusteredRows clusters, const int* positions, Matrix distances, double* out,
+                        Stream stream);
 // out[i] is the product of row i of a float64 matrix with the weights.
 void weigh_distances(Matrix distances, const double* weights, double* out, Stream stream);
 

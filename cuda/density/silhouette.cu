@@ -227,6 +227,11 @@ Operand take_queries(Arena& arena, const Matrix& queries, const TilePlan& plan) 
   return take_operand(arena, queries, true, kQueryTile, kQueryTile * plan.cluster);
 }
 
+// Normalising in float would blur the rows that point nearly the same way.
+bool needs_float64(const Matrix& rows) {
+  return rows.normalisers || real_type(rows.type) == Element::float64;
+}
+
 Operand without_rows(Operand side) {
   side.padded = 0;
   return side;
@@ -239,7 +244,8 @@ size_t pack_clusters_bytes(Matrix rows) { return PackedClusters(nullptr, rows).b
 void pack_clusters(Matrix rows, Metric metric, void* packed, Status* status, Stream stream) {
   const PackedClusters to(packed, rows);
   choose_centre(rows, const_cast<void*>(to.centre.data), stream);
-  pack_operands(without_rows(to.rows), to.rows, to.centre, metric, true, status, stream);
+  pack_operands(without_rows(to.rows), to.rows, to.centre, metric, true, status, stream,
+                needs_float64(rows));
 }
 
 size_t product_silhouettes_bytes(Matrix queries, TilePlan plan) {
@@ -254,18 +260,20 @@ void product_silhouettes(SilhouetteJob job, TilePlan plan, void* workspace, Stre
   batch.first += job.first, batch.count = job.count;
   Arena arena(workspace);
   const Operand queries = take_queries(arena, batch, plan), &rows = packed.rows;
-  pack_operands(queries, without_rows(rows), packed.centre, job.metric, true, nullptr, stream);
+  pack_operands(queries, without_rows(rows), packed.centre, job.metric, true, nullptr, stream,
+                needs_float64(batch));
   const Product product = packed_product(queries.packed, job.count, rows.packed, rows.padded,
                                          product_steps(batch.width, true), plan);
   run_tile_loop<SumByCluster>(product, plan, {queries, rows, job}, stream);
 }
 
-void matrix_silhouettes(ClusteredRows clusters, const int* positions, int count,
-                        const void* distances, double* out, Stream stream) {
-  with_real(clusters.rows.type, [&](auto real) {
+void matrix_silhouettes(ClusteredRows clusters, const int* positions, Matrix distances, double* out,
+                        Stream stream) {
+  with_real(distances.type, [&](auto real) {
     using Real = decltype(real);
-    launch<matrix_silhouettes_kernel<Real>>({count, kThreads}, stream, clusters, positions,
-                                            static_cast<const Real*>(distances), out);
+    launch<matrix_silhouettes_kernel<Real>>({distances.count, kThreads}, stream, clusters,
+                                            positions, static_cast<const Real*>(distances.data),
+                                            out);
   });
 }
 

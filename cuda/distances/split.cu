@@ -55,8 +55,8 @@ __global__ __launch_bounds__(kMaxThreads, 2) void operands_kernel(const __grid_c
   const int index = is_row ? column_at(position) : position;
   const bool valid = index < side.source.count;
   const Row<Real> row(side.source, row_number(side.source, valid ? index : 0));
-  constexpr Element kReal = sizeof(Real) == 8 ? Element::float64 : Element::float32;
-  const Row<Real> centre(matrix_of(job.centre.data, 1, row.width(), kReal), 0);
+  const Element centre_type = sizeof(Real) == 8 ? job.centre.type : Element::float32;
+  const Row<Real> centre(matrix_of(job.centre.data, 1, row.width(), centre_type), 0);
   const int lane = threadIdx.x / job.rows_per_block, length = round_up(row.width(), 8);
   const auto for_each_eight = [&](auto body) {
     for (int first = 8 * lane; first < length; first += 8 * (blockDim.x / job.rows_per_block)) {
@@ -125,7 +125,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void operands_kernel(const __grid_c
 }  // namespace
 
 void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, bool split,
-                   Status* status, Stream stream) {
+                   Status* status, Stream stream, bool in_float64) {
   const int width = rows.source.width;
   int lanes = 2;  // they depend on the width alone, and so does the order of a norm's sum
   while (lanes < kMaxThreads / 2 && 16 * lanes < width) lanes *= 2;
@@ -134,10 +134,9 @@ void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, 
   const Job job{
       {queries, rows}, centre, status, gain, threads / lanes, product_steps(width, split)};
   const Grid grid{(int64_t{queries.padded} + rows.padded) / job.rows_per_block, threads};
-  real_type(rows.source.type) == Element::float64
-      ? launch<operands_kernel<double, true>>(early(grid), stream, job)
-  : split ? launch<operands_kernel<float, true>>(early(grid), stream, job)
-          : launch<operands_kernel<float, false>>(early(grid), stream, job);
+  in_float64 ? launch<operands_kernel<double, true>>(early(grid), stream, job)
+  : split    ? launch<operands_kernel<float, true>>(early(grid), stream, job)
+             : launch<operands_kernel<float, false>>(early(grid), stream, job);
 }
 
 }  // namespace gpuknn

@@ -56,9 +56,9 @@ __device__ inline Vector<float> load_four(const float* values) {
 }
 
 // `centre` has no data if the metric allows no centring. A row that the tensor cores cannot take
-// raises has_unanswered. Rows of float64 are rounded once they are centred, and must be split.
-// (split.cu)
+// raises has_unanswered. With `in_float64`, which needs `split`, rows are rounded to float only
+// once they are normalised and centred. (split.cu)
 void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, bool split,
-                   Status* status, Stream stream);
+                   Status* status, Stream stream, bool in_float64 = false);
 
 }  // namespace gpuknn

@@ -50,6 +50,12 @@ def test_metrics(on_gpu, rng, metric, has_zeros):
     check(X, nearest_of(X, 5), metric)
 
 
+@pytest.mark.parametrize("metric", ["cosine", "correlation"])
+def test_float32_rows_that_point_nearly_the_same_way(on_gpu, rng, metric):
+    X = blobs(rng, N // 2, 9)
+    check((X + 1e5 * np.arange(9)).astype("f4"), nearest_of(X, 5), metric)
+
+
 @pytest.mark.parametrize("dtype, offset", [("f8", 1e9), ("f2", 0), ("u1", 128), ("i4", 1e8)])
 def test_types(on_gpu, rng, dtype, offset):
     X = blobs(rng, N // 2, 9)

@@ -50,13 +50,13 @@ def silhouettes(backend: Any, rows: Array, metric: Metric, labels: np.ndarray) -
             left = np.flatnonzero(np.isnan(values := backend.to_numpy(found)))
         if len(left):
             positions = call.upload(left, np.int32)
-            job = backend, call, rows, order[left], clusters.rows, metric, real_of(matrix)
+            real = FLOAT64 if matrix.normalisers else real_of(matrix)  # as the products normalise
+            job = backend, call, rows, order[left], clusters.rows, metric, real
             for first, distances in matrix_batches(*job):
                 call.native.matrix_silhouettes(
                     clusters,
                     positions=positions + 4 * first,
-                    count=distances.count,
-                    distances=distances.data,
+                    distances=distances,
                     out=out,
                     stream=call.stream,
                 )
