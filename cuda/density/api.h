@@ -82,9 +82,12 @@ struct Density {
 void weigh_neighbours(Forest forest, Neighbourhoods near, Density density, int* verdicts,
                       Stream stream);
 // A row's owner is its tree, or else the lowest of its neighbours' within the limit, or kNoTree.
-// The first reads the neighbours that the forest keeps, and may leave a row kUndecided.
-void find_owners(Forest forest, int* owners, Stream stream);
+// The first reads the neighbours that the forest keeps. It waits, and returns how many rows that
+// leaves kUndecided.
+int find_owners(Forest forest, int* owners, Stream stream);
 void settle_owners(Forest forest, Neighbourhoods near, int* owners, Stream stream);
+// Numbers the trees in the order of their lowest rows, and gives each row its owner's, or -1.
+void label_rows(Forest forest, const int* owners, int64_t* labels, Stream stream);
 
 // ---- Sums of distances (silhouette.cu) ----------------------------------------------------------
 

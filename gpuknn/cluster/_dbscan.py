@@ -144,7 +144,8 @@ class DBSCAN(BaseDensity, ScikitDBSCAN):
         if metric.name == "haversine":
             job, eps = job.on_sphere(), 2 * math.sin(eps / 2) if eps < math.pi else eps
         labels, cores = dbscan(backend, job.rows, job.metric, eps, int(self.min_samples), weights)
-        self.labels_, self.core_sample_indices_ = origin.deliver(labels), origin.deliver(cores)
+        self.labels_ = deliver(backend, labels, origin)
+        self.core_sample_indices_ = origin.deliver(cores)
         if isinstance(X, np.ndarray):
             self.components_ = origin.deliver(X.take(cores, axis=0))
         else:

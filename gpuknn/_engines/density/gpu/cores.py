@@ -34,8 +34,8 @@ def dbscan(
     eps: float,
     min_samples: int,
     weights: np.ndarray | None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the labels, and the numbers of the core rows. Raises as `prepare_index` does.
+) -> tuple[Array, np.ndarray]:
+    """Return the labels, and on the host the core rows' numbers. Raises as `prepare_index` does.
 
     Clusters are numbered in the order of their first core rows, and a row that borders on several
     goes to the first. scikit-learn's search comes to the same.
@@ -58,16 +58,12 @@ def dbscan(
             for near in _within_reach(forest, backend.to_numpy(marks)):
                 native.weigh_neighbours(view, near, density, verdicts=address, stream=stream)
         forest.grow()
-        native.find_owners(view, owners=address, stream=stream)
-        if (owners := backend.to_numpy(marks)).min() == native.kUndecided:
-            for near in _within_reach(forest, owners):
+        if native.find_owners(view, owners=address, stream=stream):
+            for near in _within_reach(forest, backend.to_numpy(marks)):
                 native.settle_owners(view, near, owners=address, stream=stream)
-            owners = backend.to_numpy(marks)
-        is_core = backend.to_numpy(forest.trees) != native.kNoTree
-    roots = np.flatnonzero(owners == np.arange(len(owners), dtype=np.int32))
-    labels = np.empty(len(owners) + 1, np.intp)
-    labels[roots], labels[native.kNoTree] = np.arange(len(roots)), -1
-    return labels.take(owners), np.flatnonzero(is_core)
+        labels = backend.empty((len(rows),), np.int64)
+        native.label_rows(view, owners=address, labels=call.runtime.pointer(labels), stream=stream)
+        return labels, np.flatnonzero(backend.to_numpy(forest.trees) != native.kNoTree)
 
 
 def _n_deciding(min_samples: int, weights: np.ndarray | None) -> int:
