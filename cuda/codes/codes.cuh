@@ -70,8 +70,8 @@ __device__ inline uint4 norm_chunk(float norm) {
 
 // Writes one row's chunks from `chunk` up to `end` into a stage. `books` and `out` are the first
 // one's. A row that is not `stored` gets only its norm: whatever else is there, it scores infinity
-// or NaN.
-template <class Decoder, class Row>
+// or NaN. With `IsRoomy`, the caller has registers for four chunks' loads.
+template <class Decoder, bool IsRoomy = false, class Row>
 __device__ __forceinline__ void decode_row(const Coding& coding, const Row& row, bool stored,
                                            int chunk, int end, const char* books, uint4* out) {
   const auto decode_by = [&](auto count) {
@@ -81,7 +81,10 @@ __device__ __forceinline__ void decode_row(const Coding& coding, const Row& row,
       books += count * coding.book_bytes, out += count * kRowTile;
     }
   };
-  if constexpr (std::is_same_v<Row, RowWords>) decode_by(std::integral_constant<int, 2>{});
+  if constexpr (std::is_same_v<Row, RowWords>) {
+    if constexpr (IsRoomy) decode_by(std::integral_constant<int, 4>{});
+    decode_by(std::integral_constant<int, 2>{});
+  }
   decode_by(std::integral_constant<int, 1>{});
   if (chunk == end) return;
   *out = norm_chunk(stored ? row.norm(coding) : kInfinity<float>);

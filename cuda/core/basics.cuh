@@ -36,7 +36,6 @@ __host__ __device__ constexpr int lanes_for(int items) {
 }
 
 // A thread's team among those of `lanes`, a power of two, and its lane there, with no division.
-// division.
 template <class Int>
 __device__ Int team_of(Int thread, int lanes) {
   return thread >> (__ffs(lanes) - 1);

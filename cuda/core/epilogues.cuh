@@ -140,7 +140,7 @@ struct CandidateLists {
 template <class Tile>
 class AppendPassingOf {
  public:
-  static constexpr bool kIsScored = std::is_same_v<Tile, Scores>;
+  static constexpr bool kIsScored = !std::is_same_v<Tile, UnscoredSums>;
   static constexpr int kRows = kRowTile;
   using Arguments = CandidateLists;
   struct Scratch {
@@ -155,13 +155,13 @@ class AppendPassingOf {
   __device__ void begin(int query) {
     query_ = query;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int i = 0; i < kQueries; ++i) {
       // Nothing passes NaN. A list that has overflowed is of no use, so it takes no more.
-      const int mine = min(query + 8 * half, lists_.queries - 1);
+      const int mine = min(query + 8 * i, lists_.queries - 1);
       const float threshold = lists_.thresholds[mine];
       const bool open = (lists_.owners || __ldcg(lists_.sizes + mine) <= lists_.capacity) &&
-                        mine == query + 8 * half;
-      threshold_[half] = open ? threshold : std::numeric_limits<float>::quiet_NaN();
+                        mine == query + 8 * i;
+      threshold_[i] = open ? threshold : std::numeric_limits<float>::quiet_NaN();
     }
   }
 
@@ -169,7 +169,8 @@ class AppendPassingOf {
     uint32_t mine = passing_groups(scores, ~0ull), any = warp_or(mine);
     if (any == 0) return;
     if (kIsScored && lists_.mask && __popc(any) > kFewGroups) {
-      mine = passing_groups(scores, lists_.mask.of_lane(row_tile)), any = warp_or(mine);
+      mine = passing_groups(scores, Tile::allowed(lists_.mask.of_lane(row_tile)));
+      any = warp_or(mine);
     }
     for (; any != 0; any &= any - 1) {
       const int i = __ffs(any) - 1;
@@ -183,10 +184,13 @@ class AppendPassingOf {
         queue_.scores[0][slot] = make_float4(at(0), at(1), at(2), at(3));
         queue_.scores[1][slot] = make_float4(at(4), at(5), at(6), at(7));
       });
-      queue_.query[slot] = query_ + i / kGroups * 8;
-      queue_.threshold[slot] = i < kGroups ? threshold_[0] : threshold_[1];
+      queue_.query[slot] = query_ + query_of(i) * 8;
+      const bool later = Tile::kSides > 1 && query_of(i) >= 2;
+      const float first = later ? threshold_[kQueries - 2] : threshold_[0];
+      const float second = later ? threshold_[kQueries - 1] : threshold_[1];
+      queue_.threshold[slot] = i < kGroups ? first : second;
       queue_.position[slot] =
-          row_tile * kRowTile + Scores::first_row() + Scores::row_offset(i % kGroups * kGroup);
+          row_tile * kRowTile + Tile::first_row() + Scores::row_offset(i % kGroupsEach * kGroup);
     }
   }
 
@@ -196,12 +200,18 @@ class AppendPassingOf {
 
  private:
   static constexpr int kFewGroups = 4;
+  static constexpr int kQueries = 2 * Tile::kSides, kGroupsEach = kGroups / Tile::kSides;
+
+  // Which of the lane's queries a group belongs to.
+  __device__ static constexpr int query_of(int group) {
+    return group / kGroups + group % kGroups / kGroupsEach * 2;
+  }
 
   __device__ __forceinline__ uint32_t passing_groups(Tile& scores, uint64_t allowed) const {
     uint32_t groups = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
-      if (group_minimum(scores, i / kGroups, i % kGroups, allowed) <= threshold_[i / kGroups]) {
+      if (group_minimum(scores, i / kGroups, i % kGroups, allowed) <= threshold_[query_of(i)]) {
         groups |= 1u << i;
       }
     }
@@ -248,7 +258,7 @@ class AppendPassingOf {
   const CandidateLists& lists_;
   Scratch& queue_;
   int query_, queued_ = 0;
-  float threshold_[2];
+  float threshold_[kQueries];
 };
 
 using AppendPassing = AppendPassingOf<Scores>;
@@ -256,6 +266,11 @@ using AppendPassing = AppendPassingOf<Scores>;
 template <class Tile>
 struct TileFor<AppendPassingOf<Tile>> {
   using Type = Tile;
+};
+
+template <>
+struct PortableForm<AppendPassing, Product> {
+  using Type = AppendPassingOf<SplitScores>;
 };
 
 }  // namespace gpuknn

@@ -21,6 +21,11 @@ __device__ inline uint32_t warp_or(uint32_t bits) {
 #endif
 }
 
+// __syncthreads for one half of a block of 256 threads. Both halves make the same calls.
+__device__ inline void sync_half_block() {
+  asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory");
+}
+
 // Asks for a cache line of global memory to be brought into the L2 cache.
 __device__ inline void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

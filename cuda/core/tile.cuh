@@ -7,7 +7,7 @@
 // read.
 //
 // Each of eight consumer warps ends up with the scores of 16 queries against all 256 rows, in the
-// same registers under both loops, and hands them to its own epilogue:
+// same registers under both loops (but see SplitScores), and hands them to its own epilogue:
 //
 //   struct Epilogue {
 //     static constexpr int kRows;            // the plan's row_tile: with 64, it has 16 scores
@@ -46,6 +46,7 @@ __device__ inline int64_t packed_index(unsigned row, unsigned column, unsigned t
 // A lane's share of a tile: 64 scores for each of its two queries.
 struct Scores {
   static constexpr int kEach = kRowTile / 4;
+  static constexpr int kSides = 1;  // see SplitScores
   float registers[2 * kEach];
 
   // Score i of query `half`. Both must be known at compile time.
@@ -55,12 +56,34 @@ struct Scores {
   // Score i belongs to row first_row() + row_offset(i) of the tile.
   __device__ static int first_row() { return threadIdx.x % 4 * 2; }
   __device__ static constexpr int row_offset(int i) { return i / 2 * 8 + i % 2; }
+
+  // From the bits of TileMask::of_lane, one for each i.
+  __device__ static uint64_t allowed(uint64_t bits) { return bits; }
+};
+
+// A warp's other share of a tile, on the portable loop: 32 queries against one side of the rows,
+// which reads 40% less shared memory. The later half of each query's scores are instead those of
+// the query 16 further on, against the rows of the earlier half.
+struct SplitScores : Scores {
+  static constexpr int kSides = 2;
+
+  __device__ static int side() { return threadIdx.x / (kConsumerWarps / kSides * kWarp); }
+  __device__ static int first_row() { return side() * (kRowTile / kSides) + Scores::first_row(); }
+  __device__ static uint64_t allowed(uint64_t bits) {
+    return static_cast<uint32_t>(bits >> 32 * side()) * 0x100000001ull;
+  }
 };
 
 // What an epilogue takes for a tile, unless it says otherwise.
 template <class Epilogue>
 struct TileFor {
   using Type = Scores;
+};
+
+// What the portable loop runs for an epilogue: itself, or a form of it that takes SplitScores.
+template <class Epilogue, class Source>
+struct PortableForm {
+  using Type = Epilogue;
 };
 
 struct Item;

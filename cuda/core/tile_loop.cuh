@@ -14,7 +14,7 @@ void run_tile_loop(Source source, TilePlan plan, typename Epilogue::Arguments ar
 #ifndef GPUKNN_EMULATOR
   if (plan.wgmma) return sm90::run<Epilogue>(source, plan, arguments, stream);
 #endif
-  mma::run<Epilogue>(source, plan, arguments, stream);
+  mma::run<typename PortableForm<Epilogue, Source>::Type>(source, plan, arguments, stream);
 }
 
 // The same, for an epilogue that takes either length of tile.

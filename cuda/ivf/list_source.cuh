@@ -3,6 +3,7 @@
 #pragma once
 
 #include "codes/codes.cuh"
+#include "core/ptx.cuh"
 #include "ivf/api.h"
 
 namespace gpuknn {
@@ -57,6 +58,13 @@ struct ListSource {
     return words + int64_t{item.start_of(tile)} * coding.words;
   }
 
+  // The block asks for `count` words of each row from `word` on, which run on into the next tile.
+  __device__ void prefetch(const ListItem& item, int tile, int word, int count) const {
+    const uint32_t* const from = words_of(item, tile) + word * item.rows_in(tile);
+#pragma unroll 1
+    for (int i = threadIdx.x * 8; i < count * kRowTile; i += 8 * kRowTile) prefetch_l1(from + i);
+  }
+
   __host__ __device__ bool is_in_place() const { return vectors.data; }
   __device__ int list_of(const ListItem& item) const {
     return group_lists[item.first_query / kSlotGroup];
@@ -88,12 +96,14 @@ __device__ void fetch_rows(const ListSource& source, const ListItem& item, int t
   const RowWords words{source.words_of(item, tile) + threadIdx.x, item.rows_in(tile), 0};
   const bool stored = threadIdx.x < words.height && source.allows(tile, threadIdx.x);
   const auto decode = [&](auto decoder, const auto& row, const char* books) {
-    decode_row<decltype(decoder)>(coding, row, stored, 2 * step, 2 * (step + steps),
-                                  books + int64_t{2 * step} * coding.book_bytes,
-                                  reinterpret_cast<uint4*>(to) + threadIdx.x);
+    decode_row<decltype(decoder), true>(coding, row, stored, 2 * step, 2 * (step + steps),
+                                        books + int64_t{2 * step} * coding.book_bytes,
+                                        reinterpret_cast<uint4*>(to) + threadIdx.x);
   };
-  if (!source.is_in_place())
+  if (!source.is_in_place()) {
+    source.prefetch(item, tile, coding.end_word(2 * (step + steps)), coding.max_words(4 * steps));
     return with_decoder(coding, [&](auto decoder) { decode(decoder, words, source.books); });
+  }
   KeptRow row{};
   if (stored) {
     const int id = source.ids[item.start_of(tile) + threadIdx.x];

@@ -56,6 +56,7 @@ __device__ void fetch_rows(const ScalarListSource& source, const ListItem& item,
   static_assert(Rows == kConsumerWarps * kWarp);
   const int height = item.rows_in(tile);
   const uint32_t* const words = source.words_of(item, tile) + threadIdx.x;
+  source.prefetch(item, tile, (step + steps) * source.coding.bits, steps * source.coding.bits + 2);
   if (step == 0) {
     terms_of(item, tile)[threadIdx.x] =
         read_terms(words + (source.coding.words - 2) * height, height,

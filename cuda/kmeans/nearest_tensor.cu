@@ -112,17 +112,50 @@ struct FindArguments {
   Notes notes;
 };
 
+// What a lane keeps of a point's scores.
+//
 // Lifted scores are positive, so they compare as integers, which Hopper does three at a time. A
 // lower bound can be negative after all, and such scores come in the wrong order; but they come
 // before all others, and every one of them is a candidate.
-template <int Rows, bool IsNoting>
+struct Lowest {
+  int columns[kGroup];
+  int groups[3];  // in order
+
+  __device__ void clear() {
+    for (int& lowest : columns) lowest = INT_MAX;
+    for (int& lowest : groups) lowest = INT_MAX;
+  }
+
+  __device__ __forceinline__ void take_groups(int low, int high) {
+    groups[2] = min3(groups[2], max(groups[1], low), max(groups[0], high));
+    groups[1] = min3(groups[1], max(groups[0], low), high);
+    groups[0] = min(groups[0], low);
+  }
+
+  __device__ __forceinline__ void take(const Lowest& other) {
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) columns[i] = min(columns[i], other.columns[i]);
+    take_groups(other.groups[0], other.groups[1]);
+    groups[2] = min(groups[2], other.groups[2]);
+  }
+};
+
+// With SplitScores a warp ranks one side of each tile for 32 points. In the end it answers for 16
+// of them, and the warp with the other side for the rest.
+template <int Rows, bool IsNoting, class Tile = Scores>
 class RankCentres {
  public:
   static constexpr int kRows = Rows;
+  static constexpr bool kIsSplit = Tile::kSides > 1;
   using Arguments = FindArguments;
-  struct Scratch {};
+  struct Unused {};
+  struct Handed {
+    Lowest of_lane[kWarp];
+  };
+  using Scratch = std::conditional_t<kIsSplit, Handed, Unused>;
 
-  __device__ RankCentres(const Arguments& arguments, Scratch&) : job_(arguments) {
+  __device__ RankCentres(const Arguments& arguments, Scratch& scratch)
+      : job_(arguments), scratch_(scratch) {
     const double scale = *job_.scale;
     min_ = __double2float_ru(job_.min_square * scale * scale);
     max_ = static_cast<float>(job_.max_square * scale * scale / 4);
@@ -139,12 +172,11 @@ class RankCentres {
   }
 
   __device__ void begin(int point) {
-    point_ = point;
+    point_ = point += 16 * side();
+    for (Lowest& lowest : lowest_) lowest.clear();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       own_[half] = BoundColumns(job_.packed_points, point + 8 * half, kQueryTile, job_.steps);
-      for (int& lowest : columns_[half]) lowest = INT_MAX;
-      for (int& lowest : groups_[half]) lowest = INT_MAX;
       if constexpr (IsNoting) {
         const Matrix& points = job_.nearest.points;
         numbers_[half] = row_number(points, min(point + 8 * half, points.count - 1));
@@ -154,16 +186,19 @@ class RankCentres {
   }
 
   __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
+    constexpr int kEach = Rows / kCentresPerGroup / Tile::kSides;
+    const int first = (row_tile * Tile::kSides + side()) * kEach;
 #pragma unroll
-    for (int group = 0; group < Rows / kCentresPerGroup; group += 2) {
-      if (group > 0 && row_tile * (Rows / kCentresPerGroup) + group >= job_.groups) break;
+    for (int group = 0; group < kEach; group += 2) {
+      if ((kIsSplit || group > 0) && first + group >= job_.groups) break;
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        take_two(scores, half, group, row_tile * (Rows / kCentresPerGroup) + group);
+      for (int i = 0; i < 2 * Tile::kSides; ++i)
+        take_two(lowest_[i], scores, i % 2, i / 2 * kEach + group, first + group);
     }
   }
 
   __device__ __forceinline__ void end() {
+    if constexpr (kIsSplit) join_sides();
     float limit[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) limit[half] = highest_cost(half);
@@ -180,8 +215,10 @@ class RankCentres {
       // If the point is too far out for fp16, or for its own type, nothing is ruled out.
       const int max_score = cost < gain * max_ ? __float_as_int(cost) : INT_MAX;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) columns[half] |= (columns_[half][i] <= max_score) << i;
-      for (const int low : groups_[half]) groups[half] += low <= (max_score | job_.group_mask);
+      for (int i = 0; i < kGroup; ++i)
+        columns[half] |= (lowest_[half].columns[i] <= max_score) << i;
+      for (const int low : lowest_[half].groups)
+        groups[half] += low <= (max_score | job_.group_mask);
       if constexpr (IsNoting) note(half, max_score);
     }
     if (IsNoting && !job_.nearest.out) return;
@@ -190,14 +227,33 @@ class RankCentres {
 
  private:
   __device__ static int list() { return blockIdx.x * kConsumerWarps + threadIdx.x / kWarp; }
-  __device__ int group(int half, int rank) const { return groups_[half][rank] & job_.group_mask; }
+  __device__ static int side() { return kIsSplit ? SplitScores::side() : 0; }
+  __device__ int group(int half, int rank) const {
+    return lowest_[half].groups[rank] & job_.group_mask;
+  }
+
+  __device__ __forceinline__ void join_sides() {
+    const int lane = threadIdx.x % kWarp;
+    const Scratch& other = (&scratch_)[(side() ? -kConsumerWarps : kConsumerWarps) / 2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (half > 0) __syncthreads();
+      if (side()) {
+        scratch_.of_lane[lane] = lowest_[half], lowest_[half] = lowest_[2 + half];
+      } else {
+        scratch_.of_lane[lane] = lowest_[2 + half];
+      }
+      __syncthreads();
+      lowest_[half].take(other.of_lane[lane]);
+    }
+  }
 
   __device__ __forceinline__ void note(int half, int max_score) const {
     if (point_ + 8 * half >= job_.nearest.points.count) return;
     int low[3] = {INT_MAX, INT_MAX, INT_MAX};  // of the columns, each with its number
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
-      const int score = (columns_[half][i] & -kGroup) | i;
+      const int score = (lowest_[half].columns[i] & -kGroup) | i;
       low[2] = min(low[2], max(low[1], score));
       low[1] = min(low[1], max(low[0], score));
       low[0] = min(low[0], score);
@@ -208,7 +264,7 @@ class RankCentres {
     const bool is_bounded = max_score != INT_MAX && low[0] >= 0;
     const auto bound = [&](int rank) {
       const int column = low[rank] & -kGroup;
-      const int score = rank ? min(column, groups_[half][rank] & ~job_.group_mask) : column;
+      const int score = rank ? min(column, lowest_[half].groups[rank] & ~job_.group_mask) : column;
       return is_bounded ? reaches_.below(__int_as_float(score), own_[half], norms_[half]) : 0;
     };
     const Notes& notes = job_.notes;
@@ -261,7 +317,8 @@ class RankCentres {
     listed_ += __popc(open);
   }
 
-  __device__ __forceinline__ void take_two(Scores& scores, int half, int group, int number) {
+  __device__ __forceinline__ void take_two(Lowest& kept, Scores& scores, int half, int group,
+                                           int number) {
     const auto at = [&](int i) { return __float_as_int(scores.at(half, group * kGroup + i)); };
     const auto lowest_from = [&](int i) {
       const int lowest = min3(min3(at(i), at(i + 1), at(i + 2)),
@@ -269,18 +326,14 @@ class RankCentres {
       return (lowest & ~job_.group_mask) | (number + i / kGroup);
     };
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i)
-      columns_[half][i] = min3(columns_[half][i], at(i), at(kGroup + i));
-    const int a = lowest_from(0), b = lowest_from(kGroup), low = min(a, b), high = max(a, b);
-    int (&best)[3] = groups_[half];  // merges two sorted lists
-    best[2] = min3(best[2], max(best[1], low), max(best[0], high));
-    best[1] = min3(best[1], max(best[0], low), high);
-    best[0] = min(best[0], low);
+    for (int i = 0; i < kGroup; ++i) kept.columns[i] = min3(kept.columns[i], at(i), at(kGroup + i));
+    const int a = lowest_from(0), b = lowest_from(kGroup);
+    kept.take_groups(min(a, b), max(a, b));
   }
 
   // An upper bound on the score, free of error, of this lane's best centre.
   __device__ float highest_cost(int half) const {
-    const int low = groups_[half][0];
+    const int low = lowest_[half].groups[0];
     const float4 errors =
         __ldg(job_.errors + 4 * min(low & job_.group_mask, job_.groups - 1) + threadIdx.x % 4);
     const BoundColumns& own = own_[half];
@@ -292,10 +345,11 @@ class RankCentres {
   }
 
   const Arguments& job_;
+  Scratch& scratch_;
   float min_, max_;
   int point_, listed_ = 0;
   BoundColumns own_[2];
-  int columns_[2][kGroup], groups_[2][3];
+  Lowest lowest_[2 * Tile::kSides];
   Reaches reaches_;
   int numbers_[2];
   float norms_[2];
@@ -304,6 +358,20 @@ class RankCentres {
 template <int Rows>
 using FindCandidates = RankCentres<Rows, false>;
 using NoteCandidates = RankCentres<kRowTile, true>;
+
+}  // namespace
+
+template <bool IsNoting>
+struct PortableForm<RankCentres<kRowTile, IsNoting>, Product> {
+  using Type = RankCentres<kRowTile, IsNoting, SplitScores>;
+};
+
+template <bool IsNoting>
+struct TileFor<RankCentres<kRowTile, IsNoting, SplitScores>> {
+  using Type = SplitScores;
+};
+
+namespace {
 
 constexpr int kThreadsPerList = 128;
 // Narrower rows gain less from quick distances than their near-ties lose by a second turn.

@@ -97,9 +97,8 @@ def plan_tiles(
             room, steps, row_tiles, row_step, operand != "float16", in_place
         )
     else:
-        cluster, stages, query_slots, lead = 1, _MMA_STAGES, 0, 0
-        maximum = room // (stages * (_QUERY_STEP_BYTES + row_step))
-        stage_steps = _even_stage(steps, min(maximum, _MAX_STAGE_STEPS))
+        cluster, stages, lead = 1, _MMA_STAGES, 0
+        stage_steps, query_slots = _mma_ring(room, steps, row_tiles, row_step)
 
     groups = ceil_div(query_tiles, cluster)
     workers = card.multiprocessors // cluster
@@ -139,6 +138,14 @@ def plan_gathered(card: Card, span: int, steps: int) -> tuple[TilePlan, bool]:
 def _even_stage(steps: int, maximum: int) -> int:
     """The size of the fewest equal stages, of at most ``maximum`` steps, that cover a tile."""
     return ceil_div(steps, ceil_div(steps, maximum))
+
+
+def _mma_ring(room: int, steps: int, row_tiles: int, row_step: int) -> tuple[int, int]:
+    """Share out the portable loop's shared memory: (stage_steps, query_slots)."""
+    streamed = room // (_MMA_STAGES * (_QUERY_STEP_BYTES + row_step))
+    resident = (room - steps * _QUERY_STEP_BYTES) // (_MMA_STAGES * row_step)
+    has_slot = int(row_tiles > 1 and resident >= min(streamed, 2))
+    return _even_stage(steps, min(resident if has_slot else streamed, _MAX_STAGE_STEPS)), has_slot
 
 
 def _wgmma_ring(

@@ -334,7 +334,7 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> Ti
             tiles = TilePlan(True, ROW_TILE, card.multiprocessors, 1, span, 1, stages, steps, 0, 0)
             break
     else:
-        tiles = plan_tiles(card._replace(wgmma=False), QUERY_TILE, 1, lists.steps)
+        tiles = plan_tiles(card._replace(wgmma=False), QUERY_TILE, span, lists.steps)
         tiles = tiles._replace(blocks=card.multiprocessors, span=span)
     spans = ceil_div(lists.largest, span * ROW_TILE)
     first_tiles = min(

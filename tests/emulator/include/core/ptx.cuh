@@ -12,6 +12,8 @@ inline uint32_t warp_or(uint32_t bits, emulator::Site site = {}) {
   return emulator::warp_or(~0u, bits, site);
 }
 
+inline void sync_half_block(emulator::Site site = {}) { __syncthreads(site); }
+
 inline void prefetch_l2(const void*) {}
 inline void prefetch_l1(const void*) {}
 
