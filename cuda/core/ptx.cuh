@@ -127,6 +127,19 @@ __device__ inline void copy_async(void* to, const void* from) {
 #endif
 }
 
+// The same, with no branch.
+__device__ inline void copy_async_if(bool is_wanted, void* to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(int{is_wanted})
+      : "memory");
+#else
+  if (is_wanted) copy_async(to, from);
+#endif
+}
+
 // Closes the group of copies that this thread has started since the last call.
 __device__ inline void commit_copies() {
 #if __CUDA_ARCH__ >= 800

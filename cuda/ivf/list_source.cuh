@@ -88,10 +88,8 @@ __device__ __forceinline__ void for_each_item(const ListSource& source, const Ti
 }
 
 // For the portable loop, each thread decodes a row from global memory.
-template <int Rows>
-__device__ void fetch_rows(const ListSource& source, const ListItem& item, int tile, int step,
-                           int steps, char* to) {
-  static_assert(Rows == kConsumerWarps * kWarp);
+__device__ __forceinline__ void fetch_rows(const ListSource& source, const ListItem& item, int tile,
+                                           int step, int steps, char* to) {
   const Coding& coding = source.coding;
   const RowWords words{source.words_of(item, tile) + threadIdx.x, item.rows_in(tile), 0};
   const bool stored = threadIdx.x < words.height && source.allows(tile, threadIdx.x);

@@ -11,8 +11,8 @@
 // sample's rows, and step 5 takes only the rest.
 #include "core/tile_loop.cuh"
 #include "ivf/api.h"
+#include "ivf/decoded_stages.cuh"
 #include "ivf/list_work.cuh"
-#include "ivf/scalar_source.cuh"
 #ifndef GPUKNN_EMULATOR
 #include "ivf/scalar_source_sm90.cuh"
 #endif

@@ -50,10 +50,8 @@ __device__ __forceinline__ void decode_steps(const uint32_t* words, int height, 
 }
 
 // For the portable loop, each thread decodes a row from global memory.
-template <int Rows>
-__device__ void fetch_rows(const ScalarListSource& source, const ListItem& item, int tile, int step,
-                           int steps, char* to) {
-  static_assert(Rows == kConsumerWarps * kWarp);
+__device__ __forceinline__ void fetch_rows(const ScalarListSource& source, const ListItem& item,
+                                           int tile, int step, int steps, char* to) {
   const int height = item.rows_in(tile);
   const uint32_t* const words = source.words_of(item, tile) + threadIdx.x;
   source.prefetch(item, tile, (step + steps) * source.coding.bits, steps * source.coding.bits + 2);

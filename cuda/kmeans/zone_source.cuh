@@ -52,12 +52,11 @@ __device__ __forceinline__ void for_each_item(const ZoneSource& source, const Ti
 }
 
 // For the portable loop. Two threads take a point.
-__device__ inline void fetch_queries(const ZoneSource& source, const Item& item, int step,
-                                     int steps, char* to) {
-  const int row = threadIdx.x / 2, point = source.lists.at(item.first_query)[row].point;
-  const char* const from = source.queries + (int64_t{point} * source.steps + step) * step_bytes(1);
-  for (int i = threadIdx.x % 2; i < 2 * steps; i += 2)
-    copy_async(to + (i * kQueryTile + row) * 16, from + i * 16);
+__device__ inline mma::QueryShare query_share(const ZoneSource& source, const Item& item) {
+  const int row = threadIdx.x / 2, half = threadIdx.x % 2;
+  const int64_t point = source.lists.at(item.first_query)[row].point;
+  return {source.queries + point * source.steps * step_bytes(1) + half * 16, step_bytes(1),
+          (half * kQueryTile + row) * 16};
 }
 
 #ifndef GPUKNN_EMULATOR

@@ -20,7 +20,7 @@ _QUERY_STEP_BYTES = QUERY_TILE * STEP * 2
 RESERVED_BYTES = 256 + 11 * 1024  # barriers, and the largest epilogue's scratch
 _PANEL_ALIGNMENT = 1024
 _MIN_GATHERING_BYTES = 128 << 10
-_MMA_STAGES = 3
+_FEW_STAGES, _MANY_STAGES = 3, 6  # of the portable loop
 _MAX_STAGES = 14
 _MAX_STAGE_STEPS = 4
 _SPAN_BYTES = 4 << 20
@@ -97,8 +97,8 @@ def plan_tiles(
             room, steps, row_tiles, row_step, operand != "float16", in_place
         )
     else:
-        cluster, stages, lead = 1, _MMA_STAGES, 0
-        stage_steps, query_slots = _mma_ring(room, steps, row_tiles, row_step)
+        cluster, stage_steps, lead = 1, 1, 0
+        stages, query_slots = _mma_ring(room, steps, row_tiles, row_step)
 
     groups = ceil_div(query_tiles, cluster)
     workers = card.multiprocessors // cluster
@@ -135,17 +135,24 @@ def plan_gathered(card: Card, span: int, steps: int) -> tuple[TilePlan, bool]:
     ), keeps_rows
 
 
+def plan_decoded(card: Card, span: int, steps: int) -> TilePlan:
+    """Plan the portable loop for items of ``span`` row tiles that are decoded on the way."""
+    room = (card.shared_memory - RESERVED_BYTES) // (_FEW_STAGES * STEP_BYTES)
+    stage_steps = _even_stage(steps, min(room // (ROW_TILE + QUERY_TILE), _MAX_STAGE_STEPS))
+    blocks = card.multiprocessors
+    return TilePlan(False, ROW_TILE, blocks, 1, span, 1, _FEW_STAGES, stage_steps, 0, 0)
+
+
 def _even_stage(steps: int, maximum: int) -> int:
     """The size of the fewest equal stages, of at most ``maximum`` steps, that cover a tile."""
     return ceil_div(steps, ceil_div(steps, maximum))
 
 
 def _mma_ring(room: int, steps: int, row_tiles: int, row_step: int) -> tuple[int, int]:
-    """Share out the portable loop's shared memory: (stage_steps, query_slots)."""
-    streamed = room // (_MMA_STAGES * (_QUERY_STEP_BYTES + row_step))
-    resident = (room - steps * _QUERY_STEP_BYTES) // (_MMA_STAGES * row_step)
-    has_slot = int(row_tiles > 1 and resident >= min(streamed, 2))
-    return _even_stage(steps, min(resident if has_slot else streamed, _MAX_STAGE_STEPS)), has_slot
+    """Share out the portable loop's shared memory: (stages, query_slots)."""
+    if row_tiles > 1 and _MANY_STAGES * row_step + steps * _QUERY_STEP_BYTES <= room:
+        return _MANY_STAGES, 1
+    return _MANY_STAGES if _MANY_STAGES * (row_step + _QUERY_STEP_BYTES) <= room else _FEW_STAGES, 0
 
 
 def _wgmma_ring(

@@ -8,7 +8,15 @@ from typing import NamedTuple
 from ..._core.base.elements import FLOAT32
 from ..._core.base.types import Metric
 from ..._core.device.card import Card, Overrides
-from ..._core.tile import QUERY_TILE, RESERVED_BYTES, ROW_TILE, STEP, TilePlan, ceil_div, plan_tiles
+from ..._core.tile import (
+    QUERY_TILE,
+    RESERVED_BYTES,
+    ROW_TILE,
+    STEP,
+    TilePlan,
+    ceil_div,
+    plan_decoded,
+)
 from ..distances.plan import Pairwise, ProductPlan, plan_pairwise
 from ..exact.plan import SelectPlan, even_batch, plan_select, select_threads
 
@@ -334,8 +342,7 @@ def _plan_tile_scan(scan: ListScan, card: Card, sample: Sample, room: int) -> Ti
             tiles = TilePlan(True, ROW_TILE, card.multiprocessors, 1, span, 1, stages, steps, 0, 0)
             break
     else:
-        tiles = plan_tiles(card._replace(wgmma=False), QUERY_TILE, span, lists.steps)
-        tiles = tiles._replace(blocks=card.multiprocessors, span=span)
+        tiles = plan_decoded(card, span, lists.steps)
     spans = ceil_div(lists.largest, span * ROW_TILE)
     first_tiles = min(
         lists.n_tiles // span + lists.n_lists, lists.n_tiles, scan.n_queries * scan.max_tiles

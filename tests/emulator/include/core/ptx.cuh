@@ -51,6 +51,10 @@ inline void copy_async(void* to, const void* from) {
   *destination = emulator::copy_async(destination, *static_cast<const emulator::Bytes16*>(from));
 }
 
+inline void copy_async_if(bool is_wanted, void* to, const void* from) {
+  if (is_wanted) copy_async(to, from);
+}
+
 using emulator::commit_copies;
 
 template <int Pending>
