@@ -30,11 +30,13 @@ struct Means {
   __device__ void add(int position, int begin, int end, double sum, Real error = 0) {
     const bool is_own = begin <= position && position < end;
     const int size = max(1, end - begin - is_own);
-    const Real mean = static_cast<Real>(sum / size);
+    // On the tile loop, the tensor cores would wait for a division.
+    const Real share = std::is_same_v<Real, float> ? approximate_inverse(size) : 1.0 / size;
+    const Real mean = static_cast<Real>(sum * share);
     if (is_own) {
-      own = mean, own_error = error / size, is_alone = end - begin == 1;
+      own = mean, own_error = error * share, is_alone = end - begin == 1;
     } else {
-      nearest = fmin(nearest, mean), least = fmin(least, mean - error / size);
+      nearest = fmin(nearest, mean), least = fmin(least, mean - error * share);
     }
   }
 
@@ -75,10 +77,12 @@ class SumByCluster {
 
   __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
     const int first = row_tile * kRows;
-    finish_squares(scores, first);
+    prefetch_terms(first + kRows);
     const int of_warp = position_ - threadIdx.x % kWarp / 4;
     const bool has_self = of_warp / kRows == row_tile;  // a batch starts at a multiple of 16
     if (is_rooted() && !has_self && first + kRows < end_) return add<true>(scores, first);
+#pragma unroll
+    for (int i = 0; i < Scores::kEach; i += 4) finish_squares(scores, first, i);
     while (begin_ < first + kRows && begin_ < end_) {
       add<false>(scores, first);
       if (end_ > first + kRows) break;
@@ -109,31 +113,34 @@ class SumByCluster {
     return fmaxf(3 * kExpandedError * square_[half], kMinSquare);
   }
 
-  // Raising a square to its error moves it no further from the truth than that.
-  __device__ __forceinline__ void finish_squares(Scores& scores, int first) const {
+  __device__ void prefetch_terms(int first) const {
+    const int row = min(first, in_.rows.padded - kRows) + threadIdx.x % kWarp * 8;
+    prefetch_l1(in_.rows.squares + row), prefetch_l1(in_.rows.units + row);
+  }
+
+  // Four of each query's, from score i. Raising a square to its error moves it no further from the
+  // truth than that.
+  __device__ __forceinline__ void finish_squares(Scores& scores, int first, int i) const {
     first += threadIdx.x % 4 * 4;
-    const float floors[2] = {error_of(0), error_of(1)};
+    const Vector<float> squares = load_four(in_.rows.squares + first + 4 * i),
+                        units = load_four(in_.rows.units + first + 4 * i);
 #pragma unroll
-    for (int i = 0; i < Scores::kEach; i += 4) {
-      const Vector<float> squares = load_four(in_.rows.squares + first + 4 * i),
-                          units = load_four(in_.rows.units + first + 4 * i);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        const int half = j / 4;
-        float& score = scores.at(half, i + j % 4);
-        const float norms = square_[half] + squares.at[j % 4];
-        score = fmaxf(fmaf(score * unit_[half], units.at[j % 4], norms), floors[half]);
-      }
+    for (int j = 0; j < 8; ++j) {
+      const int half = j / 4;
+      float& score = scores.at(half, i + j % 4);
+      const float norms = square_[half] + squares.at[j % 4];
+      score = fmaxf(fmaf(score * unit_[half], units.at[j % 4], norms), error_of(half));
     }
   }
 
   // Adds the present cluster's part of a tile. A root is off by at most the error of its square
-  // times its inverse.
+  // times its inverse. A whole tile's squares are finished on the way, among the slow roots.
   template <bool IsWhole>
   __device__ __forceinline__ void add(Scores& scores, int first) {
     float sums[2] = {}, inverses[2] = {};
 #pragma unroll
     for (int i = 0; i < Scores::kEach; i += 4) {
+      if (IsWhole) finish_squares(scores, first, i);
       if (!IsWhole && (first + 4 * i >= end_ || first + 4 * i + 16 <= begin_)) continue;
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
