@@ -175,7 +175,8 @@ class GpuCoder:
             nearest = call.allocate(count, np.int64)
             # The distances are of no use, and the labels take their place.
             answers = call.native.Answers(distances=labels, indices=nearest, k=1)
-            find_nearest(call, call.view(points, _EUCLIDEAN), centres, _EUCLIDEAN, "exact", answers)
+            matrix = call.view(points, _EUCLIDEAN)
+            find_nearest(call, matrix, centres, _EUCLIDEAN, "exact", answers, measures=False)
             call.native.narrow(from_=nearest, to=labels, count=count, stream=call.stream)
         call.drop_workspace()
 

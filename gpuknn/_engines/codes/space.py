@@ -43,15 +43,20 @@ def choose_space(rows: np.ndarray, metric: Metric, parts: int) -> tuple[Space, n
         raise BadValueError("nan" if np.isnan(rows).any() else "infinity")
     rows = unit_vectors(rows) if metric.name == "cosine" else rows.astype(np.float64)
 
-    # Nothing is squared or summed until it is near 1, so rows of any size can be measured.
+    # Nothing is squared or summed until it is near 1, so rows of any size can be measured. The
+    # work is in place, since the pages of a new array cost more than its arithmetic.
     few = np.sort(rows[:_ROWS_FOR_MEDIAN], axis=0)
     median = few[len(few) // 2]
     rows -= median
-    reaches = np.minimum(np.abs(rows).max(axis=1), np.finfo(np.float64).max / _OUTLIER_FROM)
+    reaches = np.maximum(rows.max(axis=1), -rows.min(axis=1))
+    reaches = np.minimum(reaches, np.finfo(np.float64).max / _OUTLIER_FROM)
     apart = np.sort(reaches[reaches > 0])
     usual = float(apart[len(apart) // 2] if len(apart) else np.abs(median).max() or 1)
     unit = power_of_two_for(usual)
-    features = np.clip(rows[reaches / _OUTLIER_FROM <= usual] * unit, -(2.0**40), 2.0**40)
+    is_usual = reaches / _OUTLIER_FROM <= usual
+    features = rows if is_usual.all() else rows[is_usual]
+    features *= unit
+    features.clip(-(2.0**40), 2.0**40, out=features)
 
     offset = features.mean(axis=0)
     features -= offset

@@ -80,7 +80,7 @@ def train_quantiser(
     numbers = sampler.training(_sample_size(X.shape, layout), minimum=layout.n_lists)
     points = _project(backend, X, dtype, space, numbers)
 
-    data = Dataset(backend, points, None, _EUCLIDEAN, "exact")
+    data = Dataset(backend, points, None, _EUCLIDEAN, "exact", layout.n_lists)
     # Two levels save products but add waits, which is a gain only on the CPU.
     on_cpu = backend.name == "cpu"
     with Stage("training lists"):

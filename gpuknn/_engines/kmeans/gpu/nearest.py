@@ -61,8 +61,13 @@ def find_nearest(
     metric: Metric,
     precision: Precision,
     answers: Answers,
+    *,
+    measures: bool = True,
 ) -> None:
-    """Fill in ``answers`` for points that are used only once, and wait for them."""
+    """Fill in ``answers`` for points that are used only once, and wait for them.
+
+    Without ``measures`` the distances are only scratch, and the points must be finite.
+    """
     native, distances, stream = call.native, answers.distances, call.stream
     real = real_of(points)
     trusting = precision == "tf32" and real == FLOAT32
@@ -86,12 +91,13 @@ def find_nearest(
             job = job._replace(points=_left_by_int8(call, job, frame, shape, answers))
             plan, memory = _tensor_plan(call, job, metric)
         _run_tensor_plan(call, job, plan, memory, frame, trusting)
-        native.nearest_distances(job, distances=distances, stream=stream)
+        if measures:
+            native.nearest_distances(job, distances=distances, stream=stream)
     call.check_finite(centres)
     if call.finish():  # points that are not finite show up here, so they need no pass of their own
         call.check_finite(points)
         call.finish()
-        if settle_nearest(call, job, frame, metric, distances):
+        if settle_nearest(call, job, frame, metric, distances) and measures:
             native.nearest_distances(job._replace(status=0), distances=distances, stream=stream)
 
 
@@ -115,7 +121,7 @@ def find_nearest_in_groups(
             distances, indices = call.allocate(n_points * real.itemsize), out + 8 * group * n_points
             answers = call.native.Answers(distances=distances, indices=indices, k=1)
             runs = run_of(points, n_points, group), run_of(centres, n_centres, group)
-            find_nearest(call, *runs, shape.metric, "exact", answers)
+            find_nearest(call, *runs, shape.metric, "exact", answers, measures=False)
     call.native.number_through_groups(job, groups=groups, stream=call.stream)
 
 
