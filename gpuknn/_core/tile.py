@@ -79,11 +79,13 @@ def plan_tiles(
     row_tile: int = ROW_TILE,
     operand: Operand = "float16",
     in_place: bool = False,
+    is_long: bool = False,
 ) -> TilePlan:
     """Plan the product of ``n_queries`` with ``row_tiles`` tiles, both ``steps`` steps wide.
 
     With ``whole_rows``, one item covers all the rows, for epilogues that reduce over them. Rows
-    ``in_place`` are gathered from their own array.
+    ``in_place`` are gathered from their own array. An item that ``is_long`` keeps wider queries in
+    shared memory, so that they leave the L2 cache's bandwidth to the rows.
     """
     query_tiles, row_step = ceil_div(n_queries, QUERY_TILE), 2 * STEP * row_tile
     room = card.shared_memory - RESERVED_BYTES
@@ -94,7 +96,7 @@ def plan_tiles(
         full = row_tile == ROW_TILE and query_tiles * row_tiles > card.multiprocessors // 2
         cluster = 2 if full and not in_place and (query_tiles % 2 == 0 or query_tiles > 16) else 1
         stages, stage_steps, query_slots, lead = _wgmma_ring(
-            room, steps, row_tiles, row_step, operand != "float16", in_place
+            room, steps, row_tiles, row_step, operand != "float16", in_place, is_long
         )
     else:
         cluster, stage_steps, lead = 1, 1, 0
@@ -156,14 +158,22 @@ def _mma_ring(room: int, steps: int, row_tiles: int, row_step: int) -> tuple[int
 
 
 def _wgmma_ring(
-    room: int, steps: int, row_tiles: int, row_step: int, integers: bool, in_place: bool
+    room: int,
+    steps: int,
+    row_tiles: int,
+    row_step: int,
+    integers: bool,
+    in_place: bool,
+    is_long: bool,
 ) -> tuple[int, int, int, int]:
     """Share out Hopper's shared memory: (stages, stage_steps, query_slots, lead)."""
     query_bytes = steps * _QUERY_STEP_BYTES
     room -= in_place * _PANEL_ALIGNMENT
     # A second slot hides the change of queries, which matters more the sooner it comes. Integers
     # drain the stages twice as fast, and so gain more from a first one.
-    has_one = query_bytes <= min(room * (0.46 if integers else 1 / 3), room - 3 * row_step)
+    has_one = query_bytes <= min(
+        room * (0.46 if integers or is_long else 1 / 3), room - 3 * row_step
+    )
     query_slots = 2 if query_bytes <= room // (5 if row_tiles <= 16 else 8) else int(has_one)
     room -= query_slots * query_bytes
     step_bytes = row_step + (0 if query_slots else _QUERY_STEP_BYTES)

@@ -38,9 +38,8 @@ def test_tile_plans_fit_the_card(card, limit):
     ):
         operand = "int8" if row_tile == 256 and n_queries != 384 else "float16"
         in_place = operand == "int8" and row_tiles == 7
-        tiles = plan_tiles(
-            card, n_queries, row_tiles, steps, row_tile=row_tile, operand=operand, in_place=in_place
-        )
+        options = {"operand": operand, "in_place": in_place, "is_long": row_tiles == 4000}
+        tiles = plan_tiles(card, n_queries, row_tiles, steps, row_tile=row_tile, **options)
         assert tiles.shared_bytes(steps) + 1024 * (in_place and tiles.wgmma) <= card.shared_memory
         assert not (in_place and tiles.wgmma) or (tiles.stage_steps % 2, tiles.cluster) == (0, 1)
         assert tiles.wgmma == (card.wgmma and not (in_place and limit))
@@ -49,6 +48,8 @@ def test_tile_plans_fit_the_card(card, limit):
         assert 1 <= tiles.stage_steps <= 4 and 3 <= tiles.stages <= 14
         if tiles.wgmma:  # any other lead would deadlock the two warpgroups
             assert 0 <= tiles.lead <= min(-(-steps // tiles.stage_steps), tiles.stages - 1)
+        else:  # the portable loop is compiled for these
+            assert (tiles.stages, tiles.query_slots) in [(6, 1), (6, 0), (3, 0)]
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)

@@ -70,7 +70,8 @@ def plan_sums(shape: Pass, card: Card, overrides: Overrides, workspace: int) -> 
     maximum = _max_batch(shape, steps, workspace)
     batch = min(shape.n_queries, maximum - maximum % (wave if maximum >= wave else QUERY_TILE))
     row_tiles = ceil_div(shape.n_rows, ROW_TILE)
-    tiles = plan_tiles(overrides.restrict(card), batch, row_tiles, steps, whole_rows=True)
+    card = overrides.restrict(card)
+    tiles = plan_tiles(card, batch, row_tiles, steps, whole_rows=True, is_long=True)
     return PassPlan(batch, tiles)
 
 
