@@ -70,19 +70,20 @@ __device__ inline uint4 norm_chunk(float norm) {
 
 // Writes one row's chunks from `chunk` up to `end` into a stage. `books` and `out` are the first
 // one's. A row that is not `stored` gets only its norm: whatever else is there, it scores infinity
-// or NaN. With `IsRoomy`, the caller has registers for four chunks' loads.
+// or NaN. With `IsRoomy`, the caller has registers for four regular chunks.
 template <class Decoder, bool IsRoomy = false, class Row>
 __device__ __forceinline__ void decode_row(const Coding& coding, const Row& row, bool stored,
                                            int chunk, int end, const char* books, uint4* out) {
   const auto decode_by = [&](auto count) {
+    constexpr bool kIsRegular = count == 4;
 #pragma unroll 1
     for (; chunk + count <= min(end, coding.chunks); chunk += count) {
-      if (stored) decode_chunks<Decoder, count>(coding, row, chunk, books, out);
+      if (stored) decode_chunks<Decoder, count, kIsRegular>(coding, row, chunk, books, out);
       books += count * coding.book_bytes, out += count * kRowTile;
     }
   };
   if constexpr (std::is_same_v<Row, RowWords>) {
-    if constexpr (IsRoomy) decode_by(std::integral_constant<int, 4>{});
+    if (IsRoomy && Decoder::is_regular(coding)) decode_by(std::integral_constant<int, 4>{});
     decode_by(std::integral_constant<int, 2>{});
   }
   decode_by(std::integral_constant<int, 1>{});

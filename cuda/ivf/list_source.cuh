@@ -99,7 +99,8 @@ __device__ __forceinline__ void fetch_rows(const ListSource& source, const ListI
                                         reinterpret_cast<uint4*>(to) + threadIdx.x);
   };
   if (!source.is_in_place()) {
-    source.prefetch(item, tile, coding.end_word(2 * (step + steps)), coding.max_words(4 * steps));
+    const int next = min((step + steps) * coding.chunk_bits >> 4, coding.words - 1);
+    source.prefetch(item, tile, next, (steps * coding.chunk_bits >> 3) + 2);
     return with_decoder(coding, [&](auto decoder) { decode(decoder, words, source.books); });
   }
   KeptRow row{};
