@@ -50,7 +50,7 @@ def module_name(path):
 
 
 MODULES = {module_name(path): path for path in SOURCES}
-WHOLE = {*MODULES, *map(module_name, ROOT.rglob("*.pyx"))}
+WHOLE = {*MODULES, *map(module_name, ROOT.rglob("*.pyi"))}
 ENGINES = sorted(path.parent.name for path in ROOT.glob("_engines/*/__init__.py"))
 
 
