@@ -1,6 +1,6 @@
 // What the tile loop notes about a point's centres, so that later steps can skip it (pruning.cu).
 //
-// Four lanes share a point's centres, each as groups of eight columns (nearest_tensor.cu). A lane's
+// Four lanes share a point's centres, each as groups of eight columns (rank_centres.cuh). A lane's
 // two lowest groups and two lowest columns cross in four cells, which hold its two nearest centres.
 //
 // Bounds are on reaches: Euclidean distances in the frame, which obey the triangle inequality.
