@@ -13,7 +13,7 @@ import gpuknn
 from gpuknn._core.device.select import select_backend
 from tests.helpers.approximate import dataset, degrees
 from tests.helpers.changing import index_of, uncalibrated
-from tests.helpers.memory import MIB, limited, peak_memory
+from tests.helpers.memory import MIB, limited, own_pool, peak_memory
 from tests.helpers.oracle import assert_same_bits
 from tests.helpers.routes import EMULATED
 
@@ -70,14 +70,14 @@ def peak_of_pool():
     """As `peak_memory`, but of all that CuPy allocates."""
     import cupy
 
-    pool, peak = cupy.cuda.MemoryPool(), [0]
+    peak = [0]
 
     def allocate(size):
         memory = pool.malloc(size)
         peak[0] = max(peak[0], pool.used_bytes())
         return memory
 
-    with cupy.cuda.using_allocator(allocate):
+    with own_pool(cupy) as pool, cupy.cuda.using_allocator(allocate):
         yield peak
 
 

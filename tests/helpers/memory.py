@@ -10,6 +10,7 @@ import gpuknn
 from gpuknn._core.device.gpu import runtime
 
 MIB = 2**20
+_pools = []
 
 
 def limited(size=MIB):
@@ -50,7 +51,8 @@ def mapped(tmp_path, X):
 
 @contextmanager
 def own_pool(cupy, limit=None):
-    pool = cupy.cuda.MemoryPool()
+    """Under CuPy 13 a pool that is dropped frees its arrays, so it is kept while any of them lives."""
+    _pools[:] = [*(each for each in _pools if each.used_bytes()), pool := cupy.cuda.MemoryPool()]
     pool.set_limit(limit)
     with cupy.cuda.using_allocator(pool.malloc):
         yield pool
