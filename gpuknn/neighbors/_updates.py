@@ -177,7 +177,10 @@ class IndexMixin(KNeighborsMixin):
             rows = empty(shape, fitted.stored_dtype)
             for batch in row_batches(shape, rows.dtype) if len(places) else ():
                 some = fitted.rows_at(backend, places[batch])
-                rows[batch] = backend.to_numpy(some) if to_host else some
+                if to_host:
+                    rows[batch] = backend.to_numpy(some)
+                else:
+                    backend.write(rows, batch.start, some)
             rows = decode(rows, codes) if len(places) else rows
             if fitted.metric.n_booleans:
                 rows = unpacked(rows, fitted.metric)

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import sys
 import threading
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from unittest import mock
 
 import numpy as np
 
+from gpuknn._core.base.elements import BFLOAT16
 from gpuknn._core.base.memory_limit import within_limit
 from gpuknn._core.device.gpu import staging
 from gpuknn._core.device.gpu.recording import keep, spoil, this_thread
@@ -25,6 +27,12 @@ from .toolchain import build
 
 class DeviceArray(np.ndarray):
     """An array in the emulated card's memory."""
+
+    def __setitem__(self, key, value):
+        caller = sys._getframe(1).f_globals["__name__"]
+        if self.dtype == BFLOAT16 and caller.startswith("gpuknn."):
+            raise TypeError("CuPy 13 cannot assign a row of bfloat16: use Backend.write.")
+        super().__setitem__(key, value)
 
 
 def _is_all_of_a_device_array(X):

@@ -51,7 +51,7 @@ def mapped(tmp_path, X):
 
 @contextmanager
 def own_pool(cupy, limit=None):
-    """Under CuPy 13 a pool that is dropped frees its arrays, so it is kept while any of them lives."""
+    """Under CuPy 13 a dropped pool frees its arrays, so it is kept while any of them lives."""
     _pools[:] = [*(each for each in _pools if each.used_bytes()), pool := cupy.cuda.MemoryPool()]
     pool.set_limit(limit)
     with cupy.cuda.using_allocator(pool.malloc):

@@ -60,5 +60,11 @@ class Backend(Protocol):
     def take(self, array: Array, rows: np.ndarray) -> Array:
         """Gather rows of a 2-D array, which may be from `host_empty`, by numbers on the host."""
 
+    def write(self, array: Array, first: int, rows: Array) -> None:
+        """Overwrite a run of rows with another `Array` of their type.
+
+        CuPy's own assignment compiles a kernel for a single row, and CuPy 13 has none for bfloat16.
+        """
+
     def put(self, array: Array, rows: np.ndarray, values: Any) -> None:
         """Overwrite distinct rows of a 2-D array, with values on the host or in another `Array`."""

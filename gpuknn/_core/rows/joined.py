@@ -54,7 +54,7 @@ class JoinedRows:
             return parts[0]
         rows, at = self._backend.empty((stop - start, self.shape[1]), self.dtype), 0
         for part in parts:
-            rows[at : at + len(part)] = part
+            self._backend.write(rows, at, part)
             at += len(part)
         return rows
 
@@ -74,7 +74,7 @@ class JoinedRows:
             if first < last:
                 wanted = ascending[first:last] - target.start
                 some = Piece(source, wanted if places is None else places[wanted])
-                rows[first:last] = backend.asarray(self._read(some, slice(None)), dtype)
+                backend.write(rows, first, backend.asarray(self._read(some, slice(None)), dtype))
         return backend.take(rows, order)
 
     def copy(self) -> Array:
@@ -83,7 +83,7 @@ class JoinedRows:
             check_room_for(self.shape, self.dtype)
         rows = self._backend.empty(self.shape, self.dtype)
         for piece, part, target in self._batches():
-            rows[target] = self._read(piece, part)
+            self._backend.write(rows, target.start, self._read(piece, part))
         return rows
 
     def copy_to_host(self, out: np.ndarray) -> np.ndarray:

@@ -73,5 +73,5 @@ def gather(backend: Backend, X: Any, numbers: np.ndarray, dtype: np.dtype) -> Ar
         first, last = ascending.searchsorted([batch.start, batch.stop]).tolist()
         if first < last:
             converted = backend.asarray(X[batch], dtype)
-            rows[first:last] = backend.take(converted, ascending[first:last] - batch.start)
+            backend.write(rows, first, backend.take(converted, ascending[first:last] - batch.start))
     return backend.take(rows, places)

@@ -143,7 +143,7 @@ class Source(Sliced):
             check_room_for(self.shape, dtype)
         rows = backend.empty(self.shape, dtype)
         for batch, part in stream_batches(backend, self, dtype, "reading"):
-            rows[batch] = part
+            backend.write(rows, batch.start, part)
         return rows
 
     def to_numpy(self, *, checks_values: bool = True) -> np.ndarray:
@@ -162,7 +162,7 @@ class Source(Sliced):
             return backend.asarray(recalled, dtype)
         rows = backend.empty((len(ascending), self.shape[1]), dtype)
         for batch, part in self._picked(backend, ascending, dtype):
-            rows[batch] = backend.asarray(part, dtype)
+            backend.write(rows, batch.start, backend.asarray(part, dtype))
         return rows if np.array_equal(ascending, numbers) else backend.take(rows, places)
 
     def remember(self, backend: Backend, numbers: np.ndarray) -> None:

@@ -168,7 +168,7 @@ def _allocate(backend: Backend, shape: tuple[int, int], dtype: np.dtype, store: 
 
 def _keep(backend: Backend, rows: Array, vectors: Array, batch: slice, store: Store) -> None:
     if store == "device":
-        vectors[batch] = rows
+        backend.write(vectors, batch.start, rows)
     else:
         backend.to_numpy(rows, out=vectors[batch])
 

@@ -48,9 +48,9 @@ class Tail:
         buffer, count, total = self._buffer, len(self.rows), len(self.rows) + len(rows)
         if not self.has_room(len(rows)):
             buffer = _Buffer(backend.empty((2 * total, rows.shape[1]), rows.dtype), count)
-            buffer.array[:count] = self.rows
+            backend.write(buffer.array, 0, self.rows)
         buffer.used = total
-        buffer.array[count:total] = rows
+        backend.write(buffer.array, count, rows)
         return Tail(buffer.array[:total], buffer)
 
     def index(self, backend: Backend, metric: Metric) -> ExactIndex:

@@ -86,6 +86,9 @@ class CpuBackend:
         Workers(self.n_threads).map(take_range, parts, pass_work(len(rows), result[0].size))
         return result
 
+    def write(self, array: np.ndarray, first: int, rows: np.ndarray) -> None:
+        array[first : first + len(rows)] = rows
+
     def put(self, array: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
         array[rows] = values
 

@@ -101,6 +101,12 @@ class GpuBackend:
         self._move_rows(array, rows, taken, puts=False)
         return taken
 
+    def write(self, array: Array, first: int, rows: Array) -> None:
+        card, target = self.runtime, array[first : first + len(rows)]
+        assert (target.shape, target.dtype) == (rows.shape, rows.dtype) and rows.flags.c_contiguous
+        from_, to = card.pointer(rows), card.pointer(target)
+        card.native.copy_bytes(from_=from_, to=to, bytes=rows.nbytes, stream=card.stream())
+
     def put(self, array: Array, rows: np.ndarray, values: Any) -> None:
         check_numbers(rows, len(array))
         if not self.runtime.is_resident(values):
