@@ -36,6 +36,7 @@ _MAX_COARSE_BYTES = 192 << 20
 # In the cycles of one multiprocessor, as measured on an H100.
 _STEP_COST = 480
 """Decoding and multiplying one step of a tile."""
+_PORTABLE_SLOWDOWN = 3
 _LISTED_COST = 70
 _TURN_COST = 350
 _LOOKUP_COST = 0.25
@@ -255,9 +256,8 @@ def _whole_cost(scan: ListScan, batching: _Batching, card: Card) -> float:
     of_warp = 16 * ROW_TILE * listed / (scan.n_probes * lists.usual)
     query = listed * (_LISTED_COST + _TURN_COST * min(1, 16 / of_warp)) / warps
     # In steps. The stores of a wide tile's scores hide behind the next one's products.
-    sampled = (
-        max(10, 30 - lists.timed_steps) if kept else (lists.timed_steps + 1) * (8 / warps + 0.4)
-    )
+    again = (lists.timed_steps + 1) * (8 / warps + 0.4) * (1 if card.wgmma else _PORTABLE_SLOWDOWN)
+    sampled = max(10, 30 - lists.timed_steps) if kept else again
     query += scan.n_probes * sample_tiles * sampled * _STEP_COST / QUERY_TILE
     batches = ceil_div(scan.n_queries, batch) * _tile_cost(scan._replace(n_queries=batch), card)
     return batches + scan.n_queries * query / card.multiprocessors
@@ -307,7 +307,7 @@ def _tile_cost(scan: ListScan, card: Card) -> float:
     """The cycles that one batch takes by tiles."""
     lists = scan.lists
     products = _query_tiles(scan) * (lists.usual / ROW_TILE + 0.5)
-    step = _STEP_COST * (1 if card.wgmma else 4)
+    step = _STEP_COST * (1 if card.wgmma else _PORTABLE_SLOWDOWN)
     return _TILE_LAUNCHES + (products / card.multiprocessors + 1) * lists.timed_steps * step
 
 
