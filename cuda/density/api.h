@@ -99,17 +99,21 @@ struct ClusteredRows {
   int n_large;  // that a whole block adds up
 };
 
-size_t pack_clusters_bytes(Matrix rows);
+constexpr int kMarkedQueries = 256;
+
+size_t pack_clusters_bytes(Matrix rows, bool split);
 // Raises has_unanswered if the tensor cores cannot take a row.
-void pack_clusters(Matrix rows, Metric metric, void* packed, Status* status, Stream stream);
+void pack_clusters(Matrix rows, Metric metric, bool split, void* packed, Status* status,
+                   Stream stream);
 // Writes the silhouettes of `count` rows from position `first`, each at its position. One that may
-// be off by `tolerance` gets NaN.
+// be off by `tolerance` gets NaN. With no `out` it writes the marks, and `packed` is not split.
 struct SilhouetteJob {
   ClusteredRows clusters;
   Metric metric;
   void* packed;
   int first, count;
   float tolerance;
+  bool* marks;  // for each kMarkedQueries queries, the tiles of rows that they need; null for all
   double* out;
 };
 

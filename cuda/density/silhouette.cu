@@ -5,39 +5,57 @@
 // and adds it to the present cluster's sum. The expanded form is least accurate for close pairs, so
 // a bound on the error is added up as well, and a row that it does not clear is left as NaN.
 //
-// Those, and other metrics, take whole rows of the distance matrix, with a block for each.
+// Among many clusters, few can be a row's nearest. So a first pass may take a single product, whose
+// bound is far wider, and only mark the tiles of the clusters that it cannot rule out.
+//
+// Rows left as NaN, and other metrics, take whole rows of the distance matrix, a block for each.
 #include "core/matrix.cuh"
-#include "core/tile_loop.cuh"
-#include "density/api.h"
+#include "density/marked_tiles.cuh"
 #include "distances/split.cuh"
 
 namespace gpuknn {
 namespace {
 
 constexpr int kThreads = 1024;
-// A squared distance d^2 is off by kExpandedError times the two squared norms, which come to at
-// most 3 |x|^2 + 2 d^2. The second part, and the float sums, stay under this share of a mean.
+// The float sums, and the relative part of the split product's error, stay under this.
 constexpr float kRelativeError = 4e-6f;
 constexpr float kMinSquare = 0x1p-120f;
+
+// A squared distance d^2 is off by some share of the two squared norms, which come to at most
+// 3 |x|^2 + 2 d^2. These are its two parts: a share of |x|^2, and one of the mean distance.
+struct Errors {
+  float of_square, of_mean;
+
+  static Errors of(bool split, int width) {
+    if (split) return {3 * kExpandedError, kRelativeError};
+    const float share = 0x1p-10f + (width + 16) * 0x1p-22f;  // two roundings to fp16, and the sum's
+    return {3 * share, 3 * share + kRelativeError};
+  }
+};
 
 // A row's mean distances so far, and how far off they may be.
 template <class Real>
 struct Means {
   Real own = 0, own_error = 0;
-  Real nearest = kInfinity<Real>, least = kInfinity<Real>;  // what the nearest may come down to
+  Real nearest = kInfinity<Real>;
+  Real least = kInfinity<Real>, most = kInfinity<Real>;  // that the nearest may truly be
   bool is_alone = false;
 
-  __device__ void add(int position, int begin, int end, double sum, Real error = 0) {
+  // Returns whether the silhouette may depend on this cluster.
+  __device__ bool add(int position, int begin, int end, double sum, Real error = 0) {
     const bool is_own = begin <= position && position < end;
     const int size = max(1, end - begin - is_own);
     // On the tile loop, the tensor cores would wait for a division.
     const Real share = std::is_same_v<Real, float> ? approximate_inverse(size) : 1.0 / size;
     const Real mean = static_cast<Real>(sum * share);
+    error *= share;
     if (is_own) {
-      own = mean, own_error = error * share, is_alone = end - begin == 1;
-    } else {
-      nearest = fmin(nearest, mean), least = fmin(least, mean - error * share);
+      own = mean, own_error = error, is_alone = end - begin == 1;
+      return true;
     }
+    nearest = fmin(nearest, mean);
+    least = fmin(least, mean - error), most = fmin(most, mean + error);
+    return !(mean - error > most);
   }
 
   __device__ Real silhouette() const {
@@ -46,9 +64,14 @@ struct Means {
   }
 };
 
+__device__ int begin_of(const ClusteredRows& clusters, int cluster) {
+  return cluster == 0 ? 0 : clusters.ends[cluster - 1];
+}
+
 struct SumArguments {
   Operand queries, rows;
   SilhouetteJob job;
+  Errors errors;
 };
 
 class SumByCluster {
@@ -63,24 +86,26 @@ class SumByCluster {
       : in_(arguments), means_(scratch.means + threadIdx.x % kWarp / 4) {}
 
   __device__ void begin(int query) {
+    begin_ = kNowhere;
+    if (position_ == in_.job.first + query) return;
     position_ = in_.job.first + query;
-    cluster_ = 0, begin_ = 0, end_ = in_.job.clusters.ends[0];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       square_[half] = in_.queries.squares[query + 8 * half];
       unit_[half] =
           in_.queries.units[query + 8 * half] * (in_.job.metric == Metric::cosine ? -1 : -2);
-      sum_[half] = 0, inverses_[half] = 0;
       if (is_leader()) means_[8 * half] = {};
     }
   }
 
   __device__ __forceinline__ void process_tile(Scores& scores, int row_tile) {
     const int first = row_tile * kRows;
+    if (begin_ == kNowhere) open_cluster(first_cluster_from(first));
     prefetch_terms(first + kRows);
     const int of_warp = position_ - threadIdx.x % kWarp / 4;
     const bool has_self = of_warp / kRows == row_tile;  // a batch starts at a multiple of 16
-    if (is_rooted() && !has_self && first + kRows < end_) return add<true>(scores, first);
+    if (is_rooted() && !has_self && begin_ <= first && first + kRows < end_)
+      return add<true>(scores, first);
 #pragma unroll
     for (int i = 0; i < Scores::kEach; i += 4) finish_squares(scores, first, i);
     while (begin_ < first + kRows && begin_ < end_) {
@@ -90,7 +115,9 @@ class SumByCluster {
     }
   }
 
+  // What a query's last item writes is final.
   __device__ void end() {
+    if (!in_.job.out) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int position = position_ + 8 * half;
@@ -98,8 +125,7 @@ class SumByCluster {
       const Means<float>& means = means_[8 * half];
       const float error = means.own_error + (means.nearest - means.least);
       const float scale = fmaxf(means.own - means.own_error, means.least);
-      const bool is_sound =
-          means.is_alone || error < (in_.job.tolerance - 2 * kRelativeError) * scale;
+      const bool is_sound = means.is_alone || error < in_.job.tolerance * scale;
       in_.job.out[position] = is_sound && fmaxf(means.own, means.nearest) <= kMaxFinite<float>
                                   ? means.silhouette()
                                   : std::numeric_limits<float>::quiet_NaN();
@@ -107,10 +133,12 @@ class SumByCluster {
   }
 
  private:
+  static constexpr int kNowhere = -1;
+
   __device__ static bool is_leader() { return threadIdx.x % 4 == 0; }
   __device__ bool is_rooted() const { return in_.job.metric == Metric::euclidean; }
   __device__ float error_of(int half) const {
-    return fmaxf(3 * kExpandedError * square_[half], kMinSquare);
+    return fmaxf(in_.errors.of_square * square_[half], kMinSquare);
   }
 
   __device__ void prefetch_terms(int first) const {
@@ -157,21 +185,49 @@ class SumByCluster {
       sum_[half] += sums[half], inverses_[half] += inverses[half];
   }
 
+  // An item leaves out the clusters that reach past its ends.
+  __device__ int first_cluster_from(int position) const {
+    int low = 0, high = in_.job.clusters.count;
+    while (low < high) {
+      const int middle = low + (high - low) / 2;
+      begin_of(in_.job.clusters, middle) < position ? low = middle + 1 : high = middle;
+    }
+    return low;
+  }
+
+  __device__ __forceinline__ void open_cluster(int cluster) {
+    const ClusteredRows& clusters = in_.job.clusters;
+    cluster_ = cluster, begin_ = begin_of(clusters, cluster);
+    end_ = clusters.ends[min(cluster, clusters.count - 1)];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) sum_[half] = 0, inverses_[half] = 0;
+  }
+
   __device__ __forceinline__ void close_cluster() {
+    bool matters = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const double sum = team_sum(sum_[half], 4);
-      const float error = team_sum(inverses_[half], 4) * error_of(half);
-      if (is_leader()) means_[8 * half].add(position_ + 8 * half, begin_, end_, sum, error);
-      sum_[half] = 0, inverses_[half] = 0;
+      const float error = team_sum(inverses_[half], 4) * error_of(half) +
+                          static_cast<float>(sum) * in_.errors.of_mean;
+      if (is_leader())
+        matters |= means_[8 * half].add(position_ + 8 * half, begin_, end_, sum, error);
     }
-    begin_ = end_;
-    if (++cluster_ < in_.job.clusters.count) end_ = in_.job.clusters.ends[cluster_];
+    if (!in_.job.out && __any_sync(kAllLanes, matters)) mark_cluster();
+    open_cluster(cluster_ + 1);
+  }
+
+  __device__ void mark_cluster() const {
+    bool* const marks =
+        in_.job.marks + MarkedTiles::first_mark(position_ - in_.job.first, in_.rows.padded / kRows);
+#pragma unroll 1
+    for (int tile = begin_ / kRows + threadIdx.x % kWarp; tile <= (end_ - 1) / kRows; tile += kWarp)
+      marks[tile] = true;
   }
 
   const Arguments& in_;
   Means<float>* const means_;  // Only the first lane of a query touches its own.
-  int position_;
+  int position_ = kNowhere;
   int cluster_, begin_, end_;  // past the last cluster, the two are equal
   float square_[2], unit_[2], inverses_[2];
   double sum_[2];
@@ -189,7 +245,7 @@ __global__ __launch_bounds__(kThreads) void matrix_silhouettes_kernel(ClusteredR
   distances += int64_t{blockIdx.x} * clusters.rows.count;
   Means<double> means;
   const auto add = [&](int cluster, int thread, int threads) {
-    const int begin = cluster == 0 ? 0 : clusters.ends[cluster - 1], end = clusters.ends[cluster];
+    const int begin = begin_of(clusters, cluster), end = clusters.ends[cluster];
     double sum = 0;
 #pragma unroll 4
     for (int64_t i = begin + thread; i < end; i += threads) sum += i == position ? 0 : distances[i];
@@ -222,16 +278,16 @@ struct PackedClusters {
   Matrix centre;
   size_t bytes;
 
-  PackedClusters(void* base, const Matrix& source) {
+  PackedClusters(void* base, const Matrix& source, bool split) {
     Arena arena(base);
-    rows = take_operand(arena, source, true, kRowTile, kRowTile);
+    rows = take_operand(arena, source, split, kRowTile, kRowTile);
     centre = matrix_of(arena.take<double>(source.width), 1, source.width, real_type(source.type));
     bytes = arena.bytes();
   }
 };
 
-Operand take_queries(Arena& arena, const Matrix& queries, const TilePlan& plan) {
-  return take_operand(arena, queries, true, kQueryTile, kQueryTile * plan.cluster);
+Operand take_queries(Arena& arena, const Matrix& queries, bool split, const TilePlan& plan) {
+  return take_operand(arena, queries, split, kQueryTile, kQueryTile * plan.cluster);
 }
 
 // Normalising in float would blur the rows that point nearly the same way.
@@ -246,32 +302,43 @@ Operand without_rows(Operand side) {
 
 }  // namespace
 
-size_t pack_clusters_bytes(Matrix rows) { return PackedClusters(nullptr, rows).bytes; }
+size_t pack_clusters_bytes(Matrix rows, bool split) {
+  return PackedClusters(nullptr, rows, split).bytes;
+}
 
-void pack_clusters(Matrix rows, Metric metric, void* packed, Status* status, Stream stream) {
-  const PackedClusters to(packed, rows);
+void pack_clusters(Matrix rows, Metric metric, bool split, void* packed, Status* status,
+                   Stream stream) {
+  const PackedClusters to(packed, rows, split);
   choose_centre(rows, const_cast<void*>(to.centre.data), stream);
-  pack_operands(without_rows(to.rows), to.rows, to.centre, metric, true, status, stream,
+  pack_operands(without_rows(to.rows), to.rows, to.centre, metric, split, status, stream,
                 needs_float64(rows));
 }
 
 size_t product_silhouettes_bytes(Matrix queries, TilePlan plan) {
   Arena arena(nullptr);
-  take_queries(arena, queries, plan);
+  take_queries(arena, queries, true, plan);
   return arena.bytes();
 }
 
 void product_silhouettes(SilhouetteJob job, TilePlan plan, void* workspace, Stream stream) {
-  const PackedClusters packed(job.packed, job.clusters.rows);
+  const bool split = job.out;
+  const PackedClusters packed(job.packed, job.clusters.rows, split);
   Matrix batch = job.clusters.rows;
   batch.first += job.first, batch.count = job.count;
   Arena arena(workspace);
-  const Operand queries = take_queries(arena, batch, plan), &rows = packed.rows;
-  pack_operands(queries, without_rows(rows), packed.centre, job.metric, true, nullptr, stream,
+  const Operand queries = take_queries(arena, batch, split, plan), &rows = packed.rows;
+  if (!split) {
+    const int64_t groups = ceil_div(job.count, kMarkedQueries);
+    fill_bytes(job.marks, 0, groups * (rows.padded / kRowTile), stream);
+  }
+  pack_operands(queries, without_rows(rows), packed.centre, job.metric, split, nullptr, stream,
                 needs_float64(batch));
-  const Product product = packed_product(queries.packed, job.count, rows.packed, rows.padded,
-                                         product_steps(batch.width, true), plan);
-  run_tile_loop<SumByCluster>(product, plan, {queries, rows, job}, stream);
+  const MarkedTiles source{packed_product(queries.packed, job.count, rows.packed, rows.padded,
+                                          product_steps(batch.width, split), plan),
+                           split ? job.marks : nullptr};
+  if (source.marks) plan.blocks = source.query_tiles;  // Their work differs, so the card deals it.
+  run_tile_loop<SumByCluster>(source, plan, {queries, rows, job, Errors::of(split, batch.width)},
+                              stream);
 }
 
 void matrix_silhouettes(ClusteredRows clusters, const int* positions, Matrix distances, double* out,

@@ -134,9 +134,10 @@ void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, 
   const Job job{
       {queries, rows}, centre, status, gain, threads / lanes, product_steps(width, split)};
   const Grid grid{(int64_t{queries.padded} + rows.padded) / job.rows_per_block, threads};
-  in_float64 ? launch<operands_kernel<double, true>>(early(grid), stream, job)
-  : split    ? launch<operands_kernel<float, true>>(early(grid), stream, job)
-             : launch<operands_kernel<float, false>>(early(grid), stream, job);
+  with_real(in_float64 ? Element::float64 : Element::float32, [&](auto real) {
+    split ? launch<operands_kernel<decltype(real), true>>(early(grid), stream, job)
+          : launch<operands_kernel<decltype(real), false>>(early(grid), stream, job);
+  });
 }
 
 }  // namespace gpuknn

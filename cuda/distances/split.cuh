@@ -56,8 +56,8 @@ __device__ inline Vector<float> load_four(const float* values) {
 }
 
 // `centre` has no data if the metric allows no centring. A row that the tensor cores cannot take
-// raises has_unanswered. With `in_float64`, which needs `split`, rows are rounded to float only
-// once they are normalised and centred. (split.cu)
+// raises has_unanswered. With `in_float64`, rows are rounded to float only once they are
+// normalised and centred. (split.cu)
 void pack_operands(Operand queries, Operand rows, Matrix centre, Metric metric, bool split,
                    Status* status, Stream stream, bool in_float64 = false);
 

@@ -35,7 +35,8 @@ def hdbscan(rng: Rng, width: int, dtype: str) -> None:
 
 
 @cases(("f4", "manhattan"), ("f8", "manhattan"))
-@cases(("f4", "euclidean"), ("f8", "cosine"), under=BOTH_LOOPS)
+@cases(("f4", "euclidean"), under=BOTH_LOOPS)
+@cases(("f4", "euclidean"), ("f8", "cosine"), under=[{"prunes": True} | it for it in BOTH_LOOPS])
 def silhouettes(rng: Rng, dtype: str, metric: str) -> None:
     X, labels = _blobs(rng, 20, dtype)
     assert_allclose(*on_both(lambda: silhouette_samples(X, labels, metric=metric)), atol=1e-4)

@@ -36,7 +36,7 @@ def silhouette_samples(
     """Compute each row's silhouette, ``(b - a) / max(a, b)``.
 
     ``a`` is its mean distance to the other rows of its cluster, and ``b`` that to the rows of the
-    nearest other cluster. A GPU measures every pair, and is within 1e-4 of float64. On the CPU,
+    nearest other cluster. A GPU takes no sample, and is within 1e-4 of float64. On the CPU,
     scikit-learn does the work.
 
     Parameters

@@ -7,6 +7,7 @@ from sklearn import metrics
 
 import gpuknn
 from gpuknn import silhouette_samples, silhouette_score
+from gpuknn._core.device.gpu.backend import GpuBackend
 from gpuknn._engines.density.gpu import sums
 from tests.density.shapes import SHAPES, blobs
 from tests.helpers.routes import EMULATED
@@ -73,6 +74,50 @@ def test_products_settle_all_but_very_tight_clusters(
     with gpuknn.planning.override(search="screen"), gpuknn.config_context(memory_limit=1900 * N):
         check(X.astype("f4"), labels)
     assert is_settled == (not measured)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine"])
+@pytest.mark.parametrize("shape", ["apart", "tied", "far out", "random"])
+def test_a_screen_of_the_clusters_changes_nothing(gpu_device, rng, shape, metric, monkeypatch):
+    """Tied clusters are copies of each other, but for less than fp16 can tell."""
+    sizes = rng.integers(1, 300, 12 if EMULATED else 70)
+    sizes[0] = 800
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    X = rng.normal(size=(len(labels), 6)) + 4 * rng.normal(size=(len(sizes), 6))[labels]
+    if shape == "tied":
+        X = np.vstack([X[800:1000]] * len(sizes))
+        labels = np.arange(len(X)) // 200
+        X = X * (1 + 2e-4 * rng.normal(size=(len(sizes), 6))[labels])
+    elif shape == "far out":
+        X[labels % 2 == 0] += 100
+    elif shape == "random":
+        labels = rng.permutation(labels)
+    with gpuknn.planning.override(search="screen", prunes=False):
+        plain = silhouette_samples(X, labels, metric=metric)
+    monkeypatch.setattr(sums, "max_exact_queries", lambda *_, **__: 768)
+    with gpuknn.planning.override(search="screen", prunes=True):
+        assert_allclose(silhouette_samples(X, labels, metric=metric), plain, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_screen_lasts_while_it_leaves_few_tiles(gpu_device, rng, monkeypatch, is_shuffled):
+    labels = np.arange(2560) // 256
+    X = (
+        rng.normal(size=(len(labels), 3))
+        + 20 * np.array([0, 1, 9, 8, 7, 6, 5, 4, 3, 2])[labels, None]
+    )
+    shares, download = [], GpuBackend.to_numpy
+
+    def to_numpy(backend, array):
+        found = download(backend, array)
+        shares.extend([found.mean()] * (found.dtype == bool))
+        return found
+
+    monkeypatch.setattr(GpuBackend, "to_numpy", to_numpy)
+    monkeypatch.setattr(sums, "max_exact_queries", lambda *_, **__: 1280)
+    with gpuknn.planning.override(search="screen", prunes=True):
+        check(X.astype("f4"), labels % 2 + np.arange(2560) % 5 * 2 if is_shuffled else labels)
+    assert shares == [1] if is_shuffled else len(shares) == 2 and shares[0] < 0.6
 
 
 def test_score_of_a_sample(device, rng):

@@ -108,8 +108,8 @@ def override(**choices: Any) -> Iterator[None]:
     keeps_sample : bool, optional
         Whether tensor cores store the scores that they take thresholds from. It changes no answer.
     prunes : bool or "zones", optional
-        Whether k-means skips the rows, or the zones of centres, that its bounds settle. It changes
-        no result.
+        Whether k-means skips the rows, or the zones of centres, that its bounds settle, and a
+        silhouette the clusters that cannot be nearest. It changes no result.
     seeding : {"rounds", "turns"}, optional
         Whether k-means++ chooses many rows for each pass, or one. A seed then picks other rows.
     symmetry : bool, optional

@@ -24,10 +24,14 @@ MAX_DEGREE = 16
 MORE_NEAREST = 256
 """For the rows that a screen does not settle."""
 LARGE_CLUSTER = 4096
+MAX_MARKED = 0.6
+"""Once a screen for silhouettes leaves more of the tiles than this, it is given up."""
 
 _SMALL_PROBLEM = 1 << 24
 """Pairs that take less time than the launches of a pass on the tensor cores."""
 _BESIDE_A_QUERY = 100
+_MIN_SCREENED = 64
+"""Clusters, rows in each, and features: with fewer of any, a screen saves less than it costs."""
 
 
 class Pass(NamedTuple):
@@ -46,6 +50,14 @@ class PassPlan(NamedTuple):
     tiles: TilePlan
 
 
+class SumPlan(NamedTuple):
+    """Likewise for silhouettes: on the split product, and on the single one of a screen."""
+
+    batch: int
+    tiles: TilePlan
+    screen: TilePlan
+
+
 def takes_products(n_pairs: int, metric: Metric, overrides: Overrides) -> bool:
     """Whether so many pairs are multiplied, or else subtracted."""
     if overrides.search is not None:
@@ -61,7 +73,14 @@ def plan_outside(shape: Pass, card: Card, overrides: Overrides, workspace: int) 
     return PassPlan(batch, plan_tiles(overrides.restrict(card), batch, row_tiles, steps))
 
 
-def plan_sums(shape: Pass, card: Card, overrides: Overrides, workspace: int) -> PassPlan:
+def screens_clusters(n_rows: int, width: int, n_clusters: int, overrides: Overrides) -> bool:
+    """Whether a single product first marks the clusters that a silhouette may depend on."""
+    if overrides.prunes is not None:
+        return bool(overrides.prunes)
+    return min(n_clusters, n_rows // n_clusters, width) >= _MIN_SCREENED
+
+
+def plan_sums(shape: Pass, card: Card, overrides: Overrides, workspace: int) -> SumPlan:
     """Plan the sums for silhouettes: see cuda/density/silhouette.cu.
 
     A block takes its queries through all the rows, so a batch gives every block as many.
@@ -69,10 +88,12 @@ def plan_sums(shape: Pass, card: Card, overrides: Overrides, workspace: int) -> 
     steps, wave = product_steps(shape.width, split=True), QUERY_TILE * card.multiprocessors
     maximum = _max_batch(shape, steps, workspace)
     batch = min(shape.n_queries, maximum - maximum % (wave if maximum >= wave else QUERY_TILE))
-    row_tiles = ceil_div(shape.n_rows, ROW_TILE)
-    card = overrides.restrict(card)
-    tiles = plan_tiles(card, batch, row_tiles, steps, whole_rows=True, is_long=True)
-    return PassPlan(batch, tiles)
+    sizes = overrides.restrict(card), batch, ceil_div(shape.n_rows, ROW_TILE)
+    tiles, screen = (
+        plan_tiles(*sizes, count, whole_rows=True, is_long=True)
+        for count in (steps, product_steps(shape.width, split=False))
+    )
+    return SumPlan(batch, tiles, screen)
 
 
 def _max_batch(shape: Pass, steps: int, workspace: int) -> int:

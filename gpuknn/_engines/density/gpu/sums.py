@@ -16,11 +16,20 @@ from ...._core.device.gpu.runtime import Runtime
 from ...._core.device.gpu.views import matrix_at, real_of, subset_of
 from ...._core.rows.pacing import max_exact_queries, paced
 from ...._core.rows.residence import fits
+from ...._core.tile import ROW_TILE, ceil_div
 from ...distances.gpu import queue_direct
-from ..plan import LARGE_CLUSTER, Pass, PassPlan, plan_sums, takes_products
+from ..plan import (
+    LARGE_CLUSTER,
+    MAX_MARKED,
+    Pass,
+    SumPlan,
+    plan_sums,
+    screens_clusters,
+    takes_products,
+)
 
 if TYPE_CHECKING:
-    from ...._core.device.gpu._native import ClusteredRows, Matrix
+    from ...._core.device.gpu._native import ClusteredRows, Matrix, SilhouetteJob
 
 TOLERANCE = 1e-4
 
@@ -69,7 +78,7 @@ def silhouettes(backend: Any, rows: Array, metric: Metric, labels: np.ndarray) -
 @functools.lru_cache(maxsize=64)
 def _sized_plan(
     runtime: Runtime, shape: Pass, overrides: Overrides, budget: int
-) -> tuple[PassPlan, int]:
+) -> tuple[SumPlan, int]:
     plan = plan_sums(shape, runtime.card, overrides, budget)
     batch = matrix_at(runtime, 0, plan.batch, shape.width)
     return plan, runtime.native.product_silhouettes_bytes(batch, plan.tiles)
@@ -79,34 +88,53 @@ def _sum_products(
     backend: Any, call: Call, clusters: ClusteredRows, metric: Metric, out: int
 ) -> bool:
     """Fill ``out`` on the tensor cores, or return False if they cannot take these rows."""
-    native, rows = call.native, clusters.rows
-    size = native.pack_clusters_bytes(rows)
-    if not (takes_products(rows.count**2, metric, current_overrides()) and fits(backend, size)):
-        return False
-    with call.temporaries():
+    native, rows, overrides = call.native, clusters.rows, current_overrides()
+
+    def pack(split: bool) -> int:
+        """Return the address of a copy, or 0 if there is no room for it."""
+        if not fits(backend, size := native.pack_clusters_bytes(rows, split=split)):
+            return 0
         packed = call.allocate(size)
         native.pack_clusters(
-            rows, metric=metric.name, packed=packed, status=call.status, stream=call.stream
+            rows,
+            metric=metric.name,
+            split=split,
+            packed=packed,
+            status=call.status,
+            stream=call.stream,
         )
-        if call.finish():
+        return packed
+
+    if not takes_products(rows.count**2, metric, overrides):
+        return False
+    with call.temporaries():
+        if not (packed := pack(split=True)) or call.finish():
             return False
-        maximum = max_exact_queries(backend, (rows.count, 3 * rows.width), metric)
-        shape = Pass(rows.count, rows.count, rows.width, maximum)
-        plan, workspace = call.workspace(_sized_plan, shape)
-        for batch in paced(backend, rows.count, plan.batch, "measuring"):
-            job = native.SilhouetteJob(
-                clusters=clusters,
-                metric=metric.name,
-                packed=packed,
-                first=batch.start,
-                count=min(plan.batch, rows.count - batch.start),
-                tolerance=TOLERANCE,
-                out=out,
-            )
-            native.product_silhouettes(job, plan.tiles, workspace=workspace, stream=call.stream)
-            call.finish()
+        screens = screens_clusters(rows.count, rows.width, clusters.count, overrides)
+        job = native.SilhouetteJob._zeros(
+            clusters=clusters, metric=metric.name, packed=packed, tolerance=TOLERANCE, out=out
+        )
+        _sum_batches(backend, call, job, metric, pack(split=False) if screens else 0)
     call.drop_workspace()
     return True
+
+
+def _sum_batches(backend: Any, call: Call, job: SilhouetteJob, metric: Metric, screen: int) -> None:
+    """Run a job for all the rows, after a ``screen`` of them for as long as that pays."""
+    native, rows = call.native, job.clusters.rows
+    maximum = max_exact_queries(backend, (rows.count, 3 * rows.width), metric)
+    plan, workspace = call.workspace(_sized_plan, Pass(rows.count, rows.count, rows.width, maximum))
+    run = functools.partial(native.product_silhouettes, workspace=workspace, stream=call.stream)
+    for batch in paced(backend, rows.count, plan.batch, "measuring"):
+        part = job._replace(first=batch.start, count=min(plan.batch, rows.count - batch.start))
+        if screen:
+            shape = ceil_div(part.count, native.kMarkedQueries), ceil_div(rows.count, ROW_TILE)
+            part = part._replace(marks=call.runtime.pointer(marks := backend.empty(shape, bool)))
+            run(part._replace(packed=screen, out=0), plan.screen)
+        run(part, plan.tiles)
+        call.finish()
+        if screen and np.count_nonzero(backend.to_numpy(marks)) > MAX_MARKED * marks.size:
+            screen = 0
 
 
 def medoid(

@@ -75,8 +75,8 @@ def _ordered_by_reach(
                 workspace=workspace,
                 stream=stream,
             )
-    order = np.argsort(reaches := backend.to_numpy(guesses))[::-1]
-    ordered = subset_of(rows, call.upload(np.tile(order.astype(np.int32), 2), np.int32), rows.count)
+    order, reaches = _descending(backend.to_numpy(guesses))
+    ordered = subset_of(rows, call.upload(np.tile(order, 2), np.int32), rows.count)
     screen = index.screen._replace(
         rows=ordered, packed=call.allocate(native.screen_bytes(index.screen))
     )
@@ -85,12 +85,25 @@ def _ordered_by_reach(
     native.fill_bytes(memory=sizes, value=0, bytes=4 * (rows.count + 1), stream=stream)
     return native.SelfJoin(
         screen=screen,
-        reaches=call.upload(reaches[order], np.float64),
+        reaches=call.upload(reaches, np.float64),
         inboxes=inboxes,
         capacity=plan.capacity,
         sizes=sizes,
         owed=sizes + 4 * rows.count,
     )
+
+
+def _descending(guesses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return an order, and the guesses in it. Their last bits make way for the row numbers.
+
+    That is several times as fast as ``argsort``.
+    """
+    low = (1 << len(guesses).bit_length()) - 1
+    keys = np.fmax(guesses, 0, out=guesses).view(np.int64)
+    keys &= ~low
+    keys |= np.arange(len(keys))
+    keys.sort()
+    return (keys[::-1] & low).astype(np.int32), (keys[::-1] & ~low).view(np.float64)
 
 
 def _join(
