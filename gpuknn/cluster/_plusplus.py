@@ -53,7 +53,7 @@ def kmeans_plusplus(
         Accepted as in scikit-learn. Only its length is read.
     random_state : int, RandomState instance or None, default=None
         The source of the draws. A seed picks the rows that it picks in scikit-learn, up to
-        rounding. Large problems on a GPU draw from the same distribution in another order.
+        rounding. A GPU seeds a large problem in rounds, and then picks other rows.
     n_local_trials : int, default=None
         How many candidates compete for each choice; by default ``2 + log(n_clusters)``. With 1,
         this is plain k-means++ and not the greedy kind.

@@ -64,6 +64,18 @@ def read_vectors(
         say, or it has ragged rows or nulls. Also if there are no shards, or they differ in width
         or type. The message names the cause.
 
+    Notes
+    -----
+    A field of a struct is the default only if no single column outside the structs holds lists of
+    floats. Columns named like ``id``, ``doc_id``, ``docId``, ``idx`` or ``index`` count as ids.
+    Named columns of different types take NumPy's common type. Feather must be of version 2, and
+    float8 tensors are not read.
+
+    Opening a vecs file checks every row's width, up to ``max_rows``. Opening compressed Arrow
+    decodes it once, to count the rows. Shards are decoded by row group, record batch, HDF5 chunk or
+    .npz file, and one that has changed since it was opened raises ``ValueError``. Of a
+    ``DatasetDict``, pass one split's folder.
+
     Examples
     --------
     >>> import pathlib, struct, tempfile
