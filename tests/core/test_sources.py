@@ -66,7 +66,7 @@ def X(rng):
 @pytest.fixture
 def no_room(monkeypatch):
     """Neither the card nor the host holds over 100 kB more."""
-    monkeypatch.setattr(residence, "resident_room", lambda _: 100_000)
+    monkeypatch.setattr(residence, "resident_room", lambda *_: 100_000)
     monkeypatch.setattr(ownership, "_SMALL_BYTES", 0)
     monkeypatch.setattr(ownership, "available_bytes", lambda: 100_000)
 

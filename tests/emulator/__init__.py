@@ -101,7 +101,7 @@ class EmulatedRuntime:
     def pinned_buffer(self, size):
         return np.empty(size, np.uint8)
 
-    def free_bytes(self):
+    def free_bytes(self, enough=None):
         return 16 << 30
 
     def download(self, array, out=None):

@@ -85,7 +85,7 @@ class DryRuntime(EmulatedRuntime):
     def download(self, array, out=None):
         return np.zeros(array.shape, array.dtype) if out is None else out
 
-    def free_bytes(self):
+    def free_bytes(self, enough=None):
         return _MEMORY_BYTES
 
 

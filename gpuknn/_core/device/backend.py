@@ -38,8 +38,11 @@ class Backend(Protocol):
     def to_numpy(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """Bring a 1-D or 2-D array to the host, into a C-contiguous ``out`` if one is given."""
 
-    def free_bytes(self) -> int | None:
-        """Return the memory that can still be allocated, at most; None on the CPU."""
+    def free_bytes(self, enough: float = np.inf) -> int | None:
+        """Return the memory that can still be allocated, at most; None on the CPU.
+
+        It may stop counting once it has found ``enough``.
+        """
 
     def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[Array]:
         """Yield `asarray` of ``size`` rows at a time. Each part lasts until the next is asked for.

@@ -31,9 +31,9 @@ def _room_under(limit: int) -> int:
     return max(0, _resident_part(limit) - spent_bytes())
 
 
-def resident_room(backend: Backend) -> int | None:
-    """Return how many more bytes may stay in the backend's memory; None on the CPU."""
-    if (free := backend.free_bytes()) is None:
+def resident_room(backend: Backend, enough: float = math.inf) -> int | None:
+    """Return how many more bytes may stay in the backend's memory, or ``enough``; None on a CPU."""
+    if (free := backend.free_bytes(2 * enough)) is None:  # More than half of it may stay.
         return None
     room, limit = _resident_part(free * 7 // 8), get_setting("memory_limit")
     return room if limit is None else min(room, _room_under(limit))
@@ -43,7 +43,7 @@ def fits(backend: Backend, size: int) -> bool:
     """Whether this many more bytes may stay in the backend's memory."""
     if size <= _SMALL_BYTES and get_setting("memory_limit") is None:
         return True
-    room = resident_room(backend)
+    room = resident_room(backend, size)
     return room is None or size <= room
 
 

@@ -59,7 +59,7 @@ class CpuBackend:
         out[...] = array
         return out
 
-    def free_bytes(self) -> None:
+    def free_bytes(self, enough: float = np.inf) -> None:
         return None
 
     def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[np.ndarray]:

@@ -65,8 +65,8 @@ class GpuBackend:
             return array
         return self.runtime.download(array, out)
 
-    def free_bytes(self) -> int:
-        return self.runtime.free_bytes()
+    def free_bytes(self, enough: float = np.inf) -> int:
+        return self.runtime.free_bytes(enough)
 
     def stream(self, X: Any, dtype: DTypeLike, size: int) -> Iterator[Array]:
         if isinstance(X, Sliced):

@@ -237,12 +237,16 @@ class Runtime:
         """Borrow pinned bytes from CuPy's pool."""
         return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
 
-    def free_bytes(self) -> int:
-        """What `empty` can still give, at most. Of another library's pool, that is not known."""
-        free, total = self._cupy.cuda.runtime.memGetInfo()
+    def free_bytes(self, enough: float = math.inf) -> int:
+        """What `empty` can still give, at most. Of another library's pool, that is not known.
+
+        The driver is slow to answer, so it is not asked if the pool has ``enough`` at hand.
+        """
+        ask_driver = self._cupy.cuda.runtime.memGetInfo
         if (pool := self._pool()) is None:
-            return int(total)
-        return int(min(free + pool.free_bytes(), (pool.get_limit() or total) - pool.used_bytes()))
+            return int(ask_driver()[1])
+        allowed, free = (pool.get_limit() or math.inf) - pool.used_bytes(), pool.free_bytes()
+        return int(min(allowed, free if free >= enough else free + ask_driver()[0]))
 
     def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         """Copy a C-contiguous array to the host, and wait for it."""
