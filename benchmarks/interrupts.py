@@ -1,9 +1,10 @@
-"""Measures how long Ctrl-C can take to stop each kind of long call.
+"""Stops each kind of long call with Ctrl-C, in each of its long stages.
 
-A timer signals the process every 20 ms, and Python handles that just when it would handle Ctrl-C.
-So the longest gap between two handlings covers every moment of a call. A call that is still running
-after --seconds gets a real KeyboardInterrupt, and the time until it is out, and the GPU idle, is
-measured too. Exits 1 if the two together pass a second.
+A timer signals the process every 10 ms, and Python handles that just when it would handle Ctrl-C.
+So the longest gap between two handlings covers every moment of a call. A call gets a real
+KeyboardInterrupt in the first long stage that has not had one, and is made again, until it ends or
+is stopped after --seconds. Each time, the estimator must answer as before. Exits 1 if it does not,
+or if the longest gap and the time until the call is out, and the GPU idle, together pass a second.
 """
 
 from __future__ import annotations
@@ -16,152 +17,137 @@ import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-import gpuknn as g
+import checks
+import gpuknn
+from gpuknn._core.base import progress
+from long_calls import LongCalls, Trial
+from subjects import require_same
 
-TICK = 0.02
+TICK = 0.01
+LONG = 0.02
+"""A stage is long once it has lasted so many seconds."""
 LIMIT = 1.0
-WIDTH = 128
-BUILDS = 5
-"""An index's build runs this many times longer, to reach its later stages."""
-
-Call = Callable[[], object]
+TIME_UP = "time up"
 
 
-def make_rows(count: int) -> np.ndarray:
-    """Rows of 16 latent dimensions, which an index can search well."""
-    rng = np.random.default_rng(0)
-    return rng.standard_normal((count, 16), np.float32) @ rng.random((16, WIDTH), np.float32)
+class Keyboard:
+    """Interrupts the runs of one call, and keeps the worst delays."""
 
+    def __init__(self, seconds: float, finish: Callable[[], object]) -> None:
+        self._seconds, self._finish = seconds, finish
+        self._start = self._last = 0.0
+        self._pressed: float | None = None
+        self.stages: list[str] = []
+        self.deaf, self.place, self.stop = 0.0, "", 0.0
 
-def cases(xp: Any, n_rows: int, folder: Path) -> Iterator[tuple[str, Callable[[], Call]]]:
-    """Yield each name, with what prepares its call."""
-    X = xp.asarray(make_rows(n_rows))
-    few = X[: n_rows // 20]
-    y, centres = np.arange(n_rows) % 10, X[: n_rows // 50]
-
-    def bound(method: Callable[..., object], *arguments: Any, **keywords: Any) -> Call:
-        return lambda: method(*arguments, **keywords)
-
-    @cache
-    def index(kind: type) -> Any:
-        return kind(random_state=0).fit(few)
-
-    def exact(**parameters: Any) -> Any:
-        return g.NearestNeighbors(**parameters).fit(X)
-
-    def with_centres() -> Any:
-        model = g.KMeans(len(centres))
-        model.cluster_centers_ = centres
-        return model
-
-    def saving() -> Call:
-        return bound(g.NearestNeighbors().fit(X[:1_000_000]).save, folder / "model")
-
-    def loading() -> Call:
-        saving()()
-        return bound(g.load, folder / "model")
-
-    yield "KMeans.fit, seeding", lambda: bound(g.KMeans(20_000).fit, X)
-    yield "KMeans.fit, Lloyd", lambda: bound(g.KMeans(4096, init="random", tol=0).fit, X)
-    yield "KMeans.fit, balanced", lambda: bound(g.KMeans(4096, balanced=True, n_init=10).fit, X)
-    yield "MiniBatchKMeans.fit", lambda: bound(g.MiniBatchKMeans(max_no_improvement=None).fit, X)
-    yield "KMeans.predict", lambda: bound(with_centres().predict, X)
-    yield "NearestNeighbors.fit", lambda: exact
-    yield "kneighbors", lambda: bound(exact().kneighbors, X)
-    yield "kneighbors, manhattan", lambda: bound(exact(p=1).kneighbors, X)
-    yield "kneighbors, filtered", lambda: bound(exact().kneighbors, X, filter=y < 5)
-    yield "radius_neighbors", lambda: bound(exact().radius_neighbors, X, 1.0)
-    yield "classifier predict", lambda: bound(g.KNeighborsClassifier().fit(X, y).predict, X)
-    yield "argmin", lambda: bound(g.pairwise_distances_argmin, X, X)
-    yield "pairwise, canberra", lambda: bound(g.pairwise_distances, X[:1000], few, "canberra")
-    for kind in g.IVFFlatIndex, g.IVFPQIndex, g.CAGRAIndex:
-        name = kind.__name__
-        yield f"{name}.fit", lambda kind=kind: bound(kind(random_state=0).fit, X)
-        yield f"{name}.kneighbors", lambda kind=kind: bound(index(kind).kneighbors, X, 100)
-        yield f"{name}.add", lambda kind=kind: bound(index(kind).add, X[-2 * len(few) :])
-    yield "save", saving
-    yield "load", loading
-
-
-def measure(call: Call, seconds: float, finish: Call) -> tuple[float, float, str, float | None]:
-    """Return the time run, the longest deaf spell and where it ended, and the time to stop."""
-    start = last = time.perf_counter()
-    longest, place, raised = 0.0, "", None
-
-    def on_tick(number: int, frame: FrameType | None) -> None:
-        nonlocal last, longest, place, raised
+    def _on_tick(self, number: int, frame: FrameType | None) -> None:
         now = time.perf_counter()
-        gap, last = now - last, now
-        if raised is not None:
+        gap, self._last = now - self._last, now
+        if self._pressed is not None:
             return
-        if gap > longest:
-            longest = gap
-            lines = (f"{Path(f.f_code.co_filename).name}:{n}" for f, n in own_frames(frame))
-            place = next(lines, "")
-        if now - start > seconds:
-            raised = now
+        place = own_line(frame)
+        if gap > self.deaf:
+            self.deaf, self.place = gap, place
+        stage = TIME_UP if now - self._start > self._seconds else long_stage()
+        if place and stage and stage not in self.stages:
+            self._pressed = now
+            self.stages.append(stage)
             raise KeyboardInterrupt
 
-    signal.signal(signal.SIGALRM, on_tick)
-    signal.setitimer(signal.ITIMER_REAL, TICK, TICK)
-    try:
-        call()
-        seconds = np.inf
-    except KeyboardInterrupt:
-        if raised is None:
-            raise
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-    finish()
-    end = time.perf_counter()
-    if raised is None:
-        return end - start, max(longest, end - last), place, None
-    return raised - start, longest, place, end - raised
+    def _on_unraisable(self, event: Any) -> None:
+        """Python drops what a finaliser raises, and a user would then press again."""
+        if event.exc_type is not KeyboardInterrupt:
+            return sys.__unraisablehook__(event)
+        self.stages.pop()
+        self._pressed = None
+
+    def interrupts(self, call: Callable[[], object]) -> bool:
+        """Make the call, and return whether it was stopped."""
+        self._finish()
+        self._start = self._last = time.perf_counter()
+        self._pressed, is_stopped = None, False
+        sys.unraisablehook = self._on_unraisable
+        signal.signal(signal.SIGALRM, self._on_tick)
+        signal.setitimer(signal.ITIMER_REAL, TICK, TICK)
+        try:
+            call()
+        except KeyboardInterrupt:
+            if self._pressed is None:
+                raise
+            is_stopped = True
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            sys.unraisablehook = sys.__unraisablehook__
+        self._finish()
+        if self._pressed is None:
+            self.deaf = max(self.deaf, time.perf_counter() - self._last)
+        else:
+            checks.require(is_stopped, f"Ctrl-C was swallowed after {self.stages}")
+            self.stop = max(self.stop, time.perf_counter() - self._pressed)
+        return is_stopped
 
 
-def own_frames(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
-    stack = traceback.walk_stack(frame)
-    return (entry for entry in stack if entry[0].f_globals["__name__"].startswith("gpuknn"))
+def long_stage() -> str:
+    """The name of the innermost stage that is long, if any is."""
+    since = time.monotonic() - LONG
+    return next((s.name for s in progress._thread.call.stages[::-1] if s.started < since), "")
+
+
+def own_line(frame: FrameType | None) -> str:
+    """The innermost line of gpuknn's on the stack, if any is."""
+    for each, line in traceback.walk_stack(frame) if frame else ():
+        if each.f_globals.get("__name__", "").startswith("gpuknn"):
+            return f"{Path(each.f_code.co_filename).name}:{line}"
+    return ""
+
+
+def interrupt(prepare: Callable[[], Trial], seconds: float, finish: Callable[[], object]) -> str:
+    trial = prepare()
+    before, keyboard = trial.state(), Keyboard(seconds * trial.patience, finish)
+    while TIME_UP not in keyboard.stages and keyboard.interrupts(trial.call):
+        when = f"on Ctrl-C in {keyboard.stages[-1]!r}"
+        checks.require(not progress._thread.call.stages, f"a stage stayed open {when}")
+        require_same(trial.state(), before, when)
+    line = f"deaf {keyboard.deaf:.2f} until {keyboard.place or 'the end'}, stop {keyboard.stop:.2f}"
+    line += f": {', '.join(keyboard.stages) or 'too short to stop'}"
+    checks.require(keyboard.deaf + keyboard.stop <= LIMIT, line)
+    return line
+
+
+def cases(options: argparse.Namespace, folder: Path) -> checks.Cases:
+    if options.device == "cuda":
+        import cupy as xp
+
+        n_rows, seconds, finish = 4_000_000, 0.4, xp.cuda.runtime.deviceSynchronize
+    else:
+        xp, n_rows, seconds, finish = np, 1_000_000, 5.0, lambda: None
+    gpuknn.set_config(device=options.device, progress=False)
+    warnings.simplefilter("ignore")
+    for name, prepare in LongCalls(xp, options.rows or n_rows, folder):
+        if re.search(options.only, name):
+            yield name, partial(interrupt, prepare, options.seconds or seconds, finish)
+            finish()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("--rows", type=int, help="by default 4 million on a GPU, or else 1 million")
-    parser.add_argument("--seconds", type=float, help="for each call; by default 0.5, or else 5")
+    parser.add_argument("--seconds", type=float, help="for each call; by default 0.4, or else 5")
     parser.add_argument("--only", default="", help="a regular expression for the calls' names")
+    parser.add_argument("--hang", type=float, help="seconds for a case; by default 30, or else 600")
     options = parser.parse_args()
-    if options.device == "cuda":
-        import cupy as xp
-
-        n_rows, seconds, finish = 4_000_000, 0.5, xp.cuda.runtime.deviceSynchronize
-    else:
-        xp, n_rows, seconds, finish = np, 1_000_000, 5.0, lambda: None
-    g.set_config(device=options.device, progress=False)
-    warnings.simplefilter("ignore")
-
-    print(f"{'seconds':<26}{'ran':>7}{'deaf':>7}{'stop':>7}  deaf until")
-    worst = 0.0
+    hang = options.hang or (30 if options.device == "cuda" else 600)
     with tempfile.TemporaryDirectory() as folder:
-        for name, prepare in cases(xp, options.rows or n_rows, Path(folder)):
-            if re.search(options.only, name):
-                call = prepare()
-                finish()
-                allowed = (options.seconds or seconds) * (BUILDS if "Index.fit" in name else 1)
-                ran, deaf, place, stop = measure(call, allowed, finish)
-                stopping = "ended" if stop is None else f"{stop:.2f}"
-                print(f"{name:<26}{ran:>7.2f}{deaf:>7.2f}{stopping:>7}  {place}", flush=True)
-                worst = max(worst, deaf + (stop or 0))
-    print(f"worst latency: {worst:.2f} s")
-    sys.exit(worst > LIMIT)
+        sys.exit(checks.run(partial(cases, options, Path(folder)), hang))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from measure import once, tensor, timed
 from portable import portable
 from searching import GRADED, K, grader, make, search
 from serving import serving
+from untuned import untuned, wide
 
 GRADED_AT_SCALE = 500
 INDEXES = ("IVFFlatIndex", "IVFPQIndex", "CAGRAIndex")
@@ -179,6 +180,8 @@ SUITES: dict[str, Callable[[Sequence[str]], None]] = {
     "portable": partial(portable, case),
     "serving": partial(serving, case),
     "jobs": partial(jobs, case),
+    "untuned": partial(untuned, case),
+    "wide": partial(wide, case),
 }
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def distances_to(base: Tensor, queries: Tensor, ids: Tensor) -> Tensor:
 def kth_distance(base: Tensor, queries: Tensor, k: int) -> Tensor:
     """Each query's true k-th smallest squared distance, from a float64 product."""
     wide = base.double()
-    norms = wide.square().sum(1)
+    norms = torch.cat([part.square().sum(1) for part in wide.split(2**17)])
     step = max(1, 2**29 // len(base))
     ids = torch.cat([
         torch.addmm(norms, q.double(), wide.T, alpha=-2).topk(k, largest=False).indices
