@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,6 @@ class Decoder:
     """Undoes `Encoder`. An older format may have ``other_kinds``."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray], other_kinds: Schema) -> None:
-        self._generators: dict[int, np.random.RandomState] = {}
         file = Choice(
             arrays.keys(),
             must={"hold valid booleans or characters": lambda name, _: _is_valid(arrays[name])},
@@ -110,7 +110,7 @@ class Decoder:
             "dict": Record(lambda items: dict(items), {"items": Instance(list)}),
             "float": Record(lambda value: float(value), {"value": Choice(["inf", "-inf", "nan"])}),
             "objects": Record(_objects, _OBJECTS),
-            "random_state": Record(self._random_state, _RANDOM_STATE),
+            "random_state": Record(partial(_shared_generator, {}), _RANDOM_STATE),
             "scalar": Record(
                 lambda file: arrays[file][()],
                 {"file": file},
@@ -139,13 +139,14 @@ class Decoder:
         except (TypeError, ValueError, OverflowError) as error:
             raise CorruptedError(f"{where} is no valid {kind} ({error})") from None
 
-    def _random_state(
-        self, id: int, key: np.ndarray, pos: int, gauss: float | None
-    ) -> np.random.RandomState:
-        if id not in self._generators:
-            self._generators[id] = generator = np.random.RandomState(0)
-            generator.set_state(("MT19937", key, pos, int(gauss is not None), gauss or 0.0))
-        return self._generators[id]
+
+def _shared_generator(
+    made: dict[int, np.random.RandomState], id: int, key: np.ndarray, pos: int, gauss: float | None
+) -> np.random.RandomState:
+    if id not in made:
+        made[id] = generator = np.random.RandomState(0)
+        generator.set_state(("MT19937", key, pos, int(gauss is not None), gauss or 0.0))
+    return made[id]
 
 
 def _is_valid(array: np.ndarray) -> bool:
