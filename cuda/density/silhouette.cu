@@ -41,8 +41,8 @@ struct Means {
   Real least = kInfinity<Real>, most = kInfinity<Real>;  // that the nearest may truly be
   bool is_alone = false;
 
-  // Returns whether the silhouette may depend on this cluster.
-  __device__ bool add(int position, int begin, int end, double sum, Real error = 0) {
+  // Returns a figure that is above `most` only if the silhouette cannot depend on this cluster.
+  __device__ Real add(int position, int begin, int end, double sum, Real error = 0) {
     const bool is_own = begin <= position && position < end;
     const int size = max(1, end - begin - is_own);
     // On the tile loop, the tensor cores would wait for a division.
@@ -51,16 +51,33 @@ struct Means {
     error *= share;
     if (is_own) {
       own = mean, own_error = error, is_alone = end - begin == 1;
-      return true;
+      return -kInfinity<Real>;
     }
     nearest = fmin(nearest, mean);
     least = fmin(least, mean - error), most = fmin(most, mean + error);
-    return !(mean - error > most);
+    return fmax(mean - error, -kInfinity<Real>);  // never NaN
   }
 
   __device__ Real silhouette() const {
     const Real value = (nearest - own) / fmax(nearest, own);
     return is_alone || value != value ? 0 : value;
+  }
+};
+
+// The clusters with the lowest such figures. They wait here, since a later one may rule them out.
+struct Shortlist {
+  struct Entry {
+    float lowest = kInfinity<float>;
+    int cluster = -1;
+  } entries[5];
+
+  // Returns the one that there is no room for.
+  __device__ Entry insert(Entry entry) {
+#pragma unroll 1
+    for (Entry& kept : entries) {
+      if (const Entry other = kept; entry.lowest < other.lowest) kept = entry, entry = other;
+    }
+    return entry;
   }
 };
 
@@ -80,10 +97,11 @@ class SumByCluster {
   using Arguments = SumArguments;
   struct Scratch {
     Means<float> means[16];
+    Shortlist shortlists[16];
   };
 
   __device__ SumByCluster(const Arguments& arguments, Scratch& scratch)
-      : in_(arguments), means_(scratch.means + threadIdx.x % kWarp / 4) {}
+      : in_(arguments), scratch_(scratch) {}
 
   __device__ void begin(int query) {
     begin_ = kNowhere;
@@ -94,7 +112,7 @@ class SumByCluster {
       square_[half] = in_.queries.squares[query + 8 * half];
       unit_[half] =
           in_.queries.units[query + 8 * half] * (in_.job.metric == Metric::cosine ? -1 : -2);
-      if (is_leader()) means_[8 * half] = {};
+      if (is_leader()) means(half) = {}, shortlist(half) = {};
     }
   }
 
@@ -117,12 +135,16 @@ class SumByCluster {
 
   // What a query's last item writes is final.
   __device__ void end() {
-    if (!in_.job.out) return;
-#pragma unroll
+#pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       const int position = position_ + 8 * half;
       if (!is_leader() || position >= in_.job.first + in_.job.count) continue;
-      const Means<float>& means = means_[8 * half];
+      const Means<float>& means = this->means(half);
+      if (is_screen()) {
+#pragma unroll 1
+        for (const Shortlist::Entry entry : shortlist(half).entries) mark(entry, means.most);
+        continue;
+      }
       const float error = means.own_error + (means.nearest - means.least);
       const float scale = fmaxf(means.own - means.own_error, means.least);
       const bool is_sound = means.is_alone || error < in_.job.tolerance * scale;
@@ -136,6 +158,11 @@ class SumByCluster {
   static constexpr int kNowhere = -1;
 
   __device__ static bool is_leader() { return threadIdx.x % 4 == 0; }
+  // Only the first lane of a query touches these two.
+  __device__ Means<float>& means(int half) const { return scratch_.means[place_of(half)]; }
+  __device__ Shortlist& shortlist(int half) const { return scratch_.shortlists[place_of(half)]; }
+  __device__ static int place_of(int half) { return threadIdx.x % kWarp / 4 + 8 * half; }
+  __device__ bool is_screen() const { return !in_.job.out; }
   __device__ bool is_rooted() const { return in_.job.metric == Metric::euclidean; }
   __device__ float error_of(int half) const {
     return fmaxf(in_.errors.of_square * square_[half], kMinSquare);
@@ -149,9 +176,9 @@ class SumByCluster {
   // Four of each query's, from score i. Raising a square to its error moves it no further from the
   // truth than that.
   __device__ __forceinline__ void finish_squares(Scores& scores, int first, int i) const {
-    first += threadIdx.x % 4 * 4;
-    const Vector<float> squares = load_four(in_.rows.squares + first + 4 * i),
-                        units = load_four(in_.rows.units + first + 4 * i);
+    const int64_t own = first + threadIdx.x % 4 * 4;  // so that all the loads share one address
+    const Vector<float> squares = load_four(in_.rows.squares + own + 4 * i),
+                        units = load_four(in_.rows.units + own + 4 * i);
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       const int half = j / 4;
@@ -204,29 +231,32 @@ class SumByCluster {
   }
 
   __device__ __forceinline__ void close_cluster() {
-    bool matters = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const double sum = team_sum(sum_[half], 4);
       const float error = team_sum(inverses_[half], 4) * error_of(half) +
                           static_cast<float>(sum) * in_.errors.of_mean;
-      if (is_leader())
-        matters |= means_[8 * half].add(position_ + 8 * half, begin_, end_, sum, error);
+      if (!is_leader()) continue;
+      const float lowest = means(half).add(position_ + 8 * half, begin_, end_, sum, error);
+      if (const float most = means(half).most; is_screen() && lowest <= most)
+        mark(shortlist(half).insert({lowest, cluster_}), most);
     }
-    if (!in_.job.out && __any_sync(kAllLanes, matters)) mark_cluster();
+    __syncwarp();
     open_cluster(cluster_ + 1);
   }
 
-  __device__ void mark_cluster() const {
+  __device__ void mark(Shortlist::Entry entry, float most) const {
+    if (entry.cluster < 0 || entry.lowest > most) return;
     bool* const marks =
         in_.job.marks + MarkedTiles::first_mark(position_ - in_.job.first, in_.rows.padded / kRows);
+    const int last = (in_.job.clusters.ends[entry.cluster] - 1) / kRows;
 #pragma unroll 1
-    for (int tile = begin_ / kRows + threadIdx.x % kWarp; tile <= (end_ - 1) / kRows; tile += kWarp)
+    for (int tile = begin_of(in_.job.clusters, entry.cluster) / kRows; tile <= last; ++tile)
       marks[tile] = true;
   }
 
   const Arguments& in_;
-  Means<float>* const means_;  // Only the first lane of a query touches its own.
+  Scratch& scratch_;
   int position_ = kNowhere;
   int cluster_, begin_, end_;  // past the last cluster, the two are equal
   float square_[2], unit_[2], inverses_[2];

@@ -163,8 +163,8 @@ def _measure(
                 X[drawn] if origin.gpu is None else backend.take(backend.asarray(X, dtype), drawn)
             )
             labels = labels[drawn]
-        codes = (encoder := LabelEncoder()).fit_transform(labels)
-        if not 1 < (count := len(encoder.classes_)) < len(rows):
+        codes = _encoded(labels)
+        if not 1 < (count := codes.max() + 1) < len(rows):
             raise ValueError(
                 f"Number of labels is {count}. Valid values are 2 to n_samples - 1 (inclusive)"
             )
@@ -174,3 +174,11 @@ def _measure(
         except BadValueError as error:
             raise reworded(error, None, working_dtype(X), metric, X=X) from None
     return values.astype(working_dtype(X), copy=False)
+
+
+def _encoded(labels: np.ndarray) -> np.ndarray:
+    """Number the labels from 0. Those that a clustering gives need no sort."""
+    if labels.dtype.kind != "i" or labels.min() < -1 or labels.max() >= len(labels):
+        return LabelEncoder().fit_transform(labels)
+    places = labels.astype(np.intp) + 1
+    return ((np.bincount(places) > 0).cumsum() - 1)[places]

@@ -102,10 +102,7 @@ def test_a_screen_of_the_clusters_changes_nothing(gpu_device, rng, shape, metric
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_a_screen_lasts_while_it_leaves_few_tiles(gpu_device, rng, monkeypatch, is_shuffled):
     labels = np.arange(2560) // 256
-    X = (
-        rng.normal(size=(len(labels), 3))
-        + 20 * np.array([0, 1, 9, 8, 7, 6, 5, 4, 3, 2])[labels, None]
-    )
+    X = rng.normal(size=(len(labels), 3)) + 20 * rng.permutation(10)[labels, None]
     shares, download = [], GpuBackend.to_numpy
 
     def to_numpy(backend, array):
@@ -116,8 +113,8 @@ def test_a_screen_lasts_while_it_leaves_few_tiles(gpu_device, rng, monkeypatch, 
     monkeypatch.setattr(GpuBackend, "to_numpy", to_numpy)
     monkeypatch.setattr(sums, "max_exact_queries", lambda *_, **__: 1280)
     with gpuknn.planning.override(search="screen", prunes=True):
-        check(X.astype("f4"), labels % 2 + np.arange(2560) % 5 * 2 if is_shuffled else labels)
-    assert shares == [1] if is_shuffled else len(shares) == 2 and shares[0] < 0.6
+        check(X.astype("f4"), np.arange(2560) % 10 if is_shuffled else labels)
+    assert shares == [1] if is_shuffled else len(shares) > 1 and max(shares) < 0.55, shares
 
 
 def test_score_of_a_sample(device, rng):
@@ -127,6 +124,12 @@ def test_score_of_a_sample(device, rng):
         expected = metrics.silhouette_score(X, labels, **options)
         assert silhouette_score(X, labels, **options) == pytest.approx(expected, rel=1e-9)
     assert silhouette_samples(X.astype("f4"), labels).dtype == np.float32
+
+
+@pytest.mark.parametrize("names", [[-1, 7, 3], [-2, 0, 1], [127, 0, 5], [0, 1, 10**12]])
+def test_integer_labels_may_be_any(gpu_device, rng, names):
+    X = blobs(rng, 200, 4)
+    check(X, np.array(names, "i1" if max(names) < 128 else "i8")[nearest_of(X, 3)])
 
 
 def test_bad_input(device, rng):

@@ -76,3 +76,19 @@ def test_a_gpu_spares_a_batch_its_few_doubts(device, rng, n_doubtful, n_declined
     is_spared = device != "cpu" and (n_doubtful, n_declined) == (2, 0)
     is_redone = (verdicts != SURE) & (not is_spared)
     assert_array_equal(found, np.where(is_redone[:, None], exact(X, Q)[1], -1))
+
+
+@pytest.mark.parametrize("n_far", [2, 3])
+def test_a_gpu_scans_the_lists_for_a_few_declined_queries(device, rng, monkeypatch, n_far):
+    monkeypatch.setattr(tiers, "_MIN_DECLINED_LISTS", 1)
+    searched, search = [], escalation.Exact.search
+    monkeypatch.setattr(
+        escalation.Exact, "search", lambda self, Q: searched.append(len(Q)) or search(self, Q)
+    )
+    monkeypatch.setattr(escalation, "_SPARED_SHARE", 2.5 / 10 / 0.05)  # two of these queries
+    X, Q = dataset(rng, 300, 8, 10, rank=3)
+    index = with_margin("IVFFlatIndex", X, 10, n_lists=9)
+    Q[:n_far] += 50 * np.linalg.svd(X - X.mean(axis=0))[2][3 : 3 + n_far]
+    found = index.kneighbors(Q)
+    assert searched == ([] if device != "cpu" and n_far == 2 else [n_far])
+    assert (found[1][:n_far] == exact(X, Q[:n_far])[1]).mean() > 0.8

@@ -31,6 +31,8 @@ class Tier(NamedTuple):
     attempt: Callable[[Array], Attempt]
     harder: Callable[[int], Tier | None]
     """Gives the tier for so many doubtful queries, or None for an exact search."""
+    unbounded: Callable[[Array], Attempt] | None = None
+    """An attempt that declines nothing. For a few queries it beats a pass over all the rows."""
 
 
 class Exact(NamedTuple):
@@ -60,6 +62,10 @@ def _settle(tier: Tier, exact: Exact, n_spared: int, queries: Array) -> Found:
         return distances, indices
     found = distances, indices
     declined, doubtful = np.flatnonzero(verdicts == DECLINED), np.flatnonzero(verdicts == DOUBTFUL)
+    if tier.unbounded is not None and 0 < len(declined) <= n_spared - len(doubtful):
+        unbounded = tier.unbounded
+        _again(lambda rest: unbounded(rest)[:2], exact, queries, declined, found)
+        return found
     if len(doubtful) > (0 if len(declined) else n_spared):
         if (harder := tier.harder(len(doubtful))) is None:
             declined = np.concatenate([declined, doubtful])

@@ -39,8 +39,11 @@ def list_tier(
     if n_candidates is not None and n_candidates >= n_rows:
         n_candidates, blur = n_rows, 0.0
 
-    def attempt(queries: Array) -> Attempt:
+    def attempt(queries: Array, margin: Margin = margin) -> Attempt:
         return lists.attempt(queries, k, n_probes, n_candidates, margin, blur, allowed, deviations)
+
+    def unbounded(queries: Array) -> Attempt:
+        return attempt(queries, margin._replace(maximum=len(lists.sizes), usual=margin.maximum))
 
     def harder(_: int) -> Tier | None:
         if not rounds or n_candidates is None:
@@ -50,7 +53,7 @@ def list_tier(
             lists, k, n_probes, more, margin, blur, allowed, n_rows, deviations, rounds - 1
         )
 
-    return Tier(attempt, harder)
+    return Tier(attempt, harder, unbounded)
 
 
 def widened_scan(

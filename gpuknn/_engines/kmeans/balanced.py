@@ -118,17 +118,21 @@ def _split(
     """Put each pair's centres on either side of the heavy one, in line with one of its rows."""
     sample = data.draw(_SAMPLES_PER_CLUSTER * len(centres), random_state)
     members = np.full(len(centres), -1)
-    members[data.host_labels()[sample]] = sample
+    members[data.labels_at(sample)] = sample
     sampled = members[heavy] >= 0
     light, heavy = light[sampled], heavy[sampled]
     centres = centres.copy()
     if len(heavy):
-        points = data.as_centres(data.fetch(members[heavy]))
-        offsets = _SPLIT_WIDTH * points - _SPLIT_WIDTH * centres[heavy]
-        divisible = offsets.any(axis=1)  # Copies of one row are not.
-        light, heavy, offsets = light[divisible], heavy[divisible], offsets[divisible]
-        centres[light] = centres[heavy] + offsets
-        centres[heavy] -= offsets
+        # In place, since the pages of a new array cost more than its arithmetic.
+        offsets, middles = data.as_centres(data.fetch(members[heavy])), centres[heavy]
+        offsets *= _SPLIT_WIDTH
+        offsets -= _SPLIT_WIDTH * middles
+        if not (divisible := offsets.any(axis=1)).all():  # Copies of one row are not.
+            light, heavy, offsets, middles = (
+                a[divisible] for a in (light, heavy, offsets, middles)
+            )
+        centres[heavy] = middles - offsets
+        centres[light] = np.add(middles, offsets, out=middles)
     return data.as_centres(centres)
 
 

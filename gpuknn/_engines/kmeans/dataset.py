@@ -95,6 +95,12 @@ class Dataset:
         """Return each row's centre on the host."""
         return self.backend.to_numpy(self.partition.labels())
 
+    def labels_at(self, numbers: np.ndarray) -> np.ndarray:
+        """Likewise for some rows."""
+        if isinstance(labels := self.partition.labels(), np.ndarray):
+            return labels[numbers]
+        return self.backend.to_numpy(self.backend.take(labels.reshape(-1, 1), numbers))[:, 0]
+
     def reducible_distances(self) -> np.ndarray:
         """Return each row's distance to its centre, or 0 if one of its own would gain nothing."""
         backend, rows = self.backend, self.rows
