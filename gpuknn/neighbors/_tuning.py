@@ -249,12 +249,13 @@ class TuningMixin(IndexMixin):
         # Relatives make the rows easier than new ones, and stand-ins for those are a little harder.
         recall = recalls[0] if is_asked else min(recalls[0], max(recalls[_NEW_ROWS], target))
         if warns and not reached:
-            others = "" if recall < target else ", and fewer for queries unlike the rows"
-            warn(
-                f"{type(self).__name__} cannot reach target_recall={target}: it finds "
-                f"{recall:.3f} of the {next(iter(exam.kinds))} nearest neighbours{others}. "
-                f"{self._advice()}"
-            )
+            found = f"finds {recall:.3f} of the {next(iter(exam.kinds))} nearest neighbours"
+            if recall < target:
+                reason = f": it {found}."
+            else:
+                reason = f" for queries unlike the rows. For those like them, it {found}."
+            name = type(self).__name__
+            warn(f"{name} cannot reach target_recall={target}{reason} {self._advice()}")
         return schedule, recall
 
     def _advice(self) -> str:
