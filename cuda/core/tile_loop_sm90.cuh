@@ -118,20 +118,17 @@ __device__ void produce(const Source& product, const TilePlan& plan, Ring stages
   });
 }
 
-// The warpgroups after the consumers', and how they fill the stages from a source.
+// The warpgroups after the consumers', and how they fill the stages from a source. Unless that has
+// a producer of its own, it is a Product, and one thread drives the copy engine.
 template <class Source>
-struct Producer;
-
-// One thread drives the copy engine.
-template <>
-struct Producer<Product> {
+struct Producer {
   static constexpr int kWarpgroups = 1, kConsumerRegisters = 232;
   static constexpr int kWriters = 1;  // the arrivals that make a stage full
 
-  static int shared_bytes(const Product&) { return 0; }
-  __device__ static void init(const Product&, char*) {}
+  static int shared_bytes(const Source&) { return 0; }
+  __device__ static void init(const Source&, char*) {}
 
-  __device__ static void run(const Product& product, const TilePlan& plan, Ring stages, Ring slots,
+  __device__ static void run(const Source& product, const TilePlan& plan, Ring stages, Ring slots,
                              char*, int) {
     shrink_registers<40>();
     if (threadIdx.x == kConsumerWarps * kWarp) produce(product, plan, stages, slots);

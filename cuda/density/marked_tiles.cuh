@@ -35,15 +35,4 @@ __device__ __forceinline__ void for_each_item(const MarkedTiles& source, const T
   }
 }
 
-#ifndef GPUKNN_EMULATOR
-template <>
-struct sm90::Producer<MarkedTiles> : Producer<Product> {
-  __device__ static void run(const MarkedTiles& source, const TilePlan& plan, Ring stages,
-                             Ring slots, char*, int) {
-    shrink_registers<40>();
-    if (threadIdx.x == kConsumerWarps * kWarp) produce(source, plan, stages, slots);
-  }
-};
-#endif
-
 }  // namespace gpuknn

@@ -35,15 +35,4 @@ __device__ __forceinline__ void for_each_item(const GroupProduct& product, const
   }
 }
 
-#ifndef GPUKNN_EMULATOR
-template <>
-struct sm90::Producer<GroupProduct> : Producer<Product> {
-  __device__ static void run(const GroupProduct& product, const TilePlan& plan, Ring stages,
-                             Ring slots, char*, int) {
-    shrink_registers<40>();
-    if (threadIdx.x == kConsumerWarps * kWarp) produce(product, plan, stages, slots);
-  }
-};
-#endif
-
 }  // namespace gpuknn
