@@ -53,9 +53,9 @@ struct Means {
       own = mean, own_error = error, is_alone = end - begin == 1;
       return -kInfinity<Real>;
     }
-    nearest = fmin(nearest, mean);
-    least = fmin(least, mean - error), most = fmin(most, mean + error);
-    return fmax(mean - error, -kInfinity<Real>);  // never NaN
+    const Real lowest = fmax(mean - error, -kInfinity<Real>);  // never NaN
+    nearest = fmin(nearest, mean), least = fmin(least, lowest), most = fmin(most, mean + error);
+    return lowest;
   }
 
   __device__ Real silhouette() const {
@@ -109,9 +109,12 @@ class SumByCluster {
     position_ = in_.job.first + query;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      square_[half] = in_.queries.squares[query + 8 * half];
-      unit_[half] =
-          in_.queries.units[query + 8 * half] * (in_.job.metric == Metric::cosine ? -1 : -2);
+      // A silhouette has no scale, so a query measures in the unit that spares it a product.
+      const float unit = in_.queries.units[query + 8 * half];
+      const float inverse = __int_as_float(0x7f000000 - __float_as_int(unit));  // of a power of two
+      gain_[half] = unit > 0 ? inverse * (in_.job.metric == Metric::cosine ? 1 : 0.5f) : 1;
+      const float square = in_.queries.squares[query + 8 * half] * gain_[half];
+      square_[half] = fmaxf(fmaf(square, in_.errors.of_square, square), kMinSquare);
       if (is_leader()) means(half) = {}, shortlist(half) = {};
     }
   }
@@ -122,12 +125,12 @@ class SumByCluster {
     prefetch_terms(first + kRows);
     const int of_warp = position_ - threadIdx.x % kWarp / 4;
     const bool has_self = of_warp / kRows == row_tile;  // a batch starts at a multiple of 16
-    if (is_rooted() && !has_self && begin_ <= first && first + kRows < end_)
-      return add<true>(scores, first);
+    const bool is_plain = is_rooted() && !has_self;
+    if (is_plain && begin_ <= first && first + kRows < end_) return add<true>(scores, first, true);
 #pragma unroll
     for (int i = 0; i < Scores::kEach; i += 4) finish_squares(scores, first, i);
     while (begin_ < first + kRows && begin_ < end_) {
-      add<false>(scores, first);
+      add<false>(scores, first, is_plain);
       if (end_ > first + kRows) break;
       close_cluster();
     }
@@ -165,7 +168,7 @@ class SumByCluster {
   __device__ bool is_screen() const { return !in_.job.out; }
   __device__ bool is_rooted() const { return in_.job.metric == Metric::euclidean; }
   __device__ float error_of(int half) const {
-    return fmaxf(in_.errors.of_square * square_[half], kMinSquare);
+    return fmaxf(square_[half] * in_.errors.of_square, kMinSquare);
   }
 
   __device__ void prefetch_terms(int first) const {
@@ -173,8 +176,7 @@ class SumByCluster {
     prefetch_l1(in_.rows.squares + row), prefetch_l1(in_.rows.units + row);
   }
 
-  // Four of each query's, from score i. Raising a square to its error moves it no further from the
-  // truth than that.
+  // Four of each query's, from score i. They are raised by their error, which keeps them positive.
   __device__ __forceinline__ void finish_squares(Scores& scores, int first, int i) const {
     const int64_t own = first + threadIdx.x % 4 * 4;  // so that all the loads share one address
     const Vector<float> squares = load_four(in_.rows.squares + own + 4 * i),
@@ -183,28 +185,36 @@ class SumByCluster {
     for (int j = 0; j < 8; ++j) {
       const int half = j / 4;
       float& score = scores.at(half, i + j % 4);
-      const float norms = square_[half] + squares.at[j % 4];
-      score = fmaxf(fmaf(score * unit_[half], units.at[j % 4], norms), error_of(half));
+      const float norms = fmaf(squares.at[j % 4], gain_[half], square_[half]);
+      score = fmaf(-score, units.at[j % 4], norms);
     }
   }
 
-  // Adds the present cluster's part of a tile. A root is off by at most the error of its square
-  // times its inverse. A whole tile's squares are finished on the way, among the slow roots.
+  // Adds the present cluster's part of a tile, which `is_plain` if it has roots and no query's own
+  // row. A whole tile's squares are finished on the way, among the slow roots.
   template <bool IsWhole>
-  __device__ __forceinline__ void add(Scores& scores, int first) {
+  __device__ __forceinline__ void add(Scores& scores, int first, bool is_plain) {
     float sums[2] = {}, inverses[2] = {};
 #pragma unroll
     for (int i = 0; i < Scores::kEach; i += 4) {
-      if (IsWhole) finish_squares(scores, first, i);
-      if (!IsWhole && (first + 4 * i >= end_ || first + 4 * i + 16 <= begin_)) continue;
+      const int start = first + 4 * i;
+      const auto add_eight = [&](bool takes_all) {
 #pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        const int half = j / 4, position = first + 4 * i + threadIdx.x % 4 * 4 + j % 4;
-        const float square = scores.at(half, i + j % 4);
-        float inverse = IsWhole || is_rooted() ? approximate_inverse_sqrt(square) : 1;
-        if (!IsWhole && (position < begin_ || position >= end_ || position == position_ + 8 * half))
-          inverse = 0;
-        sums[half] = fmaf(square, inverse, sums[half]), inverses[half] += inverse;
+        for (int j = 0; j < 8; ++j) {
+          const int half = j / 4, position = start + threadIdx.x % 4 * 4 + j % 4;
+          const float square = scores.at(half, i + j % 4);
+          float inverse = takes_all || is_rooted() ? approximate_inverse_sqrt(square) : 1;
+          if (!takes_all &&
+              (position < begin_ || position >= end_ || position == position_ + 8 * half))
+            inverse = 0;
+          sums[half] = fmaf(square, inverse, sums[half]), inverses[half] += inverse;
+        }
+      };
+      if (IsWhole) finish_squares(scores, first, i);
+      if (IsWhole || (is_plain && begin_ <= start && start + 16 <= end_)) {
+        add_eight(true);
+      } else if (begin_ < start + 16 && start < end_) {
+        add_eight(false);
       }
     }
 #pragma unroll
@@ -233,9 +243,12 @@ class SumByCluster {
   __device__ __forceinline__ void close_cluster() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const double sum = team_sum(sum_[half], 4);
-      const float error = team_sum(inverses_[half], 4) * error_of(half) +
-                          static_cast<float>(sum) * in_.errors.of_mean;
+      // A raised square is too high by up to twice its error, and its root by that times its
+      // inverse. The middle of that range counts.
+      const float excess = team_sum(inverses_[half], 4) * error_of(half);
+      double sum = team_sum(sum_[half], 4) - excess;
+      if (sum < 0) sum = 0;
+      const float error = excess + static_cast<float>(sum) * in_.errors.of_mean;
       if (!is_leader()) continue;
       const float lowest = means(half).add(position_ + 8 * half, begin_, end_, sum, error);
       if (const float most = means(half).most; is_screen() && lowest <= most)
@@ -259,7 +272,7 @@ class SumByCluster {
   Scratch& scratch_;
   int position_ = kNowhere;
   int cluster_, begin_, end_;  // past the last cluster, the two are equal
-  float square_[2], unit_[2], inverses_[2];
+  float square_[2], gain_[2], inverses_[2];
   double sum_[2];
 };
 

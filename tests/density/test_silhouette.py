@@ -63,6 +63,18 @@ def test_types(on_gpu, rng, dtype, offset):
     check(((8 * X).clip(-128, 127) + offset).astype(dtype), nearest_of(X, 5))
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+@pytest.mark.parametrize("prunes", [False, True])
+@pytest.mark.parametrize("scales", [(1e-12, 1e-12), (1e16, 1e16), (1e-14, 1e16), (0, 1)])
+def test_rows_of_any_size(gpu_device, rng, scales, prunes, metric):
+    """The rows come in opposite pairs, so that their middle is near 0."""
+    half = blobs(rng, N // 4, 5) / 10
+    labels = np.tile(nearest_of(half, 6), 2) + np.repeat([0, 6], len(half))
+    X = np.vstack([half, -half]) * np.where(labels % 6 < 4, *scales)[:, None]
+    with gpuknn.planning.override(search="screen", prunes=prunes):
+        check(X.astype("f4"), labels, metric)
+
+
 @pytest.mark.parametrize("spread, is_settled", [(0.3, True), (1e-4, False)])
 def test_products_settle_all_but_very_tight_clusters(
     gpu_device, rng, monkeypatch, spread, is_settled
