@@ -86,12 +86,22 @@ __global__ __launch_bounds__(kThreads) void nearest_direct_kernel(Nearest job, R
     if (first_point + p * kThreads >= job.points.count) break;
     const Real distance = distance_of(job.metric, best[p], false);
     const Real tied = best[p] * (1 + 4 * std::numeric_limits<Real>::epsilon());
-    int64_t nearest = kUnanswered;
+    const auto centre_at = [&](int i) {
+      return job.centres.count <= kStage ? stage[i] : P::of(job.centres, i);
+    };
+    // Each lane starts at another centre, since every group begins in the same bank.
+    unsigned close = 0;
 #pragma unroll 1
-    for (int i = best_group[p]; i < best_group[p] + kGroupSize; ++i) {
-      const P centre = job.centres.count <= kStage ? stage[i] : P::of(job.centres, i);
+    for (int turn = 0; turn < kGroupSize; ++turn) {
+      const int i = (threadIdx.x + turn) % kGroupSize;
+      if (!(points[p].squared_gap(centre_at(best_group[p] + i)) > tied)) close |= 1u << i;
+    }
+    int64_t nearest = kUnanswered;
+    for (; close != 0; close &= close - 1) {
+      const int i = best_group[p] + __ffs(close) - 1;
+      const P centre = centre_at(i);
       const Real sum = points[p].squared_gap(centre);
-      if (sum > tied || distance_of(job.metric, sum, false) != distance) continue;
+      if (distance_of(job.metric, sum, false) != distance) continue;
       bool differ = false;
       for (int f = 0; f < Width; ++f) differ |= points[p].at[f] != centre.at[f];
       if (!left_range(job.metric, sum, differ)) nearest = i;
