@@ -16,6 +16,7 @@ namespace {
 // Above the first share of the two squared norms, kExpandedError leaves a squared distance within
 // 1e-5. Cosine only needs its zeros.
 constexpr float kMinShare = 1.f / 12, kMinCosineShare = 0x1p-16f;
+constexpr float kMark = std::numeric_limits<float>::quiet_NaN();
 
 struct StoreArguments {
   Operand queries, rows;
@@ -26,8 +27,8 @@ struct StoreArguments {
   int self;                  // see Pairwise
   float twice;               // the factor of the product
   float share, floor;        // an entry under share * norms + floor is marked
-  float lowest, highest;     // the metric's range
-  bool root;
+  float lowest;              // of the metric's range
+  bool root, is_cosine;
 };
 
 template <int Rows>
@@ -66,7 +67,7 @@ class StoreDistances {
       prefetch_l1((threadIdx.x % kWarp < kWarp / 2 ? job_.rows.squares : job_.rows.units) + next);
     }
 
-    bool all_sound = true;
+    float sums[2] = {};  // NaN if there is a mark
 #pragma unroll
     for (int i = 0; i < Rows / 4; i += 4) {
       const Vector<float> squares = load_four(job_.rows.squares + first + 4 * i),
@@ -77,15 +78,25 @@ class StoreDistances {
         float& score = scores.at(half, i + j % 4);
         const float norms = square_[half] + squares.at[j % 4];
         const float value = fmaf(score * unit_[half], units.at[j % 4], norms);
-        const bool sound =
-            value >= fmaf(job_.share, norms, job_.floor) && own_column != 4 * i + j % 4 - 8 * half;
-        const float clamped = fminf(fmaxf(value, job_.lowest), job_.highest);
-        score = !sound      ? std::numeric_limits<float>::quiet_NaN()
-                : job_.root ? approximate_sqrt(clamped)
-                            : clamped;
-        all_sound &= sound;
+        const float clamped = fmaxf(value, job_.lowest);
+        score = value >= fmaf(job_.share, norms, job_.floor) ? clamped : kMark;
+        sums[half] += score;
       }
     }
+    // What only some tiles need has passes of its own, since a skipped instruction takes its turn.
+    const auto change_all = [&](auto change) {
+#pragma unroll
+      for (int i = 0; i < Rows / 2; ++i) {
+        float& score = scores.at(i % 2, i / 2);
+        score = change(score, i / 8 * 16 + i / 2 % 4 - i % 2 * 8);
+      }
+    };
+    if (__any_sync(kAllLanes, own_column != -Rows)) {
+      change_all([&](float score, int column) { return column == own_column ? kMark : score; });
+      sums[0] = kMark;
+    }
+    if (job_.root) change_all([](float score, int) { return approximate_sqrt(score); });
+    if (job_.is_cosine) change_all([](float score, int) { return score > 2 ? 2 : score; });
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -107,7 +118,7 @@ class StoreDistances {
     }
 
     uint64_t marked = 0;  // 16 bits for every 64 columns
-    if (!__all_sync(kAllLanes, all_sound)) {
+    if (__any_sync(kAllLanes, sums[0] != sums[0] || sums[1] != sums[1])) {
 #pragma unroll
       for (int part = 0; part < Rows / Marks::kRows; ++part) {
         int count = 0;
@@ -208,7 +219,7 @@ void product_distances(Pairwise job, ProductPlan plan, void* workspace, Status* 
   arguments.share = cosine ? kMinCosineShare : kMinShare;
   arguments.floor = plan.repair && !dot ? 0 : -kEndless;
   arguments.lowest = dot ? -kEndless : 0;
-  arguments.highest = cosine ? 2 : kEndless;
+  arguments.is_cosine = cosine;
   arguments.root = job.metric == Metric::euclidean;
   run_either_tile_loop<StoreDistances>(product, plan.tiles, arguments, stream);
   if (status) take_signal(arguments.started, stream);

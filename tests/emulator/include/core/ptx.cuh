@@ -18,7 +18,7 @@ inline void prefetch_l2(const void*) {}
 inline void prefetch_l1(const void*) {}
 
 inline float approximate_sqrt(float value) {
-  return std::isnormal(value) || std::isinf(value) ? sqrtf(value) : 0;
+  return std::fpclassify(value) == FP_SUBNORMAL ? 0 : sqrtf(value);
 }
 
 inline float approximate_inverse(float value) { return 1 / value; }
