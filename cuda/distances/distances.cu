@@ -101,7 +101,7 @@ __device__ __forceinline__ void add_run(Op op, Real (&sums)[Block<Real>::kPairs]
 }
 
 // Adds up features `start` to `stop`. Returns whether this thread staged a tiny value.
-template <class Op, class Real>
+template <class Op, unsigned Types, class Real>
 __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Block<Real>::kPairs],
                                              const Job& job, bool denominator, int start,
                                              int stop) {
@@ -125,7 +125,8 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
       }
     } else {
 #pragma unroll
-      for (int p = 0; p < B::kPanels; ++p) source(p).load_raw(next[p], first + my_feature);
+      for (int p = 0; p < B::kPanels; ++p)
+        source(p).template load_raw<Types>(next[p], first + my_feature);
     }
   };
   bool saw_tiny = false;
@@ -170,7 +171,7 @@ __device__ __forceinline__ bool add_features(Block<Real>& block, Real (&sums)[Bl
 template <class Op, class Real>
 constexpr int kResidentBlocks = sizeof(Real) == 8 ? 1 : 2 + (kIsLean<Op> && !kHasLittleShared);
 
-template <class Op, class Real>
+template <class Op, class Real, unsigned Types>
 __global__ __launch_bounds__(kThreads, kResidentBlocks<Op, Real>) void distances_kernel(Job job) {
   using B = Block<Real>;
   constexpr bool kAny = std::is_same_v<Op, AnyOperator>;
@@ -207,7 +208,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<Op, Real>) void distances
     const int stop = ratio ? rows.width : min(start + kPass, rows.width);
     Real sums[B::kPairs] = {};
     __syncthreads();
-    saw_tiny |= add_features<Op>(block, sums, job, ratio && pass == 0, start, stop);
+    saw_tiny |= add_features<Op, Types>(block, sums, job, ratio && pass == 0, start, stop);
 
     // As a rule, the sums go straight from the registers to the output.
     unusual |= kAny || saw_tiny || passes > 1 || job.marks.counts || n_rows < B::kColumns ||
@@ -283,7 +284,7 @@ __global__ void bit_distances_kernel(Job job) {
     static_cast<Real*>(job.out.data)[query * job.out.stride + row] = distance;
 }
 
-template <class Op, class Real>
+template <class Op, class Real, unsigned Types = kRowTypes<Real>>
 void start(const Job& job, Stream stream) {
   const int64_t blocks = int64_t{ceil_div(job.queries.count, kPanel)} *
                          ceil_div(job.rows.count, Block<Real>::kColumns);
@@ -292,7 +293,7 @@ void start(const Job& job, Stream stream) {
   const bool may_crowd =
       !job.marks.counts && blocks > 16 && blocks <= 256 && job.rows.width > 2 * kRun;
   const Grid grid{blocks, kThreads};
-  launch<distances_kernel<Op, Real>>(may_crowd ? grid : early(grid), stream, job);
+  launch<distances_kernel<Op, Real, Types>>(may_crowd ? grid : early(grid), stream, job);
 }
 
 void run(const Job& job, Stream stream) {
@@ -306,7 +307,10 @@ void run(const Job& job, Stream stream) {
   } else if (real_type(job.queries.type) == Element::float64) {
     squares ? start<SquaredGap, double>(job, stream) : start<AnyOperator, double>(job, stream);
   } else if (metric == Metric::manhattan) {
-    start<AbsoluteGap, float>(job, stream);
+    // The loads of other types would cost this loop registers that it cannot spare.
+    job.queries.type == Element::float32&& job.rows.type == Element::float32
+        ? start<AbsoluteGap, float, kRealTypes<float>>(job, stream)
+        : start<AbsoluteGap, float>(job, stream);
   } else {
     squares ? start<SquaredGap, float>(job, stream) : start<AnyOperator, float>(job, stream);
   }

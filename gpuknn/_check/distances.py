@@ -20,7 +20,10 @@ def products_and_repairs(rng: Rng, precision: str, n_rows: int) -> None:
     assert_allclose(ours, theirs, rtol=1e-5 if precision == "exact" else 0.3)
 
 
-@cases(*product(["manhattan", "braycurtis", "jensenshannon", "correlation"], ["f2", "f8"]))
+@cases(
+    ("manhattan", "f4"),
+    *product(["manhattan", "braycurtis", "jensenshannon", "correlation"], ["f2", "f8"]),
+)
 def direct_matrices(rng: Rng, metric: str, dtype: str) -> None:
     X = rng.random((132, 37)).astype(dtype)
     ours = on_host(pairwise_distances(on_gpu(X)[:65, 1:], X[:, 1:], metric))
