@@ -19,11 +19,15 @@ class MeasureInPlace : public TeamMeasure<Kind> {
   }
 
  protected:
+  __device__ bool is_aligned() const {
+    return (this->row_bytes_ | reinterpret_cast<uintptr_t>(this->data_)) % 16 == 0;
+  }
+
   // As measure_by. The bytes past a row's end are zeros.
   template <class Term, class Take>
   __device__ __forceinline__ void measure_rows(const int* rows, int count, Term term,
                                                Take take) const {
-    if ((this->row_bytes_ | reinterpret_cast<uintptr_t>(this->data_)) % 16 == 0) {
+    if (is_aligned()) {
       const auto load = [&](int row, int vector) { return this->load_vector(row, vector); };
       this->measure_by(rows, count, load, term, take);
     } else {
@@ -109,6 +113,18 @@ class MeasureBytes : public MeasureInPlace<Compression::bytes> {
   template <class Take>
   __device__ __forceinline__ void measure(const int* rows, int count, Take take) const {
     const uint32_t flip = job_.vectors.type == Element::uint8 ? 0x80808080 : 0;
+    if (is_exact() && this->is_aligned()) {
+      const auto load = [&](int row, int vector) { return load_vector(row, vector); };
+      const auto term = [&](uint4 x, int vector) {
+        const uint4 y = reinterpret_cast<const uint4*>(dynamic_shared())[vector];
+        const auto add = [&](uint32_t a, uint32_t whole, uint32_t sum) {
+          const uint32_t gaps = __vabsdiffu4(a ^ flip ^ 0x80808080, whole ^ 0x80808080);
+          return __dp4a(gaps, gaps, sum);
+        };
+        return static_cast<float>(add(x.x, y.x, add(x.y, y.y, add(x.z, y.z, add(x.w, y.w, 0)))));
+      };
+      return measure_by(rows, count, load, term, take);
+    }
     const float weight = (dot_ ? -1 : -2) * split().step;
     const auto term = [&](uint4 loaded, int vector) {
       const int4 x = make_int4(loaded.x ^ flip, loaded.y ^ flip, loaded.z ^ flip, loaded.w ^ flip);

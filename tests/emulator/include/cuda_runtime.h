@@ -174,6 +174,16 @@ inline int __dp4a(int a, int b, int sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
   return sum;
 }
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += uint8_t(a >> shift) * uint8_t(b >> shift);
+  return sum;
+}
+inline unsigned __vabsdiffu4(unsigned a, unsigned b) {
+  unsigned gaps = 0;
+  for (int shift = 0; shift < 32; shift += 8)
+    gaps |= unsigned(std::abs(uint8_t(a >> shift) - uint8_t(b >> shift))) << shift;
+  return gaps;
+}
 inline int __dp2a_lo(int a, int b, int sum) {
   return sum + int16_t(a) * int8_t(b) + int16_t(a >> 16) * int8_t(b >> 8);
 }
