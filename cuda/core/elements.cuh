@@ -96,6 +96,13 @@ auto with_float32_apart(Element type, Body body) {
   return with_real(type, [&](auto real) { return body(real, std::false_type{}); });
 }
 
+// The same, for queries and the rows that they are measured against.
+template <class Body>
+auto with_float32_apart(const Matrix& queries, const Matrix& rows, Body body) {
+  if (rows.type == Element::float32) return with_float32_apart(queries.type, body);
+  return with_real(queries.type, [&](auto real) { return body(real, std::false_type{}); });
+}
+
 // Makes the type a constant, so that the compiler drops the loads of all other types.
 template <bool IsFloat32>
 __device__ void fix_type(Matrix& matrix) {

@@ -19,9 +19,10 @@ __global__ __launch_bounds__(
   walk<Measure>(job, plan, layout, work);
 }
 
-template <class Real>
+template <class Real, bool IsFloat32>
 __global__ __launch_bounds__(kMaxBeamThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
     GraphSearch job, BeamPlan plan, BeamWork work, Status* status) {
+  fix_type<IsFloat32>(job.queries), fix_type<IsFloat32>(job.vectors);
   follow_earlier_kernel();
   finish_query<Real>(job, plan, work, status);
 }
@@ -54,11 +55,11 @@ void search_graph(GraphSearch job, BeamPlan plan, void* workspace, Status* statu
     launch<beam_search_kernel<std::remove_pointer_t<decltype(measure)>>>(grid, stream, job, plan,
                                                                          layout, work);
   });
-  with_real(job.queries.type, [&](auto real) {
+  with_float32_apart(job.queries, job.vectors, [&](auto real, auto is_float32) {
     using Real = decltype(real);
     const Grid grid{count, plan.finish_threads,
                     sizeof(Entry<Real>) * plan.blocks * max_written(plan)};
-    launch<finish_kernel<Real>>(early(grid), stream, job, plan, work, status);
+    launch<finish_kernel<Real, is_float32.value>>(early(grid), stream, job, plan, work, status);
   });
 }
 

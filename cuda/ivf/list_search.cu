@@ -140,9 +140,10 @@ __device__ int within_bound(const ListSearch& job, const ListWork& work, const C
   return count;
 }
 
-template <class Real>
+template <class Real, bool IsFloat32>
 __global__ __launch_bounds__(kMaxThreads, sizeof(Real) == 4 ? 2 : 1) void finish_kernel(
     ListSearch job, ListWork work, ListPlan plan, Coding coding, Status* status) {
+  fix_type<IsFloat32>(job.queries), fix_type<IsFloat32>(job.vectors);
   follow_earlier_kernel();
   const int number = row_number(job.queries, blockIdx.x), n_probes = work.runs[blockIdx.x].count;
   if (n_probes == 0) {  // Its note says why. The host must find no mark here.
@@ -222,10 +223,11 @@ void search_lists(ListSearch job, ListPlan plan, void* workspace, Status* status
           stream);
   choose_probes(job, work, plan, stream);
   (plan.by_tiles ? scan_by_tiles : scan_by_tables)(job, work, plan, stream);
-  with_real(job.queries.type, [&](auto real) {
+  with_float32_apart(job.queries, job.vectors, [&](auto real, auto is_float32) {
     using Real = decltype(real);
-    launch<finish_kernel<Real>>(early(select_grid<Real>(job.queries.count, plan.finish.select)),
-                                stream, job, work, plan, coding_of(job.quantiser), status);
+    launch<finish_kernel<Real, is_float32.value>>(
+        early(select_grid<Real>(job.queries.count, plan.finish.select)), stream, job, work, plan,
+        coding_of(job.quantiser), status);
   });
   if (job.mask && job.min_allowed > 0 && plan.min_probes < job.quantiser.n_lists)
     launch<allowed_kernel>({job.queries.count, kWarp}, stream, job, work, status);
