@@ -127,6 +127,14 @@ class TileMask {
     return words_[position / kRowTile * 4 + row % 8 / 2] >> (row / 8 * 2 + row % 2);
   }
 
+  // The same bit in two steps, for a caller that has work to do while the word arrives.
+  __device__ uint64_t word_for(int tile, unsigned row) const {
+    return words_ ? words_[tile * 4 + row % 8 / 2] : ~0ull;
+  }
+  __device__ static bool allows(uint64_t word, unsigned row) {
+    return word >> (row / 8 * 2 + row % 2) & 1;
+  }
+
   __device__ int count_in(int tile) const {
     int count = 0;
     for (int i = 0; i < 4; ++i) count += __popcll(words_[tile * 4 + i]);

@@ -47,9 +47,6 @@ struct ListSource {
   const char* books;
   int code_stages;  // these two are for Hopper's producer
   bool books_resident;
-  KeptRows vectors;  // these three are for rows that are read in place
-  const int* ids;
-  const int* group_lists;
   TileMask mask;  // The rows that it leaves out are decoded as padding, so no epilogue needs it.
 
   __device__ bool allows(int tile, int row) const { return mask.from(tile * kRowTile + row) & 1; }
@@ -63,11 +60,6 @@ struct ListSource {
     const uint32_t* const from = words_of(item, tile) + word * item.rows_in(tile);
 #pragma unroll 1
     for (int i = threadIdx.x * 8; i < count * kRowTile; i += 8 * kRowTile) prefetch_l1(from + i);
-  }
-
-  __host__ __device__ bool is_in_place() const { return vectors.data; }
-  __device__ int list_of(const ListItem& item) const {
-    return group_lists[item.first_query / kSlotGroup];
   }
 };
 
@@ -93,24 +85,13 @@ __device__ __forceinline__ void fetch_rows(const ListSource& source, const ListI
   const Coding& coding = source.coding;
   const RowWords words{source.words_of(item, tile) + threadIdx.x, item.rows_in(tile), 0};
   const bool stored = threadIdx.x < words.height && source.allows(tile, threadIdx.x);
-  const auto decode = [&](auto decoder, const auto& row, const char* books) {
-    decode_row<decltype(decoder), true>(coding, row, stored, 2 * step, 2 * (step + steps),
-                                        books + int64_t{2 * step} * coding.book_bytes,
+  const int next = min((step + steps) * coding.chunk_bits >> 4, coding.words - 1);
+  source.prefetch(item, tile, next, (steps * coding.chunk_bits >> 3) + 2);
+  with_decoder(coding, [&](auto decoder) {
+    decode_row<decltype(decoder), true>(coding, words, stored, 2 * step, 2 * (step + steps),
+                                        source.books + int64_t{2 * step} * coding.book_bytes,
                                         reinterpret_cast<uint4*>(to) + threadIdx.x);
-  };
-  if (!source.is_in_place()) {
-    const int next = min((step + steps) * coding.chunk_bits >> 4, coding.words - 1);
-    source.prefetch(item, tile, next, (steps * coding.chunk_bits >> 3) + 2);
-    return with_decoder(coding, [&](auto decoder) { decode(decoder, words, source.books); });
-  }
-  KeptRow row{};
-  if (stored) {
-    const int id = source.ids[item.start_of(tile) + threadIdx.x];
-    row = {source.vectors[id], source.vectors.width, {words[0]}, words.norm(coding)};
-  }
-  const char* const books = InPlaceCodec::books_of(source.books, coding, source.list_of(item));
-  InPlaceCodec::with_decoder(source.vectors.type,
-                             [&](auto decoder) { decode(decoder, row, books); });
+  });
 }
 
 }  // namespace gpuknn

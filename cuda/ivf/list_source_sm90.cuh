@@ -6,15 +6,10 @@
 //
 // Its shared memory: barriers, the codebooks if they are resident, then the ring. Otherwise each
 // buffer of the ring begins with its chunks' codebooks.
-//
-// For rows that are read in place, two more warps gather a piece of each into a buffer, which then
-// serves several stages. It has the piece's books, the tile's words if it is the first, and the
-// rows.
 #pragma once
 
 #include "core/tile_loop_sm90.cuh"
 #include "ivf/list_source.cuh"
-#include "ivf/row_gather_sm90.cuh"
 
 namespace gpuknn::sm90 {
 
@@ -31,8 +26,7 @@ struct Producer<ListSource> {
 
   __device__ static void init(const ListSource& source, char* own) {
     barrier_init(shared_address(own), 1);
-    const int writers = 1 + (source.is_in_place() ? RowGather::kWarps * kWarp : 0);
-    Ring{shared_address(own) + 16, 0, source.code_stages}.init(writers, kRowTile);
+    Ring{shared_address(own) + 16, 0, source.code_stages}.init(1, kRowTile);
   }
 
   __device__ __forceinline__ static void run(const ListSource& source, const TilePlan&, Ring stages,
@@ -42,31 +36,17 @@ struct Producer<ListSource> {
                      buffer_bytes(source)};
     if (warp < kDecoderWarps) {
       shrink_registers<48>();
-      if (source.is_in_place()) {
-        return InPlaceCodec::with_decoder(source.vectors.type, [&](auto decoder) {
-          decode_pieces<decltype(decoder)>(source, codes, stages, own);
-        });
-      }
       if (source.books_resident) barrier_wait(base, 0);
       with_decoder(source.coding,
                    [&](auto decoder) { decode<decltype(decoder)>(source, codes, stages, own); });
     } else {
       shrink_registers<32>();
-      if (warp >= kDecoderWarps + 2) {
-        if (source.is_in_place()) gather_pieces(source, codes);
-      } else if (threadIdx.x % kWarpgroup == 0) {
-        source.is_in_place() ? load_piece_books(source, codes) : load_codes(source, codes, base);
-      } else if (threadIdx.x % kWarpgroup == kWarp) {
-        load_queries(source, stages, kSteps);
-      }
+      if (threadIdx.x % kWarpgroup == 0) load_codes(source, codes, base);
+      if (threadIdx.x % kWarpgroup == kWarp) load_queries(source, stages, kSteps);
     }
   }
 
  protected:
-  // Within a buffer of pieces; the plan must agree.
-  static constexpr int kPieceWords = RowGather::kPieceBytes * sizeof(float);
-  static constexpr int kPieceRows = kPieceWords + 2 * 4 * kRowTile;
-
   __host__ __device__ static int resident_bytes(const ListSource& source) {
     return source.books_resident ? source.coding.chunks * source.coding.book_bytes : 0;
   }
@@ -77,7 +57,6 @@ struct Producer<ListSource> {
   }
 
   __host__ __device__ static int buffer_bytes(const ListSource& source) {
-    if (source.is_in_place()) return kPieceRows + RowGather::kPitch * kRowTile;
     return book_bytes(source) + source.coding.max_words(kChunks) * 4 * kRowTile;
   }
 
@@ -127,41 +106,6 @@ struct Producer<ListSource> {
     });
   }
 
-  __device__ static void load_piece_books(const ListSource& source, Ring pieces) {
-    const Coding& coding = source.coding;
-    const int chunks = RowGather::kPieceBytes / 8 / stored_size(source.vectors.type);
-    for_each_tile(source, [&](const ListItem& item, int tile) {
-      const char* const books = InPlaceCodec::books_of(source.books, coding, source.list_of(item));
-#pragma unroll 1
-      for (int chunk = 0; chunk < coding.chunks; chunk += chunks) {
-        const int bytes = min(chunks, coding.chunks - chunk) * coding.book_bytes;
-        const int words = chunk == 0 ? 4 * coding.words * item.rows_in(tile) : 0;
-        pieces.claim(bytes + words);
-        bulk_copy(pieces.buffer(), books + chunk * coding.book_bytes, bytes, pieces.full());
-        if (words > 0)
-          bulk_copy(pieces.buffer() + kPieceWords, source.words_of(item, tile), words,
-                    pieces.full());
-        pieces.advance();
-      }
-    });
-  }
-
-  __device__ __forceinline__ static void gather_pieces(const ListSource& source, Ring pieces) {
-    const KeptRows& vectors = source.vectors;
-    for_each_tile(source, [&](const ListItem& item, int tile) {
-      const RowGather gather(source.ids + item.start_of(tile), item.rows_in(tile));
-#pragma unroll 1
-      for (int first = 0; first < int(vectors.size); first += RowGather::kPieceBytes) {
-        barrier_wait(pieces.empty(), pieces.parity ^ 1);
-        const uint32_t to = pieces.buffer() + kPieceRows;
-        vectors.is_aligned ? gather.copy<true>(vectors, first, to)
-                           : gather.copy<false>(vectors, first, to);
-        barrier_arrive_after_copies(pieces.full());
-        pieces.advance();
-      }
-    });
-  }
-
   __device__ static char* pointer(char* own, uint32_t address) {
     return own + static_cast<int>(address - shared_address(own));
   }
@@ -174,58 +118,6 @@ struct Producer<ListSource> {
     stages.advance();
   }
 
-  template <class Decoder>
-  __device__ __forceinline__ static void decode_pieces(const ListSource& source, Ring pieces,
-                                                       Ring stages, char* own) {
-    constexpr int kPieceChunks = RowGather::kPieceBytes / Decoder::kChunkBytes;
-    constexpr int kBookBytes = sizeof(typename Decoder::Origin);
-    const Coding& coding = source.coding;
-    const int row = threadIdx.x % kRowTile;
-    for_each_tile(source, [&](const ListItem& item, int tile) {
-      const int height = item.rows_in(tile);
-      const bool stored = row < height;
-      const bool is_allowed = source.allows(tile, row);
-      int skew = 0;
-      if (stored && !source.vectors.is_aligned) {
-        const int id = source.ids[item.start_of(tile) + row];
-        skew = reinterpret_cast<uintptr_t>(source.vectors[id]) % 16;
-      }
-      barrier_wait(pieces.full(), pieces.parity);
-      const RowWords words{
-          reinterpret_cast<const uint32_t*>(pointer(own, pieces.buffer() + kPieceWords)) + row,
-          height, 0};
-      KeptRow kept{nullptr,
-                   source.vectors.width,
-                   {words[0]},
-                   is_allowed ? words.norm(coding) : kInfinity<float>};
-      const bool is_regular = stored && source.vectors.is_aligned && !kept.factor.needs_care();
-      const int regular = is_regular ? kept.width / 8 : 0;
-#pragma unroll 1
-      for (int chunk = 0; chunk <= coding.chunks; chunk += kChunks) {
-        const int within = chunk % kPieceChunks, end = chunk + kChunks;
-        const bool has_values = chunk < coding.chunks;  // or else it has only the norm
-        if (has_values && within == 0) barrier_wait(pieces.full(), pieces.parity);
-        barrier_wait(stages.empty(), stages.parity ^ 1);
-        const char* const books = pointer(own, pieces.buffer()) + within * kBookBytes;
-        kept.values = pointer(own, pieces.buffer()) + (kPieceRows + row * RowGather::kPitch + skew -
-                                                       (chunk - within) * Decoder::kChunkBytes);
-        uint4* const out = reinterpret_cast<uint4*>(pointer(own, stages.buffer())) + row;
-        if (end <= regular) {
-#pragma unroll
-          for (int i = 0; i < kChunks; i += 2) {  // There are no registers for more at once.
-            decode_chunks<Decoder, 2, true>(coding, kept, chunk + i, books + i * kBookBytes,
-                                            out + i * kRowTile);
-          }
-        } else {
-          decode_row<Decoder>(coding, kept, stored, chunk, min(end, 2 * source.steps), books, out);
-        }
-        hand_over(stages);
-        if (has_values && (end % kPieceChunks == 0 || end >= coding.chunks))
-          barrier_arrive(pieces.empty()), pieces.advance();
-      }
-    });
-  }
-
   // Scalar instructions set the pace here, so the regular codes get a loop with next to none.
   template <class Decoder>
   __device__ __forceinline__ static void decode(const ListSource& source, Ring codes, Ring stages,
@@ -235,7 +127,7 @@ struct Producer<ListSource> {
     const int regular = Decoder::is_regular(coding) ? coding.chunks : 0;
     for_each_tile(source, [&](const ListItem& item, int tile) {
       const int height = item.rows_in(tile);
-      const uint32_t allowed = source.mask.from(tile * kRowTile + row);  // needed last
+      const uint64_t mask = source.mask.word_for(tile, row);  // needed last
       int chunk = 0;
       const auto fill_stage = [&](auto body) {
         const char* const buffer = pointer(own, codes.buffer());
@@ -260,7 +152,7 @@ struct Producer<ListSource> {
       for (; chunk <= coding.chunks; chunk += kChunks) {
         fill_stage([&](const uint32_t* words, const char* books, uint4* out) {
           decode_row<Decoder>(coding, RowWords{words, height, coding.first_word(chunk)},
-                              row < height && allowed & 1, chunk,
+                              row < height && TileMask::allows(mask, row), chunk,
                               min(chunk + kChunks, 2 * source.steps), books, out);
         });
       }

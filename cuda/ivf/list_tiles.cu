@@ -12,8 +12,10 @@
 #include "core/tile_loop.cuh"
 #include "ivf/api.h"
 #include "ivf/decoded_stages.cuh"
+#include "ivf/in_place_source.cuh"
 #include "ivf/list_work.cuh"
 #ifndef GPUKNN_EMULATOR
+#include "ivf/in_place_source_sm90.cuh"
 #include "ivf/scalar_source_sm90.cuh"
 #endif
 
@@ -316,13 +318,11 @@ void scan_by_tiles(const ListSearch& job, const ListWork& all, const ListPlan& p
                           static_cast<const char*>(job.quantiser.books),
                           plan.code_stages,
                           plan.books_resident,
-                          job.lists.vectors,
-                          job.lists.ids,
-                          work.group_lists,
                           job.mask};
-  if (!coding.is_scalar) return scan_source(source, job, all, plan, stream);
-  scan_source(ScalarListSource{source, work.factors, plan.tiles.stage_steps}, job, all, plan,
-              stream);
+  const auto scan = [&](auto source) { scan_source(source, job, all, plan, stream); };
+  if (coding.is_scalar) return scan(ScalarListSource{source, work.factors, plan.tiles.stage_steps});
+  if (!job.quantiser.in_place) return scan(source);
+  scan(InPlaceListSource{source, job.lists.vectors, job.lists.ids, work.group_lists});
 }
 
 }  // namespace gpuknn

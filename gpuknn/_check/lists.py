@@ -70,6 +70,7 @@ def scalar_lists(rng: Rng, width: int, bits: int, n_queries: int) -> None:
     assert_(recall > 0.9, f"the recall is {recall:.3f}")
 
 
+@cases((21, "i1"), under=[_PORTABLE])
 @cases((128, "u1"), (21, "i1"), (40, "f2"), (40, "bfloat16"), under=[_TABLES, _TILES])
 def lists_of_narrow_rows(rng: Rng, width: int, dtype: str) -> None:
     X, Q = np.split((rng.random((440, width)) * 127).astype(dtype), [300])

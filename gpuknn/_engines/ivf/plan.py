@@ -26,7 +26,7 @@ _TILE_MINIMA = ROW_TILE // _GROUP
 _SLOT_PADDING = 15
 _STAGE_STEPS = 2
 _PIECE_BUFFER = 512 + (8 + 144) * ROW_TILE
-"""What Hopper gathers rows into: see cuda/ivf/list_source_sm90.cuh."""
+"""What Hopper gathers rows into: see cuda/ivf/in_place_source_sm90.cuh."""
 _MAX_SCALAR_STAGES = 4
 _SCALAR_TERMS_BYTES = (_MAX_SCALAR_STAGES + 1) * 8 * ROW_TILE
 """See cuda/ivf/scalar_source.cuh."""
