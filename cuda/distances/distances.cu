@@ -308,9 +308,9 @@ void run(const Job& job, Stream stream) {
     squares ? start<SquaredGap, double>(job, stream) : start<AnyOperator, double>(job, stream);
   } else if (metric == Metric::manhattan) {
     // The loads of other types would cost this loop registers that it cannot spare.
-    job.queries.type == Element::float32&& job.rows.type == Element::float32
-        ? start<AbsoluteGap, float, kRealTypes<float>>(job, stream)
-        : start<AbsoluteGap, float>(job, stream);
+    const bool is_plain = job.queries.type == Element::float32 && job.rows.type == Element::float32;
+    is_plain ? start<AbsoluteGap, float, kRealTypes<float>>(job, stream)
+             : start<AbsoluteGap, float>(job, stream);
   } else {
     squares ? start<SquaredGap, float>(job, stream) : start<AnyOperator, float>(job, stream);
   }
