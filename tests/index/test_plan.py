@@ -85,6 +85,16 @@ def test_tables_give_way_to_tiles_once(card):
     assert not routes[0] and routes[-1] and routes == sorted(routes)
 
 
+@pytest.mark.parametrize(
+    ("columns", "bits", "forced", "kept"),
+    [(768, 0, None, False), (768, 0, True, True), (768, 8, None, True), (3072, 0, None, True)],
+)
+def test_a_full_batch_with_a_margin_scores_flat_samples_again(columns, bits, forced, kept):
+    search = scan(lists(columns=columns, bits=bits), 10_000, 40, probe_range=(8, 160))
+    plan = plan_lists(search, H100, Overrides(keeps_sample=forced), 1000 << 20)
+    assert plan.scan.sample.kept == kept
+
+
 @every_card
 def test_codebooks_are_searched_together_while_they_are_narrow(card):
     def kernel(width, groups):
@@ -132,3 +142,14 @@ def test_a_very_long_list_is_left_to_exact_search():
         plan_beam_search(BeamSearch(graph(), 1, Beam(5000, 5000)), H100, Overrides(), WORKSPACE)
         is None
     )
+
+
+def test_a_large_beam_over_short_rows_gets_more_threads_and_parents():
+    def effort(width, beam):
+        search = BeamSearch(graph(width=width), 10_000, beam)
+        plan = plan_beam_search(search, H100, Overrides(), WORKSPACE)
+        return plan.threads, plan.search_width
+
+    assert [effort(128, Beam(size, 20)) for size in (128, 256)] == [(64, 1), (128, 4)]
+    assert effort(768, Beam(256, 20)) == (128, 2)
+    assert effort(128, Beam(256, 20, 1)) == (128, 1)

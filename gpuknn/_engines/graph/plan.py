@@ -22,6 +22,8 @@ _MAX_EDGES = 1024
 _MAX_BEAM_WIDTH = 4096
 """Beyond this ``itopk_size``, an exact search is faster."""
 _FEW_QUERIES = 32
+_LARGE_BEAM = 256
+"""So few blocks of this capacity fit a multiprocessor that each needs more threads to fill it."""
 _MAX_WIDENED = 3
 """A search that a margin makes long follows more rows at once, or the batch would wait for it.
 With long rows that only pays while the card is not full."""
@@ -102,12 +104,13 @@ def plan_beam_search(
     # With few blocks, more threads and more parents shorten each search. With many, they only wait
     # for each other and measure rows that a narrower search would not.
     per_multiprocessor = ceil_div(n_queries * blocks, card.multiprocessors)
-    min_threads = 2 * _WARP if graph.row_bytes <= 256 else 4 * _WARP
+    is_short, is_large = graph.row_bytes <= 256, capacity >= _LARGE_BEAM
+    min_threads = 2 * _WARP if is_short and not is_large else 4 * _WARP
     threads = min(_MAX_THREADS, max(min_threads, _power_of_two_within(1024 // per_multiprocessor)))
-    width = (
-        beam.search_width
-        or (1 if threads == min_threads else threads // 128) + size // blocks // 192
-    )
+    width, slots_for_each = 1 if threads == min_threads else threads // 128, 16
+    if is_short and is_large and threads == min_threads:  # Merging costs more than measuring.
+        width, slots_for_each = 3, 8
+    width = beam.search_width or width + size // blocks // 192
     widest = max(1, min(_WARP, size, _MAX_EDGES // max(graph.degree, 1)))
     width = max_width = min(width, widest)
     if margin is not None and beam.search_width is None:
@@ -119,7 +122,8 @@ def plan_beam_search(
         return None
     # A larger visited set would save fewer measurements than it costs in blocks.
     edges = (usual // blocks + 12) * max(graph.degree, 4)
-    slots = _power_of_two_within(min(2 * edges, max(32 * threads, 16 * usual), (room - fixed) // 4))
+    slots = max(32 * threads, slots_for_each * usual)
+    slots = _power_of_two_within(min(2 * edges, slots, (room - fixed) // 4))
 
     n_measured = graph.n_entries + graph.n_centres
     each = 4 * (graph.columns + graph.width * graph.rotated + n_measured + 8)
@@ -141,7 +145,7 @@ def plan_beam_search(
     bits = slots.bit_length() - 1
     min_allowed = beam.min_allowed * size // beam.itopk_size
     fixed_effort = batch, size, beam.n_candidates, width, blocks, threads, bits, finish, coarse
-    widening = 24 if graph.row_bytes <= 256 or threads > min_threads else 128
+    widening = 24 if is_short or threads > min_threads else 128
     n_followed = beam.n_followed or capacity
     return BeamPlan(*fixed_effort, min_allowed, capacity, max_width, widening, n_followed)
 

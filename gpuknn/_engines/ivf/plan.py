@@ -32,6 +32,7 @@ _SCALAR_TERMS_BYTES = (_MAX_SCALAR_STAGES + 1) * 8 * ROW_TILE
 """See cuda/ivf/scalar_source.cuh."""
 _MIN_CAPACITY = 768
 _MAX_COARSE_BYTES = 192 << 20
+_MAX_RESCORED_COLUMNS = 1024
 
 # In the cycles of one multiprocessor, as measured on an H100.
 _STEP_COST = 480
@@ -187,7 +188,7 @@ def plan_lists(scan: ListScan, card: Card, overrides: Overrides, workspace: int)
 
     route: TableScan | TileScan
     if by_tiles:
-        samples = _sample_choices(lists, overrides.keeps_sample)
+        samples = _sample_choices(lists, _keeps_sample(scan, card, overrides))
         batchings = (_tile_batching(scan, each, lasting, workspace) for each in samples)
         batch, capacity, sample = min(batchings, key=lambda b: _whole_cost(scan, b, card))
         room = workspace - batch * (lasting + max(4 * lists.columns, 8 * capacity))
@@ -212,6 +213,15 @@ def _room_for_probes(scan: ListScan) -> int:
 
 def _probed_rows(scan: ListScan) -> int:
     return min(scan.lists.n_rows, scan.max_tiles * ROW_TILE)
+
+
+def _keeps_sample(scan: ListScan, card: Card, overrides: Overrides) -> bool | None:
+    """None if the costs decide. They favour keeping too much for flat lists with a margin."""
+    lists = scan.lists
+    is_light = card.wgmma and not lists.bits and lists.columns <= _MAX_RESCORED_COLUMNS
+    is_full = scan.n_queries * scan.n_probes >= QUERY_TILE * lists.n_lists
+    scores_again = is_light and is_full and scan.probe_range is not None
+    return False if scores_again and overrides.keeps_sample is None else overrides.keeps_sample
 
 
 def _sample_choices(lists: ListShape, kept: bool | None) -> list[Sample]:
